@@ -1,0 +1,89 @@
+"""The kernel interface on Numba: each call becomes an operation for the thread team."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.cpu import attention as paged
+from tokenloom.kernels.cpu import linear, sampling
+from tokenloom.kernels.cpu.norm import add_norm
+from tokenloom.kernels.cpu.team import Operation, Program, Team
+from tokenloom.kernels.cpu.tile import TILE_ROWS
+from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.interface import Activation, Attention, Batch, Draws, LayerCache, Matrix, Norm, SamplingTable
+
+CACHE_LINE = 16  # floats
+
+
+class CpuKernels:
+    def __init__(self, num_threads: int) -> None:
+        self._team = Team(num_threads)
+        self._captured: list[Operation] | None = None
+        self._scratches: dict[tuple[int, ...], Tensor] = {}
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return lazy_zeros(shape, dtype)
+
+    def activations(self, num_tokens: int, width: int) -> Tensor:
+        # Rows an odd number of cache lines apart fall into different cache sets; a tile reads a dozen at once.
+        return lazy_zeros((num_tokens, (-(-width // CACHE_LINE) | 1) * CACHE_LINE))[:, :width]
+
+    def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        return paged.block_shapes(head_size, tokens_per_block)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        return linear.pack(weight, bias, activation, gated)
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        self._captured = []
+        try:
+            launch()
+            return partial(self._team.run, Program(self._captured))
+        finally:
+            self._captured = None
+
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
+        self._launch(linear.embed(ids, table, out))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        self._launch(linear.linear(x, matrix, out, self._team.size))
+
+    def add_norm(self, update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        self._launch(add_norm(update, residual, norm, out))
+
+    def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
+        self._launch(paged.write_kv(qkv, batch, attention, cache))
+
+    def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        scratch = self._scratch(TILE_ROWS, paged.scratch_width(batch, cache))
+        self._launch(paged.attend(qkv, batch, attention, cache, out, scratch))
+
+    def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
+        draws = Draws(torch.empty(len(rows), dtype=torch.int32), torch.zeros(len(rows)), torch.zeros(len(rows)))
+        self._launch(sampling.sample(logits, rows, positions, table, self._scratch(2, logits.shape[1]), draws))
+        return draws
+
+    def log_softmax(self, logits: Tensor) -> None:
+        self._launch(sampling.log_softmax(logits, self._scratch(logits.shape[1])))
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        shape = len(values), min(k, values.shape[1])
+        best, columns = torch.empty(shape), torch.empty(shape, dtype=torch.int32)
+        self._launch(sampling.top_k(values, best, columns))
+        return best, columns
+
+    def _launch(self, operation: Operation) -> None:
+        if self._captured is None:
+            self._team.run(Program([operation]))
+        else:
+            self._captured.append(operation)
+
+    def _scratch(self, *shape: int) -> Tensor:
+        """[threads, *shape], shared by all operations that ask for this shape."""
+        if shape not in self._scratches:
+            self._scratches[shape] = lazy_zeros((self._team.size, *shape))
+        return self._scratches[shape]

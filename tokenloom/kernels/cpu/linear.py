@@ -1,0 +1,192 @@
+"""Linear layers and embeddings on packed weights.
+
+A packed matrix is [panels, inputs, PANEL]: the weights of PANEL outputs lie together for each input in turn, in
+the order that a tile reads them. A gated panel holds LANES gate columns, then their up columns.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom.kernels.cpu.functions import activate
+from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, view_as
+from tokenloom.kernels.cpu.simd import LANES, load, store, store_first
+from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.tile import (
+    BFLOAT16_PAIR,
+    FLOAT16,
+    PANEL,
+    TILE_ROWS,
+    load_weights,
+    multiply_tile,
+    stack_tile,
+)
+from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.interface import Activation, Matrix
+
+BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 while its panels stream past
+PIECES_PER_THREAD = 8
+PREFETCH_ROWS = 64  # how far ahead a lone tile fetches, in panel rows
+
+
+def pack(weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
+    halves = _by_panel(weight, gated)  # [panels, 2, LANES, inputs]
+    order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
+    packed = lazy_zeros((len(halves), weight.shape[1], PANEL), weight.dtype, huge_pages=True)
+    packed.view(halves.permute(order).shape).copy_(halves.permute(order))
+    if bias is not None:
+        bias = _by_panel(bias.float()[:, None], gated).flatten().clone()
+    return Matrix(packed, bias, activation, gated)
+
+
+def _by_panel(weight: Tensor, gated: bool) -> Tensor:
+    parts = weight.unflatten(0, (2 if gated else 1, -1))
+    if padding := -parts.shape[1] % (LANES if gated else PANEL):
+        parts = functional.pad(parts, (0, 0, 0, padding))
+    return parts.unflatten(1, (-1, LANES)).transpose(0, 1) if gated else parts[0].unflatten(0, (-1, 2, LANES))
+
+
+class Linear(NamedTuple):
+    x: Floats
+    x_stride: int
+    out: Floats
+    out_stride: int
+    weights: Floats
+    bias: Floats
+    activation: int
+    gated: bool
+    num_rows: int
+    depth: int
+    width: int
+    num_panels: int
+    band_rows: int
+    pieces_per_band: int
+
+
+def linear(x: Tensor, matrix: Matrix, out: Tensor, num_threads: int) -> Operation:
+    num_panels, depth, _ = matrix.weights.shape
+    band_rows = TILE_ROWS * max(4, BAND_BYTES // (4 * depth * TILE_ROWS))
+    num_bands = -(-len(x) // band_rows)
+    pieces_per_band = min(num_panels, -(-PIECES_PER_THREAD * num_threads // min(num_bands, 4)))
+    operands = Linear(
+        x=x,
+        x_stride=x.stride(0),
+        out=out,
+        out_stride=out.stride(0),
+        weights=matrix.weights,
+        bias=matrix.bias,
+        activation=matrix.activation,
+        gated=matrix.gated,
+        num_rows=len(x),
+        depth=depth,
+        width=out.shape[1],
+        num_panels=num_panels,
+        band_rows=band_rows,
+        pieces_per_band=pieces_per_band,
+    )
+    return Operation(_LINEAR[matrix.weights.dtype], num_bands * pieces_per_band, operands)
+
+
+@function
+def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
+    """One band of rows times a run of panels. `step` is the length of a panel row in elements of `weights`."""
+    band, part = divmod(piece, a.pieces_per_band)
+    first_row = band * a.band_rows
+    num_rows = min(a.band_rows, a.num_rows - first_row)
+    num_tiles = -(-num_rows // TILE_ROWS)
+    panel_size = a.depth * step
+    sums = stack_tile()
+    for panel in range(part * a.num_panels // a.pieces_per_band, (part + 1) * a.num_panels // a.pieces_per_band):
+        w = weights + panel * panel_size
+        for tile in range(num_tiles):
+            # Tiles of even height: a short one would wait for its own sums.
+            row = first_row + tile * num_rows // num_tiles
+            height = first_row + (tile + 1) * num_rows // num_tiles - row
+            ahead = panel_size if tile else PREFETCH_ROWS * step
+            x = a.x + row * a.x_stride
+            multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, step, a.depth, False, ahead)
+            _finish(a, sums, row, height, panel)
+
+
+@function
+def _finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> None:
+    column = panel * (LANES if a.gated else PANEL)
+    for row in range(height):
+        left, right = load(sums + row * PANEL), load(sums + row * PANEL + LANES)
+        if given(a.bias):
+            left, right = left + load(a.bias + panel * PANEL), right + load(a.bias + panel * PANEL + LANES)
+        out, left = a.out + (first_row + row) * a.out_stride + column, activate(left, a.activation)
+        if a.gated:
+            store_first(out, a.width - column, left * right)
+        else:
+            store_first(out, a.width - column, left)
+            store_first(out + LANES, a.width - column - LANES, activate(right, a.activation))
+
+
+@Operator
+def _linear_float32(frame: Longs, piece: int, _: int) -> None:
+    a = arguments(frame, Linear)
+    _multiply(a, a.weights, PANEL, piece)
+
+
+@Operator
+def _linear_float16(frame: Longs, piece: int, _: int) -> None:
+    a = arguments(frame, Linear)
+    _multiply(a, view_as(a.weights, FLOAT16), PANEL, piece)
+
+
+@Operator
+def _linear_bfloat16(frame: Longs, piece: int, _: int) -> None:
+    a = arguments(frame, Linear)
+    _multiply(a, view_as(a.weights, BFLOAT16_PAIR), LANES, piece)
+
+
+_LINEAR = {torch.float32: _linear_float32, torch.float16: _linear_float16, torch.bfloat16: _linear_bfloat16}
+
+
+class Embed(NamedTuple):
+    ids: Ints
+    out: Floats
+    out_stride: int
+    weights: Floats
+    width: int
+
+
+def embed(ids: Tensor, table: Matrix, out: Tensor) -> Operation:
+    """Reads a packed matrix, so that a tied output layer needs no second copy."""
+    operands = Embed(ids, out, out.stride(0), table.weights, out.shape[1])
+    return Operation(_EMBED[table.weights.dtype], len(ids), operands)
+
+
+@function
+def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
+    panel, column = divmod(a.ids[token], PANEL)
+    row = stack_tile()
+    for k in range(a.width):
+        left, right = load_weights(weights + (panel * a.width + k) * step)
+        store(row, left)
+        store(row + LANES, right)
+        a.out[token * a.out_stride + k] = row[column]
+
+
+@Operator
+def _embed_float32(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, a.weights, PANEL, token)
+
+
+@Operator
+def _embed_float16(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, view_as(a.weights, FLOAT16), PANEL, token)
+
+
+@Operator
+def _embed_bfloat16(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, view_as(a.weights, BFLOAT16_PAIR), LANES, token)
+
+
+_EMBED = {torch.float32: _embed_float32, torch.float16: _embed_float16, torch.bfloat16: _embed_bfloat16}

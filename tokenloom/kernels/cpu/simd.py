@@ -1,0 +1,197 @@
+"""A float32 vector as wide as the host's registers, for use in Numba functions.
+
+Vectors have + - * /, and a number stands for a vector of copies. Every operation rounds as IEEE says, lane by lane.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Vector: TypeAlias = Any
+
+
+def _instruction_set() -> tuple[int, int]:
+    """Lanes and vector registers of the CPU that Numba compiles for, which NUMBA_CPU_FEATURES may narrow."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    if "+avx512f" in features.split(","):
+        return 16, 32
+    if "+avx2" in features.split(","):
+        return 8, 16
+    return 4, 16 if triple.startswith("x86") else 32  # SSE, NEON
+
+
+LANES, REGISTERS = _instruction_set()
+I32 = ir.IntType(32)
+F32V = ir.VectorType(ir.FloatType(), LANES)
+I32V = ir.VectorType(I32, LANES)
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(f"f32x{LANES}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, F32V)
+
+
+vector = VectorType()
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
+    return builder.shuffle_vector(first, first, I32V([0] * LANES))
+
+
+def emit_call(builder: Any, name: str, *vectors: Any) -> Any:
+    kind = ir.FunctionType(F32V, [F32V] * len(vectors))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), vectors)
+
+
+def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    return [
+        arg if kind == vector else emit_splat(builder, context.cast(builder, arg, kind, types.float32))
+        for arg, kind in zip(args, signature.args, strict=True)
+    ]
+
+
+def _lanewise(emit: Callable[..., Any]) -> Any:
+    """Makes the code generator for `emit(builder, *vectors)`."""
+    return lambda context, builder, signature, args: emit(builder, *_as_vectors(context, builder, signature, args))
+
+
+for _operator, _emit in [
+    (operator.add, ir.IRBuilder.fadd),
+    (operator.sub, ir.IRBuilder.fsub),
+    (operator.mul, ir.IRBuilder.fmul),
+    (operator.truediv, ir.IRBuilder.fdiv),
+]:
+    type_callable(_operator)(lambda _: lambda a, b: vector if vector in (a, b) else None)
+    for _operands in (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType):
+        lower_builtin(_operator, *_operands)(_lanewise(_emit))
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    return vector(value), _lanewise(lambda _, x: x)
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return vector(), lambda *_: F32V([float(lane) for lane in range(LANES)])
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once."""
+    return vector(a, b, c), _lanewise(lambda builder, *xs: emit_call(builder, "fma", *xs))
+
+
+@intrinsic
+def floor(_: Any, x: Any) -> Any:
+    return vector(x), _lanewise(lambda builder, x: emit_call(builder, "floor", x))
+
+
+@intrinsic
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then if a < b else otherwise`; a NaN is not less."""
+
+    def emit(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+    return vector(a, b, then, otherwise), _lanewise(emit)
+
+
+@intrinsic
+def all_less(_: Any, a: Any, b: Any) -> Any:
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        mask = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(LANES))
+        return builder.icmp_unsigned("==", mask, mask.type(-1))
+
+    return types.boolean(a, b), _lanewise(emit)
+
+
+@intrinsic
+def power_of_two(_: Any, n: Any) -> Any:
+    """2 ** n for whole n from -126 to 127."""
+
+    def emit(builder: Any, n: Any) -> Any:
+        # The addition leaves n + 127 in the low bits; the shift makes those the exponent.
+        biased = builder.bitcast(builder.fadd(n, F32V([2.0**23 + 127] * LANES)), I32V)
+        return builder.bitcast(builder.shl(biased, I32V([23] * LANES)), F32V)
+
+    return vector(n), _lanewise(emit)
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Folds the lanes as a fixed tree."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        for shift in (LANES >> level for level in range(1, LANES.bit_length())):
+            x = combine(builder, x, builder.shuffle_vector(x, x, I32V([lane ^ shift for lane in range(LANES)])))
+        return builder.extract_element(x, I32(0))
+
+    return types.float32(vector), _lanewise(emit)
+
+
+@intrinsic
+def lane_sum(_: Any, x: Any) -> Any:
+    return _reduction(ir.IRBuilder.fadd)
+
+
+@intrinsic
+def lane_max(_: Any, x: Any) -> Any:
+    return _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+
+
+def emit_load(builder: Any, pointer: Any, kind: Any = F32V) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+
+
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, F32V.as_pointer()), align=4)
+
+
+@intrinsic
+def load(_: Any, pointer: Any) -> Any:
+    return vector(pointer), lambda context, builder, _, args: emit_load(builder, args[0])
+
+
+@intrinsic
+def store(_: Any, pointer: Any, value: Any) -> Any:
+    return types.void(pointer, vector), lambda context, builder, _, args: emit_store(builder, *args)
+
+
+def _emit_masked(builder: Any, name: str, count: Any, before: list[Any], after: list[Any]) -> Any:
+    mask = builder.icmp_signed("<", I32V(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+    args = [*before, I32(4), mask, *after]
+    kind = ir.FunctionType(F32V if after else ir.VoidType(), [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32.p0"), args)
+
+
+@intrinsic
+def load_first(_: Any, pointer: Any, count: Any, fill: Any) -> Any:
+    """Reads no more than `count` floats; the other lanes hold `fill`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return _emit_masked(builder, "masked.load", args[1], [args[0]], [emit_splat(builder, args[2])])
+
+    return vector(pointer, types.intp, types.float32), emit
+
+
+@intrinsic
+def store_first(_: Any, pointer: Any, count: Any, value: Any) -> Any:
+    """Writes no more than `count` floats."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        _emit_masked(builder, "masked.store", args[1], [args[2], args[0]], [])
+
+    return types.void(pointer, types.intp, vector), emit

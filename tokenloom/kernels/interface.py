@@ -1,0 +1,151 @@
+"""What a model and the sampler may ask of a back end.
+
+Kernels write into buffers that the caller owns and read the batch from tensors, so a back end can record a
+forward pass once and replay it. Activations are [tokens, width], with contiguous rows and any row stride.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Activation(IntEnum):
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+    RELU = 4
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer in its back end's own layout. A gated one computes `activation(gate) * up`."""
+
+    weights: Tensor
+    bias: Tensor | None
+    activation: Activation
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # [width] float32
+    bias: Tensor | None
+    eps: float
+    centered: bool  # LayerNorm subtracts the mean; RMSNorm does not
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention. A score is scaled, then capped, then biased."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # how many positions a token sees, its own included
+    soft_cap: float | None = None
+    alibi_slopes: Tensor | None = None  # [heads]
+    distance_bias: Tensor | None = None  # [heads, n]; greater distances take the last column
+    rope: Tensor | None = None  # [positions, 2, pairs]: cosines and sines; pair i is elements i and i + pairs
+
+
+class Batch(NamedTuple):
+    """A ragged batch, all int32. The tokens of one sequence are adjacent and in order."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    rows: Tensor  # [tokens]: each token's row of the block table
+    block_table: Tensor  # [rows, blocks]
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor  # [kv heads, blocks, *key block shape]
+    values: Tensor  # [kv heads, blocks, *value block shape]
+    tokens_per_block: int
+
+
+class Knobs(NamedTuple):
+    """One row's sampling settings, as stored in `SamplingTable.knobs`. The defaults change nothing."""
+
+    temperature: float = 1.0
+    top_k: float = 0  # 0 keeps all; 1 is greedy
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    has_counts: float = False
+    has_bias: float = False
+
+
+class SamplingTable(NamedTuple):
+    """Sampling state by stable row."""
+
+    knobs: Tensor  # [rows, len(Knobs)] float32
+    seeds: Tensor  # [rows] int64, holding the bits of a uint64
+    counts: Tensor  # [rows, vocab] float32: occurrences, plus SEEN if some count for the repetition penalty only
+    biases: Tensor  # [rows, vocab] float32
+
+
+class Draws(NamedTuple):
+    tokens: Tensor  # [n] int32; NOT_A_NUMBER or ALL_BANNED where nothing could be drawn
+    log_probs: Tensor  # [n]
+    top_k_log_mass: Tensor  # [n]: log of the probability that top-k kept
+
+
+SEEN = 0.5
+NOT_A_NUMBER = -1
+ALL_BANNED = -2
+
+# SplitMix64. The noise of a token is mix(mix(mix(seed) + GOLDEN * (position + 1)) + GOLDEN * (token + 1)).
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+class Kernels(Protocol):
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        """A contiguous tensor. On the host, a page of it takes memory only once it is written."""
+
+    def activations(self, num_tokens: int, width: int) -> Tensor:
+        """A buffer for activations, with the row stride that suits this back end."""
+
+    def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The shapes of one head's keys and values in one block."""
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        """Takes [outputs, inputs], gate rows before up rows, and keeps its dtype."""
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Returns a call that repeats the kernel calls of `launch` on whatever its tensors hold by then."""
+
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
+        """out[i] = row ids[i] of the table."""
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+
+    def add_norm(self, update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        """residual += update; out = norm(residual)."""
+
+    def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
+        """Rotates the queries and keys of qkv [tokens, q | k | v] in place, and stores the keys and values."""
+
+    def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None: ...
+
+    def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
+        """Draws the token at positions[i] from logits[i], with the settings of table row rows[i].
+
+        Bias, temperature and penalties come first, and leave log probs in `logits`. Min-p, top-k and top-p follow;
+        each keeps all that ties with its boundary token. The draw is Gumbel-max over stateless noise.
+        """
+
+    def log_softmax(self, logits: Tensor) -> None:
+        """In place."""
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest of each row and their int32 columns: largest first, the lower column first in a tie."""

@@ -1,0 +1,175 @@
+"""The obvious torch version of every kernel: what the tuned ones are tested against."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.interface import (
+    ALL_BANNED,
+    GOLDEN,
+    MIX_1,
+    MIX_2,
+    NOT_A_NUMBER,
+    Activation,
+    Attention,
+    Batch,
+    Draws,
+    Knobs,
+    LayerCache,
+    Matrix,
+    Norm,
+    SamplingTable,
+)
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.NONE: lambda x: x,
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.RELU: functional.relu,
+}
+LARGEST = torch.finfo(torch.float32).max
+
+
+class ReferenceKernels:
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return lazy_zeros(shape, dtype)
+
+    def activations(self, num_tokens: int, width: int) -> Tensor:
+        return lazy_zeros((num_tokens, width))
+
+    def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (tokens_per_block, head_size), (tokens_per_block, head_size)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        return Matrix(weight.clone(), None if bias is None else bias.float().clone(), activation, gated)
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        return launch
+
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
+        out.copy_(table.weights[ids])
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        y, activate = functional.linear(x, matrix.weights.float(), matrix.bias), ACTIVATIONS[matrix.activation]
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=1)
+            out.copy_(activate(gate) * up)
+        else:
+            out.copy_(activate(y))
+
+    def add_norm(self, update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        if update is not None:
+            residual += update
+        x = residual - residual.mean(1, keepdim=True) if norm.centered else residual
+        out.copy_(x * torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps) * norm.weight)
+        if norm.bias is not None:
+            out += norm.bias
+
+    def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
+        queries, keys, values = _split_heads(qkv, attention)
+        if attention.rope is not None:
+            cos, sin = attention.rope[batch.positions, :, None].unbind(1)
+            pairs = cos.shape[-1]
+            for x in queries, keys:
+                a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+                x[..., : 2 * pairs] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        blocks = batch.block_table[batch.rows, batch.positions // cache.tokens_per_block]
+        slots = batch.positions % cache.tokens_per_block
+        cache.keys[:, blocks, slots] = keys.transpose(0, 1)
+        cache.values[:, blocks, slots] = values.transpose(0, 1)
+
+    def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        queries = _split_heads(qkv, attention)[0]
+        for row in batch.rows.unique().tolist():
+            mine = batch.rows == row
+            positions = batch.positions[mine]
+            window = attention.window or int(positions[-1]) + 1
+            seen = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
+            blocks, slots = batch.block_table[row, seen // cache.tokens_per_block], seen % cache.tokens_per_block
+            group = attention.num_heads // attention.num_kv_heads
+            keys, values = (x[:, blocks, slots].repeat_interleave(group, 0) for x in (cache.keys, cache.values))
+
+            scores = torch.einsum("qhd,hkd->hqk", queries[mine], keys) * attention.scale
+            distances = positions[:, None] - seen
+            if attention.soft_cap:
+                scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
+            if attention.alibi_slopes is not None:
+                scores -= attention.alibi_slopes[:, None, None] * distances
+            if attention.distance_bias is not None:
+                scores += attention.distance_bias[:, distances.clamp(0, attention.distance_bias.shape[1] - 1)]
+            scores.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
+            out[mine] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1), values).flatten(1)
+
+    def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
+        draws = Draws(torch.empty(len(rows), dtype=torch.int32), torch.zeros(len(rows)), torch.zeros(len(rows)))
+        for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
+            knobs = Knobs(*table.knobs[row].tolist())
+            x = _adjust(logits[i], knobs, table.counts[row], table.biases[row])
+            if x.isnan().any() or x.max() == -torch.inf:
+                draws.tokens[i] = NOT_A_NUMBER if x.isnan().any() else ALL_BANNED
+                continue
+            logits[i] = x.log_softmax(0)
+            if knobs.top_k == 1:
+                token, top_k_log_mass = int(x.argmax()), logits[i].max()
+            else:
+                kept, top_k_log_mass = _filter(logits[i].exp(), knobs)
+                noise = _gumbel_noise(int(table.seeds[row]), position, len(x))
+                token = int((logits[i] + noise).masked_fill(~kept, -torch.inf).argmax())
+            draws.tokens[i], draws.log_probs[i], draws.top_k_log_mass[i] = token, logits[i, token], top_k_log_mass
+        return draws
+
+    def log_softmax(self, logits: Tensor) -> None:
+        logits.copy_(logits.log_softmax(1))
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        ranked, columns = values.sort(dim=1, descending=True, stable=True)
+        return ranked[:, :k], columns[:, :k].int()
+
+
+def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
+    heads = qkv.unflatten(1, (-1, attention.head_size))
+    return tuple(heads.split([attention.num_heads, attention.num_kv_heads, attention.num_kv_heads], dim=1))
+
+
+def _adjust(x: Tensor, knobs: Knobs, counts: Tensor, bias: Tensor) -> Tensor:
+    x = x.clamp(max=LARGEST)
+    x = (x + bias if knobs.has_bias else x) / knobs.temperature
+    if knobs.has_counts:
+        x = torch.where(counts > 0, torch.where(x < 0, x * knobs.repetition_penalty, x / knobs.repetition_penalty), x)
+        x = torch.where(counts >= 1, x - knobs.presence_penalty - knobs.frequency_penalty * counts.floor(), x)
+    return x.clamp(max=LARGEST)
+
+
+def _filter(probs: Tensor, knobs: Knobs) -> tuple[Tensor, Tensor]:
+    """Which tokens stay in the draw, and the log of the mass that top-k left to top-p."""
+    ranked = probs.sort(descending=True).values
+    ranked = ranked[ranked >= knobs.min_p * ranked[0]]
+    top_k_log_mass = torch.tensor(0.0)
+    if knobs.top_k:
+        ranked = ranked[ranked >= ranked[: int(knobs.top_k)][-1]]
+        top_k_log_mass = ranked.sum().log()
+    if knobs.top_p < 1:
+        ranked = ranked[ranked.cumsum(0) - ranked < knobs.top_p * ranked.sum()]
+    return probs >= ranked[-1], top_k_log_mass
+
+
+def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(MIX_1)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(MIX_2)
+    return z ^ (z >> np.uint64(31))
+
+
+def _gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
+    key = _mix(_mix(np.array([seed]).view(np.uint64)) + np.uint64(GOLDEN * (position + 1) % 2**64))
+    bits = _mix(key + np.uint64(GOLDEN) * np.arange(1, vocab_size + 1, dtype=np.uint64))
+    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+    return torch.from_numpy(-np.log(-np.log1p(-uniform)))
