@@ -11,8 +11,6 @@ import torch
 
 from tokenloom.kernels.cpu.backend import CpuKernels
 from tokenloom.kernels.interface import (
-    ALL_BANNED,
-    NOT_A_NUMBER,
     SEEN,
     Activation,
     Attention,
@@ -22,6 +20,7 @@ from tokenloom.kernels.interface import (
     Norm,
     SamplingTable,
 )
+from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
 from tokenloom.kernels.reference import ReferenceKernels
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -93,14 +93,12 @@ class SamplingTable(NamedTuple):
 
 
 class Draws(NamedTuple):
-    tokens: Tensor  # [n] int32; NOT_A_NUMBER or ALL_BANNED where nothing could be drawn
+    tokens: Tensor  # [n] int32; one of `outcomes` where nothing could be drawn
     log_probs: Tensor  # [n]
     top_k_log_mass: Tensor  # [n]: log of the probability that top-k kept
 
 
 SEEN = 0.5
-NOT_A_NUMBER = -1
-ALL_BANNED = -2
 
 # SplitMix64. The noise of a token is mix(mix(mix(seed) + GOLDEN * (position + 1)) + GOLDEN * (token + 1)).
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB

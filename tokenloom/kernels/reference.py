@@ -11,11 +11,9 @@ from torch.nn import functional
 
 from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
-    ALL_BANNED,
     GOLDEN,
     MIX_1,
     MIX_2,
-    NOT_A_NUMBER,
     Activation,
     Attention,
     Batch,
@@ -26,6 +24,7 @@ from tokenloom.kernels.interface import (
     Norm,
     SamplingTable,
 )
+from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,

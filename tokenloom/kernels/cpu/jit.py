@@ -38,7 +38,7 @@ _OPERATOR = types.void(_FRAME, types.intp, types.intp)
 def cache_folder() -> Path:
     """Named after all the kernels' sources, because Numba notices edits only in a function's own file."""
     here = Path(__file__).parent
-    sources = [here.parent / "interface.py", *sorted(here.glob("*.py"))]
+    sources = sorted([*here.parent.glob("*.py"), *here.glob("*.py")])
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return Path(os.environ.get("TOKENLOOM_CACHE") or platformdirs.user_cache_dir("tokenloom")) / "kernels" / digest
 

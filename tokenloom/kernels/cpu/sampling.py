@@ -10,7 +10,8 @@ from tokenloom.kernels.cpu.functions import exp, largest, minimum
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, inline, view_as
 from tokenloom.kernels.cpu.simd import LANES, all_less, floor, if_less, lane_sum, load_first, splat, store_first
 from tokenloom.kernels.cpu.team import Operation
-from tokenloom.kernels.interface import ALL_BANNED, GOLDEN, MIX_1, MIX_2, NOT_A_NUMBER, Draws, Knobs, SamplingTable
+from tokenloom.kernels.interface import GOLDEN, MIX_1, MIX_2, Draws, Knobs, SamplingTable
+from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
 
 LARGEST = float(np.finfo(np.float32).max)
 SMALLEST = float(np.finfo(np.float32).smallest_normal)

@@ -1,0 +1,1 @@
+"""The public data: configs, requests, responses, stats and errors."""

@@ -1,0 +1,130 @@
+"""The base of every config and request: a struct that checks each value against its annotation as it is set."""
+
+import reprlib
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self
+
+import msgspec
+from msgspec import Meta
+
+from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
+
+INT32_MAX = 2**31 - 1
+FLOAT32_MAX = 3.4028234e38
+
+# The bounds also refuse NaN and infinity, and whatever the kernels' 32 bits cannot hold.
+Positive = Annotated[int, Meta(ge=1, le=INT32_MAX)]
+Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
+Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Finite = Annotated[float, Meta(ge=-FLOAT32_MAX, le=FLOAT32_MAX)]
+NonNegative = Annotated[float, Meta(ge=0, le=FLOAT32_MAX)]
+Factor = Annotated[float, Meta(ge=1 / FLOAT32_MAX, le=FLOAT32_MAX)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+PositiveShare = Annotated[float, Meta(gt=0, le=1)]
+ProperShare = Annotated[float, Meta(gt=0, lt=1)]
+RetentionPriority = Annotated[int, Meta(ge=0, le=100)]
+
+
+class _CheckedMeta(msgspec.StructMeta):
+    def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        names = cls._positional_names(args)
+        if len(args) > len(names):
+            raise TypeError(f"{cls.__name__}() takes at most {len(names)} positional arguments, not {len(args)}")
+        for name, value in zip(names, args, strict=False):
+            if name in kwargs:
+                raise TypeError(f"{cls.__name__}() got two values for {name!r}")
+            kwargs[name] = value
+        for old, new in cls._renamed.items():
+            if old in kwargs and (value := kwargs.pop(old)) is not None and kwargs.get(new) is None:
+                kwargs[new] = value
+        cls._modernize(kwargs)
+        return super().__call__(**{name: cls._convert(name, value) for name, value in kwargs.items()})
+
+
+class Checked(msgspec.Struct, metaclass=_CheckedMeta):
+    """Rules that span fields go in `__post_init__`, which runs after every assignment too."""
+
+    _renamed: ClassVar[dict[str, str]] = {}  # older spelling: today's
+    _read_only: ClassVar[tuple[str, ...]] = ()
+    _unbuilt: ClassVar[tuple[str, ...]] = ()  # fields that must keep their default
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._renamed:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self, self._renamed[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        name = self._renamed.get(name, name)
+        if name in self._read_only:
+            raise AttributeError(f"{type(self).__name__}.{name} is read-only")
+        previous = getattr(self, name)
+        super().__setattr__(name, self._convert(name, value) if name in self.__struct_fields__ else value)
+        try:
+            self.__post_init__()
+        except InvalidArgumentError:
+            super().__setattr__(name, previous)
+            raise
+
+    def refuse_unbuilt(self) -> None:
+        """Unbuilt options can be set, as programs that only pass data around do; using one raises."""
+        for name in self._unbuilt:
+            value, default = getattr(self, name), _fields(type(self))[name].default
+            if value is not None and not (isinstance(value, int | list) and value in (default, 0, [])):
+                raise self.unsupported(name)
+
+    def snapshot(self) -> Self:
+        """A copy that later changes to this one, its lists or its parts cannot reach. Tensors are shared."""
+        values = {name: getattr(self, name) for name in self.__struct_fields__}
+        copies = {name: x.snapshot() if isinstance(x, Checked) else x for name, x in values.items()}
+        return type(self)(**{name: x for name, x in copies.items() if x is not _fields(type(self))[name].default})
+
+    def invalid(self, name: str, why: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{type(self).__name__}.{name}={reprlib.repr(getattr(self, name))}: {why}")
+
+    def unsupported(self, name: str) -> UnsupportedError:
+        value = reprlib.repr(getattr(self, name))
+        return UnsupportedError(f"{type(self).__name__}.{name}={value}: Tokenloom does not support this option")
+
+    def _check_uint64(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= (getattr(self, name) or 0) < 2**64:
+                raise self.invalid(name, "expected a number from 0 to 2**64 - 1")
+
+    @classmethod
+    def _positional_names(cls, args: tuple[Any, ...]) -> tuple[str, ...]:
+        """The names of positional arguments, for a class whose order has changed over time."""
+        return cls.__struct_fields__
+
+    @classmethod
+    def _modernize(cls, kwargs: dict[str, Any]) -> None:
+        """Rewrites older arguments that take more than a new name."""
+
+    @classmethod
+    def _convert(cls, name: str, value: Any) -> Any:
+        if (field := _fields(cls).get(name)) is None:
+            raise TypeError(f"{cls.__name__}() got an unexpected keyword argument {name!r}")
+        if value is None and field.default_factory is not msgspec.NODEFAULT:
+            return field.default_factory()
+        try:
+            try:
+                return msgspec.convert(value, field.type)
+            except msgspec.ValidationError:
+                plain = _plain(value)
+                return msgspec.convert(bool(plain) if field.type is bool and plain in (0, 1) else plain, field.type)
+        except msgspec.ValidationError as error:
+            raise InvalidArgumentError(f"{cls.__name__}.{name}={reprlib.repr(value)}: {error}") from None
+
+
+@cache
+def _fields(cls: type[Checked]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(cls)}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's arrays and scalars, and ranges, as Python's own lists and numbers."""
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

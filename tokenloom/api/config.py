@@ -1,0 +1,228 @@
+"""How an executor is set up. Fields are in TensorRT-LLM's positional order; Tokenloom's own come last."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, field
+
+from tokenloom.api.checked import Checked, Count, Positive, ProperShare, RetentionPriority, Share, Size
+from tokenloom.api.enums import (
+    BatchingType,
+    CapacitySchedulerPolicy,
+    CommunicationMode,
+    CommunicationType,
+    ContextChunkingPolicy,
+)
+from tokenloom.api.inert import (
+    AdditionalModelOutput,
+    CacheTransceiverConfig,
+    DebugConfig,
+    DecodingConfig,
+    DynamicBatchConfig,
+    ExtendedRuntimePerfKnobConfig,
+    GuidedDecodingConfig,
+    PeftCacheConfig,
+    SpeculativeDecodingConfig,
+)
+
+BeamWidth = Annotated[int, Meta(ge=1, le=1024)]
+Windows = Annotated[list[Positive], Meta(min_length=1)]
+
+
+class SchedulerConfig(Checked):
+    capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
+    context_chunking_policy: ContextChunkingPolicy | None = None
+    dynamic_batch_config: DynamicBatchConfig | None = None
+
+    _renamed: ClassVar = {"policy": "capacity_scheduler_policy"}
+
+
+class RuntimeDefaults(Checked):
+    max_attention_window: Windows | None = None
+    sink_token_length: Count | None = None
+
+
+class KvCacheConfig(Checked):
+    enable_block_reuse: bool = True
+    max_tokens: Positive | None = None
+    max_attention_window: Positive | Windows | None = None  # a list cycles over the layers
+    sink_token_length: Count | None = None
+    free_gpu_memory_fraction: ProperShare | None = None
+    host_cache_size: Size | None = None
+    onboard_blocks: bool = True
+    cross_kv_cache_fraction: ProperShare | None = None
+    secondary_offload_min_priority: RetentionPriority | None = None
+    event_buffer_max_size: Size = 0
+    enable_partial_reuse: bool = True
+    copy_on_partial_reuse: bool = True
+    use_uvm: bool = False
+    attention_dp_events_gather_period_ms: Positive = 5
+    runtime_defaults: RuntimeDefaults | None = None
+    max_gpu_total_bytes: Size = 0
+    tokens_per_block: Annotated[int, Meta(ge=1, le=1024)] = 16
+
+    _unbuilt = ("sink_token_length", "host_cache_size", "cross_kv_cache_fraction")
+
+    def __post_init__(self) -> None:
+        if self.runtime_defaults:
+            self.fill_empty_fields_from_runtime_defaults(self.runtime_defaults)
+
+    def fill_empty_fields_from_runtime_defaults(self, defaults: RuntimeDefaults) -> None:
+        for name in defaults.__struct_fields__:
+            if getattr(self, name) is None and getattr(defaults, name) is not None:
+                setattr(self, name, getattr(defaults, name))
+
+    def window_of(self, layer: int) -> int | None:
+        windows = self.max_attention_window
+        return windows[layer % len(windows)] if isinstance(windows, list) else windows
+
+
+class OrchestratorConfig(Checked):
+    is_orchestrator: bool = True
+    worker_executable_path: str = ""
+    orch_leader_comm: Any = None
+    spawn_processes: bool = True
+
+    _unbuilt = ("orch_leader_comm",)
+
+    def refuse_unbuilt(self) -> None:
+        super().refuse_unbuilt()
+        if not self.spawn_processes:
+            raise self.unsupported("spawn_processes")
+
+
+class ParallelConfig(Checked):
+    communication_type: CommunicationType = CommunicationType.MPI
+    communication_mode: CommunicationMode = CommunicationMode.LEADER
+    device_ids: list[Count] | None = None
+    participant_ids: list[Count] | None = None
+    orchestrator_config: OrchestratorConfig | None = None
+    num_nodes: Positive | None = None
+    tensor_parallel_size: Positive | None = None
+    pipeline_parallel_size: Positive | None = None
+
+    def refuse_unbuilt(self) -> None:
+        if self.orchestrator_config:
+            self.orchestrator_config.refuse_unbuilt()
+        for name in "tensor_parallel_size", "pipeline_parallel_size":
+            if getattr(self, name) not in (None, 1):
+                raise self.unsupported(name)
+        if self.participant_ids not in (None, [0]):
+            raise self.unsupported("participant_ids")
+
+
+class LogitsPostProcessorConfig(Checked):
+    processor_map: dict[str, Any] | None = None
+    processor_batched: Any = None
+    replicate: bool = True
+
+    def __post_init__(self) -> None:
+        if not all(map(callable, (self.processor_map or {}).values())):
+            raise self.invalid("processor_map", "expected callables")
+        if not (self.processor_batched is None or callable(self.processor_batched)):
+            raise self.invalid("processor_batched", "expected a callable")
+
+
+def _part_field(part: str, part_class: Callable[[], Checked], name: str) -> Any:
+    """A property for a field that has since moved into one of the config's parts."""
+
+    def write(config: Checked, value: Any) -> None:
+        updated = (getattr(config, part) or part_class()).snapshot()
+        setattr(updated, name, value)
+        setattr(config, part, updated)
+
+    return property(lambda config: getattr(getattr(config, part), name, None), write)
+
+
+class ExecutorConfig(Checked):
+    max_beam_width: BeamWidth = 1
+    scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
+    kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
+    enable_chunked_context: bool = True
+    normalize_log_probs: bool = False
+    iter_stats_max_iterations: Annotated[int, Meta(ge=-1)] = 1000  # -1 keeps all
+    request_stats_max_iterations: Annotated[int, Meta(ge=-1)] = 0
+    batching_type: BatchingType = BatchingType.INFLIGHT
+    max_batch_size: Positive | None = None
+    max_num_tokens: Positive | None = None
+    parallel_config: ParallelConfig | None = None
+    peft_cache_config: PeftCacheConfig = field(default_factory=PeftCacheConfig)
+    logits_post_processor_config: LogitsPostProcessorConfig | None = None
+    decoding_config: DecodingConfig | None = None
+    use_gpu_direct_storage: bool = False
+    gpu_weights_percent: Share = 1.0
+    max_queue_size: Count | None = None  # 0 is no limit
+    extended_runtime_perf_knob_config: ExtendedRuntimePerfKnobConfig = field(
+        default_factory=ExtendedRuntimePerfKnobConfig
+    )
+    debug_config: DebugConfig | None = None
+    recv_poll_period_ms: Count = 0
+    max_seq_idle_microseconds: Size = 180_000_000
+    spec_dec_config: SpeculativeDecodingConfig | None = None
+    guided_decoding_config: GuidedDecodingConfig | None = None
+    additional_model_outputs: list[AdditionalModelOutput] | None = None
+    cache_transceiver_config: CacheTransceiverConfig | None = None
+    gather_generation_logits: bool = False
+    mm_embedding_offloading: bool = False
+    enable_trt_overlap: bool = False
+    fail_fast_on_attention_window_too_large: bool = False
+
+    device: str | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    kernels: Literal["reference", "cpu", "cuda"] | None = None
+    quantization: Literal["int8"] | None = None
+    max_seq_len: Annotated[int, Meta(ge=2)] | None = None
+    num_threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    batch_invariant: bool = False
+    max_restarts: Count = 3
+    stall_timeout_s: Annotated[float, Meta(gt=0)] = 300.0
+    prompt_lookup_tokens: Count = 0
+
+    _unbuilt = ("additional_model_outputs", "quantization", "prompt_lookup_tokens")
+
+    logits_post_processor_map = _part_field("logits_post_processor_config", LogitsPostProcessorConfig, "processor_map")
+    logits_post_processor_batched = _part_field(
+        "logits_post_processor_config", LogitsPostProcessorConfig, "processor_batched"
+    )
+    medusa_choices = _part_field("decoding_config", DecodingConfig, "medusa_choices")
+    decoding_mode = _part_field("decoding_config", DecodingConfig, "decoding_mode")
+
+    def refuse_unbuilt(self) -> None:
+        super().refuse_unbuilt()
+        if self.batching_type == BatchingType.STATIC:
+            raise self.unsupported("batching_type")
+        if self.device not in (None, "cpu"):
+            raise self.unsupported("device")
+        if self.kernels == "cuda":
+            raise self.unsupported("kernels")
+        if self.batch_invariant and self.kernels == "reference":
+            raise self.invalid("batch_invariant", "the reference kernels are not batch invariant")
+        for name in self.__struct_fields__:
+            if isinstance(part := getattr(self, name), Checked):
+                part.refuse_unbuilt()
+
+    @classmethod
+    def _positional_names(cls, args: tuple[Any, ...]) -> tuple[str, ...]:
+        names = cls.__struct_fields__
+        ninth, tenth, _, _, thirteenth, fourteenth, fifteenth = (*args[8:15], *[None] * 7)[:7]
+        if isinstance(ninth, ParallelConfig) or isinstance(tenth, PeftCacheConfig):  # early 0.10
+            return (*names[:8], *names[10:12], "logits_post_processor_map", "medusa_choices", "decoding_mode")
+        if isinstance(thirteenth, dict) or callable(fourteenth) or isinstance(fifteenth, DecodingConfig):  # 0.11
+            callbacks = "logits_post_processor_map", "logits_post_processor_batched"
+            return (*names[:12], *callbacks, "decoding_config", "gpu_weights_percent")
+        return names
+
+    @classmethod
+    def _modernize(cls, kwargs: dict[str, Any]) -> None:
+        callbacks = kwargs.pop("logits_post_processor_map", None), kwargs.pop("logits_post_processor_batched", None)
+        if any(callbacks) and not kwargs.get("logits_post_processor_config"):
+            kwargs["logits_post_processor_config"] = LogitsPostProcessorConfig(*callbacks)
+        mode, choices = kwargs.pop("decoding_mode", None), kwargs.pop("medusa_choices", None)
+        if (mode or choices) and not kwargs.get("decoding_config"):
+            kwargs["decoding_config"] = DecodingConfig(mode, medusa_choices=choices)
+
+    @classmethod
+    def _convert(cls, name: str, value: Any) -> Any:
+        if name in ("device", "dtype") and value is not None:  # torch's objects stand for their names
+            value = str(value).removeprefix("torch.")
+        return super()._convert(name, value)

@@ -1,0 +1,33 @@
+"""What Tokenloom raises. Each is a RuntimeError, as TensorRT-LLM's failed checks are."""
+
+
+class TokenloomError(RuntimeError):
+    pass
+
+
+class InvalidArgumentError(TokenloomError, ValueError):
+    """A value is outside its range, or does not go with another."""
+
+
+class UnsupportedError(InvalidArgumentError):
+    """An option that would change results is not built."""
+
+
+class ModelError(TokenloomError):
+    """The model cannot be found, read or held in memory."""
+
+
+class WorkerError(TokenloomError):
+    """A worker process did not start, or is lost for good."""
+
+
+class QueueFullError(TokenloomError):
+    """`max_queue_size` requests are waiting already."""
+
+
+class ShutdownError(TokenloomError):
+    """The executor has been shut down."""
+
+
+class RequestError(TokenloomError):
+    """A request ended in an error response."""

@@ -1,0 +1,122 @@
+"""What comes back from the executor."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+
+from tokenloom.api.enums import FinishReason
+from tokenloom.api.errors import RequestError, TokenloomError
+from tokenloom.api.stats import RequestPerfMetrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TopLogProbs = dict[int, float]  # token id: log prob, likeliest first
+
+
+class ModelInfo(Struct, frozen=True):
+    vocab_size: int
+    max_seq_len: int  # prompt and output together: the least of what the model, the config and the KV cache allow
+    eos_token_ids: list[int]
+
+
+class EndToken(Struct):
+    """The end token that stopped a sequence, which `output_token_ids` leaves out."""
+
+    token_id: int
+    log_prob: float
+    top_log_probs: TopLogProbs | None = None
+
+
+class RawLogits(Struct):
+    """Float32 logits as bytes, so that a caller who never reads them never imports torch."""
+
+    data: bytearray
+    shape: tuple[int, ...]
+
+    def to_tensor(self) -> "Tensor":
+        import torch
+
+        return (
+            torch.frombuffer(self.data, dtype=torch.float32).view(self.shape) if self.data else torch.zeros(self.shape)
+        )
+
+
+def _lazy_tensor(slot: str) -> Any:
+    def read(result: "Result") -> "Tensor | None":
+        if isinstance(raw := getattr(result, slot), RawLogits):
+            setattr(result, slot, raw.to_tensor())
+        return getattr(result, slot)  # type: ignore[no-any-return]
+
+    return property(read, lambda result, tensor: setattr(result, slot, tensor))
+
+
+class Result(Struct):
+    """Lists are indexed by beam, then by token."""
+
+    is_final: bool = False
+    output_token_ids: list[list[int]] = field(default_factory=list)
+    finish_reasons: list[FinishReason] = field(default_factory=list)
+    sequence_index: int = 0
+    is_sequence_final: bool = False
+    decoding_iter: int = 0
+    end_tokens: list[EndToken | None] = field(default_factory=list)
+    avg_decoded_tokens_per_iter: float = 1.0
+    cum_log_probs: list[float] | None = None
+    log_probs: list[list[float]] | None = None
+    top_log_probs: list[list[TopLogProbs]] | None = None
+    prompt_log_probs: list[float | None] | None = None  # by prompt token; nothing predicts the first
+    prompt_top_log_probs: list[TopLogProbs | None] | None = None
+    request_perf_metrics: RequestPerfMetrics | None = None
+    encoder_output: Any = None
+    context_phase_params: Any = None
+    additional_outputs: tuple[Any, ...] = ()
+    raw_context_logits: Any = None
+    raw_generation_logits: Any = None
+
+    context_logits = _lazy_tensor("raw_context_logits")  # [prompt, vocab]
+    generation_logits = _lazy_tensor(
+        "raw_generation_logits"
+    )  # [beam, max_tokens, vocab]; streamed [steps, beam, vocab]
+
+
+class Response:
+    """A result or an error message. Reading the one that it lacks raises."""
+
+    __slots__ = ("_outcome", "client_id", "request_id")
+
+    def __init__(
+        self,
+        request_id: int,
+        result: Result | str | None = None,
+        client_id: int | None = None,
+        *,
+        error_msg: str | None = None,
+    ) -> None:
+        outcome = error_msg if result is None else result
+        if outcome is None:
+            raise TypeError("Response() needs a result or an error_msg")
+        self.request_id, self._outcome, self.client_id = request_id, outcome, client_id
+
+    def has_error(self) -> bool:
+        return isinstance(self._outcome, str)
+
+    @property
+    def error_msg(self) -> str:
+        if not isinstance(self._outcome, str):
+            raise TokenloomError(f"The response to request {self.request_id} has no error")
+        return self._outcome
+
+    @property
+    def result(self) -> Result:
+        if isinstance(self._outcome, str):
+            raise RequestError(self._outcome)
+        return self._outcome
+
+    @property
+    def is_last(self) -> bool:
+        """Whether this ends its request, as an error or a final result does."""
+        return isinstance(self._outcome, str) or self._outcome.is_final
+
+    def __repr__(self) -> str:
+        return f"Response({self.request_id}, {self._outcome!r}, client_id={self.client_id})"

@@ -1,0 +1,120 @@
+"""The batcher actor, in rank 0: reads its mailbox, then plans, runs and commits a step."""
+
+import asyncio
+import socket
+import time
+from itertools import count
+from typing import Protocol
+
+import psutil
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.executor import reporting
+from tokenloom.executor.channel import Channel, Closed
+from tokenloom.executor.protocol import (
+    Cancel,
+    Command,
+    EditedLogits,
+    Enqueue,
+    LogitsRow,
+    LogitsToEdit,
+    Outputs,
+    Ping,
+    Pong,
+    Ready,
+)
+from tokenloom.executor.scheduling.scheduler import Plan, Scheduler, Tally
+from tokenloom.executor.scheduling.state import CLOSED
+from tokenloom.workers.step import Limits, Step, StepResult
+
+
+class Runner(Protocol):
+    limits: Limits
+
+    def forward(self, step: Step) -> None: ...
+    def sample(self, step: Step) -> StepResult: ...
+    def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult: ...
+
+
+class Batcher:
+    def __init__(self, runner: Runner, config: ExecutorConfig) -> None:
+        self._runner, self._config = runner, config
+        self._scheduler = Scheduler(config, runner.limits)
+        self._mailbox = asyncio.Queue[Command | Closed]()
+        self._channel = Channel(Command, lambda _, message: self._mailbox.put_nowait(message))
+        self._parked: dict[int, tuple[Plan, dict[int, bytes]]] = {}  # by ticket: rows whose logits the caller has
+        self._tickets = count()
+        self._num_steps = 0
+        self._process = psutil.Process()
+
+    async def run(self, connection: socket.socket) -> None:
+        """Serves until the caller closes the connection."""
+        await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, sock=connection)
+        self._channel.send(Ready(self._runner.limits))
+        while True:
+            has_stepped = self._step()
+            await self._channel.drain()
+            if has_stepped:
+                await asyncio.sleep(0)  # lets the loop read the socket
+            while not has_stepped or not self._mailbox.empty():
+                if isinstance(message := await self._mailbox.get(), Closed):
+                    return
+                self._receive(message)
+                has_stepped = True
+
+    def _receive(self, message: Command) -> None:
+        match message:
+            case Enqueue(jobs):
+                for job in jobs:
+                    self._scheduler.add(job)
+            case Cancel(request_id, sequence_index):
+                self._scheduler.cancel(request_id, sequence_index)
+            case EditedLogits(ticket, logits):
+                plan, raw = self._parked.pop(ticket)
+                still_open = {entry: data for entry, data in logits.items() if plan.sequences[entry].row != CLOSED}
+                self._scheduler.accept(plan, self._runner.sample_deferred(plan.step, raw, still_open))
+            case Ping():
+                self._channel.send(Pong())
+
+    def _step(self) -> bool:
+        started_s = time.monotonic()
+        plan = self._scheduler.schedule(started_s)
+        if plan is None:
+            self._report(None, started_s)
+            return False
+        if self._scheduler.tally.num_started:  # should this step crash, the caller must know who was in it
+            self._channel.send(self._take_outputs())
+        self._runner.forward(plan.step)
+        result = self._runner.sample(plan.step)
+        self._scheduler.commit(plan, result)
+        self._report(plan, started_s)
+        if result.deferred:
+            self._park(plan, result.deferred)
+        return True
+
+    def _park(self, plan: Plan, logits: dict[int, bytes]) -> None:
+        ticket = next(self._tickets)
+        self._parked[ticket] = plan, logits
+        sequences = plan.sequences
+        rows = [LogitsRow(i, sequences[i].request.job.id, sequences[i].index, data) for i, data in logits.items()]
+        self._channel.send(LogitsToEdit(ticket, rows))
+
+    def _report(self, plan: Plan | None, started_s: float) -> None:
+        """A request that ends between steps also makes an iteration, so the last stats show the state as it is."""
+        scheduler, outputs = self._scheduler, self._take_outputs()
+        if plan or scheduler.tally.num_completed:
+            if self._config.iter_stats_max_iterations:
+                latency_s, memory = outputs.time_s - started_s, self._process.memory_info().rss
+                outputs.stats = reporting.iteration_stats(scheduler, plan, outputs.iter, latency_s, memory)
+            if self._config.request_stats_max_iterations:
+                outputs.request_stats = reporting.request_stats(scheduler, plan, outputs.iter)
+            scheduler.tally = Tally()
+            self._num_steps += 1
+        if outputs.events or outputs.cache_events or outputs.stats or outputs.request_stats:
+            self._channel.send(outputs)
+
+    def _take_outputs(self) -> Outputs:
+        scheduler, pool = self._scheduler, self._scheduler.cache.pool
+        outputs = Outputs(self._num_steps, time.monotonic(), scheduler.events, pool.events)
+        scheduler.events, pool.events = [], []
+        return outputs

@@ -1,0 +1,105 @@
+"""Logits post-processors. They run one at a time on a thread of the caller's process, so closures keep their state."""
+
+import inspect
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from tokenloom.api.config import LogitsPostProcessorConfig
+from tokenloom.api.errors import RequestError
+from tokenloom.api.request import Request
+from tokenloom.api.response import RawLogits
+
+logger = logging.getLogger("tokenloom")
+
+NO_STREAM = 0
+
+
+@dataclass(frozen=True)
+class Processor:
+    function: Callable[..., Any]
+    is_batched: bool
+    takes_client_id: bool
+
+    @classmethod
+    def of(cls, request: Request, config: LogitsPostProcessorConfig | None) -> "Processor | None":
+        name, config = request.logits_post_processor_name, config or LogitsPostProcessorConfig()
+        is_batched = name == Request.BATCHED_POST_PROCESSOR_NAME
+        if name is None:
+            function = request.logits_post_processor
+        elif is_batched:
+            if (function := config.processor_batched) is None:
+                raise RequestError(f"logits_post_processor_name={name!r}, but the executor has no processor_batched")
+        elif (function := (config.processor_map or {}).get(name)) is None:
+            raise request.invalid("logits_post_processor_name", "not in the executor's processor_map")
+        return None if function is None else cls(function, is_batched, _takes_client_id(function))
+
+
+@dataclass
+class Call:
+    """One sequence's logits, or those of a request's beams, on their way through a processor."""
+
+    processor: Processor
+    request_id: int
+    client_id: int | None
+    ids: list[list[int]]
+    entries: list[int]
+    logits: bytearray  # [1, beams, vocab], edited in place
+    error: str | None = None
+
+    def edited(self) -> dict[int, bytes]:
+        size = len(self.logits) // len(self.entries)
+        return {entry: bytes(self.logits[i * size : (i + 1) * size]) for i, entry in enumerate(self.entries)}
+
+
+class CallbackThread:
+    """A daemon, unlike an executor pool's threads: a callback that never returns must not keep the process alive."""
+
+    def __init__(self) -> None:
+        self._inbox = SimpleQueue[tuple[list[Call], Callable[[], None]] | None]()
+        threading.Thread(target=self._serve, name="tokenloom-callbacks", daemon=True).start()
+
+    def submit(self, calls: list[Call], when_done: Callable[[], None]) -> None:
+        self._inbox.put((calls, when_done))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+
+    def _serve(self) -> None:
+        for calls, when_done in iter(self._inbox.get, None):
+            batched = [call for call in calls if call.processor.is_batched]
+            for group in [[call] for call in calls if not call.processor.is_batched] + ([batched] if batched else []):
+                _invoke(group)
+            when_done()
+
+
+def _invoke(calls: list[Call]) -> None:
+    processor = calls[0].processor
+    try:
+        logits = [RawLogits(call.logits, (1, len(call.entries), -1)).to_tensor() for call in calls]
+        columns = (
+            [call.request_id for call in calls],
+            logits,
+            [call.ids for call in calls],
+            [c.client_id for c in calls],
+        )
+        request_ids, tensors, ids, client_ids = columns if processor.is_batched else (column[0] for column in columns)
+        processor.function(request_ids, tensors, ids, NO_STREAM, *[client_ids] * processor.takes_client_id)
+    except BaseException as error:  # even sys.exit() must not end the thread that other requests wait for
+        logger.exception("A logits post-processor failed")
+        for call in calls:
+            call.error = f"The logits post-processor raised {type(error).__name__}: {error}"
+
+
+def _takes_client_id(function: Callable[..., Any]) -> bool:
+    """Callbacks written for 0.10 and 0.11 have four parameters."""
+    try:
+        inspect.signature(function).bind(*range(5))
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature to read
+        pass
+    return True

@@ -1,0 +1,277 @@
+"""The delivery actor: owns the open requests, and sees to it that each ends in exactly one last response.
+
+It answers a cancel or a timeout itself, from what it has, so neither waits for a step or a restart.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, groupby
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.enums import FinishReason
+from tokenloom.api.errors import QueueFullError, TokenloomError, WorkerError
+from tokenloom.api.kv_events import KVCacheEvent
+from tokenloom.api.response import Response, Result
+from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
+from tokenloom.executor.callbacks import Call, CallbackThread, Processor
+from tokenloom.executor.channel import Channel
+from tokenloom.executor.outbox import EventBuffer, Outbox
+from tokenloom.executor.protocol import (
+    BeamStep,
+    Blocks,
+    Cancel,
+    EditedLogits,
+    Enqueue,
+    Failed,
+    LogitsToEdit,
+    Message,
+    Outputs,
+    Scores,
+    Started,
+    Token,
+)
+from tokenloom.executor.transcript import Transcript
+from tokenloom.workers.step import Limits
+
+logger = logging.getLogger("tokenloom")
+
+CRASHES_TO_ISOLATE = 2
+
+
+@dataclass(slots=True)
+class OpenRequest:
+    id: int
+    client_id: int | None
+    transcript: Transcript
+    processor: Processor | None
+    allotted_s: float | None
+    respond: Callable[[Response], None]
+    timer: asyncio.TimerHandle | None = None
+    is_running: bool = False
+    num_crashes: int = 0
+
+
+@dataclass
+class Submit:
+    requests: list[OpenRequest]
+    reply: asyncio.Future[TokenloomError | None]
+
+
+@dataclass
+class Stop:
+    request_id: int
+    reason: FinishReason = FinishReason.CANCELLED
+    sequence_index: int | None = None
+
+
+@dataclass
+class Edited:
+    channel: Channel
+    ticket: int
+    calls: list[Call]
+
+
+@dataclass
+class Up:
+    channel: Channel
+    limits: Limits
+
+
+@dataclass
+class Down:
+    cause: str
+
+
+@dataclass
+class Lost:
+    cause: str
+
+
+class Shutdown:
+    pass
+
+
+Mail = Submit | Stop | Edited | Up | Down | Lost | Shutdown | Outputs | LogitsToEdit
+
+
+class Delivery:
+    def __init__(self, config: ExecutorConfig) -> None:
+        self.outbox = Outbox()
+        self.cache_events = EventBuffer(config.kv_cache_config.event_buffer_max_size)
+        self.stats = deque[IterationStats](maxlen=_max_len(config.iter_stats_max_iterations))
+        self.request_stats = deque[RequestStatsPerIteration](maxlen=_max_len(config.request_stats_max_iterations))
+        self.failure: str | None = None
+        self.num_finished = 0
+        self._max_queue_size = config.max_queue_size
+        self._mailbox = asyncio.Queue[Mail]()
+        self._requests: dict[int, OpenRequest] = {}
+        self._queued: set[int] = set()
+        self._channel: Channel | None = None
+        self._callbacks: CallbackThread | None = None
+        self._event_ids = count()
+        self._window_size = 0
+
+    def tell(self, message: Mail) -> None:
+        self._mailbox.put_nowait(message)
+
+    async def run(self) -> None:
+        try:
+            while not isinstance(message := await self._mailbox.get(), Shutdown):
+                try:
+                    self._receive(message)
+                except Exception as error:  # our own bug, or no memory: an error for all is better than a hang
+                    logger.exception("The executor failed")
+                    self._give_up(f"The executor failed with {error!r}")
+        finally:
+            for request_id in list(self._requests):
+                self._stop(Stop(request_id))
+            self._close_buffers()
+            if self._callbacks:
+                self._callbacks.close()
+
+    def _receive(self, message: Mail) -> None:
+        match message:
+            case Outputs():
+                self._deliver(message)
+            case Submit(requests, reply):
+                if not reply.cancelled():
+                    reply.set_result(self._refusal(len(requests)) or self._open(requests))
+            case Stop():
+                self._stop(message)
+            case LogitsToEdit():
+                self._start_callbacks(message)
+            case Edited():
+                self._finish_callbacks(message)
+            case Up(channel, limits):
+                self._channel, self._window_size = channel, limits.window or limits.model.max_seq_len
+                replays = self._requests.values()
+                self._send(Enqueue([r.transcript.replay(alone=r.num_crashes >= CRASHES_TO_ISOLATE) for r in replays]))
+            case Down(cause):
+                self._note_crash(cause)
+            case Lost(cause):
+                self._give_up(cause)
+
+    def _refusal(self, num_new: int) -> TokenloomError | None:
+        if self.failure:
+            return WorkerError(self.failure)
+        if self._max_queue_size and len(self._queued) + num_new > self._max_queue_size:
+            return QueueFullError(
+                f"Maximum queue size of {self._max_queue_size} has been reached: "
+                f"{len(self._queued)} requests are waiting, and max_queue_size leaves no room for {num_new} more"
+            )
+        return None
+
+    def _open(self, requests: list[OpenRequest]) -> None:
+        for request in requests:
+            self._requests[request.id] = request
+            self._queued.add(request.id)
+            if request.respond == self.outbox.put:
+                self.outbox.expect(request.id)
+            if request.allotted_s is not None:
+                expiry = Stop(request.id, FinishReason.TIMED_OUT)
+                request.timer = asyncio.get_running_loop().call_later(request.allotted_s, self.tell, expiry)
+        self._send(Enqueue([request.transcript.job for request in requests]))
+
+    def _deliver(self, outputs: Outputs) -> None:
+        moment = outputs.iter, outputs.time_s
+        for event in outputs.events:
+            if (request := self._requests.get(event.request_id)) is None:
+                continue  # it has been cancelled
+            transcript, result = request.transcript, None
+            if isinstance(event, Token):
+                result = transcript.on_token(event, moment)
+            elif isinstance(event, BeamStep):
+                result = transcript.on_beams(event, moment)
+            elif isinstance(event, Started):
+                request.is_running, transcript.scheduled_s = True, transcript.scheduled_s or event.time_s
+                self._queued.discard(request.id)
+            elif isinstance(event, Scores):
+                transcript.on_scores(event.scores)
+            elif isinstance(event, Blocks):
+                transcript.blocks = event.metrics
+            elif isinstance(event, Failed):
+                self._respond(request, event.message)
+            if result is not None:
+                self._respond(request, result)
+                self.num_finished += result.is_final
+        for data in outputs.cache_events:
+            self.cache_events.put(KVCacheEvent(next(self._event_ids), data, self._window_size))
+        if outputs.stats:
+            self.stats.append(outputs.stats)
+        if outputs.request_stats:
+            self.request_stats.append(outputs.request_stats)
+
+    def _respond(self, request: OpenRequest, outcome: Result | str) -> None:
+        request.respond(Response(request.id, outcome, request.client_id))
+        if isinstance(outcome, str) or outcome.is_final:
+            del self._requests[request.id]
+            self._queued.discard(request.id)
+            if request.timer:
+                request.timer.cancel()
+
+    def _stop(self, stop: Stop) -> None:
+        if request := self._requests.get(stop.request_id):
+            results = request.transcript.stop(stop.reason, stop.sequence_index)
+            for result in results:
+                self._respond(request, result)
+            if results:
+                self._send(Cancel(request.id, stop.sequence_index))
+
+    def _start_callbacks(self, message: LogitsToEdit) -> None:
+        calls = []
+        for (request_id, index), group in groupby(message.rows, lambda row: (row.request_id, row.sequence_index)):
+            request, rows = self._requests.get(request_id), list(group)
+            if request and request.processor and (ids := request.transcript.ids_of(index)):
+                entries, logits = [row.entry for row in rows], bytearray().join(row.logits for row in rows)
+                calls.append(Call(request.processor, request_id, request.client_id, ids, entries, logits))
+        if self._channel is None:
+            return
+        loop, edited = asyncio.get_running_loop(), Edited(self._channel, message.ticket, calls)
+
+        def report() -> None:
+            with suppress(RuntimeError):  # the loop has closed in the meantime
+                loop.call_soon_threadsafe(self.tell, edited)
+
+        self._callbacks = self._callbacks or CallbackThread()
+        self._callbacks.submit(calls, report)
+
+    def _finish_callbacks(self, edited: Edited) -> None:
+        logits: dict[int, bytes] = {}
+        for call in edited.calls:
+            if call.error is None:
+                logits |= call.edited()
+            elif request := self._requests.get(call.request_id):
+                self._respond(request, call.error)
+                self._send(Cancel(request.id))
+        edited.channel.send(EditedLogits(edited.ticket, logits))
+
+    def _note_crash(self, cause: str) -> None:
+        """A request that was running in two crashes replays alone. If it then sees a third, it is the cause."""
+        self._channel = None
+        for request in [request for request in self._requests.values() if request.is_running]:
+            request.is_running, request.num_crashes = False, request.num_crashes + 1
+            if request.num_crashes > CRASHES_TO_ISOLATE:
+                self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
+
+    def _give_up(self, cause: str) -> None:
+        self.failure, self._channel = cause, None
+        for request in list(self._requests.values()):
+            self._respond(request, cause)
+        self._close_buffers()
+
+    def _close_buffers(self) -> None:
+        self.outbox.close()
+        self.cache_events.close()
+
+    def _send(self, message: Message) -> None:
+        """While the ranks are down there is no need: `Up` replays whatever is open by then."""
+        if self._channel:
+            self._channel.send(message)
+
+
+def _max_len(max_iterations: int) -> int | None:
+    return None if max_iterations < 0 else max_iterations

@@ -1,0 +1,132 @@
+"""The blocking executor: an AsyncExecutor on a loop of its own, which any thread may call."""
+
+import os
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Self, overload
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.enums import ModelType
+from tokenloom.api.errors import ShutdownError
+from tokenloom.api.kv_events import KVCacheEvent
+from tokenloom.api.request import Request
+from tokenloom.api.response import ModelInfo, Response, Result
+from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
+from tokenloom.executor.async_executor import AsyncExecutor, ModelPath, Timeout
+from tokenloom.executor.loop_thread import LoopThread
+from tokenloom.executor.outbox import EventBuffer
+
+
+class KVCacheEventManager:
+    def __init__(self, loop: LoopThread, events: EventBuffer) -> None:
+        self._loop, self._events = loop, events
+
+    def get_latest_events(
+        self, timeout_ms: float | timedelta | None = None, *, timeout: timedelta | None = None
+    ) -> list[KVCacheEvent]:
+        """Waits for at least one event, or for the timeout, and empties the buffer."""
+        return self._loop.call(self._events.get_latest_events(timeout if timeout_ms is None else timeout_ms))
+
+
+class Executor:
+    """TensorRT-LLM's Executor over a Hugging Face model. `AsyncExecutor` documents each method.
+
+    The constructor returns once the model is ready. An executor that is dropped, or still open at exit, shuts down.
+    """
+
+    def __init__(
+        self,
+        model_path: ModelPath | None = None,
+        model_type: ModelType | ExecutorConfig = ModelType.DECODER_ONLY,
+        executor_config: ExecutorConfig | None = None,
+        *engine_parts: Any,
+        **named_engine_parts: Any,
+    ) -> None:
+        self._core = AsyncExecutor(model_path, model_type, executor_config, *engine_parts, **named_engine_parts)
+        self._loop = LoopThread()
+        weakref.finalize(self, _shut_down, self._loop, self._core, os.getpid())
+        try:
+            self._loop.call(self._core.start())
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        self._loop.stop(self._core.shutdown())
+
+    @property
+    def model_info(self) -> ModelInfo:
+        return self._core.model_info
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return self._core.worker_pids
+
+    def can_enqueue_requests(self) -> bool:
+        with suppress(ShutdownError):
+            return self._loop.call(self._core.can_enqueue_requests())
+        return False
+
+    def enqueue_request(self, request: Request) -> int:
+        return self._loop.call(self._core.enqueue_request(request))
+
+    def enqueue_requests(self, requests: Iterable[Request]) -> list[int]:
+        return self._loop.call(self._core.enqueue_requests(list(requests)))
+
+    def stream(self, request: Request) -> Iterator[Result]:
+        results = self._core.stream(request)
+        try:
+            while (result := self._loop.call(_next(results))) is not None:
+                yield result
+        finally:
+            with suppress(ShutdownError):
+                self._loop.submit(_close(results))
+
+    @overload
+    def await_responses(self, id: int | Timeout = None, timeout: Timeout = None) -> list[Response]: ...
+    @overload
+    def await_responses(self, id: Iterable[int], timeout: Timeout = None) -> list[list[Response]]: ...
+    @overload
+    def await_responses(self, *, ids: Iterable[int], timeout: Timeout = None) -> list[list[Response]]: ...
+    def await_responses(self, *args: Any, **kwargs: Any) -> Any:
+        return self._loop.call(self._core.await_responses(*args, **kwargs))
+
+    def get_num_responses_ready(self, id: int | None = None) -> int:
+        return self._loop.call(self._core.get_num_responses_ready(id))
+
+    def cancel_request(self, id: int, sequence_index: int | None = None) -> None:
+        self._loop.call(self._core.cancel_request(id, sequence_index))
+
+    def get_latest_iteration_stats(self) -> list[IterationStats]:
+        return self._loop.call(self._core.get_latest_iteration_stats())
+
+    def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
+        return self._loop.call(self._core.get_latest_request_stats())
+
+    def get_latest_debug_tensors(self) -> list[DebugTensorsPerIteration]:
+        return self._loop.call(self._core.get_latest_debug_tensors())
+
+    def get_kv_cache_event_manager(self) -> KVCacheEventManager:
+        return KVCacheEventManager(self._loop, self._loop.call(self._core.get_kv_cache_event_manager()))
+
+
+def _shut_down(loop: LoopThread, core: AsyncExecutor, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a fork has the objects, but neither the thread nor the workers
+        loop.stop(core.shutdown())
+
+
+async def _next(results: AsyncGenerator[Result, None]) -> Result | None:
+    return await anext(results, None)
+
+
+async def _close(results: AsyncGenerator[Result, None]) -> None:
+    with suppress(RuntimeError):  # an interrupted `_next` is still unwinding it, which cancels the request too
+        await results.aclose()

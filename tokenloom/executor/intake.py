@@ -1,0 +1,178 @@
+"""Checks a request against the model, fills in its defaults and makes a job of it."""
+
+import math
+import secrets
+import time
+import warnings
+from array import array
+from datetime import timedelta
+from itertools import chain
+from typing import Any
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.errors import RequestError
+from tokenloom.api.request import KvCacheRetentionConfig, Request, SamplingConfig
+from tokenloom.executor.protocol import Job
+from tokenloom.kvcache.cache import Retention
+from tokenloom.sampling.settings import Beams, Decoding, Sampling, Stops, Wanted
+from tokenloom.workers.step import Limits
+
+COLDEST = 1e-5  # a lower temperature is taken for 0: it would overflow the logits and pick the same token
+LAST_POSITION = 2**31
+
+
+class Intake:
+    def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
+        self._config, self._limits = config, limits
+        self._warned: set[str] = set()
+
+    def make_job(self, request_id: int, request: Request, has_callback: bool) -> Job:
+        """Raises RequestError for what earns the request an error response."""
+        self._check(request)
+        prompt, sampling, output = request.input_token_ids, request.sampling_config, request.output_config
+        self._warn_of_ignored(sampling)
+        words: dict[int, list[list[int]]] = {}
+        for *start, last in request.stop_words or []:
+            words.setdefault(last, []).append(start)
+        max_len = min(len(prompt) + request.max_tokens, self._limits.model.max_seq_len)
+        beams = _beams(sampling)
+        decoding = Decoding(
+            prompt_len=len(prompt),
+            stops=Stops(max_len, frozenset(_end_ids(request)), words),
+            sampling=_sampling(sampling, request.bad_words or [], self._bias(request.embedding_bias)),
+            wanted=Wanted(
+                num_top=output.top_log_probs,
+                generation_logits=output.return_generation_logits and not (beams and request.streaming),
+                context_logits=output.return_context_logits,
+                prompt_log_probs=output.return_prompt_log_probs,
+                top_k_log_mass=self._config.normalize_log_probs and output.return_log_probs and not beams,
+                callback=has_callback,
+            ),
+            beams=beams,
+        )
+        return Job(
+            id=request_id,
+            prompt=prompt,
+            decoding=decoding,
+            outputs={index: [] for index in range(1 if beams else num_returned(request))},
+            arrival_s=time.monotonic(),
+            priority=request.priority,
+            cache_salt=request.cache_salt_id,
+            retention=_retention(request.kv_cache_retention_config, len(prompt)),
+            wants_metrics=output.return_perf_metrics,
+        )
+
+    def _check(self, request: Request) -> None:
+        limits, length = self._limits, len(request.input_token_ids)
+        if length >= limits.model.max_seq_len:
+            raise RequestError(
+                f"Prompt length ({length}) exceeds maximum input length ({limits.model.max_seq_len - 1}), "
+                "which the model, max_seq_len and the size of the KV cache set"
+            )
+        if length > limits.max_num_tokens and not self._config.enable_chunked_context:
+            raise RequestError(
+                f"Prompt length ({length}) exceeds max_num_tokens={limits.max_num_tokens}, "
+                "and enable_chunked_context is off"
+            )
+        if (width := request.sampling_config.beam_width) > self._config.max_beam_width:
+            raise RequestError(f"beam_width={width} is more than max_beam_width={self._config.max_beam_width}")
+        for field, ids in {
+            "input_token_ids": request.input_token_ids,
+            "end_id": _end_ids(request),
+            "stop_words": list(chain.from_iterable(request.stop_words or [])),
+            "bad_words": list(chain.from_iterable(request.bad_words or [])),
+            "top_p_reset_ids": [request.sampling_config.top_p_reset_ids or 0],
+        }.items():
+            for token in (min(ids), max(ids)) if ids else ():
+                if not 0 <= token < limits.model.vocab_size:
+                    raise RequestError(f"{field} holds {token}; token ids run from 0 to {limits.model.vocab_size - 1}")
+
+    def _bias(self, bias: Any) -> bytes | None:
+        if bias is None:
+            return None
+        try:
+            values = array("f", bias.tolist() if hasattr(bias, "tolist") else list(bias))
+        except (TypeError, OverflowError) as error:
+            raise RequestError(f"embedding_bias must be a vector of numbers: {error}") from None
+        if len(values) != (size := self._limits.model.vocab_size):
+            raise RequestError(
+                f"embedding bias shape is not as expected: embedding_bias is [{len(values)}], not [{size}]"
+            )
+        if not sum(values) < math.inf:
+            token = next(i for i, value in enumerate(values) if not value < math.inf)
+            raise RequestError(f"embedding_bias[{token}]={values[token]}: expected a finite number or -inf")
+        return values.tobytes()
+
+    def _warn_of_ignored(self, config: SamplingConfig) -> None:
+        samples = (config.top_k or 0) > 1 or (config.top_p or 1) < 1
+        if config.beam_width > 1 and (samples or config.min_p):
+            message = "Beam search does not sample, so it ignores top_k, top_p and min_p"
+        elif config.beam_width == 1 and _is_unset(config) and (config.temperature not in (None, 0, 1) or config.min_p):
+            message = (
+                "With neither top_k nor top_p, decoding is greedy whatever temperature and min_p say; top_p=1 samples"
+            )
+        else:
+            return
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=1)
+
+
+def num_returned(request: Request) -> int:
+    """The older `Request.num_return_sequences` counts only where it was changed from 1."""
+    older = request.num_return_sequences if request.num_return_sequences > 1 else None
+    return request.sampling_config.num_return_sequences or older or request.sampling_config.beam_width
+
+
+def _end_ids(request: Request) -> list[int]:
+    ids = request.end_id
+    return ids if isinstance(ids, list) else [] if ids is None or ids == -1 else [ids]
+
+
+def _is_unset(config: SamplingConfig) -> bool:
+    return not config.top_k and config.top_p is None
+
+
+def _sampling(config: SamplingConfig, bad_words: list[list[int]], bias: bytes | None) -> Sampling:
+    temperature = 1.0 if config.temperature is None else config.temperature
+    is_greedy = temperature < COLDEST or _is_unset(config) or config.beam_width > 1
+    return Sampling(
+        seed=secrets.randbits(64) if config.seed is None else config.seed,
+        temperature=1.0 if temperature < COLDEST else temperature,
+        top_k=1 if is_greedy else config.top_k or 0,
+        top_p=config.top_p or 1.0,
+        top_p_decay=1.0 if is_greedy or config.top_k else config.top_p_decay or 1.0,
+        top_p_min=config.top_p_min or 1e-6,
+        top_p_reset_id=config.top_p_reset_ids,
+        min_p=config.min_p or 0.0,
+        repetition_penalty=config.repetition_penalty or 1.0,
+        presence_penalty=config.presence_penalty or 0.0,
+        frequency_penalty=config.frequency_penalty or 0.0,
+        prompt_ignore_length=config.prompt_ignore_length or 0,
+        min_tokens=config.min_tokens or 0,
+        no_repeat_ngram_size=config.no_repeat_ngram_size or 0,
+        bad_words=bad_words,
+        bias=bias,
+    )
+
+
+def _beams(config: SamplingConfig) -> Beams | None:
+    if config.beam_width == 1:
+        return None
+    early_stopping = 1 if config.early_stopping is None else int(config.early_stopping)
+    return Beams(
+        config.beam_width, config.length_penalty or 0.0, config.beam_search_diversity_rate or 0.0, early_stopping
+    )
+
+
+def _retention(config: KvCacheRetentionConfig | None, prompt_len: int) -> list[Retention]:
+    def seconds(duration: timedelta | None) -> float | None:
+        return None if duration is None else duration.total_seconds()
+
+    if config is None:
+        return []
+    output = Retention(prompt_len, LAST_POSITION, config.decode_retention_priority, seconds(config.decode_duration_ms))
+    return [output] + [
+        Retention(tokens.token_start, tokens.token_end or prompt_len, tokens.priority, seconds(tokens.duration_ms))
+        for tokens in config.token_range_retention_configs
+    ]

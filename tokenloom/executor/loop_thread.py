@@ -1,0 +1,66 @@
+"""An event loop on a thread of its own, for blocking callers."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import uvloop
+
+from tokenloom.api.errors import ShutdownError
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """Made with `uvloop.new_event_loop`, so the process's event loop policy is neither used nor changed."""
+
+    def __init__(self) -> None:
+        self._loop = uvloop.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._gate = threading.RLock()  # nothing may be handed to the loop after it has been told to stop
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._run, name="tokenloom", daemon=True)
+        self._thread.start()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        with self._gate:
+            if self._is_stopped:
+                coroutine.close()
+                raise ShutdownError("Shutdown called: the executor takes no more calls")
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self.submit(coroutine)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, a wait that went on would take responses that nobody gets
+
+    def stop(self, last: Coroutine[Any, Any, None]) -> None:
+        """Runs one last coroutine, lets the calls in progress return, and ends the thread."""
+
+        async def finish() -> None:
+            try:
+                await last
+            finally:
+                self._stopping.set()
+
+        with self._gate:
+            if self._is_stopped:
+                last.close()
+            else:
+                self.submit(finish())
+                self._is_stopped = True
+        if threading.current_thread() is not self._thread:  # the garbage collector may call from anywhere
+            self._thread.join()
+
+    def _run(self) -> None:
+        async def serve() -> None:
+            await self._stopping.wait()
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others)
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(serve())

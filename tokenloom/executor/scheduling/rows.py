@@ -1,0 +1,75 @@
+"""Opens, forks and closes sequences, and notes what the ranks must be told about it."""
+
+from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
+from tokenloom.kvcache.cache import BlockTable, KvCache
+from tokenloom.workers.step import RowFork, RowStart, Step
+
+
+class Rows:
+    def __init__(self, num_rows: int, cache: KvCache) -> None:
+        self._cache = cache
+        self._free = list(reversed(range(num_rows)))
+        self._changes: list[RowStart | RowFork] = []
+        self._new_blocks: list[tuple[int, int, list[int]]] = []
+
+    def open(self, request: RequestState, index: int) -> None:
+        """Wakes a dormant sequence on whatever prefix of its tokens is cached."""
+        tokens = request.job.prompt + request.dormant.pop(index)
+        # The last token must run to give logits. Followers need the table as it is at the end of the prompt.
+        max_reused = len(request.job.prompt if request.followers else tokens) - 1
+        if request.needs_scores or not request.may_reuse:
+            max_reused = 0
+        table, num_reused = self._cache.open(request.owner, tokens, max_reused)
+        request.has_reused |= num_reused > 0
+        self._start(request, index, tokens, table, num_reused)
+
+    def open_followers(self, leader: Sequence) -> None:
+        """They share all of the prompt but its last token, which each runs for logits of its own."""
+        request, num_shared = leader.request, len(leader.request.job.prompt) - 1
+        for index in request.followers:
+            tokens = request.job.prompt + request.dormant.pop(index)
+            self._start(request, index, tokens, self._cache.fork(leader.table, num_shared), num_shared)
+        request.followers = []
+
+    def fork(self, beam: Sequence) -> Sequence:
+        table, row, length = self._cache.fork(beam.table, beam.num_computed), self._free.pop(), beam.num_computed
+        self._changes.append(RowFork(beam.row, row))
+        return Sequence(beam.request, beam.index, beam.tokens[:length], row, table, length, length, beam.context_len)
+
+    def reserve(self, sequence: Sequence, count: int) -> bool:
+        """Makes room for the next tokens, if the pool has it."""
+        table, start = sequence.table, sequence.num_scheduled
+        if not self._cache.reserve(table, start, start + count):
+            return False
+        first = max(table.num_sent, table.num_dropped)
+        if first < len(table.blocks):
+            self._new_blocks.append((sequence.row, first, table.blocks[first:]))
+            table.num_sent = len(table.blocks)
+        return True
+
+    def settle(self, sequence: Sequence) -> None:
+        """Offers newly filled blocks for reuse, and drops those that have left the window."""
+        self._cache.publish(sequence.table, sequence.tokens, _num_reusable(sequence))
+        self._cache.slide(sequence.table, sequence.num_computed)
+
+    def close(self, sequence: Sequence, *, is_sound: bool = True) -> None:
+        if not is_sound:
+            self._cache.distrust(sequence.table)
+        self._cache.free(sequence.table, sequence.tokens, _num_reusable(sequence) if is_sound else 0)
+        self._free.append(sequence.row)
+        sequence.row = CLOSED
+
+    def flush_into(self, step: Step) -> None:
+        step.row_changes, step.new_blocks, step.copies = self._changes, self._new_blocks, self._cache.copies
+        self._changes, self._new_blocks, self._cache.copies = [], [], []
+
+    def _start(self, request: RequestState, index: int, tokens: list[int], table: BlockTable, done: int) -> None:
+        row = self._free.pop()
+        self._changes.append(RowStart(row, request.job.decoding, index, tokens.copy()))
+        request.sequences.append(Sequence(request, index, tokens, row, table, done, done, len(tokens)))
+
+
+def _num_reusable(sequence: Sequence) -> int:
+    """Most beams are dropped, so only their prompt is worth keeping."""
+    request = sequence.request
+    return min(sequence.num_computed, len(request.job.prompt)) if request.search else sequence.num_computed

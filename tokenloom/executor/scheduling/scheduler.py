@@ -1,0 +1,288 @@
+"""The in-flight batcher's decisions: `schedule` plans a step, `commit` takes its result.
+
+Several plans may be in flight at once, as long as they are committed in order.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.enums import CapacitySchedulerPolicy, ContextChunkingPolicy
+from tokenloom.executor.protocol import BeamStep, Blocks, Event, Failed, Job, Scores, Started, Token
+from tokenloom.executor.scheduling.capacity import Capacity
+from tokenloom.executor.scheduling.chunking import divide
+from tokenloom.executor.scheduling.rows import Rows
+from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
+from tokenloom.kernels.outcomes import ALL_BANNED
+from tokenloom.kvcache.cache import KvCache, Owner
+from tokenloom.sampling.beams import BeamSearch
+from tokenloom.sampling.settings import Details
+from tokenloom.workers.step import Limits, Step, StepResult
+
+NO_CHOICE = "No token can be chosen: the bias, bad words, no_repeat_ngram_size or a callback ban them all"
+
+
+@dataclass(slots=True)
+class Plan:
+    step: Step
+    sequences: list[Sequence]  # by entry: those that decode one token, then the contexts
+    num_decoding: int
+
+
+@dataclass(slots=True)
+class Tally:
+    """What has happened since the stats were last read."""
+
+    num_started: int = 0
+    num_completed: int = 0
+    num_paused: int = 0
+    queue_time_s: float = 0.0
+
+
+class Scheduler:
+    def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
+        self.limits = limits
+        self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.window)
+        self.capacity = Capacity(limits, self.cache, config.scheduler_config.capacity_scheduler_policy)
+        self.requests: dict[int, RequestState] = {}
+        self.events: list[Event] = []
+        self.tally = Tally()
+        self._rows = Rows(limits.num_rows, self.cache)
+        self._is_static = config.scheduler_config.capacity_scheduler_policy == CapacitySchedulerPolicy.STATIC_BATCH
+        self._chunking = config.scheduler_config.context_chunking_policy
+        self._may_chunk = config.enable_chunked_context
+        self._measured: set[RequestState] = set()  # the running requests that want perf metrics
+
+    def add(self, job: Job) -> None:
+        request = RequestState(job, Owner(job.cache_salt, job.retention), dict(job.outputs))
+        request.needs_scores = job.decoding.wanted.prompt_scores and not job.has_scores
+        if refusal := self.capacity.refusal(request):
+            self.events.append(Failed(job.id, refusal))
+        else:
+            self.requests[job.id] = request
+            self.capacity.enqueue(request)
+
+    def cancel(self, request_id: int, sequence_index: int | None = None) -> None:
+        """Sends no event: the caller has answered already."""
+        if (request := self.requests.get(request_id)) is None:
+            return
+        if sequence_index is None or request.job.decoding.beams:
+            self._end(request)
+        elif running := [sequence for sequence in request.sequences if sequence.index == sequence_index]:
+            self._finish(running[0])
+        elif request.dormant.pop(sequence_index, None) is not None:
+            request.followers = [index for index in request.followers if index != sequence_index]
+            if not request.sequences:
+                self._requeue(request)
+
+    def schedule(self, now_s: float) -> Plan | None:
+        """The next step, or None if nothing can run until a result or a request arrives."""
+        self.cache.pool.set_time(now_s)
+        decoding, contexts = self._schedule_decoding()
+        budget = self.limits.max_num_tokens - len(decoding)
+        self._admit(contexts, budget, now_s)
+
+        step = Step(
+            rows=[sequence.row for sequence in decoding],
+            starts=[sequence.num_scheduled - 1 for sequence in decoding],
+            counts=[1] * len(decoding),
+            tokens=[sequence.tokens[-1] for sequence in decoding],
+            sampled=list(range(len(decoding))),
+        )
+        plan = Plan(step, decoding, len(decoding))
+        for sequence, count in zip(contexts, self._divide(contexts, budget), strict=True):
+            if count and sequence.row != CLOSED and self._make_room(sequence, count):
+                self._add_chunk(plan, sequence, count)
+        if not plan.sequences:
+            return None
+        self._rows.flush_into(step)
+        self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
+        return plan
+
+    def commit(self, plan: Plan, result: StepResult) -> None:
+        block_size = self.cache.tokens_per_block
+        for sequence, count in zip(plan.sequences, plan.step.counts, strict=True):
+            sequence.num_computed = num_computed = sequence.num_computed + count
+            if (num_computed <= sequence.context_len or not num_computed % block_size) and sequence.row != CLOSED:
+                if sequence.request.followers and num_computed >= len(sequence.request.job.prompt):
+                    self._rows.open_followers(sequence)
+                self._rows.settle(sequence)
+        for entry, scores in result.prompt_scores:
+            if (sequence := plan.sequences[entry]).row != CLOSED:
+                sequence.request.needs_scores = sequence.num_computed < len(sequence.request.job.prompt)
+                self.events.append(Scores(sequence.request.job.id, scores))
+        self.accept(plan, result)
+
+    def accept(self, plan: Plan, result: StepResult) -> None:
+        """Takes the samples of a committed step. Those that wait for a callback come in a later call."""
+        emit, details_of, sequences = self.events.append, result.details.get, plan.sequences
+        for i, (entry, token, log_prob) in enumerate(zip(result.entries, result.tokens, result.log_probs, strict=True)):
+            sequence = sequences[entry]
+            if sequence.row == CLOSED:
+                continue
+            request = sequence.request
+            if token < 0 and not (request.search and token == ALL_BANNED):
+                self._reject_logits(request, token)
+            elif request.search:
+                sequence.candidates = details_of(i) if token >= 0 else Details()
+                self._advance_beams(request, request.search)
+            else:
+                job = request.job
+                reason = job.decoding.stops.reason(sequence.tokens, token)
+                sequence.tokens.append(token)
+                emit(Token(job.id, sequence.index, token, log_prob, reason, details_of(i)))
+                if reason:
+                    self._finish(sequence)
+
+    def _schedule_decoding(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Streams go first, a token each. Returns them, and the contexts that share what is left."""
+        decoding: list[Sequence] = []
+        contexts: list[Sequence] = []
+        budget = self.limits.max_num_tokens
+        for request in list(self.capacity.running):
+            if request.search and not self._beams_can_run(request, budget):
+                continue
+            for sequence in request.sequences:
+                position = sequence.num_scheduled
+                if position < sequence.context_len:
+                    contexts.append(sequence)
+                elif (
+                    position < len(sequence.tokens)
+                    and budget
+                    and (position < sequence.table.num_writable or self._make_room(sequence, 1))
+                ):
+                    sequence.num_scheduled, budget = position + 1, budget - 1
+                    decoding.append(sequence)
+        return decoding, contexts
+
+    def _beams_can_run(self, request: RequestState, budget: int) -> bool:
+        """They step together or not at all."""
+        ready = [s for s in request.sequences if s.context_len <= s.num_scheduled < len(s.tokens)]
+        return len(ready) <= budget and all(self._make_room(beam, 1) for beam in ready)
+
+    def _admit(self, contexts: list[Sequence], budget: int, now_s: float) -> None:
+        """Admits only what could get tokens in this step, so a later request of higher priority can still go first."""
+        if self._is_static and self.capacity.running:
+            return
+        equal = self._chunking == ContextChunkingPolicy.EQUAL_PROGRESS and self._may_chunk
+        claim = self.cache.tokens_per_block if equal else budget
+        budget -= sum(min(claim, self._pending(sequence)) for sequence in contexts)
+        while (budget > 0 or self._is_static) and (request := self.capacity.admit()):
+            job = request.job
+            leader, *request.followers = list(request.dormant)[: request.width]
+            if job.decoding.beams:
+                request.search = BeamSearch(job.decoding)
+                self.events.append(BeamStep(job.id, 0, [], request.search.leaves, is_last=False))
+            self._rows.open(request, leader)
+            contexts += request.sequences
+            budget -= min(claim, self._pending(contexts[-1]))
+            if job.wants_metrics:
+                self._measured.add(request)
+            if not request.has_started:
+                request.has_started = True
+                self.events.append(Started(job.id, now_s))
+                self.tally.num_started += 1
+                self.tally.queue_time_s += now_s - job.arrival_s
+
+    def _pending(self, sequence: Sequence) -> int:
+        """A chunk is no longer than the window, which bounds the blocks that a sliding sequence holds."""
+        return min(len(sequence.tokens) - sequence.num_scheduled, self.cache.window or len(sequence.tokens))
+
+    def _divide(self, contexts: list[Sequence], budget: int) -> list[int]:
+        # Without chunking a context waits for a step that has room for it, unless a pause has let it outgrow all steps.
+        pending = [self._pending(sequence) for sequence in contexts]
+        if self._may_chunk or max(pending, default=0) > self.limits.max_num_tokens:
+            return divide(pending, budget, self.cache.tokens_per_block, self._chunking)
+        return [count if total <= budget else 0 for count, total in zip(pending, accumulate(pending), strict=True)]
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence, count: int) -> None:
+        step, start, entry = plan.step, sequence.num_scheduled, len(plan.sequences)
+        sequence.num_scheduled = end = start + count
+        plan.sequences.append(sequence)
+        step.rows.append(sequence.row)
+        step.starts.append(start)
+        step.counts.append(count)
+        step.tokens += sequence.tokens[start:end]
+        if end == len(sequence.tokens):
+            step.sampled.append(entry)
+        if sequence.request.needs_scores:
+            step.scored.append((entry, sequence.tokens[start + 1 : end + 1]))
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        while not self._rows.reserve(sequence, count):
+            if (victim := self.capacity.victim_for(sequence.request)) is None:
+                return False
+            self._requeue(victim)
+            self.tally.num_paused += 1
+        return True
+
+    def _advance_beams(self, request: RequestState, search: BeamSearch) -> None:
+        parents = request.sequences
+        candidates = [parent.candidates for parent in parents if parent.candidates is not None]
+        if len(candidates) < len(parents):
+            return None
+        nodes = search.advance([parent.tokens for parent in parents], candidates)
+        if not search.leaves:
+            return self._fail(request, NO_CHOICE)
+        self.events.append(BeamStep(request.job.id, search.num_steps, nodes, search.leaves, not search.beams))
+        if not search.beams:
+            request.longest_finished = search.num_steps
+            return self._end(request)
+
+        # A beam's first child takes over its row, and the others fork into the rows of the beams that were dropped.
+        heirless = {beam.parent for beam in search.beams}
+        for i, parent in enumerate(parents):
+            parent.candidates = None
+            if i not in heirless:
+                self._rows.close(parent)
+        request.sequences = []
+        for beam in search.beams:
+            child = parents[beam.parent] if beam.parent in heirless else self._rows.fork(parents[beam.parent])
+            heirless.discard(beam.parent)
+            child.tokens.append(beam.token)
+            request.sequences.append(child)
+        return None
+
+    def _reject_logits(self, request: RequestState, outcome: int) -> None:
+        """A NaN may have come from a cached block, so a request that read any gets a second try without them."""
+        if outcome == ALL_BANNED:
+            self._fail(request, NO_CHOICE)
+        elif request.has_reused and request.may_reuse:
+            request.may_reuse = False
+            self._requeue(request, is_sound=False)
+        else:
+            self._fail(request, "The logits are not a number (NaN)", is_sound=False)
+
+    def _finish(self, sequence: Sequence) -> None:
+        request = sequence.request
+        request.longest_finished = max(request.longest_finished, len(sequence.tokens) - len(request.job.prompt))
+        self._rows.close(sequence)
+        request.sequences.remove(sequence)
+        if not request.sequences:
+            self._requeue(request)
+
+    def _fail(self, request: RequestState, message: str, *, is_sound: bool = True) -> None:
+        self.events.append(Failed(request.job.id, message))
+        self._end(request, is_sound=is_sound)
+
+    def _requeue(self, request: RequestState, *, is_sound: bool = True) -> None:
+        """Puts its unfinished sequences back in the queue, to resume from their tokens. Beams start over."""
+        if not request.sequences and not request.dormant:
+            return self._end(request)
+        for sequence in request.sequences:
+            request.dormant[sequence.index] = [] if request.search else sequence.tokens[len(request.job.prompt) :]
+        self._withdraw(request, is_sound)
+        return self.capacity.enqueue(request)
+
+    def _end(self, request: RequestState, *, is_sound: bool = True) -> None:
+        self._withdraw(request, is_sound)
+        del self.requests[request.job.id]
+        self.tally.num_completed += 1
+
+    def _withdraw(self, request: RequestState, is_sound: bool) -> None:
+        """Takes back its place, rows and blocks."""
+        self.capacity.remove(request)
+        self._measured.discard(request)
+        for sequence in request.sequences:
+            self._rows.close(sequence, is_sound=is_sound)
+        request.sequences, request.followers, request.search = [], [], None

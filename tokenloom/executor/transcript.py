@@ -1,0 +1,192 @@
+"""The caller's record of an open request. It turns events into results, and holds all that a replay needs."""
+
+import time
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from tokenloom.api.enums import FinishReason
+from tokenloom.api.request import Request
+from tokenloom.api.response import EndToken, RawLogits, Result, TopLogProbs
+from tokenloom.api.stats import KvCacheMetrics, RequestPerfMetrics, TimingMetrics
+from tokenloom.executor.intake import num_returned
+from tokenloom.executor.protocol import BeamStep, Job, Token
+from tokenloom.sampling.beams import ROOT, BeamNode
+from tokenloom.sampling.settings import Details, Wanted
+from tokenloom.workers.step import PromptScores
+
+NOT_FINISHED = FinishReason.NOT_FINISHED
+Moment = tuple[int, float]  # an iteration, and when it ended
+
+
+@dataclass(slots=True)
+class Track:
+    """What one sequence or beam has generated."""
+
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    tops: list[TopLogProbs] = field(default_factory=list)
+    logits: list[bytes] = field(default_factory=list)  # of the steps not yet sent
+    cum_log_prob: float = 0.0
+    end: EndToken | None = None
+    reason: FinishReason = NOT_FINISHED
+    num_sent: int = 0
+
+    def add(self, step: Token | BeamNode) -> None:
+        log_prob, top = step.log_prob, None
+        self.cum_log_prob += log_prob
+        if details := step.details:
+            log_prob, top = log_prob - details.top_k_log_mass, _top(details) or None
+            if details.logits:
+                self.logits.append(details.logits)
+        if step.reason:
+            self.reason = step.reason
+            if step.reason == FinishReason.END_ID:
+                self.end = EndToken(step.token, log_prob, top)
+                return
+        self.tokens.append(step.token)
+        self.log_probs.append(log_prob)
+        if top:
+            self.tops.append(top)
+
+
+class Transcript:
+    def __init__(self, request: Request, job: Job, vocab_size: int) -> None:
+        self.job = job
+        self._request, self._vocab_size = request, vocab_size
+        self._tracks = {index: Track() for index in job.outputs}  # the unfinished sequences
+        self._nodes: list[BeamNode] = []
+        self._live_leaves = [ROOT]
+        self._shown: tuple[int, list[BeamNode], list[int]] = 0, [], []  # the furthest step that the beams have made
+        self._context_logits = bytearray()
+        self._prompt_log_probs: list[float | None] = [None]
+        self._prompt_tops: list[TopLogProbs | None] = [None]
+        self.blocks = KvCacheMetrics()
+        self.scheduled_s = 0.0
+        self._first_token: Moment | None = None
+        self._latest: Moment | None = None
+        output = request.output_config
+        self._has_extras = output.return_log_probs or output.return_perf_metrics or job.decoding.wanted != Wanted()
+
+    def replay(self, *, alone: bool) -> Job:
+        """The job that carries on from here."""
+        outputs = {index: track.tokens.copy() for index, track in self._tracks.items()}
+        return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone=alone)
+
+    def ids_of(self, sequence_index: int) -> list[list[int]] | None:
+        """What a callback is shown: prompt and output by beam. None if the sequence has ended."""
+        if self.job.decoding.beams:
+            return [self.job.prompt + _trace(self._nodes, leaf).tokens for leaf in self._live_leaves]
+        return [self.job.prompt + self._tracks[sequence_index].tokens] if sequence_index in self._tracks else None
+
+    def on_token(self, event: Token, moment: Moment) -> Result | None:
+        if (track := self._tracks.get(event.sequence_index)) is None:
+            return None
+        self._first_token, self._latest = self._first_token or moment, moment
+        track.add(event)
+        if event.reason:
+            del self._tracks[event.sequence_index]
+        elif not self._request.streaming:
+            return None
+        return self._result([track], event.sequence_index, len(track.tokens) + (track.end is not None))
+
+    def on_beams(self, event: BeamStep, moment: Moment) -> Result | None:
+        if event.step == 0:
+            self._nodes = []
+        self._nodes += event.nodes
+        self._live_leaves = event.leaves
+        if event.step <= self._shown[0] and not event.is_last:
+            return None
+        self._first_token, self._latest = self._first_token or moment, moment
+        self._shown = event.step, self._nodes, event.leaves
+        if event.is_last:
+            self._tracks.clear()
+        return self._result(self._beam_tracks(), 0, event.step) if event.is_last or self._request.streaming else None
+
+    def on_scores(self, scores: PromptScores) -> None:
+        """A prompt that was paused is scored again from its start."""
+        self._context_logits[4 * self._vocab_size * scores.start :] = scores.logits
+        self._prompt_log_probs[scores.start + 1 :] = scores.log_probs
+        self._prompt_tops[scores.start + 1 :] = map(_top, scores.tops)
+
+    def stop(self, reason: FinishReason, sequence_index: int | None) -> list[Result]:
+        """Ends one sequence, or all, with what they have so far."""
+        results = []
+        for index in [i for i in self._tracks if sequence_index in (None, i)]:
+            track = self._tracks.pop(index)
+            tracks = self._beam_tracks() if self.job.decoding.beams else [track]
+            for each in tracks:
+                each.reason = reason
+            results.append(self._result(tracks, index, len(tracks[0].tokens)))
+        return results
+
+    def _beam_tracks(self) -> list[Track]:
+        _, nodes, leaves = self._shown
+        count = num_returned(self._request)
+        return [_trace(nodes, leaf) for leaf in leaves[:count] or [ROOT] * count]
+
+    def _result(self, tracks: list[Track], sequence_index: int, num_steps: int) -> Result:
+        request, first = self._request, tracks[0]
+        if not request.streaming:
+            prompt = [] if request.output_config.exclude_input_from_output else self.job.prompt
+            token_ids = [prompt + track.tokens for track in tracks]
+        elif request.return_all_generated_tokens or self.job.decoding.beams:
+            token_ids = [track.tokens.copy() for track in tracks]
+        else:
+            token_ids, first.num_sent = [first.tokens[first.num_sent :]], len(first.tokens)
+        reasons, ends = [track.reason for track in tracks], [track.end for track in tracks]
+        result = Result(not self._tracks, token_ids, reasons, sequence_index, bool(first.reason), num_steps, ends)
+        if self._has_extras:
+            self._add_extras(result, tracks)
+        return result
+
+    def _add_extras(self, result: Result, tracks: list[Track]) -> None:
+        output, wanted = self._request.output_config, self.job.decoding.wanted
+        if output.return_log_probs:
+            result.log_probs = [track.log_probs.copy() for track in tracks]
+            result.cum_log_probs = [track.cum_log_prob for track in tracks]
+        if wanted.num_top:
+            result.top_log_probs = [track.tops.copy() for track in tracks]
+        if wanted.prompt_log_probs:
+            result.prompt_log_probs = self._prompt_log_probs
+            result.prompt_top_log_probs = self._prompt_tops if wanted.num_top else None
+        if wanted.context_logits:
+            shape = len(self._context_logits) // (4 * self._vocab_size), self._vocab_size
+            result.context_logits = RawLogits(self._context_logits, shape)
+        if wanted.generation_logits:
+            result.generation_logits = self._generation_logits(tracks)
+        if output.return_perf_metrics:
+            result.request_perf_metrics = self._perf_metrics(result.is_final)
+
+    def _generation_logits(self, tracks: list[Track]) -> RawLogits:
+        if self._request.streaming:
+            steps, tracks[0].logits = tracks[0].logits, []
+            return RawLogits(bytearray().join(steps), (len(steps), 1, self._vocab_size))
+        max_tokens = self.job.decoding.stops.max_len - len(self.job.prompt)
+        padding = bytes(4 * self._vocab_size)
+        steps = [step for track in tracks for step in track.logits + [padding] * (max_tokens - len(track.logits))]
+        return RawLogits(bytearray().join(steps), (len(tracks), max_tokens, self._vocab_size))
+
+    def _perf_metrics(self, is_final: bool) -> RequestPerfMetrics:
+        never = None, 0.0
+        (first_iter, first_token_s), (latest_iter, _) = self._first_token or never, self._latest or never
+        times_s = self.job.arrival_s, self.scheduled_s, first_token_s, time.monotonic() if is_final else 0
+        timing = TimingMetrics(*(timedelta(seconds=time_s) for time_s in times_s))
+        last_iter = latest_iter if is_final else None
+        return RequestPerfMetrics(timing, self.blocks, first_iter=first_iter, last_iter=last_iter, iter=latest_iter)
+
+
+def _top(details: Details) -> TopLogProbs:
+    return dict(zip(details.top_tokens, details.top_log_probs, strict=True))
+
+
+def _trace(nodes: list[BeamNode], leaf: int) -> Track:
+    path = []
+    while leaf != ROOT:
+        path.append(nodes[leaf])
+        leaf = nodes[leaf].parent
+    track = Track()
+    for node in reversed(path):
+        track.add(node)
+    return track

@@ -1,0 +1,71 @@
+"""The index of reusable blocks: a tree with one node a block, whose path from a root spells its prefix.
+
+Lookups compare tokens, never hashes, so a false hit is impossible. Hashes exist for cache events only.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
+
+_by_tokens = attrgetter("tokens")
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    block: int  # -1 for a root
+    tokens: tuple[int, ...]  # fewer than a block holds, if a sequence ended in it
+    hash: int
+    parent: "Node | None" = None
+    children: list["Node"] = field(default_factory=list)  # sorted by tokens
+    scope: Hashable = None  # of a root
+    removed: bool = False
+    priority: int = DEFAULT_RETENTION_PRIORITY
+    duration_s: float | None = None  # how long the priority outlasts the block's last use
+
+    def closest_child(self, tokens: tuple[int, ...]) -> tuple["Node | None", int]:
+        """The child that starts with the most of these tokens, and how many."""
+        at = bisect_left(self.children, tokens, key=_by_tokens)
+        best, longest = None, 0
+        for child in reversed(self.children[max(0, at - 1) : at + 1]):  # in sorted order it is a neighbour
+            if child.tokens == tokens:
+                return child, len(tokens)
+            pairs = list(zip(child.tokens, tokens, strict=False))
+            length = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
+            if length > longest:
+                best, longest = child, length
+        return best, longest
+
+    def subtree(self) -> Iterator["Node"]:
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += node.children
+
+
+class PrefixTree:
+    """A scope is whatever besides the tokens decides a block's content or who may see it. Scopes share nothing."""
+
+    def __init__(self) -> None:
+        self.roots: dict[Hashable, Node] = {}
+
+    def add(self, parent: Node | None, scope: Hashable, block: int, tokens: tuple[int, ...]) -> Node:
+        if parent is None:
+            parent = self.roots.setdefault(scope, Node(-1, (), hash((scope,)) if scope is not None else 0, scope=scope))
+        node = Node(block, tokens, hash((parent.hash, tokens)) % 2**64, parent)
+        insort(parent.children, node, key=_by_tokens)
+        return node
+
+    def remove(self, node: Node) -> list[Node]:
+        """Takes out a node and all below it, and returns them."""
+        parent = node.parent
+        assert parent is not None
+        del parent.children[bisect_left(parent.children, node.tokens, key=_by_tokens)]
+        if parent.parent is None and not parent.children:
+            del self.roots[parent.scope]
+        removed = list(node.subtree())
+        for each in removed:
+            each.removed, each.parent, each.children = True, None, []
+        return removed

@@ -1,0 +1,133 @@
+"""A Hugging Face checkpoint, in a folder or on the hub. Nothing in it is ever run as code."""
+
+import json
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from safetensors import safe_open
+from torch import Tensor
+
+from tokenloom.api.errors import ModelError
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may have an index
+CONVERTED = "pass the Hugging Face model that it was built from"
+
+Shard = tuple[slice, ...]
+
+
+class Checkpoint:
+    """Files come from the hub one by one as they are needed, all from one revision, and the cache is asked first."""
+
+    def __init__(self, model: str, report: Callable[[str], None] = lambda _: None) -> None:
+        self.name = model
+        self._report = report
+        self._folder = Path(model).expanduser()
+        self._is_local = self._folder.is_dir()
+        self._revision: str | None = None
+        self._unpickle = lru_cache(maxsize=1)(_unpickle)
+        if self._is_local and (any(self._folder.glob("*.engine")) or any(self._folder.glob("*.plan"))):
+            raise ModelError(f"{model} holds a TensorRT engine: {CONVERTED}")
+        if (config := self._file("config.json")) is None:
+            if self._is_local and any([*self._folder.glob("config.ini"), *self._folder.glob("*-gpu/config.ini")]):
+                raise ModelError(f"{model} holds FasterTransformer weights: {CONVERTED}")
+            raise ModelError(f"File does not exist: {model}/config.json")
+        self._revision = config.parent.name
+        self.config = _read_json(config)
+        if "model_type" not in self.config and self.config.keys() & {"pretrained_config", "builder_config", "mapping"}:
+            raise ModelError(f"{model} holds a TensorRT engine or a checkpoint converted for one: {CONVERTED}")
+
+    @cached_property
+    def eos_token_ids(self) -> list[int]:
+        path = self._file("generation_config.json")
+        ids = _read_json(path).get("eos_token_id") if path else None
+        ids = self.config.get("eos_token_id") if ids is None else ids
+        return [ids] if isinstance(ids, int) else list(ids or [])
+
+    @cached_property
+    def tensors(self) -> dict[str, tuple[Path, Tensor]]:
+        """Each tensor's file, and a stand-in with its shape and dtype."""
+        found = {}
+        for path in self._weight_files():
+            with _reading(path):
+                found |= {name: (path, stand_in) for name, stand_in in self._list(path)}
+        return found
+
+    def read(self, name: str, shard: Shard = ()) -> Tensor:
+        """Opens the file anew each time, so that what has been read and packed does not stay mapped."""
+        path = self.tensors[name][0]
+        with _reading(path):
+            if path.suffix != ".safetensors":
+                return self._unpickle(path)[name][shard]
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(name)[shard]  # type: ignore[no-any-return]
+
+    def _list(self, path: Path) -> Iterator[tuple[str, Tensor]]:
+        if path.suffix != ".safetensors":
+            yield from ((name, tensor.to("meta")) for name, tensor in self._unpickle(path).items())
+            return
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                yield name, file.get_tensor(name).to("meta")
+
+    def _weight_files(self) -> list[Path]:
+        for name in WEIGHT_FILES:
+            if whole := self._file(name):
+                return [whole]
+            if index := self._file(f"{name}.index.json"):
+                with _reading(index):
+                    shards = sorted(set(_read_json(index)["weight_map"].values()))
+                return [self._file(shard) or self._missing(shard) for shard in shards]
+        return [self._missing(" or ".join(WEIGHT_FILES))]
+
+    def _missing(self, name: str) -> Path:
+        raise ModelError(f"File does not exist: {self.name} has no {name}")
+
+    def _file(self, name: str) -> Path | None:
+        if self._is_local:
+            return self._folder / name if (self._folder / name).is_file() else None
+        try:
+            cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self._revision)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
+            self._report(f"Downloading {self.name}")
+            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self._revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except HFValidationError:
+            raise ModelError(f"File does not exist: {self.name} is neither a folder nor a hub id") from None
+        except OSError as error:
+            if self._revision and huggingface_hub.is_offline_mode():
+                return None  # it may well not exist, and the cache is all there is
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ModelError(
+                f"File does not exist: {self.name} is not a folder, and the hub did not give its {name} ({cause}). "
+                "Check the name; a private or gated model needs `hf auth login`."
+            ) from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    """`weights_only` admits tensors and plain containers alone. The format from before torch 1.6 cannot be mapped."""
+    return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # each format's reader has exceptions of its own
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"Cannot read {path}: it is truncated or damaged ({cause})") from None

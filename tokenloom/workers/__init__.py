@@ -1,0 +1,1 @@
+"""What a rank does: it loads its model, and runs the steps that it is sent."""

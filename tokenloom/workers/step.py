@@ -1,0 +1,71 @@
+"""The messages between the scheduler and the model runner.
+
+A running sequence keeps one row, and the runner keeps state by row, so a step carries only what has changed.
+"""
+
+from msgspec import Struct
+
+from tokenloom.api.response import ModelInfo
+from tokenloom.sampling.settings import Decoding, Details
+
+
+class Limits(Struct, frozen=True):
+    """What a loaded runner can take."""
+
+    model: ModelInfo
+    max_batch_size: int
+    max_num_tokens: int
+    num_rows: int
+    num_blocks: int
+    window: int | None = None  # the widest attention window, if every layer has one
+
+    @staticmethod
+    def window_blocks(window: int, max_num_tokens: int, tokens_per_block: int) -> int:
+        """The most blocks that a sliding sequence holds: its window and a chunk, which is no longer than that."""
+        return -(-(window - 1 + min(window, max_num_tokens)) // tokens_per_block) + 1
+
+
+class RowStart(Struct, array_like=True, tag=True):
+    row: int
+    decoding: Decoding
+    sequence_index: int
+    tokens: list[int]
+
+
+class RowFork(Struct, array_like=True, tag=True):
+    source: int
+    row: int
+
+
+class Step(Struct, array_like=True):
+    """A ragged batch: entry i runs counts[i] tokens of row rows[i], from position starts[i]."""
+
+    rows: list[int]
+    starts: list[int]
+    counts: list[int]
+    tokens: list[int]
+    sampled: list[int]  # the entries that reach the end of their sequence
+    scored: list[tuple[int, list[int]]] = []  # entries whose prompt scores are wanted, with the tokens that follow
+    row_changes: list[RowStart | RowFork] = []  # in order
+    new_blocks: list[tuple[int, int, list[int]]] = []  # (row, first index, blocks)
+    copies: list[tuple[int, int]] = []  # (source block, target block), in order
+
+
+class PromptScores(Struct):
+    """What the model made of the prompt positions from `start` on."""
+
+    start: int
+    logits: bytes = b""  # [positions, vocab] float32
+    log_probs: list[float] = []  # of the token after each position
+    tops: list[Details] = []
+
+
+class StepResult(Struct):
+    """By entry of the step. Those that went to a callback have their logits here in place of a sample."""
+
+    entries: list[int]
+    tokens: list[int]
+    log_probs: list[float]
+    details: dict[int, Details] = {}  # by index into `entries`
+    prompt_scores: list[tuple[int, PromptScores]] = []
+    deferred: dict[int, bytes] = {}
