@@ -10,20 +10,30 @@ from tokenloom.api.errors import (
     UnsupportedError,
     WorkerError,
 )
-from tokenloom.api.response import EndToken, ModelInfo
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.api.response import EndToken
 from tokenloom.bindings.executor import *  # noqa: F403
 from tokenloom.bindings.executor import __all__ as _upstream_names
+from tokenloom.bindings.text.generation import Logprob
+from tokenloom.bindings.text.llm import LLM
+from tokenloom.bindings.text.params import SamplingParams
+from tokenloom.bindings.text.result import CompletionOutput, GenerationResult
 from tokenloom.executor.async_executor import AsyncExecutor
 
 __version__ = "0.1.0"
 __all__ = [
+    "LLM",
     "AsyncExecutor",
+    "CompletionOutput",
     "EndToken",
+    "GenerationResult",
     "InvalidArgumentError",
+    "Logprob",
     "ModelError",
     "ModelInfo",
     "QueueFullError",
     "RequestError",
+    "SamplingParams",
     "ShutdownError",
     "TokenloomError",
     "UnsupportedError",

@@ -46,7 +46,7 @@ class Checked(msgspec.Struct, metaclass=_CheckedMeta):
 
     _renamed: ClassVar[dict[str, str]] = {}  # older spelling: today's
     _read_only: ClassVar[tuple[str, ...]] = ()
-    _unbuilt: ClassVar[tuple[str, ...]] = ()  # fields that must keep their default
+    _unbuilt: ClassVar[tuple[str, ...]] = ()  # fields that must be None, zero or empty
 
     def __post_init__(self) -> None:
         pass
@@ -71,8 +71,9 @@ class Checked(msgspec.Struct, metaclass=_CheckedMeta):
     def refuse_unbuilt(self) -> None:
         """Unbuilt options can be set, as programs that only pass data around do; using one raises."""
         for name in self._unbuilt:
-            value, default = getattr(self, name), _fields(type(self))[name].default
-            if value is not None and not (isinstance(value, int | list) and value in (default, 0, [])):
+            value = getattr(self, name)
+            is_off = value is None or (isinstance(value, int | list) and not value)
+            if not is_off:
                 raise self.unsupported(name)
 
     def snapshot(self) -> Self:

@@ -180,7 +180,6 @@ class Request(Checked):
         "eagle_config",
         "skip_cross_attn_blocks",
         "guided_decoding_params",
-        "language_adapter_uid",
     )
 
     def __post_init__(self) -> None:
@@ -201,6 +200,8 @@ class Request(Checked):
         super().refuse_unbuilt()
         self.sampling_config.refuse_unbuilt()
         self.output_config.refuse_unbuilt()
+        if self.language_adapter_uid is not None:
+            raise self.unsupported("language_adapter_uid")
         if self.position_ids and self.position_ids != list(range(len(self.input_token_ids))):
             raise self.unsupported("position_ids")
 

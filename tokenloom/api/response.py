@@ -14,12 +14,6 @@ if TYPE_CHECKING:
 TopLogProbs = dict[int, float]  # token id: log prob, likeliest first
 
 
-class ModelInfo(Struct, frozen=True):
-    vocab_size: int
-    max_seq_len: int  # prompt and output together: the least of what the model, the config and the KV cache allow
-    eos_token_ids: list[int]
-
-
 class EndToken(Struct):
     """The end token that stopped a sequence, which `output_token_ids` leaves out."""
 

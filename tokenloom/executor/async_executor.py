@@ -4,7 +4,6 @@ import asyncio
 import operator
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
 from datetime import timedelta
 from typing import Any, Self, overload
 
@@ -18,8 +17,9 @@ from tokenloom.api.errors import (
     UnsupportedError,
     WorkerError,
 )
+from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
-from tokenloom.api.response import ModelInfo, Response, Result
+from tokenloom.api.response import Response, Result
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import Processor
 from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit
@@ -52,8 +52,8 @@ class AsyncExecutor:
         if engine_parts or named_engine_parts or not isinstance(model_path, str | os.PathLike):
             raise ModelError("Tokenloom runs no TensorRT engines: pass the Hugging Face model's hub id or folder")
         if isinstance(model_type, ExecutorConfig):
-            model_type, executor_config = ModelType.DECODER_ONLY, model_type
-        if model_type != ModelType.DECODER_ONLY:
+            executor_config = model_type
+        elif model_type != ModelType.DECODER_ONLY:
             raise UnsupportedError(f"model_type={model_type}: Tokenloom runs only ModelType.DECODER_ONLY models")
         self._config = (executor_config or ExecutorConfig()).snapshot()
         self._config.refuse_unbuilt()
@@ -85,7 +85,8 @@ class AsyncExecutor:
             self._supervisor = Supervisor(Setup(self._model, self._config), self._delivery)
             self._delivering = asyncio.create_task(self._delivery.run(), name="tokenloom-delivery")
             self._supervising = asyncio.create_task(self._supervisor.run(), name="tokenloom-supervisor")
-        await asyncio.wait([self._supervisor.started, self._supervising], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [self._supervisor.started, self._supervising]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         self._refuse_if_shut_down()
         if not self._supervisor.started.done():
             self._supervising.result()
@@ -122,7 +123,7 @@ class AsyncExecutor:
     async def enqueue_requests(self, requests: Iterable[Request]) -> list[int]:
         """Takes all of them, or raises and takes none."""
         await self.start()
-        ids, submitted = self._submit(requests, self._delivery.outbox.put)
+        ids, submitted = self._submit([_checked(request) for request in requests], self._delivery.outbox.put)
         await submitted
         return ids
 
@@ -131,25 +132,18 @@ class AsyncExecutor:
 
         An error response is raised as RequestError. `await_responses` sees nothing of this request.
         """
-        request = _checked(request)
-        request.streaming = True
-        async with aclosing(self.responses(request)) as responses:
-            async for response in responses:
-                yield response.result
-
-    async def responses(self, request: Request) -> AsyncGenerator[Response, None]:
-        """Like `stream`, but yields the responses as they are and honours `streaming`."""
         await self.start()
-        queue = asyncio.Queue[Response]()
+        request, queue = _checked(request), asyncio.Queue[Response]()
+        request.streaming = True
         (request_id,), submitted = self._submit([request], queue.put_nowait)
         try:
             await submitted
             while not (response := await queue.get()).is_last:
-                yield response
+                yield response.result
         except BaseException:
             self._delivery.tell(Stop(request_id))
             raise
-        yield response
+        yield response.result
 
     @overload
     async def await_responses(self, id: int | Timeout = None, timeout: Timeout = None) -> list[Response]: ...
@@ -212,11 +206,11 @@ class AsyncExecutor:
             raise ShutdownError("Shutdown called: the executor takes no more calls")
 
     def _submit(
-        self, requests: Iterable[Request], respond: Callable[[Response], None]
+        self, requests: list[Request], respond: Callable[[Response], None]
     ) -> tuple[list[int], Awaitable[None]]:
         """The ids are known before anything is awaited, so that a caller who is interrupted can cancel them."""
-        outbox, checked = self._delivery.outbox, [_checked(request) for request in requests]
-        outcomes = [self._prepare(i, request, respond) for i, request in enumerate(checked, outbox.last_id + 1)]
+        outbox = self._delivery.outbox
+        outcomes = [self._prepare(i, request, respond) for i, request in enumerate(requests, outbox.last_id + 1)]
         ids = list(range(outbox.last_id + 1, outbox.last_id + 1 + len(outcomes)))
         outbox.last_id += len(ids)
         reply = asyncio.get_running_loop().create_future()

@@ -126,6 +126,7 @@ class Delivery:
                 except Exception as error:  # our own bug, or no memory: an error for all is better than a hang
                     logger.exception("The executor failed")
                     self._give_up(f"The executor failed with {error!r}")
+                del message  # or an idle executor would keep the last batch of requests alive
         finally:
             for request_id in list(self._requests):
                 self._stop(Stop(request_id))
@@ -139,7 +140,9 @@ class Delivery:
                 self._deliver(message)
             case Submit(requests, reply):
                 if not reply.cancelled():
-                    reply.set_result(self._refusal(len(requests)) or self._open(requests))
+                    if (refusal := self._refusal(len(requests))) is None:
+                        self._open(requests)
+                    reply.set_result(refusal)
             case Stop():
                 self._stop(message)
             case LogitsToEdit():

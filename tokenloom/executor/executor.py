@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self, overload
@@ -11,11 +12,12 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ModelType
 from tokenloom.api.errors import ShutdownError
 from tokenloom.api.kv_events import KVCacheEvent
+from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
-from tokenloom.api.response import ModelInfo, Response, Result
+from tokenloom.api.response import Response, Result
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath, Timeout
-from tokenloom.executor.loop_thread import LoopThread
+from tokenloom.executor.loop_thread import LoopThread, T
 from tokenloom.executor.outbox import EventBuffer
 
 
@@ -69,6 +71,10 @@ class Executor:
     @property
     def worker_pids(self) -> list[int]:
         return self._core.worker_pids
+
+    def run_task(self, task: Callable[[AsyncExecutor], Coroutine[Any, Any, T]]) -> Future[T]:
+        """Runs `task(async_executor)` on the executor's own loop, which it must not block."""
+        return self._loop.submit(task(self._core))
 
     def can_enqueue_requests(self) -> bool:
         with suppress(ShutdownError):

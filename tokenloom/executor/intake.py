@@ -108,9 +108,7 @@ class Intake:
         if config.beam_width > 1 and (samples or config.min_p):
             message = "Beam search does not sample, so it ignores top_k, top_p and min_p"
         elif config.beam_width == 1 and _is_unset(config) and (config.temperature not in (None, 0, 1) or config.min_p):
-            message = (
-                "With neither top_k nor top_p, decoding is greedy whatever temperature and min_p say; top_p=1 samples"
-            )
+            message = "Without top_k or top_p, decoding is greedy whatever temperature and min_p say; top_p=1 samples"
         else:
             return
         if message not in self._warned:

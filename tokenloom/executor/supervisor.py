@@ -69,7 +69,7 @@ class _Generation:
             path = Path(cleanup.enter_context(self._folder)) / "ranks"
             server = await asyncio.get_running_loop().create_unix_server(lambda: Channel(Report, self._route), path)
             cleanup.callback(server.close)
-            cleanup.callback(lambda: [channel.close() for channel in self._ranks])
+            cleanup.callback(self._hang_up)
             self._processes = RankProcesses(path)
             cleanup.push_async_callback(self._processes.kill)
             yield self
@@ -105,6 +105,10 @@ class _Generation:
                     while True:
                         await self._receive()
         raise WorkerError(f"Rank 0 has not answered for stall_timeout_s={timeout_s}")
+
+    def _hang_up(self) -> None:
+        for channel in self._ranks:
+            channel.close()
 
     def _route(self, channel: Channel, message: Report | Closed) -> None:
         self._num_silent_pings = 0

@@ -172,7 +172,8 @@ class Transcript:
         never = None, 0.0
         (first_iter, first_token_s), (latest_iter, _) = self._first_token or never, self._latest or never
         times_s = self.job.arrival_s, self.scheduled_s, first_token_s, time.monotonic() if is_final else 0
-        timing = TimingMetrics(*(timedelta(seconds=time_s) for time_s in times_s))
+        arrival, scheduled, first_token, last_token = (timedelta(seconds=time_s) for time_s in times_s)
+        timing = TimingMetrics(arrival, scheduled, first_token, last_token)
         last_iter = latest_iter if is_final else None
         return RequestPerfMetrics(timing, self.blocks, first_iter=first_iter, last_iter=last_iter, iter=latest_iter)
 

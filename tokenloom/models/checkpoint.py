@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import huggingface_hub
@@ -53,7 +54,7 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, Tensor]]:
         """Each tensor's file, and a stand-in with its shape and dtype."""
-        found = {}
+        found: dict[str, tuple[Path, Tensor]] = {}
         for path in self._weight_files():
             with _reading(path):
                 found |= {name: (path, stand_in) for name, stand_in in self._list(path)}
@@ -118,8 +119,14 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
-    """`weights_only` admits tensors and plain containers alone. The format from before torch 1.6 cannot be mapped."""
-    return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    """`weights_only` admits tensors and plain containers alone. Newer torch refuses the format from before 1.6."""
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except UnpicklingError:
+        raise ModelError(
+            f"Cannot read {path} without running code from it: it is damaged, holds more than tensors, or was saved "
+            "before torch 1.6. If you trust it, convert it to safetensors."
+        ) from None
 
 
 @contextmanager

@@ -69,6 +69,10 @@ class DecoderSpec:
     tied_head: bool
     rope: Rope | None = None
 
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise ModelError(f"num_key_value_heads={self.num_kv_heads} does not divide the {self.num_heads} heads")
+
     @property
     def num_layers(self) -> int:
         return len(self.attention_scales)

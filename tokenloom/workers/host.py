@@ -1,8 +1,10 @@
 """How much memory and how many cores this process may really use."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,12 @@ def free_memory() -> int:
                 droppable = sum(int(sizes.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 free = min(free, int(limit[0]) - int(usage[0]) + droppable)
     return max(0, free)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the heap that loading and compiling have left."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def num_cores() -> int:

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig
 from tokenloom.api.errors import ModelError
-from tokenloom.api.response import ModelInfo
+from tokenloom.api.model_info import ModelInfo
 from tokenloom.kernels.interface import Kernels
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
@@ -46,6 +46,7 @@ def load_runner(model: str, config: ExecutorConfig, report: Callable[[str], None
     runner = ModelRunner(decoder, kernels, limits, cache_config.tokens_per_block)
     report("Preparing kernels; the first run on a machine compiles them")
     runner.warm_up()
+    host.return_freed_memory()
     return runner
 
 
@@ -62,7 +63,8 @@ def _make_kernels(config: ExecutorConfig, num_threads: int) -> Kernels:
 def _check_fit(model: str, num_bytes: int, qualifier: str = "") -> None:
     if num_bytes > (free := host.free_memory()):
         raise ModelError(
-            f"{model} is too large for memory: its weights take {qualifier}{_size(num_bytes)}, and {_size(free)} is free"
+            f"{model} is too large for memory: "
+            f"its weights take {qualifier}{_size(num_bytes)}, and {_size(free)} is free"
         )
 
 

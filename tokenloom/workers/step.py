@@ -5,7 +5,7 @@ A running sequence keeps one row, and the runner keeps state by row, so a step c
 
 from msgspec import Struct
 
-from tokenloom.api.response import ModelInfo
+from tokenloom.api.model_info import ModelInfo
 from tokenloom.sampling.settings import Decoding, Details
 
 

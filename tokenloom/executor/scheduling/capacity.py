@@ -40,7 +40,8 @@ class Capacity:
 
     def admit(self) -> RequestState | None:
         """The head of the queue, if it fits. Nothing overtakes a head that does not."""
-        if not self.waiting or (request := self.waiting[0]) is self._misfit:
+        request: RequestState | None = self.waiting[0] if self.waiting else None
+        if request is None or request is self._misfit:
             return None
         peak = self._peak(request, request.width)
         if self.running and not self._fits(request, peak):

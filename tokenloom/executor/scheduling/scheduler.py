@@ -66,7 +66,7 @@ class Scheduler:
         """Sends no event: the caller has answered already."""
         if (request := self.requests.get(request_id)) is None:
             return
-        if sequence_index is None or request.job.decoding.beams:
+        if sequence_index is None or (request.job.decoding.beams and sequence_index == 0):
             self._end(request)
         elif running := [sequence for sequence in request.sequences if sequence.index == sequence_index]:
             self._finish(running[0])

@@ -27,7 +27,7 @@ from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import Activation, Matrix
 
 BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 while its panels stream past
-PIECES_PER_THREAD = 8
+PIECES_PER_THREAD = 4
 PREFETCH_ROWS = 64  # how far ahead a lone tile fetches, in panel rows
 
 

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# One stamp for each checkout, since the install is editable and a venv may be shared.
+INSTALLED := $(VENV)/installed-$(shell { pwd; cat pyproject.toml; } | cksum | cut -d' ' -f1)
+
+.PHONY: demo test lint bench
+
+demo: $(INSTALLED)
+	$(BIN)/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sea salty?"
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/compare.py
+
+$(INSTALLED):
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e ".[all,dev]"
+	rm -f $(VENV)/installed-*
+	touch $@

@@ -1,0 +1,100 @@
+"""The `tokenloom` command, and the examples, as real processes."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tokenloom as tl
+
+from helpers import DISTILGPT2, SMOL, run
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def tokenloom(*arguments, **options):
+    command = [Path(sys.executable).with_name("tokenloom"), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def test_generate_answers_in_chat_and_stops_at_eos():
+    done = tokenloom("generate", SMOL, "What is the capital of France?")
+    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
+    assert "Loading" in done.stderr
+    assert re.fullmatch(r"7 tokens in .*: [\d.]+ tokens/s", done.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["/no/such/model", "hi"], 1, "File does not exist: /no/such/model"),
+        ([SMOL, "hi", "--top-p", "0"], 1, "top_p=0.0"),
+        ([SMOL, "--input", "missing.jsonl"], 1, "missing.jsonl"),
+        ([SMOL, "--input", "prompts.jsonl", "--output", "./prompts.jsonl"], 2, "overwrite"),
+        ([SMOL], 2, "PROMPT or --input"),
+    ],
+)
+def test_generate_fails_in_one_line(tmp_path, arguments, status, message):
+    (tmp_path / "prompts.jsonl").write_text('"hi"')
+    done = tokenloom("generate", *arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert message in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr
+
+
+def test_a_file_saved_on_windows_with_bad_lines(tmp_path):
+    lines = [
+        '{"prompt": "Café \u2028 one", "id": "a"}'.encode(),
+        b"",
+        b'{"prompt": "cut short',
+        '{"prompt": "Café"}'.encode("cp1252"),
+        b'"Caf\\u00e9 \\u2028 one"',
+        b'{"prompt": "two", "max_tokens": 2, "n": 2, "temperature": 1, "logprobs": 0}',
+        b'{"prompt": "three", "top_p": 7}',
+        b'{"text": "four"}',
+        b'{"messages": [{"role": "user", "content": "five"}]}',
+        json.dumps({"prompt": "long " * 2000}).encode(),
+    ]
+    (tmp_path / "in.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
+    done = tokenloom(
+        "generate", DISTILGPT2, "--input", "in.jsonl", "--output", "out.jsonl", "--max-tokens", 5, cwd=tmp_path
+    )
+    records = {record["line"]: record for record in map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())}
+
+    assert (done.returncode, list(records)) == (1, [1, *range(3, 11)])
+    assert (records[1]["input"]["id"], records[1]["text"]) == ("a", records[5]["text"])
+    assert [len(output["token_ids"]) for line in (1, 6) for output in records[line]["outputs"]] == [5, 2, 2]
+    causes = {3: "not JSON", 4: "not UTF-8", 7: "top_p=7", 8: '"prompt"', 9: "no chat template", 10: "Prompt length"}
+    for line, cause in causes.items():
+        assert cause in records[line]["error"]
+        assert f"line {line}: {records[line]['error']}" in done.stderr
+
+
+def test_run_gives_a_tensorrt_llm_program_this_executor(tiny, executor, tmp_path):
+    (tmp_path / "tensorrt_llm.py").write_text("raise SystemExit('the installed TensorRT-LLM was imported')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = tokenloom("run", EXAMPLES / "trtllm_program.py", tiny, "--beam_width", 2, env=environment)
+    expected = run(executor, tl.Request([1, 2, 3, 4], 10, sampling_config=tl.SamplingConfig(2)))
+    assert (done.returncode, done.stdout) == (0, f"{expected.output_token_ids}\n")
+
+
+def test_run_is_like_python_and_keeps_the_alias_to_itself(tmp_path):
+    (tmp_path / "sibling.py").write_text("from tensorrt_llm.bindings.executor.kv_cache import KVCacheEvent")
+    (tmp_path / "app.py").write_text(
+        "import subprocess, sys, sibling\n"
+        "from tensorrt_llm.bindings import executor\n"
+        "child = subprocess.run([sys.executable, '-c', 'import tensorrt_llm'], stderr=subprocess.DEVNULL)\n"
+        "print(__name__, sys.argv[1:], child.returncode)\n"
+        "sys.exit(5)"
+    )
+    done = tokenloom("run", tmp_path / "app.py", "--help", "a b")
+    assert (done.returncode, done.stdout) == (5, "__main__ ['--help', 'a b'] 1\n")
+
+
+def test_the_async_example(tiny):
+    done = subprocess.run([sys.executable, EXAMPLES / "async_streams.py", tiny], capture_output=True, timeout=240)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 24)

@@ -1,0 +1,92 @@
+"""AsyncExecutor on the caller's own loop."""
+
+import asyncio
+import contextlib
+
+import pytest
+import pytest_asyncio
+
+import tokenloom as tl
+
+from helpers import DEADLINE_S, ENDLESS, bits, bits_alone, is_gone, mixed_requests, prompt_of, request
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+PROMPT = prompt_of(7)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def executor(tiny):
+    async with tl.AsyncExecutor(tiny, executor_config=tl.ExecutorConfig(4)) as executor:
+        yield executor
+
+
+async def until_idle(executor):
+    async with asyncio.timeout(DEADLINE_S):
+        while not (stats := await executor.get_latest_iteration_stats()) or stats[-1].num_active_requests:
+            await asyncio.sleep(0.01)
+    return stats[-1]
+
+
+async def test_concurrent_streams_are_private_and_equal_solo(executor, solo):
+    async def collect(each):
+        return bits([result async for result in executor.stream(each)])
+
+    thief = asyncio.create_task(executor.await_responses())
+    assert await asyncio.gather(*map(collect, mixed_requests())) == bits_alone(solo, mixed_requests())
+    assert not thief.done()
+    thief.cancel()
+
+
+async def test_a_cancelled_wait_loses_no_response(executor):
+    short, long = await executor.enqueue_requests([request(PROMPT, 1), request(PROMPT, ENDLESS)])
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(executor.await_responses([short, long]), 0.3)
+    await executor.cancel_request(long)
+    assert await executor.get_num_responses_ready(long) == 1
+    ready = await executor.await_responses([short, long], DEADLINE_S)
+    assert [each[0].result.finish_reasons[0].name for each in ready] == ["LENGTH", "CANCELLED"]
+
+
+@pytest.mark.parametrize("how", ["break", "cancel", "cancel at once"])
+async def test_leaving_a_stream_cancels_it(executor, how):
+    async def read():
+        async for _ in executor.stream(tl.Request(PROMPT, ENDLESS)):
+            if how == "break":
+                break
+
+    await executor.get_latest_iteration_stats()
+    task = asyncio.create_task(read())
+    if how != "break":
+        await asyncio.sleep(0.1 if how == "cancel" else 0)
+        task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+    await executor.await_responses(await executor.enqueue_request(request(PROMPT, 1)), DEADLINE_S)
+    assert (await until_idle(executor)).iter < ENDLESS
+
+
+async def test_a_stream_raises_its_error(executor):
+    with pytest.raises(tl.RequestError, match="holds 999"):
+        await anext(executor.stream(request([999])))
+
+
+async def test_the_first_call_starts_it_and_shutdown_ends_open_streams(tiny):
+    executor = tl.AsyncExecutor(tiny)
+    stream = executor.stream(tl.Request(PROMPT, ENDLESS))
+    await anext(stream)
+    await asyncio.gather(executor.shutdown(), executor.shutdown())
+    assert [result async for result in stream][-1].finish_reasons == [tl.FinishReason.CANCELLED]
+    assert not await executor.can_enqueue_requests()
+    assert is_gone(*executor.worker_pids)
+
+
+async def test_shutdown_during_the_load(tiny):
+    executor = tl.AsyncExecutor(tiny)
+    starting = asyncio.create_task(executor.start())
+    async with asyncio.timeout(DEADLINE_S):
+        while not executor.worker_pids:
+            await asyncio.sleep(0.01)
+    await executor.shutdown()
+    with pytest.raises(tl.ShutdownError):
+        await starting
+    assert is_gone(*executor.worker_pids)

@@ -1,0 +1,148 @@
+"""Starting and ending, from every kind of program, with no process left behind."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import tokenloom as tl
+from tokenloom.executor.delivery import OpenRequest
+
+from helpers import DEADLINE_S, ENDLESS, assert_blocks_come_back, is_gone, prompt_of, request, wait_until
+
+
+@contextlib.contextmanager
+def program(*arguments, **options):
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ranks_of(process, count=1):
+    def find():
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(process.pid if process else None).children(recursive=True)
+            ranks = [child for child in children if child.cmdline()[2:4] == ["-m", "tokenloom.executor.rank"]]
+            return len(ranks) >= count and ranks
+
+    return wait_until(find)
+
+
+@pytest.mark.parametrize("name", ["/no/such/folder", "HuggingFaceTB/SmolLM2-135M-Instrukt"])
+def test_a_wrong_model_name_gets_one_clear_error(name, capfd):
+    before = psutil.Process().children()
+    with pytest.raises(tl.ModelError, match=f"File does not exist: {name}"):
+        tl.Executor(name, tl.ModelType.DECODER_ONLY, tl.ExecutorConfig())
+    assert "Traceback" not in capfd.readouterr().err
+    assert psutil.Process().children() == before
+
+
+def test_a_length_past_the_models_is_refused(tiny):
+    with pytest.raises(tl.InvalidArgumentError, match=r"max_seq_len=40000.*32768"):
+        tl.Executor(tiny, tl.ExecutorConfig(max_seq_len=40_000))
+
+
+def test_p3_a_rank_killed_while_it_loads(tiny):
+    code = f"import tokenloom as tl\ntry: tl.Executor({tiny!r})\nexcept tl.WorkerError as error: print(error)"
+    with program("-c", code) as process:
+        ranks_of(process)[0].kill()
+        assert "Rank 0 was killed by SIGKILL" in process.communicate(timeout=DEADLINE_S)[0]
+
+
+def test_p4_shutdown_wakes_waiters_and_later_calls_raise(tiny):
+    with tl.Executor(tiny) as executor, ThreadPoolExecutor(2) as threads:
+        request_id = executor.enqueue_request(request(prompt_of(5), ENDLESS))
+        for_one = threads.submit(executor.await_responses, request_id)
+        time.sleep(0.2)  # first in line for the one response
+        for_any = threads.submit(executor.await_responses)
+        time.sleep(0.2)
+        executor.shutdown()
+        assert for_one.result(DEADLINE_S)[0].result.finish_reasons == [tl.FinishReason.CANCELLED]
+        assert for_any.result(DEADLINE_S) == []
+    assert is_gone(*executor.worker_pids)
+    assert not executor.can_enqueue_requests()
+    for call in (
+        lambda: executor.enqueue_request(request([1])),
+        lambda: executor.cancel_request(1),
+        executor.await_responses,
+        executor.get_num_responses_ready,
+        executor.get_latest_iteration_stats,
+        executor.get_latest_request_stats,
+    ):
+        with pytest.raises(tl.ShutdownError):
+            call()
+
+
+def test_a_dropped_executor_ends_its_worker(tiny):
+    (pid,) = tl.Executor(tiny).worker_pids
+    gc.collect()
+    wait_until(lambda: is_gone(pid))
+
+
+SCRIPT = """
+import asyncio, os, subprocess, sys
+import tokenloom as tl
+
+print("user code")
+policy = asyncio.get_event_loop_policy()
+
+async def notebook_cell():
+    return tl.Executor(sys.argv[1])
+
+executor = asyncio.run(notebook_cell())
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+assert len(executor.await_responses(executor.enqueue_request(tl.Request([1], 3)))[0].result.output_token_ids[0]) == 4
+assert asyncio.get_event_loop_policy() is policy and "torch" not in sys.modules
+bystander = subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL)
+executor.enqueue_request(tl.Request([1], 30_000))
+print(*executor.worker_pids, bystander.pid)
+"""
+
+
+@pytest.mark.parametrize("kind", ["file", "-c"])
+def test_p4_p6_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind):
+    """The script is named after a module that the worker imports, and must not be taken for it."""
+    (tmp_path / "numba.py").write_text(SCRIPT)
+    with program(
+        *(["numba.py"] if kind == "file" else ["-uc", SCRIPT]),
+        tiny,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+    ) as process:
+        *lines, pids = process.communicate(timeout=DEADLINE_S)[0].splitlines()
+    worker, bystander = map(int, pids.split())
+    assert (process.returncode, lines, is_gone(worker), is_gone(bystander)) == (0, ["user code"], True, False)
+    psutil.Process(bystander).kill()
+
+
+@pytest.mark.parametrize("state", ["loading", "idle", "busy"])
+def test_p5_workers_die_with_their_owner(tiny, state):
+    work = f"executor.enqueue_request(tl.Request([1], {ENDLESS}))" if state == "busy" else "pass"
+    code = f"import time, tokenloom as tl; executor = tl.Executor({tiny!r}); {work}; print('up'); time.sleep(100)"
+    with program("-uc", code) as process:
+        (rank,) = ranks_of(process)
+        assert state == "loading" or process.stdout.readline() == "up\n"
+    wait_until(lambda: is_gone(rank.pid), timeout_s=15)
+
+
+def test_p9_ten_thousand_requests_leave_no_record(tiny):
+    """CPU time and memory are measured by the footprint benchmark; here, that nothing is kept."""
+    with tl.Executor(tiny, tl.ExecutorConfig(kv_cache_config=tl.KvCacheConfig(max_tokens=4096))) as executor:
+        requests = [tl.Request(prompt_of(3, i), 2, stop_words=[[5, 6]], allotted_time_ms=1e6) for i in range(10_000)]
+        ids = executor.enqueue_requests(requests)
+        for request_id in ids[::50]:
+            executor.cancel_request(request_id)
+        assert [len(responses) for responses in executor.await_responses(ids, DEADLINE_S)] == [1] * 10_000
+        assert_blocks_come_back(executor)
+        gc.collect()
+        assert sum(type(each) is OpenRequest for each in gc.get_objects()) < 10  # other executors may have a few

@@ -1,0 +1,216 @@
+"""What the tests share: tiny models, transformers as the reference, and waits that have deadlines."""
+
+import functools
+import random
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+import transformers
+
+import tokenloom as tl
+from tokenloom.executor.intake import Intake
+from tokenloom.executor.protocol import Failed, Token
+from tokenloom.executor.scheduling.scheduler import Scheduler
+from tokenloom.workers.loading import load_runner
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+VOCAB = 101
+DEADLINE_S = 90.0
+ENDLESS = 30_000  # more tokens than the tiny model makes in the life of a test
+
+
+def tiny_model(family="llama", **changes):
+    """Random everywhere, norms and biases too."""
+    sizes = {
+        "llama": {
+            "hidden_size": 48,
+            "intermediate_size": 70,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 3,
+            "max_position_embeddings": 32768,
+        },
+        "gpt2": {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    }[family]
+    config = transformers.AutoConfig.for_model(
+        family, **sizes | {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2} | changes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(float(is_gain), 0.2, generator=generator)
+    return model
+
+
+@functools.cache
+def reference_model(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+@torch.no_grad()
+def reference_logits(model, tokens):
+    model = model if isinstance(model, torch.nn.Module) else reference_model(model)
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def assert_matches_reference(model, prompt, tokens, log_probs):
+    """Promise 1, and that each token is transformers' greedy choice."""
+    expected = reference_logits(model, prompt + tokens).log_softmax(-1)[len(prompt) - 1 : -1]
+    assert log_probs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=1e-3)
+    assert log_probs == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
+
+
+def prompt_of(length, seed=0):
+    rng = random.Random(seed * 100_003 + length)
+    return [rng.randrange(3, VOCAB) for _ in range(length)]
+
+
+def request(prompt, max_tokens=8, **options):
+    """A request for log probs and no echo, with each option put into the config that it belongs to."""
+    options = {"return_log_probs": True, "exclude_input_from_output": True} | options
+    sampling, output = (
+        kind(**{name: options.pop(name) for name in kind.__struct_fields__ if name in options})
+        for kind in (tl.SamplingConfig, tl.OutputConfig)
+    )
+    return tl.Request(prompt, max_tokens, sampling_config=sampling, output_config=output, **options)
+
+
+def mixed_requests():
+    """Every kind of state that a pause, a fork or a restart has to rebuild."""
+    stream = {"streaming": True, "top_p": 0.95}
+    return [
+        request(prompt_of(1), 40),
+        request(prompt_of(70), 30, streaming=True),
+        request(prompt_of(70)[:50], 40, top_k=20, seed=7, temperature=1.3),
+        request(prompt_of(16), 50, seed=1, repetition_penalty=1.4, frequency_penalty=0.2, **stream),
+        request(prompt_of(17), 50, seed=2, top_p_decay=0.9, top_p_reset_ids=9, min_p=0.01, **stream),
+        request(prompt_of(33), 45, seed=3, no_repeat_ngram_size=2, min_tokens=30, end_id=list(range(10)), **stream),
+        request(prompt_of(20), 25, seed=4, num_return_sequences=3, presence_penalty=1, **stream),
+        request(prompt_of(30), 18, beam_width=3, repetition_penalty=1.2),
+    ]
+
+
+def responses_of(executor, request_id):
+    responses = []
+    while not (responses and responses[-1].is_last):
+        ready = executor.await_responses(request_id, DEADLINE_S)
+        assert ready, f"request {request_id} did not answer in time"
+        responses += ready
+    return responses
+
+
+def results_of(executor, request_id):
+    return [response.result for response in responses_of(executor, request_id)]
+
+
+def run(executor, request):
+    """The final result."""
+    return results_of(executor, executor.enqueue_request(request))[-1]
+
+
+def error_of(executor, request):
+    return responses_of(executor, executor.enqueue_request(request))[-1].error_msg
+
+
+def bits(results):
+    """Tokens and log probs by sequence, for exact comparison, whether they were streamed or not."""
+    tokens, log_probs = {}, {}
+    for result in results:
+        is_delta = len(result.output_token_ids) == 1
+        earlier = tokens.get(result.sequence_index, [[]])[0] if is_delta else []
+        tokens[result.sequence_index] = [earlier + beam for beam in result.output_token_ids]
+        log_probs[result.sequence_index] = result.log_probs, result.cum_log_probs
+    return tokens, log_probs
+
+
+def bits_together(executor, requests):
+    return [bits(results_of(executor, request_id)) for request_id in executor.enqueue_requests(requests)]
+
+
+def bits_alone(executor, requests):
+    return [bits_together(executor, [each])[0] for each in requests]
+
+
+def wait_until(condition, timeout_s=DEADLINE_S):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def assert_blocks_come_back(executor):
+    def idle_stats():
+        stats = executor.get_latest_iteration_stats()
+        return stats and not stats[-1].num_active_requests and not stats[-1].num_queued_requests and stats[-1]
+
+    blocks = wait_until(idle_stats).kv_cache_stats
+    assert (blocks.free_num_blocks, blocks.used_num_blocks) == (blocks.max_num_blocks, 0)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Gate:
+    """A callback that holds its request still after `num_free` tokens, until the `with` block ends."""
+
+    def __init__(self, num_free=0):
+        self.num_free, self.reached, self.opened = num_free, threading.Event(), threading.Event()
+
+    def __call__(self, *_):
+        self.num_free -= 1
+        if self.num_free < 0:
+            self.reached.set()
+            assert self.opened.wait(DEADLINE_S)
+
+    def wait(self):
+        assert self.reached.wait(DEADLINE_S)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.opened.set()
+
+
+class Engine:
+    """The scheduler and the runner in this process: quick to start, and open to a test that steps them by hand."""
+
+    def __init__(self, model, **config):
+        config = tl.ExecutorConfig(**config)
+        self.runner = load_runner(str(model), config, lambda _: None)
+        self.scheduler = Scheduler(config, self.runner.limits)
+        self._intake, self._num_added = Intake(config, self.runner.limits), 0
+
+    def add(self, request):
+        self._num_added += 1
+        self.scheduler.add(self._intake.make_job(self._num_added, request, has_callback=False))
+        return self._num_added
+
+    def step(self):
+        if plan := self.scheduler.schedule(0.0):
+            self.runner.forward(plan.step)
+            self.scheduler.commit(plan, self.runner.sample(plan.step))
+        return plan
+
+    def finish(self, request_id):
+        """Tokens and log probs, or the error."""
+        while self.step():
+            pass
+        events = [event for event in self.scheduler.events if event.request_id == request_id]
+        if isinstance(events[-1], Failed):
+            return events[-1].message
+        tokens = [event for event in events if isinstance(event, Token)]
+        return [event.token for event in tokens], [event.log_prob for event in tokens]
+
+    def run(self, request):
+        return self.finish(self.add(request))

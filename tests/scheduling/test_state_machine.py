@@ -1,0 +1,163 @@
+"""Random lives of requests on a nearly full pool, with the blocks audited after every move."""
+
+from collections import Counter
+from datetime import timedelta
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import tokenloom as tl
+from tokenloom.kvcache.cache import KvCache, Owner, Retention
+
+from helpers import request
+from simulation import Simulation
+
+# Shrinking a run of this length takes minutes.
+SEEDED = settings(max_examples=200, stateful_step_count=60, derandomize=True, deadline=None, phases=[Phase.generate])
+tokens = st.lists(st.integers(0, 1), min_size=1, max_size=11)
+cache_switches = st.fixed_dictionaries(
+    {"enable_partial_reuse": st.booleans(), "copy_on_partial_reuse": st.booleans(), "event_buffer_max_size": st.just(1)}
+)
+
+
+class Batching(RuleBasedStateMachine):
+    @initialize(
+        num_blocks=st.integers(6, 12),
+        block=st.sampled_from([2, 3]),
+        window=st.sampled_from([None, None, 3, 5]),
+        policy=st.sampled_from([*tl.CapacitySchedulerPolicy, tl.CapacitySchedulerPolicy.MAX_UTILIZATION]),
+        chunking=st.sampled_from(tl.ContextChunkingPolicy),
+        cache=cache_switches,
+        max_batch_size=st.sampled_from([2, 6]),
+        max_num_tokens=st.sampled_from([1, 3, 7, 16]),
+    )
+    def start(self, **config):
+        self.sim, self.requests = Simulation(**config), {}
+
+    @rule(
+        prompt=tokens,
+        max_tokens=st.integers(1, 12),
+        shape=st.sampled_from([{}, {}, {"num_return_sequences": 3}, {"beam_width": 2}, {"beam_width": 3}]),
+        end_id=st.sampled_from([None, None, 2]),
+        priority=st.sampled_from([0.5, 0.9]),
+        cache_salt_id=st.sampled_from([None, None, 7]),
+        keep=st.booleans(),
+    )
+    def enqueue(self, prompt, max_tokens, shape, keep, **options):
+        if keep:
+            options["kv_cache_retention_config"] = tl.KvCacheRetentionConfig([], 80, timedelta(seconds=2))
+        max_tokens = min(max_tokens, self.sim.limits.model.max_seq_len - len(prompt))
+        new = request(prompt, max_tokens, **shape, **options)
+        self.requests[self.sim.add(new)] = new
+
+    @rule(request_id=st.integers(1, 12), sequence_index=st.sampled_from([None, None, 0, 1]))
+    def cancel(self, request_id, sequence_index):
+        self.sim.cancel(request_id, sequence_index)
+
+    @precondition(lambda self: len(self.sim.in_flight) < 3)
+    @rule()
+    def launch(self):
+        self.sim.launch()
+
+    @rule(num_steps=st.integers(1, 4))
+    def advance(self, num_steps):
+        self.sim.now_s += 1
+        for _ in range(num_steps):
+            self.sim.launch()
+            if self.sim.in_flight:
+                self.sim.land()
+            self.sim.audit()
+
+    @invariant()
+    def blocks_add_up(self):
+        self.sim.audit()
+
+    def teardown(self):
+        if not hasattr(self, "sim"):
+            return
+        self.sim.drain()
+        if self.sim.config.scheduler_config.policy != tl.CapacitySchedulerPolicy.MAX_UTILIZATION:
+            assert self.sim.scheduler.tally.num_paused == 0
+        assert all("beam_width" in message for message in self.sim.errors.values())
+        for request_id, sent in self.requests.items():
+            alone = Simulation(cache={"enable_block_reuse": False})
+            alone.add(sent)
+            alone.drain()
+            expected = {result.sequence_index: result for result in alone.results[1]}
+            results = self.sim.results[request_id]
+            assert request_id in self.sim.errors or sorted(r.sequence_index for r in results) == sorted(expected)
+            for result in results:
+                whole = expected[result.sequence_index]
+                if result.finish_reasons[0] != tl.FinishReason.CANCELLED:
+                    assert (result.output_token_ids, result.log_probs) == (whole.output_token_ids, whole.log_probs)
+                elif sent.sampling_config.beam_width == 1:
+                    assert result.log_probs[0] == whole.log_probs[0][: len(result.log_probs[0])]
+
+
+class Caching(RuleBasedStateMachine):
+    """The cache alone, with forks at any position and a pool that often refuses."""
+
+    @initialize(switches=cache_switches, num_blocks=st.integers(3, 9))
+    def start(self, switches, num_blocks):
+        self.cache = KvCache(tl.KvCacheConfig(tokens_per_block=3, **switches), num_blocks)
+        self.live, self.slots, self.announced = [], {}, set()
+
+    @rule(prompt=tokens, priority=st.sampled_from([10, 35, 90]))
+    def open(self, prompt, priority):
+        owner = Owner(retention=[Retention(0, 6, priority, None)])
+        table, num_reused = self.cache.open(owner, prompt, len(prompt))
+        self.live.append((table, prompt[:num_reused]))
+        self._copy()
+
+    @precondition(lambda self: self.live)
+    @rule(pick=st.integers(0, 9), more=st.lists(st.integers(0, 1), min_size=1, max_size=5))
+    def extend(self, pick, more):
+        table, held = self.live[pick % len(self.live)]
+        if self.cache.reserve(table, len(held), len(held) + len(more)):
+            self._copy()
+            for token in more:
+                self.slots.setdefault(table.blocks[len(held) // 3], {})[len(held) % 3] = (*held, token)
+                held.append(token)
+            self.cache.publish(table, held, len(held))
+
+    @precondition(lambda self: self.live)
+    @rule(pick=st.integers(0, 9), length=st.integers(0, 12))
+    def fork(self, pick, length):
+        table, held = self.live[pick % len(self.live)]
+        self.live.append((self.cache.fork(table, min(length, len(held))), held[:length]))
+
+    @precondition(lambda self: self.live)
+    @rule(pick=st.integers(0, 9), distrust=st.sampled_from([False, False, False, True]))
+    def free(self, pick, distrust):
+        table, held = self.live.pop(pick % len(self.live))
+        if distrust:
+            self.cache.distrust(table)
+        self.cache.free(table, held, 0 if distrust else len(held))
+
+    @invariant()
+    def every_table_reads_its_own_tokens(self):
+        self.cache.pool.audit(Counter(block for table, _ in self.live for block in table.held))
+        for table, held in self.live:
+            assert all(self.slots[table.blocks[p // 3]][p % 3] == tuple(held[: p + 1]) for p in range(len(held)))
+
+    @invariant()
+    def events_describe_the_tree(self):
+        pool = self.cache.pool
+        for event in pool.events:
+            if isinstance(event, tl.kv_cache.KVCacheStoredData):
+                assert event.parent_hash is None or event.parent_hash in self.announced
+                self.announced |= {block.block_hash for block in event.blocks}
+            elif isinstance(event, tl.kv_cache.KVCacheRemovedData):
+                self.announced -= set(event.block_hashes)
+        pool.events.clear()
+        assert self.announced == {n.hash for root in pool.tree.roots.values() for n in root.subtree() if n is not root}
+
+    def _copy(self):
+        while self.cache.copies:
+            source, target = self.cache.copies.pop(0)
+            self.slots[target] = dict(self.slots[source])
+
+
+TestBatching, TestCaching = Batching.TestCase, Caching.TestCase
+TestBatching.settings = TestCaching.settings = SEEDED

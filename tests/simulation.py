@@ -1,0 +1,139 @@
+"""The real scheduler over a fake model, whose cache holds for each position the prefix that it was computed from."""
+
+import random
+from collections import Counter, deque
+
+import tokenloom as tl
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.executor.intake import Intake
+from tokenloom.executor.protocol import BeamStep, Failed, Token
+from tokenloom.executor.scheduling.scheduler import Scheduler
+from tokenloom.executor.transcript import Transcript
+from tokenloom.sampling.settings import Details
+from tokenloom.workers.step import Limits, RowFork, StepResult
+
+VOCAB = 3  # so few that prefixes are shared all the time
+
+
+class FakeModel:
+    def __init__(self, tokens_per_block, window):
+        self.size, self.window = tokens_per_block, window
+        self.slots, self.tables, self.rows = {}, {}, {}
+
+    def run(self, plan):
+        """Fails if any token reads a slot that does not hold its own prefix."""
+        step = plan.step
+        for source, target in step.copies:
+            self.slots[target] = dict(self.slots.get(source, {}))
+        for row, first, blocks in step.new_blocks:
+            self.tables.setdefault(row, {}).update(enumerate(blocks, first))
+        for change in step.row_changes:
+            self.rows[change.row] = self.rows[change.source] if isinstance(change, RowFork) else change
+
+        fed, spans = iter(step.tokens), []
+        for sequence, row, start, count in zip(plan.sequences, step.rows, step.starts, step.counts, strict=True):
+            assert [next(fed) for _ in range(count)] == sequence.tokens[start : start + count]
+            prefixes = [(sequence.request.job.cache_salt, *sequence.tokens[: p + 1]) for p in range(start + count)]
+            spans.append((self.tables[row], start, prefixes))
+            for position in range(start, start + count):
+                block = self.tables[row][position // self.size]
+                self.slots.setdefault(block, {})[position % self.size] = prefixes[position]
+        for table, start, prefixes in spans:
+            for position in range(max(0, start + 1 - (self.window or start + 1)), len(prefixes)):
+                assert self.slots[table[position // self.size]][position % self.size] == prefixes[position]
+
+        result = StepResult(list(step.sampled), [], [])
+        for i, entry in enumerate(step.sampled):
+            rng = random.Random(hash((self.rows[step.rows[entry]].sequence_index, spans[entry][2][-1][1:])))
+            result.details[i] = best = Details(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
+            result.tokens.append(best.top_tokens[0])
+            result.log_probs.append(best.top_log_probs[0])
+        return result
+
+
+class Simulation:
+    def __init__(self, num_blocks=64, block=4, window=None, policy=None, chunking=None, cache=None, **config):
+        config = {"max_batch_size": 8, "max_num_tokens": 64, "max_beam_width": 3} | config
+        self.config = tl.ExecutorConfig(
+            scheduler_config=tl.SchedulerConfig(tl.SchedulerPolicy(1 if policy is None else policy), chunking),
+            kv_cache_config=tl.KvCacheConfig(tokens_per_block=block, **cache or {}),
+            **config,
+        )
+        slides = window and Limits.window_blocks(window, config["max_num_tokens"], block) <= num_blocks
+        model = ModelInfo(VOCAB, 1000 if slides else num_blocks * block, [])
+        sizes = config["max_batch_size"], config["max_num_tokens"], 3 * config["max_batch_size"]
+        self.limits = Limits(model, *sizes, num_blocks, window)
+        self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, window)
+        self.in_flight, self.now_s = deque(), 0.0
+        self.transcripts, self.results, self.errors = {}, {}, {}
+
+    def add(self, request):
+        request_id = len(self.results) + 1
+        job = Intake(self.config, self.limits).make_job(request_id, request, has_callback=False)
+        self.transcripts[request_id], self.results[request_id] = Transcript(request, job, VOCAB), []
+        self.scheduler.add(job)
+        self._deliver()
+        return request_id
+
+    def cancel(self, request_id, sequence_index=None):
+        if transcript := self.transcripts.get(request_id):
+            for result in transcript.stop(tl.FinishReason.CANCELLED, sequence_index):
+                self._record(request_id, result)
+        self.scheduler.cancel(request_id, sequence_index)
+
+    def launch(self):
+        if plan := self.scheduler.schedule(self.now_s):
+            assert len(plan.step.tokens) <= self.limits.max_num_tokens
+            self.in_flight.append((plan, self.model.run(plan)))
+        self._deliver()
+        return plan
+
+    def land(self):
+        self.scheduler.commit(*self.in_flight.popleft())
+        self._deliver()
+
+    def step(self):
+        """Returns how many tokens each request ran."""
+        counts = Counter()
+        if plan := self.launch():
+            for sequence, count in zip(plan.sequences, plan.step.counts, strict=True):
+                counts[sequence.request.job.id] += count
+            self.land()
+        self.audit()
+        return counts
+
+    def drain(self):
+        while self.in_flight:
+            self.land()
+        for _ in range(5000):
+            if not self.step():
+                break
+        assert not self.scheduler.requests and not self.transcripts
+        assert self.scheduler.cache.pool.num_free == self.limits.num_blocks
+
+    def audit(self):
+        scheduler = self.scheduler
+        running = scheduler.capacity.running
+        sequences = [sequence for request in running for sequence in request.sequences]
+        scheduler.cache.pool.audit(Counter(block for sequence in sequences for block in sequence.table.held))
+        assert len({sequence.row for sequence in sequences}) == len(sequences)
+        assert sum(request.num_slots for request in running) <= self.limits.max_batch_size
+        assert {*running, *scheduler.capacity.waiting} == set(scheduler.requests.values())
+        assert scheduler.requests.keys() == self.transcripts.keys()
+
+    def _deliver(self):
+        events, self.scheduler.events = self.scheduler.events, []
+        for event in events:
+            transcript = self.transcripts[event.request_id]
+            if isinstance(event, Failed):
+                self.errors[event.request_id] = event.message
+                del self.transcripts[event.request_id]
+            elif isinstance(event, Token | BeamStep):
+                handle = transcript.on_token if isinstance(event, Token) else transcript.on_beams
+                if result := handle(event, (0, 0.0)):
+                    self._record(event.request_id, result)
+
+    def _record(self, request_id, result):
+        self.results[request_id].append(result)
+        if result.is_final:
+            del self.transcripts[request_id]

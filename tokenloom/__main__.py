@@ -1,0 +1,3 @@
+from tokenloom.bindings.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,9 @@
+"""What a caller needs to know about the loaded model."""
+
+from msgspec import Struct
+
+
+class ModelInfo(Struct, frozen=True):
+    vocab_size: int
+    max_seq_len: int  # prompt and output together: the least of what the model, the config and the KV cache allow
+    eos_token_ids: list[int]

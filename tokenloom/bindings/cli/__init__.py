@@ -1,0 +1,38 @@
+"""The `tokenloom` command."""
+
+import argparse
+import logging
+import os
+import sys
+
+from tokenloom import __version__
+from tokenloom.api.errors import TokenloomError
+from tokenloom.bindings.cli import generate, run
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tokenloom", description="Run Hugging Face language models.")
+    parser.add_argument("--version", action="version", version=f"tokenloom {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in generate, run:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        command.add_arguments(subparser := commands.add_parser(name, help=summary, description=summary))
+        subparser.set_defaults(command=command, error=subparser.error)
+    args = parser.parse_args()
+    if args.command is run:  # the script's own errors are for its author to see in full
+        return run.main(args)
+
+    logger = logging.getLogger("tokenloom")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        return int(args.command.main(args))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        return 141
+    except (TokenloomError, OSError) as error:
+        print(f"tokenloom: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130

@@ -1,0 +1,77 @@
+"""A model's tokenizer, as the text layer uses it."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenloom.api.errors import InvalidArgumentError, ModelError
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class Codec:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        # Decoders treat the start of a text apart: SentencePiece drops a space there. So output is decoded after a
+        # token of our own, and comes out as it would in the middle of a text.
+        self._anchor = self._plain_ids(".")
+        self._anchor_len = len(self._plain_text(self._anchor, skip_special_tokens=True))
+
+    @classmethod
+    def load(cls, model: str) -> "Codec":
+        from transformers import AutoTokenizer
+
+        try:
+            codec = cls(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
+        except Exception as error:  # the many tokenizer classes raise many types
+            raise ModelError(f"Cannot load the tokenizer of {model}: {error}") from None
+        if not codec._anchor:  # where there are no files, transformers makes an empty tokenizer
+            raise ModelError(f"{model} has no tokenizer files")
+        return codec
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    def encode(self, prompt: str) -> list[int]:
+        return list(self.tokenizer.encode(_whole_characters("prompt", prompt), verbose=False))
+
+    def encode_chat(self, messages: Conversation, **template_arguments: Any) -> list[int]:
+        """The template writes the special tokens itself, so encoding adds none."""
+        if not (self.has_chat_template or "chat_template" in template_arguments):
+            raise InvalidArgumentError("This model has no chat template: use generate(), or pass chat_template")
+        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected dicts with a role and content")
+        arguments = {"add_generation_prompt": True} | template_arguments
+        try:
+            text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
+        except Exception as error:  # a template can raise anything
+            raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: the chat template says: {error}") from None
+        return self._plain_ids(_whole_characters("messages", text))
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """A word's tokens as it stands, and after a space."""
+        line = self._plain_ids("\n")
+        forms = [self._plain_ids(_whole_characters("word", word))]
+        for text in word, f" {word.lstrip(' ')}":
+            ids = self._plain_ids(f"\n{text}")  # which keeps SentencePiece from adding a space of its own
+            forms.append(ids[len(line) :] if ids[: len(line)] == line else self._plain_ids(text))
+        return [list(form) for form in dict.fromkeys(map(tuple, forms)) if form]
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        return self._plain_text(self._anchor + tokens, skip_special_tokens)[self._anchor_len :]
+
+    def _plain_ids(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _plain_text(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(tokens, **options))
+
+
+def _whole_characters(field: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"{field} holds {text[error.start]!a}, which is not a character") from None
+    return text
