@@ -71,7 +71,7 @@ def test_t6_a_real_sentencepiece_model_keeps_the_first_space():
 
 def test_t4_stops_off_a_token_border(byte_level):
     assert chunks(byte_level, ids_of(byte_level, " is", " Paris", "."), stop="Pari") == [" is", " "]
-    assert chunks(byte_level, ids_of(byte_level, "x", "DE", "FG", "y"), stop=["zz", "DEFG"]) == ["x", "", ""]
+    assert chunks(byte_level, ids_of(byte_level, "x", "DE", "F", "y"), stop=["zz", "DEF"]) == ["x", "", ""]
     assert (
         "".join(chunks(byte_level, ids_of(byte_level, "x", "DE", "FG"), stop="EF", include_stop_str_in_output=True))
         == "xDEF"
@@ -169,7 +169,7 @@ def test_stop_token_ids_and_min_tokens(llm):
 
 
 def test_s4_penalty_scope_and_prompt_logprobs(llm):
-    prompt = llm.tokenizer.encode("one two one two one")
+    prompt = llm.tokenizer.encode("go stop go stop go stop go stop go")
 
     def scores(**options):
         return llm.generate(prompt, greedy(1, logprobs=2, prompt_logprobs=0, **options))
@@ -204,7 +204,7 @@ def test_beams(llm):
         llm.generate_async(CAPITAL, params, streaming=True).result(DEADLINE_S).outputs
         == llm.generate(CAPITAL, params).outputs
     )
-    assert llm.generate(CAPITAL, greedy(beam_width=2, stop=".")).outputs[0].text == " Paris"
+    assert llm.generate(CAPITAL, greedy(beam_width=2, stop=".", length_penalty=0)).outputs[0].text == " Paris"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """What comes back from the executor."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from msgspec import Struct, field
+from msgspec import Struct, StructMeta, field
 
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.errors import RequestError, TokenloomError
@@ -74,23 +74,43 @@ class Result(Struct):
     )  # [beam, max_tokens, vocab]; streamed [steps, beam, vocab]
 
 
-class Response:
-    """A result or an error message. Reading the one that it lacks raises."""
+class NextToken(Struct, gc=False):
+    """Stands in for the commonest result, one more token and nothing else, which is made each time it is read.
 
-    __slots__ = ("_outcome", "client_id", "request_id")
+    A result is five containers. Thousands of those, kept alive by their responses, set off full garbage collections.
+    """
 
-    def __init__(
-        self,
+    token: int
+    sequence_index: int
+    decoding_iter: int
+
+    is_final: ClassVar = False
+
+    def to_result(self) -> Result:
+        reasons = [FinishReason.NOT_FINISHED]
+        return Result(False, [[self.token]], reasons, self.sequence_index, False, self.decoding_iter, [None])
+
+
+class _ResponseMeta(StructMeta):
+    def __call__(
+        cls,
         request_id: int,
-        result: Result | str | None = None,
+        outcome: Result | NextToken | str | None = None,
         client_id: int | None = None,
         *,
+        result: Result | None = None,
         error_msg: str | None = None,
-    ) -> None:
-        outcome = error_msg if result is None else result
-        if outcome is None:
-            raise TypeError("Response() needs a result or an error_msg")
-        self.request_id, self._outcome, self.client_id = request_id, outcome, client_id
+    ) -> Any:
+        """Takes the outcome by TensorRT-LLM's two names as well."""
+        return super().__call__(request_id, outcome or result or error_msg or "", client_id)
+
+
+class Response(Struct, gc=False, metaclass=_ResponseMeta):
+    """A result or an error message. Reading the one that it lacks raises."""
+
+    request_id: int
+    _outcome: Result | NextToken | str
+    client_id: int | None = None
 
     def has_error(self) -> bool:
         return isinstance(self._outcome, str)
@@ -105,7 +125,7 @@ class Response:
     def result(self) -> Result:
         if isinstance(self._outcome, str):
             raise RequestError(self._outcome)
-        return self._outcome
+        return self._outcome.to_result() if isinstance(self._outcome, NextToken) else self._outcome
 
     @property
     def is_last(self) -> bool:
@@ -113,4 +133,5 @@ class Response:
         return isinstance(self._outcome, str) or self._outcome.is_final
 
     def __repr__(self) -> str:
-        return f"Response({self.request_id}, {self._outcome!r}, client_id={self.client_id})"
+        outcome = self.error_msg if self.has_error() else self.result
+        return f"Response({self.request_id}, {outcome!r}, client_id={self.client_id})"

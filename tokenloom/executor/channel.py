@@ -45,6 +45,10 @@ class Channel(asyncio.Protocol):
     async def drain(self) -> None:
         await self._writable.wait()
 
+    def set_reading(self, is_reading: bool) -> None:
+        if not self._transport.is_closing():
+            (self._transport.resume_reading if is_reading else self._transport.pause_reading)()
+
     def close(self) -> None:
         self._transport.abort()
 

@@ -15,7 +15,7 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.errors import QueueFullError, TokenloomError, WorkerError
 from tokenloom.api.kv_events import KVCacheEvent
-from tokenloom.api.response import Response, Result
+from tokenloom.api.response import NextToken, Response, Result
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import Call, CallbackThread, Processor
 from tokenloom.executor.channel import Channel
@@ -40,6 +40,7 @@ from tokenloom.workers.step import Limits
 logger = logging.getLogger("tokenloom")
 
 CRASHES_TO_ISOLATE = 2
+MAX_BACKLOG = 16  # messages
 
 
 @dataclass(slots=True)
@@ -127,6 +128,10 @@ class Delivery:
                     logger.exception("The executor failed")
                     self._give_up(f"The executor failed with {error!r}")
                 del message  # or an idle executor would keep the last batch of requests alive
+                if self._channel:  # ranks that run ahead of this loop are made to wait for it
+                    self._channel.set_reading(self._mailbox.qsize() < MAX_BACKLOG)
+                if not self._mailbox.empty():
+                    await asyncio.sleep(0)  # callers take each step's responses as they come, not a backlog's
         finally:
             for request_id in list(self._requests):
                 self._stop(Stop(request_id))
@@ -208,7 +213,7 @@ class Delivery:
         if outputs.request_stats:
             self.request_stats.append(outputs.request_stats)
 
-    def _respond(self, request: OpenRequest, outcome: Result | str) -> None:
+    def _respond(self, request: OpenRequest, outcome: Result | NextToken | str) -> None:
         request.respond(Response(request.id, outcome, request.client_id))
         if isinstance(outcome, str) or outcome.is_final:
             del self._requests[request.id]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.request import Request
-from tokenloom.api.response import EndToken, RawLogits, Result, TopLogProbs
+from tokenloom.api.response import EndToken, NextToken, RawLogits, Result, TopLogProbs
 from tokenloom.api.stats import KvCacheMetrics, RequestPerfMetrics, TimingMetrics
 from tokenloom.executor.intake import num_returned
 from tokenloom.executor.protocol import BeamStep, Job, Token
@@ -80,7 +80,7 @@ class Transcript:
             return [self.job.prompt + _trace(self._nodes, leaf).tokens for leaf in self._live_leaves]
         return [self.job.prompt + self._tracks[sequence_index].tokens] if sequence_index in self._tracks else None
 
-    def on_token(self, event: Token, moment: Moment) -> Result | None:
+    def on_token(self, event: Token, moment: Moment) -> Result | NextToken | None:
         if (track := self._tracks.get(event.sequence_index)) is None:
             return None
         self._first_token, self._latest = self._first_token or moment, moment
@@ -89,6 +89,9 @@ class Transcript:
             del self._tracks[event.sequence_index]
         elif not self._request.streaming:
             return None
+        elif not (self._has_extras or self._request.return_all_generated_tokens):
+            track.num_sent += 1
+            return NextToken(event.token, event.sequence_index, track.num_sent)
         return self._result([track], event.sequence_index, len(track.tokens) + (track.end is not None))
 
     def on_beams(self, event: BeamStep, moment: Moment) -> Result | None:
