@@ -4,16 +4,22 @@ from collections.abc import Callable
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.executor import rank
+from tokenloom.executor import spawned_rank
 from tokenloom.workers.step import Limits, Step, StepResult
+from tokenloom.workers.world import World
 
 
 class StubRunner:
-    def __init__(self, model: str, config: ExecutorConfig, report: Callable[[str], None]) -> None:
+    def __init__(self, model: str, config: ExecutorConfig, world: World, report: Callable[[str], None]) -> None:
         rows = config.max_batch_size or 256
         self.limits = Limits(ModelInfo(30_000, 8192, []), rows, 8192, rows, num_blocks=200_000)
 
-    def forward(self, step: Step) -> None:
+    def launch(self, step: Step) -> None:
+        pass
+
+    forward = launch
+
+    def close(self) -> None:
         pass
 
     def sample(self, step: Step) -> StepResult:
@@ -21,4 +27,4 @@ class StubRunner:
 
 
 if __name__ == "__main__":
-    rank.main(StubRunner)
+    spawned_rank.main(StubRunner)

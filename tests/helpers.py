@@ -14,7 +14,8 @@ import tokenloom as tl
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.protocol import Failed, Token
 from tokenloom.executor.scheduling.scheduler import Scheduler
-from tokenloom.workers.loading import load_runner
+from tokenloom.workers.loading import load_rank
+from tokenloom.workers.world import World
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -187,7 +188,7 @@ class Engine:
 
     def __init__(self, model, **config):
         config = tl.ExecutorConfig(**config)
-        self.runner = load_runner(str(model), config, lambda _: None)
+        self.runner = load_rank(str(model), config, World(), lambda _: None)
         self.scheduler = Scheduler(config, self.runner.limits)
         self._intake, self._num_added = Intake(config, self.runner.limits), 0
 

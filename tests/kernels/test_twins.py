@@ -74,7 +74,8 @@ def test_bias_and_activation(cpu, activation, gated):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embedding_reads_packed_weights_exactly(kernels, dtype):
     weight, ids, out = torch.randn(101, 24).to(dtype), torch.randperm(101), torch.empty(101, 24)
-    kernels.embed(ints(ids), kernels.pack(weight), out)
+    kernels.embed(ints(ids), kernels.pack(weight[30:80]), range(30, 80), out)
+    weight[:30] = weight[80:] = 0
     assert torch.equal(out, weight[ids].float())
 
 
@@ -83,7 +84,7 @@ def test_embedding_reads_packed_weights_exactly(kernels, dtype):
 @pytest.mark.parametrize("has_update", [False, True])
 def test_add_norm(cpu, width, centered, has_update):
     norm = Norm(torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered)
-    update, residual = torch.randn(19, width) if has_update else None, torch.randn(19, width) + 3
+    update, residual = torch.randn(3, 19, width) if has_update else None, torch.randn(19, width) + 3
     results = [(residual.clone(), torch.empty(19, width)) for _ in range(2)]
     for kernels, (summed, out) in zip((cpu, REFERENCE), results, strict=True):
         kernels.add_norm(update, summed, norm, out)
@@ -199,11 +200,18 @@ def test_log_softmax_and_top_k(cpu, k):
 def test_a_capture_reads_its_tensors_when_it_is_replayed(kernels):
     weight, x, middle, out = torch.randn(64, 64), torch.zeros(30, 64), torch.empty(30, 64), torch.empty(30, 64)
     matrix = kernels.pack(weight)
-    replay = kernels.capture(lambda: (kernels.linear(x, matrix, middle), kernels.linear(middle, matrix, out)))
+
+    def launch():
+        kernels.linear(x, matrix, middle)
+        kernels.linear(middle, matrix, out)
+        kernels.call(out.neg_)
+        kernels.linear(out, matrix, middle)
+
+    replay = kernels.capture(launch)
     for _ in range(50):
         x.normal_()
         replay()
-        torch.testing.assert_close(out, x @ weight.T @ weight.T, atol=1e-3, rtol=0)
+        torch.testing.assert_close(middle, -x @ weight.T @ weight.T @ weight.T, atol=1e-2, rtol=0)
 
 
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the narrowed run")

@@ -205,7 +205,7 @@ def test_cgroup_limits_size_the_cache(tiny, tmp_path, monkeypatch, membership, f
 
     def pool_bytes(**cache):
         runner = Engine(tiny, kv_cache_config=tl.KvCacheConfig(**cache)).runner
-        return runner.keys.nbytes + runner.values.nbytes
+        return runner.stage.keys.nbytes + runner.stage.values.nbytes
 
     assert 1_470_000 < pool_bytes() <= 1_500_000
     assert 270_000 < pool_bytes(free_gpu_memory_fraction=0.1, max_tokens=10**6) <= 300_000

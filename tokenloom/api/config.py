@@ -13,6 +13,7 @@ from tokenloom.api.enums import (
     CommunicationType,
     ContextChunkingPolicy,
 )
+from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.inert import (
     AdditionalModelOutput,
     CacheTransceiverConfig,
@@ -101,14 +102,24 @@ class ParallelConfig(Checked):
     tensor_parallel_size: Positive | None = None
     pipeline_parallel_size: Positive | None = None
 
+    def __post_init__(self) -> None:
+        if self.participant_ids and len(set(self.participant_ids)) < len(self.participant_ids):
+            raise self.invalid("participant_ids", "a rank is listed twice")
+
+    def sizes_in(self, num_ranks: int) -> tuple[int, int]:
+        """The tensor and pipeline sizes. An unset tensor size takes up the ranks that the pipeline leaves."""
+        pipeline = self.pipeline_parallel_size or 1
+        tensor = self.tensor_parallel_size or max(1, num_ranks // pipeline)
+        if tensor * pipeline != num_ranks:
+            raise InvalidArgumentError(
+                f"tensor_parallel_size={tensor} and pipeline_parallel_size={pipeline} make {tensor * pipeline} ranks, "
+                f"and there are {num_ranks}"
+            )
+        return tensor, pipeline
+
     def refuse_unbuilt(self) -> None:
         if self.orchestrator_config:
             self.orchestrator_config.refuse_unbuilt()
-        for name in "tensor_parallel_size", "pipeline_parallel_size":
-            if getattr(self, name) not in (None, 1):
-                raise self.unsupported(name)
-        if self.participant_ids not in (None, [0]):
-            raise self.unsupported("participant_ids")
 
 
 class LogitsPostProcessorConfig(Checked):

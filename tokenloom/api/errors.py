@@ -31,3 +31,9 @@ class ShutdownError(TokenloomError):
 
 class RequestError(TokenloomError):
     """A request ended in an error response."""
+
+
+def from_rank(rank: int, kind: str, message: str) -> TokenloomError:
+    """Rebuilds what a rank raised, from the name of its class."""
+    ours: type[TokenloomError] | None = globals().get(kind)
+    return ours(message) if ours else WorkerError(f"Rank {rank} raised {kind}: {message}")

@@ -25,6 +25,7 @@ from tokenloom.executor.callbacks import Processor
 from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.outbox import EventBuffer, deadline_after, drain
+from tokenloom.executor.placement import place
 from tokenloom.executor.protocol import Setup
 from tokenloom.executor.supervisor import Supervisor
 from tokenloom.executor.transcript import Transcript
@@ -60,6 +61,8 @@ class AsyncExecutor:
         self._processors, self._config.logits_post_processor_config = self._config.logits_post_processor_config, None
         # Absolute, so that a restart finds the folder after the caller has changed directory.
         self._model = os.path.abspath(model_path) if os.path.isdir(model_path) else os.fspath(model_path)  # noqa: PTH100, PTH112
+        self._ranks = place(self._config)
+        self._is_leader = self._ranks is not None and self._ranks.is_leader
         self._delivery = Delivery(self._config)
         self._supervisor: Supervisor | None = None
         self._intake: Intake | None = None
@@ -79,10 +82,10 @@ class AsyncExecutor:
     async def start(self) -> None:
         """Returns once the model is loaded and its kernels are ready."""
         self._refuse_if_shut_down()
-        if self._intake:
+        if self._intake or self._ranks is None:
             return
         if self._supervisor is None:
-            self._supervisor = Supervisor(Setup(self._model, self._config), self._delivery)
+            self._supervisor = Supervisor(Setup(self._model, self._config), self._ranks, self._delivery)
             self._delivering = asyncio.create_task(self._delivery.run(), name="tokenloom-delivery")
             self._supervising = asyncio.create_task(self._supervisor.run(), name="tokenloom-supervisor")
         outcomes: list[asyncio.Future[Any]] = [self._supervisor.started, self._supervising]
@@ -93,7 +96,10 @@ class AsyncExecutor:
         self._intake = self._intake or Intake(self._config, self._supervisor.started.result())
 
     async def shutdown(self) -> None:
-        """Cancels what is open, wakes every waiter and ends the workers. A second call does nothing."""
+        """Cancels what is open, wakes every waiter and ends the workers. A second call does nothing.
+
+        Under an MPI launcher, the other ranks go on serving in this call until the leader has made it too.
+        """
         was_running, self._is_shut_down = not self._is_shut_down, True
         if self._supervisor is None:
             return
@@ -114,7 +120,10 @@ class AsyncExecutor:
         return list(self._supervisor.pids) if self._supervisor else []
 
     async def can_enqueue_requests(self) -> bool:
-        return not self._is_shut_down and self._delivery.failure is None
+        """Under an MPI launcher, true on the leader alone."""
+        if not self._is_shut_down:
+            await self.start()
+        return self._is_leader and not self._is_shut_down and self._delivery.failure is None
 
     async def enqueue_request(self, request: Request) -> int:
         """Copies the request and returns its id. Ids count from 1."""
@@ -122,7 +131,7 @@ class AsyncExecutor:
 
     async def enqueue_requests(self, requests: Iterable[Request]) -> list[int]:
         """Takes all of them, or raises and takes none."""
-        await self.start()
+        await self._lead()
         ids, submitted = self._submit([_checked(request) for request in requests], self._delivery.outbox.put)
         await submitted
         return ids
@@ -132,7 +141,7 @@ class AsyncExecutor:
 
         An error response is raised as RequestError. `await_responses` sees nothing of this request.
         """
-        await self.start()
+        await self._lead()
         request, queue = _checked(request), asyncio.Queue[Response]()
         request.streaming = True
         (request_id,), submitted = self._submit([request], queue.put_nowait)
@@ -158,7 +167,7 @@ class AsyncExecutor:
         """
         if isinstance(id, timedelta | float):
             id, timeout = None, id
-        await self.start()
+        await self._lead()
         outbox = self._delivery.outbox
         deadline = deadline_after(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout)
         if id is None and ids is None:
@@ -175,31 +184,36 @@ class AsyncExecutor:
         return taken[0] if isinstance(given, int) else taken
 
     async def get_num_responses_ready(self, id: int | None = None) -> int:
-        await self.start()
+        await self._lead()
         return self._delivery.outbox.num_ready(id)
 
     async def cancel_request(self, id: int, sequence_index: int | None = None) -> None:
         """Ends a request, or one of its sequences, with the tokens made so far. A finished id is left alone."""
-        await self.start()
+        await self._lead()
         self._delivery.tell(Stop(operator.index(id), sequence_index=sequence_index))
         await asyncio.sleep(0)  # the delivery actor is next in line, so the response is ready on return
 
     async def get_latest_iteration_stats(self) -> list[IterationStats]:
-        await self.start()
+        await self._lead()
         return drain(self._delivery.stats)
 
     async def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
-        await self.start()
+        await self._lead()
         return drain(self._delivery.request_stats)
 
     async def get_latest_debug_tensors(self) -> list[DebugTensorsPerIteration]:
         """Always empty: a config that asks for debug tensors is refused."""
-        await self.start()
+        await self._lead()
         return []
 
     async def get_kv_cache_event_manager(self) -> EventBuffer:
-        await self.start()
+        await self._lead()
         return self._delivery.cache_events
+
+    async def _lead(self) -> None:
+        await self.start()
+        if not self._is_leader:
+            raise WorkerError("Only the leader rank takes requests: ask can_enqueue_requests() first")
 
     def _refuse_if_shut_down(self) -> None:
         if self._is_shut_down:

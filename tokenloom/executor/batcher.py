@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from collections import deque
 from itertools import count
 from typing import Protocol
 
@@ -21,7 +22,6 @@ from tokenloom.executor.protocol import (
     Outputs,
     Ping,
     Pong,
-    Ready,
 )
 from tokenloom.executor.scheduling.scheduler import Plan, Scheduler, Tally
 from tokenloom.executor.scheduling.state import CLOSED
@@ -31,9 +31,11 @@ from tokenloom.workers.step import Limits, Step, StepResult
 class Runner(Protocol):
     limits: Limits
 
+    def launch(self, step: Step) -> None: ...
     def forward(self, step: Step) -> None: ...
     def sample(self, step: Step) -> StepResult: ...
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult: ...
+    def close(self) -> None: ...
 
 
 class Batcher:
@@ -44,13 +46,13 @@ class Batcher:
         self._channel = Channel(Command, lambda _, message: self._mailbox.put_nowait(message))
         self._parked: dict[int, tuple[Plan, dict[int, bytes]]] = {}  # by ticket: rows whose logits the caller has
         self._tickets = count()
+        self._in_flight = deque[Plan]()
         self._num_steps = 0
         self._process = psutil.Process()
 
     async def run(self, connection: socket.socket) -> None:
         """Serves until the caller closes the connection."""
         await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, sock=connection)
-        self._channel.send(Ready(self._runner.limits))
         while True:
             has_stepped = self._step()
             await self._channel.drain()
@@ -58,7 +60,7 @@ class Batcher:
                 await asyncio.sleep(0)  # lets the loop read the socket
             while not has_stepped or not self._mailbox.empty():
                 if isinstance(message := await self._mailbox.get(), Closed):
-                    return
+                    return self._close()
                 self._receive(message)
                 has_stepped = True
 
@@ -78,12 +80,15 @@ class Batcher:
 
     def _step(self) -> bool:
         started_s = time.monotonic()
-        plan = self._scheduler.schedule(started_s)
-        if plan is None:
+        while len(self._in_flight) < self._runner.limits.num_stages and (plan := self._scheduler.schedule(started_s)):
+            if self._scheduler.tally.num_started:  # should this step crash, the caller must know who was in it
+                self._channel.send(self._take_outputs())
+            self._runner.launch(plan.step)
+            self._in_flight.append(plan)
+        if not self._in_flight:
             self._report(None, started_s)
             return False
-        if self._scheduler.tally.num_started:  # should this step crash, the caller must know who was in it
-            self._channel.send(self._take_outputs())
+        plan = self._in_flight.popleft()
         self._runner.forward(plan.step)
         result = self._runner.sample(plan.step)
         self._scheduler.commit(plan, result)
@@ -91,6 +96,12 @@ class Batcher:
         if result.deferred:
             self._park(plan, result.deferred)
         return True
+
+    def _close(self) -> None:
+        for plan in self._in_flight:  # the other ranks are waiting to hand these on
+            self._runner.forward(plan.step)
+            self._runner.sample(plan.step)
+        self._runner.close()
 
     def _park(self, plan: Plan, logits: dict[int, bytes]) -> None:
         ticket = next(self._tickets)

@@ -120,6 +120,7 @@ class Progress(Message):
 
 class Ready(Message):
     limits: Limits
+    pids: list[int]
 
 
 class Fatal(Message):

@@ -1,63 +1,65 @@
-"""The main program of a spawned rank: `python -m tokenloom.executor.rank SOCKET OWNER_PID`."""
+"""The life of a rank, whether it is a process that was spawned or a thread of a launched program."""
 
-import gc
 import os
 import socket
-import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol, cast
 
-import psutil
 import uvloop
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import TokenloomError
 from tokenloom.executor.batcher import Batcher, Runner
 from tokenloom.executor.channel import frame, read_blocking
-from tokenloom.executor.protocol import Fatal, Hello, Progress, Setup
-
-Load = Callable[[str, ExecutorConfig, Callable[[str], None]], Runner]
-
-OWNER_POLL_S = 0.5
+from tokenloom.executor.protocol import Fatal, Hello, Progress, Ready, Setup
+from tokenloom.workers.step import Limits
+from tokenloom.workers.world import World
 
 
-def _load(model: str, config: ExecutorConfig, report: Callable[[str], None]) -> Runner:
-    from tokenloom.workers.loading import load_runner  # takes seconds, so it comes after the watchdog has started
+class Follower(Protocol):
+    limits: Limits
 
-    return load_runner(model, config, report)
-
-
-def _die_with(owner_pid: int) -> None:
-    """The socket alone would not do: nobody reads it during a load, and the owner's forks keep it open."""
-    with suppress(psutil.NoSuchProcess):
-        owner = psutil.Process(owner_pid)
-        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(OWNER_POLL_S)
-    os._exit(1)
+    def follow(self) -> None: ...
 
 
-def main(load: Load = _load) -> None:
-    path, owner_pid = sys.argv[1:]
-    threading.Thread(target=_die_with, args=(int(owner_pid),), daemon=True).start()
+Load = Callable[[str, ExecutorConfig, World, Callable[[str], None]], Runner | Follower]
+
+
+def load_model(model: str, config: ExecutorConfig, world: World, report: Callable[[str], None]) -> Runner | Follower:
+    from tokenloom.workers.loading import load_rank  # takes seconds, so it waits until the rank has said hello
+
+    return load_rank(model, config, world, report)
+
+
+def connect(path: str, rank: int) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
-    connection.sendall(frame(Hello(0, os.getpid())))
-    setup = read_blocking(connection, Setup)
-    try:
-        runner = load(setup.model, setup.config, lambda text: connection.sendall(frame(Progress(text))))
-        gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a stream
-        uvloop.run(Batcher(runner, setup.config).run(connection.dup()))
-    except Exception as error:
-        if not isinstance(error, TokenloomError):
-            traceback.print_exc()
-        with suppress(OSError):
-            connection.sendall(frame(Fatal(type(error).__name__, str(error))))
-        os._exit(1)
-    os._exit(0)
+    connection.sendall(frame(Hello(rank, os.getpid())))
+    return connection
 
 
-if __name__ == "__main__":
-    main()
+def prepare(connection: socket.socket, world: World, load: Load) -> Callable[[], None]:
+    """Loads the model, and returns the call that serves. Rank 0's set-up holds for all, so they cannot disagree."""
+
+    def tell(message: Progress | Ready) -> None:
+        with suppress(OSError):  # a supervisor that has given up must not make this rank leave the others waiting
+            connection.sendall(frame(message))
+
+    setup = world.exchange(read_blocking(connection, Setup), Setup)[0]
+    loaded = load(setup.model, setup.config, world, lambda text: None if world.rank else tell(Progress(text)))
+    tell(Ready(loaded.limits, world.exchange(os.getpid(), int)))
+    if world.rank:
+        return cast(Follower, loaded).follow
+    return lambda: uvloop.run(Batcher(cast(Runner, loaded), setup.config).run(connection.dup()))
+
+
+def report_failure(connection: socket.socket, error: Exception) -> None:
+    if type(error).__module__.startswith("mpi4py"):
+        time.sleep(1)  # most likely another rank has died, and that should be the first news
+    if not isinstance(error, TokenloomError):
+        traceback.print_exception(error)
+    with suppress(OSError):
+        connection.sendall(frame(Fatal(type(error).__name__, str(error))))

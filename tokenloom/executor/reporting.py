@@ -38,6 +38,7 @@ def iteration_stats(
             num_gen_requests=len(generating),
             num_paused_requests=tally.num_paused,
             num_ctx_tokens=len(plan.step.tokens) - split if plan else 0,
+            micro_batch_id=number % scheduler.limits.num_stages,
             avg_num_decoded_tokens_per_iter=1.0 if generating else 0.0,
         ),
     )

@@ -3,27 +3,26 @@
 import asyncio
 import logging
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from tokenloom.api import errors
-from tokenloom.api.errors import TokenloomError, WorkerError
+from tokenloom.api.errors import TokenloomError, WorkerError, from_rank
 from tokenloom.executor.channel import Channel, Closed
 from tokenloom.executor.delivery import Delivery, Down, Lost, Up
+from tokenloom.executor.placement import Ranks
 from tokenloom.executor.protocol import Fatal, Hello, LogitsToEdit, Outputs, Ping, Progress, Ready, Report, Setup
-from tokenloom.executor.spawn import RankProcesses
 from tokenloom.workers.step import Limits
 
 logger = logging.getLogger("tokenloom")
 
 PINGS_PER_TIMEOUT = 4
+STARTUP_POLL_S = 0.1
 MAX_SOCKET_FOLDER = 70  # characters; the whole path must fit in about 100
 
 
 class Supervisor:
-    def __init__(self, setup: Setup, delivery: Delivery) -> None:
-        self._setup, self._delivery = setup, delivery
+    def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
+        self._setup, self._ranks, self._delivery = setup, ranks, delivery
         self.pids: list[int] = []
         self.started: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
 
@@ -32,67 +31,70 @@ class Supervisor:
         max_restarts, num_failures = self._setup.config.max_restarts, 0
         while True:
             num_finished = self._delivery.num_finished
-            try:
-                await self._run_ranks()
-            except (TokenloomError, OSError) as error:
-                if not self.started.done():
-                    return self.started.set_exception(error)
-                num_failures = 1 if self._delivery.num_finished > num_finished else num_failures + 1
-                if num_failures > max_restarts:
-                    return self._delivery.tell(Lost(f"{error}, and max_restarts={max_restarts} is spent"))
-                logger.warning("%s; restarting", error)
-                self._delivery.tell(Down(str(error)))
-
-    async def _run_ranks(self) -> None:
-        async with _Generation(self._setup, self._delivery).running() as generation:
-            limits = await generation.until_ready(self.pids)
-            self._delivery.tell(Up(generation.leader, limits))
+            if (error := await self._run_ranks()) is None:
+                return None
             if not self.started.done():
-                self.started.set_result(limits)
-            await generation.watch()
+                return self.started.set_exception(error)
+            num_failures = 1 if self._delivery.num_finished > num_finished else num_failures + 1
+            if num_failures > max_restarts or not self._ranks.can_restart:
+                return self._delivery.tell(Lost(f"{error}, and max_restarts={max_restarts} is spent"))
+            self._delivery.tell(Down(str(error)))
+
+    async def _run_ranks(self) -> Exception | None:
+        """Returns what went wrong. Only a follower in leader mode comes to an end without that."""
+        generation, failure = _Generation(self._setup, self._ranks, self._delivery), None
+        try:
+            ready = await generation.start(self.pids)
+            self.pids[:] = ready.pids
+            if not self.started.done():
+                self.started.set_result(ready.limits)
+            if self._ranks.is_leader:
+                self._delivery.tell(Up(generation.leader, ready.limits))
+                await generation.watch()
+        except (TokenloomError, OSError) as error:
+            failure = error
+            if self.started.done():
+                logger.warning("%s", error)
+        finally:
+            # A shutdown that comes in the middle of this must not leave processes behind.
+            stopping = asyncio.ensure_future(generation.stop(is_healthy=failure is None))
+            try:
+                await asyncio.shield(stopping)
+            finally:
+                await stopping
+        return failure
 
 
 class _Generation:
-    """One launch of the ranks. Each connects on its own, so the first connection to break names the culprit."""
+    """One start of the ranks. Each connects on its own, so the first connection to break names the culprit."""
 
-    def __init__(self, setup: Setup, delivery: Delivery) -> None:
-        self._setup, self._delivery = setup, delivery
+    def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
+        self._setup, self._ranks, self._delivery = setup, ranks, delivery
         self._mailbox = asyncio.Queue[tuple[Channel, Report | Closed]]()
-        self._ranks: dict[Channel, Hello] = {}
+        self._greetings: dict[Channel, Hello] = {}
+        self._has_started = self._is_ready = False
         self._num_silent_pings = 0
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator["_Generation"]:
+    async def start(self, pids: list[int]) -> Ready:
         parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
-        async with AsyncExitStack() as cleanup:
-            self._folder = tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent)  # only its owner can enter
-            path = Path(cleanup.enter_context(self._folder)) / "ranks"
+        with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as folder:  # only its owner can enter
+            path = Path(folder) / "ranks"
             server = await asyncio.get_running_loop().create_unix_server(lambda: Channel(Report, self._route), path)
-            cleanup.callback(server.close)
-            cleanup.callback(self._hang_up)
-            self._processes = RankProcesses(path)
-            cleanup.push_async_callback(self._processes.kill)
-            yield self
-
-    async def until_ready(self, pids: list[int]) -> Limits:
-        ended = asyncio.ensure_future(self._processes.wait())
-        greeting = asyncio.ensure_future(self._mailbox.get())
-        try:
-            await asyncio.wait([ended, greeting], return_when=asyncio.FIRST_COMPLETED)
-            if not greeting.done():
-                raise WorkerError(f"Rank 0 {ended.result()} as it started")
-        finally:
-            ended.cancel()
-            greeting.cancel()
-        self.leader, hello = greeting.result()
-        assert isinstance(hello, Hello)
-        self._ranks[self.leader], pids[:] = hello, [hello.pid]
-        self._folder.cleanup()
-        self.leader.send(self._setup)
-        while not isinstance(message := await self._receive(), Ready):
+            with closing(server):
+                self._ranks.start(path)
+                self._has_started = True
+                await self._gather_greetings()
+        in_order = sorted(self._greetings, key=lambda channel: self._greetings[channel].rank)
+        self.leader, pids[:] = in_order[0], [self._greetings[channel].pid for channel in in_order]
+        for channel in in_order:
+            channel.send(self._setup)
+        while True:
+            channel, message = await self._receive()
             if isinstance(message, Progress):
                 logger.info("%s", message.text)
-        return message.limits
+            elif isinstance(message, Ready) and channel is self.leader:
+                self._is_ready = True
+                return message
 
     async def watch(self) -> None:
         """Counts silent intervals instead of reading a clock, so a caller that blocks its own loop blames no rank."""
@@ -100,30 +102,48 @@ class _Generation:
         while self._num_silent_pings <= PINGS_PER_TIMEOUT:
             self.leader.send(Ping())
             self._num_silent_pings += 1
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(timeout_s, 1e6) / PINGS_PER_TIMEOUT):
-                    while True:
-                        await self._receive()
-        raise WorkerError(f"Rank 0 has not answered for stall_timeout_s={timeout_s}")
+            await self._read_mail(min(timeout_s, 1e6) / PINGS_PER_TIMEOUT)
+        rank = self._ranks.frozen_rank()
+        raise WorkerError(
+            f"{'A rank' if rank is None else f'Rank {rank}'} has not answered for stall_timeout_s={timeout_s}"
+        )
 
-    def _hang_up(self) -> None:
-        for channel in self._ranks:
+    async def stop(self, *, is_healthy: bool) -> None:
+        for channel in self._greetings:
             channel.close()
+        if self._has_started:
+            await self._ranks.stop(is_healthy=is_healthy and self._is_ready)
+
+    async def _gather_greetings(self) -> None:
+        while len(self._greetings) < self._ranks.num_connections:
+            has_ended = self._ranks.has_ended()
+            await self._read_mail(STARTUP_POLL_S)
+            if has_ended:
+                raise WorkerError(f"A rank {await self._ranks.cause_of_death()} as it started")
+
+    async def _read_mail(self, duration_s: float) -> None:
+        """Raises on bad news. The timeout covers only the wait, so it cannot cut short the finding of a cause."""
+        deadline = asyncio.get_running_loop().time() + duration_s
+        with suppress(TimeoutError):
+            while True:
+                await self._receive(deadline)
 
     def _route(self, channel: Channel, message: Report | Closed) -> None:
         self._num_silent_pings = 0
         if isinstance(message, Outputs | LogitsToEdit):
             self._delivery.tell(message)
-        else:
+        elif isinstance(message, Hello):
+            self._greetings[channel] = message
+            self._ranks.register(message.rank, message.pid)
+        elif channel in self._greetings:
             self._mailbox.put_nowait((channel, message))
 
-    async def _receive(self) -> Report:
-        channel, message = await self._mailbox.get()
-        rank = self._ranks[channel].rank
+    async def _receive(self, deadline: float | None = None) -> tuple[Channel, Report]:
+        async with asyncio.timeout_at(deadline):
+            channel, message = await self._mailbox.get()
+        rank = self._greetings[channel].rank
         if isinstance(message, Closed):
-            raise WorkerError(f"Rank {rank} {await self._processes.wait()}")
+            raise WorkerError(f"Rank {rank} {await self._ranks.cause_of_death()}")
         if isinstance(message, Fatal):
-            if kind := getattr(errors, message.kind, None):
-                raise kind(message.message)
-            raise WorkerError(f"Rank {rank} raised {message.kind}: {message.message}")
-        return message
+            raise from_rank(rank, message.kind, message.message)
+        return channel, message

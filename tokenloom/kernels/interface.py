@@ -122,13 +122,16 @@ class Kernels(Protocol):
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a call that repeats the kernel calls of `launch` on whatever its tensors hold by then."""
 
-    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
-        """out[i] = row ids[i] of the table."""
+    def call(self, function: Callable[[], None]) -> None:
+        """Runs a host function, such as a collective, in its place among the kernels. A capture repeats it too."""
+
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
+        """Looks ids up in a table that has a row for each of those `held`. Any other id gives zeros."""
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
 
-    def add_norm(self, update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        """residual += update; out = norm(residual)."""
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual)."""
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         """Rotates the queries and keys of qkv [tokens, q | k | v] in place, and stores the keys and values."""

@@ -54,8 +54,12 @@ class ReferenceKernels:
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch
 
-    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
-        out.copy_(table.weights[ids])
+    def call(self, function: Callable[[], None]) -> None:
+        function()
+
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
+        is_held = (held.start <= ids) & (ids < held.stop)
+        out.copy_(torch.where(is_held[:, None], table.weights[(ids - held.start) * is_held], 0))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         y, activate = functional.linear(x, matrix.weights.float(), matrix.bias), ACTIVATIONS[matrix.activation]
@@ -65,8 +69,8 @@ class ReferenceKernels:
         else:
             out.copy_(activate(y))
 
-    def add_norm(self, update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        if update is not None:
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        for update in () if updates is None else updates:
             residual += update
         x = residual - residual.mean(1, keepdim=True) if norm.centered else residual
         out.copy_(x * torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps) * norm.weight)

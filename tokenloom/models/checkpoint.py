@@ -20,8 +20,6 @@ from tokenloom.api.errors import ModelError
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may have an index
 CONVERTED = "pass the Hugging Face model that it was built from"
 
-Shard = tuple[slice, ...]
-
 
 class Checkpoint:
     """Files come from the hub one by one as they are needed, all from one revision, and the cache is asked first."""
@@ -60,14 +58,14 @@ class Checkpoint:
                 found |= {name: (path, stand_in) for name, stand_in in self._list(path)}
         return found
 
-    def read(self, name: str, shard: Shard = ()) -> Tensor:
-        """Opens the file anew each time, so that what has been read and packed does not stay mapped."""
+    def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
+        """A view of the mapped file, so only this part is read. The mapping goes when the view does."""
         path = self.tensors[name][0]
         with _reading(path):
             if path.suffix != ".safetensors":
-                return self._unpickle(path)[name][shard]
+                return self._unpickle(path)[name][part]
             with safe_open(path, "pt") as file:
-                return file.get_tensor(name)[shard]  # type: ignore[no-any-return]
+                return file.get_tensor(name)[part]  # type: ignore[no-any-return]
 
     def _list(self, path: Path) -> Iterator[tuple[str, Tensor]]:
         if path.suffix != ".safetensors":

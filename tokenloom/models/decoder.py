@@ -5,8 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tokenloom.kernels.interface import Attention, Batch, Kernels, LayerCache
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import DecoderWeights
+
+# Takes [parts, tokens, width], and returns a call that fills it with every part's own slice.
+AllGather = Callable[[Tensor], Callable[[], None]]
 
 
 class Decoder:
@@ -14,37 +17,43 @@ class Decoder:
 
     def __init__(
         self,
-        spec: DecoderSpec,
+        shard: Shard,
         weights: DecoderWeights,
         kernels: Kernels,
         max_num_tokens: int,
         max_seq_len: int,
         window_of: Callable[[int], int | None],
     ) -> None:
-        self.spec, self._weights, self._kernels = spec, weights, kernels
+        self.shard, self._weights, self._kernels, spec = shard, weights, kernels, shard.spec
         rope = spec.rope.table(max_seq_len) if spec.rope else None
-        self._attentions = [
-            Attention(spec.num_heads, spec.num_kv_heads, spec.head_size, scale, window_of(layer), rope=rope)
-            for layer, scale in enumerate(spec.attention_scales)
-        ]
-        queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-        widths = spec.hidden_size, spec.hidden_size, spec.hidden_size, queries + 2 * keys, queries, spec.mlp_size
+        sizes = len(shard.heads), len(shard.kv_heads), spec.head_size
+        self._attentions = [Attention(*sizes, spec.attention_scales[i], window_of(i), rope=rope) for i in shard.layers]
+
+        queries, keys = len(shard.heads) * spec.head_size, len(shard.kv_heads) * spec.head_size
+        widths = spec.hidden_size, spec.hidden_size, queries + 2 * keys, queries, len(shard.mlp)
         self._buffers = [kernels.activations(max_num_tokens, width) for width in widths]
+        self._updates = kernels.activations(shard.num_parts * max_num_tokens, spec.hidden_size)
+        # Both [max tokens, hidden size]: the last stage's result, and what one stage hands to the next.
+        self.hidden, self.residual = self._buffers[:2]
 
-    @property
-    def hidden(self) -> Tensor:
-        """Where `forward` leaves its result, [max tokens, hidden size]."""
-        return self._buffers[0]
+    def forward(self, batch: Batch, caches: list[LayerCache], all_gather: AllGather) -> None:
+        kernels, weights, shard, num_tokens = self._kernels, self._weights, self.shard, len(batch.tokens)
+        normed, residual, qkv, attended, inner = (buffer[:num_tokens] for buffer in self._buffers)
+        # Each part's addend to the residual. The next norm adds them in order, so every rank gets the same bits.
+        updates = self._updates[: shard.num_parts * num_tokens].unflatten(0, (shard.num_parts, num_tokens))
+        update, exchange = updates[shard.part], all_gather(updates) if shard.num_parts > 1 else None
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> None:
-        kernels, weights = self._kernels, self._weights
-        normed, residual, update, qkv, attended, inner = (buffer[: len(batch.tokens)] for buffer in self._buffers)
+        def gathered() -> Tensor:
+            if exchange:
+                kernels.call(exchange)
+            return updates
 
-        kernels.embed(batch.tokens, weights.embedding, residual)
-        pending = None  # what the next norm adds to the residual first
-        if weights.positions:
-            kernels.embed(batch.positions, weights.positions, update)
-            pending = update
+        pending = None
+        if weights.embedding:
+            known_positions = range(shard.spec.max_positions if weights.positions else 0)  # none gives zeros
+            kernels.embed(batch.positions, weights.positions or weights.embedding, known_positions, residual)
+            kernels.embed(batch.tokens, weights.embedding, shard.vocab, update)
+            pending = gathered()
 
         for layer, attention, cache in zip(weights.layers, self._attentions, caches, strict=True):
             kernels.add_norm(pending, residual, layer.attention_norm, normed)
@@ -53,12 +62,15 @@ class Decoder:
             kernels.attend(qkv, batch, attention, cache, attended)
             kernels.linear(attended, layer.attention_out, update)
 
-            kernels.add_norm(update, residual, layer.mlp_norm, normed)
+            kernels.add_norm(gathered(), residual, layer.mlp_norm, normed)
             kernels.linear(normed, layer.mlp_in, inner)
             kernels.linear(inner, layer.mlp_out, update)
-            pending = update
+            pending = gathered()
 
-        kernels.add_norm(pending, residual, weights.final_norm, normed)
+        # An earlier stage wants only the sum, so any norm will do.
+        kernels.add_norm(pending, residual, weights.final_norm or weights.layers[-1].mlp_norm, normed)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
+        """For this shard's run of the vocabulary."""
+        assert self._weights.head is not None
         self._kernels.linear(hidden, self._weights.head, out)

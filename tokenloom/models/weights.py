@@ -1,6 +1,7 @@
-"""Reads a decoder's weights tensor by tensor, and packs them for a back end."""
+"""Reads a rank's shard of a decoder's weights tensor by tensor, and packs it for a back end."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from tokenloom.api.errors import ModelError
 from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.sharding import Shard
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+Axis = tuple[int, range]  # its whole length, and the run of it that this rank holds
 
 
 @dataclass(frozen=True)
@@ -25,67 +28,92 @@ class LayerWeights:
 
 @dataclass(frozen=True)
 class DecoderWeights:
-    embedding: Matrix
+    """Only the first stage has the embeddings, and only the last the final norm and the head."""
+
+    embedding: Matrix | None
     positions: Matrix | None
     layers: list[LayerWeights]
-    final_norm: Norm
-    head: Matrix
+    final_norm: Norm | None
+    head: Matrix | None
 
 
 class WeightLoader:
-    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, dtype: torch.dtype | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, dtype: torch.dtype | None) -> None:
         """Matrices keep their stored type, unless `dtype` asks for 16 bits: widening them would change no result."""
-        self._checkpoint, self._spec, self._kernels = checkpoint, spec, kernels
+        self._checkpoint, self._shard, self._spec, self._kernels = checkpoint, shard, shard.spec, kernels
         self._narrow_to = None if dtype == torch.float32 else dtype
+        self._hidden = _whole(shard.spec.hidden_size)
 
     def num_bytes(self) -> int:
+        """Of the whole model."""
         stored = max((tensor for _, tensor in self._checkpoint.tensors.values()), key=Tensor.numel, default=None)
         return self._spec.num_matrix_weights * (2 if self._narrow_to or stored is None else stored.dtype.itemsize)
 
     def load(self) -> DecoderWeights:
-        spec, names = self._spec, self._spec.names
+        shard, names = self._shard, self._spec.names
+        positions = None
+        if names.positions and shard.is_first_stage:
+            positions = self._pack(
+                self._read(f"{names.positions}.weight", _whole(self._spec.max_positions), self._hidden)
+            )
         embedding, head = self._embedding_and_head()
-        return DecoderWeights(
-            embedding=embedding,
-            positions=self._pack(self._table(names.positions, spec.max_positions)) if names.positions else None,
-            layers=[self._layer(number) for number in range(spec.num_layers)],
-            final_norm=self._norm(names.final_norm),
-            head=head,
-        )
+        layers = [self._layer(number) for number in shard.layers]
+        final_norm = self._norm(names.final_norm) if shard.is_last_stage else None
+        return DecoderWeights(embedding, positions, layers, final_norm, head)
 
-    def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        modules = [self._spec.names.embedding, self._spec.names.head]
+    def _embedding_and_head(self) -> tuple[Matrix | None, Matrix | None]:
+        shard, vocab = self._shard, (self._spec.vocab_size, self._shard.vocab)
+        names = [f"{self._spec.names.embedding}.weight", f"{self._spec.names.head}.weight"]
         if self._spec.tied_head:
-            modules = [module for module in modules if self._find(f"{module}.weight")] or modules
-        first, last = (self._table(module, self._spec.vocab_size) for module in (modules[0], modules[-1]))
-        embedding = self._pack(first)
+            names = [name for name in names if self._find(name)] or names
+        first = self._read(names[0], vocab, self._hidden) if shard.is_first_stage else None
+        last = self._read(names[-1], vocab, self._hidden) if shard.is_last_stage else None
+        embedding = None if first is None else self._pack(first)
         # Like transformers, trust a saved head that differs over a config that calls it tied.
-        return embedding, embedding if len(modules) == 1 or torch.equal(first, last) else self._pack(last)
+        if first is not None and last is not None and (len(names) == 1 or torch.equal(first, last)):
+            return embedding, embedding
+        return embedding, None if last is None else self._pack(last)
 
     def _layer(self, number: int) -> LayerWeights:
-        spec, names = self._spec, self._spec.names
-        hidden, inner, gated = spec.hidden_size, spec.mlp_size, len(names.mlp_in) == 2
-        queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+        spec, shard, names, size = self._spec, self._shard, self._spec.names, self._spec.head_size
+        queries, keys = (
+            (count * size, range(heads.start * size, heads.stop * size))
+            for count, heads in [(spec.num_heads, shard.heads), (spec.num_kv_heads, shard.kv_heads)]
+        )
+        inner, gated = (spec.mlp_size, shard.mlp), len(names.mlp_in) == 2
+        adds_bias = shard.part == 0  # where the parts' outputs are summed, one brings the bias
 
         def linear(
-            modules: tuple[str, ...], outputs: list[int], inputs: int, has_bias: bool
+            modules: tuple[str, ...], outputs: list[Axis], inputs: Axis, has_bias: bool
         ) -> tuple[Tensor, Tensor | None]:
-            """One matrix from one module, or from one module for each part of the outputs."""
-            sizes = outputs if len(modules) > 1 else [sum(outputs)]
-            parts = [(module.format(number), size) for module, size in zip(modules, sizes, strict=True)]
-            weight = torch.cat([self._matrix(module, size, inputs) for module, size in parts])
-            return weight, torch.cat([self._read(f"{m}.bias", size) for m, size in parts]) if has_bias else None
+            return self._stack([module.format(number) for module in modules], outputs, inputs, has_bias)
 
+        attention_out = linear((names.attention_out,), [self._hidden], queries, spec.attention_bias and adds_bias)
+        mlp_in = linear(names.mlp_in, [inner] * (1 + gated), self._hidden, spec.mlp_bias)
         return LayerWeights(
             attention_norm=self._norm(names.attention_norm.format(number)),
-            qkv=self._pack(*linear(names.qkv, [queries, keys, keys], hidden, spec.attention_bias)),
-            attention_out=self._pack(*linear((names.attention_out,), [hidden], queries, spec.attention_bias)),
+            qkv=self._pack(*linear(names.qkv, [queries, keys, keys], self._hidden, spec.attention_bias)),
+            attention_out=self._pack(*attention_out),
             mlp_norm=self._norm(names.mlp_norm.format(number)),
-            mlp_in=self._pack(
-                *linear(names.mlp_in, [inner] * (1 + gated), hidden, spec.mlp_bias), spec.activation, gated
-            ),
-            mlp_out=self._pack(*linear((names.mlp_out,), [hidden], inner, spec.mlp_bias)),
+            mlp_in=self._pack(*mlp_in, spec.activation, gated),
+            mlp_out=self._pack(*linear((names.mlp_out,), [self._hidden], inner, spec.mlp_bias and adds_bias)),
         )
+
+    def _stack(
+        self, modules: list[str], outputs: list[Axis], inputs: Axis, has_bias: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Several outputs as one matrix, from a module each, or from one that has them end to end."""
+        if len(modules) < len(outputs):
+            *starts, total = accumulate((size for size, _ in outputs), initial=0)
+            runs = zip(starts, outputs, strict=True)
+            outputs = [(total, range(start + held.start, start + held.stop)) for start, (_, held) in runs]
+            modules = modules * len(outputs)
+        parts = list(zip(modules, outputs, strict=True))
+        if self._spec.names.transposed:
+            weight = torch.cat([self._read(f"{module}.weight", inputs, axis).T for module, axis in parts])
+        else:
+            weight = torch.cat([self._read(f"{module}.weight", axis, inputs) for module, axis in parts])
+        return weight, torch.cat([self._read(f"{module}.bias", axis) for module, axis in parts]) if has_bias else None
 
     def _pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
@@ -94,29 +122,25 @@ class WeightLoader:
 
     def _norm(self, module: str) -> Norm:
         spec = self._spec
-        weight = self._read(f"{module}.weight", spec.hidden_size).float().clone()
-        bias = self._read(f"{module}.bias", spec.hidden_size).float().clone() if spec.layer_norm else None
+        weight = self._read(f"{module}.weight", self._hidden).float().clone()
+        bias = self._read(f"{module}.bias", self._hidden).float().clone() if spec.layer_norm else None
         return Norm(weight, bias, spec.norm_eps, centered=spec.layer_norm)
-
-    def _table(self, module: str, num_entries: int) -> Tensor:
-        return self._read(f"{module}.weight", num_entries, self._spec.hidden_size)
-
-    def _matrix(self, module: str, outputs: int, inputs: int) -> Tensor:
-        if self._spec.names.transposed:
-            return self._read(f"{module}.weight", inputs, outputs).T
-        return self._read(f"{module}.weight", outputs, inputs)
 
     def _find(self, name: str) -> str | None:
         return next((key for key in (self._spec.names.prefix + name, name) if key in self._checkpoint.tensors), None)
 
-    def _read(self, name: str, *shape: int) -> Tensor:
+    def _read(self, name: str, *axes: Axis) -> Tensor:
         """The kernels trust their shapes, so this is where a checkpoint is held to its config."""
-        model = self._checkpoint.name
+        model, shape = self._checkpoint.name, [size for size, _ in axes]
         if (key := self._find(name)) is None:
             raise ModelError(f"{model} has no tensor {name}")
         _, stored = self._checkpoint.tensors[key]
-        if stored.shape != shape:
-            raise ModelError(f"{key} in {model} has the shape {list(stored.shape)}; its config implies {list(shape)}")
+        if list(stored.shape) != shape:
+            raise ModelError(f"{key} in {model} has the shape {list(stored.shape)}; its config implies {shape}")
         if stored.dtype not in DTYPES:
             raise ModelError(f"{key} in {model} is {stored.dtype}; weights must be float32, float16 or bfloat16")
-        return self._checkpoint.read(key)
+        return self._checkpoint.read(key, tuple(slice(held.start, held.stop) for _, held in axes))
+
+
+def _whole(size: int) -> Axis:
+    return size, range(size)

@@ -18,6 +18,7 @@ class Limits(Struct, frozen=True):
     num_rows: int
     num_blocks: int
     window: int | None = None  # the widest attention window, if every layer has one
+    num_stages: int = 1  # how many steps it takes to keep them all busy
 
     @staticmethod
     def window_blocks(window: int, max_num_tokens: int, tokens_per_block: int) -> int:

@@ -8,6 +8,13 @@ import sys
 from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
 from tokenloom.bindings.cli import generate, run
+from tokenloom.executor.placement import default_sizes
+
+
+def _size(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"expected a positive number, not {text!r}")
+    return int(text)
 
 
 def main() -> int:
@@ -17,8 +24,11 @@ def main() -> int:
     for command in generate, run:
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         command.add_arguments(subparser := commands.add_parser(name, help=summary, description=summary))
+        subparser.add_argument("--tp", metavar="N", type=_size, help="tensor-parallel ranks")
+        subparser.add_argument("--pp", metavar="N", type=_size, help="pipeline stages")
         subparser.set_defaults(command=command, error=subparser.error)
     args = parser.parse_args()
+    default_sizes.tensor_parallel_size, default_sizes.pipeline_parallel_size = args.tp, args.pp
     if args.command is run:  # the script's own errors are for its author to see in full
         return run.main(args)
 

@@ -51,6 +51,8 @@ def main(args: argparse.Namespace) -> int:
         lines = args.input and args.input.read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
         logger.info("Starting %s", args.model)
         llm = stack.enter_context(LLM(args.model, num_threads=args.threads, dtype=args.dtype))
+        if not llm.executor.can_enqueue_requests():  # under mpirun, the other ranks only serve
+            return 0
         as_chat = llm.codec.has_chat_template and not args.raw
         if not args.input:
             return _stream(llm, args.prompt, params, as_chat)

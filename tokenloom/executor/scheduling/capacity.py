@@ -15,7 +15,7 @@ class Capacity:
         self.waiting = SortedKeyList(key=attrgetter("queue_key"))
         self.running: dict[RequestState, int] = {}  # in order of admission, each with its peak in blocks
         self._limits, self._cache, self._policy = limits, cache, policy
-        self._num_slots = self._num_rows = self._num_peak_blocks = 0
+        self._num_slots = self.num_rows = self._num_peak_blocks = 0
         self._misfit: RequestState | None = None  # no use asking again until something leaves
 
     def refusal(self, request: RequestState) -> str | None:
@@ -70,7 +70,7 @@ class Capacity:
 
     def _count(self, request: RequestState, peak: int, sign: int) -> None:
         self._num_slots += sign * request.num_slots
-        self._num_rows += sign * request.width
+        self.num_rows += sign * request.width
         self._num_peak_blocks += sign * peak
 
     def _fits(self, request: RequestState, peak: int) -> bool:
@@ -79,7 +79,7 @@ class Capacity:
             return False
         if (
             self._num_slots + request.num_slots > limits.max_batch_size
-            or self._num_rows + request.width > limits.num_rows
+            or self.num_rows + request.width > limits.num_rows
         ):
             return False
         if self._num_peak_blocks + peak <= limits.num_blocks:

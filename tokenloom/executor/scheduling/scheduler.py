@@ -138,10 +138,14 @@ class Scheduler:
         """Streams go first, a token each. Returns them, and the contexts that share what is left."""
         decoding: list[Sequence] = []
         contexts: list[Sequence] = []
-        budget = self.limits.max_num_tokens
+        # A pipeline gets a micro-batch for each stage: those left out now go in the next, while this is in flight.
+        budget = min(self.limits.max_num_tokens, -(-self.capacity.num_rows // self.limits.num_stages))
         for request in list(self.capacity.running):
-            if request.search and not self._beams_can_run(request, budget):
-                continue
+            if request.search:
+                if not decoding:  # a search may be wider than a micro-batch
+                    budget = max(budget, request.width)
+                if not self._beams_can_run(request, budget):
+                    continue
             for sequence in request.sequences:
                 position = sequence.num_scheduled
                 if position < sequence.context_len:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ CACHE_LINE = 16  # floats
 class CpuKernels:
     def __init__(self, num_threads: int) -> None:
         self._team = Team(num_threads)
-        self._captured: list[Operation] | None = None
+        self._captured: list[Operation | Callable[[], None]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -39,21 +41,37 @@ class CpuKernels:
         return linear.pack(weight, bias, activation, gated)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        self._captured = []
+        """The operations between two host calls make one program."""
+        self._captured = captured = []
         try:
             launch()
-            return partial(self._team.run, Program(self._captured))
         finally:
             self._captured = None
+        calls: list[Callable[[], None]] = []
+        for is_host, run in groupby(captured, key=callable):
+            items: list[Any] = list(run)
+            calls += items if is_host else [partial(self._team.run, Program(items))]
 
-    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
-        self._launch(linear.embed(ids, table, out))
+        def replay() -> None:
+            for call in calls:
+                call()
+
+        return replay
+
+    def call(self, function: Callable[[], None]) -> None:
+        if self._captured is None:
+            function()
+        else:
+            self._captured.append(function)
+
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
+        self._launch(linear.embed(ids, table, held, out))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._launch(linear.linear(x, matrix, out, self._team.size))
 
-    def add_norm(self, update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        self._launch(add_norm(update, residual, norm, out))
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        self._launch(add_norm(updates, residual, norm, out))
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         self._launch(paged.write_kv(qkv, batch, attention, cache))

@@ -148,27 +148,34 @@ _LINEAR = {torch.float32: _linear_float32, torch.float16: _linear_float16, torch
 
 class Embed(NamedTuple):
     ids: Ints
+    first_id: int
+    num_ids: int
     out: Floats
     out_stride: int
     weights: Floats
     width: int
 
 
-def embed(ids: Tensor, table: Matrix, out: Tensor) -> Operation:
+def embed(ids: Tensor, table: Matrix, held: range, out: Tensor) -> Operation:
     """Reads a packed matrix, so that a tied output layer needs no second copy."""
-    operands = Embed(ids, out, out.stride(0), table.weights, out.shape[1])
+    operands = Embed(ids, held.start, len(held), out, out.stride(0), table.weights, out.shape[1])
     return Operation(_EMBED[table.weights.dtype], len(ids), operands)
 
 
 @function
 def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
-    panel, column = divmod(a.ids[token], PANEL)
+    index, out = a.ids[token] - a.first_id, a.out + token * a.out_stride
+    if not 0 <= index < a.num_ids:
+        for k in range(a.width):
+            out[k] = 0.0
+        return
+    panel, column = divmod(index, PANEL)
     row = stack_tile()
     for k in range(a.width):
         left, right = load_weights(weights + (panel * a.width + k) * step)
         store(row, left)
         store(row + LANES, right)
-        a.out[token * a.out_stride + k] = row[column]
+        out[k] = row[column]
 
 
 @Operator

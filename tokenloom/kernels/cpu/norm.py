@@ -14,7 +14,9 @@ ROWS_PER_PIECE = 8
 
 
 class AddNorm(NamedTuple):
-    update: Floats
+    updates: Floats
+    num_updates: int
+    between_updates: int
     update_stride: int
     residual: Floats
     residual_stride: int
@@ -28,10 +30,12 @@ class AddNorm(NamedTuple):
     width: int
 
 
-def add_norm(update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> Operation:
+def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> Operation:
     operands = AddNorm(
-        update=update,
-        update_stride=0 if update is None else update.stride(0),
+        updates=updates,
+        num_updates=0 if updates is None else len(updates),
+        between_updates=0 if updates is None else updates.stride(0),
+        update_stride=0 if updates is None else updates.stride(1),
         residual=residual,
         residual_stride=residual.stride(0),
         out=out,
@@ -50,13 +54,13 @@ def add_norm(update: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -
 def _add_norm(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, AddNorm)
     for row in range(piece * ROWS_PER_PIECE, min(a.num_rows, (piece + 1) * ROWS_PER_PIECE)):
-        residual = a.residual + row * a.residual_stride
+        residual, updates = a.residual + row * a.residual_stride, a.updates + row * a.update_stride
         total = splat(0.0)
         for i in range(0, a.width, LANES):
             x = load_first(residual + i, a.width - i, 0.0)
-            if given(a.update):
-                x = x + load_first(a.update + row * a.update_stride + i, a.width - i, 0.0)
-                store_first(residual + i, a.width - i, x)
+            for update in range(a.num_updates):
+                x = x + load_first(updates + update * a.between_updates + i, a.width - i, 0.0)
+            store_first(residual + i, a.width - i, x)
             total = total + x
         mean = np.float32(lane_sum(total) / a.width if a.centered else 0.0)
 

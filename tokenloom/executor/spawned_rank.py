@@ -1,0 +1,47 @@
+"""The main program of a spawned rank: `python -m tokenloom.executor.spawned_rank SOCKET OWNER_PID`."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from tokenloom.executor.rank import Load, connect, load_model, prepare, report_failure
+from tokenloom.workers.launcher import current_launch
+from tokenloom.workers.world import World
+
+OWNER_POLL_S = 0.5
+
+
+def _die_with(owner_pid: int) -> None:
+    """The socket alone would not do: nobody reads it during a load, and the owner's forks keep it open."""
+    with suppress(psutil.NoSuchProcess):
+        owner = psutil.Process(owner_pid)
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(OWNER_POLL_S)
+    os._exit(1)
+
+
+def main(load: Load = load_model) -> None:
+    path, owner_pid = sys.argv[1:]
+    threading.Thread(target=_die_with, args=(int(owner_pid),), daemon=True).start()
+    launch = current_launch()
+    connection = connect(path, launch.rank if launch else 0)
+    try:
+        serve = prepare(connection, World(launch), load)
+        gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a stream
+        serve()
+    except Exception as error:
+        report_failure(connection, error)
+        time.sleep(10)  # for the supervisor to read that and end this, before a launcher kills the innocent
+        os._exit(1)
+    if launch:
+        sys.modules["mpi4py.MPI"].Finalize()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
