@@ -66,6 +66,11 @@ def assert_matches_reference(model, prompt, tokens, log_probs):
     assert log_probs == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
 
 
+def spread(tensor, pipeline, **fields):
+    parallel = tl.ParallelConfig(tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
+    return tl.ExecutorConfig(parallel_config=parallel, **fields)
+
+
 def prompt_of(length, seed=0):
     rng = random.Random(seed * 100_003 + length)
     return [rng.randrange(3, VOCAB) for _ in range(length)]

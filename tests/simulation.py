@@ -52,7 +52,7 @@ class FakeModel:
 
 
 class Simulation:
-    def __init__(self, num_blocks=64, block=4, window=None, policy=None, chunking=None, cache=None, **config):
+    def __init__(self, num_blocks=64, block=4, window=None, policy=None, chunking=None, cache=None, stages=1, **config):
         config = {"max_batch_size": 8, "max_num_tokens": 64, "max_beam_width": 3} | config
         self.config = tl.ExecutorConfig(
             scheduler_config=tl.SchedulerConfig(tl.SchedulerPolicy(1 if policy is None else policy), chunking),
@@ -62,7 +62,7 @@ class Simulation:
         slides = window and Limits.window_blocks(window, config["max_num_tokens"], block) <= num_blocks
         model = ModelInfo(VOCAB, 1000 if slides else num_blocks * block, [])
         sizes = config["max_batch_size"], config["max_num_tokens"], 3 * config["max_batch_size"]
-        self.limits = Limits(model, *sizes, num_blocks, window)
+        self.limits = Limits(model, *sizes, num_blocks, window, stages)
         self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, window)
         self.in_flight, self.now_s = deque(), 0.0
         self.transcripts, self.results, self.errors = {}, {}, {}

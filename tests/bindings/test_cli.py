@@ -22,7 +22,7 @@ def tokenloom(*arguments, **options):
 
 
 def test_generate_answers_in_chat_and_stops_at_eos():
-    done = tokenloom("generate", SMOL, "What is the capital of France?")
+    done = tokenloom("generate", SMOL, "--max-tokens", 99, "What is the capital of France?")
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
     assert "Loading" in done.stderr
     assert re.fullmatch(r"7 tokens in .*: [\d.]+ tokens/s", done.stderr.splitlines()[-1])
@@ -53,7 +53,7 @@ def test_a_file_saved_on_windows_with_bad_lines(tmp_path):
         b'{"prompt": "cut short',
         '{"prompt": "Café"}'.encode("cp1252"),
         b'"Caf\\u00e9 \\u2028 one"',
-        b'{"prompt": "two", "max_tokens": 2, "n": 2, "temperature": 1, "logprobs": 0}',
+        b'{"prompt": "two", "max_tokens": 2, "n": 2, "top_p": 1, "seed": 1, "logprobs": 0}',
         b'{"prompt": "three", "top_p": 7}',
         b'{"text": "four"}',
         b'{"messages": [{"role": "user", "content": "five"}]}',
@@ -68,6 +68,7 @@ def test_a_file_saved_on_windows_with_bad_lines(tmp_path):
     assert (done.returncode, list(records)) == (1, [1, *range(3, 11)])
     assert (records[1]["input"]["id"], records[1]["text"]) == ("a", records[5]["text"])
     assert [len(output["token_ids"]) for line in (1, 6) for output in records[line]["outputs"]] == [5, 2, 2]
+    assert len({output["text"] for output in records[6]["outputs"]}) == 2
     causes = {3: "not JSON", 4: "not UTF-8", 7: "top_p=7", 8: '"prompt"', 9: "no chat template", 10: "Prompt length"}
     for line, cause in causes.items():
         assert cause in records[line]["error"]

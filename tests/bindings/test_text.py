@@ -88,6 +88,7 @@ def test_t3_words_are_banned_with_and_without_their_space(llm):
     codec = Codec(llama_tokenizer())
     spellings = [codec.tokenizer.convert_ids_to_tokens(ids) for ids in codec.spellings("London")]
     assert sorted(spellings) == [["Lon", "don"], ["▁London"]]
+    assert llm.codec.spellings(" Paris") == llm.codec.spellings("Paris")[::-1]
     assert "Paris" in llm.generate(CAPITAL, greedy(4)).outputs[0].text
     assert "Paris" not in llm.generate(CAPITAL, greedy(4, bad_words=["Paris"])).outputs[0].text
     assert llm.generate(CAPITAL, greedy(4, stop="Paris")).outputs[0].text == " "
@@ -207,11 +208,20 @@ def test_beams(llm):
     assert llm.generate(CAPITAL, greedy(beam_width=2, stop=".", length_penalty=0)).outputs[0].text == " Paris"
 
 
+def test_a_beams_stop_string_does_not_begin_in_the_prompt(llm):
+    stopped, free = (
+        llm.generate("I live in the United", greedy(4, beam_width=2, stop=stop)) for stop in ("United States", None)
+    )
+    assert stopped.outputs == free.outputs
+    assert free.outputs[0].text.startswith(" States")
+
+
 @pytest.mark.parametrize(
     ("prompts", "error", "message"),
     [
         (["fine", ""], tl.InvalidArgumentError, "no tokens"),
         ("\ud83d", tl.InvalidArgumentError, "not a character"),
+        ({"prompt": "x"}, tl.InvalidArgumentError, "prompts="),
         (["fine", "word " * 9000], tl.RequestError, "Prompt length"),
     ],
 )

@@ -65,6 +65,11 @@ async def test_leaving_a_stream_cancels_it(executor, how):
     assert (await until_idle(executor)).iter < ENDLESS
 
 
+async def test_another_loop_is_refused(executor):
+    with pytest.raises(tl.TokenloomError, match="event loop that started it"):
+        await asyncio.to_thread(asyncio.run, executor.enqueue_request(request(PROMPT)))
+
+
 async def test_a_stream_raises_its_error(executor):
     with pytest.raises(tl.RequestError, match="holds 999"):
         await anext(executor.stream(request([999])))

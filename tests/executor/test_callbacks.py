@@ -32,7 +32,7 @@ def force_client_ids(request_ids, logits, ids, stream_ptr, client_ids):
 
 @pytest.fixture(scope="module")
 def named(tiny):
-    processors = {"42": force_42, "old": lambda request_id, logits, ids, stream_ptr: force(logits, 7)}
+    processors = {"42": force_42, "old": lambda request_id, logits, ids, stream_ptr, own=7: force(logits, own)}
     config = tl.ExecutorConfig(logits_post_processor_config=tl.LogitsPostProcessorConfig(processors, force_client_ids))
     with tl.Executor(tiny, config) as executor:
         yield executor
@@ -58,6 +58,14 @@ def test_the_batched_callback_gets_its_requests_together(named):
     ids = named.enqueue_requests([request(PROMPT, 2, logits_post_processor_name=name, client_id=i) for i in (5, 6, 7)])
     assert [results_of(named, i)[0].output_token_ids for i in ids] == [[[5, 5]], [[6, 6]], [[7, 7]]]
     assert calls == [ids, ids]
+
+
+def test_an_async_callback_is_refused(executor):
+    async def never_awaited(*_):
+        pass
+
+    with pytest.raises(tl.InvalidArgumentError, match="cannot be async"):
+        executor.enqueue_request(request(PROMPT, logits_post_processor=never_awaited))
 
 
 def test_a_missing_batched_callback_is_an_error_response(executor):

@@ -1,5 +1,6 @@
 """Starting and ending, from every kind of program, with no process left behind."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -29,7 +30,7 @@ def program(*arguments, **options):
 def ranks_of(process, count=1):
     def find():
         with contextlib.suppress(psutil.Error):
-            children = psutil.Process(process.pid if process else None).children(recursive=True)
+            children = psutil.Process(process.pid).children(recursive=True)
             ranks = [child for child in children if child.cmdline()[2:4] == ["-m", "tokenloom.executor.spawned_rank"]]
             return len(ranks) >= count and ranks
 
@@ -64,7 +65,9 @@ def test_p4_shutdown_wakes_waiters_and_later_calls_raise(tiny):
         time.sleep(0.2)  # first in line for the one response
         for_any = threads.submit(executor.await_responses)
         time.sleep(0.2)
+        unending = executor.run_task(lambda _: asyncio.sleep(3600))
         executor.shutdown()
+        assert unending.cancelled()
         assert for_one.result(DEADLINE_S)[0].result.finish_reasons == [tl.FinishReason.CANCELLED]
         assert for_any.result(DEADLINE_S) == []
     assert is_gone(*executor.worker_pids)
@@ -95,44 +98,57 @@ print("user code")
 policy = asyncio.get_event_loop_policy()
 
 async def notebook_cell():
-    return tl.Executor(sys.argv[1])
+    parallel = tl.ParallelConfig(tensor_parallel_size=int(sys.argv[2]))
+    return tl.Executor(sys.argv[1], tl.ExecutorConfig(parallel_config=parallel))
 
 executor = asyncio.run(notebook_cell())
 if os.fork() == 0:
-    sys.exit()
-os.wait()
+    try:
+        executor.enqueue_request(tl.Request([1], 3))
+    except tl.TokenloomError as error:
+        sys.exit("fork" not in str(error))
+assert os.wait()[1] == 0
 assert len(executor.await_responses(executor.enqueue_request(tl.Request([1], 3)))[0].result.output_token_ids[0]) == 4
-assert asyncio.get_event_loop_policy() is policy and "torch" not in sys.modules
+assert asyncio.get_event_loop_policy() is policy and not {"torch", "mpi4py"} & set(sys.modules)
 bystander = subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL)
 executor.enqueue_request(tl.Request([1], 30_000))
 print(*executor.worker_pids, bystander.pid)
 """
 
 
-@pytest.mark.parametrize("kind", ["file", "-c"])
-def test_p4_p6_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "count"), [("file", 2), ("-c", 1)])
+def test_p4_p6_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind, count):
     """The script is named after a module that the worker imports, and must not be taken for it."""
     (tmp_path / "numba.py").write_text(SCRIPT)
     with program(
         *(["numba.py"] if kind == "file" else ["-uc", SCRIPT]),
         tiny,
+        str(count),
         cwd=tmp_path,
         env=os.environ | {"PYTHONUNBUFFERED": "1"},
     ) as process:
         *lines, pids = process.communicate(timeout=DEADLINE_S)[0].splitlines()
-    worker, bystander = map(int, pids.split())
-    assert (process.returncode, lines, is_gone(worker), is_gone(bystander)) == (0, ["user code"], True, False)
+    *workers, bystander = map(int, pids.split())
+    assert (process.returncode, lines, all(map(is_gone, workers)), is_gone(bystander)) == (
+        0,
+        ["user code"],
+        True,
+        False,
+    )
     psutil.Process(bystander).kill()
 
 
-@pytest.mark.parametrize("state", ["loading", "idle", "busy"])
-def test_p5_workers_die_with_their_owner(tiny, state):
+@pytest.mark.parametrize(("state", "count"), [("loading", 1), ("busy", 1), ("loading", 2), ("idle", 2), ("busy", 2)])
+def test_p5_workers_die_with_their_owner(tiny, state, count):
     work = f"executor.enqueue_request(tl.Request([1], {ENDLESS}))" if state == "busy" else "pass"
-    code = f"import time, tokenloom as tl; executor = tl.Executor({tiny!r}); {work}; print('up'); time.sleep(100)"
+    config = f"tl.ExecutorConfig(parallel_config=tl.ParallelConfig(tensor_parallel_size={count}))"
+    code = f"import time, tokenloom as tl; executor = tl.Executor({tiny!r}, {config}); "
+    code += f"{work}; print('up'); time.sleep(100)"
     with program("-uc", code) as process:
-        (rank,) = ranks_of(process)
+        ranks_of(process, count)
+        family = psutil.Process(process.pid).children(recursive=True)
         assert state == "loading" or process.stdout.readline() == "up\n"
-    wait_until(lambda: is_gone(rank.pid), timeout_s=15)
+    wait_until(lambda: all(is_gone(member.pid) for member in family), timeout_s=15)
 
 
 def test_p9_ten_thousand_requests_leave_no_record(tiny):

@@ -1,5 +1,6 @@
 """A request's life as TensorRT-LLM's programs know it: lengths, counts, reasons, outputs, errors and cancels."""
 
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -194,6 +195,29 @@ def test_logits_and_scores_match_transformers(executor, tiny):
     assert torch.equal(torch.cat(streamed), result.generation_logits.transpose(0, 1))
 
 
+def test_logits_are_padded_only_when_read_and_belong_to_their_result(executor):
+    wanted = {"return_generation_logits": True, "return_context_logits": True, "end_id": list(range(VOCAB))}
+    first, second = results_of(
+        executor, executor.enqueue_request(request(PROMPT, 10**6, num_return_sequences=2, **wanted))
+    )
+    assert len(pickle.dumps(first)) < 10_000
+    assert first.generation_logits.shape == (1, 32768 - len(PROMPT), VOCAB)
+    assert first.generation_logits[0].any(1).nonzero().tolist() == [[0]]
+    first.context_logits.zero_()
+    assert second.context_logits.all()
+
+
+def test_arguments_of_the_wrong_kind_are_named(executor):
+    for call, name in [
+        (lambda: executor.await_responses(float("nan")), "timeout"),
+        (lambda: executor.enqueue_request([1, 2]), "request"),
+        (lambda: executor.stream("text"), "request"),
+        (lambda: tl.Executor("model", executor_config={"max_batch_size": 1}), "executor_config"),
+    ]:
+        with pytest.raises(tl.InvalidArgumentError, match=f"{name}="):
+            call()
+
+
 def test_one_request_can_be_enqueued_again_and_is_copied(executor):
     sent = request(PROMPT.copy(), 20, top_k=5, seed=1, client_id=77)
     ids = [executor.enqueue_request(sent), executor.enqueue_request(sent)]
@@ -274,7 +298,7 @@ def test_k1_cancel_in_prefill_ends_every_sequence(executor):
 def test_one_sequence_can_be_cancelled_alone(executor):
     with Gate() as gate:
         request_id = executor.enqueue_request(request(PROMPT, num_return_sequences=2, logits_post_processor=gate))
-        executor.cancel_request(request_id, sequence_index=0)
+        executor.cancel_request(request_id, sequence_index=np.int64(0))
     reasons = [result.finish_reasons[0] for result in results_of(executor, request_id)]
     assert reasons == [FinishReason.CANCELLED, FinishReason.LENGTH]
 

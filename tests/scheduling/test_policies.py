@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 import tokenloom as tl
+from tokenloom.workers.step import Limits
 
 from helpers import request
 from simulation import Simulation
@@ -49,6 +50,16 @@ def test_requests_join_and_leave_at_any_step():
     sim.add(request([1, 1], 2))
     sim.add(request([2, 2, 2], 1))
     assert steps(sim, 5) == [{1: 1, 2: 2}, {1: 1, 2: 1}, {1: 1, 3: 3}, {1: 1}, {}]
+
+
+def test_a_pipeline_gets_a_micro_batch_for_each_stage():
+    sim = Simulation(stages=2)
+    for token in 0, 1, 2, 0:
+        sim.add(request([token]))
+    sim.step()
+    assert [[sequence.request.job.id for sequence in sim.launch().sequences] for _ in range(2)] == [[1, 2], [3, 4]]
+    assert sim.launch() is None
+    sim.drain()
 
 
 def test_a_static_batch_admits_only_when_it_is_empty():
@@ -124,6 +135,15 @@ def test_without_copies_a_partial_match_takes_the_block_itself():
         reused(sim, [0] * 7)
         reused(sim, [0] * 6 + [1, 1])
         assert reused(sim, [0] * 8) == still_there
+
+
+@pytest.mark.parametrize("window", range(2, 12))
+def test_a_sliding_sequence_fits_its_smallest_pool_from_any_cached_prefix(window):
+    for length in range(1, 20):
+        sim = Simulation(num_blocks=Limits.window_blocks(window, 64, 4), window=window)
+        for prompt in [0] * length, [0] * length + [1] * 30:
+            sim.add(request(prompt, 1))
+            sim.drain()
 
 
 def test_salts_share_nothing():

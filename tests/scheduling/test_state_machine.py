@@ -29,6 +29,7 @@ class Batching(RuleBasedStateMachine):
         policy=st.sampled_from([*tl.CapacitySchedulerPolicy, tl.CapacitySchedulerPolicy.MAX_UTILIZATION]),
         chunking=st.sampled_from(tl.ContextChunkingPolicy),
         cache=cache_switches,
+        stages=st.sampled_from([1, 1, 3]),
         max_batch_size=st.sampled_from([2, 6]),
         max_num_tokens=st.sampled_from([1, 3, 7, 16]),
     )

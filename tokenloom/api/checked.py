@@ -68,6 +68,13 @@ class Checked(msgspec.Struct, metaclass=_CheckedMeta):
             super().__setattr__(name, previous)
             raise
 
+    @classmethod
+    def copy_of(cls, argument: str, value: object) -> Self:
+        """A snapshot of an argument that should be of this class."""
+        if not isinstance(value, cls):
+            raise InvalidArgumentError(f"{argument}={reprlib.repr(value)}: expected {cls.__name__}")
+        return value.snapshot()
+
     def refuse_unbuilt(self) -> None:
         """Unbuilt options can be set, as programs that only pass data around do; using one raises."""
         for name in self._unbuilt:

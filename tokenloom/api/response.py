@@ -25,15 +25,18 @@ class EndToken(Struct):
 class RawLogits(Struct):
     """Float32 logits as bytes, so that a caller who never reads them never imports torch."""
 
-    data: bytearray
+    groups: list[list[bytes]]  # each fills an equal share of the tensor from its start, and zeros the rest
     shape: tuple[int, ...]
 
     def to_tensor(self) -> "Tensor":
+        import numpy as np
         import torch
 
-        return (
-            torch.frombuffer(self.data, dtype=torch.float32).view(self.shape) if self.data else torch.zeros(self.shape)
-        )
+        logits = np.zeros(self.shape, np.float32)  # whose pages take no memory until they are written
+        for share, group in zip(np.split(logits.reshape(-1), len(self.groups)), self.groups, strict=True):
+            values = np.frombuffer(b"".join(group), np.float32)
+            share[: len(values)] = values
+        return torch.from_numpy(logits)
 
 
 def _lazy_tensor(slot: str) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, Self, overload
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ModelType
 from tokenloom.api.errors import (
-    InvalidArgumentError,
     ModelError,
     RequestError,
     ShutdownError,
+    TokenloomError,
     UnsupportedError,
     WorkerError,
 )
@@ -56,7 +56,7 @@ class AsyncExecutor:
             executor_config = model_type
         elif model_type != ModelType.DECODER_ONLY:
             raise UnsupportedError(f"model_type={model_type}: Tokenloom runs only ModelType.DECODER_ONLY models")
-        self._config = (executor_config or ExecutorConfig()).snapshot()
+        self._config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig())
         self._config.refuse_unbuilt()
         self._processors, self._config.logits_post_processor_config = self._config.logits_post_processor_config, None
         # Absolute, so that a restart finds the folder after the caller has changed directory.
@@ -82,6 +82,8 @@ class AsyncExecutor:
     async def start(self) -> None:
         """Returns once the model is loaded and its kernels are ready."""
         self._refuse_if_shut_down()
+        if self._supervisor and self._delivering.get_loop() is not asyncio.get_running_loop():
+            raise TokenloomError("An AsyncExecutor belongs to the event loop that started it; Executor serves any")
         if self._intake or self._ranks is None:
             return
         if self._supervisor is None:
@@ -106,7 +108,8 @@ class AsyncExecutor:
         if was_running:
             self._delivery.tell(Shutdown())
             self._supervising.cancel()
-        await asyncio.wait([self._delivering, self._supervising])
+        if pending := [task for task in (self._delivering, self._supervising) if not task.done()]:
+            await asyncio.wait(pending)
 
     @property
     def model_info(self) -> ModelInfo:
@@ -136,14 +139,18 @@ class AsyncExecutor:
         await submitted
         return ids
 
-    async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
+    def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         """Streams a request's results, whatever its `streaming` says. Leaving early cancels it.
 
         An error response is raised as RequestError. `await_responses` sees nothing of this request.
         """
-        await self._lead()
-        request, queue = _checked(request), asyncio.Queue[Response]()
+        request = _checked(request)
         request.streaming = True
+        return self._stream(request)
+
+    async def _stream(self, request: Request) -> AsyncGenerator[Result, None]:
+        await self._lead()
+        queue = asyncio.Queue[Response]()
         (request_id,), submitted = self._submit([request], queue.put_nowait)
         try:
             await submitted
@@ -190,7 +197,8 @@ class AsyncExecutor:
     async def cancel_request(self, id: int, sequence_index: int | None = None) -> None:
         """Ends a request, or one of its sequences, with the tokens made so far. A finished id is left alone."""
         await self._lead()
-        self._delivery.tell(Stop(operator.index(id), sequence_index=sequence_index))
+        index = None if sequence_index is None else int(operator.index(sequence_index))
+        self._delivery.tell(Stop(operator.index(id), sequence_index=index))
         await asyncio.sleep(0)  # the delivery actor is next in line, so the response is ready on return
 
     async def get_latest_iteration_stats(self) -> list[IterationStats]:
@@ -262,7 +270,6 @@ _ENGINE_ARGUMENTS = {
 
 
 def _checked(request: Request) -> Request:
-    if not isinstance(request, Request):
-        raise InvalidArgumentError(f"Expected a Request, not {type(request).__name__}")
+    request = Request.copy_of("request", request)
     request.refuse_unbuilt()
-    return request.snapshot()
+    return request

@@ -9,9 +9,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from tokenloom.api.config import LogitsPostProcessorConfig
-from tokenloom.api.errors import RequestError
+from tokenloom.api.errors import InvalidArgumentError, RequestError
 from tokenloom.api.request import Request
-from tokenloom.api.response import RawLogits
 
 logger = logging.getLogger("tokenloom")
 
@@ -35,6 +34,10 @@ class Processor:
                 raise RequestError(f"logits_post_processor_name={name!r}, but the executor has no processor_batched")
         elif (function := (config.processor_map or {}).get(name)) is None:
             raise request.invalid("logits_post_processor_name", "not in the executor's processor_map")
+        if inspect.iscoroutinefunction(function):
+            raise InvalidArgumentError(
+                f"logits_post_processor={function!r}: it runs on a thread, so it cannot be async"
+            )
         return None if function is None else cls(function, is_batched, _takes_client_id(function))
 
 
@@ -79,7 +82,9 @@ class CallbackThread:
 def _invoke(calls: list[Call]) -> None:
     processor = calls[0].processor
     try:
-        logits = [RawLogits(call.logits, (1, len(call.entries), -1)).to_tensor() for call in calls]
+        import torch
+
+        logits = [torch.frombuffer(call.logits, dtype=torch.float32).view(1, len(call.entries), -1) for call in calls]
         columns = (
             [call.request_id for call in calls],
             logits,
@@ -95,11 +100,12 @@ def _invoke(calls: list[Call]) -> None:
 
 
 def _takes_client_id(function: Callable[..., Any]) -> bool:
-    """Callbacks written for 0.10 and 0.11 have four parameters."""
+    """Callbacks written for 0.10 and 0.11 have four parameters, and any further ones are their own."""
     try:
-        inspect.signature(function).bind(*range(5))
+        signature = inspect.signature(function)
+        fifth = signature.parameters[list(signature.bind(*range(5)).arguments)[-1]]
     except TypeError:
         return False
     except ValueError:  # it has no signature to read
-        pass
-    return True
+        return True
+    return fifth.default is fifth.empty or fifth.default is None or "client" in fifth.name

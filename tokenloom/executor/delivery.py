@@ -266,9 +266,10 @@ class Delivery:
                 self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
 
     def _give_up(self, cause: str) -> None:
-        self.failure, self._channel = cause, None
+        self.failure = cause
         for request in list(self._requests.values()):
             self._respond(request, cause)
+            self._send(Cancel(request.id))
         self._close_buffers()
 
     def _close_buffers(self) -> None:

@@ -1,6 +1,5 @@
 """The blocking executor: an AsyncExecutor on a loop of its own, which any thread may call."""
 
-import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
@@ -48,7 +47,7 @@ class Executor:
     ) -> None:
         self._core = AsyncExecutor(model_path, model_type, executor_config, *engine_parts, **named_engine_parts)
         self._loop = LoopThread()
-        weakref.finalize(self, _shut_down, self._loop, self._core, os.getpid())
+        weakref.finalize(self, _shut_down, self._loop, self._core)
         try:
             self._loop.call(self._core.start())
         except BaseException:
@@ -88,7 +87,9 @@ class Executor:
         return self._loop.call(self._core.enqueue_requests(list(requests)))
 
     def stream(self, request: Request) -> Iterator[Result]:
-        results = self._core.stream(request)
+        return self._read(self._core.stream(request))
+
+    def _read(self, results: AsyncGenerator[Result, None]) -> Iterator[Result]:
         try:
             while (result := self._loop.call(_next(results))) is not None:
                 yield result
@@ -124,9 +125,8 @@ class Executor:
         return KVCacheEventManager(self._loop, self._loop.call(self._core.get_kv_cache_event_manager()))
 
 
-def _shut_down(loop: LoopThread, core: AsyncExecutor, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # a fork has the objects, but neither the thread nor the workers
-        loop.stop(core.shutdown())
+def _shut_down(loop: LoopThread, core: AsyncExecutor) -> None:
+    loop.stop(core.shutdown())
 
 
 async def _next(results: AsyncGenerator[Result, None]) -> Result | None:

@@ -1,6 +1,7 @@
 """An event loop on a thread of its own, for blocking callers."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -8,9 +9,11 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from tokenloom.api.errors import ShutdownError
+from tokenloom.api.errors import ShutdownError, TokenloomError
 
 T = TypeVar("T")
+
+GRACE_S = 1.0
 
 
 class LoopThread:
@@ -21,10 +24,14 @@ class LoopThread:
         self._stopping = asyncio.Event()
         self._gate = threading.RLock()  # nothing may be handed to the loop after it has been told to stop
         self._is_stopped = False
+        self._owner_pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="tokenloom", daemon=True)
         self._thread.start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        if os.getpid() != self._owner_pid:
+            coroutine.close()
+            raise TokenloomError("An executor cannot be used in a fork of the process that made it")
         with self._gate:
             if self._is_stopped:
                 coroutine.close()
@@ -47,6 +54,9 @@ class LoopThread:
             finally:
                 self._stopping.set()
 
+        if os.getpid() != self._owner_pid:  # a fork has the objects, but neither the thread nor the workers
+            last.close()
+            return
         with self._gate:
             if self._is_stopped:
                 last.close()
@@ -59,8 +69,8 @@ class LoopThread:
     def _run(self) -> None:
         async def serve() -> None:
             await self._stopping.wait()
-            while others := asyncio.all_tasks() - {asyncio.current_task()}:
-                await asyncio.wait(others)
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=GRACE_S)  # the runner then cancels what is left
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(serve())

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from datetime import timedelta
 from itertools import chain
+from numbers import Real
 from typing import TypeVar
 
-from tokenloom.api.errors import TokenloomError
+from tokenloom.api.errors import InvalidArgumentError, ShutdownError, TokenloomError
 from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.response import Response
 
@@ -21,14 +22,14 @@ class _Waiters:
 
     def __init__(self) -> None:
         self._futures: dict[Hashable, list[asyncio.Future[None]]] = {}
-        self._is_closed = False
+        self.is_closed = False
 
     async def wait(self, key: Hashable, is_met: Callable[[], object], deadline: float | None) -> None:
         if is_met():
             return
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
-                while not (is_met() or self._is_closed):
+                while not (is_met() or self.is_closed):
                     futures = self._futures.setdefault(key, [])
                     futures.append(future := asyncio.get_running_loop().create_future())
                     try:
@@ -44,12 +45,14 @@ class _Waiters:
                 future.set_result(None)
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         for key in self._futures:
             self.wake(key)
 
 
 def deadline_after(timeout_s: float | None) -> float | None:
+    if timeout_s is not None and not (isinstance(timeout_s, Real) and timeout_s == timeout_s):
+        raise InvalidArgumentError(f"timeout={timeout_s!r}: expected a timedelta, a number or None")
     return None if timeout_s is None else asyncio.get_running_loop().time() + min(timeout_s, 1e8)
 
 
@@ -116,6 +119,8 @@ class EventBuffer:
         """Waits for at least one event, or for the timeout, and empties the buffer."""
         if not self._events.maxlen:
             raise TokenloomError("KV cache events are off: set KvCacheConfig.event_buffer_max_size")
+        if self._waiters.is_closed and not self._events:
+            raise ShutdownError("The executor has stopped, so no more KV cache events will come")
         timeout_s = (
             timeout_ms.total_seconds() if isinstance(timeout_ms, timedelta) else timeout_ms and timeout_ms / 1000
         )

@@ -48,6 +48,8 @@ class Supervisor:
             self.pids[:] = ready.pids
             if not self.started.done():
                 self.started.set_result(ready.limits)
+            elif ready.limits.model.max_seq_len < self.started.result().model.max_seq_len:
+                raise WorkerError("Too little memory is free for the KV cache to hold the longest sequence again")
             if self._ranks.is_leader:
                 self._delivery.tell(Up(generation.leader, ready.limits))
                 await generation.watch()

@@ -59,7 +59,7 @@ class Transcript:
         self._nodes: list[BeamNode] = []
         self._live_leaves = [ROOT]
         self._shown: tuple[int, list[BeamNode], list[int]] = 0, [], []  # the furthest step that the beams have made
-        self._context_logits = bytearray()
+        self._context_logits: list[bytes] = []  # by chunk
         self._prompt_log_probs: list[float | None] = [None]
         self._prompt_tops: list[TopLogProbs | None] = [None]
         self.blocks = KvCacheMetrics()
@@ -109,7 +109,7 @@ class Transcript:
 
     def on_scores(self, scores: PromptScores) -> None:
         """A prompt that was paused is scored again from its start."""
-        self._context_logits[4 * self._vocab_size * scores.start :] = scores.logits
+        self._context_logits = [*(self._context_logits if scores.start else []), scores.logits]
         self._prompt_log_probs[scores.start + 1 :] = scores.log_probs
         self._prompt_tops[scores.start + 1 :] = map(_top, scores.tops)
 
@@ -152,11 +152,11 @@ class Transcript:
         if wanted.num_top:
             result.top_log_probs = [track.tops.copy() for track in tracks]
         if wanted.prompt_log_probs:
-            result.prompt_log_probs = self._prompt_log_probs
-            result.prompt_top_log_probs = self._prompt_tops if wanted.num_top else None
+            result.prompt_log_probs = self._prompt_log_probs.copy()
+            result.prompt_top_log_probs = self._prompt_tops.copy() if wanted.num_top else None
         if wanted.context_logits:
-            shape = len(self._context_logits) // (4 * self._vocab_size), self._vocab_size
-            result.context_logits = RawLogits(self._context_logits, shape)
+            shape = sum(map(len, self._context_logits)) // (4 * self._vocab_size), self._vocab_size
+            result.context_logits = RawLogits([self._context_logits], shape)
         if wanted.generation_logits:
             result.generation_logits = self._generation_logits(tracks)
         if output.return_perf_metrics:
@@ -165,11 +165,9 @@ class Transcript:
     def _generation_logits(self, tracks: list[Track]) -> RawLogits:
         if self._request.streaming:
             steps, tracks[0].logits = tracks[0].logits, []
-            return RawLogits(bytearray().join(steps), (len(steps), 1, self._vocab_size))
+            return RawLogits([steps], (len(steps), 1, self._vocab_size))
         max_tokens = self.job.decoding.stops.max_len - len(self.job.prompt)
-        padding = bytes(4 * self._vocab_size)
-        steps = [step for track in tracks for step in track.logits + [padding] * (max_tokens - len(track.logits))]
-        return RawLogits(bytearray().join(steps), (len(tracks), max_tokens, self._vocab_size))
+        return RawLogits([track.logits for track in tracks], (len(tracks), max_tokens, self._vocab_size))
 
     def _perf_metrics(self, is_final: bool) -> RequestPerfMetrics:
         never = None, 0.0

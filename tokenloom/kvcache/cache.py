@@ -82,6 +82,7 @@ class KvCache:
                 self.pool.set_priority(node, *owner.retention_at(i * size))
         if partial and self._claim_partial(table, partial):
             num_reused += num_partial
+            self.slide(table, num_reused)
         for metrics in owner.metrics, self._totals:
             metrics.num_reused_blocks += len(table.blocks)
             metrics.num_missed_blocks += self.num_blocks_for(len(tokens)) - len(table.blocks)

@@ -27,7 +27,9 @@ def main() -> int:
         subparser.add_argument("--tp", metavar="N", type=_size, help="tensor-parallel ranks")
         subparser.add_argument("--pp", metavar="N", type=_size, help="pipeline stages")
         subparser.set_defaults(command=command, error=subparser.error)
-    args = parser.parse_args()
+    # Only a subcommand's own parser takes options between its positional arguments.
+    is_generate = sys.argv[1:2] == ["generate"]
+    args = commands.choices["generate"].parse_intermixed_args(sys.argv[2:]) if is_generate else parser.parse_args()
     default_sizes.tensor_parallel_size, default_sizes.pipeline_parallel_size = args.tp, args.pp
     if args.command is run:  # the script's own errors are for its author to see in full
         return run.main(args)

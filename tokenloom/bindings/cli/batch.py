@@ -19,11 +19,18 @@ MAX_IN_FLIGHT = 1024
 Record = dict[str, Any]
 
 
-def answer_file(llm: LLM, lines: list[str], output: BinaryIO, defaults: SamplingParams, as_chat: bool) -> int:
+def params_of(flags: Record, line: Record | None = None) -> SamplingParams:
+    """Greedy, unless a temperature or a filter that only sampling has says otherwise. A line overrides the flags."""
+    given = {name: value for name, value in flags.items() if value is not None} | (line or {})
+    settings = {name: given[name] for name in SamplingParams.__struct_fields__ if name in given}
+    return SamplingParams(**{"temperature": 1 if settings.keys() & {"top_k", "top_p", "min_p"} else 0} | settings)
+
+
+def answer_file(llm: LLM, lines: list[str], output: BinaryIO, flags: Record, as_chat: bool) -> int:
     """Returns the exit status: 1 if any line failed."""
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     started_s, num_failed, num_tokens = time.perf_counter(), 0, 0
-    records = _answer(llm, numbered, defaults, as_chat)
+    records = _answer(llm, numbered, flags, as_chat)
     for record in tqdm(records, total=len(numbered), unit="prompt", delay=PROGRESS_DELAY_S):
         output.write(msgspec.json.encode(record) + b"\n")
         output.flush()
@@ -36,13 +43,13 @@ def answer_file(llm: LLM, lines: list[str], output: BinaryIO, defaults: Sampling
     return int(num_failed > 0)
 
 
-def _answer(llm: LLM, lines: list[tuple[int, str]], defaults: SamplingParams, as_chat: bool) -> Iterator[Record]:
+def _answer(llm: LLM, lines: list[tuple[int, str]], flags: Record, as_chat: bool) -> Iterator[Record]:
     in_flight = deque[tuple[Record, GenerationResult | None]]()
     for number, line in lines:
         record: Record = {"line": number}
         try:
             record["input"] = _parse(line)
-            in_flight.append((record, _start(llm, record["input"], defaults, as_chat)))
+            in_flight.append((record, _start(llm, record["input"], flags, as_chat)))
         except InvalidArgumentError as error:
             in_flight.append((record | {"error": str(error)}, None))
         if len(in_flight) > MAX_IN_FLIGHT:
@@ -59,18 +66,17 @@ def _parse(line: str) -> Any:
         raise InvalidArgumentError(f"not JSON: {error}" if is_text else "not UTF-8: save the file as UTF-8") from None
 
 
-def _start(llm: LLM, given: Any, defaults: SamplingParams, as_chat: bool) -> GenerationResult:
+def _start(llm: LLM, given: Any, flags: Record, as_chat: bool) -> GenerationResult:
     fields = {"prompt": given} if isinstance(given, str) else given
     if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
         raise InvalidArgumentError('expected a string, or an object with either "prompt" or "messages"')
-    settings = {name: fields.get(name, getattr(defaults, name)) for name in SamplingParams.__struct_fields__}
     if not isinstance(fields.get("prompt", ""), str) or not isinstance(fields.get("messages", []), list):
         raise InvalidArgumentError('"prompt" must be a string, and "messages" a list')
     if "messages" in fields or as_chat:
         prompt = llm.codec.encode_chat(fields.get("messages", [{"role": "user", "content": fields.get("prompt")}]))
     else:
         prompt = fields["prompt"]
-    return llm.generate_async(prompt, SamplingParams(**settings))
+    return llm.generate_async(prompt, params_of(flags, fields))
 
 
 def _complete(record: Record, result: GenerationResult | None) -> Record:

@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from tokenloom.bindings.cli.batch import answer_file
+from tokenloom.bindings.cli.batch import answer_file, params_of
 from tokenloom.bindings.text.llm import LLM
 from tokenloom.bindings.text.params import SamplingParams
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
     parser.add_argument("--temperature", metavar="T", type=float, help="(default: 0, or 1 with --top-k or --top-p)")
-    parser.add_argument("--top-k", metavar="K", type=int, default=0)
+    parser.add_argument("--top-k", metavar="K", type=int)
     parser.add_argument("--top-p", metavar="P", type=float)
     parser.add_argument("--seed", metavar="N", type=int)
     parser.add_argument("--stop", metavar="TEXT", action="append", help="end at this text; may be repeated")
@@ -37,15 +37,7 @@ def main(args: argparse.Namespace) -> int:
         args.error("--output goes with --input")
     if args.output and args.output.exists() and args.output.samefile(args.input):
         args.error("--output would overwrite --input")
-    samples = args.top_k or args.top_p is not None
-    params = SamplingParams(
-        max_tokens=args.max_tokens,
-        temperature=float(bool(samples)) if args.temperature is None else args.temperature,
-        top_k=args.top_k,
-        top_p=1.0 if args.top_p is None else args.top_p,
-        seed=args.seed,
-        stop=args.stop,
-    )
+    params = params_of(flags := vars(args))
     with ExitStack() as stack:
         # Bytes that are not UTF-8 survive the read, to be reported with their line's number.
         lines = args.input and args.input.read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
@@ -57,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
         if not args.input:
             return _stream(llm, args.prompt, params, as_chat)
         output = stack.enter_context(args.output.open("wb")) if args.output else sys.stdout.buffer
-        return answer_file(llm, lines, output, params, as_chat)
+        return answer_file(llm, lines, output, flags, as_chat)
 
 
 def _stream(llm: LLM, text: str, params: SamplingParams, as_chat: bool) -> int:

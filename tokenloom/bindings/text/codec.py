@@ -41,7 +41,7 @@ class Codec:
         if not (self.has_chat_template or "chat_template" in template_arguments):
             raise InvalidArgumentError("This model has no chat template: use generate(), or pass chat_template")
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected dicts with a role and content")
+            raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected a list of dicts with a role")
         arguments = {"add_generation_prompt": True} | template_arguments
         try:
             text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
@@ -50,10 +50,11 @@ class Codec:
         return self._plain_ids(_whole_characters("messages", text))
 
     def spellings(self, word: str) -> list[list[int]]:
-        """A word's tokens as it stands, and after a space."""
+        """A word's tokens as it stands, and with and without a leading space."""
         line = self._plain_ids("\n")
         forms = [self._plain_ids(_whole_characters("word", word))]
-        for text in word, f" {word.lstrip(' ')}":
+        bare = word.lstrip(" ") or word
+        for text in word, bare, f" {bare}":
             ids = self._plain_ids(f"\n{text}")  # which keeps SentencePiece from adding a space of its own
             forms.append(ids[len(line) :] if ids[: len(line)] == line else self._plain_ids(text))
         return [list(form) for form in dict.fromkeys(map(tuple, forms)) if form]

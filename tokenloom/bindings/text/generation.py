@@ -15,6 +15,7 @@ from tokenloom.bindings.text.params import SamplingParams
 from tokenloom.bindings.text.stream import TextStream
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.intake import COLDEST
+from tokenloom.sampling.settings import ends_with
 
 FINISH_REASONS = {
     FinishReason.END_ID: "stop",
@@ -74,9 +75,9 @@ class Generation:
             ),
             end_id=([] if params.ignore_eos else model.eos_token_ids) + (params.stop_token_ids or []),
             bad_words=[ids for word in params.bad_words or [] for ids in codec.spellings(word)],
-            # A search ranks its hypotheses in the worker, which can only know a stop string by its usual tokens.
-            stop_words=[ids for stop in params.stop_strings for ids in codec.spellings(stop)] if has_beams else None,
         )
+        if has_beams:
+            self.request.stop_words = _stop_words(codec, params.stop_strings, self.request.input_token_ids)
 
     async def updates(self, executor: AsyncExecutor, request_id: int) -> AsyncIterator[Update]:
         """Follows the enqueued request to its end. Raises RequestError if it fails."""
@@ -134,6 +135,15 @@ class Generation:
                 for i, log_prob in enumerate(result.prompt_log_probs)
             ]
         return self._prompt_logprobs
+
+
+def _stop_words(codec: Codec, stops: list[str], prompt: list[int]) -> list[list[int]]:
+    """A search ranks its hypotheses in the worker, which can only know a stop string by its usual tokens.
+
+    Those that the prompt has begun are left out: the worker would match them across its end.
+    """
+    words = [ids for stop in stops for ids in codec.spellings(stop) if stop in codec.decode(ids, False)]
+    return [ids for ids in words if not any(ends_with(prompt, ids[:length]) for length in range(1, len(ids)))]
 
 
 def _ranked(token: int, log_prob: float, top: TopLogProbs | None, count: int | None) -> Logprobs:

@@ -1,7 +1,8 @@
 """`LLM`: prompts and conversations in, text out."""
 
 import os
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
@@ -35,7 +36,7 @@ class LLM:
         tokenizer: ModelPath | None = None,
         **config_fields: Any,
     ) -> None:
-        config = (executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH)).snapshot()
+        config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH))
         for name, value in config_fields.items():
             setattr(config, name, value)
         with ThreadPoolExecutor(1) as pool:  # each takes seconds, mostly in imports, and in different processes
@@ -70,7 +71,10 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, use_tqdm: bool = True
     ) -> Any:
         """One finished result for one prompt, or a list for a list. If one fails, the rest are cancelled."""
-        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)):
+        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        if not isinstance(prompts, Sequence):
+            raise InvalidArgumentError(f"prompts={reprlib.repr(prompts)}: expected text, token ids, or a list of those")
+        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
             return self.generate([cast(Prompt, prompts)], sampling_params, use_tqdm=False)[0]
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
         if len(params) != len(prompts):
@@ -85,7 +89,7 @@ class LLM:
         **template_arguments: Any,
     ) -> Any:
         """Like `generate`, for one conversation or a list of them, through the model's chat template."""
-        is_one = not messages or isinstance(messages[0], Mapping | str)
+        is_one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Conversation], [messages] if is_one else messages)
         prompts = [self.codec.encode_chat(each, **template_arguments) for each in conversations]
         return self.generate(prompts[0] if is_one else prompts, sampling_params, use_tqdm)
@@ -115,7 +119,7 @@ class LLM:
         text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)
         if text is not None and not ids:
             raise InvalidArgumentError(f"prompt={text!r} has no tokens")
-        params = (params or SamplingParams()).snapshot()
+        params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
         generation = Generation(self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming)
         request_id, first = self.executor.enqueue_request(generation.request), Link()
         done = self.executor.run_task(partial(_relay, generation, request_id, first))

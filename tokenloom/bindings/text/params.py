@@ -38,6 +38,8 @@ class SamplingParams(Checked):
         self._check_uint64("seed")
         if 1 < self.beam_width < self.n:
             raise self.invalid("n", f"more than beam_width={self.beam_width}")
+        if self.beam_width > 1 and self.stop and self.min_tokens:
+            raise self.invalid("min_tokens", "it cannot hold off the stop strings of a beam search")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise self.invalid("min_tokens", f"more than max_tokens={self.max_tokens}")
 

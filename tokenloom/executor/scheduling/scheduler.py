@@ -215,6 +215,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         while not self._rows.reserve(sequence, count):
             if (victim := self.capacity.victim_for(sequence.request)) is None:
+                assert len(self.capacity.running) > 1 or sequence.request.is_in_flight, "it would wait for ever"
                 return False
             self._requeue(victim)
             self.tally.num_paused += 1

@@ -1,0 +1,152 @@
+"""Real jobs under MPICH's and Open MPI's launchers, and spawning from unfriendly environments."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tokenloom as tl
+from tokenloom.executor import spawn
+from tokenloom.workers.launcher import current_launch
+
+from helpers import is_gone, run, spread, wait_until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+BIN = Path(sys.executable).parent
+MPICH = [BIN / "mpiexec"]
+OPEN_MPI = [shutil.which("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe"]
+needs_open_mpi = pytest.mark.skipif(not OPEN_MPI[0] and not os.environ.get("CI"), reason="needs Debian's openmpi-bin")
+either_launcher = pytest.mark.parametrize(
+    "launcher", [pytest.param(MPICH, id="mpich"), pytest.param(OPEN_MPI, id="open mpi", marks=needs_open_mpi)]
+)
+
+
+def job(*command, **options):
+    """Whatever happens, no process of the job is left."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), text=True, **pipes, **options) as process:
+        try:
+            out, err = process.communicate(timeout=200)
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for member in psutil.Process(process.pid).children(recursive=True):
+                    member.kill()
+            process.kill()
+    return process.returncode, out, err
+
+
+def script(launcher, num_ranks, code, *arguments):
+    prelude = "import json, os, sys, time; import tokenloom as tl; from tokenloom.workers import launcher\n"
+    prelude += "rank = launcher.current_launch().rank; say = lambda *x: os.write(1, json.dumps(x).encode() + b'\\n')\n"
+    status, out, err = job(*launcher, "-n", num_ranks, sys.executable, "-c", prelude + code, *arguments)
+    return status, sorted(json.loads(line) for line in out.splitlines() if line.startswith("[")), err
+
+
+def tokens_of(executor, prompt, max_tokens=8, **options):
+    return run(executor, tl.Request(prompt, max_tokens, **options)).output_token_ids[0]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "arguments"), [(MPICH, ["--pp", 2]), pytest.param(OPEN_MPI, [], marks=needs_open_mpi)]
+)
+def test_p7_the_example_job_on_more_ranks_than_cores(tiny, executor, launcher, arguments):
+    status, out, err = job(
+        *launcher, "-n", 4 if arguments else 3, sys.executable, EXAMPLES / "mpi_job.py", tiny, *arguments
+    )
+    assert (status, out.splitlines()) == (0, [str(tokens_of(executor, [1, 2, token])) for token in (3, 4, 5)]), err
+
+
+@either_launcher
+def test_p8_participants_a_callback_on_the_leader_alone_and_no_shutdown(tiny, executor, launcher):
+    """Rank 2 leads, rank 0 follows although its script ends at once, and rank 1 takes no part."""
+    code = """
+def ban(request_id, logits, *rest):
+    logits[..., :50] = -1e9
+
+config = tl.ExecutorConfig(parallel_config=tl.ParallelConfig(participant_ids=[2, 0], device_ids=[0, 1]))
+if rank == 2:
+    config.logits_post_processor_map = {"ban": ban}
+executor = tl.Executor(sys.argv[1], tl.ModelType.DECODER_ONLY, config)
+try:
+    time.sleep(rank)
+    request_id = executor.enqueue_request(tl.Request([1], 8, logits_post_processor_name="ban"))
+    (tokens,) = executor.await_responses(request_id)[0].result.output_token_ids
+    say(rank, executor.can_enqueue_requests(), tokens, executor.worker_pids[0] == os.getpid())
+    executor.enqueue_request(tl.Request([1], 30_000))
+except tl.WorkerError as error:
+    say(rank, executor.can_enqueue_requests(), "Only the leader" in str(error))
+"""
+    expected = tokens_of(executor, [1], bad_words=[[token] for token in range(50)])
+    status, said, err = script(launcher, 3, code, tiny)
+    assert (status, said) == (0, [[0, False, True], [1, False, True], [2, True, expected, True]]), err
+
+
+def test_p8_sizes_that_disagree_with_the_world_raise_on_every_rank(tiny):
+    code = """
+try:
+    tl.Executor(sys.argv[1], tl.ExecutorConfig(parallel_config=tl.ParallelConfig(tensor_parallel_size=2)))
+except tl.InvalidArgumentError as error:
+    say(str(error))
+"""
+    message = "tensor_parallel_size=2 and pipeline_parallel_size=1 make 2 ranks, and there are 3"
+    assert script(MPICH, 3, code, tiny)[:2] == (0, [[message]] * 3)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "how"),
+    [(MPICH, "SIGKILL"), (MPICH, "SIGSTOP"), pytest.param(OPEN_MPI, "SIGKILL", marks=needs_open_mpi)],
+)
+def test_a_lost_rank_ends_a_launched_job_non_zero(tiny, launcher, how):
+    code = f"""
+import signal
+with tl.Executor(sys.argv[1], tl.ExecutorConfig(stall_timeout_s=3)) as executor:
+    if executor.can_enqueue_requests():
+        say(*executor.worker_pids)
+        for _ in executor.stream(tl.Request([1], 30_000)):
+            os.kill(executor.worker_pids[1], signal.{how})
+"""
+    status, (pids,), _ = script(launcher, 2, code, tiny)
+    assert status != 0
+    wait_until(lambda: all(map(is_gone, pids)), timeout_s=15)
+
+
+@needs_open_mpi
+def test_p7_a_library_that_is_not_the_launchers_is_refused(tiny):
+    wrong = os.environ | {"MPI4PY_LIBMPI": "libmpi.so.40"}
+    status, _, err = job(*MPICH, "-n", 2, sys.executable, EXAMPLES / "mpi_job.py", tiny, env=wrong)
+    assert status != 0
+    assert "The launcher started 2 ranks, but Open MPI sees 1" in err
+
+
+def test_p6_p7_run_spawns_ranks_from_inside_a_job_of_one_with_nothing_activated(tiny, executor):
+    environment = os.environ | {"PATH": "/usr/bin:/bin"}
+    command = BIN / "tokenloom", "run", "--tp", 2, EXAMPLES / "trtllm_program.py", tiny
+    status, out, err = job(*MPICH, "-n", 1, *command, env=environment)
+    assert (status, out) == (0, f"{[tokens_of(executor, [1, 2, 3, 4], 10)]}\n"), err
+
+
+@needs_open_mpi
+def test_p7_spawning_with_the_sites_mpi_inside_a_slurm_allocation(tiny, executor, monkeypatch):
+    leftovers = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "PMIX_RANK": "0", "PMI_RANK": "1"}
+    for name, value in (leftovers | {"PMI_SIZE": "4", "PMI_FD": "999"}).items():
+        monkeypatch.setenv(name, value)
+    assert current_launch() is None
+    monkeypatch.setattr(spawn, "_find_mpiexec", lambda: OPEN_MPI[0])
+    with tl.Executor(tiny, spread(3, 1)) as spawned:
+        assert tokens_of(spawned, [1, 2]) == tokens_of(executor, [1, 2])
+    assert all(map(is_gone, spawned.worker_pids))
+
+
+def test_p7_one_rank_needs_no_mpi_and_more_say_how_to_get_it(tiny, executor, monkeypatch):
+    assert not [each.path for each in psutil.Process(*executor.worker_pids).memory_maps() if "mpi4py" in each.path]
+    monkeypatch.setattr(spawn.shutil, "which", lambda *_, **__: None)
+    with pytest.raises(tl.WorkerError, match='extra "mpich"'):
+        tl.Executor(tiny, spread(2, 1))
+    with pytest.raises(tl.InvalidArgumentError, match=r"participant_ids=\[0, 1\].*mpirun"):
+        tl.Executor(tiny, tl.ExecutorConfig(parallel_config=tl.ParallelConfig(participant_ids=[0, 1])))
