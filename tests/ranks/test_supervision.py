@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -98,6 +99,7 @@ def test_a_pipeline_restarts_too(tiny):
 
 
 def test_p2_p4_with_no_restarts_left_everything_says_which_rank(tiny):
+    shared_memory = set(Path("/dev/shm").glob("mpich*"))
     with tl.Executor(tiny, spread(2, 1, max_restarts=0, max_batch_size=1)) as executor:
         running, queued = executor.enqueue_requests([request(prompt_of(5), ENDLESS, streaming=True)] * 2)
         assert executor.await_responses(running, DEADLINE_S)
@@ -110,6 +112,7 @@ def test_p2_p4_with_no_restarts_left_everything_says_which_rank(tiny):
             with pytest.raises(tl.WorkerError, match="Rank 1"):
                 call()
     assert all(map(is_gone, executor.worker_pids))
+    assert set(Path("/dev/shm").glob("mpich*")) <= shared_memory
 
 
 def test_only_the_request_that_keeps_crashing_its_worker_fails(tiny, solo):

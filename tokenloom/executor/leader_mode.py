@@ -23,7 +23,7 @@ class LaunchedRank:
 
     def start(self, socket_path: Path) -> None:
         self._connection = rank.connect(str(socket_path), self._world.rank)
-        self._is_serving = False
+        self._is_serving = self._is_exiting = False
         self._thread = threading.Thread(target=self._run, name="tokenloom-rank", daemon=True)
         self._thread.start()
         atexit.register(self._finish)
@@ -35,6 +35,8 @@ class LaunchedRank:
         return not self._thread.is_alive()
 
     async def cause_of_death(self) -> str:
+        if self._is_exiting:  # no death at all, and the executor's own shutdown is next
+            await asyncio.Future()
         return "has ended"
 
     def frozen_rank(self) -> int | None:
@@ -62,6 +64,7 @@ class LaunchedRank:
 
     def _finish(self) -> None:
         """At the end of a script that never shut down. MPI is finalised after this."""
+        self._is_exiting = True
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
         self._thread.join()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -25,13 +26,24 @@ def _die_with(owner_pid: int) -> None:
     os._exit(1)
 
 
+def _unlink_shared_memory(world: World) -> None:
+    """MPICH removes its file only at a clean exit, so every killed job would leave a few megabytes behind."""
+    world.exchange(None, None)  # by now all have mapped it
+    for mapping in psutil.Process().memory_maps():
+        if mapping.path.startswith("/dev/shm/mpich_shm_"):
+            Path(mapping.path).unlink(missing_ok=True)
+
+
 def main(load: Load = load_model) -> None:
     path, owner_pid = sys.argv[1:]
     threading.Thread(target=_die_with, args=(int(owner_pid),), daemon=True).start()
     launch = current_launch()
     connection = connect(path, launch.rank if launch else 0)
     try:
-        serve = prepare(connection, World(launch), load)
+        world = World(launch)
+        if launch:
+            _unlink_shared_memory(world)
+        serve = prepare(connection, world, load)
         gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a stream
         serve()
     except Exception as error:

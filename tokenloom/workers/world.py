@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 STEP_TAG, TENSOR_TAG = 1, 2
 SPIN_S = 0.003
-LONGEST_NAP_S = 0.005
+LONGEST_NAP_S = 0.01
 
 
 def wait_until(is_done: Callable[[], Any]) -> Any:
