@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from engines import PEERS, tokenloom
+from engines import PEERS, in_own_process, tokenloom
 from workloads import DEFAULT_MODEL, WARM_UP, WORKLOADS, Generate, seconds
 
 SETTLE_S = 0.3  # for the last engine's threads to stop spinning
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    engines = {"Tokenloom": tokenloom(args.model)} | {name: PEERS[name](args.model) for name in args.peers}
+    engines = {"Tokenloom": tokenloom(args.model)} | {name: in_own_process(name, args.model) for name in args.peers}
     print_table(engines, args.workloads, args.rounds)
 
 

@@ -2,7 +2,10 @@
 
 import os
 import tempfile
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
+from typing import Any
 
 import tokenloom as tl
 
@@ -59,3 +62,21 @@ def ctranslate2(model: str) -> Generate:
 
 
 PEERS = {"transformers": transformers, "ctranslate2": ctranslate2}
+
+
+def in_own_process(peer: str, model: str) -> Generate:
+    """Two OpenMP thread pools in one process slow each other down."""
+    return partial(_ask, ProcessPoolExecutor(1, mp_context=get_context("spawn")), peer, model)
+
+
+def _ask(process: ProcessPoolExecutor, *call: Any) -> list[int]:
+    return process.submit(_answer, *call).result(1800)
+
+
+def _answer(peer: str, model: str, *call: Any) -> list[int]:
+    return _load(peer, model)(*call)
+
+
+@cache
+def _load(peer: str, model: str) -> Generate:
+    return PEERS[peer](model)

@@ -39,7 +39,7 @@ def measure(num_queued: int) -> tuple[float, float]:
 def main() -> None:
     sys.path.append(str(Path(__file__).parent.parent))
     with mock.patch.object(spawn, "RANK_MODULE", "benchmarks.stub_rank"):
-        rounds = [[measure(num_queued) for num_queued in NUM_QUEUED] for _ in range(3)]
+        rounds = [[measure(num_queued) for num_queued in NUM_QUEUED] for _ in range(7)]
     for num_queued, results in zip(NUM_QUEUED, zip(*rounds, strict=True), strict=True):
         step_ms, rate = (statistics.median(column) for column in zip(*results, strict=True))
         print(f"{num_queued:6} queued: {step_ms:.2f} ms a step, {rate:,.0f} responses/s")

@@ -40,7 +40,7 @@ def longest_gap_s(executor: tl.Executor, rank: int) -> float:
 
 
 def growth_mb(executor: tl.Executor) -> list[int]:
-    """Of the caller and each rank, over 10,000 requests with stop words and with stats unread, once the pool is full."""
+    """Of the caller and each rank, over 10,000 requests with stop words, stats unread and the pool full."""
     pids, sizes = [os.getpid(), *executor.worker_pids], []
     for thousand in range(12):
         requests = [tl.Request([1000 * thousand + i], 1, stop_words=[[5, 6]]) for i in range(1000)]
