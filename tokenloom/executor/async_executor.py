@@ -65,6 +65,7 @@ class AsyncExecutor:
         self._is_leader = self._ranks is not None and self._ranks.is_leader
         self._delivery = Delivery(self._config)
         self._supervisor: Supervisor | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._intake: Intake | None = None
         self._is_shut_down = False
 
@@ -82,7 +83,8 @@ class AsyncExecutor:
     async def start(self) -> None:
         """Returns once the model is loaded and its kernels are ready."""
         self._refuse_if_shut_down()
-        if self._supervisor and self._delivering.get_loop() is not asyncio.get_running_loop():
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
             raise TokenloomError("An AsyncExecutor belongs to the event loop that started it; Executor serves any")
         if self._intake or self._ranks is None:
             return

@@ -40,7 +40,7 @@ class Decoder:
         kernels, weights, shard, num_tokens = self._kernels, self._weights, self.shard, len(batch.tokens)
         normed, residual, qkv, attended, inner = (buffer[:num_tokens] for buffer in self._buffers)
         # Each part's addend to the residual. The next norm adds them in order, so every rank gets the same bits.
-        updates = self._updates[: shard.num_parts * num_tokens].unflatten(0, (shard.num_parts, num_tokens))
+        updates: Tensor = self._updates[: shard.num_parts * num_tokens].unflatten(0, (shard.num_parts, num_tokens))
         update, exchange = updates[shard.part], all_gather(updates) if shard.num_parts > 1 else None
 
         def gathered() -> Tensor:

@@ -23,7 +23,8 @@ def params_of(flags: Record, line: Record | None = None) -> SamplingParams:
     """Greedy, unless a temperature or a filter that only sampling has says otherwise. A line overrides the flags."""
     given = {name: value for name, value in flags.items() if value is not None} | (line or {})
     settings = {name: given[name] for name in SamplingParams.__struct_fields__ if name in given}
-    return SamplingParams(**{"temperature": 1 if settings.keys() & {"top_k", "top_p", "min_p"} else 0} | settings)
+    settings.setdefault("temperature", 1 if settings.keys() & {"top_k", "top_p", "min_p"} else 0)
+    return SamplingParams(**settings)
 
 
 def answer_file(llm: LLM, lines: list[str], output: BinaryIO, flags: Record, as_chat: bool) -> int:

@@ -42,7 +42,8 @@ class CpuKernels:
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """The operations between two host calls make one program."""
-        self._captured = captured = []
+        captured: list[Operation | Callable[[], None]] = []
+        self._captured = captured
         try:
             launch()
         finally:
