@@ -121,7 +121,8 @@ class _Generation:
             has_ended = self._ranks.has_ended()
             await self._read_mail(STARTUP_POLL_S)
             if has_ended:
-                raise WorkerError(f"A rank {await self._ranks.cause_of_death()} as it started")
+                who = "Rank 0" if self._ranks.is_leader and self._ranks.num_connections == 1 else "A rank"
+                raise WorkerError(f"{who} {await self._ranks.cause_of_death()} as it started")
 
     async def _read_mail(self, duration_s: float) -> None:
         """Raises on bad news. The timeout covers only the wait, so it cannot cut short the finding of a cause."""
