@@ -9,8 +9,8 @@ INSTALLED := $(VENV)/installed-$(shell { pwd; cat pyproject.toml; } | cksum | cu
 demo: $(INSTALLED)
 	$(BIN)/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sea salty?"
 
-test: $(INSTALLED)
-	$(BIN)/pytest
+test: $(INSTALLED) $(VENV)/oldest-triton
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,3 +26,7 @@ $(INSTALLED):
 	$(BIN)/pip install -e ".[all,dev]"
 	rm -f $(VENV)/installed-*
 	touch $@
+
+# The one that comes with the oldest torch that we support. The CUDA kernels must compile with it too.
+$(VENV)/oldest-triton: | $(INSTALLED)
+	$(BIN)/pip install --no-deps --target $@ "triton==3.6.*"

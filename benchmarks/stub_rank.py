@@ -14,16 +14,11 @@ class StubRunner:
         rows = config.max_batch_size or 256
         self.limits = Limits(ModelInfo(30_000, 8192, []), rows, 8192, rows, num_blocks=200_000)
 
-    def launch(self, step: Step) -> None:
-        pass
-
-    forward = launch
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        return lambda: StepResult(step.sampled, [0] * len(step.sampled), [-1.0] * len(step.sampled))
 
     def close(self) -> None:
         pass
-
-    def sample(self, step: Step) -> StepResult:
-        return StepResult(step.sampled, [0] * len(step.sampled), [-1.0] * len(step.sampled))
 
 
 if __name__ == "__main__":

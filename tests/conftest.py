@@ -1,10 +1,43 @@
+import os
+
 import pytest
+import torch
 
 import tokenloom as tl
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "twins")
+
+# Only the tests marked `gpu` see one. Without it, this process runs Triton's kernels in their interpreter.
+VISIBLE_GPUS = os.environ.setdefault("TESTED_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+
+
+def show_gpus(environment):
+    environment["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS
+    if VISIBLE_GPUS == "all":
+        del environment["CUDA_VISIBLE_DEVICES"]
+
+
+show_gpus(os.environ)
+if HAS_GPU := torch.cuda.is_available():
+    torch.cuda.init()
+else:
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from helpers import tiny_model  # noqa: E402
+from twins import order_interpreted_dots  # noqa: E402
+
+order_interpreted_dots()
+
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    if request.node.get_closest_marker("gpu"):
+        if not HAS_GPU:
+            pytest.skip("needs an NVIDIA GPU")
+        show_gpus(os.environ)
+    yield
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

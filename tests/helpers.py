@@ -192,7 +192,7 @@ class Engine:
     """The scheduler and the runner in this process: quick to start, and open to a test that steps them by hand."""
 
     def __init__(self, model, **config):
-        config = tl.ExecutorConfig(**config)
+        config = tl.ExecutorConfig(**{"device": "cpu"} | config)
         self.runner = load_rank(str(model), config, World(), lambda _: None)
         self.scheduler = Scheduler(config, self.runner.limits)
         self._intake, self._num_added = Intake(config, self.runner.limits), 0
@@ -204,8 +204,7 @@ class Engine:
 
     def step(self):
         if plan := self.scheduler.schedule(0.0):
-            self.runner.forward(plan.step)
-            self.scheduler.commit(plan, self.runner.sample(plan.step))
+            self.scheduler.commit(plan, self.runner.launch(plan.step)())
         return plan
 
     def finish(self, request_id):

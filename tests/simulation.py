@@ -9,6 +9,7 @@ from tokenloom.executor.intake import Intake
 from tokenloom.executor.protocol import BeamStep, Failed, Token
 from tokenloom.executor.scheduling.scheduler import Scheduler
 from tokenloom.executor.transcript import Transcript
+from tokenloom.kernels.outcomes import NOT_YET_READ
 from tokenloom.sampling.settings import Details
 from tokenloom.workers.step import Limits, RowFork, StepResult
 
@@ -18,7 +19,7 @@ VOCAB = 3  # so few that prefixes are shared all the time
 class FakeModel:
     def __init__(self, tokens_per_block, window):
         self.size, self.window = tokens_per_block, window
-        self.slots, self.tables, self.rows = {}, {}, {}
+        self.slots, self.tables, self.rows, self.drawn = {}, {}, {}, {}
 
     def run(self, plan):
         """Fails if any token reads a slot that does not hold its own prefix."""
@@ -32,8 +33,13 @@ class FakeModel:
 
         fed, spans = iter(step.tokens), []
         for sequence, row, start, count in zip(plan.sequences, step.rows, step.starts, step.counts, strict=True):
-            assert [next(fed) for _ in range(count)] == sequence.tokens[start : start + count]
-            prefixes = [(sequence.request.job.cache_salt, *sequence.tokens[: p + 1]) for p in range(start + count)]
+            tokens, given = sequence.tokens, [next(fed) for _ in range(count)]
+            if given == [NOT_YET_READ]:
+                assert step.runs_ahead and start == len(tokens)
+                tokens = [*tokens, self.drawn[row]]
+            else:
+                assert given == tokens[start : start + count]
+            prefixes = [(sequence.request.job.cache_salt, *tokens[: p + 1]) for p in range(start + count)]
             spans.append((self.tables[row], start, prefixes))
             for position in range(start, start + count):
                 block = self.tables[row][position // self.size]
@@ -46,13 +52,25 @@ class FakeModel:
         for i, entry in enumerate(step.sampled):
             rng = random.Random(hash((self.rows[step.rows[entry]].sequence_index, spans[entry][2][-1][1:])))
             result.details[i] = best = Details(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
+            self.drawn[step.rows[entry]] = best.top_tokens[0]
             result.tokens.append(best.top_tokens[0])
             result.log_probs.append(best.top_log_probs[0])
         return result
 
 
 class Simulation:
-    def __init__(self, num_blocks=64, block=4, window=None, policy=None, chunking=None, cache=None, stages=1, **config):
+    def __init__(
+        self,
+        num_blocks=64,
+        block=4,
+        window=None,
+        policy=None,
+        chunking=None,
+        cache=None,
+        stages=1,
+        ahead=False,
+        **config,
+    ):
         config = {"max_batch_size": 8, "max_num_tokens": 64, "max_beam_width": 3} | config
         self.config = tl.ExecutorConfig(
             scheduler_config=tl.SchedulerConfig(tl.SchedulerPolicy(1 if policy is None else policy), chunking),
@@ -62,7 +80,7 @@ class Simulation:
         slides = window and Limits.window_blocks(window, config["max_num_tokens"], block) <= num_blocks
         model = ModelInfo(VOCAB, 1000 if slides else num_blocks * block, [])
         sizes = config["max_batch_size"], config["max_num_tokens"], 3 * config["max_batch_size"]
-        self.limits = Limits(model, *sizes, num_blocks, window, stages)
+        self.limits = Limits(model, *sizes, num_blocks, window, stages, ahead)
         self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, window)
         self.in_flight, self.now_s = deque(), 0.0
         self.transcripts, self.results, self.errors = {}, {}, {}

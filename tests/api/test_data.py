@@ -195,7 +195,7 @@ def test_misspelt_and_read_only_fields_are_not_set():
             "spawn",
         ),
         ({"additional_model_outputs": [tl.AdditionalModelOutput("x")]}, "additional_model_outputs"),
-        ({"device": "cuda"}, "device"),
+        ({"device": "mps"}, "device"),
         ({"quantization": "int8"}, "quantization"),
     ],
 )

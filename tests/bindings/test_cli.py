@@ -1,5 +1,6 @@
 """The `tokenloom` command, and the examples, as real processes."""
 
+import argparse
 import json
 import os
 import re
@@ -10,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import tokenloom as tl
+from tokenloom.bindings.cli import check
 
-from helpers import DISTILGPT2, SMOL, run
+from helpers import DISTILGPT2, SMOL, run, tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -26,6 +28,23 @@ def test_generate_answers_in_chat_and_stops_at_eos():
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
     assert "Loading" in done.stderr
     assert re.fullmatch(r"7 tokens in .*: [\d.]+ tokens/s", done.stderr.splitlines()[-1])
+
+
+def test_check_passes_on_a_real_model():
+    done = tokenloom("check", DISTILGPT2)
+    assert done.returncode == 0, done.stdout + done.stderr
+    title, right, reproducible, speed, verdict = done.stdout.splitlines()
+    assert (title, verdict) == (f"{DISTILGPT2} on cpu, computing in float32", "Verdict       PASSED")
+    assert right.split()[:2] == ["Right", "ok"] and reproducible.split()[:2] == ["Reproducible", "ok"]
+    assert re.fullmatch(r"Speed +[\d,]+ tokens/s for one stream, [\d,]+ for 16", speed)
+
+
+def test_check_fails_where_the_log_probs_are_off(tiny, monkeypatch, capsys):
+    other = tiny_model(rms_norm_eps=0.01)
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: other)
+    check.add_arguments(parser := argparse.ArgumentParser())
+    assert check.main(parser.parse_args([tiny])) == 1
+    assert re.search(r"Right +FAILED.*\nReproducible +ok.*\n.*\nVerdict +FAILED", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class Batching(RuleBasedStateMachine):
         chunking=st.sampled_from(tl.ContextChunkingPolicy),
         cache=cache_switches,
         stages=st.sampled_from([1, 1, 3]),
+        ahead=st.booleans(),
         max_batch_size=st.sampled_from([2, 6]),
         max_num_tokens=st.sampled_from([1, 3, 7, 16]),
     )

@@ -1,5 +1,6 @@
 """How an executor is set up. Fields are in TensorRT-LLM's positional order; Tokenloom's own come last."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -202,10 +203,10 @@ class ExecutorConfig(Checked):
         super().refuse_unbuilt()
         if self.batching_type == BatchingType.STATIC:
             raise self.unsupported("batching_type")
-        if self.device not in (None, "cpu"):
+        if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", self.device or "cpu"):
             raise self.unsupported("device")
-        if self.kernels == "cuda":
-            raise self.unsupported("kernels")
+        if self.device not in (None, "cpu") and self.kernels not in (None, "cuda"):
+            raise self.invalid("kernels", f"they do not run on device={self.device!r}")
         if self.batch_invariant and self.kernels == "reference":
             raise self.invalid("batch_invariant", "the reference kernels are not batch invariant")
         for name in self.__struct_fields__:

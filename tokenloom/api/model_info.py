@@ -7,3 +7,5 @@ class ModelInfo(Struct, frozen=True):
     vocab_size: int
     max_seq_len: int  # prompt and output together: the least of what the model, the config and the KV cache allow
     eos_token_ids: list[int]
+    device: str = "cpu"  # rank 0's
+    dtype: str = "float32"  # of the activations

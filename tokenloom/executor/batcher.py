@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
@@ -29,11 +30,9 @@ from tokenloom.workers.step import Limits, Step, StepResult
 
 
 class Runner(Protocol):
-    limits: Limits
-
-    def launch(self, step: Step) -> None: ...
-    def forward(self, step: Step) -> None: ...
-    def sample(self, step: Step) -> StepResult: ...
+    @property
+    def limits(self) -> Limits: ...
+    def launch(self, step: Step) -> Callable[[], StepResult]: ...
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult: ...
     def close(self) -> None: ...
 
@@ -46,7 +45,7 @@ class Batcher:
         self._channel = Channel(Command, lambda _, message: self._mailbox.put_nowait(message))
         self._parked: dict[int, tuple[Plan, dict[int, bytes]]] = {}  # by ticket: rows whose logits the caller has
         self._tickets = count()
-        self._in_flight = deque[Plan]()
+        self._in_flight = deque[tuple[Plan, Callable[[], StepResult]]]()
         self._num_steps = 0
         self._process = psutil.Process()
 
@@ -80,27 +79,30 @@ class Batcher:
 
     def _step(self) -> bool:
         started_s = time.monotonic()
-        while len(self._in_flight) < self._runner.limits.num_stages and (plan := self._scheduler.schedule(started_s)):
+        while self._has_room() and (plan := self._scheduler.schedule(started_s)):
             if self._scheduler.tally.num_started:  # should this step crash, the caller must know who was in it
                 self._channel.send(self._take_outputs())
-            self._runner.launch(plan.step)
-            self._in_flight.append(plan)
+            self._in_flight.append((plan, self._runner.launch(plan.step)))
         if not self._in_flight:
             self._report(None, started_s)
             return False
-        plan = self._in_flight.popleft()
-        self._runner.forward(plan.step)
-        result = self._runner.sample(plan.step)
-        self._scheduler.commit(plan, result)
+        plan, finish = self._in_flight.popleft()
+        self._scheduler.commit(plan, result := finish())
         self._report(plan, started_s)
         if result.deferred:
             self._park(plan, result.deferred)
         return True
 
+    def _has_room(self) -> bool:
+        """For a step in each pipeline stage, or for one that waits on the device behind the one that is running."""
+        limits = self._runner.limits
+        if limits.runs_ahead and len(self._in_flight) == 1:
+            return not self._in_flight[0][0].must_be_read_first
+        return len(self._in_flight) < limits.num_stages
+
     def _close(self) -> None:
-        for plan in self._in_flight:  # the other ranks are waiting to hand these on
-            self._runner.forward(plan.step)
-            self._runner.sample(plan.step)
+        for _, finish in self._in_flight:  # the other ranks are waiting to hand these on
+            finish()
         self._runner.close()
 
     def _park(self, plan: Plan, logits: dict[int, bytes]) -> None:

@@ -3,8 +3,10 @@
 import inspect
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
@@ -61,7 +63,8 @@ class Call:
 class CallbackThread:
     """A daemon, unlike an executor pool's threads: a callback that never returns must not keep the process alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         self._inbox = SimpleQueue[tuple[list[Call], Callable[[], None]] | None]()
         threading.Thread(target=self._serve, name="tokenloom-callbacks", daemon=True).start()
 
@@ -75,28 +78,45 @@ class CallbackThread:
         for calls, when_done in iter(self._inbox.get, None):
             batched = [call for call in calls if call.processor.is_batched]
             for group in [[call] for call in calls if not call.processor.is_batched] + ([batched] if batched else []):
-                _invoke(group)
+                _invoke(group, self._device)
             when_done()
 
 
-def _invoke(calls: list[Call]) -> None:
+def _invoke(calls: list[Call], device: str) -> None:
     processor = calls[0].processor
     try:
-        import torch
-
-        logits = [torch.frombuffer(call.logits, dtype=torch.float32).view(1, len(call.entries), -1) for call in calls]
-        columns = (
-            [call.request_id for call in calls],
-            logits,
-            [call.ids for call in calls],
-            [c.client_id for c in calls],
-        )
-        request_ids, tensors, ids, client_ids = columns if processor.is_batched else (column[0] for column in columns)
-        processor.function(request_ids, tensors, ids, NO_STREAM, *[client_ids] * processor.takes_client_id)
+        with _logits_on(device, calls) as (logits, stream):
+            columns = [c.request_id for c in calls], logits, [c.ids for c in calls], [c.client_id for c in calls]
+            request_ids, tensors, ids, client_ids = columns if processor.is_batched else (each[0] for each in columns)
+            processor.function(request_ids, tensors, ids, stream, *[client_ids] * processor.takes_client_id)
     except BaseException as error:  # even sys.exit() must not end the thread that other requests wait for
         logger.exception("A logits post-processor failed")
         for call in calls:
             call.error = f"The logits post-processor raised {type(error).__name__}: {error}"
+
+
+@contextmanager
+def _logits_on(device: str, calls: list[Call]) -> Iterator[tuple[list[Any], int]]:
+    """Tensors whose edits end up in the calls, and the stream to make those on."""
+    import torch
+
+    logits = [torch.frombuffer(call.logits, dtype=torch.float32).view(1, len(call.entries), -1) for call in calls]
+    if device == "cpu":
+        yield logits, NO_STREAM
+        return
+    with torch.cuda.device(device), torch.cuda.stream(stream := _stream_on(device)):
+        copies = [each.to(device) for each in logits]
+        yield copies, stream.cuda_stream
+        for original, copy in zip(logits, copies, strict=True):
+            original.copy_(copy)
+
+
+@cache
+def _stream_on(device: str) -> Any:
+    """Not the model's, on which a callback would wait for the next step."""
+    import torch
+
+    return torch.cuda.Stream(device)
 
 
 def _takes_client_id(function: Callable[..., Any]) -> bool:

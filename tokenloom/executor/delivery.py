@@ -80,6 +80,7 @@ class Edited:
 class Up:
     channel: Channel
     limits: Limits
+    callback_device: str
 
 
 @dataclass
@@ -113,6 +114,7 @@ class Delivery:
         self._queued: set[int] = set()
         self._channel: Channel | None = None
         self._callbacks: CallbackThread | None = None
+        self._callback_device = "cpu"
         self._event_ids = count()
         self._window_size = 0
 
@@ -154,7 +156,8 @@ class Delivery:
                 self._start_callbacks(message)
             case Edited():
                 self._finish_callbacks(message)
-            case Up(channel, limits):
+            case Up(channel, limits, callback_device):
+                self._callback_device = callback_device
                 self._channel, self._window_size = channel, limits.window or limits.model.max_seq_len
                 replays = self._requests.values()
                 self._send(Enqueue([r.transcript.replay(alone=r.num_crashes >= CRASHES_TO_ISOLATE) for r in replays]))
@@ -244,7 +247,7 @@ class Delivery:
             with suppress(RuntimeError):  # the loop has closed in the meantime
                 loop.call_soon_threadsafe(self.tell, edited)
 
-        self._callbacks = self._callbacks or CallbackThread()
+        self._callbacks = self._callbacks or CallbackThread(self._callback_device)
         self._callbacks.submit(calls, report)
 
     def _finish_callbacks(self, edited: Edited) -> None:

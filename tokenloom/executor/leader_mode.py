@@ -16,6 +16,7 @@ POLL_S = 0.02
 
 class LaunchedRank:
     can_restart = False
+    shares_process = True
     num_connections = 1
 
     def __init__(self, world: World) -> None:

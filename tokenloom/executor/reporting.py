@@ -30,6 +30,7 @@ def iteration_stats(
         num_queued_requests=len(scheduler.capacity.waiting),
         num_completed_requests=tally.num_completed,
         max_num_active_requests=scheduler.limits.max_batch_size,
+        gpu_mem_usage=scheduler.limits.gpu_memory,
         cpu_mem_usage=memory,
         kv_cache_stats=scheduler.cache.stats(),
         inflight_batching_stats=InflightBatchingStats(

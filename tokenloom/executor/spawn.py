@@ -36,6 +36,7 @@ OPEN_MPI_SETTINGS = {
 class SpawnedRanks:
     is_leader = True
     can_restart = True
+    shares_process = False
 
     def __init__(self, num_ranks: int) -> None:
         self.num_connections = num_ranks

@@ -51,7 +51,8 @@ class Supervisor:
             elif ready.limits.model.max_seq_len < self.started.result().model.max_seq_len:
                 raise WorkerError("Too little memory is free for the KV cache to hold the longest sequence again")
             if self._ranks.is_leader:
-                self._delivery.tell(Up(generation.leader, ready.limits))
+                device = ready.limits.model.device if self._ranks.shares_process else "cpu"
+                self._delivery.tell(Up(generation.leader, ready.limits, device))
                 await generation.watch()
         except (TokenloomError, OSError) as error:
             failure = error

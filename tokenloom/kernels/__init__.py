@@ -1,1 +1,1 @@
-"""The arithmetic of a model step: one interface, a plain torch twin and a tuned CPU back end."""
+"""The arithmetic of a model step: one interface, a plain torch twin, and back ends for CPUs and GPUs."""

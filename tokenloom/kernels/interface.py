@@ -53,6 +53,14 @@ class Attention:
     distance_bias: Tensor | None = None  # [heads, n]; greater distances take the last column
     rope: Tensor | None = None  # [positions, 2, pairs]: cosines and sines; pair i is elements i and i + pairs
 
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.num_heads // self.num_kv_heads
+
+
+PADDING = -1  # the position of a token that only fills a bucket: it writes no cache, and its results are rubbish
+
 
 class Batch(NamedTuple):
     """A ragged batch, all int32. The tokens of one sequence are adjacent and in order."""
@@ -61,6 +69,7 @@ class Batch(NamedTuple):
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: each token's row of the block table
     block_table: Tensor  # [rows, blocks]
+    tiles: Tensor | None = None  # the back end's own, from `plan`
 
 
 class LayerCache(NamedTuple):
@@ -90,12 +99,19 @@ class SamplingTable(NamedTuple):
     seeds: Tensor  # [rows] int64, holding the bits of a uint64
     counts: Tensor  # [rows, vocab] float32: occurrences, plus SEEN if some count for the repetition penalty only
     biases: Tensor  # [rows, vocab] float32
+    drawn: Tensor  # [rows] int32: each row's latest token, which `sample` writes
 
 
 class Draws(NamedTuple):
+    words: Tensor  # [3, n] int32: the memory under the others, so that one copy reads all
     tokens: Tensor  # [n] int32; one of `outcomes` where nothing could be drawn
     log_probs: Tensor  # [n]
     top_k_log_mass: Tensor  # [n]: log of the probability that top-k kept
+
+    @classmethod
+    def blank(cls, count: int, device: torch.device) -> "Draws":
+        words = torch.zeros((3, count), dtype=torch.int32, device=device)
+        return cls(words, words[0], *words[1:].view(torch.float32))
 
 
 SEEN = 0.5
@@ -105,10 +121,14 @@ GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111E
 
 
 class Kernels(Protocol):
+    device: torch.device
+    dtype: torch.dtype  # of activations and the KV cache; the residual and the logits are always float32
+    buckets: tuple[int, ...]  # the token counts to capture, and to pad steps to; with none, each count is captured
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         """A contiguous tensor. On the host, a page of it takes memory only once it is written."""
 
-    def activations(self, num_tokens: int, width: int) -> Tensor:
+    def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """A buffer for activations, with the row stride that suits this back end."""
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -117,13 +137,16 @@ class Kernels(Protocol):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        """Takes [outputs, inputs], gate rows before up rows, and keeps its dtype."""
+        """Takes [outputs, inputs], gate rows before up rows. On the host, each matrix keeps its own dtype."""
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a call that repeats the kernel calls of `launch` on whatever its tensors hold by then."""
 
-    def call(self, function: Callable[[], None]) -> None:
+    def call(self, function: Callable[[], object]) -> None:
         """Runs a host function, such as a collective, in its place among the kernels. A capture repeats it too."""
+
+    def close(self) -> None:
+        """Ends the captures."""
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
         """Looks ids up in a table that has a row for each of those `held`. Any other id gives zeros."""
@@ -132,6 +155,9 @@ class Kernels(Protocol):
 
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual)."""
+
+    def plan(self, batch: Batch, attention: Attention) -> Batch:
+        """The batch as `attend` takes it, for any attention that has heads like these."""
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         """Rotates the queries and keys of qkv [tokens, q | k | v] in place, and stores the keys and values."""

@@ -1,4 +1,5 @@
-"""What the sampling kernel gives in place of a token. Kept apart, so that the scheduler needs no torch."""
+"""What can stand in place of a token. Kept apart, so that the scheduler needs no torch."""
 
 NOT_A_NUMBER = -1
 ALL_BANNED = -2
+NOT_YET_READ = -3  # in a step: the token that its row draws in the step before, which is still on the device

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.kernels.host import HostKernels
 from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
     GOLDEN,
@@ -36,11 +37,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 LARGEST = torch.finfo(torch.float32).max
 
 
-class ReferenceKernels:
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        return lazy_zeros(shape, dtype)
-
-    def activations(self, num_tokens: int, width: int) -> Tensor:
+class ReferenceKernels(HostKernels):
+    def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_zeros((num_tokens, width))
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -54,7 +52,7 @@ class ReferenceKernels:
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch
 
-    def call(self, function: Callable[[], None]) -> None:
+    def call(self, function: Callable[[], object]) -> None:
         function()
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
@@ -98,8 +96,7 @@ class ReferenceKernels:
             window = attention.window or int(positions[-1]) + 1
             seen = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
             blocks, slots = batch.block_table[row, seen // cache.tokens_per_block], seen % cache.tokens_per_block
-            group = attention.num_heads // attention.num_kv_heads
-            keys, values = (x[:, blocks, slots].repeat_interleave(group, 0) for x in (cache.keys, cache.values))
+            keys, values = (x[:, blocks, slots].repeat_interleave(attention.group, 0) for x in cache[:2])
 
             scores = torch.einsum("qhd,hkd->hqk", queries[mine], keys) * attention.scale
             distances = positions[:, None] - seen
@@ -113,7 +110,7 @@ class ReferenceKernels:
             out[mine] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1), values).flatten(1)
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
-        draws = Draws(torch.empty(len(rows), dtype=torch.int32), torch.zeros(len(rows)), torch.zeros(len(rows)))
+        draws = Draws.blank(len(rows), self.device)
         for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
             knobs = Knobs(*table.knobs[row].tolist())
             x = _adjust(logits[i], knobs, table.counts[row], table.biases[row])
@@ -128,6 +125,7 @@ class ReferenceKernels:
                 noise = _gumbel_noise(int(table.seeds[row]), position, len(x))
                 token = int((logits[i] + noise).masked_fill(~kept, -torch.inf).argmax())
             draws.tokens[i], draws.log_probs[i], draws.top_k_log_mass[i] = token, logits[i, token], top_k_log_mass
+        table.drawn[rows] = draws.tokens
         return draws
 
     def log_softmax(self, logits: Tensor) -> None:

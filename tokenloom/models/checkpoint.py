@@ -4,7 +4,7 @@ import json
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor
 from tokenloom.api.errors import ModelError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may have an index
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 CONVERTED = "pass the Hugging Face model that it was built from"
 
 
@@ -57,6 +58,12 @@ class Checkpoint:
             with _reading(path):
                 found |= {name: (path, stand_in) for name, stand_in in self._list(path)}
         return found
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The narrowest type that holds every matrix as it is stored."""
+        stored = {tensor.dtype for _, tensor in self.tensors.values() if tensor.ndim == 2 and tensor.dtype in DTYPES}
+        return reduce(torch.promote_types, stored or {torch.float32})
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
         """A view of the mapped file, so only this part is read. The mapping goes when the view does."""

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from tokenloom.kernels.interface import Attention, Batch, Kernels, LayerCache
 from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import DecoderWeights
 
-# Takes [parts, tokens, width], and returns a call that fills it with every part's own slice.
-AllGather = Callable[[Tensor], Callable[[], None]]
+# Takes [parts, tokens, width]. Returns the call that shares each part's own slice, and the slices to add up after it.
+Combine = Callable[[Tensor], tuple[Callable[[], object], Tensor]]
 
 
 class Decoder:
@@ -25,28 +26,30 @@ class Decoder:
         window_of: Callable[[int], int | None],
     ) -> None:
         self.shard, self._weights, self._kernels, spec = shard, weights, kernels, shard.spec
-        rope = spec.rope.table(max_seq_len) if spec.rope else None
+        rope = spec.rope.table(max_seq_len).to(kernels.device) if spec.rope else None
         sizes = len(shard.heads), len(shard.kv_heads), spec.head_size
         self._attentions = [Attention(*sizes, spec.attention_scales[i], window_of(i), rope=rope) for i in shard.layers]
 
         queries, keys = len(shard.heads) * spec.head_size, len(shard.kv_heads) * spec.head_size
-        widths = spec.hidden_size, spec.hidden_size, queries + 2 * keys, queries, len(shard.mlp)
-        self._buffers = [kernels.activations(max_num_tokens, width) for width in widths]
-        self._updates = kernels.activations(shard.num_parts * max_num_tokens, spec.hidden_size)
         # Both [max tokens, hidden size]: the last stage's result, and what one stage hands to the next.
-        self.hidden, self.residual = self._buffers[:2]
+        self.hidden = kernels.activations(max_num_tokens, spec.hidden_size)
+        self.residual = kernels.activations(max_num_tokens, spec.hidden_size, torch.float32)
+        inner = [kernels.activations(max_num_tokens, width) for width in (queries + 2 * keys, queries, len(shard.mlp))]
+        self._buffers = [self.hidden, self.residual, *inner]
+        self._updates = kernels.activations(shard.num_parts * max_num_tokens, spec.hidden_size)
 
-    def forward(self, batch: Batch, caches: list[LayerCache], all_gather: AllGather) -> None:
+    def forward(self, batch: Batch, caches: list[LayerCache], combine: Combine) -> None:
         kernels, weights, shard, num_tokens = self._kernels, self._weights, self.shard, len(batch.tokens)
         normed, residual, qkv, attended, inner = (buffer[:num_tokens] for buffer in self._buffers)
         # Each part's addend to the residual. The next norm adds them in order, so every rank gets the same bits.
         updates: Tensor = self._updates[: shard.num_parts * num_tokens].unflatten(0, (shard.num_parts, num_tokens))
-        update, exchange = updates[shard.part], all_gather(updates) if shard.num_parts > 1 else None
+        update, batch = updates[shard.part], kernels.plan(batch, self._attentions[0])
+        exchange, addends = combine(updates) if shard.num_parts > 1 else (None, updates)
 
         def gathered() -> Tensor:
             if exchange:
                 kernels.call(exchange)
-            return updates
+            return addends
 
         pending = None
         if weights.embedding:

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
-from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint import DTYPES, Checkpoint
 from tokenloom.models.sharding import Shard
-
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 Axis = tuple[int, range]  # its whole length, and the run of it that this rank holds
 
@@ -39,15 +37,13 @@ class DecoderWeights:
 
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, dtype: torch.dtype | None) -> None:
-        """Matrices keep their stored type, unless `dtype` asks for 16 bits: widening them would change no result."""
+        """Without a `dtype`, each matrix keeps its stored type."""
         self._checkpoint, self._shard, self._spec, self._kernels = checkpoint, shard, shard.spec, kernels
-        self._narrow_to = None if dtype == torch.float32 else dtype
-        self._hidden = _whole(shard.spec.hidden_size)
+        self._dtype, self._hidden = dtype, _whole(shard.spec.hidden_size)
 
     def num_bytes(self) -> int:
         """Of the whole model."""
-        stored = max((tensor for _, tensor in self._checkpoint.tensors.values()), key=Tensor.numel, default=None)
-        return self._spec.num_matrix_weights * (2 if self._narrow_to or stored is None else stored.dtype.itemsize)
+        return self._spec.num_matrix_weights * (self._dtype or self._checkpoint.dtype).itemsize
 
     def load(self) -> DecoderWeights:
         shard, names = self._shard, self._spec.names
@@ -70,7 +66,7 @@ class WeightLoader:
         last = self._read(names[-1], vocab, self._hidden) if shard.is_last_stage else None
         embedding = None if first is None else self._pack(first)
         # Like transformers, trust a saved head that differs over a config that calls it tied.
-        if first is not None and last is not None and (len(names) == 1 or torch.equal(first, last)):
+        if self._spec.tied_head and not (first is None or last is None) and (len(names) == 1 or first.equal(last)):
             return embedding, embedding
         return embedding, None if last is None else self._pack(last)
 
@@ -118,13 +114,15 @@ class WeightLoader:
     def _pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        return self._kernels.pack(weight.to(self._narrow_to or weight.dtype), bias, activation, gated)
+        return self._kernels.pack(weight.to(self._dtype or weight.dtype), bias, activation, gated)
 
     def _norm(self, module: str) -> Norm:
         spec = self._spec
-        weight = self._read(f"{module}.weight", self._hidden).float().clone()
-        bias = self._read(f"{module}.bias", self._hidden).float().clone() if spec.layer_norm else None
-        return Norm(weight, bias, spec.norm_eps, centered=spec.layer_norm)
+
+        def vector(name: str) -> Tensor:
+            return self._read(f"{module}.{name}", self._hidden).to(self._kernels.device, torch.float32, copy=True)
+
+        return Norm(vector("weight"), vector("bias") if spec.layer_norm else None, spec.norm_eps, spec.layer_norm)
 
     def _find(self, name: str) -> str | None:
         return next((key for key in (self._spec.names.prefix + name, name) if key in self._checkpoint.tensors), None)

@@ -1,12 +1,17 @@
 """Samples a batch of rows, each with its own settings, in one kernel call."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from tokenloom.kernels.interface import SEEN, Kernels, Knobs, SamplingTable
+from tokenloom.kernels.outcomes import NOT_YET_READ
+from tokenloom.kernels.transfer import download, upload
 from tokenloom.sampling.history import History
 from tokenloom.sampling.settings import Decoding, Details, Wanted
 
@@ -21,13 +26,15 @@ class Samples(NamedTuple):
 
 class Sampler:
     def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int) -> None:
-        self._kernels = kernels
+        self._kernels, self._vocab_size = kernels, vocab_size
         self._table = SamplingTable(
             knobs=kernels.zeros((num_rows, len(Knobs._fields))),
             seeds=kernels.zeros((num_rows,), torch.int64),
             counts=kernels.zeros((num_rows, vocab_size)),
             biases=kernels.zeros((num_rows, vocab_size)),
+            drawn=kernels.zeros((num_rows,), torch.int32),
         )
+        self.drawn = self._table.drawn
         self.decodings: dict[int, Decoding] = {}
         self._histories: dict[int, History | None] = {}
         self._has_details: dict[int, bool] = {}
@@ -46,14 +53,13 @@ class Sampler:
             has_counts=sampling.has_penalties,
             has_bias=sampling.bias is not None,
         )
-        table.knobs[row] = torch.tensor(knobs)
-        table.seeds[row] = (sampling.seed + sequence_index + 2**63) % 2**64 - 2**63
+        table.knobs[row] = self._upload(knobs, np.float32)
+        table.seeds[row].fill_((sampling.seed + sequence_index + 2**63) % 2**64 - 2**63)
         if sampling.bias is not None:
-            table.biases[row] = from_bytes(sampling.bias)
+            table.biases[row] = self._upload(np.frombuffer(sampling.bias, np.float32), np.float32)
         if sampling.has_penalties:
-            ids, num_ignored = torch.tensor(tokens), min(sampling.prompt_ignore_length, decoding.prompt_len)
-            table.counts[row].zero_().index_fill_(0, ids[:num_ignored], SEEN)
-            table.counts[row].index_add_(0, ids[num_ignored:], torch.ones(len(ids) - num_ignored))
+            ids, num_ignored = self._upload(tokens), min(sampling.prompt_ignore_length, decoding.prompt_len)
+            _count(table.counts[row].zero_().index_fill_(0, ids[:num_ignored], SEEN), ids[num_ignored:])
 
         history = History(decoding) if History.is_needed(decoding) else None
         if history:
@@ -70,28 +76,43 @@ class Sampler:
             table.biases[row] = table.biases[source]
         self._assign(row, decoding, history and history.fork())
 
-    def sample(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> Samples:
-        """Draws the token at positions[i], which follows last_tokens[i]. Overwrites the logits."""
+    def sample(
+        self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]
+    ) -> Callable[[], Samples]:
+        """Draws the token at positions[i], which follows last_tokens[i]. Overwrites the logits.
+
+        Only the call that it returns waits for the device.
+        """
         if any(map(self._histories.get, rows)):
             self._apply_histories(logits, rows, positions, last_tokens)
-        where = torch.tensor([rows, positions], dtype=torch.int32)
-        draws = self._kernels.sample(logits, where[0], where[1], self._table)
+        row_numbers, position_numbers = self._upload([rows, positions], np.int32)
+        tensors = [self._kernels.sample(logits, row_numbers, position_numbers, self._table).words]
 
-        details = {i: Details() for i, row in enumerate(rows) if self._has_details[row]}
-        for i, detail in details.items():
-            if self.decodings[rows[i]].wanted.top_k_log_mass:
-                detail.top_k_log_mass = float(draws.top_k_log_mass[i])
-        if sizes := {i: k for i in details if (k := self.decodings[rows[i]].num_candidates)}:
-            chosen = logits if len(sizes) == len(logits) else logits[list(sizes)]
-            for (i, k), top in zip(sizes.items(), self._top(chosen, max(sizes.values())), strict=True):
+        detailed = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_details[row]}
+        if sizes := {i: k for i, decoding in detailed.items() if (k := decoding.num_candidates)}:
+            chosen = logits if len(sizes) == len(logits) else logits[self._upload(list(sizes))]
+            tensors += self._kernels.top_k(chosen, max(sizes.values()))
+        wait = download(*tensors)
+
+        def read() -> Samples:
+            words, *tops = wait()
+            log_probs, top_k_log_masses = words[1:].view(torch.float32).tolist()
+            details = {
+                i: Details(top_k_log_mass=top_k_log_masses[i] if decoding.wanted.top_k_log_mass else 0.0)
+                for i, decoding in detailed.items()
+            }
+            for (i, k), top in zip(sizes.items(), _likeliest(*tops) if tops else (), strict=True):
                 details[i].top_tokens, details[i].top_log_probs = top.top_tokens[:k], top.top_log_probs[:k]
-        return Samples(draws.tokens.tolist(), draws.log_probs.tolist(), details)
+            return Samples(words[0].tolist(), log_probs, details)
+
+        return read
 
     def score(self, logits: Tensor, next_tokens: list[int], num_top: int) -> tuple[list[float], list[Details]]:
         """The model's own log probs of the tokens that followed, and its best guesses. Overwrites the logits."""
         self._kernels.log_softmax(logits)
-        log_probs = logits[range(len(logits)), next_tokens].tolist()
-        return log_probs, self._top(logits, num_top) if num_top else []
+        chosen = logits.gather(1, self._upload(next_tokens)[:, None]).flatten()
+        log_probs, *tops = download(chosen, *self._kernels.top_k(logits, num_top) if num_top else ())()
+        return log_probs.tolist(), _likeliest(*tops) if tops else []
 
     def _assign(self, row: int, decoding: Decoding, history: History | None) -> None:
         self.decodings[row], self._histories[row] = decoding, history
@@ -99,7 +120,7 @@ class Sampler:
 
     def _apply_histories(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> None:
         counted: list[tuple[int, int]] = []
-        banned: list[tuple[int, int]] = []
+        banned: list[int] = []
         top_ps: dict[int, float] = {}
         for i, row in enumerate(rows):
             if (history := self._histories[row]) is None:
@@ -111,23 +132,27 @@ class Sampler:
                     counted.append((row, last_tokens[i]))
             if sampling.top_p_decay != 1:
                 top_ps[row] = history.top_p
-            banned += [(i, token) for token in history.banned()]
+            banned += [i * self._vocab_size + token for token in history.banned()]
         if counted:
-            self._table.counts[torch.tensor(counted).unbind(1)] += 1
+            of_rows, tokens = self._upload(counted).unbind(1)
+            # A row that has drawn no token is about to be closed, so what it counts does not matter.
+            tokens = torch.where(tokens == NOT_YET_READ, self.drawn[of_rows].clamp(min=0), tokens)
+            _count(self._table.counts.view(-1), of_rows * self._vocab_size + tokens)
         if banned:
-            logits[torch.tensor(banned).unbind(1)] = -math.inf
+            logits.view(-1).index_fill_(0, self._upload(banned), -math.inf)
         if top_ps:
-            self._table.knobs[list(top_ps), TOP_P] = torch.tensor(list(top_ps.values()))
+            values = self._upload(list(top_ps.values()), np.float32)
+            self._table.knobs[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
 
-    def _top(self, log_probs: Tensor, k: int) -> list[Details]:
-        values, tokens = (part.tolist() for part in self._kernels.top_k(log_probs, k))
-        counts = (sum(value > -math.inf for value in row) for row in values)
-        return [Details(ids[:n], row[:n]) for ids, row, n in zip(tokens, values, counts, strict=True)]
-
-
-def to_bytes(logits: Tensor) -> bytes:
-    return logits.cpu().numpy().tobytes()
+    def _upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
+        return upload(values, self._kernels.device, dtype)
 
 
-def from_bytes(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.float32)
+def _count(counts: Tensor, places: Tensor) -> None:
+    counts.index_add_(0, places, counts.new_ones(len(places)))
+
+
+def _likeliest(log_probs: Tensor, tokens: Tensor) -> list[Details]:
+    rows = log_probs.tolist()
+    counts = (sum(value > -math.inf for value in row) for row in rows)
+    return [Details(ids[:n], row[:n]) for ids, row, n in zip(tokens.tolist(), rows, counts, strict=True)]

@@ -27,6 +27,11 @@ class Sampling(Struct, omit_defaults=True):
     def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether the host must know the last token to set up the next draw. Penalties are counted on the device."""
+        return bool(self.no_repeat_ngram_size or self.top_p_decay != 1 or any(word[1:] for word in self.bad_words))
+
 
 class Stops(Struct, omit_defaults=True):
     max_len: int  # prompt and output

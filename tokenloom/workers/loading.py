@@ -1,91 +1,138 @@
 """From a model's name and a config to a rank that is sized for its machine and warmed up.
 
-Whatever can fail runs under `World.together`, so the ranks either all come up or all raise.
+Whatever can fail on one rank alone runs under `World.together`, so the ranks either all come up or all raise.
 """
 
-import socket
+import os
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 
 from tokenloom.api.config import ExecutorConfig, ParallelConfig
+from tokenloom.api.errors import ModelError, WorkerError
+from tokenloom.api.model_info import ModelInfo
 from tokenloom.kernels.interface import Kernels
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.families import describe
-from tokenloom.models.sharding import Shard
+from tokenloom.models.sharding import Shard, share
 from tokenloom.models.weights import WeightLoader
 from tokenloom.sampling.settings import Decoding, Sampling, Stops, Wanted
 from tokenloom.workers import host, sizing
+from tokenloom.workers.links import HostLinks, Links, StagedLinks
 from tokenloom.workers.runner import ModelRunner
+from tokenloom.workers.seat import Seat, take_seat
 from tokenloom.workers.stage import Stage
-from tokenloom.workers.step import RowStart, Step
+from tokenloom.workers.step import Limits, RowStart, Step
 from tokenloom.workers.world import World
+
+SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
 
 
 def load_rank(model: str, config: ExecutorConfig, world: World, report: Callable[[str], None]) -> ModelRunner | Stage:
     """Rank 0 gets a runner, and every other rank a stage to follow it with."""
     num_parts, num_stages = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     world.arrange(num_parts)
-    num_neighbours, num_threads = _share_host(world)
-    num_threads = config.num_threads or num_threads
-    # Beside the CPU kernels torch only moves data, and a pool of its own would spin on their cores.
-    torch.set_num_threads(num_threads if config.kernels == "reference" else 1)
+    seat, cache = take_seat(config, world), config.kv_cache_config
+    # Beside our own kernels torch only moves data, and a pool of its own would spin on their cores.
+    torch.set_num_threads(seat.num_threads if seat.kernels == "reference" else 1)
 
-    def inspect() -> tuple[Shard, Kernels, WeightLoader, list[int]]:
+    def inspect() -> tuple[Shard, Kernels, WeightLoader, Limits]:
         checkpoint = Checkpoint(model, report)
         spec = describe(checkpoint)
         if (config.max_seq_len or 0) > spec.max_positions:
             raise config.invalid("max_seq_len", f"{model} has only {spec.max_positions} positions")
         shard = Shard(spec, num_parts, world.rank % num_parts, num_stages, num_stages - 1 - world.rank // num_parts)
         # The first check comes before a download that would be in vain.
-        sizing.check_fit(model, 2 * spec.num_matrix_weights * num_neighbours // world.size, "at least ")
-        kernels = _make_kernels(config, num_threads)
-        loader = WeightLoader(checkpoint, shard, kernels, getattr(torch, config.dtype) if config.dtype else None)
-        sizing.check_fit(model, loader.num_bytes() * num_neighbours // world.size)
-        return shard, kernels, loader, checkpoint.eos_token_ids
+        sizing.check_fit(model, 2 * spec.num_matrix_weights // world.size, seat, "at least ")
+        kernels, weight_dtype = _make_kernels(config, seat, checkpoint, world)
+        loader = WeightLoader(checkpoint, shard, kernels, weight_dtype)
+        sizing.check_fit(model, loader.num_bytes() // world.size, seat)
+        max_seq_len, dtype = config.max_seq_len or spec.max_positions, str(kernels.dtype).removeprefix("torch.")
+        info = ModelInfo(spec.vocab_size, max_seq_len, checkpoint.eos_token_ids, str(seat.device), dtype)
+        return shard, kernels, loader, sizing.first_limits(shard, config, seat, info)
 
-    shard, kernels, loader, eos_token_ids = world.together(inspect)
+    shard, kernels, loader, limits = world.together(inspect)
+    links = _make_links(config, seat, world, num_parts)
     report(f"Loading {model}")
-    weights, cache = world.together(loader.load), config.kv_cache_config
-    num_blocks = world.together(lambda: sizing.affordable_blocks(shard, cache, kernels, num_neighbours))
-    limits = sizing.choose_limits(shard, config, min(world.exchange(num_blocks, int)), eos_token_ids)
 
-    def allocate() -> ModelRunner | Stage:
-        decoder = Decoder(shard, weights, kernels, limits.max_num_tokens, limits.model.max_seq_len, cache.window_of)
-        stage = Stage(decoder, kernels, world, limits, cache.tokens_per_block)
-        return stage if world.rank else ModelRunner(stage)
+    @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, seat)
+    def allocate() -> tuple[Stage, ModelRunner | Stage]:
+        sizes = limits.max_num_tokens, limits.model.max_seq_len
+        decoder = Decoder(shard, loader.load(), kernels, *sizes, cache.window_of)
+        stage = Stage(decoder, kernels, world, links, limits, cache.tokens_per_block)
+        return stage, stage if world.rank else ModelRunner(stage)
 
-    loaded = world.together(allocate)
+    stage, loaded = world.together(allocate)
     report("Preparing kernels; the first run on a machine compiles them")
-    _warm_up(loaded)
+    # Within a step the others wait for this rank, and only an error that is not one of ours ends them too.
+    alone = ModelError if world.size == 1 else MemoryError
+    with sizing.needing_memory(f"a step of {limits.max_num_tokens} tokens", SMALLER_STEPS, seat, alone):
+        rehearse(loaded, 1, scored=True)
+        if seat.is_gpu:  # torch keeps the memory that the largest step needs, so the pool cannot take it
+            rehearse(loaded, limits.max_num_tokens)
     host.return_freed_memory()
+
+    world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
+    num_blocks = min(world.exchange(world.together(lambda: sizing.affordable_blocks(shard, cache, kernels, seat)), int))
+    smaller_pool = "lower KvCacheConfig.free_gpu_memory_fraction"
+    allocate_pool = sizing.needing_memory("the KV cache", smaller_pool, seat)(stage.allocate_pool)
+    world.together(lambda: allocate_pool(sizing.with_pool(limits, config, num_blocks)))
+    with sizing.needing_memory("the CUDA graphs", smaller_pool, seat, alone):
+        stage.capture_buckets()
+    stage.limits = replace(stage.limits, gpu_memory=seat.gpu_memory_held())
     return loaded
 
 
-def _share_host(world: World) -> tuple[int, int]:
-    """How many ranks this host has, and this rank's share of the cores that its launcher has left it."""
-    name, cpus = socket.gethostname(), host.allowed_cpus()
-    neighbours = [theirs for where, theirs in world.exchange((name, cpus), tuple[str, set[int]]) if where == name]
-    return len(neighbours), max(1, host.num_cores() // sum(not cpus.isdisjoint(theirs) for theirs in neighbours))
-
-
-def _make_kernels(config: ExecutorConfig, num_threads: int) -> Kernels:
-    if config.kernels == "reference":
-        from tokenloom.kernels.reference import ReferenceKernels
-
-        return ReferenceKernels()
-    from tokenloom.kernels.cpu.backend import CpuKernels
-
-    return CpuKernels(num_threads)
-
-
-def _warm_up(loaded: ModelRunner | Stage) -> None:
-    """Runs every kernel once, so that none compiles during a request. The block that it writes is not yet in use."""
-    decoding = Decoding(1, Stops(2), Sampling(), Wanted(num_top=1, prompt_log_probs=True))
-    step = Step([0], [0], [1], [0], [0], [(0, [0])], [RowStart(0, decoding, 0, [0])], [(0, 0, [0])])
+def rehearse(loaded: ModelRunner | Stage, num_tokens: int, *, scored: bool = False) -> None:
+    """Runs the kernels of such a step, so that none compiles during a request. Every row writes to block 0."""
+    limits = loaded.limits
+    rows = list(range(min(num_tokens, limits.num_rows)))
+    counts = [min(len(share(num_tokens, len(rows), row)), limits.model.max_seq_len) for row in rows]
+    decoding = Decoding(1, Stops(2), Sampling(), Wanted(num_top=1, prompt_log_probs=scored))
+    starts = [RowStart(row, decoding, 0, [0]) for row in rows]
+    step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, [*starts])
     if isinstance(loaded, Stage):
         loaded.run_unsampled(step)
     else:
-        loaded.forward(step)
-        loaded.sample(step)
+        loaded.queue(step)()
+
+
+def _make_kernels(
+    config: ExecutorConfig, seat: Seat, checkpoint: Checkpoint, world: World
+) -> tuple[Kernels, torch.dtype | None]:
+    """With the type that matrices are to be held in, unless each may keep its own."""
+    asked: torch.dtype | None = getattr(torch, config.dtype) if config.dtype else None
+    if seat.kernels == "cuda":
+        try:
+            from tokenloom.kernels.cuda.backend import CudaKernels
+        except ModuleNotFoundError as error:
+            raise WorkerError(f"The CUDA kernels need Triton, which comes with torch on Linux ({error})") from None
+
+        dtype = asked or checkpoint.dtype
+        if not seat.is_gpu and dtype == torch.bfloat16:
+            if asked:
+                raise config.invalid("dtype", "Triton's interpreter cannot multiply it")
+            dtype = torch.float32
+        graphs = (seat.has_own_device or world.size == 1) and os.environ.get("TOKENLOOM_CUDA_GRAPHS") != "0"
+        return CudaKernels(seat.device, dtype, batch_invariant=config.batch_invariant, use_graphs=graphs), dtype
+
+    narrowed = None if asked == torch.float32 else asked  # the host widens in registers, so storing more gains nothing
+    if seat.kernels == "reference":
+        from tokenloom.kernels.reference import ReferenceKernels
+
+        return ReferenceKernels(), narrowed
+    from tokenloom.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(seat.num_threads), narrowed
+
+
+def _make_links(config: ExecutorConfig, seat: Seat, world: World, num_parts: int) -> Links:
+    if world.size == 1 or seat.kernels != "cuda":
+        return HostLinks(world)
+    if not seat.has_own_device:
+        return StagedLinks(world)
+    from tokenloom.workers.nccl import NcclLinks
+
+    return NcclLinks(world, seat, num_parts, in_rank_order=config.batch_invariant)

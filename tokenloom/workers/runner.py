@@ -1,31 +1,38 @@
 """Rank 0's side of a step: it tells the other ranks, runs the last stage, and alone samples."""
 
+from collections.abc import Callable
 from itertools import accumulate
 
 import msgspec
-import torch
+import numpy as np
 from torch import Tensor
 
-from tokenloom.sampling.sampler import Sampler, from_bytes, to_bytes
+from tokenloom.kernels.transfer import download, upload
+from tokenloom.sampling.sampler import Sampler
 from tokenloom.workers.stage import Stage
-from tokenloom.workers.step import PromptScores, RowFork, RowStart, Step, StepResult
+from tokenloom.workers.step import Limits, PromptScores, RowFork, RowStart, Step, StepResult
+
+Pending = Callable[[], StepResult]  # waits for the device
 
 
 class ModelRunner:
-    """`launch` may run ahead by a step for each pipeline stage. `forward` and `sample` follow in the same order."""
-
     def __init__(self, stage: Stage) -> None:
-        self.stage, self.limits = stage, stage.limits
+        self.stage, self._device = stage, stage.kernels.device
         self._sampler = Sampler(stage.kernels, stage.limits.num_rows, stage.limits.model.vocab_size)
 
-    def launch(self, step: Step) -> None:
+    @property
+    def limits(self) -> Limits:
+        return self.stage.limits
+
+    def launch(self, step: Step) -> Pending:
+        """Starts as much of a step as takes no waiting. Results must be asked for in the order of their launches."""
         if self.stage.world.size > 1:
             self.stage.world.announce(msgspec.msgpack.encode(msgspec.structs.replace(step, row_changes=[])))
+        return self.queue(step) if self.limits.runs_ahead else lambda: self.queue(step)()
 
-    def forward(self, step: Step) -> None:
-        self.stage.forward(step)
-
-    def sample(self, step: Step) -> StepResult:
+    def queue(self, step: Step) -> Pending:
+        """This rank's own work. Only a prompt's scores make it wait for the device."""
+        self.stage.forward(step, self._sampler.drawn)
         for change in step.row_changes:
             match change:
                 case RowStart(row, decoding, sequence_index, tokens):
@@ -36,45 +43,63 @@ class ModelRunner:
 
         logits, entries = self.stage.sampled_logits(step), step.sampled
         wanted = [self._sampler.decodings[step.rows[entry]].wanted for entry in entries]
-        raw = {
-            entries[i]: to_bytes(logits[i]) for i, each in enumerate(wanted) if each.callback or each.generation_logits
-        }
+        shown = [i for i, each in enumerate(wanted) if each.callback or each.generation_logits]
+        read_raw = download(logits[upload(shown, self._device)]) if shown else None
         now = [i for i, each in enumerate(wanted) if not each.callback]
-        result = self._draw(step, [entries[i] for i in now], logits if len(now) == len(logits) else logits[now], raw)
-        result.prompt_scores = scores
-        result.deferred = {entry: raw[entry] for entry, each in zip(entries, wanted, strict=True) if each.callback}
-        return result
+        chosen = logits if len(now) == len(logits) else logits[upload(now, self._device)]
+        read_draws = self._draw(step, [entries[i] for i in now], chosen)
+
+        def finish() -> StepResult:
+            raw = {entries[i]: _to_bytes(x) for i, x in zip(shown, read_raw()[0], strict=True)} if read_raw else {}
+            result = read_draws(raw)
+            result.prompt_scores = scores
+            result.deferred = {entries[i]: raw[entries[i]] for i in shown if wanted[i].callback}
+            return result
+
+        return finish
 
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult:
         """Samples entries of an earlier step, whose rows have waited for a callback to edit their logits."""
-        logits = torch.stack([from_bytes(data) for data in edited.values()]) if edited else torch.empty(0)
-        return self._draw(step, list(edited), logits, raw)
+        logits = upload([np.frombuffer(data, np.float32) for data in edited.values()], self._device, np.float32)
+        return self._draw(step, list(edited), logits)(raw)
 
     def close(self) -> None:
-        """Releases the other ranks. Every step that was launched must have been run."""
+        """Releases the other ranks. Every step that was launched must have been finished."""
         self.stage.world.announce(b"")
         self.stage.world.flush()
+        self.stage.close()
 
-    def _draw(self, step: Step, entries: list[int], logits: Tensor, raw: dict[int, bytes]) -> StepResult:
+    def _draw(self, step: Step, entries: list[int], logits: Tensor) -> Callable[[dict[int, bytes]], StepResult]:
+        """The call that it returns takes the model's own logits by entry."""
         if not entries:
-            return StepResult([], [], [])
+            return lambda _: StepResult([], [], [])
         ends, rows = list(accumulate(step.counts)), [step.rows[entry] for entry in entries]
         positions = [step.starts[entry] + step.counts[entry] for entry in entries]
-        samples = self._sampler.sample(logits, rows, positions, [step.tokens[ends[entry] - 1] for entry in entries])
-        for i, details in samples.details.items():
-            if self._sampler.decodings[rows[i]].wanted.generation_logits:
-                details.logits = raw[entries[i]]
-        return StepResult(entries, *samples)
+        read = self._sampler.sample(logits, rows, positions, [step.tokens[ends[entry] - 1] for entry in entries])
+        # Looked up now: by the time of the read, the next step may have given these rows to others.
+        shown = [i for i, row in enumerate(rows) if self._sampler.decodings[row].wanted.generation_logits]
+
+        def finish(raw: dict[int, bytes]) -> StepResult:
+            samples = read()
+            for i in shown:
+                samples.details[i].logits = raw[entries[i]]
+            return StepResult(entries, *samples)
+
+        return finish
 
     def _score(self, step: Step, entry: int, following: list[int]) -> PromptScores:
         wanted = self._sampler.decodings[step.rows[entry]].wanted
         scores, parts = PromptScores(step.starts[entry]), []
         for logits in self.stage.prompt_logits(step, entry):
             if wanted.context_logits:
-                parts.append(to_bytes(logits))
+                parts.append(_to_bytes(logits))
             if wanted.prompt_log_probs and (targets := following[len(scores.log_probs) :][: len(logits)]):
                 log_probs, tops = self._sampler.score(logits[: len(targets)], targets, wanted.num_top)
                 scores.log_probs += log_probs
                 scores.tops += tops
         scores.logits = b"".join(parts)
         return scores
+
+
+def _to_bytes(logits: Tensor) -> bytes:
+    return logits.cpu().numpy().tobytes()

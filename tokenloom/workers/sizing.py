@@ -1,7 +1,12 @@
 """How much a rank takes on: whether the weights fit, and the size of the batch and of the KV pool."""
 
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import torch
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig
@@ -9,56 +14,75 @@ from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.kernels.interface import Kernels
 from tokenloom.models.sharding import Shard
-from tokenloom.workers import host
+from tokenloom.workers.seat import Seat
 from tokenloom.workers.step import Limits
 
 DEFAULT_MAX_BATCH_SIZE = 256
-DEFAULT_MAX_NUM_TOKENS = 512  # enough to keep the cores busy, and few enough that streams do not stall for long
-DEFAULT_MEMORY_FRACTION = 0.5  # a worker shares the host's memory with its caller and everything else
+DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
+# Enough to keep the device busy, and few enough that streams do not stall for long.
+HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
+HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with its caller and everything else
+GRAPH_BYTES = 2**30  # left free on a GPU
 
 
-def check_fit(model: str, num_bytes: int, qualifier: str = "") -> None:
-    if num_bytes > (free := host.free_memory()):
+def check_fit(model: str, num_bytes: int, seat: Seat, qualifier: str = "") -> None:
+    """`num_bytes` is one rank's share."""
+    if (needed := num_bytes * seat.num_sharers) > (free := seat.free_memory()):
+        remedy = f' on {seat.device}: raise tensor_parallel_size, or set device="cpu"' if seat.is_gpu else ""
         raise ModelError(
-            f"{model} is too large for memory: "
-            f"its weights take {qualifier}{_size(num_bytes)}, and {_size(free)} is free"
+            f"{model} is too large for memory: its weights take {qualifier}{_size(needed)}, and {_size(free)} is free"
+            f"{remedy}"
         )
 
 
-def choose_limits(shard: Shard, config: ExecutorConfig, num_blocks: int, eos_token_ids: list[int]) -> Limits:
-    """`num_blocks` is what every rank can afford."""
-    spec = shard.spec
-    cache, block_size = config.kv_cache_config, config.kv_cache_config.tokens_per_block
-    max_seq_len = config.max_seq_len or spec.max_positions
+@contextmanager
+def needing_memory(what: str, remedy: str, seat: Seat, kind: type[Exception] = ModelError) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        held, free = _size(seat.gpu_memory_held()), _size(seat.free_memory())
+        raise kind(f"{seat.device} has no room for {what}, with {held} held and {free} free: {remedy}") from None
+
+
+def first_limits(shard: Shard, config: ExecutorConfig, seat: Seat, model: ModelInfo) -> Limits:
+    """With a pool of one block, since the pool gets the memory that all else leaves."""
     max_batch_size = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
-    max_num_tokens = config.max_num_tokens or (
-        max(DEFAULT_MAX_NUM_TOKENS, config.max_beam_width) if config.enable_chunked_context else max_seq_len
-    )
-    num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, max_num_tokens))
+    chunk = max(GPU_MAX_NUM_TOKENS if seat.is_gpu else HOST_MAX_NUM_TOKENS, config.max_beam_width)
+    max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
+    beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
+    num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
+    window = max(config.kv_cache_config.window_of(layer) or 0 for layer in range(shard.spec.num_layers)) or None
+    runs_ahead = seat.kernels == "cuda" and shard.num_stages == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
+    return Limits(model, max_batch_size, max_num_tokens, num_rows, 1, window, shard.num_stages, runs_ahead)
 
-    if cache.max_tokens is None:
-        num_blocks = min(num_blocks, max(num_rows, DEFAULT_MAX_BATCH_SIZE) * math.ceil(max_seq_len / block_size))
 
-    window = max(cache.window_of(layer) or 0 for layer in range(spec.num_layers)) or None
-    slides = window is not None and Limits.window_blocks(window, max_num_tokens, block_size) <= num_blocks
+def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:
+    """`num_blocks` is what every rank can afford."""
+    max_seq_len, block_size = limits.model.max_seq_len, config.kv_cache_config.tokens_per_block
+    if config.kv_cache_config.max_tokens is None:
+        num_blocks = min(num_blocks, max(limits.num_rows, DEFAULT_MAX_BATCH_SIZE) * math.ceil(max_seq_len / block_size))
+
+    slides = limits.window and Limits.window_blocks(limits.window, limits.max_num_tokens, block_size) <= num_blocks
     if not slides and num_blocks * block_size < max_seq_len:
         if config.fail_fast_on_attention_window_too_large:
             why = f"the KV cache holds {num_blocks * block_size} tokens, and a sequence may have {max_seq_len}"
             raise config.invalid("fail_fast_on_attention_window_too_large", why)
         max_seq_len = num_blocks * block_size
-    model = ModelInfo(spec.vocab_size, max_seq_len, eos_token_ids)
-    return Limits(model, max_batch_size, max_num_tokens, num_rows, num_blocks, window, shard.num_stages)
+    return replace(limits, model=replace(limits.model, max_seq_len=max_seq_len), num_blocks=num_blocks)
 
 
-def affordable_blocks(shard: Shard, config: KvCacheConfig, kernels: Kernels, num_ranks_on_host: int) -> int:
+def affordable_blocks(shard: Shard, config: KvCacheConfig, kernels: Kernels, seat: Seat) -> int:
     """The smallest of the sizes that are set. Only `max_tokens` alone may go past the default share of memory."""
-    floats_per_head = sum(map(math.prod, kernels.kv_block_shapes(shard.spec.head_size, config.tokens_per_block)))
-    bytes_per_block = 4 * len(shard.layers) * len(shard.kv_heads) * floats_per_head
-    fraction = config.free_gpu_memory_fraction or (0.9 if config.max_tokens else DEFAULT_MEMORY_FRACTION)
-    budget = min(int(host.free_memory() * fraction / num_ranks_on_host), config.max_gpu_total_bytes or 2**63)
+    per_head = sum(map(math.prod, kernels.kv_block_shapes(shard.spec.head_size, config.tokens_per_block)))
+    bytes_per_block = kernels.dtype.itemsize * len(shard.layers) * len(shard.kv_heads) * per_head
+    fraction = config.free_gpu_memory_fraction or (GPU_FRACTION if seat.is_gpu or config.max_tokens else HOST_FRACTION)
+    free = seat.free_memory()
+    spare = max(0, free // seat.num_sharers - (GRAPH_BYTES if seat.is_gpu else 0))
+    budget = min(int(spare * fraction), config.max_gpu_total_bytes or 2**63)
     if budget < bytes_per_block:
         raise ModelError(
-            f"The KV cache may take {_size(budget)}, and one block needs {_size(bytes_per_block)}: free some memory, "
+            f"The KV cache may take {_size(budget)} of the {_size(free)} that is free, and one block needs "
+            f"{_size(bytes_per_block)}: free some memory, lower max_num_tokens or max_batch_size, "
             "or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
         )
     return min(budget // bytes_per_block, math.ceil((config.max_tokens or 2**31) / config.tokens_per_block))

@@ -1,46 +1,70 @@
-"""One rank's share of a step. It owns the tensors; the scheduler owns the numbers that index them."""
+"""One rank's share of a step. It owns the tensors; the scheduler owns the numbers that index them.
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+Nothing here waits for the device, or reads from it.
+"""
+
+from collections.abc import Iterator
 from itertools import accumulate, chain, repeat
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Batch, Kernels, LayerCache
+from tokenloom.kernels.interface import PADDING, Batch, Kernels, LayerCache
+from tokenloom.kernels.outcomes import NOT_YET_READ
+from tokenloom.kernels.transfer import upload
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.sharding import share
+from tokenloom.workers.links import Links
+from tokenloom.workers.passes import Passes
 from tokenloom.workers.step import Limits, Step
 from tokenloom.workers.world import World
 
-NUM_CAPTURES = 64  # forward passes kept, by token count
 NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
 
 class Stage:
-    def __init__(self, decoder: Decoder, kernels: Kernels, world: World, limits: Limits, tokens_per_block: int) -> None:
-        self.limits, self.kernels, self.world = limits, kernels, world
+    def __init__(
+        self, decoder: Decoder, kernels: Kernels, world: World, links: Links, limits: Limits, tokens_per_block: int
+    ) -> None:
+        self.kernels, self.world, self._links, self._tokens_per_block = kernels, world, links, tokens_per_block
         self._decoder, self._shard, shard, spec = decoder, decoder.shard, decoder.shard, decoder.shard.spec
-        self.keys, self.values = (
-            kernels.zeros((len(shard.layers), len(shard.kv_heads), limits.num_blocks, *shape))
-            for shape in kernels.kv_block_shapes(spec.head_size, tokens_per_block)
-        )
-        self._caches = [LayerCache(*layer, tokens_per_block) for layer in zip(self.keys, self.values, strict=True)]
         blocks_per_row = -(-limits.model.max_seq_len // tokens_per_block)
         self._block_table = kernels.zeros((limits.num_rows, blocks_per_row), torch.int32)
         self._inputs = kernels.zeros((3, limits.max_num_tokens), torch.int32)  # tokens, positions, rows
-        self._forward_of = lru_cache(NUM_CAPTURES)(self._capture)
 
-        num_logits = max(limits.num_rows, NUM_SCORED_AT_ONCE)
+        num_logits = max(limits.num_rows, NUM_SCORED_AT_ONCE) if shard.is_last_stage else 1
         self._selected = kernels.activations(num_logits, spec.hidden_size)
-        self._logits = kernels.zeros((num_logits, spec.vocab_size))
-        self._in_transit = kernels.zeros((num_logits * spec.vocab_size,))
+        self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
+        widest_part = -(-spec.vocab_size // shard.num_parts) if shard.num_parts > 1 else 1
+        self._in_transit = kernels.zeros((num_logits * widest_part,))
+        self.allocate_pool(limits)
+
+    def allocate_pool(self, limits: Limits) -> None:
+        """Replaces the pool, and with it whatever was captured."""
+        shard, kernels, self.limits = self._shard, self.kernels, limits
+        self.keys, self.values = (
+            kernels.zeros((len(shard.layers), len(shard.kv_heads), limits.num_blocks, *shape), kernels.dtype)
+            for shape in kernels.kv_block_shapes(shard.spec.head_size, self._tokens_per_block)
+        )
+        layers = zip(self.keys, self.values, strict=True)
+        self._caches = [LayerCache(*layer, self._tokens_per_block) for layer in layers]
+        self._passes = Passes(kernels, self._launch)
+
+    def capture_buckets(self) -> None:
+        self._inputs.zero_()[1].fill_(PADDING)
+        self._passes.capture_buckets(self.limits.max_num_tokens)
 
     def follow(self) -> None:
         """The life of every rank but 0: runs the steps that rank 0 announces, up to an empty message."""
         while message := self.world.listen():
             self.run_unsampled(msgspec.msgpack.decode(message, type=Step))
+        self.close()
+
+    def close(self) -> None:
+        self.kernels.close()
+        self._links.close()
 
     def run_unsampled(self, step: Step) -> None:
         self.forward(step)
@@ -50,26 +74,24 @@ class Stage:
                     pass
             self.sampled_logits(step)
 
-    def forward(self, step: Step) -> None:
-        for source, target in step.copies:
-            self.keys[:, :, target], self.values[:, :, target] = self.keys[:, :, source], self.values[:, :, source]
-        block_table = self._block_table.numpy()
-        for row, first, blocks in step.new_blocks:
-            block_table[row, first : first + len(blocks)] = blocks
+    def forward(self, step: Step, drawn: Tensor | None = None) -> None:
+        """Rank 0 gives the token that each row drew last, for a step that runs ahead."""
+        self._update_blocks(step)
+        shard, num_tokens, rank = self._shard, len(step.tokens), self.world.rank
+        size = self._passes.padded(num_tokens)
+        self._inputs[:, :size].copy_(upload(_inputs(step, size), self.kernels.device, np.int32))
+        if step.runs_ahead:
+            tokens, _, rows = self._inputs[:, :num_tokens]
+            if drawn is not None:
+                torch.where(tokens == NOT_YET_READ, drawn.index_select(0, rows), tokens, out=tokens)
+            if shard.num_parts > 1:
+                self._links.broadcast(tokens)
 
-        positions, rows, num_tokens = step.starts, step.rows, len(step.tokens)
-        if num_tokens > len(rows):
-            spans = zip(step.starts, step.counts, strict=True)
-            positions = list(chain.from_iterable(range(start, start + count) for start, count in spans))
-            rows = list(chain.from_iterable(map(repeat, step.rows, step.counts)))
-        self._inputs.numpy()[:, :num_tokens] = step.tokens, positions, rows
-
-        forward, shard, world = self._forward_of(num_tokens), self._shard, self.world
         if not shard.is_first_stage:
-            world.receive(self._decoder.residual[:num_tokens], world.rank + shard.num_parts)
-        forward()
+            self._links.receive(self._decoder.residual[:num_tokens], rank + shard.num_parts)
+        self._passes.run(size)
         if not shard.is_last_stage:
-            world.send(self._decoder.residual[:num_tokens], world.rank - shard.num_parts)
+            self._links.send(self._decoder.residual[:num_tokens], rank - shard.num_parts)
 
     def prompt_logits(self, step: Step, entry: int) -> Iterator[Tensor]:
         """Those of every token of an entry, a few at a time."""
@@ -82,10 +104,19 @@ class Stage:
         ends = list(accumulate(step.counts))
         return self._logits_at([ends[entry] - 1 for entry in step.sampled])
 
-    def _capture(self, num_tokens: int) -> Callable[[], None]:
-        tokens, positions, rows = self._inputs[:, :num_tokens]
-        batch = Batch(tokens, positions, rows, self._block_table)
-        return self.kernels.capture(partial(self._decoder.forward, batch, self._caches, self.world.all_gather))
+    def _update_blocks(self, step: Step) -> None:
+        for source, target in step.copies:
+            self.keys[:, :, target], self.values[:, :, target] = self.keys[:, :, source], self.values[:, :, source]
+        if step.new_blocks:
+            width = self._block_table.shape[1]
+            # A row may have changed hands within the step, and a dict lets the later entry win.
+            new = {i: block for row, at, blocks in step.new_blocks for i, block in enumerate(blocks, row * width + at)}
+            places, blocks = upload([list(new), list(new.values())], self.kernels.device)
+            self._block_table.view(-1).index_copy_(0, places, blocks.int())
+
+    def _launch(self, size: int) -> None:
+        tokens, positions, rows = self._inputs[:, :size]
+        self._decoder.forward(Batch(tokens, positions, rows, self._block_table), self._caches, self._links.combine)
 
     def _logits_at(self, indexes: list[int]) -> Tensor:
         """Of these tokens of the batch: whole on rank 0 alone, and valid until the next call."""
@@ -97,14 +128,24 @@ class Stage:
         def in_transit(columns: range) -> Tensor:
             return self._in_transit[: count * len(columns)].view(count, -1)
 
-        selected.copy_(self._decoder.hidden.index_select(0, torch.tensor(indexes)))
+        selected.copy_(self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device)))
         if shard.part:
             self._decoder.logits(selected, in_transit(shard.vocab))
-            self.world.send(in_transit(shard.vocab), 0)
+            self._links.send(in_transit(shard.vocab), 0)
             return logits
         self._decoder.logits(selected, logits[:, : len(shard.vocab)])
         for part in range(1, shard.num_parts):
             columns = share(shard.spec.vocab_size, shard.num_parts, part)
-            self.world.receive(in_transit(columns), part)
+            self._links.receive(in_transit(columns), part)
             logits[:, columns.start : columns.stop] = in_transit(columns)
         return logits
+
+
+def _inputs(step: Step, size: int) -> list[list[int]]:
+    """Tokens, positions and rows. The padding is written anew each step: a stale position would corrupt its row."""
+    positions, rows, num_spare = step.starts, step.rows, size - len(step.tokens)
+    if len(step.tokens) > len(rows):
+        spans = zip(step.starts, step.counts, strict=True)
+        positions = list(chain.from_iterable(range(start, start + count) for start, count in spans))
+        rows = list(chain.from_iterable(map(repeat, step.rows, step.counts)))
+    return [step.tokens + [0] * num_spare, positions + [PADDING] * num_spare, rows + [0] * num_spare]

@@ -19,6 +19,8 @@ class Limits(Struct, frozen=True):
     num_blocks: int
     window: int | None = None  # the widest attention window, if every layer has one
     num_stages: int = 1  # how many steps it takes to keep them all busy
+    runs_ahead: bool = False  # a step may be launched before the tokens of the last have been read
+    gpu_memory: int = 0  # bytes that rank 0 holds
 
     @staticmethod
     def window_blocks(window: int, max_num_tokens: int, tokens_per_block: int) -> int:
@@ -50,6 +52,7 @@ class Step(Struct, array_like=True):
     row_changes: list[RowStart | RowFork] = []  # in order
     new_blocks: list[tuple[int, int, list[int]]] = []  # (row, first index, blocks)
     copies: list[tuple[int, int]] = []  # (source block, target block), in order
+    runs_ahead: bool = False  # some of the tokens are NOT_YET_READ
 
 
 class PromptScores(Struct):

@@ -11,15 +11,12 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from tokenloom.api.errors import TokenloomError, from_rank
 from tokenloom.workers.launcher import Launch, start_mpi
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -97,22 +94,20 @@ class World:
     def flush(self) -> None:
         wait_until(lambda: all(request.Test() for request in self._sending))
 
-    def all_gather(self, parts: "Tensor") -> Callable[[], None]:
-        """Among the ranks of this stage."""
-        start = partial(self._stage.Iallgather, self._mpi.IN_PLACE, (_memory(parts), self._mpi.BYTE))
+    def all_gather(self, buffer: Any) -> Callable[[], None]:
+        """Returns the call that fills each part of a buffer from that part of this stage."""
+        start = partial(self._stage.Iallgather, self._mpi.IN_PLACE, buffer)
         return lambda: wait_until(start().Test)
 
-    def send(self, tensor: "Tensor", rank: int) -> None:
-        wait_until(self._all.Isend(_memory(tensor), rank, TENSOR_TAG).Test)
+    def broadcast(self, buffer: Any) -> None:
+        wait_until(self._all.Ibcast(buffer).Test)
 
-    def receive(self, tensor: "Tensor", rank: int) -> None:
-        wait_until(self._all.Irecv(_memory(tensor), rank, TENSOR_TAG).Test)
+    def send(self, buffer: Any, rank: int) -> None:
+        wait_until(self._all.Isend(buffer, rank, TENSOR_TAG).Test)
+
+    def receive(self, buffer: Any, rank: int) -> None:
+        wait_until(self._all.Irecv(buffer, rank, TENSOR_TAG).Test)
 
     def abort(self) -> None:
         """Ends the whole job with a failure."""
         self._mpi.COMM_WORLD.Abort(1)
-
-
-def _memory(tensor: "Tensor") -> Any:
-    """All that lies under a tensor, with the padding of its rows."""
-    return tensor.as_strided((len(tensor) * tensor.stride(0),), (1,)).numpy()

@@ -7,25 +7,20 @@ import sys
 
 from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
-from tokenloom.bindings.cli import generate, run
+from tokenloom.bindings.cli import check, generate, run
+from tokenloom.bindings.cli.options import positive
 from tokenloom.executor.placement import default_sizes
-
-
-def _size(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) < 2**31):
-        raise argparse.ArgumentTypeError(f"expected a positive number, not {text!r}")
-    return int(text)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tokenloom", description="Run Hugging Face language models.")
     parser.add_argument("--version", action="version", version=f"tokenloom {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in generate, run:
+    for command in generate, run, check:
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         command.add_arguments(subparser := commands.add_parser(name, help=summary, description=summary))
-        subparser.add_argument("--tp", metavar="N", type=_size, help="tensor-parallel ranks")
-        subparser.add_argument("--pp", metavar="N", type=_size, help="pipeline stages")
+        subparser.add_argument("--tp", metavar="N", type=positive, help="tensor-parallel ranks")
+        subparser.add_argument("--pp", metavar="N", type=positive, help="pipeline stages")
         subparser.set_defaults(command=command, error=subparser.error)
     # Only a subcommand's own parser takes options between its positional arguments.
     is_generate = sys.argv[1:2] == ["generate"]

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tokenloom.bindings.cli.batch import answer_file, params_of
+from tokenloom.bindings.cli.options import add_model_arguments, config_fields
 from tokenloom.bindings.text.llm import LLM
 from tokenloom.bindings.text.params import SamplingParams
 
@@ -15,7 +16,7 @@ logger = logging.getLogger("tokenloom")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id or a folder")
+    add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?")
     parser.add_argument("--input", metavar="FILE", type=Path, help='one {"prompt": ...} or {"messages": ...} a line')
     parser.add_argument("--output", metavar="FILE", type=Path, help="for the answers to --input (default: stdout)")
@@ -26,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", metavar="P", type=float)
     parser.add_argument("--seed", metavar="N", type=int)
     parser.add_argument("--stop", metavar="TEXT", action="append", help="end at this text; may be repeated")
-    parser.add_argument("--threads", metavar="N", type=int, help="(default: one a core)")
-    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="narrow the weights to 16 bits")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -42,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
         # Bytes that are not UTF-8 survive the read, to be reported with their line's number.
         lines = args.input and args.input.read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
         logger.info("Starting %s", args.model)
-        llm = stack.enter_context(LLM(args.model, num_threads=args.threads, dtype=args.dtype))
+        llm = stack.enter_context(LLM(args.model, **config_fields(args)))
         if not llm.executor.can_enqueue_requests():  # under mpirun, the other ranks only serve
             return 0
         as_chat = llm.codec.has_chat_template and not args.raw

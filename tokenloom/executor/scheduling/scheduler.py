@@ -13,7 +13,7 @@ from tokenloom.executor.scheduling.capacity import Capacity
 from tokenloom.executor.scheduling.chunking import divide
 from tokenloom.executor.scheduling.rows import Rows
 from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
-from tokenloom.kernels.outcomes import ALL_BANNED
+from tokenloom.kernels.outcomes import ALL_BANNED, NOT_YET_READ
 from tokenloom.kvcache.cache import KvCache, Owner
 from tokenloom.sampling.beams import BeamSearch
 from tokenloom.sampling.settings import Details
@@ -27,6 +27,12 @@ class Plan:
     step: Step
     sequences: list[Sequence]  # by entry: those that decode one token, then the contexts
     num_decoding: int
+
+    @property
+    def must_be_read_first(self) -> bool:
+        """Whether running ahead would leave some of its sequences out of every other step. Callbacks only lag."""
+        requests = (self.sequences[entry].request for entry in self.step.sampled)
+        return not all(request.runs_ahead or request.job.decoding.wanted.callback for request in requests)
 
 
 @dataclass(slots=True)
@@ -55,7 +61,10 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         request = RequestState(job, Owner(job.cache_salt, job.retention), dict(job.outputs))
-        request.needs_scores = job.decoding.wanted.prompt_scores and not job.has_scores
+        decoding = job.decoding
+        request.needs_scores = decoding.wanted.prompt_scores and not job.has_scores
+        needs_host = decoding.beams or decoding.wanted.callback or decoding.sampling.reads_tokens
+        request.runs_ahead = self.limits.runs_ahead and not needs_host
         if refusal := self.capacity.refusal(request):
             self.events.append(Failed(job.id, refusal))
         else:
@@ -86,9 +95,10 @@ class Scheduler:
             rows=[sequence.row for sequence in decoding],
             starts=[sequence.num_scheduled - 1 for sequence in decoding],
             counts=[1] * len(decoding),
-            tokens=[sequence.tokens[-1] for sequence in decoding],
+            tokens=[s.tokens[-1] if s.num_scheduled == len(s.tokens) else NOT_YET_READ for s in decoding],
             sampled=list(range(len(decoding))),
         )
+        step.runs_ahead = self.limits.runs_ahead and NOT_YET_READ in step.tokens
         plan = Plan(step, decoding, len(decoding))
         for sequence, count in zip(contexts, self._divide(contexts, budget), strict=True):
             if count and sequence.row != CLOSED and self._make_room(sequence, count):
@@ -150,14 +160,20 @@ class Scheduler:
                 position = sequence.num_scheduled
                 if position < sequence.context_len:
                     contexts.append(sequence)
-                elif (
-                    position < len(sequence.tokens)
-                    and budget
-                    and (position < sequence.table.num_writable or self._make_room(sequence, 1))
+                elif budget and (
+                    (position < sequence.table.num_writable or self._make_room(sequence, 1))
+                    if position < len(sequence.tokens)
+                    else request.runs_ahead and self._can_run_ahead(sequence)
                 ):
                     sequence.num_scheduled, budget = position + 1, budget - 1
                     decoding.append(sequence)
         return decoding, contexts
+
+    def _can_run_ahead(self, sequence: Sequence) -> bool:
+        """The token on its way may end the sequence and waste the step, so this pauses nobody."""
+        position, max_len = sequence.num_scheduled, sequence.request.job.decoding.stops.max_len
+        is_next = position == len(sequence.tokens) and position + 1 < max_len
+        return is_next and (position < sequence.table.num_writable or self._rows.reserve(sequence, 1))
 
     def _beams_can_run(self, request: RequestState, budget: int) -> bool:
         """They step together or not at all."""

@@ -14,7 +14,8 @@ CLOSED = -1
 class Sequence:
     """Counts take the place of phases: num_computed <= num_scheduled <= len(tokens).
 
-    Once all its tokens are scheduled it waits for a sample, which adds one more.
+    Once all its tokens are scheduled it waits for a sample, which adds one more. A sequence that runs ahead schedules
+    that one too while it is on its way.
     """
 
     request: "RequestState"
@@ -39,6 +40,7 @@ class RequestState:
     search: BeamSearch | None = None
     longest_finished: int = 0  # in generated tokens
     needs_scores: bool = False
+    runs_ahead: bool = False
     has_started: bool = False
     has_reused: bool = False
     may_reuse: bool = True
@@ -59,4 +61,4 @@ class RequestState:
 
     @property
     def is_in_flight(self) -> bool:
-        return any(s.num_computed < s.num_scheduled or s.num_scheduled == len(s.tokens) for s in self.sequences)
+        return any(s.num_computed < s.num_scheduled or s.num_scheduled >= len(s.tokens) for s in self.sequences)

@@ -98,7 +98,7 @@ def _paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, t
         num_tokens=len(qkv),
         tokens_per_piece=tokens_per_piece,
         num_kv_heads=attention.num_kv_heads,
-        group=attention.num_heads // attention.num_kv_heads,
+        group=attention.group,
         head_size=attention.head_size,
         rope=attention.rope,
         rope_pairs=0 if attention.rope is None else attention.rope.shape[2],
@@ -123,7 +123,7 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
 def attend(
     qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor, scratch: Tensor
 ) -> Operation:
-    tokens_per_tile = TILE_ROWS // math.gcd(TILE_ROWS, attention.num_heads // attention.num_kv_heads)
+    tokens_per_tile = TILE_ROWS // math.gcd(TILE_ROWS, attention.group)
     operands = _paged(qkv, batch, attention, cache, tokens_per_tile)._replace(
         out=out, out_stride=out.stride(0), scratch=scratch, scratch_stride=scratch.stride(1)
     )

@@ -13,22 +13,20 @@ from tokenloom.kernels.cpu import linear, sampling
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.team import Operation, Program, Team
 from tokenloom.kernels.cpu.tile import TILE_ROWS
+from tokenloom.kernels.host import HostKernels
 from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import Activation, Attention, Batch, Draws, LayerCache, Matrix, Norm, SamplingTable
 
 CACHE_LINE = 16  # floats
 
 
-class CpuKernels:
+class CpuKernels(HostKernels):
     def __init__(self, num_threads: int) -> None:
         self._team = Team(num_threads)
-        self._captured: list[Operation | Callable[[], None]] | None = None
+        self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        return lazy_zeros(shape, dtype)
-
-    def activations(self, num_tokens: int, width: int) -> Tensor:
+    def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         # Rows an odd number of cache lines apart fall into different cache sets; a tile reads a dozen at once.
         return lazy_zeros((num_tokens, (-(-width // CACHE_LINE) | 1) * CACHE_LINE))[:, :width]
 
@@ -42,7 +40,7 @@ class CpuKernels:
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """The operations between two host calls make one program."""
-        captured: list[Operation | Callable[[], None]] = []
+        captured: list[Operation | Callable[[], object]] = []
         self._captured = captured
         try:
             launch()
@@ -59,7 +57,7 @@ class CpuKernels:
 
         return replay
 
-    def call(self, function: Callable[[], None]) -> None:
+    def call(self, function: Callable[[], object]) -> None:
         if self._captured is None:
             function()
         else:
@@ -82,7 +80,7 @@ class CpuKernels:
         self._launch(paged.attend(qkv, batch, attention, cache, out, scratch))
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
-        draws = Draws(torch.empty(len(rows), dtype=torch.int32), torch.zeros(len(rows)), torch.zeros(len(rows)))
+        draws = Draws.blank(len(rows), self.device)
         self._launch(sampling.sample(logits, rows, positions, table, self._scratch(2, logits.shape[1]), draws))
         return draws
 

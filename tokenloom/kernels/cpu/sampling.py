@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     seeds: Longs
     counts: Floats
     biases: Floats
+    drawn: Ints
     tokens: Ints
     log_probs: Floats
     top_k_log_mass: Floats
@@ -37,7 +38,7 @@ class Sample(NamedTuple):
 def sample(
     logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable, scratch: Tensor, draws: Draws
 ) -> Operation:
-    operands = Sample(logits, logits.stride(0), logits.shape[1], rows, positions, scratch, *table, *draws)
+    operands = Sample(logits, logits.stride(0), logits.shape[1], rows, positions, scratch, *table, *draws[1:])
     return Operation(_sample, len(logits), operands)
 
 
@@ -54,7 +55,7 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
     peak = largest(x, size)
     total = _weigh(x, size, peak, weights)
     if math.isnan(total):
-        a.tokens[i] = ALL_BANNED if _all_below(x, size, -LARGEST) else NOT_A_NUMBER
+        a.drawn[row] = a.tokens[i] = ALL_BANNED if _all_below(x, size, -LARGEST) else NOT_A_NUMBER
         return
 
     if knobs.top_k == 1:
@@ -63,7 +64,8 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
         count, top_k_mass = _filter(weights, ids, size, total, knobs)
         token = _race(weights, ids, count, a.seeds[row], a.positions[i])
     _normalize(x, size, peak, total)
-    a.tokens[i], a.log_probs[i], a.top_k_log_mass[i] = token, x[token], np.log(np.float32(top_k_mass)) - np.log(total)
+    a.drawn[row] = a.tokens[i] = token
+    a.log_probs[i], a.top_k_log_mass[i] = x[token], np.log(np.float32(top_k_mass)) - np.log(total)
 
 
 @function

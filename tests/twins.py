@@ -1,0 +1,262 @@
+"""Runs a kernel of any back end on host tensors, and holds the Triton kernels to their reference twins.
+
+Plain functions, because `benchmarks/gpu.py` runs `CHECKS` too.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from tokenloom.kernels.interface import (
+    PADDING,
+    SEEN,
+    Activation,
+    Attention,
+    Batch,
+    Knobs,
+    LayerCache,
+    Norm,
+    SamplingTable,
+)
+from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
+from tokenloom.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels()
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+FEATURES = {
+    "plain": lambda heads, size: {},
+    "rope": lambda heads, size: {"rope": torch.rand(600, 2, size // 2)},
+    "partial rope": lambda heads, size: {"rope": torch.rand(600, 2, 3)},
+    "window": lambda heads, size: {"window": 21},
+    "soft cap": lambda heads, size: {"soft_cap": 1.5},
+    "alibi": lambda heads, size: {"alibi_slopes": torch.rand(heads)},
+    "distance bias": lambda heads, size: {"distance_bias": torch.randn(heads, 9)},
+}
+KNOBS = [
+    Knobs(),
+    Knobs(top_k=1),
+    Knobs(top_k=7, temperature=3),
+    Knobs(top_k=500_000),
+    Knobs(top_p=0.8, temperature=0.7),
+    Knobs(top_p=1e-9),
+    Knobs(min_p=0.05),
+    Knobs(top_k=40, top_p=0.9, min_p=0.01),
+    Knobs(0.8, 20, 1, 0, 1.3, 0.5, -0.25, has_counts=True, has_bias=True),
+]
+
+
+def order_interpreted_dots():
+    """The interpreter multiplies with NumPy's BLAS, whose bits depend on a row's place in the tile. A GPU's do not."""
+
+    def dot(_, a, b, total, *__):
+        product = np.einsum("mk,kn->mn", *(np.ascontiguousarray(x.data, total.data.dtype) for x in (a, b)))
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
+
+
+def ints(values, device="cpu"):
+    return torch.as_tensor(values, dtype=torch.int32, device=device)
+
+
+def given(kernels, x, dtype=None):
+    return x.to(kernels.device, dtype or kernels.dtype, copy=True)
+
+
+def moved(kernels, settings):
+    """A dataclass with its tensors on the back end's device."""
+    return replace(settings, **{name: x.to(kernels.device) for name, x in vars(settings).items() if torch.is_tensor(x)})
+
+
+def random_for(kernels, *shape, scale=1.0):
+    """Float32 values that the back end's own type holds exactly."""
+    return (torch.randn(shape) * scale).to(kernels.dtype).float()
+
+
+def assert_close(kernels, actual, expected):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCES[kernels.dtype], rtol=TOLERANCES[kernels.dtype])
+
+
+def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, gated=False, dtype=None):
+    guarded = given(kernels, torch.full((len(x), len(weight) // (1 + gated) + 1), 7.0), dtype)
+    kernels.linear(given(kernels, x), kernels.pack(weight, bias, activation, gated), guarded[:, :-1])
+    assert (guarded[:, -1] == 7).all(), "wrote past the end of a row"
+    return guarded[:, :-1].float().cpu()
+
+
+def run_add_norm(kernels, updates, residual, norm):
+    summed, out = given(kernels, residual, torch.float32), given(kernels, residual)
+    kernels.add_norm(None if updates is None else given(kernels, updates), summed, moved(kernels, norm), out)
+    return summed.cpu(), out.float().cpu()
+
+
+def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blocks=0):
+    """Feeds all sequences up to each cut in turn, over shuffled blocks at the end of a pool full of NaN."""
+    longest, attention = max(map(len, sequences)), moved(kernels, attention)
+    width = -(-longest // tokens_per_block)
+    num_blocks = max(num_blocks, len(sequences) * width)
+    table = num_blocks - 1 - ints(torch.randperm(len(sequences) * width), kernels.device).view(-1, width)
+    table[0] = table[0].sort().values  # so that some blocks are neighbours
+    shapes = kernels.kv_block_shapes(attention.head_size, tokens_per_block)
+    pool = [kernels.zeros((attention.num_kv_heads, num_blocks, *shape), kernels.dtype) for shape in shapes]
+    cache, outputs = LayerCache(*(half.fill_(torch.nan) for half in pool), tokens_per_block), {}
+    for start, end in zip([0, *cuts], [*cuts, longest], strict=True):
+        step = [(row, p) for row, each in enumerate(sequences) for p in range(start, min(len(each), end))]
+        padding = [(0, PADDING)] * (-len(step) % 4 if kernels.buckets else 0)
+        rows, positions = (ints(column, kernels.device) for column in zip(*step, *padding, strict=True))
+        qkv = given(kernels, torch.stack([sequences[row][position] for row, position in step + padding]))
+        out = kernels.activations(len(qkv), attention.num_heads * attention.head_size)
+        batch = kernels.plan(Batch(rows, positions, rows, table), attention)
+        kernels.write_kv(qkv, batch, attention, cache)
+        kernels.attend(qkv, batch, attention, cache, out)
+        outputs.update(zip(step, out.float().cpu(), strict=False))
+    return torch.stack([outputs[key] for key in sorted(outputs)])
+
+
+def run_sample(kernels, logits, knobs, counts=None, bias=None, seed=-5):
+    """Row i of the logits is drawn at position i. Returns the tokens, two figures for each, and the log probs."""
+    count, zeros = len(logits), torch.zeros(logits.shape[1])
+    state = [torch.stack([zeros, zeros if x is None else x]) for x in (counts, bias)]
+    table = torch.tensor([Knobs(), knobs]), torch.tensor([0, seed]), *state, ints([7, 7])
+    logits, *table = (x.to(kernels.device, copy=True) for x in (logits, *table))
+    rows, positions = ints([1] * count, kernels.device), ints(range(count), kernels.device)
+    draws = kernels.sample(logits, rows, positions, SamplingTable(*table))
+    assert table[-1][0] == 7 and table[-1][1] in draws.tokens
+    return [x.cpu() for x in (*draws[1:], logits)]
+
+
+def check_linear(kernels, height, outputs, inputs, dtype=None):
+    x, weight = random_for(kernels, height, inputs), random_for(kernels, outputs, inputs, scale=inputs**-0.5)
+    assert_close(kernels, run_linear(kernels, x, weight, dtype=dtype), run_linear(REFERENCE, x, weight))
+
+
+def check_activation(kernels, activation, gated):
+    x = (torch.linspace(-1, 1, 9)[:, None] ** 3 * 30).to(kernels.dtype).float()
+    case = x, torch.randint(-8, 9, (2100, 1)) / 4, torch.randn(2100), activation, gated
+    actual, expected = run_linear(kernels, *case), run_linear(REFERENCE, *case)
+    torch.testing.assert_close(actual, expected, atol=30 * TOLERANCES[kernels.dtype], rtol=TOLERANCES[kernels.dtype])
+
+
+def check_embedding(kernels):
+    weight, ids, out = random_for(kernels, 21, 1030), torch.randperm(21), kernels.activations(21, 1030).fill_(7)
+    kernels.embed(ints(ids, kernels.device), kernels.pack(weight[5:15]), range(5, 15), out)
+    weight[:5] = weight[15:] = 0
+    assert torch.equal(out.float().cpu(), weight[ids])
+
+
+def check_add_norm(kernels, width, centered, num_updates):
+    norm = Norm(torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered)
+    case = random_for(kernels, num_updates, 5, width) if num_updates else None, torch.randn(5, width) + 3, norm
+    assert_close(kernels, run_add_norm(kernels, *case), run_add_norm(REFERENCE, *case))
+
+
+def check_attention(kernels, feature, heads, kv_heads, size, tokens_per_block, lengths, cuts, num_blocks=0, **more):
+    """Right, and with the same bits whether a token comes in one long prompt, in a chunk or alone."""
+    attention = replace(Attention(heads, kv_heads, size, size**-0.5), **FEATURES[feature](heads, size) | more)
+    sequences = [random_for(kernels, length, (heads + 2 * kv_heads) * size) for length in lengths]
+    whole = run_attention(kernels, attention, sequences, tokens_per_block, [], num_blocks)
+    assert_close(kernels, whole, run_attention(REFERENCE, attention, sequences, tokens_per_block, []))
+    assert torch.equal(run_attention(kernels, attention, sequences[:1], 16, cuts), whole[: lengths[0]])
+
+
+def check_sample(kernels, knobs, count, size):
+    logits = torch.randn(count, size) * 2
+    logits[:, ::5] = -torch.inf
+    case = logits, knobs, torch.randint(3, (size,)) + SEEN * torch.randint(2, (size,)), torch.randn(size)
+    torch.testing.assert_close(run_sample(kernels, *case), run_sample(REFERENCE, *case), atol=3e-5, rtol=1e-5)
+
+
+def check_logits_without_a_softmax(kernels, top_k):
+    logits = torch.randn(4, 37)
+    logits[0, 36], logits[1], logits[2, 9], logits[3] = torch.nan, -torch.inf, torch.inf, torch.nan
+    tokens, log_probs, *_ = run_sample(kernels, logits, Knobs(temperature=0.5, top_k=top_k))
+    assert tokens.tolist() == [NOT_A_NUMBER, ALL_BANNED, 9, NOT_A_NUMBER]
+    assert log_probs[2] == 0
+
+
+def check_ties_at_the_boundary(kernels):
+    logits = torch.tensor([1.0, 3, 2, 2, 0, 2, 3]).repeat(24, 1)
+    assert set(run_sample(kernels, logits, Knobs(top_k=1))[0].tolist()) == {1}
+    assert set(run_sample(kernels, logits, Knobs(top_k=3, temperature=9))[0].tolist()) == {1, 2, 3, 5, 6}
+
+
+def check_log_softmax_and_top_k(kernels, k, size=203):
+    logits = torch.randn(5, size).mul(4).round()  # many ties
+    logits[0, 3:] = -torch.inf
+    kernels.log_softmax(log_probs := given(kernels, logits, torch.float32))
+    torch.testing.assert_close(log_probs.cpu(), logits.log_softmax(1), atol=1e-5, rtol=0)
+    best = [x.cpu() for x in kernels.top_k(given(kernels, logits, torch.float32), k)]
+    torch.testing.assert_close(best, REFERENCE.top_k(logits, k), atol=0, rtol=0)
+
+
+SHORT = {"lengths": (40, 1, 16, 17), "cuts": (1, 2, 15, 16, 17, 39)}
+ACROSS_SPLITS = {"lengths": (515, 20), "cuts": (254, 255, 256, 257, 511, 512, 513)}
+IN_ANY_TYPE = {
+    "linear, one weight": partial(check_linear, height=1, outputs=1, inputs=1),
+    "linear, few rows": partial(check_linear, height=70, outputs=101, inputs=200),
+    "linear, several bands": partial(check_linear, height=1200, outputs=140, inputs=37),
+    "linear, to float32": partial(check_linear, height=3, outputs=101, inputs=64, dtype=torch.float32),
+    "embedding": check_embedding,
+    **{
+        f"{activation.name}{', gated' * gated}": partial(check_activation, activation=activation, gated=gated)
+        for activation in Activation
+        for gated in (False, True)
+    },
+    **{
+        f"norm of {width}, {count} updates": partial(check_add_norm, width=width, centered=centered, num_updates=count)
+        for width, centered, count in [(5, True, 0), (64, False, 1), (100, True, 3), (4096, False, 2)]
+    },
+    **{
+        f"attention, {feature}": partial(
+            check_attention, feature=feature, heads=6, kv_heads=2, size=20, tokens_per_block=5, **SHORT
+        )
+        for feature in FEATURES
+    },
+    **{
+        f"attention, {heads} heads of {size}": partial(
+            check_attention, feature="rope", heads=heads, kv_heads=1, size=size, tokens_per_block=24, **SHORT
+        )
+        for heads, size in [(1, 8), (14, 80), (71, 16), (2, 256)]
+    },
+    **{
+        f"attention across splits, window {window}": partial(
+            check_attention,
+            feature="plain",
+            heads=1,
+            kv_heads=1,
+            size=64,
+            tokens_per_block=16,
+            window=window,
+            **ACROSS_SPLITS,
+        )
+        for window in (None, 200)
+    },
+}
+IN_FLOAT32 = {
+    **{f"sample {i}": partial(check_sample, knobs=knobs, count=12, size=1003) for i, knobs in enumerate(KNOBS)},
+    "sample, several blocks": partial(check_sample, knobs=KNOBS[7], count=3, size=20_011),
+    "sample, ties": check_ties_at_the_boundary,
+    **{f"no softmax, top-k {k}": partial(check_logits_without_a_softmax, top_k=k) for k in (0, 1)},
+    **{
+        f"top {k} of {n}": partial(check_log_softmax_and_top_k, k=k, size=n) for k, n in [(1, 9), (8, 9000), (300, 203)]
+    },
+}
+# Llama-3.1-8B's shapes. The pool has more than 2**31 elements, and the sequences lie in its last blocks.
+AT_FULL_SIZE = {
+    "linear, 8B MLP": partial(check_linear, height=300, outputs=4096, inputs=14336),
+    "attention, 8B heads": partial(
+        check_attention,
+        feature="rope",
+        heads=32,
+        kv_heads=8,
+        size=128,
+        tokens_per_block=16,
+        num_blocks=140_000,
+        **ACROSS_SPLITS,
+    ),
+    **{f"sample {i}, 8B": partial(check_sample, knobs=KNOBS[i], count=8, size=128_256) for i in (0, 1, 7, 8)},
+}
+CHECKS = IN_ANY_TYPE | IN_FLOAT32 | AT_FULL_SIZE

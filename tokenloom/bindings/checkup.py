@@ -1,0 +1,130 @@
+"""Tries a model on this machine: against transformers, against itself in other batches, and against the clock."""
+
+import logging
+import random
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.api.request import OutputConfig, Request, SamplingConfig
+from tokenloom.executor.executor import Executor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger("tokenloom")
+
+FLOAT32_LIMIT = 1e-3
+PROMPT_LENGTHS = (300, 1, 17, 64)  # the first is longer than one split of attention on a GPU
+NUM_NEW = 24
+BATCH_SIZE, NUM_TIMED = 16, 64
+
+Scored = tuple[list[int], list[float]]  # a sequence, and the log probs of as many of its last tokens as are known
+
+
+@dataclass(frozen=True)
+class Findings:
+    device: str
+    dtype: str
+    error: float  # the largest, in log probs, against transformers in float32
+    limit: float
+    unstable: list[str]  # the ways of running a request that changed its bits
+    single_speed: float  # tokens a second
+    batch_speed: float
+
+    @property
+    def is_right(self) -> bool:
+        return self.error <= self.limit
+
+    @property
+    def has_passed(self) -> bool:
+        return self.is_right and not self.unstable
+
+
+def examine(model: str, config: ExecutorConfig) -> Findings | None:
+    """Prompts are random token ids, so no tokenizer is needed. Under a launcher, only the leader has findings."""
+    with Executor(model, config) as executor:
+        if is_leader := executor.can_enqueue_requests():
+            info = executor.model_info
+            scored = _run(executor, _requests(info, salt=0, scores_prompt=True))
+            speeds = _speed(executor, 1), _speed(executor, BATCH_SIZE)
+
+    invariant = config.snapshot()
+    invariant.batch_invariant, invariant.max_num_tokens = True, max(PROMPT_LENGTHS)
+    with Executor(model, invariant) as executor:
+        if not is_leader:
+            return None
+        alone = [_run(executor, [request])[0] for request in _requests(info, salt=1)]
+        # Reversed, the others leave the longest prompt only part of the first step.
+        others = {"crowded or chunked": _requests(info, salt=2), "reused": _requests(info, salt=1)}
+        unstable = [way for way, requests in others.items() if _run(executor, requests[::-1])[::-1] != alone]
+
+    logger.info("Running transformers")
+    error, limit = _compare(model, config.dtype or info.dtype, info.device, scored + alone)
+    return Findings(info.device, info.dtype, error, limit, unstable, *speeds)
+
+
+def _prompt(info: ModelInfo, length: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(info.vocab_size), k=min(length, info.max_seq_len // 2))
+
+
+def _requests(info: ModelInfo, salt: int, scores_prompt: bool = False) -> list[Request]:
+    output = OutputConfig(return_log_probs=True, return_prompt_log_probs=scores_prompt)
+    samplings = SamplingConfig(), SamplingConfig(top_p=0.9, seed=7)
+    return [
+        Request(_prompt(info, length, i), NUM_NEW, False, samplings[i % 2], output, cache_salt_id=salt)
+        for i, length in enumerate(PROMPT_LENGTHS)
+    ]
+
+
+def _run(executor: Executor, requests: list[Request]) -> list[Scored]:
+    results = [responses[0].result for responses in executor.await_responses(executor.enqueue_requests(requests))]
+    return [
+        (
+            each.output_token_ids[0],
+            [x for x in each.prompt_log_probs or [] if x is not None] + (each.log_probs or [[]])[0],
+        )
+        for each in results
+    ]
+
+
+def _speed(executor: Executor, num_streams: int) -> float:
+    prompts = [_prompt(executor.model_info, 8, 100 * num_streams + i) for i in range(num_streams)]
+    started_s = time.perf_counter()
+    sequences = _run(executor, [Request(prompt, NUM_TIMED) for prompt in prompts])
+    return (sum(len(tokens) for tokens, _ in sequences) - sum(map(len, prompts))) / (time.perf_counter() - started_s)
+
+
+def _compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple[float, float]:
+    """Our error and its limit, which in 16 bits is twice transformers' own error in that type."""
+    import torch
+
+    exact = _transformers_log_probs(model, "float32", device, scored)
+    error = (torch.tensor([x for _, log_probs in scored for x in log_probs]) - exact).abs().max().item()
+    if dtype == "float32":
+        return error, FLOAT32_LIMIT
+    return error, 2 * (_transformers_log_probs(model, dtype, device, scored) - exact).abs().max().item()
+
+
+def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Scored]) -> "Tensor":
+    """Of our tokens, not of its own choices: a near tie would otherwise lead the two apart."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    reference: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+    )
+    if device != "cpu":
+        torch.cuda.empty_cache()
+        if 1.1 * sum(weight.nbytes for weight in reference.parameters()) > torch.cuda.mem_get_info(device)[0]:
+            device = "cpu"
+    reference.to(device)
+    parts = []
+    with torch.inference_mode():
+        for tokens, log_probs in scored:
+            ids = torch.tensor(tokens, device=device)
+            theirs = reference(ids[None]).logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])
+            parts.append(theirs[-len(log_probs) :, 0].cpu())
+    return torch.cat(parts)

@@ -1,0 +1,30 @@
+"""The arguments of every command that loads a model."""
+
+import argparse
+from typing import Any
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"expected a positive number, not {text!r}")
+    return int(text)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id or a folder")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU where there is one)")
+    parser.add_argument(
+        "--dtype", choices=["float32", "float16", "bfloat16"], help="(default: as the weights are stored)"
+    )
+    parser.add_argument("--threads", metavar="N", type=positive, help="on the CPU (default: one a core)")
+    parser.add_argument("--batch-invariant", action="store_true", help="on a GPU, the same bits in any batch")
+
+
+def config_fields(args: argparse.Namespace) -> dict[str, Any]:
+    """Of `ExecutorConfig`."""
+    return {
+        "device": args.device,
+        "dtype": args.dtype,
+        "num_threads": args.threads,
+        "batch_invariant": args.batch_invariant,
+    }

@@ -1,0 +1,32 @@
+"""A forward pass for any number of tokens, captured wherever the back end gains by that."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from tokenloom.kernels.interface import Kernels
+
+NUM_KEPT = 64  # captures, where each token count has its own
+
+
+class Passes:
+    def __init__(self, kernels: Kernels, launch: Callable[[int], None]) -> None:
+        self._kernels, self._launch = kernels, launch
+        self._buckets: list[int] = []
+        self._capture = lru_cache(None if kernels.buckets else NUM_KEPT)(lambda n: kernels.capture(partial(launch, n)))
+
+    def capture_buckets(self, max_num_tokens: int) -> None:
+        """Largest first, so that the others fit into its memory. The inputs must be all padding."""
+        self._buckets = sorted({min(size, max_num_tokens) for size in self._kernels.buckets})
+        for size in reversed(self._buckets):
+            self._capture(size)
+
+    def padded(self, num_tokens: int) -> int:
+        at = bisect_left(self._buckets, num_tokens)
+        return self._buckets[at] if at < len(self._buckets) else num_tokens
+
+    def run(self, size: int) -> None:
+        if self._kernels.buckets and size not in self._buckets:
+            self._launch(size)
+        else:
+            self._capture(size)()
