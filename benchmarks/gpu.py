@@ -7,6 +7,7 @@ stages on a tiny model, with Triton's interpreter in place of the GPU, to show t
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -33,11 +34,13 @@ def run_stage(name: str, models: Path, is_cpu: bool) -> dict[str, object]:
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE.parent), str(HERE.parent / "tests"), *sys.path])}
     env |= {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(is_cpu))}
     command, started_s = [sys.executable, str(HERE / "gpu_stages.py"), name, str(models)], time.monotonic()
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             output = process.communicate(timeout=DEADLINES_S[name])[0]
-        except subprocess.TimeoutExpired:
-            process.kill()
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as cause:
+            os.killpg(process.pid, signal.SIGKILL)
+            if isinstance(cause, KeyboardInterrupt):
+                raise
             output = process.communicate()[0]
     result: dict[str, object] = {"passed": process.returncode == 0, "seconds": round(time.monotonic() - started_s)}
     for line in output.splitlines():

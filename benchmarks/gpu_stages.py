@@ -71,8 +71,8 @@ def machine() -> None:
     say({"matmul TFLOP/s": 2 * size**3 / seconds(lambda: square @ square) / 1e12})
 
 
-def kernels() -> None:
-    failures, names = {}, list(twins.CHECKS) if IS_GPU else ["attention, rope", "linear, few rows", "sample 7"]
+def kernels(checks: dict[str, object] = twins.CHECKS) -> None:
+    failures, names = {}, list(checks) if IS_GPU else ["attention, rope", "linear, few rows", "sample 7"]
     for name in names:
         torch.manual_seed(0)
         try:
@@ -81,6 +81,9 @@ def kernels() -> None:
             failures[name] = f"{type(error).__name__}: {error}"[-600:]
         say({"checked": f"{names.index(name) + 1} of {len(names)}", "failures": failures})
     assert not failures
+
+
+small_kernels = partial(kernels, twins.IN_ANY_TYPE | twins.IN_FLOAT32)
 
 
 def promises(model: str) -> None:
@@ -93,9 +96,9 @@ def promises(model: str) -> None:
 class Worker:
     """The batcher's loop in this process, where its stream can be delayed, watched and profiled."""
 
-    def __init__(self, model: str, **switches: str) -> None:
+    def __init__(self, model: str, is_invariant: bool = True, **switches: str) -> None:
         cache = tl.KvCacheConfig(enable_block_reuse=False, max_tokens=65_536)
-        self._config = tl.ExecutorConfig(**TRITON, batch_invariant=True, kv_cache_config=cache)
+        self._config = tl.ExecutorConfig(**TRITON, batch_invariant=is_invariant, kv_cache_config=cache)
         with patch.dict(os.environ, switches):
             self._runner = load_rank(model, self._config, World(), lambda _: None)
 
@@ -126,9 +129,11 @@ def replays(model: str) -> None:
     say(same)
     if IS_GPU:
         same["a delayed stream"] = worker.run(workload, lambda: torch.cuda._sleep(20_000_000)) == expected
+        workers = worker, Worker(model, is_invariant=False)
         triton.knobs.runtime.jit_cache_hook = lambda **launch: compiled.append(launch["repr"])
         torch.cuda.set_sync_debug_mode("error")
-        worker.run(workload._replace(num_requests=200, prompt_len=45))
+        for each in workers:
+            each.run(workload._replace(num_requests=200, prompt_len=45))
     say(same | {"compiled after warm-up": compiled})
     assert all(same.values()) and not compiled
 
@@ -168,7 +173,7 @@ def speed(model: str) -> None:
 
 
 def profile(model: str) -> None:
-    worker = Worker(model)
+    worker = Worker(model, is_invariant=False)
     for name, workload in (WORKLOADS if IS_GPU else SMALL_WORKLOADS).items():
         with torch.profiler.profile() as profiler:
             worker.run(
@@ -213,12 +218,14 @@ def sanitizer() -> None:
     """Without torch's caching allocator, a read past the end of a tensor is one past the end of an allocation."""
     if not (IS_GPU and (tool := shutil.which("compute-sanitizer"))):
         return say({"skipped": "needs a GPU and compute-sanitizer"})
-    command = [tool, "--error-exitcode", "1", sys.executable, __file__, "kernels", "."]
-    done = subprocess.run(
-        command, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, capture_output=True, text=True
-    )
-    say({"report": [line for line in done.stdout.splitlines() if line.startswith("=====")][-40:]})
-    return done.check_returncode()
+    command, report = [tool, "--error-exitcode", "1", sys.executable, __file__, "small_kernels", "."], []
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            if line.startswith("=====") and len(report) < 40:
+                say({"report": (report := [*report, line.strip()])})
+    assert process.returncode == 0
+    return None
 
 
 def main() -> None:

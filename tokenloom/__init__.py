@@ -14,6 +14,8 @@ from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.response import EndToken
 from tokenloom.bindings.executor import *  # noqa: F403
 from tokenloom.bindings.executor import __all__ as _upstream_names
+from tokenloom.bindings.ipc.client import IpcClient
+from tokenloom.bindings.ipc.server import IpcServer
 from tokenloom.bindings.text.generation import Logprob
 from tokenloom.bindings.text.llm import LLM
 from tokenloom.bindings.text.params import SamplingParams
@@ -28,6 +30,8 @@ __all__ = [
     "EndToken",
     "GenerationResult",
     "InvalidArgumentError",
+    "IpcClient",
+    "IpcServer",
     "Logprob",
     "ModelError",
     "ModelInfo",

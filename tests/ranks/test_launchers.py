@@ -150,3 +150,26 @@ def test_p7_one_rank_needs_no_mpi_and_more_say_how_to_get_it(tiny, executor, mon
         tl.Executor(tiny, spread(2, 1))
     with pytest.raises(tl.InvalidArgumentError, match=r"participant_ids=\[0, 1\].*mpirun"):
         tl.Executor(tiny, tl.ExecutorConfig(parallel_config=tl.ParallelConfig(participant_ids=[0, 1])))
+
+
+LONG_ANNOUNCEMENT = """
+import pathlib, types
+from tokenloom.workers.runner import ModelRunner
+from tokenloom.workers.step import Step
+from tokenloom.workers.world import World
+world, heard = World(launcher.current_launch()), pathlib.Path(sys.argv[1])
+if rank:
+    heard.write_bytes(world.listen())
+else:
+    def queue(step):  # as a rank does while it waits for NCCL: it makes no MPI call
+        say(any(heard.exists() or time.sleep(0.01) for _ in range(3000)))
+    stage = types.SimpleNamespace(world=world)
+    runner = types.SimpleNamespace(stage=stage, limits=types.SimpleNamespace(runs_ahead=True), queue=queue)
+    ModelRunner.launch(runner, Step([0], [0], [8192], [100_000] * 8192, []))
+"""
+
+
+def test_a_long_step_reaches_the_other_ranks_before_rank_0_waits_for_its_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPIR_CVAR_CH4_CMA_ENABLE", "0")  # as between hosts, the receiver cannot fetch it alone
+    status, said, err = script(MPICH, 2, LONG_ANNOUNCEMENT, tmp_path / "heard")
+    assert (status, said) == (0, [[True]]), err

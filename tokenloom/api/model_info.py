@@ -9,3 +9,5 @@ class ModelInfo(Struct, frozen=True):
     eos_token_ids: list[int]
     device: str = "cpu"  # rank 0's
     dtype: str = "float32"  # of the activations
+    name: str = ""  # the hub id, or the folder's absolute path
+    max_beam_width: int = 1

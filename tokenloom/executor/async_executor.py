@@ -1,11 +1,10 @@
 """The executor for asyncio programs. It belongs to the event loop that starts it."""
 
 import asyncio
-import operator
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable
 from datetime import timedelta
-from typing import Any, Self, overload
+from typing import Any
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ModelType
@@ -19,22 +18,22 @@ from tokenloom.api.errors import (
 )
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
-from tokenloom.api.response import Response, Result
+from tokenloom.api.response import Response
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import Processor
 from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit
+from tokenloom.executor.front import Front, Respond
 from tokenloom.executor.intake import Intake
-from tokenloom.executor.outbox import EventBuffer, deadline_after, drain
+from tokenloom.executor.outbox import EventBuffer, drain
 from tokenloom.executor.placement import place
 from tokenloom.executor.protocol import Setup
 from tokenloom.executor.supervisor import Supervisor
 from tokenloom.executor.transcript import Transcript
 
-Timeout = timedelta | float | None
 ModelPath = str | os.PathLike[str]
 
 
-class AsyncExecutor:
+class AsyncExecutor(Front):
     """Runs a Hugging Face model, named by a hub id or a folder, in worker processes.
 
     `async with` starts it and shuts it down. Otherwise the first call starts it.
@@ -64,21 +63,11 @@ class AsyncExecutor:
         self._ranks = place(self._config)
         self._is_leader = self._ranks is not None and self._ranks.is_leader
         self._delivery = Delivery(self._config)
+        self._outbox = self._delivery.outbox
         self._supervisor: Supervisor | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._intake: Intake | None = None
         self._is_shut_down = False
-
-    async def __aenter__(self) -> Self:
-        try:
-            await self.start()
-        except BaseException:
-            await self.shutdown()
-            raise
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.shutdown()
 
     async def start(self) -> None:
         """Returns once the model is loaded and its kernels are ready."""
@@ -124,84 +113,29 @@ class AsyncExecutor:
         """The current process id of every rank, in rank order."""
         return list(self._supervisor.pids) if self._supervisor else []
 
+    @property
+    def is_leader(self) -> bool:
+        """Whether this rank takes requests. It is known before the start."""
+        return self._is_leader
+
+    @property
+    def last_iteration_stats(self) -> IterationStats | None:
+        """The newest, whoever has emptied the buffer."""
+        return self._delivery.last_stats
+
     async def can_enqueue_requests(self) -> bool:
         """Under an MPI launcher, true on the leader alone."""
         if not self._is_shut_down:
             await self.start()
-        return self._is_leader and not self._is_shut_down and self._delivery.failure is None
+        return self._is_leader and not self._is_shut_down and self._outbox.failure is None
 
-    async def enqueue_request(self, request: Request) -> int:
-        """Copies the request and returns its id. Ids count from 1."""
-        return (await self.enqueue_requests([request]))[0]
-
-    async def enqueue_requests(self, requests: Iterable[Request]) -> list[int]:
-        """Takes all of them, or raises and takes none."""
+    async def wait_stopped(self) -> None:
+        """Returns after a shutdown, and raises WorkerError once the workers are lost for good."""
         await self._lead()
-        ids, submitted = self._submit([_checked(request) for request in requests], self._delivery.outbox.put)
-        await submitted
-        return ids
-
-    def stream(self, request: Request) -> AsyncGenerator[Result, None]:
-        """Streams a request's results, whatever its `streaming` says. Leaving early cancels it.
-
-        An error response is raised as RequestError. `await_responses` sees nothing of this request.
-        """
-        request = _checked(request)
-        request.streaming = True
-        return self._stream(request)
-
-    async def _stream(self, request: Request) -> AsyncGenerator[Result, None]:
-        await self._lead()
-        queue = asyncio.Queue[Response]()
-        (request_id,), submitted = self._submit([request], queue.put_nowait)
-        try:
-            await submitted
-            while not (response := await queue.get()).is_last:
-                yield response.result
-        except BaseException:
-            self._delivery.tell(Stop(request_id))
-            raise
-        yield response.result
-
-    @overload
-    async def await_responses(self, id: int | Timeout = None, timeout: Timeout = None) -> list[Response]: ...
-    @overload
-    async def await_responses(self, id: Iterable[int], timeout: Timeout = None) -> list[list[Response]]: ...
-    @overload
-    async def await_responses(self, *, ids: Iterable[int], timeout: Timeout = None) -> list[list[Response]]: ...
-    async def await_responses(self, id: Any = None, timeout: Timeout = None, *, ids: Any = None) -> Any:
-        """Waits for responses to any request, to one id, or to each of several ids, and takes those that are ready.
-
-        A timeout is a timedelta or float seconds, and gives `[]` where nothing came. A bare int is an id.
-        """
-        if isinstance(id, timedelta | float):
-            id, timeout = None, id
-        await self._lead()
-        outbox = self._delivery.outbox
-        deadline = deadline_after(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout)
-        if id is None and ids is None:
-            if (failure := self._delivery.failure) and not outbox.num_ready(None):
-                raise WorkerError(failure)
-            return await outbox.take_all(deadline)
-        given = ids if id is None else id
-        given = given.tolist() if hasattr(given, "tolist") else given
-        wanted = [operator.index(each) for each in ([given] if isinstance(given, int) else given)]
-        for request_id in wanted:
-            await outbox.wait_for(request_id, deadline)
-        # Only now, so that a caller who is cancelled while it waits loses nothing.
-        taken = [outbox.take(request_id) for request_id in wanted]
-        return taken[0] if isinstance(given, int) else taken
-
-    async def get_num_responses_ready(self, id: int | None = None) -> int:
-        await self._lead()
-        return self._delivery.outbox.num_ready(id)
-
-    async def cancel_request(self, id: int, sequence_index: int | None = None) -> None:
-        """Ends a request, or one of its sequences, with the tokens made so far. A finished id is left alone."""
-        await self._lead()
-        index = None if sequence_index is None else int(operator.index(sequence_index))
-        self._delivery.tell(Stop(operator.index(id), sequence_index=index))
-        await asyncio.sleep(0)  # the delivery actor is next in line, so the response is ready on return
+        await asyncio.wait([self._supervising])
+        await self._settle()
+        if self._outbox.failure:
+            raise WorkerError(self._outbox.failure)
 
     async def get_latest_iteration_stats(self) -> list[IterationStats]:
         await self._lead()
@@ -229,11 +163,14 @@ class AsyncExecutor:
         if self._is_shut_down:
             raise ShutdownError("Shutdown called: the executor takes no more calls")
 
-    def _submit(
-        self, requests: list[Request], respond: Callable[[Response], None]
-    ) -> tuple[list[int], Awaitable[None]]:
-        """The ids are known before anything is awaited, so that a caller who is interrupted can cancel them."""
-        outbox = self._delivery.outbox
+    def _stop(self, request_id: int, sequence_index: int | None) -> None:
+        self._delivery.tell(Stop(request_id, sequence_index=sequence_index))
+
+    async def _settle(self) -> None:
+        await self._delivery.caught_up()
+
+    def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
+        outbox = self._outbox
         outcomes = [self._prepare(i, request, respond) for i, request in enumerate(requests, outbox.last_id + 1)]
         ids = list(range(outbox.last_id + 1, outbox.last_id + 1 + len(outcomes)))
         outbox.last_id += len(ids)
@@ -249,9 +186,7 @@ class AsyncExecutor:
 
         return ids, submitted()
 
-    def _prepare(
-        self, request_id: int, request: Request, respond: Callable[[Response], None]
-    ) -> OpenRequest | Response:
+    def _prepare(self, request_id: int, request: Request, respond: Respond) -> OpenRequest | Response:
         assert self._intake is not None
         try:
             processor = Processor.of(request, self._processors)
@@ -269,9 +204,3 @@ _ENGINE_ARGUMENTS = {
     for part in ("", "encoder_", "decoder_")
     for name in ("model_path", "engine_buffer", "json_config_str")
 } | {"managed_weights"}
-
-
-def _checked(request: Request) -> Request:
-    request = Request.copy_of("request", request)
-    request.refuse_unbuilt()
-    return request

@@ -93,11 +93,15 @@ class Lost:
     cause: str
 
 
+class Marker(asyncio.Event):
+    """Is set when it has been read."""
+
+
 class Shutdown:
     pass
 
 
-Mail = Submit | Stop | Edited | Up | Down | Lost | Shutdown | Outputs | LogitsToEdit
+Mail = Submit | Stop | Edited | Up | Down | Lost | Marker | Shutdown | Outputs | LogitsToEdit
 
 
 class Delivery:
@@ -106,7 +110,7 @@ class Delivery:
         self.cache_events = EventBuffer(config.kv_cache_config.event_buffer_max_size)
         self.stats = deque[IterationStats](maxlen=_max_len(config.iter_stats_max_iterations))
         self.request_stats = deque[RequestStatsPerIteration](maxlen=_max_len(config.request_stats_max_iterations))
-        self.failure: str | None = None
+        self.last_stats: IterationStats | None = None
         self.num_finished = 0
         self._max_queue_size = config.max_queue_size
         self._mailbox = asyncio.Queue[Mail]()
@@ -117,9 +121,16 @@ class Delivery:
         self._callback_device = "cpu"
         self._event_ids = count()
         self._window_size = 0
+        self._has_ended = False
 
     def tell(self, message: Mail) -> None:
         self._mailbox.put_nowait(message)
+
+    async def caught_up(self) -> None:
+        """Returns once all that it has been told is done."""
+        if not self._has_ended:
+            self.tell(marker := Marker())
+            await marker.wait()
 
     async def run(self) -> None:
         try:
@@ -138,6 +149,10 @@ class Delivery:
             for request_id in list(self._requests):
                 self._stop(Stop(request_id))
             self._close_buffers()
+            self._has_ended = True
+            while not self._mailbox.empty():
+                if isinstance(unread := self._mailbox.get_nowait(), Marker):
+                    unread.set()
             if self._callbacks:
                 self._callbacks.close()
 
@@ -165,10 +180,12 @@ class Delivery:
                 self._note_crash(cause)
             case Lost(cause):
                 self._give_up(cause)
+            case Marker():
+                message.set()
 
     def _refusal(self, num_new: int) -> TokenloomError | None:
-        if self.failure:
-            return WorkerError(self.failure)
+        if self.outbox.failure:
+            return WorkerError(self.outbox.failure)
         if self._max_queue_size and len(self._queued) + num_new > self._max_queue_size:
             return QueueFullError(
                 f"Maximum queue size of {self._max_queue_size} has been reached: "
@@ -213,6 +230,7 @@ class Delivery:
             self.cache_events.put(KVCacheEvent(next(self._event_ids), data, self._window_size))
         if outputs.stats:
             self.stats.append(outputs.stats)
+            self.last_stats = outputs.stats
         if outputs.request_stats:
             self.request_stats.append(outputs.request_stats)
 
@@ -269,7 +287,7 @@ class Delivery:
                 self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
 
     def _give_up(self, cause: str) -> None:
-        self.failure = cause
+        self.outbox.failure = cause
         for request in list(self._requests.values()):
             self._respond(request, cause)
             self._send(Cancel(request.id))

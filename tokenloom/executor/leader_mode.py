@@ -2,7 +2,9 @@
 
 import asyncio
 import atexit
+import gc
 import socket
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -54,14 +56,18 @@ class LaunchedRank:
     def _run(self) -> None:
         with self._connection:
             try:
-                serve = rank.prepare(self._connection, self._world, rank.load_model)
-                self._is_serving = True
-                serve()
+                self._serve()
             except Exception as error:
                 rank.report_failure(self._connection, error)
                 if self._is_serving or not isinstance(error, TokenloomError):  # the others know nothing, and wait
                     self._world.abort()
             self._is_serving = False
+        _give_back_memory()
+
+    def _serve(self) -> None:
+        serve = rank.prepare(self._connection, self._world, rank.load_model)
+        self._is_serving = True
+        serve()
 
     def _finish(self) -> None:
         """At the end of a script that never shut down. MPI is finalised after this."""
@@ -69,3 +75,10 @@ class LaunchedRank:
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
         self._thread.join()
+
+
+def _give_back_memory() -> None:
+    """The program goes on, and its next executor sizes its pool from what the driver calls free."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

@@ -59,6 +59,7 @@ def deadline_after(timeout_s: float | None) -> float | None:
 class Outbox:
     def __init__(self) -> None:
         self.last_id = 0
+        self.failure: str | None = None  # why no more requests can be answered
         self._open: set[int] = set()
         self._ready: dict[int, list[Response]] = {}
         self._num_ready = 0

@@ -39,12 +39,15 @@ def main(load: Load = load_model) -> None:
     threading.Thread(target=_die_with, args=(int(owner_pid),), daemon=True).start()
     launch = current_launch()
     connection = connect(path, launch.rank if launch else 0)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # collecting at the usual rate takes a fifth of the time of the imports
     try:
         world = World(launch)
         if launch:
             _unlink_shared_memory(world)
         serve = prepare(connection, world, load)
         gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a stream
+        gc.set_threshold(*thresholds)
         serve()
     except Exception as error:
         report_failure(connection, error)

@@ -50,7 +50,15 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Callable
         loader = WeightLoader(checkpoint, shard, kernels, weight_dtype)
         sizing.check_fit(model, loader.num_bytes() // world.size, seat)
         max_seq_len, dtype = config.max_seq_len or spec.max_positions, str(kernels.dtype).removeprefix("torch.")
-        info = ModelInfo(spec.vocab_size, max_seq_len, checkpoint.eos_token_ids, str(seat.device), dtype)
+        info = ModelInfo(
+            spec.vocab_size,
+            max_seq_len,
+            checkpoint.eos_token_ids,
+            str(seat.device),
+            dtype,
+            model,
+            config.max_beam_width,
+        )
         return shard, kernels, loader, sizing.first_limits(shard, config, seat, info)
 
     shard, kernels, loader, limits = world.together(inspect)

@@ -30,7 +30,7 @@ class NcclLinks:
         self._stage = distributed.new_subgroups(num_parts)[0] if 1 < num_parts < world.size else None
 
     def combine(self, parts: Tensor) -> tuple[Callable[[], object], Tensor]:
-        mine = span(parts[self._part])
+        mine = span(parts).chunk(len(parts))[self._part]
         if self._gathers:
             return partial(distributed.all_gather_into_tensor, span(parts), mine, self._stage), parts
         return partial(distributed.all_reduce, mine, group=self._stage), parts[self._part, None]

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from torch import Tensor
 
 from tokenloom.kernels.transfer import download, upload
@@ -26,9 +27,14 @@ class ModelRunner:
 
     def launch(self, step: Step) -> Pending:
         """Starts as much of a step as takes no waiting. Results must be asked for in the order of their launches."""
-        if self.stage.world.size > 1:
-            self.stage.world.announce(msgspec.msgpack.encode(msgspec.structs.replace(step, row_changes=[])))
-        return self.queue(step) if self.limits.runs_ahead else lambda: self.queue(step)()
+        world = self.stage.world
+        sent = world.announce(msgspec.msgpack.encode(replace(step, row_changes=[])) if world.size > 1 else b"")
+
+        def start() -> Pending:
+            sent()
+            return self.queue(step)
+
+        return start() if self.limits.runs_ahead else lambda: start()()
 
     def queue(self, step: Step) -> Pending:
         """This rank's own work. Only a prompt's scores make it wait for the device."""
@@ -65,8 +71,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Releases the other ranks. Every step that was launched must have been finished."""
-        self.stage.world.announce(b"")
-        self.stage.world.flush()
+        self.stage.world.announce(b"")()
         self.stage.close()
 
     def _draw(self, step: Step, entries: list[int], logits: Tensor) -> Callable[[dict[int, bytes]], StepResult]:

@@ -40,7 +40,6 @@ class World:
     def __init__(self, launch: Launch | None = None, members: list[int] | None = None) -> None:
         """`members` are ranks of the launch, the leader first. Without a launch: one rank, and no MPI."""
         self.rank, self.size = 0, 1
-        self._sending: list[Any] = []
         if launch:
             self._mpi = start_mpi(launch)
             everyone = self._mpi.COMM_WORLD
@@ -80,19 +79,16 @@ class World:
                 raise from_rank(rank, kind, message if all(failures) else f"{message} (on rank {rank})")
         return result
 
-    def announce(self, message: bytes) -> None:
-        """From rank 0 to all others, without waiting for them."""
-        self._sending = [request for request in self._sending if not request.Test()]
-        self._sending += [self._all.Isend(message, rank, STEP_TAG) for rank in reversed(range(1, self.size))]
+    def announce(self, message: bytes) -> Callable[[], None]:
+        """From rank 0 to all others. Returns the call that waits until it has left: a long one moves only if polled."""
+        requests = [self._all.Isend(message, rank, STEP_TAG) for rank in reversed(range(1, self.size))]
+        return lambda: wait_until(lambda: all(request.Test() for request in requests))
 
     def listen(self) -> bytearray:
         status = self._mpi.Status()
         arrival = wait_until(lambda: self._all.Improbe(0, STEP_TAG, status))
         arrival.Recv(message := bytearray(status.count))
         return message
-
-    def flush(self) -> None:
-        wait_until(lambda: all(request.Test() for request in self._sending))
 
     def all_gather(self, buffer: Any) -> Callable[[], None]:
         """Returns the call that fills each part of a buffer from that part of this stage."""

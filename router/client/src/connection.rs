@@ -1,0 +1,109 @@
+//! The task that owns the socket, and knows who is waiting for what.
+
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+
+use futures_util::{SinkExt, StreamExt};
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::bytes::Bytes;
+use tokio_util::codec::LengthDelimitedCodec;
+
+use crate::frames::Frame;
+use crate::{Error, Result, Step};
+
+/// An encoded call, and who gets what comes of it.
+pub type Command = (Bytes, Caller);
+
+pub enum Caller {
+    Waiting(oneshot::Sender<Result<Frame>>),
+    Request(u64, mpsc::UnboundedSender<Step>),
+    Nobody,
+}
+
+#[derive(Default)]
+struct Routes {
+    callers: VecDeque<Caller>,
+    requests: HashMap<u64, mpsc::UnboundedSender<Step>>,
+}
+
+/// Ends when the socket breaks or the last client is dropped, and tells everyone who is left.
+pub async fn run(socket: UnixStream, mut commands: mpsc::UnboundedReceiver<Command>) {
+    let mut routes = Routes::default();
+    let Err(cause) = relay(socket, &mut commands, &mut routes).await;
+    commands.close();
+    while let Some((_, caller)) = commands.recv().await {
+        routes.add(caller);
+    }
+    let error = Error::Disconnected(cause.to_string());
+    while !routes.callers.is_empty() {
+        routes.reply(Err(error.clone()));
+    }
+    for (id, steps) in routes.requests {
+        let _ = steps.send((id, Err(error.clone())));
+    }
+}
+
+async fn relay(
+    socket: UnixStream,
+    commands: &mut mpsc::UnboundedReceiver<Command>,
+    routes: &mut Routes,
+) -> std::result::Result<Infallible, Box<dyn std::error::Error + Send + Sync>> {
+    let mut codec = LengthDelimitedCodec::builder();
+    codec.max_frame_length(u32::MAX as usize);
+    let (reader, writer) = socket.into_split();
+    let (mut reader, mut writer) = (codec.new_read(reader), codec.new_write(writer));
+    // Writing never holds up reading: the server takes no calls from a client that is behind.
+    writer.set_backpressure_boundary(usize::MAX);
+    loop {
+        tokio::select! {
+            command = commands.recv() => {
+                let (call, caller) = command.ok_or("the client was dropped")?;
+                routes.add(caller);
+                writer.feed(call).await?;
+            }
+            flushed = SinkExt::<Bytes>::flush(&mut writer), if !writer.write_buffer().is_empty() => flushed?,
+            body = reader.next() => routes.receive(rmp_serde::from_slice(&body.ok_or("it has closed the socket")??)?),
+        }
+    }
+}
+
+impl Routes {
+    fn add(&mut self, caller: Caller) {
+        if let Caller::Request(id, steps) = &caller {
+            self.requests.insert(*id, steps.clone());
+        }
+        self.callers.push_back(caller);
+    }
+
+    fn receive(&mut self, frame: Frame) {
+        match frame {
+            Frame::Token(token) => self.deliver((token.id, Ok(token))),
+            Frame::Failed { id, message } => self.deliver((id, Err(Error::Failed(message)))),
+            Frame::Error { kind, message } => self.reply(Err(Error::Refused { kind, message })),
+            reply => self.reply(Ok(reply)),
+        }
+    }
+
+    fn reply(&mut self, reply: Result<Frame>) {
+        match (self.callers.pop_front(), reply) {
+            (Some(Caller::Waiting(caller)), reply) => drop(caller.send(reply)),
+            (Some(Caller::Request(id, _)), Err(error)) => self.deliver((id, Err(error))),
+            _ => {}
+        }
+    }
+
+    fn deliver(&mut self, step: Step) {
+        let (id, ends) = (step.0, is_last(&step));
+        if let Some(steps) = self.requests.get(&id) {
+            let _ = steps.send(step); // a reader that has gone has sent its cancel
+        }
+        if ends {
+            self.requests.remove(&id);
+        }
+    }
+}
+
+pub fn is_last((_, outcome): &Step) -> bool {
+    !matches!(outcome, Ok(token) if !token.is_final)
+}

@@ -1,0 +1,52 @@
+//! The executor and its tokenizer, for as long as they are there.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokenizers::Tokenizer;
+use tokenloom_client::Client;
+use tokio::sync::watch;
+
+const RETRY: Duration = Duration::from_millis(200);
+
+pub struct Backend {
+    pub client: Client,
+    pub tokenizer: Tokenizer,
+}
+
+pub type Current = watch::Receiver<Option<Arc<Backend>>>;
+
+/// The tokenizer is fetched anew each time, because the executor may come back with another model.
+pub fn keep_connected(socket: PathBuf) -> Current {
+    let (publisher, current) = watch::channel(None);
+    tokio::spawn(async move {
+        let mut last_complaint = String::new();
+        loop {
+            match connect(&socket).await.map(Arc::new) {
+                Ok(backend) => {
+                    eprintln!("Serving {}", backend.client.hello().model);
+                    publisher.send_replace(Some(backend.clone()));
+                    backend.client.closed().await;
+                    publisher.send_replace(None);
+                    last_complaint.clear();
+                }
+                Err(error) if error.to_string() != last_complaint => {
+                    last_complaint = error.to_string();
+                    eprintln!("Waiting for {}: {error}", socket.display());
+                }
+                Err(_) => {}
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    });
+    current
+}
+
+async fn connect(socket: &Path) -> tokenizers::Result<Backend> {
+    let client = Client::connect(socket).await?;
+    let json = client.tokenizer().await?;
+    let mut tokenizer = tokio::task::spawn_blocking(|| Tokenizer::from_bytes(json)).await??;
+    tokenizer.with_padding(None).with_truncation(None)?;
+    Ok(Backend { client, tokenizer })
+}

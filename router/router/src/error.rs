@@ -1,0 +1,67 @@
+//! TGI's errors. Its clients choose their exception by `error_type`.
+
+use axum::Json;
+use axum::extract::rejection::BytesRejection;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use tokenloom_client::{Error as ClientError, ErrorKind};
+
+#[derive(Debug, Serialize)]
+pub struct Error {
+    #[serde(skip)]
+    status: StatusCode,
+    error: String,
+    error_type: &'static str,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn validation(why: impl std::fmt::Display) -> Self {
+        let error = format!("Input validation error: {why}");
+        Self { status: StatusCode::UNPROCESSABLE_ENTITY, error, error_type: "validation" }
+    }
+
+    pub fn generation(why: impl std::fmt::Display) -> Self {
+        let error = format!("Request failed during generation: {why}");
+        Self { status: StatusCode::FAILED_DEPENDENCY, error, error_type: "generation" }
+    }
+
+    pub fn incomplete(why: impl std::fmt::Display) -> Self {
+        let error = format!("Incomplete generation: {why}");
+        Self { status: StatusCode::INTERNAL_SERVER_ERROR, error, error_type: "incomplete_generation" }
+    }
+
+    pub fn overloaded() -> Self {
+        Self { status: StatusCode::TOO_MANY_REQUESTS, error: "Model is overloaded".into(), error_type: "overloaded" }
+    }
+
+    pub fn unhealthy() -> Self {
+        Self { status: StatusCode::SERVICE_UNAVAILABLE, error: "unhealthy".into(), error_type: "healthcheck" }
+    }
+}
+
+impl From<ClientError> for Error {
+    fn from(error: ClientError) -> Self {
+        match error {
+            ClientError::Refused { kind: ErrorKind::Invalid | ErrorKind::Unsupported, .. } => Self::validation(error),
+            ClientError::Refused { kind: ErrorKind::Overloaded, .. } => Self::overloaded(),
+            ClientError::Refused { .. } => Self::unhealthy(),
+            ClientError::Failed(_) => Self::generation(error),
+            ClientError::Disconnected(_) => Self::incomplete(error),
+        }
+    }
+}
+
+impl From<BytesRejection> for Error {
+    fn from(rejection: BytesRejection) -> Self {
+        Self { status: rejection.status(), ..Self::validation(rejection) }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        (self.status, Json(self)).into_response()
+    }
+}

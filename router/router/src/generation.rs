@@ -1,0 +1,155 @@
+//! From the executor's token ids to TGI's events and replies.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use futures_util::{Stream, TryStreamExt};
+use serde::Serialize;
+use tokenizers::Tokenizer;
+use tokenloom_client::{FinishReason, Request};
+
+use crate::backend::Backend;
+use crate::error::{Error, Result};
+use crate::validation::Body;
+
+#[derive(Serialize)]
+pub struct Token {
+    id: u32,
+    text: String,
+    logprob: Option<f64>,
+    special: bool,
+}
+
+#[derive(Serialize)]
+pub struct Event {
+    index: u32,
+    token: Token,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    top_tokens: Vec<Token>,
+    generated_text: Option<String>,
+    pub details: Option<Ending>,
+    #[serde(skip)]
+    prefill: Vec<Token>,
+}
+
+#[derive(Serialize)]
+pub struct Ending {
+    finish_reason: &'static str,
+    generated_tokens: u32,
+    seed: Option<u64>,
+    input_length: usize,
+}
+
+#[derive(Serialize)]
+pub struct Sequence {
+    pub generated_text: String,
+    #[serde(flatten)]
+    pub details: Details,
+}
+
+#[derive(Serialize)]
+pub struct Details {
+    #[serde(flatten)]
+    ending: Ending,
+    prefill: Vec<Token>,
+    tokens: Vec<Token>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    top_tokens: Vec<Vec<Token>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub best_of_sequences: Vec<Sequence>,
+}
+
+impl Sequence {
+    pub fn mean_logprob(&self) -> f64 {
+        self.details.tokens.iter().filter_map(|token| token.logprob).sum::<f64>() / self.details.tokens.len() as f64
+    }
+}
+
+/// One event a token, of which the last has the whole text. Ending or dropping this stream cancels the request.
+pub fn events(backend: Arc<Backend>, body: Arc<Body>, is_streamed: bool) -> impl Stream<Item = Result<Event>> {
+    let validate = {
+        let (backend, body) = (backend.clone(), body.clone());
+        move || body.to_request(&backend, is_streamed)
+    };
+    try_stream! {
+        let request = tokio::task::spawn_blocking(validate).await.map_err(Error::generation)??;
+        let mut writer = Writer { tokenizer: &backend.tokenizer, body: &body, request: request.clone(), text: String::new() };
+        let mut steps = backend.client.generate(request);
+
+        // Decoders treat the start of a text apart, so the output is decoded after a token of our own.
+        let mut decoder = backend.tokenizer.decode_stream(false);
+        for &id in backend.tokenizer.encode_fast(".", false).map_err(Error::generation)?.get_ids() {
+            decoder.step(id).map_err(Error::generation)?;
+        }
+        for index in 1.. {
+            let step = steps.try_next().await?.unwrap_or_default();
+            let id = step.token.ok_or_else(|| Error::incomplete("the executor has cancelled the request"))?;
+            let event = writer.event(index, id, decoder.step(id).map_err(Error::generation)?.unwrap_or_default(), step);
+            let is_last = event.details.is_some();
+            yield event;
+            if is_last {
+                break;
+            }
+        }
+    }
+}
+
+struct Writer<'a> {
+    tokenizer: &'a Tokenizer,
+    body: &'a Body,
+    request: Request,
+    text: String,
+}
+
+impl Writer<'_> {
+    fn event(&mut self, index: u32, id: u32, text: String, step: tokenloom_client::Token) -> Event {
+        let (token, given, prompt) =
+            (Token { text, ..self.token(id, step.log_prob) }, &self.body.parameters, &self.request.input_token_ids);
+        if !token.special {
+            self.text += &token.text;
+        }
+        let finish_reason = if index == self.request.max_tokens {
+            Some("length")
+        } else if step.finish_reason == FinishReason::EndId {
+            Some("eos_token")
+        } else {
+            given.stop.iter().flatten().any(|stop| self.text.ends_with(stop)).then_some("stop_sequence")
+        };
+        let echo = if given.return_full_text == Some(true) { self.body.inputs.as_str() } else { "" };
+        let (seed, input_length) = (self.request.sampling.as_ref().and_then(|sampling| sampling.seed), prompt.len());
+        Event {
+            index,
+            token,
+            top_tokens: step.top_log_probs.iter().map(|&(id, logprob)| self.token(id, Some(logprob))).collect(),
+            generated_text: finish_reason.map(|_| format!("{echo}{}", self.text)),
+            details: finish_reason.map(|finish_reason| Ending {
+                finish_reason,
+                generated_tokens: index,
+                seed,
+                input_length,
+            }),
+            prefill: prompt.iter().zip(step.prompt_log_probs).map(|(&id, logprob)| self.token(id, logprob)).collect(),
+        }
+    }
+
+    fn token(&self, id: u32, logprob: Option<f64>) -> Token {
+        let added = self.tokenizer.get_added_vocabulary();
+        let special = self.tokenizer.id_to_token(id).is_some_and(|name| added.is_special_token(&name));
+        Token { id, text: self.tokenizer.decode(&[id], false).unwrap_or_default(), logprob, special }
+    }
+}
+
+pub async fn complete(backend: Arc<Backend>, body: Arc<Body>) -> Result<Sequence> {
+    let (mut prefill, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
+    let mut events = std::pin::pin!(events(backend, body, false));
+    while let Some(event) = events.try_next().await? {
+        prefill.extend(event.prefill);
+        tokens.push(event.token);
+        top_tokens.extend(Some(event.top_tokens).filter(|top| !top.is_empty()));
+        if let (Some(generated_text), Some(ending)) = (event.generated_text, event.details) {
+            let details = Details { ending, prefill, tokens, top_tokens, best_of_sequences: Vec::new() };
+            return Ok(Sequence { generated_text, details });
+        }
+    }
+    Err(Error::incomplete("the stream has ended early"))
+}

@@ -1,0 +1,211 @@
+"""TGI's real clients, through the Rust router and `tokenloom serve`, to real workers."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import psutil
+import pytest
+import requests
+import text_generation
+import torch
+import transformers
+from test_server import Bare
+
+from helpers import DEADLINE_S, SMOL, reference_model, wait_until
+
+ROUTER = Path(__file__).parents[2] / "router"
+PROMPT = "Le café 聪明 😊 means"
+pytestmark = pytest.mark.skipif(not shutil.which("cargo"), reason="needs cargo, to build the router")
+
+
+@contextmanager
+def started(*command):
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def serve(path, *options):
+    return started(Path(sys.executable).with_name("tokenloom"), "serve", SMOL, "--ipc", path, *options)
+
+
+def health(url):
+    return requests.get(f"{url}/health", timeout=DEADLINE_S).status_code
+
+
+@pytest.fixture(scope="module")
+def stack():
+    subprocess.run(["cargo", "build", "--locked", "--quiet"], cwd=ROUTER, check=True, timeout=280)
+    with ExitStack() as exits:
+        path = Path(exits.enter_context(tempfile.TemporaryDirectory())) / "socket"
+        options = "--socket", path, "--port", 0, "--max-concurrent-requests", 3
+        url = (
+            exits.enter_context(started(ROUTER / "target/debug/tokenloom-router", *options))
+            .stderr.readline()
+            .split()[-1]
+        )
+        assert health(url) == 503
+        server = exits.enter_context(serve(path, "--max-restarts", 0))
+        wait_until(lambda: health(url) == 200, 200)
+        yield SimpleNamespace(url=url, path=path, server=server, exits=exits)
+
+
+@pytest.fixture(scope="module")
+def greedy():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+    tokens = reference_model(SMOL).generate(ids, max_new_tokens=20, do_sample=False)[0]
+    with torch.no_grad():
+        log_probs = reference_model(SMOL)(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])
+    return SimpleNamespace(
+        text=tokenizer.decode(tokens[ids.shape[1] :]), ids=tokens.tolist(), log_probs=log_probs[:, 0].tolist()
+    )
+
+
+def post(stack, route="/generate", inputs=PROMPT, **parameters):
+    return requests.post(stack.url + route, json={"inputs": inputs, "parameters": parameters}, timeout=DEADLINE_S)
+
+
+def num_running(stack):
+    client = Bare(stack.path)
+    stats = client.call("stats")["stats"]
+    client.close()
+    return stats["num_active_requests"], stats["kv_cache_stats"]["used_num_blocks"]
+
+
+def test_tgis_own_client(stack, greedy):
+    client = text_generation.Client(stack.url, timeout=DEADLINE_S)
+    reply = client.generate(PROMPT, decoder_input_details=True, top_n_tokens=2)
+    every = reply.details.prefill + reply.details.tokens
+    assert (reply.generated_text, reply.details.finish_reason) == (greedy.text, "length")
+    assert [token.id for token in every] == greedy.ids and every[0].logprob is None
+    assert [token.logprob for token in every[1:]] == pytest.approx(greedy.log_probs, abs=1e-3)
+    assert [[token.id for token in top][:1] for top in reply.details.top_tokens] == [[id] for id in greedy.ids[-20:]]
+
+    events = list(client.generate_stream(PROMPT))
+    assert "".join(event.token.text for event in events) == events[-1].generated_text == greedy.text
+    assert [event.details and event.details.generated_tokens for event in events] == [None] * 19 + [20]
+    with pytest.raises(text_generation.errors.ValidationError, match="max_new_tokens"):
+        list(client.generate_stream(PROMPT, max_new_tokens=9000))
+    assert "LISTEN" not in [each.status for each in psutil.Process(stack.server.pid).net_connections("inet")]
+
+
+def test_the_hubs_client(stack, greedy):
+    client, options = huggingface_hub.InferenceClient(stack.url, timeout=DEADLINE_S), {"max_new_tokens": 20}
+    assert client.text_generation(PROMPT, return_full_text=False, **options) == greedy.text
+    assert client.text_generation(PROMPT, **options) == PROMPT + greedy.text
+    assert "".join(client.text_generation(PROMPT, stream=True, **options)) == greedy.text
+    with pytest.raises(huggingface_hub.errors.ValidationError, match="top_p"):
+        client.text_generation(PROMPT, top_p=1.0)
+
+
+def test_endings_seeds_and_best_of(stack, greedy):
+    chat = transformers.AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
+        [{"role": "user", "content": "What is the capital of France?"}], tokenize=False, add_generation_prompt=True
+    )
+    reply = post(stack, inputs=chat, details=True).json()
+    assert (reply["generated_text"], reply["details"]["finish_reason"]) == (
+        "The capital of France is Paris.",
+        "eos_token",
+    )
+    assert reply["details"]["tokens"][-1] | {"logprob": 0} == {
+        "id": 2,
+        "text": "<|im_end|>",
+        "logprob": 0,
+        "special": True,
+    }
+    reply = post(stack, inputs=chat, details=True, stop=["al of"]).json()
+    assert (reply["generated_text"], reply["details"]["finish_reason"]) == ("The capital of", "stop_sequence")
+    assert post(
+        stack, inputs="Other words. " * 9 + "\n" + PROMPT, max_new_tokens=20, truncate=len(greedy.ids) - 20
+    ).json() == {"generated_text": greedy.text}
+
+    first = post(stack, max_new_tokens=9, temperature=1.5, details=True).json()
+    assert post(stack, max_new_tokens=9, temperature=1.5, details=True, seed=first["details"]["seed"]).json() == first
+    best = post(stack, max_new_tokens=4, do_sample=True, best_of=2, details=True).json()["details"]
+    means = [
+        sum(t["logprob"] for t in each["tokens"]) / len(each["tokens"]) for each in (best, *best["best_of_sequences"])
+    ]
+    assert len(means) == 2 and means[0] >= means[1]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        *[{name: 0} for name in ("temperature", "repetition_penalty", "top_k", "top_p", "max_new_tokens", "truncate")],
+        *[{name: 6} for name in ("frequency_penalty", "best_of", "top_n_tokens")],
+        {"inputs": ""},
+        {"inputs": "word " * 9000},
+        {"best_of": 2},
+        {"seed": -1},
+        {"stop": list("abcde")},
+        {"typical_p": 0.5},
+        {"watermark": True},
+        {"grammar": {"type": "regex", "value": "a"}},
+        {"repetition_penalty": 1e300},
+    ],
+    ids=lambda parameters: str(parameters)[:30],
+)
+def test_bad_parameters_are_named(stack, parameters):
+    reply, streamed = post(stack, **parameters), post(stack, "/generate_stream", **parameters)
+    assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")
+    assert next(iter(parameters)) in reply.json()["error"]
+    assert json.loads(streamed.text.removeprefix("data:"))["error_type"] == "validation"
+
+
+def test_info_and_bodies_that_are_no_requests(stack):
+    info = requests.get(f"{stack.url}/info", timeout=DEADLINE_S).json()
+    assert (info["model_id"], info["max_total_tokens"], info["max_concurrent_requests"]) == (SMOL, 8192, 3)
+    for body, status in (b"{", 422), (b"[" * 9999, 422), (b" " * (2**21 + 1), 413):
+        reply = requests.post(stack.url, data=body, timeout=DEADLINE_S)
+        assert (reply.status_code, reply.json()["error_type"]) == (status, "validation")
+
+
+def test_clients_that_hang_up_free_their_places_and_blocks(stack):
+    body = json.dumps({"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 8000}})
+    with ExitStack() as connections:
+        for route in "/generate", "/generate_stream", "/":
+            client = connections.enter_context(socket.create_connection(("127.0.0.1", stack.url.rpartition(":")[2])))
+            client.sendall(f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: num_running(stack)[0] == 3)
+        assert post(stack).json() == {"error": "Model is overloaded", "error_type": "overloaded"}
+    wait_until(lambda: num_running(stack) == (0, 0), 20)
+    assert post(stack, max_new_tokens=1).status_code == 200
+
+
+def test_the_router_outlives_its_executor(stack, greedy):
+    """Lost workers end the server with 1, a killed server ends its streams, and SIGTERM lets them finish."""
+
+    def interrupt(how, **parameters):
+        with ThreadPoolExecutor(1) as thread:
+            reply = thread.submit(post, stack, inputs="1, 2, 3,", **parameters)
+            wait_until(lambda: reply.done() or num_running(stack)[0])
+            how()
+        return reply.result(), stack.server.wait(DEADLINE_S)
+
+    def come_back():
+        wait_until(lambda: health(stack.url) == 503)
+        stack.server = stack.exits.enter_context(serve(stack.path))
+        wait_until(lambda: health(stack.url) == 200, 200)
+        assert post(stack, max_new_tokens=20).json() == {"generated_text": greedy.text}
+
+    reply, status = interrupt(psutil.Process(stack.server.pid).children()[0].kill)
+    assert (reply.status_code, status) == (424, 1) and "Rank 0 was killed" in reply.json()["error"]
+    come_back()
+    reply, _ = interrupt(stack.server.kill)
+    assert (reply.status_code, reply.json()["error_type"], stack.path.exists()) == (500, "incomplete_generation", True)
+    come_back()
+    reply, status = interrupt(lambda: stack.server.send_signal(signal.SIGTERM), max_new_tokens=60, details=True)
+    assert (reply.json()["details"]["generated_tokens"], status, stack.path.exists()) == (60, 0, False)

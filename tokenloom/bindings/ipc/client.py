@@ -1,0 +1,167 @@
+"""AsyncExecutor's methods, on an executor in another process."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from tokenloom.api.errors import InvalidArgumentError, ShutdownError, UnsupportedError, WorkerError
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.api.request import Request
+from tokenloom.api.response import Response
+from tokenloom.api.stats import IterationStats
+from tokenloom.bindings.ipc import frames, translate
+from tokenloom.bindings.ipc.framing import HEADER, MAX_FRAME_BYTES, READ_BYTES, Splitter, append_frame
+from tokenloom.executor.front import Front, Respond
+from tokenloom.executor.outbox import Outbox
+
+_decoder = msgspec.msgpack.Decoder(frames.FromServer)
+
+
+class IpcClient(Front):
+    """`async with` connects and disconnects. If the server goes away, each open request gets an error response."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path, self._outbox = os.fspath(path), Outbox()
+        self._open: dict[int, tuple[Respond, int | None]] = {}  # with each request's client id
+        self._replies = deque[asyncio.Future[frames.Reply]]()
+        self._connecting: asyncio.Task[None] | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._welcome: frames.Welcome | None = None
+        self._last_stats: IterationStats | None = None
+        self._is_shut_down = False
+
+    async def start(self) -> None:
+        """Returns once the server's model is ready."""
+        if self._is_shut_down:
+            raise ShutdownError("Shutdown called: the client takes no more calls")
+        self._connecting = self._connecting or asyncio.create_task(self._connect())
+        await asyncio.shield(self._connecting)
+
+    async def shutdown(self) -> None:
+        """Cancels what this client has open, and disconnects. The server goes on."""
+        was_running, self._is_shut_down = not self._is_shut_down, True
+        if self._reading:
+            if was_running and not self._writer.is_closing():
+                self._writer.write_eof()  # which the server answers with each open request's last result
+            await asyncio.wait([self._reading], timeout=5 if self._welcome else 0)
+            self._writer.transport.abort()
+            await asyncio.wait([self._reading])
+
+    @property
+    def model_info(self) -> ModelInfo:
+        if (told := self._welcome) is None:
+            raise WorkerError("The client has not connected: use `async with`, or await `start()`")
+        limits = told.vocab_size, told.max_seq_len, told.eos_token_ids
+        return ModelInfo(*limits, told.device, told.dtype, told.model, told.max_beam_width)
+
+    async def can_enqueue_requests(self) -> bool:
+        with suppress(ShutdownError, WorkerError):
+            await self.start()
+            return bool((await _checked(self._call(frames.GetHealth()))).healthy)
+        return False
+
+    async def get_tokenizer(self) -> str:
+        """As the text of a `tokenizer.json`."""
+        await self.start()
+        return str((await _checked(self._call(frames.GetTokenizer()))).json)
+
+    async def get_latest_iteration_stats(self) -> list[IterationStats]:
+        """Only the newest, unless it has been returned before."""
+        await self.start()
+        previous, self._last_stats = self._last_stats, (await _checked(self._call(frames.GetStats()))).stats
+        return [self._last_stats] if self._last_stats and self._last_stats != previous else []
+
+    async def get_latest_request_stats(self) -> Any:
+        raise UnsupportedError("Request stats are not sent over IPC: they would show other clients' requests")
+
+    async def get_kv_cache_event_manager(self) -> Any:
+        raise UnsupportedError("KV cache events are not sent over IPC: they would show other clients' tokens")
+
+    async def _connect(self) -> None:
+        try:
+            reader, self._writer = await asyncio.open_unix_connection(self._path)
+        except OSError as error:
+            raise WorkerError(f"Cannot connect to {self._path}: {error.strerror or error}") from None
+        self._reading = asyncio.create_task(self._read(reader))
+        self._welcome = await _checked(self._call(frames.Hello(frames.VERSION)))
+
+    def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
+        numbered = dict(enumerate(requests, self._outbox.last_id + 1))
+        reply = self._call(frames.Enqueue([translate.to_submission(*each) for each in numbered.items()]))
+        self._outbox.last_id += len(numbered)
+        self._open |= {request_id: (respond, request.client_id) for request_id, request in numbered.items()}
+
+        def settle(_: object) -> None:
+            for request_id in numbered.keys() & self._open.keys():
+                if isinstance(reply.result(), frames.Error):
+                    del self._open[request_id]
+                elif respond == self._outbox.put:
+                    self._outbox.expect(request_id)
+
+        reply.add_done_callback(settle)
+        return list(numbered), _checked(reply)
+
+    def _stop(self, request_id: int, sequence_index: int | None) -> None:
+        if request_id in self._open and (sequence_index or 0) >= 0 and not self._is_shut_down:
+            self._call(frames.Cancel(request_id, sequence_index))
+
+    async def _settle(self) -> None:
+        if self._replies:
+            await asyncio.shield(self._replies[-1])
+
+    def _call(self, frame: frames.Frame) -> asyncio.Future[frames.Reply]:
+        try:
+            data = append_frame(bytearray(), frame)
+        except OverflowError as error:
+            raise InvalidArgumentError(f"A number is too large to send: {error}") from None
+        if len(data) - HEADER.size > MAX_FRAME_BYTES:
+            raise InvalidArgumentError(
+                f"These requests take {len(data)} bytes, and one call may have {MAX_FRAME_BYTES}"
+            )
+        reply = asyncio.get_running_loop().create_future()
+        if self._outbox.failure or self._is_shut_down:
+            reply.set_result(frames.Error("unavailable", self._outbox.failure or "Shutdown called"))
+        else:
+            self._replies.append(reply)
+            if not self._writer.is_closing():
+                self._writer.write(data)
+        return reply
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        splitter, cause = Splitter(), "was closed"
+        try:
+            while data := await reader.read(READ_BYTES):
+                for body in splitter.feed(data):
+                    self._receive(_decoder.decode(body))
+        except (OSError, msgspec.DecodeError) as error:
+            cause = f"failed: {error}"
+        finally:
+            self._writer.transport.abort()
+            self._outbox.failure = failure = f"The connection to {self._path} {cause}"
+            while self._replies:
+                self._receive(frames.Error("unavailable", failure))
+            await asyncio.sleep(0)  # the requests that those replies refuse are no longer open after this
+            for request_id in list(self._open):
+                self._receive(frames.Failed(request_id, failure))
+            self._outbox.close()
+
+    def _receive(self, frame: Any) -> None:
+        if isinstance(frame, frames.Outcome | frames.Failed):
+            respond, client_id = self._open[frame.id]
+            outcome = frame.message if isinstance(frame, frames.Failed) else translate.to_result(frame)
+            respond(response := Response(frame.id, outcome, client_id))
+            if response.is_last:
+                del self._open[frame.id]
+        else:
+            self._replies.popleft().set_result(frame)
+
+
+async def _checked(reply: asyncio.Future[frames.Reply]) -> Any:
+    if isinstance(frame := await asyncio.shield(reply), frames.Error):
+        raise translate.ERRORS[frame.kind](frame.message)
+    return frame

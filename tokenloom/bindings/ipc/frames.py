@@ -1,0 +1,153 @@
+"""The protocol's messages. They are public: a later release may add to them, and must not change what is here."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tokenloom.api.response import EndToken, TopLogProbs
+from tokenloom.api.stats import IterationStats, RequestPerfMetrics
+
+VERSION = 1
+
+Index = Annotated[int, Meta(ge=0)]
+Reason = Literal["not_finished", "end_id", "stop_words", "length", "timed_out", "cancelled"]
+ErrorKind = Literal["protocol", "invalid", "unsupported", "overloaded", "unavailable"]
+
+
+class Frame(Struct, tag_field="type", tag=str.lower, omit_defaults=True):
+    pass
+
+
+# Calls. Each gets one reply, in order. An unknown field is refused, so that no option is silently dropped.
+
+
+class Call(Frame, forbid_unknown_fields=True):
+    pass
+
+
+class Hello(Frame):
+    version: int
+
+
+class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    id: Index
+    input_token_ids: list[int]
+    max_tokens: int
+    reply: Literal["tokens", "results", "final"] = "tokens"
+    sampling: dict[str, bool | int | float | None] = {}
+    output: dict[str, bool | int] = {}
+    end_id: list[int] | None = None
+    stop_words: list[list[int]] | None = None
+    bad_words: list[list[int]] | None = None
+    embedding_bias: list[float] | None = None
+    return_all_generated_tokens: bool = False
+    logits_post_processor_name: str | None = None
+    priority: float = 0.5
+    allotted_time_ms: float | None = None
+    cache_salt_id: int | None = None
+
+
+class Enqueue(Call):
+    requests: list[Submission]
+
+
+class Cancel(Call):
+    id: Index
+    sequence_index: Index | None = None
+
+
+class GetTokenizer(Call, tag="tokenizer"):
+    pass
+
+
+class GetStats(Call, tag="stats"):
+    pass
+
+
+class GetHealth(Call, tag="health"):
+    pass
+
+
+FromClient = Hello | Enqueue | Cancel | GetTokenizer | GetStats | GetHealth
+
+
+# Replies.
+
+
+class Welcome(Frame, tag="hello"):
+    version: int
+    release: str
+    model: str
+    device: str
+    dtype: str
+    vocab_size: int
+    max_seq_len: int
+    max_beam_width: int
+    eos_token_ids: list[int]
+    max_frame_bytes: int
+    max_open_sequences: int
+
+
+class Ok(Frame):
+    pass
+
+
+class Tokenizer(Frame):
+    json: str
+
+
+class Stats(Frame):
+    stats: IterationStats | None
+
+
+class Health(Frame):
+    healthy: bool
+
+
+class Error(Frame):
+    kind: ErrorKind
+    message: str
+
+
+Reply = Welcome | Ok | Tokenizer | Stats | Health | Error
+
+
+# Events: what becomes of a request.
+
+
+class Token(Frame, gc=False):
+    id: int
+    token: int | None = None
+    log_prob: float | None = None
+    sequence_index: int = 0
+    finish_reason: Reason = "not_finished"
+    is_final: bool = False
+    top_log_probs: list[tuple[int, float]] | None = None
+    prompt_log_probs: list[float | None] | None = None
+
+
+class Outcome(Frame, tag="result"):
+    """After `id` and `finish_reasons`, the fields of `Result` as they are."""
+
+    id: int
+    finish_reasons: list[Reason]
+    output_token_ids: list[list[int]]
+    end_tokens: list[EndToken | None]
+    decoding_iter: int
+    is_final: bool = False
+    sequence_index: int = 0
+    is_sequence_final: bool = False
+    cum_log_probs: list[float] | None = None
+    log_probs: list[list[float]] | None = None
+    top_log_probs: list[list[TopLogProbs]] | None = None
+    prompt_log_probs: list[float | None] | None = None
+    prompt_top_log_probs: list[TopLogProbs | None] | None = None
+    request_perf_metrics: RequestPerfMetrics | None = None
+
+
+class Failed(Frame):
+    id: int
+    message: str
+
+
+FromServer: Any = Reply | Token | Outcome | Failed

@@ -1,0 +1,94 @@
+"""Serves an AsyncExecutor on a Unix socket."""
+
+import asyncio
+import os
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Self
+
+from tokenloom.api.errors import ModelError, UnsupportedError
+from tokenloom.bindings.ipc import frames
+from tokenloom.bindings.ipc.connection import MAX_OPEN_SEQUENCES, Connection
+from tokenloom.bindings.ipc.framing import MAX_FRAME_BYTES
+from tokenloom.bindings.ipc.listener import BACKLOG, listening
+from tokenloom.bindings.text.codec import Codec
+from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
+
+DRAIN_POLL_S = 0.02
+
+
+class IpcServer:
+    """Serves for the length of an `async with`. The executor is started if need be, and is not shut down.
+
+    The path is taken first, so a conflict shows before the model loads. Clients that connect meanwhile wait.
+    """
+
+    def __init__(self, executor: AsyncExecutor, path: ModelPath, *, tokenizer: ModelPath | None = None) -> None:
+        self._executor, self._path, self._tokenizer_source = executor, Path(path), tokenizer
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self._tokenizer: asyncio.Future[str] | None = None
+
+    async def __aenter__(self) -> Self:
+        with ExitStack() as stack:
+            listener = stack.enter_context(listening(self._path))
+            await self._executor.start()
+            self._server = await asyncio.start_unix_server(self._accept, sock=listener.dup(), backlog=BACKLOG)
+            self._cleanup = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Cancels what is open."""
+        await self.drain(0)
+        for task in self._connections.values():
+            task.cancel()
+        await asyncio.gather(*self._connections.values(), return_exceptions=True)
+
+    async def drain(self, timeout_s: float) -> None:
+        """Takes no more connections or requests, and waits up to this long for those that are open to end."""
+        self._server.close()
+        self._cleanup.close()
+        for connection in self._connections:
+            connection.is_draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while any(connection.open for connection in self._connections):
+                    await asyncio.sleep(DRAIN_POLL_S)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not self._server.is_serving():
+            return writer.close()
+        connection = Connection(self._executor, self._welcome(), self._get_tokenizer, writer)
+        self._connections[connection] = task = asyncio.create_task(connection.serve(reader))
+        return task.add_done_callback(lambda _: self._connections.pop(connection))
+
+    def _welcome(self) -> frames.Welcome:
+        model = self._executor.model_info
+        return frames.Welcome(
+            version=frames.VERSION,
+            release=import_module("tokenloom").__version__,
+            model=model.name,
+            device=model.device,
+            dtype=model.dtype,
+            vocab_size=model.vocab_size,
+            max_seq_len=model.max_seq_len,
+            max_beam_width=model.max_beam_width,
+            eos_token_ids=model.eos_token_ids,
+            max_frame_bytes=MAX_FRAME_BYTES,
+            max_open_sequences=MAX_OPEN_SEQUENCES,
+        )
+
+    async def _get_tokenizer(self) -> str:
+        """Loaded when first asked for: that takes seconds, and a router may have its own."""
+        self._tokenizer = self._tokenizer or asyncio.ensure_future(asyncio.to_thread(self._load_tokenizer))
+        try:
+            return await asyncio.shield(self._tokenizer)
+        except ModelError as error:
+            self._tokenizer = None
+            raise UnsupportedError(str(error)) from None
+
+    def _load_tokenizer(self) -> str:
+        source = os.path.expanduser(self._tokenizer_source or self._executor.model_info.name)  # noqa: PTH111
+        if (backend := getattr(Codec.load(source).tokenizer, "backend_tokenizer", None)) is None:
+            raise ModelError(f"The tokenizer of {source} has no tokenizer.json form")
+        return str(backend.to_str())

@@ -1,0 +1,103 @@
+"""Between the API's objects and the protocol's."""
+
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any, get_args
+
+from tokenloom.api.checked import Checked
+from tokenloom.api.enums import FinishReason
+from tokenloom.api.errors import (
+    InvalidArgumentError,
+    QueueFullError,
+    TokenloomError,
+    UnsupportedError,
+    WorkerError,
+)
+from tokenloom.api.request import OutputConfig, Request, SamplingConfig
+from tokenloom.api.response import Result
+from tokenloom.bindings.ipc.frames import Error, ErrorKind, Outcome, Reason, Submission, Token
+from tokenloom.bindings.ipc.framing import ProtocolError
+
+ERRORS: dict[ErrorKind, type[TokenloomError]] = {
+    "protocol": ProtocolError,
+    "unsupported": UnsupportedError,
+    "invalid": InvalidArgumentError,
+    "overloaded": QueueFullError,
+    "unavailable": WorkerError,
+}
+REASONS: dict[FinishReason, Reason] = dict(zip(FinishReason, get_args(Reason), strict=True))
+REASONS_BY_NAME = {name: reason for reason, name in REASONS.items()}
+
+_REQUEST_FIELDS = [name for name in Submission.__struct_fields__ if name in Request.__struct_fields__]
+_RESULT_FIELDS = Outcome.__struct_fields__[2:]
+_read_result = attrgetter(*_RESULT_FIELDS)
+
+
+def to_error(error: TokenloomError) -> Error:
+    return Error(next((name for name, kind in ERRORS.items() if isinstance(error, kind)), "unavailable"), str(error))
+
+
+def to_request(given: Submission) -> Request:
+    sampling, output = _part(SamplingConfig, "sampling", given.sampling), _part(OutputConfig, "output", given.output)
+    fields = {name: getattr(given, name) for name in _REQUEST_FIELDS}
+    request = Request(**fields, streaming=given.reply != "final", sampling_config=sampling, output_config=output)
+    for name in "return_context_logits", "return_generation_logits":
+        if getattr(output, name):
+            raise UnsupportedError(f"output.{name}=True: logits are not sent over IPC")
+    if given.reply == "tokens" and (sampling.beam_width > 1 or given.return_all_generated_tokens):
+        name = f"beam_width={sampling.beam_width}" if sampling.beam_width > 1 else "return_all_generated_tokens=True"
+        raise InvalidArgumentError(f'{name}: that gives whole sequences, so it needs reply="results" or "final"')
+    return request
+
+
+def to_submission(request_id: int, request: Request) -> Submission:
+    for name in "logits_post_processor", "kv_cache_retention_config":
+        if getattr(request, name) is not None:
+            raise UnsupportedError(f"Request.{name} is not sent over IPC")
+    fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
+    if isinstance(request.end_id, int):
+        fields["end_id"] = [] if request.end_id == -1 else [request.end_id]
+    if isinstance(request.allotted_time_ms, timedelta):
+        fields["allotted_time_ms"] = max(0.0, 1000 * request.allotted_time_ms.total_seconds())
+    if (bias := request.embedding_bias) is not None:
+        fields["embedding_bias"] = list(map(float, bias.tolist() if hasattr(bias, "tolist") else bias))
+    sampling, output = _changed(request.sampling_config), _changed(request.output_config)
+    if request.num_return_sequences > 1:
+        sampling.setdefault("num_return_sequences", request.num_return_sequences)
+    reply = "results" if request.streaming else "final"
+    return Submission(request_id, reply=reply, sampling=sampling, output=output, **fields)  # type: ignore[arg-type]
+
+
+def to_outcome(request_id: int, result: Result) -> Outcome:
+    return Outcome(request_id, [REASONS[reason] for reason in result.finish_reasons], *_read_result(result))
+
+
+def to_result(outcome: Outcome) -> Result:
+    fields = dict(zip(_RESULT_FIELDS, _read_result(outcome), strict=True))
+    return Result(finish_reasons=[REASONS_BY_NAME[name] for name in outcome.finish_reasons], **fields)
+
+
+def to_token(request_id: int, result: Result) -> Token:
+    """Of a streamed result. Unlike that, it counts the end token as a token."""
+    frame = Token(request_id, None, None, result.sequence_index, REASONS[result.finish_reasons[0]], result.is_final)
+    if end := result.end_tokens[0]:
+        frame.token, frame.log_prob, top = end.token_id, end.log_prob if result.log_probs else None, end.top_log_probs
+    elif result.output_token_ids[0]:
+        (frame.token,), top = result.output_token_ids[0], (result.top_log_probs and result.top_log_probs[0][-1]) or None
+        frame.log_prob = result.log_probs[0][-1] if result.log_probs else None
+    else:
+        return frame
+    frame.top_log_probs = list(top.items()) if top else None
+    frame.prompt_log_probs = result.prompt_log_probs if result.decoding_iter == 1 else None
+    return frame
+
+
+def _part(kind: Any, name: str, fields: dict[str, Any]) -> Any:
+    if unknown := fields.keys() - set(kind.__struct_fields__):
+        raise InvalidArgumentError(f"{name} has no field {min(unknown)[:100]!r}")
+    return kind(**fields)
+
+
+def _changed(part: Checked) -> dict[str, Any]:
+    pairs = zip(part.__struct_fields__, part.__struct_defaults__, strict=True)
+    return {name: value for name, default in pairs if (value := getattr(part, name)) not in (default, [])}
