@@ -100,7 +100,7 @@ class Worker:
         cache = tl.KvCacheConfig(enable_block_reuse=False, max_tokens=65_536)
         self._config = tl.ExecutorConfig(**TRITON, batch_invariant=is_invariant, kv_cache_config=cache)
         with patch.dict(os.environ, switches):
-            self._runner = load_rank(model, self._config, World(), lambda _: None)
+            self._runner = load_rank(model, self._config, World(), lambda *_: None)
 
     def run(self, workload: Workload, before_step: Callable[[], object] = lambda: None) -> list[tuple[int, int, float]]:
         """The requests end one after another, so the batch shrinks through its buckets."""

@@ -12,8 +12,9 @@ import transformers
 
 import tokenloom as tl
 from tokenloom.executor.intake import Intake
-from tokenloom.executor.protocol import Failed, Token
+from tokenloom.executor.protocol import BeamStep, Failed, Token
 from tokenloom.executor.scheduling.scheduler import Scheduler
+from tokenloom.executor.transcript import _trace
 from tokenloom.workers.loading import load_rank
 from tokenloom.workers.world import World
 
@@ -24,23 +25,39 @@ DEADLINE_S = 90.0
 ENDLESS = 30_000  # more tokens than the tiny model makes in the life of a test
 
 
+LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 32768,
+}
+GPT = {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 256}
+PLAIN = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "max_position_embeddings": 256}
+SIZES = {
+    **dict.fromkeys(["llama", "mistral", "qwen2"], LLAMA),
+    **dict.fromkeys(["qwen3", "gemma2", "gemma3_text"], LLAMA | {"head_dim": 12}),
+    "phi3": LLAMA | {"pad_token_id": 0},
+    "gpt2": GPT,
+    "gptj": GPT | {"rotary_dim": 6},
+    "gpt_neox": PLAIN | {"intermediate_size": 70},
+    "opt": PLAIN | {"ffn_dim": 70},
+    "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 6},
+    "t5": {"d_model": 40, "d_kv": 12, "d_ff": 70, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": 0},
+}
+
+
+def auto_model(config):
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
 def tiny_model(family="llama", **changes):
     """Random everywhere, norms and biases too."""
-    sizes = {
-        "llama": {
-            "hidden_size": 48,
-            "intermediate_size": 70,
-            "num_hidden_layers": 3,
-            "num_attention_heads": 6,
-            "num_key_value_heads": 3,
-            "max_position_embeddings": 32768,
-        },
-        "gpt2": {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 256},
-    }[family]
     config = transformers.AutoConfig.for_model(
-        family, **sizes | {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2} | changes
+        family, **SIZES[family] | {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2} | changes
     )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = auto_model(config).from_config(config, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
@@ -50,18 +67,20 @@ def tiny_model(family="llama", **changes):
 
 @functools.cache
 def reference_model(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return auto_model(transformers.AutoConfig.from_pretrained(name)).from_pretrained(name, dtype=torch.float32)
 
 
 @torch.no_grad()
-def reference_logits(model, tokens):
+def reference_logits(model, tokens, source=None):
     model = model if isinstance(model, torch.nn.Module) else reference_model(model)
+    if source:
+        return model(torch.tensor([source]), decoder_input_ids=torch.tensor([tokens])).logits[0]
     return model(torch.tensor([tokens])).logits[0]
 
 
-def assert_matches_reference(model, prompt, tokens, log_probs):
+def assert_matches_reference(model, prompt, tokens, log_probs, source=None):
     """Promise 1, and that each token is transformers' greedy choice."""
-    expected = reference_logits(model, prompt + tokens).log_softmax(-1)[len(prompt) - 1 : -1]
+    expected = reference_logits(model, prompt + tokens, source).log_softmax(-1)[len(prompt) - 1 : -1]
     assert log_probs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=1e-3)
     assert log_probs == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
 
@@ -191,9 +210,9 @@ class Gate:
 class Engine:
     """The scheduler and the runner in this process: quick to start, and open to a test that steps them by hand."""
 
-    def __init__(self, model, **config):
+    def __init__(self, model, world=None, **config):
         config = tl.ExecutorConfig(**{"device": "cpu"} | config)
-        self.runner = load_rank(str(model), config, World(), lambda _: None)
+        self.runner = load_rank(str(model), config, world or World(), lambda *_: None)
         self.scheduler = Scheduler(config, self.runner.limits)
         self._intake, self._num_added = Intake(config, self.runner.limits), 0
 
@@ -208,12 +227,16 @@ class Engine:
         return plan
 
     def finish(self, request_id):
-        """Tokens and log probs, or the error."""
+        """Tokens and log probs, a list of those for beams, or the error."""
         while self.step():
             pass
         events = [event for event in self.scheduler.events if event.request_id == request_id]
         if isinstance(events[-1], Failed):
             return events[-1].message
+        if isinstance(events[-1], BeamStep):
+            first = max(i for i, event in enumerate(events) if isinstance(event, BeamStep) and not event.step)
+            nodes = [node for event in events[first:] if isinstance(event, BeamStep) for node in event.nodes]
+            return [(track.tokens, track.log_probs) for track in (_trace(nodes, leaf) for leaf in events[-1].leaves)]
         tokens = [event for event in events if isinstance(event, Token)]
         return [event.token for event in tokens], [event.log_prob for event in tokens]
 

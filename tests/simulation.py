@@ -3,6 +3,8 @@
 import random
 from collections import Counter, deque
 
+from msgspec.structs import replace
+
 import tokenloom as tl
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.executor.intake import Intake
@@ -31,15 +33,24 @@ class FakeModel:
         for change in step.row_changes:
             self.rows[change.row] = self.rows[change.source] if isinstance(change, RowFork) else change
 
+        for source in step.encodes:
+            for position in range(len(source.tokens)):
+                block = self.tables[source.row][position // self.size]
+                self.slots.setdefault(block, {})[position % self.size] = position, source.tokens
+
         fed, spans = iter(step.tokens), []
-        for sequence, row, start, count in zip(plan.sequences, step.rows, step.starts, step.counts, strict=True):
+        for entry, (sequence, row, start, count) in enumerate(
+            zip(plan.sequences, step.rows, step.starts, step.counts, strict=True)
+        ):
             tokens, given = sequence.tokens, [next(fed) for _ in range(count)]
             if given == [NOT_YET_READ]:
                 assert step.runs_ahead and start == len(tokens)
                 tokens = [*tokens, self.drawn[row]]
             else:
                 assert given == tokens[start : start + count]
-            prefixes = [(sequence.request.job.cache_salt, *tokens[: p + 1]) for p in range(start + count)]
+            job, is_long = sequence.request.job, bool(step.stretched and step.stretched[entry])
+            assert is_long == bool(step.stretched and len(tokens) > 7)
+            prefixes = [((job.cache_salt, is_long, job.source), *tokens[: p + 1]) for p in range(start + count)]
             spans.append((self.tables[row], start, prefixes))
             for position in range(start, start + count):
                 block = self.tables[row][position // self.size]
@@ -47,6 +58,10 @@ class FakeModel:
         for table, start, prefixes in spans:
             for position in range(max(0, start + 1 - (self.window or start + 1)), len(prefixes)):
                 assert self.slots[table[position // self.size]][position % self.size] == prefixes[position]
+
+        for sequence, (row, length) in zip(plan.sequences, step.sources, strict=False):
+            seen = [self.slots[self.tables[row][p // self.size]][p % self.size] for p in range(length)]
+            assert seen == [(p, sequence.request.job.source) for p in range(len(sequence.request.job.source))]
 
         result = StepResult(list(step.sampled), [], [])
         for i, entry in enumerate(step.sampled):
@@ -69,6 +84,7 @@ class Simulation:
         cache=None,
         stages=1,
         ahead=False,
+        kind=None,
         **config,
     ):
         config = {"max_batch_size": 8, "max_num_tokens": 64, "max_beam_width": 3} | config
@@ -78,9 +94,12 @@ class Simulation:
             **config,
         )
         slides = window and Limits.window_blocks(window, config["max_num_tokens"], block) <= num_blocks
-        model = ModelInfo(VOCAB, 1000 if slides else num_blocks * block, [])
+        model = ModelInfo(VOCAB, 1000 if slides else num_blocks // (1 + (kind == "encoder")) * block, [])
+        model = replace(model, decoder_start_token_id=0) if kind == "encoder" else model
         sizes = config["max_batch_size"], config["max_num_tokens"], 3 * config["max_batch_size"]
-        self.limits = Limits(model, *sizes, num_blocks, window, stages, ahead)
+        self.limits = Limits(
+            model, *sizes, num_blocks, window, stages, ahead, stretch_after=7 if kind == "longrope" else None
+        )
         self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, window)
         self.in_flight, self.now_s = deque(), 0.0
         self.transcripts, self.results, self.errors = {}, {}, {}
@@ -133,7 +152,8 @@ class Simulation:
         scheduler = self.scheduler
         running = scheduler.capacity.running
         sequences = [sequence for request in running for sequence in request.sequences]
-        scheduler.cache.pool.audit(Counter(block for sequence in sequences for block in sequence.table.held))
+        tables = [sequence.table for sequence in sequences] + [request.source for request in running if request.source]
+        scheduler.cache.pool.audit(Counter(block for table in tables for block in table.held))
         assert len({sequence.row for sequence in sequences}) == len(sequences)
         assert sum(request.num_slots for request in running) <= self.limits.max_batch_size
         assert {*running, *scheduler.capacity.waiting} == set(scheduler.requests.values())

@@ -34,6 +34,11 @@ FEATURES = {
     "soft cap": lambda heads, size: {"soft_cap": 1.5},
     "alibi": lambda heads, size: {"alibi_slopes": torch.rand(heads)},
     "distance bias": lambda heads, size: {"distance_bias": torch.randn(heads, 9)},
+    "head norms": lambda heads, size: {
+        "head_gains": torch.randn(2, size),
+        "head_eps": 0.1,
+        "rope": torch.rand(600, 2, 3),
+    },
 }
 KNOBS = [
     Knobs(),
@@ -93,7 +98,7 @@ def run_add_norm(kernels, updates, residual, norm):
     return summed.cpu(), out.float().cpu()
 
 
-def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blocks=0):
+def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blocks=0, sees_all=False):
     """Feeds all sequences up to each cut in turn, over shuffled blocks at the end of a pool full of NaN."""
     longest, attention = max(map(len, sequences)), moved(kernels, attention)
     width = -(-longest // tokens_per_block)
@@ -109,7 +114,8 @@ def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blo
         rows, positions = (ints(column, kernels.device) for column in zip(*step, *padding, strict=True))
         qkv = given(kernels, torch.stack([sequences[row][position] for row, position in step + padding]))
         out = kernels.activations(len(qkv), attention.num_heads * attention.head_size)
-        batch = kernels.plan(Batch(rows, positions, rows, table), attention)
+        lengths = ints(list(map(len, sequences)), kernels.device)[rows] if sees_all else None
+        batch = kernels.plan(Batch(rows, positions, rows, table, lengths), attention)
         kernels.write_kv(qkv, batch, attention, cache)
         kernels.attend(qkv, batch, attention, cache, out)
         outputs.update(zip(step, out.float().cpu(), strict=False))
@@ -162,6 +168,17 @@ def check_attention(kernels, feature, heads, kv_heads, size, tokens_per_block, l
     assert torch.equal(run_attention(kernels, attention, sequences[:1], 16, cuts), whole[: lengths[0]])
 
 
+def check_encoder_attention(kernels, lengths):
+    attention = Attention(1, 1, 20, 0.2, distance_bias=torch.randn(1, 9))
+    sequences = [random_for(kernels, length, 3 * 20) for length in lengths]
+    whole, alone, expected = (
+        run_attention(each, attention, sequences[:count], 16, [], sees_all=True)
+        for each, count in [(kernels, None), (kernels, 1), (REFERENCE, None)]
+    )
+    assert_close(kernels, whole, expected)
+    assert torch.equal(alone, whole[: lengths[0]])
+
+
 def check_sample(kernels, knobs, count, size):
     logits = torch.randn(count, size) * 2
     logits[:, ::5] = -torch.inf
@@ -195,6 +212,7 @@ def check_log_softmax_and_top_k(kernels, k, size=203):
 SHORT = {"lengths": (40, 1, 16, 17), "cuts": (1, 2, 15, 16, 17, 39)}
 ACROSS_SPLITS = {"lengths": (515, 20), "cuts": (254, 255, 256, 257, 511, 512, 513)}
 IN_ANY_TYPE = {
+    "attention, both ways": partial(check_encoder_attention, lengths=(17, 1, 260)),
     "linear, one weight": partial(check_linear, height=1, outputs=1, inputs=1),
     "linear, few rows": partial(check_linear, height=70, outputs=101, inputs=200),
     "linear, several bands": partial(check_linear, height=1200, outputs=140, inputs=37),
@@ -203,7 +221,7 @@ IN_ANY_TYPE = {
     **{
         f"{activation.name}{', gated' * gated}": partial(check_activation, activation=activation, gated=gated)
         for activation in Activation
-        for gated in (False, True)
+        for gated in (False, True)[: 1 + (activation <= Activation.GELU)]
     },
     **{
         f"norm of {width}, {count} updates": partial(check_add_norm, width=width, centered=centered, num_updates=count)

@@ -186,7 +186,6 @@ def test_misspelt_and_read_only_fields_are_not_set():
         ({"batching_type": tl.BatchingType.STATIC}, "batching_type"),
         ({"kv_cache_config": tl.KvCacheConfig(host_cache_size=1 << 20)}, "host_cache_size"),
         ({"kv_cache_config": tl.KvCacheConfig(sink_token_length=4)}, "sink_token_length"),
-        ({"kv_cache_config": tl.KvCacheConfig(cross_kv_cache_fraction=0.5)}, "cross_kv_cache_fraction"),
         ({"decoding_config": tl.DecodingConfig(tl.DecodingMode.Lookahead())}, "Lookahead"),
         ({"medusa_choices": [[0]]}, "medusa_choices"),
         ({"debug_config": tl.DebugConfig(debug_output_tensors=True)}, "debug_output_tensors"),

@@ -9,7 +9,6 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import product
 from unittest.mock import patch
 
 import torch
@@ -80,25 +79,27 @@ def launch_every_variant():
     """What Llama does not use."""
     for dtype, size, feature in [
         *[(torch.bfloat16, 64, feature) for feature in ("soft cap", "alibi", "distance bias")],
-        (torch.bfloat16, 80, "partial rope"),
+        (torch.bfloat16, 80, "head norms"),
         (torch.bfloat16, 256, "window"),
         (torch.float32, 128, "rope"),
     ]:
         kernels = CudaKernels(META, dtype, batch_invariant=True)
         attention = twins.moved(kernels, replace(Attention(4, 2, size, 0.1), **twins.FEATURES[feature](4, size)))
         cache, ids = LayerCache(*kernels.zeros((2, 2, 9, 16, size), dtype), 16), kernels.zeros((300,), torch.int32)
-        batch = kernels.plan(Batch(ids, ids, ids, kernels.zeros((4, 64), torch.int32)), attention)
+        lengths = ids if feature == "distance bias" else None
+        batch = kernels.plan(Batch(ids, ids, ids, kernels.zeros((4, 64), torch.int32), lengths), attention)
         qkv, out = kernels.activations(300, 8 * size), kernels.activations(300, 4 * size)
         kernels.write_kv(qkv, batch, attention, cache)
-        kernels.attend(qkv, batch, attention, cache, out)
+        kernels.attend(qkv[: 300 if lengths is None else 3], batch, attention, cache, out)
         kernels.linear(qkv, kernels.pack(torch.empty(4 * size, 8 * size)), out)
 
     kernels = CudaKernels(META, torch.bfloat16)
     x, bias = kernels.activations(3, 768), kernels.zeros((768,))
-    for activation, gated in product(Activation, (False, True)):
-        rows = 768 * (1 + gated)
-        kernels.linear(x, kernels.pack(torch.empty(rows, 768), torch.empty(rows), activation, gated), x)
-    kernels.add_norm(None, kernels.zeros((3, 768)), Norm(bias, bias, 1e-5, centered=True), x)
+    for activation in Activation:
+        matrix = kernels.pack(torch.empty(1536, 768), torch.empty(1536), activation, gated=True)
+        kernels.linear(x, replace(matrix, soft_cap=30.0), x)
+    for updates, norm in (None, Norm(bias, bias, 1e-5, centered=True, replaces_residual=True)), (x[None], None):
+        kernels.add_norm(updates, kernels.zeros((3, 768)), norm, x)
 
 
 class AbsentDriver:

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from absent_gpu import AbsentSeat, absent_gpu, add_traffic
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tokenloom as tl
 from tokenloom.kernels.cuda import attention, linear, norm, paging, sampling
 from tokenloom.workers.stage import Stage
+
+from absent_gpu import AbsentSeat, absent_gpu, add_traffic
 
 HERE = Path(__file__).parent
 OLDEST_TRITON = Path(sys.prefix) / "oldest-triton"

@@ -19,9 +19,9 @@ import requests
 import text_generation
 import torch
 import transformers
-from test_server import Bare
 
 from helpers import DEADLINE_S, SMOL, reference_model, wait_until
+from test_server import Bare
 
 ROUTER = Path(__file__).parents[2] / "router"
 PROMPT = "Le café 聪明 😊 means"

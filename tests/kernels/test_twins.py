@@ -76,6 +76,10 @@ def test_attention(cpu, feature, heads, kv_heads, size, tokens_per_block):
         twins.check_attention(cpu, feature, heads, kv_heads, size, tokens_per_block, (70, 1, 16, 33), cuts)
 
 
+def test_attention_that_sees_both_ways(cpu):
+    twins.check_encoder_attention(cpu, (33, 1, 16, 70))
+
+
 @pytest.mark.parametrize("knobs", KNOBS)
 def test_sample(cpu, knobs):
     twins.check_sample(cpu, knobs, 60, 1003)

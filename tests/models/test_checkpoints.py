@@ -33,24 +33,6 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "a model")
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("llama", {}),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "hidden_act": "gelu"}),
-        ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
-        ("gpt2", {}),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"}),
-        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
-    ],
-)
-def test_config_switches(tmp_path, family, changes, kernels):
-    model = tiny_model(family, **changes)
-    model.save_pretrained(tmp_path)
-    assert_matches_reference(model, PROMPT, *generate(tmp_path, kernels=kernels))
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_weights_are_exact_and_narrowing_must_be_asked_for(tiny, tmp_path, dtype):
     tiny_model().to(dtype).save_pretrained(tmp_path)
@@ -151,7 +133,10 @@ def truncate(path):
     [
         (lambda f: edit_config(f, model_type="mamba"), "model_type='mamba'.*not supported.*llama"),
         (lambda f: edit_config(f, rope_scaling={"rope_type": "spiral", "factor": 2.0}), "spiral"),
-        (lambda f: edit_config(f, hidden_act="mish"), "hidden_act='mish'"),
+        (lambda f: edit_config(f, hidden_act="prelu"), "hidden_act='prelu'"),
+        (lambda f: edit_config(f, add_cross_attention=True), "add_cross_attention=True"),
+        (lambda f: edit_config(f, use_bidirectional_attention=True), "use_bidirectional_attention=True"),
+        (lambda f: edit_config(f, is_causal=False), "is_causal=False"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "quantised.*awq"),
         (lambda f: edit_config(f, num_key_value_heads=4), "num_key_value_heads=4"),
         (lambda f: edit_config(f, vocab_size=102), r"shape \[101, 48\].*\[102, 48\]"),

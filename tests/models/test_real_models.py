@@ -6,7 +6,17 @@ import transformers
 
 import tokenloom as tl
 
-from helpers import DISTILGPT2, SMOL, assert_matches_reference, bits_alone, bits_together, reference_model, request, run
+from helpers import (
+    DISTILGPT2,
+    SMOL,
+    Engine,
+    assert_matches_reference,
+    bits_alone,
+    bits_together,
+    reference_model,
+    request,
+    run,
+)
 
 TEXT = (
     "The tide rises twice a day because the Moon pulls harder on the near side of the Earth than on the far side. "
@@ -36,6 +46,13 @@ def test_a_batch_of_different_lengths_matches_transformers(request, model):
     requests = [tl.Request(prompt, 20, output_config=tl.OutputConfig(return_log_probs=True)) for prompt in prompts]
     for prompt, (tokens, log_probs) in zip(prompts, bits_together(executor, requests), strict=True):
         assert_matches_reference(name, prompt, tokens[0][0][len(prompt) :], log_probs[0][0][0])
+
+
+def test_pythia_gives_transformers_tokens():
+    name = "EleutherAI/pythia-70m"
+    prompt = transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)
+    theirs = reference_model(name).generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
+    assert prompt + Engine(name).run(request(prompt, 24))[0] == theirs[0].tolist()
 
 
 def test_ten_seeds_give_ten_texts_each_equal_to_its_solo_run(smol):

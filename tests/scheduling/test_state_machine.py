@@ -14,7 +14,7 @@ from helpers import request
 from simulation import Simulation
 
 # Shrinking a run of this length takes minutes.
-SEEDED = settings(max_examples=200, stateful_step_count=60, derandomize=True, deadline=None, phases=[Phase.generate])
+SEEDED = settings(max_examples=300, stateful_step_count=60, derandomize=True, deadline=None, phases=[Phase.generate])
 tokens = st.lists(st.integers(0, 1), min_size=1, max_size=11)
 cache_switches = st.fixed_dictionaries(
     {"enable_partial_reuse": st.booleans(), "copy_on_partial_reuse": st.booleans(), "event_buffer_max_size": st.just(1)}
@@ -31,11 +31,14 @@ class Batching(RuleBasedStateMachine):
         cache=cache_switches,
         stages=st.sampled_from([1, 1, 3]),
         ahead=st.booleans(),
+        kind=st.sampled_from([None, "longrope", "encoder"]),
         max_batch_size=st.sampled_from([2, 6]),
         max_num_tokens=st.sampled_from([1, 3, 7, 16]),
     )
     def start(self, **config):
-        self.sim, self.requests = Simulation(**config), {}
+        if config["kind"] == "encoder":
+            config |= {"window": None, "num_blocks": 2 * config["num_blocks"]}
+        self.sim, self.kind, self.requests = Simulation(**config), config["kind"], {}
 
     @rule(
         prompt=tokens,
@@ -45,8 +48,10 @@ class Batching(RuleBasedStateMachine):
         priority=st.sampled_from([0.5, 0.9]),
         cache_salt_id=st.sampled_from([None, None, 7]),
         keep=st.booleans(),
+        source=st.sampled_from([[1], [1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 0, 1]]),
     )
-    def enqueue(self, prompt, max_tokens, shape, keep, **options):
+    def enqueue(self, prompt, max_tokens, shape, keep, source, **options):
+        options["encoder_input_token_ids"] = source if self.kind == "encoder" else None
         if keep:
             options["kv_cache_retention_config"] = tl.KvCacheRetentionConfig([], 80, timedelta(seconds=2))
         max_tokens = min(max_tokens, self.sim.limits.model.max_seq_len - len(prompt))
@@ -83,7 +88,7 @@ class Batching(RuleBasedStateMachine):
             assert self.sim.scheduler.tally.num_paused == 0
         assert all("beam_width" in message for message in self.sim.errors.values())
         for request_id, sent in self.requests.items():
-            alone = Simulation(cache={"enable_block_reuse": False})
+            alone = Simulation(cache={"enable_block_reuse": False}, kind=self.kind)
             alone.add(sent)
             alone.drain()
             expected = {result.sequence_index: result for result in alone.results[1]}

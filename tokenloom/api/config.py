@@ -63,7 +63,7 @@ class KvCacheConfig(Checked):
     max_gpu_total_bytes: Size = 0
     tokens_per_block: Annotated[int, Meta(ge=1, le=1024)] = 16
 
-    _unbuilt = ("sink_token_length", "host_cache_size", "cross_kv_cache_fraction")
+    _unbuilt = ("sink_token_length", "host_cache_size")
 
     def __post_init__(self) -> None:
         if self.runtime_defaults:

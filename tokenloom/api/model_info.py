@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from tokenloom.api.enums import ModelType
+
 
 class ModelInfo(Struct, frozen=True):
     vocab_size: int
@@ -11,3 +13,8 @@ class ModelInfo(Struct, frozen=True):
     dtype: str = "float32"  # of the activations
     name: str = ""  # the hub id, or the folder's absolute path
     max_beam_width: int = 1
+    decoder_start_token_id: int | None = None  # what a decoder with an encoder takes for a prompt
+
+    @property
+    def model_type(self) -> ModelType:
+        return ModelType.DECODER_ONLY if self.decoder_start_token_id is None else ModelType.ENCODER_DECODER

@@ -85,7 +85,7 @@ class OutputConfig(Checked):
     top_log_probs: NumTopLogProbs = 0
     return_prompt_log_probs: bool = False
 
-    _unbuilt = ("return_encoder_output", "additional_model_outputs")
+    _unbuilt = ("additional_model_outputs",)
 
 
 class TokenRangeRetentionConfig(Checked):
@@ -167,7 +167,6 @@ class Request(Checked):
         "external_draft_tokens_config",
         "prompt_tuning_config",
         "lora_config",
-        "encoder_input_token_ids",
         "multimodal_input",
         "multimodal_embedding",
         "mrope_config",

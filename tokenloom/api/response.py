@@ -23,7 +23,7 @@ class EndToken(Struct):
 
 
 class RawLogits(Struct):
-    """Float32 logits as bytes, so that a caller who never reads them never imports torch."""
+    """Float32 logits, or hidden states, as bytes, so that a caller who never reads them never imports torch."""
 
     groups: list[list[bytes]]  # each fills an equal share of the tensor from its start, and zeros the rest
     shape: tuple[int, ...]
@@ -65,12 +65,13 @@ class Result(Struct):
     prompt_log_probs: list[float | None] | None = None  # by prompt token; nothing predicts the first
     prompt_top_log_probs: list[TopLogProbs | None] | None = None
     request_perf_metrics: RequestPerfMetrics | None = None
-    encoder_output: Any = None
+    raw_encoder_output: Any = None
     context_phase_params: Any = None
     additional_outputs: tuple[Any, ...] = ()
     raw_context_logits: Any = None
     raw_generation_logits: Any = None
 
+    encoder_output = _lazy_tensor("raw_encoder_output")  # [source, hidden size]
     context_logits = _lazy_tensor("raw_context_logits")  # [prompt, vocab]
     generation_logits = _lazy_tensor(
         "raw_generation_logits"

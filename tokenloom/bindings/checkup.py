@@ -4,7 +4,7 @@ import logging
 import random
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.model_info import ModelInfo
@@ -21,7 +21,11 @@ PROMPT_LENGTHS = (300, 1, 17, 64)  # the first is longer than one split of atten
 NUM_NEW = 24
 BATCH_SIZE, NUM_TIMED = 16, 64
 
-Scored = tuple[list[int], list[float]]  # a sequence, and the log probs of as many of its last tokens as are known
+
+class Scored(NamedTuple):
+    source: list[int] | None
+    tokens: list[int]
+    log_probs: list[float]  # of as many of the last tokens as are known
 
 
 @dataclass(frozen=True)
@@ -66,35 +70,35 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
     return Findings(info.device, info.dtype, error, limit, unstable, *speeds)
 
 
-def _prompt(info: ModelInfo, length: int, seed: int) -> list[int]:
-    return random.Random(seed).choices(range(info.vocab_size), k=min(length, info.max_seq_len // 2))
+def _request(info: ModelInfo, length: int, seed: int, max_tokens: int, **fields: Any) -> Request:
+    prompt = random.Random(seed).choices(range(info.vocab_size), k=min(length, info.max_seq_len // 2))
+    if info.decoder_start_token_id is None:
+        return Request(prompt, max_tokens, **fields)
+    return Request([info.decoder_start_token_id], max_tokens, encoder_input_token_ids=prompt, **fields)
 
 
 def _requests(info: ModelInfo, salt: int, scores_prompt: bool = False) -> list[Request]:
     output = OutputConfig(return_log_probs=True, return_prompt_log_probs=scores_prompt)
     samplings = SamplingConfig(), SamplingConfig(top_p=0.9, seed=7)
     return [
-        Request(_prompt(info, length, i), NUM_NEW, False, samplings[i % 2], output, cache_salt_id=salt)
+        _request(info, length, i, NUM_NEW, sampling_config=samplings[i % 2], output_config=output, cache_salt_id=salt)
         for i, length in enumerate(PROMPT_LENGTHS)
     ]
 
 
 def _run(executor: Executor, requests: list[Request]) -> list[Scored]:
-    results = [responses[0].result for responses in executor.await_responses(executor.enqueue_requests(requests))]
-    return [
-        (
-            each.output_token_ids[0],
-            [x for x in each.prompt_log_probs or [] if x is not None] + (each.log_probs or [[]])[0],
-        )
-        for each in results
-    ]
+    scored = []
+    for request, (final,) in zip(requests, executor.await_responses(executor.enqueue_requests(requests)), strict=True):
+        result = final.result
+        known = [x for x in result.prompt_log_probs or [] if x is not None] + (result.log_probs or [[]])[0]
+        scored.append(Scored(request.encoder_input_token_ids, result.output_token_ids[0], known))
+    return scored
 
 
 def _speed(executor: Executor, num_streams: int) -> float:
-    prompts = [_prompt(executor.model_info, 8, 100 * num_streams + i) for i in range(num_streams)]
-    started_s = time.perf_counter()
-    sequences = _run(executor, [Request(prompt, NUM_TIMED) for prompt in prompts])
-    return (sum(len(tokens) for tokens, _ in sequences) - sum(map(len, prompts))) / (time.perf_counter() - started_s)
+    requests = [_request(executor.model_info, 8, 100 * num_streams + i, NUM_TIMED) for i in range(num_streams)]
+    started_s, num_given = time.perf_counter(), sum(len(request.input_token_ids) for request in requests)
+    return (sum(len(each.tokens) for each in _run(executor, requests)) - num_given) / (time.perf_counter() - started_s)
 
 
 def _compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple[float, float]:
@@ -102,7 +106,7 @@ def _compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple
     import torch
 
     exact = _transformers_log_probs(model, "float32", device, scored)
-    error = (torch.tensor([x for _, log_probs in scored for x in log_probs]) - exact).abs().max().item()
+    error = (torch.tensor([x for each in scored for x in each.log_probs]) - exact).abs().max().item()
     if dtype == "float32":
         return error, FLOAT32_LIMIT
     return error, 2 * (_transformers_log_probs(model, dtype, device, scored) - exact).abs().max().item()
@@ -111,9 +115,10 @@ def _compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple
 def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Scored]) -> "Tensor":
     """Of our tokens, not of its own choices: a near tie would otherwise lead the two apart."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    reference: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
+    kind = AutoModelForSeq2SeqLM if scored[0].source else AutoModelForCausalLM
+    reference: torch.nn.Module = kind.from_pretrained(
         model, dtype=dtype, attn_implementation="eager", trust_remote_code=False
     )
     if device != "cpu":
@@ -123,8 +128,11 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
     reference.to(device)
     parts = []
     with torch.inference_mode():
-        for tokens, log_probs in scored:
+        for source, tokens, log_probs in scored:
             ids = torch.tensor(tokens, device=device)
-            theirs = reference(ids[None]).logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])
+            output = (
+                reference(ids.new_tensor([source]), decoder_input_ids=ids[None]) if source else reference(ids[None])
+            )
+            theirs = output.logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])
             parts.append(theirs[-len(log_probs) :, 0].cpu())
     return torch.cat(parts)

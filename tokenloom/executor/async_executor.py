@@ -9,6 +9,7 @@ from typing import Any
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ModelType
 from tokenloom.api.errors import (
+    InvalidArgumentError,
     ModelError,
     RequestError,
     ShutdownError,
@@ -42,7 +43,7 @@ class AsyncExecutor(Front):
     def __init__(
         self,
         model_path: ModelPath | None = None,
-        model_type: ModelType | ExecutorConfig = ModelType.DECODER_ONLY,
+        model_type: ModelType | ExecutorConfig | None = None,
         executor_config: ExecutorConfig | None = None,
         *engine_parts: Any,
         **named_engine_parts: Any,
@@ -52,9 +53,10 @@ class AsyncExecutor(Front):
         if engine_parts or named_engine_parts or not isinstance(model_path, str | os.PathLike):
             raise ModelError("Tokenloom runs no TensorRT engines: pass the Hugging Face model's hub id or folder")
         if isinstance(model_type, ExecutorConfig):
-            executor_config = model_type
-        elif model_type != ModelType.DECODER_ONLY:
-            raise UnsupportedError(f"model_type={model_type}: Tokenloom runs only ModelType.DECODER_ONLY models")
+            model_type, executor_config = None, model_type
+        if model_type not in (None, ModelType.DECODER_ONLY, ModelType.ENCODER_DECODER):
+            raise UnsupportedError(f"model_type={model_type}: Tokenloom runs only models that have a decoder")
+        self._model_type = model_type
         self._config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig())
         self._config.refuse_unbuilt()
         self._processors, self._config.logits_post_processor_config = self._config.logits_post_processor_config, None
@@ -86,7 +88,10 @@ class AsyncExecutor(Front):
         self._refuse_if_shut_down()
         if not self._supervisor.started.done():
             self._supervising.result()
-        self._intake = self._intake or Intake(self._config, self._supervisor.started.result())
+        limits = self._supervisor.started.result()
+        if self._model_type not in (None, limits.model.model_type):
+            raise InvalidArgumentError(f"model_type={self._model_type}: {self._model} is {limits.model.model_type}")
+        self._intake = self._intake or Intake(self._config, limits)
 
     async def shutdown(self) -> None:
         """Cancels what is open, wakes every waiter and ends the workers. A second call does nothing.

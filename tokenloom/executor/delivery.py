@@ -25,6 +25,7 @@ from tokenloom.executor.protocol import (
     Blocks,
     Cancel,
     EditedLogits,
+    Encoded,
     Enqueue,
     Failed,
     LogitsToEdit,
@@ -219,6 +220,8 @@ class Delivery:
                 self._queued.discard(request.id)
             elif isinstance(event, Scores):
                 transcript.on_scores(event.scores)
+            elif isinstance(event, Encoded):
+                transcript.encoder_output = event.output
             elif isinstance(event, Blocks):
                 transcript.blocks = event.metrics
             elif isinstance(event, Failed):

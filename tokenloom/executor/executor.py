@@ -41,7 +41,7 @@ class Executor:
     def __init__(
         self,
         model_path: ModelPath | None = None,
-        model_type: ModelType | ExecutorConfig = ModelType.DECODER_ONLY,
+        model_type: ModelType | ExecutorConfig | None = None,
         executor_config: ExecutorConfig | None = None,
         *engine_parts: Any,
         **named_engine_parts: Any,

@@ -46,6 +46,7 @@ class Intake:
                 context_logits=output.return_context_logits,
                 prompt_log_probs=output.return_prompt_log_probs,
                 top_k_log_mass=self._config.normalize_log_probs and output.return_log_probs and not beams,
+                encoder_output=output.return_encoder_output,
                 callback=has_callback,
             ),
             beams=beams,
@@ -55,6 +56,7 @@ class Intake:
             prompt=prompt,
             decoding=decoding,
             outputs={index: [] for index in range(1 if beams else num_returned(request))},
+            source=request.encoder_input_token_ids or [],
             arrival_s=time.monotonic(),
             priority=request.priority,
             cache_salt=request.cache_salt_id,
@@ -74,10 +76,12 @@ class Intake:
                 f"Prompt length ({length}) exceeds max_num_tokens={limits.max_num_tokens}, "
                 "and enable_chunked_context is off"
             )
+        self._check_source(request)
         if (width := request.sampling_config.beam_width) > self._config.max_beam_width:
             raise RequestError(f"beam_width={width} is more than max_beam_width={self._config.max_beam_width}")
         for field, ids in {
             "input_token_ids": request.input_token_ids,
+            "encoder_input_token_ids": request.encoder_input_token_ids,
             "end_id": _end_ids(request),
             "stop_words": list(chain.from_iterable(request.stop_words or [])),
             "bad_words": list(chain.from_iterable(request.bad_words or [])),
@@ -86,6 +90,22 @@ class Intake:
             for token in (min(ids), max(ids)) if ids else ():
                 if not 0 <= token < limits.model.vocab_size:
                     raise RequestError(f"{field} holds {token}; token ids run from 0 to {limits.model.vocab_size - 1}")
+
+    def _check_source(self, request: Request) -> None:
+        limits, length = self._limits, len(request.encoder_input_token_ids or [])
+        if not limits.has_sources and (length or request.output_config.return_encoder_output):
+            name = "encoder_input_token_ids" if length else "return_encoder_output"
+            raise RequestError(f"{name} is set, and this model has no encoder")
+        if limits.has_sources and not length:
+            raise RequestError(
+                "encoder_input_token_ids is empty: this model takes its input there, and in input_token_ids the start "
+                f"of its output, which is usually [{limits.model.decoder_start_token_id}]"
+            )
+        if length > limits.model.max_seq_len:
+            raise RequestError(
+                f"encoder_input_token_ids has {length} tokens; max_seq_len and the size of the KV cache allow "
+                f"{limits.model.max_seq_len}"
+            )
 
     def _bias(self, bias: Any) -> bytes | None:
         if bias is None:

@@ -31,6 +31,7 @@ class Job(Struct, omit_defaults=True):
     prompt: list[int]
     decoding: Decoding
     outputs: dict[int, list[int]]  # by unfinished sequence: its tokens so far
+    source: list[int] = []  # the encoder's input
     arrival_s: float = 0.0
     priority: float = 0.5
     cache_salt: int | None = None
@@ -93,6 +94,11 @@ class Scores(Message):
     scores: PromptScores
 
 
+class Encoded(Message):
+    request_id: int
+    output: bytes  # [source tokens, hidden size] float32
+
+
 class Blocks(Message):
     request_id: int
     metrics: KvCacheMetrics
@@ -103,7 +109,7 @@ class Failed(Message):
     message: str
 
 
-Event = Started | Token | BeamStep | Scores | Blocks | Failed
+Event = Started | Token | BeamStep | Scores | Encoded | Blocks | Failed
 
 
 # From the ranks.
@@ -116,6 +122,8 @@ class Hello(Message):
 
 class Progress(Message):
     text: str
+    done: int = 0
+    total: int = 0
 
 
 class Ready(Message):

@@ -15,7 +15,7 @@ from tokenloom.api.errors import TokenloomError
 from tokenloom.executor.batcher import Batcher, Runner
 from tokenloom.executor.channel import frame, read_blocking
 from tokenloom.executor.protocol import Fatal, Hello, Progress, Ready, Setup
-from tokenloom.workers.step import Limits
+from tokenloom.workers.step import Limits, Report
 from tokenloom.workers.world import World
 
 
@@ -25,10 +25,10 @@ class Follower(Protocol):
     def follow(self) -> None: ...
 
 
-Load = Callable[[str, ExecutorConfig, World, Callable[[str], None]], Runner | Follower]
+Load = Callable[[str, ExecutorConfig, World, Report], Runner | Follower]
 
 
-def load_model(model: str, config: ExecutorConfig, world: World, report: Callable[[str], None]) -> Runner | Follower:
+def load_model(model: str, config: ExecutorConfig, world: World, report: Report) -> Runner | Follower:
     from tokenloom.workers.loading import load_rank  # takes seconds, so it waits until the rank has said hello
 
     return load_rank(model, config, world, report)
@@ -49,7 +49,7 @@ def prepare(connection: socket.socket, world: World, load: Load) -> Callable[[],
             connection.sendall(frame(message))
 
     setup = world.exchange(read_blocking(connection, Setup), Setup)[0]
-    loaded = load(setup.model, setup.config, world, lambda text: None if world.rank else tell(Progress(text)))
+    loaded = load(setup.model, setup.config, world, lambda *news: None if world.rank else tell(Progress(*news)))
     tell(Ready(loaded.limits, world.exchange(os.getpid(), int)))
     if world.rank:
         return cast(Follower, loaded).follow

@@ -10,6 +10,7 @@ from tokenloom.api.errors import TokenloomError, WorkerError, from_rank
 from tokenloom.executor.channel import Channel, Closed
 from tokenloom.executor.delivery import Delivery, Down, Lost, Up
 from tokenloom.executor.placement import Ranks
+from tokenloom.executor.progress import ProgressDisplay
 from tokenloom.executor.protocol import Fatal, Hello, LogitsToEdit, Outputs, Ping, Progress, Ready, Report, Setup
 from tokenloom.workers.step import Limits
 
@@ -91,13 +92,14 @@ class _Generation:
         self.leader, pids[:] = in_order[0], [self._greetings[channel].pid for channel in in_order]
         for channel in in_order:
             channel.send(self._setup)
-        while True:
-            channel, message = await self._receive()
-            if isinstance(message, Progress):
-                logger.info("%s", message.text)
-            elif isinstance(message, Ready) and channel is self.leader:
-                self._is_ready = True
-                return message
+        with closing(ProgressDisplay()) as display:
+            while True:
+                channel, message = await self._receive()
+                if isinstance(message, Progress):
+                    display.show(message)
+                elif isinstance(message, Ready) and channel is self.leader:
+                    self._is_ready = True
+                    return message
 
     async def watch(self) -> None:
         """Counts silent intervals instead of reading a clock, so a caller that blocks its own loop blames no rank."""

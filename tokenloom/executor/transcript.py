@@ -63,6 +63,7 @@ class Transcript:
         self._prompt_log_probs: list[float | None] = [None]
         self._prompt_tops: list[TopLogProbs | None] = [None]
         self.blocks = KvCacheMetrics()
+        self.encoder_output = b""
         self.scheduled_s = 0.0
         self._first_token: Moment | None = None
         self._latest: Moment | None = None
@@ -159,6 +160,9 @@ class Transcript:
             result.context_logits = RawLogits([self._context_logits], shape)
         if wanted.generation_logits:
             result.generation_logits = self._generation_logits(tracks)
+        if self.encoder_output:
+            shape = len(self.job.source), len(self.encoder_output) // (4 * len(self.job.source))
+            result.encoder_output = RawLogits([[self.encoder_output]], shape)
         if output.return_perf_metrics:
             result.request_perf_metrics = self._perf_metrics(result.is_final)
 

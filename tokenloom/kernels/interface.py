@@ -19,6 +19,16 @@ class Activation(IntEnum):
     GELU = 2
     GELU_TANH = 3
     RELU = 4
+    GELU_QUICK = 5
+    GELU_CLIPPED = 6
+    RELU_SQUARED = 7
+    RELU_6 = 8
+    RELU_LEAKY = 9
+    SIGMOID = 10
+    TANH = 11
+    MISH = 12
+    HARDSWISH = 13
+    LAPLACE = 14
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Matrix:
     bias: Tensor | None
     activation: Activation
     gated: bool
+    soft_cap: float = 0.0  # if set, each output y becomes cap * tanh(y / cap)
 
 
 @dataclass(frozen=True)
@@ -37,11 +48,12 @@ class Norm:
     bias: Tensor | None
     eps: float
     centered: bool  # LayerNorm subtracts the mean; RMSNorm does not
+    replaces_residual: bool = False
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention. A score is scaled, then capped, then biased."""
+    """A score is scaled, then capped, then biased."""
 
     num_heads: int
     num_kv_heads: int
@@ -50,8 +62,10 @@ class Attention:
     window: int | None = None  # how many positions a token sees, its own included
     soft_cap: float | None = None
     alibi_slopes: Tensor | None = None  # [heads]
-    distance_bias: Tensor | None = None  # [heads, n]; greater distances take the last column
+    distance_bias: Tensor | None = None  # [heads, 2n + 1]: for keys from n after the query to n before, or further
     rope: Tensor | None = None  # [positions, 2, pairs]: cosines and sines; pair i is elements i and i + pairs
+    head_gains: Tensor | None = None  # [query | key, head size]: an RMSNorm of each head, before RoPE
+    head_eps: float = 0.0
 
     @property
     def group(self) -> int:
@@ -69,6 +83,8 @@ class Batch(NamedTuple):
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: each token's row of the block table
     block_table: Tensor  # [rows, blocks]
+    lengths: Tensor | None = None  # [tokens]: if given, a token sees this many positions, not those up to its own
+    angles: Tensor | None = None  # [tokens]: each token's row of the RoPE table, if that is not its position
     tiles: Tensor | None = None  # the back end's own, from `plan`
 
 
@@ -120,6 +136,16 @@ SEEN = 0.5
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
+class Weights(Protocol):
+    """A tensor, or what reads runs of one's rows on demand, so that a large one need never be in memory twice."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
 class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and the KV cache; the residual and the logits are always float32
@@ -135,7 +161,7 @@ class Kernels(Protocol):
         """The shapes of one head's keys and values in one block."""
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
         """Takes [outputs, inputs], gate rows before up rows. On the host, each matrix keeps its own dtype."""
 
@@ -148,21 +174,22 @@ class Kernels(Protocol):
     def close(self) -> None:
         """Ends the captures."""
 
-    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
         """Looks ids up in a table that has a row for each of those `held`. Any other id gives zeros."""
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual)."""
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
+        """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual), or a copy."""
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
         """The batch as `attend` takes it, for any attention that has heads like these."""
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
-        """Rotates the queries and keys of qkv [tokens, q | k | v] in place, and stores the keys and values."""
+        """Norms and rotates the queries and keys of qkv [tokens, q | k | v] in place, and stores keys and values."""
 
-    def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None: ...
+    def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        """Reads only the queries of qkv."""
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
         """Draws the token at positions[i] from logits[i], with the settings of table row rows[i].

@@ -24,6 +24,7 @@ from tokenloom.kernels.interface import (
     Matrix,
     Norm,
     SamplingTable,
+    Weights,
 )
 from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
 
@@ -33,6 +34,16 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
     Activation.RELU: functional.relu,
+    Activation.GELU_QUICK: lambda x: x * torch.sigmoid(1.702 * x),
+    Activation.GELU_CLIPPED: lambda x: functional.gelu(x).clamp(max=10),
+    Activation.RELU_SQUARED: lambda x: functional.relu(x).square(),
+    Activation.RELU_6: functional.relu6,
+    Activation.RELU_LEAKY: functional.leaky_relu,
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.TANH: torch.tanh,
+    Activation.MISH: functional.mish,
+    Activation.HARDSWISH: functional.hardswish,
+    Activation.LAPLACE: lambda x: torch.special.ndtr((x - 0.707107) / 0.282095),
 }
 LARGEST = torch.finfo(torch.float32).max
 
@@ -45,9 +56,9 @@ class ReferenceKernels(HostKernels):
         return (tokens_per_block, head_size), (tokens_per_block, head_size)
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        return Matrix(weight.clone(), None if bias is None else bias.float().clone(), activation, gated)
+        return Matrix(weight[:].clone(), None if bias is None else bias.float().clone(), activation, gated)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch
@@ -55,9 +66,9 @@ class ReferenceKernels(HostKernels):
     def call(self, function: Callable[[], object]) -> None:
         function()
 
-    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
         is_held = (held.start <= ids) & (ids < held.stop)
-        out.copy_(torch.where(is_held[:, None], table.weights[(ids - held.start) * is_held], 0))
+        out.copy_(torch.where(is_held[:, None], table.weights[(ids - held.start) * is_held].float() * scale, 0))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         y, activate = functional.linear(x, matrix.weights.float(), matrix.bias), ACTIVATIONS[matrix.activation]
@@ -66,19 +77,23 @@ class ReferenceKernels(HostKernels):
             out.copy_(activate(gate) * up)
         else:
             out.copy_(activate(y))
+        if matrix.soft_cap:
+            out.copy_(matrix.soft_cap * torch.tanh(out / matrix.soft_cap))
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         for update in () if updates is None else updates:
             residual += update
-        x = residual - residual.mean(1, keepdim=True) if norm.centered else residual
-        out.copy_(x * torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps) * norm.weight)
-        if norm.bias is not None:
-            out += norm.bias
+        out.copy_(_normalize(residual, norm) if norm else residual)
+        if norm and norm.replaces_residual:
+            residual.copy_(out)
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         queries, keys, values = _split_heads(qkv, attention)
+        if attention.head_gains is not None:
+            for x, gain in zip((queries, keys), attention.head_gains, strict=True):
+                x.copy_(_normalize(x, Norm(gain, None, attention.head_eps, centered=False)))
         if attention.rope is not None:
-            cos, sin = attention.rope[batch.positions, :, None].unbind(1)
+            cos, sin = attention.rope[batch.positions if batch.angles is None else batch.angles, :, None].unbind(1)
             pairs = cos.shape[-1]
             for x in queries, keys:
                 a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
@@ -89,12 +104,12 @@ class ReferenceKernels(HostKernels):
         cache.values[:, blocks, slots] = values.transpose(0, 1)
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        queries = _split_heads(qkv, attention)[0]
+        queries = qkv.unflatten(1, (-1, attention.head_size))[:, : attention.num_heads]
         for row in batch.rows.unique().tolist():
             mine = batch.rows == row
             positions = batch.positions[mine]
-            window = attention.window or int(positions[-1]) + 1
-            seen = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
+            window, ends = attention.window or 2**30, positions + 1 if batch.lengths is None else batch.lengths[mine]
+            seen = torch.arange(max(0, int(positions[0]) + 1 - window), int(ends[-1]))
             blocks, slots = batch.block_table[row, seen // cache.tokens_per_block], seen % cache.tokens_per_block
             keys, values = (x[:, blocks, slots].repeat_interleave(attention.group, 0) for x in cache[:2])
 
@@ -105,8 +120,9 @@ class ReferenceKernels(HostKernels):
             if attention.alibi_slopes is not None:
                 scores -= attention.alibi_slopes[:, None, None] * distances
             if attention.distance_bias is not None:
-                scores += attention.distance_bias[:, distances.clamp(0, attention.distance_bias.shape[1] - 1)]
-            scores.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
+                furthest = attention.distance_bias.shape[1] // 2
+                scores += attention.distance_bias[:, furthest + distances.clamp(-furthest, furthest)]
+            scores.masked_fill_((seen >= ends[:, None]) | (distances >= window), -torch.inf)
             out[mine] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1), values).flatten(1)
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
@@ -134,6 +150,12 @@ class ReferenceKernels(HostKernels):
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         ranked, columns = values.sort(dim=1, descending=True, stable=True)
         return ranked[:, :k], columns[:, :k].int()
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    x = x - x.mean(-1, keepdim=True) if norm.centered else x
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x if norm.bias is None else x + norm.bias
 
 
 def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:

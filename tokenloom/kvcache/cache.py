@@ -88,6 +88,13 @@ class KvCache:
             metrics.num_missed_blocks += self.num_blocks_for(len(tokens)) - len(table.blocks)
         return table, num_reused
 
+    def has_all(self, scope: Hashable, tokens: list[int]) -> bool:
+        """Whether `open` would reuse every one of these tokens, given a free block for each."""
+        path, partial, num_partial = self._match(scope, tokens, len(tokens))
+        if partial and (self._config.copy_on_partial_reuse or self._can_take(partial)):
+            return len(path) * self.tokens_per_block + num_partial == len(tokens)
+        return len(path) * self.tokens_per_block == len(tokens)
+
     def fork(self, table: BlockTable, num_tokens: int) -> BlockTable:
         """A table that shares the first `num_tokens` positions."""
         child = BlockTable(table.owner, table.blocks[: self.num_blocks_for(num_tokens)], table.num_dropped)
@@ -179,13 +186,16 @@ class KvCache:
     def _claim_partial(self, table: BlockTable, node: Node) -> bool:
         """Appends a private block with the node's content: a copy, or the block itself if copies are off."""
         if not self._config.copy_on_partial_reuse:
-            if node.children or not self.pool.is_idle(node.block):
+            if not self._can_take(node):
                 return False
             self.pool.forget(node)  # now the next blank block
         elif not self.pool.num_free:
             return False
         table.blocks.append(self._copy(node.block))
         return True
+
+    def _can_take(self, node: Node) -> bool:
+        return not node.children and self.pool.is_idle(node.block)
 
     def _copy(self, source: int) -> int:
         target = self.pool.allocate()

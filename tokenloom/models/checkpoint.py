@@ -11,7 +11,7 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 from safetensors import safe_open
 from torch import Tensor
 
@@ -109,9 +109,11 @@ class Checkpoint:
         except HFValidationError:
             raise ModelError(f"File does not exist: {self.name} is neither a folder nor a hub id") from None
         except OSError as error:
-            if self._revision and huggingface_hub.is_offline_mode():
-                return None  # it may well not exist, and the cache is all there is
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            origin = error.__cause__ or error
+            is_absent = isinstance(origin, HfHubHTTPError) and origin.response.status_code == 404  # as a mirror says it
+            if self._revision and (is_absent or huggingface_hub.is_offline_mode()):
+                return None  # offline it may well not exist, and the cache is all there is
+            cause = str(origin).strip().partition("\n")[0]
             raise ModelError(
                 f"File does not exist: {self.name} is not a folder, and the hub did not give its {name} ({cause}). "
                 "Check the name; a private or gated model needs `hf auth login`."

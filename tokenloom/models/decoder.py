@@ -1,79 +1,163 @@
-"""The one decoder that every family runs on."""
+"""The one stack of layers that every family runs on. An encoder is the same, on a batch that gives its lengths."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Attention, Batch, Kernels, LayerCache
+from tokenloom.kernels.interface import Attention, Batch, Kernels, LayerCache, Matrix, Norm
+from tokenloom.models.positions import Rope
 from tokenloom.models.sharding import Shard
-from tokenloom.models.weights import DecoderWeights
+from tokenloom.models.weights import DecoderWeights, LayerWeights
 
 # Takes [parts, tokens, width]. Returns the call that shares each part's own slice, and the slices to add up after it.
 Combine = Callable[[Tensor], tuple[Callable[[], object], Tensor]]
+
+
+class Buffers(NamedTuple):
+    """Each is [tokens, its width]."""
+
+    residual: Tensor
+    normed: Tensor
+    qkv: Tensor
+    attended: Tensor
+    inner: Tensor
+    narrow: Tensor  # at the embedding's width, where that is projected
+
+
+class Stream:
+    """The residual during one pass. What a sublayer adds to it waits for the next norm, which is fused with the sum."""
+
+    def __init__(self, kernels: Kernels, buffers: Buffers, updates: Tensor, part: int, combine: Combine) -> None:
+        self._kernels, self._buffers, self.update = kernels, buffers, updates[part]
+        self._exchange: Callable[[], object] | None
+        self._exchange, self._addends = combine(updates) if len(updates) > 1 else (None, updates)
+        self._pending: Tensor | None = None
+
+    def add(self, x: Tensor, matrix: Matrix, norm: Norm | None = None) -> None:
+        self._kernels.linear(x, matrix, self.update)
+        self.add_update(norm)
+
+    def add_update(self, norm: Norm | None = None) -> None:
+        """Each part has filled its own `update`. They are added in order, so every rank gets the same bits."""
+        if self._exchange:
+            self._kernels.call(self._exchange)
+        self._pending = addends = self._addends
+        if norm:
+            self._kernels.add_norm(addends[1:] if len(addends) > 1 else None, addends[0], norm, self._buffers.normed)
+            self._pending = self._buffers.normed[None]
+
+    def read(self, norm: Norm | None) -> Tensor:
+        self._kernels.add_norm(self._pending, self._buffers.residual, norm, self._buffers.normed)
+        self._pending = None
+        return self._buffers.normed
 
 
 class Decoder:
     """`forward` only calls kernels, on buffers made once, and never looks at a value: a back end can capture it."""
 
     def __init__(
-        self,
-        shard: Shard,
-        weights: DecoderWeights,
-        kernels: Kernels,
-        max_num_tokens: int,
-        max_seq_len: int,
-        window_of: Callable[[int], int | None],
+        self, shard: Shard, weights: DecoderWeights, kernels: Kernels, max_num_tokens: int, max_seq_len: int
     ) -> None:
         self.shard, self._weights, self._kernels, spec = shard, weights, kernels, shard.spec
-        rope = spec.rope.table(max_seq_len).to(kernels.device) if spec.rope else None
-        sizes = len(shard.heads), len(shard.kv_heads), spec.head_size
-        self._attentions = [Attention(*sizes, spec.attention_scales[i], window_of(i), rope=rope) for i in shard.layers]
+        heads, slopes = (len(shard.heads), len(shard.kv_heads), spec.head_size), spec.alibi_slopes
+
+        @cache
+        def table_of(rope: Rope | None) -> Tensor | None:
+            return rope.table(max_seq_len, spec.stretch_after).to(kernels.device) if rope else None
+
+        self._cross_attention = Attention(*heads, spec.layers[0].scale)
+        self._attentions = [
+            Attention(
+                *heads,
+                scale=spec.layers[number].scale,
+                window=spec.layers[number].window,
+                soft_cap=spec.attention_cap,
+                alibi_slopes=None if slopes is None else slopes[shard.heads].to(kernels.device),
+                distance_bias=weights.distance_bias,
+                rope=table_of(spec.layers[number].rope),
+                head_gains=layer.head_gains,
+                head_eps=spec.norm.eps,
+            )
+            for number, layer in zip(shard.layers, weights.layers, strict=True)
+        ]
 
         queries, keys = len(shard.heads) * spec.head_size, len(shard.kv_heads) * spec.head_size
-        # Both [max tokens, hidden size]: the last stage's result, and what one stage hands to the next.
-        self.hidden = kernels.activations(max_num_tokens, spec.hidden_size)
-        self.residual = kernels.activations(max_num_tokens, spec.hidden_size, torch.float32)
-        inner = [kernels.activations(max_num_tokens, width) for width in (queries + 2 * keys, queries, len(shard.mlp))]
-        self._buffers = [self.hidden, self.residual, *inner]
+        widths = spec.hidden_size, queries + 2 * keys, queries, len(shard.mlp), spec.embedding_size or 1
+        self.residual = kernels.activations(max_num_tokens, spec.hidden_size, torch.float32)  # goes to the next stage
+        self._buffers = Buffers(self.residual, *(kernels.activations(max_num_tokens, width) for width in widths))
         self._updates = kernels.activations(shard.num_parts * max_num_tokens, spec.hidden_size)
+        self.hidden = self._buffers.narrow if weights.project_out else self._buffers.normed  # the last stage's result
 
-    def forward(self, batch: Batch, caches: list[LayerCache], combine: Combine) -> None:
-        kernels, weights, shard, num_tokens = self._kernels, self._weights, self.shard, len(batch.tokens)
-        normed, residual, qkv, attended, inner = (buffer[:num_tokens] for buffer in self._buffers)
-        # Each part's addend to the residual. The next norm adds them in order, so every rank gets the same bits.
-        updates: Tensor = self._updates[: shard.num_parts * num_tokens].unflatten(0, (shard.num_parts, num_tokens))
-        update, batch = updates[shard.part], kernels.plan(batch, self._attentions[0])
-        exchange, addends = combine(updates) if shard.num_parts > 1 else (None, updates)
+    def forward(self, batch: Batch, caches: list[LayerCache], combine: Combine, source: Batch | None = None) -> None:
+        """`source` is the same tokens as they look at their encoder's output."""
+        kernels, weights, num_parts, count = self._kernels, self._weights, self.shard.num_parts, len(batch.tokens)
+        buffers = Buffers(*(buffer[:count] for buffer in self._buffers))
+        updates = self._updates[: num_parts * count].unflatten(0, (num_parts, count))
+        stream, qkv, attended = (
+            Stream(kernels, buffers, updates, self.shard.part, combine),
+            buffers.qkv,
+            buffers.attended,
+        )
+        batch = kernels.plan(batch, self._attentions[0])
+        source = source and kernels.plan(source, self._cross_attention)
 
-        def gathered() -> Tensor:
-            if exchange:
-                kernels.call(exchange)
-            return addends
-
-        pending = None
         if weights.embedding:
-            known_positions = range(shard.spec.max_positions if weights.positions else 0)  # none gives zeros
-            kernels.embed(batch.positions, weights.positions or weights.embedding, known_positions, residual)
-            kernels.embed(batch.tokens, weights.embedding, shard.vocab, update)
-            pending = gathered()
+            self._embed(batch, weights.embedding, buffers, stream)
+        for layer, attention, layer_cache in zip(weights.layers, self._attentions, caches, strict=True):
+            kernels.linear(stream.read(layer.attention_norm), layer.qkv, qkv)
+            kernels.write_kv(qkv, batch, attention, layer_cache)
+            kernels.attend(qkv, batch, attention, layer_cache, attended)
+            if self.shard.spec.is_parallel:
+                self._finish_in_parallel(layer, buffers, stream)
+                continue
+            stream.add(attended, layer.attention_out, layer.attention_update_norm)
 
-        for layer, attention, cache in zip(weights.layers, self._attentions, caches, strict=True):
-            kernels.add_norm(pending, residual, layer.attention_norm, normed)
-            kernels.linear(normed, layer.qkv, qkv)
-            kernels.write_kv(qkv, batch, attention, cache)
-            kernels.attend(qkv, batch, attention, cache, attended)
-            kernels.linear(attended, layer.attention_out, update)
+            if layer.cross and source:
+                kernels.linear(stream.read(layer.cross.norm), layer.cross.query, queries := qkv[:, : attended.shape[1]])
+                kernels.attend(queries, source, self._cross_attention, layer_cache, attended)
+                stream.add(attended, layer.cross.out)
 
-            kernels.add_norm(gathered(), residual, layer.mlp_norm, normed)
-            kernels.linear(normed, layer.mlp_in, inner)
-            kernels.linear(inner, layer.mlp_out, update)
-            pending = gathered()
+            kernels.linear(stream.read(layer.mlp_norm), layer.mlp_in, buffers.inner)
+            stream.add(buffers.inner, layer.mlp_out, layer.mlp_update_norm)
 
-        # An earlier stage wants only the sum, so any norm will do.
-        kernels.add_norm(pending, residual, weights.final_norm or weights.layers[-1].mlp_norm, normed)
+        normed = stream.read(weights.final_norm)
+        if weights.project_out:
+            kernels.linear(normed, weights.project_out, buffers.narrow)
+
+    def store_source(self, encoder: "Decoder", batch: Batch, caches: list[LayerCache]) -> None:
+        """Turns what the encoder has just made of this batch into each layer's keys and values."""
+        encoded, _, qkv, attended, *_ = (x[: len(batch.tokens)] for x in (encoder.hidden, *encoder._buffers[1:]))
+        for layer, layer_cache in zip(self._weights.layers, caches, strict=True):
+            assert layer.cross is not None
+            self._kernels.linear(encoded, layer.cross.keys_and_values, qkv[:, attended.shape[1] :])
+            self._kernels.write_kv(qkv, batch, self._cross_attention, layer_cache)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """For this shard's run of the vocabulary."""
         assert self._weights.head is not None
         self._kernels.linear(hidden, self._weights.head, out)
+
+    def _embed(self, batch: Batch, table: Matrix, buffers: Buffers, stream: Stream) -> None:
+        kernels, weights, shard = self._kernels, self._weights, self.shard
+        known = range(shard.spec.max_positions or 0 if weights.positions else 0)  # with none, the residual starts at 0
+        kernels.embed(batch.positions, weights.positions or table, known, buffers.residual)
+        if weights.project_in:
+            kernels.embed(batch.tokens, table, shard.vocab, buffers.narrow)
+            stream.add(buffers.narrow, weights.project_in)
+        else:
+            kernels.embed(batch.tokens, table, shard.vocab, stream.update, shard.spec.embedding_scale)
+            stream.add_update()
+        if weights.embedding_norm:
+            stream.read(weights.embedding_norm)
+
+    def _finish_in_parallel(self, layer: LayerWeights, buffers: Buffers, stream: Stream) -> None:
+        """The MLP reads the residual before attention is added to it."""
+        self._kernels.linear(
+            stream.read(layer.mlp_norm) if layer.mlp_norm else buffers.normed, layer.mlp_in, buffers.inner
+        )
+        stream.add(buffers.attended, layer.attention_out)
+        stream.read(None)
+        stream.add(buffers.inner, layer.mlp_out)

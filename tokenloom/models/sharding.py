@@ -1,6 +1,6 @@
 """Which part of a model a rank holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.models.spec import DecoderSpec
@@ -29,6 +29,14 @@ class Shard:
             raise InvalidArgumentError(
                 f"pipeline_parallel_size={self.num_stages}: the model has {spec.num_layers} layers"
             )
+        if self.num_stages > 1 and spec.encoder:
+            raise InvalidArgumentError(
+                f"pipeline_parallel_size={self.num_stages}: a model with an encoder takes only 1"
+            )
+
+    def of_encoder(self) -> "Shard":
+        assert self.spec.encoder is not None
+        return replace(self, spec=self.spec.encoder)
 
     @property
     def is_first_stage(self) -> bool:

@@ -1,103 +1,129 @@
-"""What tells one decoder from another. A family's file translates its config into this."""
+"""What tells one stack of layers from another. A family's file translates its config into this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.kernels.interface import Activation
+from tokenloom.models.positions import Buckets, Rope
 
 ACTIVATIONS = {
-    "silu": Activation.SILU,
-    "swish": Activation.SILU,
-    "gelu": Activation.GELU,
-    "gelu_python": Activation.GELU,
-    "gelu_new": Activation.GELU_TANH,
-    "gelu_fast": Activation.GELU_TANH,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-    "relu": Activation.RELU,
+    "linear": Activation.NONE,
+    **dict.fromkeys(["silu", "swish"], Activation.SILU),
+    **dict.fromkeys(["gelu", "gelu_python"], Activation.GELU),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate"], Activation.GELU_TANH),
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], Activation.GELU_TANH),
+    "quick_gelu": Activation.GELU_QUICK,
+    "gelu_10": Activation.GELU_CLIPPED,
+    "relu2": Activation.RELU_SQUARED,
+    "relu6": Activation.RELU_6,
+    "leaky_relu": Activation.RELU_LEAKY,
+    **{name: Activation[name.upper()] for name in ("relu", "sigmoid", "tanh", "mish", "hardswish", "laplace")},
 }
+ATTENTION, MLP = frozenset({"qkv", "attention_out"}), frozenset({"mlp_in", "mlp_out"})
 
 
 @dataclass(frozen=True)
 class WeightNames:
-    """Module names, without `.weight` or `.bias`. In those of a layer, `{}` is its number."""
+    """Module names, without `.weight` or `.bias`. In those of a layer, `{}` is its number. None leaves a part out."""
 
     prefix: str  # which checkpoints of the bare model leave out
     embedding: str
     attention_norm: str
     qkv: tuple[str, ...]  # three modules, or one that holds all three
     attention_out: str
-    mlp_norm: str
-    mlp_in: tuple[str, ...]  # gate and up, or up alone
+    mlp_norm: str | None  # without it, a parallel MLP reads what attention does
+    mlp_in: tuple[str, ...]  # gate and up, or one module
     mlp_out: str
-    final_norm: str
+    final_norm: str | None
+    head: str | None = "lm_head"
     positions: str | None = None
-    head: str = "lm_head"
+    embedding_norm: str | None = None
+    projections: tuple[str, str] | None = None  # from the embedding's width to the layers', and back
+    head_norms: tuple[str, str] | None = None  # of each query and each key
+    update_norms: tuple[str, str] | None = None  # of what attention and the MLP add to the residual
+    distance_bias: str | None = None
+    cross: tuple[str, ...] = ()  # attention to an encoder: its norm, query, key, value and output
+    aliases: dict[str, tuple[str, ...]] = field(default_factory=dict)  # other names that a module is saved under
+
     transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
+    qkv_by_head: bool = False  # one module has each head's query, key and value together
+    first_position: int = 0  # the row of position 0
 
 
 @dataclass(frozen=True)
-class Rope:
-    frequencies: Tensor  # [pairs] float32
-    magnitude: float = 1.0
+class NormSpec:
+    eps: float
+    centered: bool = False  # LayerNorm, with a bias; or RMSNorm
+    is_learned: bool = True
+    gain_offset: float = 0.0  # added to the stored gains
+    replaces_residual: bool = False  # within a layer
+    comes_after: bool = False  # so the norm before a layer's attention is stored with the layer before
 
-    def table(self, num_positions: int) -> Tensor:
-        """[positions, 2, pairs]. Angles round to float32, as in training; float64 keeps the rest length-independent."""
-        angles = (torch.arange(num_positions, dtype=torch.float32)[:, None] * self.frequencies).double()
-        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.magnitude).float()
+
+@dataclass(frozen=True)
+class LayerSpec:
+    scale: float
+    rope: Rope | None = None
+    window: int | None = None
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
     names: WeightNames
     vocab_size: int
-    max_positions: int
+    max_positions: int | None  # None where the weights set no limit
     hidden_size: int
     mlp_size: int
     num_heads: int
     num_kv_heads: int
     head_size: int
-    attention_scales: tuple[float, ...]  # by layer
+    layers: tuple[LayerSpec, ...]
     activation: Activation
-    norm_eps: float
-    layer_norm: bool  # or RMSNorm
-    attention_bias: bool
-    mlp_bias: bool
+    norm: NormSpec
     tied_head: bool
-    rope: Rope | None = None
+    gated: bool = False
+    biased: frozenset[str] = frozenset()  # the matrices that have a bias, by their field in `names`
+    is_parallel: bool = False  # the MLP reads the residual as it was before attention
+    embedding_size: int | None = None  # if it is projected
+    embedding_scale: float = 1.0
+    output_scale: float = 1.0
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    alibi_slopes: Tensor | None = None
+    buckets: Buckets | None = None
+    encoder: "DecoderSpec | None" = None  # the same stack with no head, run on the whole source at once
+    start_token_id: int | None = None  # of a decoder that has an encoder
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise ModelError(f"num_key_value_heads={self.num_kv_heads} does not divide the {self.num_heads} heads")
+        if any(layer.rope and 2 * len(layer.rope.frequencies) > self.head_size for layer in self.layers):
+            raise ModelError(f"its RoPE is wider than its heads of {self.head_size}")
 
     @property
     def num_layers(self) -> int:
-        return len(self.attention_scales)
+        return len(self.layers)
+
+    @property
+    def stretch_after(self) -> int | None:
+        """The length past which a sequence has other RoPE angles."""
+        return next(
+            (layer.rope.stretch_after for layer in self.layers if layer.rope and layer.rope.stretch_after), None
+        )
 
     @property
     def num_matrix_weights(self) -> int:
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        mlp = (len(self.names.mlp_in) + 1) * self.mlp_size
-        return self.hidden_size * (self.num_layers * (attention + mlp) + (1 if self.tied_head else 2) * self.vocab_size)
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size * (2 if self.names.cross else 1)
+        layers = self.hidden_size * self.num_layers * (attention + (2 + self.gated) * self.mlp_size)
+        num_tables = 0 if self.names.head is None else 1 if self.tied_head else 2
+        tables = num_tables * self.vocab_size * (self.embedding_size or self.hidden_size)
+        return layers + tables + (self.encoder.num_matrix_weights if self.encoder else 0)
 
 
 def activation_of(config: Any, field: str) -> Activation:
     if (name := getattr(config, field)) not in ACTIVATIONS:
         raise ModelError(f"{field}={name!r} is not supported; these are: {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
-
-
-def rope_of(config: Any, head_size: int) -> Rope:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    # Dynamic scaling only sets in past max_position_embeddings, which no sequence here may reach.
-    kinds = "default", "dynamic", "linear", "llama3", "yarn"
-    kind = config.rope_parameters["rope_type"]
-    if kind not in kinds:
-        raise ModelError(f"rope_type={kind!r} is not supported; these are: {', '.join(kinds)}")
-    if kind == "default":
-        return Rope(1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size))
-    return Rope(*ROPE_INIT_FUNCTIONS[kind](config))

@@ -1,115 +1,198 @@
-"""Reads a rank's shard of a decoder's weights tensor by tensor, and packs it for a back end."""
+"""Loads a rank's shard of a stack of layers tensor by tensor, and packs it for a back end."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from tokenloom.api.errors import ModelError
 from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
-from tokenloom.models.checkpoint import DTYPES, Checkpoint
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.reader import Axis, Reader, whole
 from tokenloom.models.sharding import Shard
 
-Axis = tuple[int, range]  # its whole length, and the run of it that this rank holds
+Linear = tuple[Tensor, Tensor | None]  # [outputs, inputs], and its bias
+
+
+@dataclass(frozen=True)
+class CrossWeights:
+    norm: Norm
+    query: Matrix
+    keys_and_values: Matrix
+    out: Matrix
 
 
 @dataclass(frozen=True)
 class LayerWeights:
-    attention_norm: Norm
+    attention_norm: Norm | None
     qkv: Matrix
+    head_gains: Tensor | None
     attention_out: Matrix
-    mlp_norm: Norm
+    attention_update_norm: Norm | None
+    cross: CrossWeights | None
+    mlp_norm: Norm | None
     mlp_in: Matrix
     mlp_out: Matrix
+    mlp_update_norm: Norm | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class DecoderWeights:
-    """Only the first stage has the embeddings, and only the last the final norm and the head."""
+    """Only the first stage has what comes before the layers, and only the last what comes after."""
 
-    embedding: Matrix | None
-    positions: Matrix | None
     layers: list[LayerWeights]
-    final_norm: Norm | None
-    head: Matrix | None
+    embedding: Matrix | None = None
+    positions: Matrix | None = None
+    project_in: Matrix | None = None
+    embedding_norm: Norm | None = None
+    distance_bias: Tensor | None = None
+    final_norm: Norm | None = None
+    project_out: Matrix | None = None
+    head: Matrix | None = None
+    encoder: "DecoderWeights | None" = None
 
 
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, dtype: torch.dtype | None) -> None:
         """Without a `dtype`, each matrix keeps its stored type."""
-        self._checkpoint, self._shard, self._spec, self._kernels = checkpoint, shard, shard.spec, kernels
-        self._dtype, self._hidden = dtype, _whole(shard.spec.hidden_size)
+        self._checkpoint, self._shard, self._kernels, self._dtype = checkpoint, shard, kernels, dtype
+        self._spec, self._names, self._reader = shard.spec, shard.spec.names, Reader(checkpoint, shard.spec.names)
+        self._hidden, size = whole(shard.spec.hidden_size), shard.spec.head_size
+        self._queries, self._keys = (
+            (count * size, range(heads.start * size, heads.stop * size))
+            for count, heads in [(shard.spec.num_heads, shard.heads), (shard.spec.num_kv_heads, shard.kv_heads)]
+        )
 
     def num_bytes(self) -> int:
         """Of the whole model."""
         return self._spec.num_matrix_weights * (self._dtype or self._checkpoint.dtype).itemsize
 
-    def load(self) -> DecoderWeights:
-        shard, names = self._shard, self._spec.names
-        positions = None
-        if names.positions and shard.is_first_stage:
-            positions = self._pack(
-                self._read(f"{names.positions}.weight", _whole(self._spec.max_positions), self._hidden)
-            )
-        embedding, head = self._embedding_and_head()
-        layers = [self._layer(number) for number in shard.layers]
-        final_norm = self._norm(names.final_norm) if shard.is_last_stage else None
-        return DecoderWeights(embedding, positions, layers, final_norm, head)
+    def load(self, on_layer: Callable[[], None] = lambda: None) -> DecoderWeights:
+        weights = self._load_stack(on_layer)
+        weights.embedding, weights.head = self._embedding_and_head()
+        if self._spec.encoder:
+            loader = WeightLoader(self._checkpoint, self._shard.of_encoder(), self._kernels, self._dtype)
+            weights.encoder = replace(loader._load_stack(on_layer), embedding=weights.embedding)
+        return weights
+
+    def _load_stack(self, on_layer: Callable[[], None]) -> DecoderWeights:
+        spec, shard, names, weights = self._spec, self._shard, self._names, DecoderWeights([])
+        for number in shard.layers:
+            weights.layers.append(self._layer(number))
+            on_layer()
+        if names.distance_bias and spec.buckets:
+            biases = self._reader.read(names.distance_bias, whole(spec.buckets.count), (spec.num_heads, shard.heads))
+            weights.distance_bias = self._floats(biases[spec.buckets.by_distance()].T)
+
+        narrow = whole(spec.embedding_size or spec.hidden_size)
+        if shard.is_first_stage:
+            if names.positions and spec.max_positions:
+                end = names.first_position + spec.max_positions
+                rows = end, range(names.first_position, end)
+                weights.positions = self._pack(self._reader.read(names.positions, rows, self._hidden))
+            if names.projections:
+                weights.project_in = self._pack(self._reader.read(names.projections[0], self._hidden, narrow))
+            if names.embedding_norm:
+                weights.embedding_norm = replace(self._norm(names.embedding_norm), replaces_residual=True)
+        if shard.is_last_stage:
+            if names.final_norm:
+                norm = self._norm(names.final_norm)
+                weights.final_norm = replace(norm, weight=norm.weight * spec.output_scale)
+            if names.projections:
+                weights.project_out = self._pack(self._reader.read(names.projections[1], narrow, self._hidden))
+        return weights
 
     def _embedding_and_head(self) -> tuple[Matrix | None, Matrix | None]:
-        shard, vocab = self._shard, (self._spec.vocab_size, self._shard.vocab)
-        names = [f"{self._spec.names.embedding}.weight", f"{self._spec.names.head}.weight"]
-        if self._spec.tied_head:
-            names = [name for name in names if self._find(name)] or names
-        first = self._read(names[0], vocab, self._hidden) if shard.is_first_stage else None
-        last = self._read(names[-1], vocab, self._hidden) if shard.is_last_stage else None
-        embedding = None if first is None else self._pack(first)
+        spec, shard, reader = self._spec, self._shard, self._reader
+        assert self._names.head is not None
+        modules, vocab = [self._names.embedding, self._names.head], (spec.vocab_size, shard.vocab)
+        if spec.tied_head:
+            modules = [module for module in modules if reader.find(module)] or modules
+        width = whole(spec.embedding_size or spec.hidden_size)
+        first, last = (reader.table(module, vocab, width, self._dtype) for module in (modules[0], modules[-1]))
+        embedding = self._kernels.pack(first) if shard.is_first_stage else None
+        if not shard.is_last_stage:
+            return embedding, None
+        bias = reader.read(self._names.head, vocab, part="bias") if "head" in spec.biased else None
         # Like transformers, trust a saved head that differs over a config that calls it tied.
-        if self._spec.tied_head and not (first is None or last is None) and (len(names) == 1 or first.equal(last)):
-            return embedding, embedding
-        return embedding, None if last is None else self._pack(last)
+        is_shared = spec.tied_head and bias is None and (len(modules) == 1 or first.equals(last))
+        head = embedding if embedding and is_shared else self._kernels.pack(last, bias)
+        return embedding, replace(head, soft_cap=spec.logit_cap or 0.0)
 
     def _layer(self, number: int) -> LayerWeights:
-        spec, shard, names, size = self._spec, self._shard, self._spec.names, self._spec.head_size
-        queries, keys = (
-            (count * size, range(heads.start * size, heads.stop * size))
-            for count, heads in [(spec.num_heads, shard.heads), (spec.num_kv_heads, shard.kv_heads)]
-        )
-        inner, gated = (spec.mlp_size, shard.mlp), len(names.mlp_in) == 2
-        adds_bias = shard.part == 0  # where the parts' outputs are summed, one brings the bias
+        spec, names, hidden, inner = self._spec, self._names, self._hidden, (self._spec.mlp_size, self._shard.mlp)
 
-        def linear(
-            modules: tuple[str, ...], outputs: list[Axis], inputs: Axis, has_bias: bool
-        ) -> tuple[Tensor, Tensor | None]:
-            return self._stack([module.format(number) for module in modules], outputs, inputs, has_bias)
+        def norm(module: str | None, layer: int = number) -> Norm | None:
+            if module is None or layer < 0:
+                return None
+            return replace(self._norm(module.format(layer)), replaces_residual=spec.norm.replaces_residual)
 
-        attention_out = linear((names.attention_out,), [self._hidden], queries, spec.attention_bias and adds_bias)
-        mlp_in = linear(names.mlp_in, [inner] * (1 + gated), self._hidden, spec.mlp_bias)
+        def output(field: str, inputs: Axis) -> Matrix:
+            """The parts' outputs are summed, so only one brings the bias."""
+            has_bias = field in spec.biased and self._shard.part == 0
+            return self._pack(*self._stack((getattr(names, field),), number, [hidden], inputs, has_bias))
+
+        gains = [self._gain(module.format(number), spec.head_size) for module in names.head_norms or ()]
+        after_attention, after_mlp = names.update_norms or (None, None)
+        mlp_in = self._stack(names.mlp_in, number, [inner] * (1 + spec.gated), hidden, "mlp_in" in spec.biased)
         return LayerWeights(
-            attention_norm=self._norm(names.attention_norm.format(number)),
-            qkv=self._pack(*linear(names.qkv, [queries, keys, keys], self._hidden, spec.attention_bias)),
-            attention_out=self._pack(*attention_out),
-            mlp_norm=self._norm(names.mlp_norm.format(number)),
-            mlp_in=self._pack(*mlp_in, spec.activation, gated),
-            mlp_out=self._pack(*linear((names.mlp_out,), [self._hidden], inner, spec.mlp_bias and adds_bias)),
+            attention_norm=norm(names.attention_norm, number - spec.norm.comes_after),
+            qkv=self._pack(*self._qkv(number)),
+            head_gains=torch.stack(gains) if gains else None,
+            attention_out=output("attention_out", self._queries),
+            attention_update_norm=norm(after_attention),
+            cross=self._cross(number) if names.cross else None,
+            mlp_norm=norm(names.mlp_norm),
+            mlp_in=self._pack(*mlp_in, spec.activation, spec.gated),
+            mlp_out=output("mlp_out", inner),
+            mlp_update_norm=norm(after_mlp),
+        )
+
+    def _qkv(self, number: int) -> Linear:
+        """In the kernels' order: all queries, then keys, then values, with RoPE's pairs half a turn apart."""
+        size, rope, outputs = self._spec.head_size, self._spec.layers[number].rope, [self._queries, *[self._keys] * 2]
+        order = torch.arange(sum(len(held) for _, held in outputs)).view(-1, size)  # [heads, size]
+        if self._names.qkv_by_head:
+            total, held = self._queries
+            outputs, order = (
+                [(3 * total, range(3 * held.start, 3 * held.stop))],
+                order.view(-1, 3, size).transpose(0, 1),
+            )
+            order = order.reshape(-1, size)
+        if rope and rope.is_interleaved:
+            turned = order[: -len(self._shard.kv_heads), : 2 * len(rope.frequencies)]
+            turned.copy_(torch.cat([turned[:, ::2], turned[:, 1::2]], dim=1))
+        weight, bias = self._stack(self._names.qkv, number, outputs, self._hidden, "qkv" in self._spec.biased)
+        return weight[order.flatten()], None if bias is None else bias[order.flatten()]
+
+    def _cross(self, number: int) -> CrossWeights:
+        norm, query, key, value, out = self._names.cross
+        return CrossWeights(
+            norm=self._norm(norm.format(number)),
+            query=self._pack(*self._stack((query,), number, [self._queries], self._hidden)),
+            keys_and_values=self._pack(*self._stack((key, value), number, [self._keys] * 2, self._hidden)),
+            out=self._pack(*self._stack((out,), number, [self._hidden], self._queries)),
         )
 
     def _stack(
-        self, modules: list[str], outputs: list[Axis], inputs: Axis, has_bias: bool
-    ) -> tuple[Tensor, Tensor | None]:
+        self, modules: tuple[str, ...], number: int, outputs: list[Axis], inputs: Axis, has_bias: bool = False
+    ) -> Linear:
         """Several outputs as one matrix, from a module each, or from one that has them end to end."""
         if len(modules) < len(outputs):
             *starts, total = accumulate((size for size, _ in outputs), initial=0)
             runs = zip(starts, outputs, strict=True)
             outputs = [(total, range(start + held.start, start + held.stop)) for start, (_, held) in runs]
             modules = modules * len(outputs)
-        parts = list(zip(modules, outputs, strict=True))
-        if self._spec.names.transposed:
-            weight = torch.cat([self._read(f"{module}.weight", inputs, axis).T for module, axis in parts])
-        else:
-            weight = torch.cat([self._read(f"{module}.weight", axis, inputs) for module, axis in parts])
-        return weight, torch.cat([self._read(f"{module}.bias", axis) for module, axis in parts]) if has_bias else None
+        parts, read = (
+            [(name.format(number), axis) for name, axis in zip(modules, outputs, strict=True)],
+            self._reader.read,
+        )
+        weights = [
+            read(name, inputs, axis).T if self._names.transposed else read(name, axis, inputs) for name, axis in parts
+        ]
+        bias = torch.cat([read(name, axis, part="bias") for name, axis in parts]) if has_bias else None
+        return torch.cat(weights) if len(weights) > 1 else weights[0], bias
 
     def _pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
@@ -117,28 +200,17 @@ class WeightLoader:
         return self._kernels.pack(weight.to(self._dtype or weight.dtype), bias, activation, gated)
 
     def _norm(self, module: str) -> Norm:
-        spec = self._spec
+        kind = self._spec.norm
+        has_bias = kind.centered and kind.is_learned
+        bias = self._floats(self._reader.read(module, self._hidden, part="bias")) if has_bias else None
+        return Norm(self._gain(module, self._spec.hidden_size), bias, kind.eps, kind.centered)
 
-        def vector(name: str) -> Tensor:
-            return self._read(f"{module}.{name}", self._hidden).to(self._kernels.device, torch.float32, copy=True)
+    def _gain(self, module: str, size: int) -> Tensor:
+        kind = self._spec.norm
+        return (
+            self._floats(self._reader.read(module, whole(size)) if kind.is_learned else torch.ones(size))
+            + kind.gain_offset
+        )
 
-        return Norm(vector("weight"), vector("bias") if spec.layer_norm else None, spec.norm_eps, spec.layer_norm)
-
-    def _find(self, name: str) -> str | None:
-        return next((key for key in (self._spec.names.prefix + name, name) if key in self._checkpoint.tensors), None)
-
-    def _read(self, name: str, *axes: Axis) -> Tensor:
-        """The kernels trust their shapes, so this is where a checkpoint is held to its config."""
-        model, shape = self._checkpoint.name, [size for size, _ in axes]
-        if (key := self._find(name)) is None:
-            raise ModelError(f"{model} has no tensor {name}")
-        _, stored = self._checkpoint.tensors[key]
-        if list(stored.shape) != shape:
-            raise ModelError(f"{key} in {model} has the shape {list(stored.shape)}; its config implies {shape}")
-        if stored.dtype not in DTYPES:
-            raise ModelError(f"{key} in {model} is {stored.dtype}; weights must be float32, float16 or bfloat16")
-        return self._checkpoint.read(key, tuple(slice(held.start, held.stop) for _, held in axes))
-
-
-def _whole(size: int) -> Axis:
-    return size, range(size)
+    def _floats(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous().to(self._kernels.device, torch.float32, copy=True)

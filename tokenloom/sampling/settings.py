@@ -62,6 +62,7 @@ class Wanted(Struct, omit_defaults=True):
     context_logits: bool = False
     prompt_log_probs: bool = False
     top_k_log_mass: bool = False
+    encoder_output: bool = False
     callback: bool = False  # its logits go to the caller before they are sampled
 
     @property

@@ -4,7 +4,7 @@ Whatever can fail on one rank alone runs under `World.together`, so the ranks ei
 """
 
 import os
-from collections.abc import Callable
+from itertools import count
 
 import torch
 from msgspec.structs import replace
@@ -24,13 +24,13 @@ from tokenloom.workers.links import HostLinks, Links, StagedLinks
 from tokenloom.workers.runner import ModelRunner
 from tokenloom.workers.seat import Seat, take_seat
 from tokenloom.workers.stage import Stage
-from tokenloom.workers.step import Limits, RowStart, Step
+from tokenloom.workers.step import Limits, Report, RowStart, Source, Step
 from tokenloom.workers.world import World
 
 SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
 
 
-def load_rank(model: str, config: ExecutorConfig, world: World, report: Callable[[str], None]) -> ModelRunner | Stage:
+def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) -> ModelRunner | Stage:
     """Rank 0 gets a runner, and every other rank a stage to follow it with."""
     num_parts, num_stages = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     world.arrange(num_parts)
@@ -40,16 +40,14 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Callable
 
     def inspect() -> tuple[Shard, Kernels, WeightLoader, Limits]:
         checkpoint = Checkpoint(model, report)
-        spec = describe(checkpoint)
-        if (config.max_seq_len or 0) > spec.max_positions:
-            raise config.invalid("max_seq_len", f"{model} has only {spec.max_positions} positions")
+        spec, max_seq_len = sizing.within_config(describe(checkpoint), config, model)
         shard = Shard(spec, num_parts, world.rank % num_parts, num_stages, num_stages - 1 - world.rank // num_parts)
         # The first check comes before a download that would be in vain.
         sizing.check_fit(model, 2 * spec.num_matrix_weights // world.size, seat, "at least ")
         kernels, weight_dtype = _make_kernels(config, seat, checkpoint, world)
         loader = WeightLoader(checkpoint, shard, kernels, weight_dtype)
         sizing.check_fit(model, loader.num_bytes() // world.size, seat)
-        max_seq_len, dtype = config.max_seq_len or spec.max_positions, str(kernels.dtype).removeprefix("torch.")
+        dtype = str(kernels.dtype).removeprefix("torch.")
         info = ModelInfo(
             spec.vocab_size,
             max_seq_len,
@@ -58,6 +56,7 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Callable
             dtype,
             model,
             config.max_beam_width,
+            spec.start_token_id,
         )
         return shard, kernels, loader, sizing.first_limits(shard, config, seat, info)
 
@@ -68,8 +67,14 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Callable
     @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, seat)
     def allocate() -> tuple[Stage, ModelRunner | Stage]:
         sizes = limits.max_num_tokens, limits.model.max_seq_len
-        decoder = Decoder(shard, loader.load(), kernels, *sizes, cache.window_of)
-        stage = Stage(decoder, kernels, world, links, limits, cache.tokens_per_block)
+        num_layers, done = len(shard.layers) + (shard.spec.encoder.num_layers if shard.spec.encoder else 0), count(1)
+        weights = loader.load(lambda: report("Layers", next(done), num_layers))
+        encoder = None
+        if weights.encoder:
+            encoder = Decoder(shard.of_encoder(), weights.encoder, kernels, max(sizes), max(sizes))
+        stage = Stage(
+            Decoder(shard, weights, kernels, *sizes), encoder, kernels, world, links, limits, cache.tokens_per_block
+        )
         return stage, stage if world.rank else ModelRunner(stage)
 
     stage, loaded = world.together(allocate)
@@ -101,6 +106,10 @@ def rehearse(loaded: ModelRunner | Stage, num_tokens: int, *, scored: bool = Fal
     decoding = Decoding(1, Stops(2), Sampling(), Wanted(num_top=1, prompt_log_probs=scored))
     starts = [RowStart(row, decoding, 0, [0]) for row in rows]
     step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, [*starts])
+    step.stretched = [False] * len(rows)
+    if limits.has_sources:
+        step.sources = [(limits.num_rows, 1)] * len(rows)
+        step.encodes = [Source(limits.num_rows, [0] * min(num_tokens, limits.model.max_seq_len))]
     if isinstance(loaded, Stage):
         loaded.run_unsampled(step)
     else:

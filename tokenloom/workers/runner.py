@@ -38,7 +38,8 @@ class ModelRunner:
 
     def queue(self, step: Step) -> Pending:
         """This rank's own work. Only a prompt's scores make it wait for the device."""
-        self.stage.forward(step, self._sampler.drawn)
+        encoded = self.stage.forward(step, self._sampler.drawn)
+        read_encoded = download(*encoded.values()) if encoded else list
         for change in step.row_changes:
             match change:
                 case RowStart(row, decoding, sequence_index, tokens):
@@ -59,6 +60,7 @@ class ModelRunner:
             raw = {entries[i]: _to_bytes(x) for i, x in zip(shown, read_raw()[0], strict=True)} if read_raw else {}
             result = read_draws(raw)
             result.prompt_scores = scores
+            result.encoded = dict(zip(encoded, map(_to_bytes, read_encoded()), strict=True))
             result.deferred = {entries[i]: raw[entries[i]] for i in shown if wanted[i].callback}
             return result
 

@@ -1,5 +1,6 @@
 """How much a rank takes on: whether the weights fit, and the size of the batch and of the KV pool."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterator
@@ -14,10 +15,12 @@ from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.kernels.interface import Kernels
 from tokenloom.models.sharding import Shard
+from tokenloom.models.spec import DecoderSpec
 from tokenloom.workers.seat import Seat
 from tokenloom.workers.step import Limits
 
 DEFAULT_MAX_BATCH_SIZE = 256
+DEFAULT_MAX_SEQ_LEN = 2048  # of a model that has no limit of its own
 DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
 # Enough to keep the device busy, and few enough that streams do not stall for long.
 HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
@@ -44,6 +47,20 @@ def needing_memory(what: str, remedy: str, seat: Seat, kind: type[Exception] = M
         raise kind(f"{seat.device} has no room for {what}, with {held} held and {free} free: {remedy}") from None
 
 
+def within_config(spec: DecoderSpec, config: ExecutorConfig, model: str) -> tuple[DecoderSpec, int]:
+    """The model with the narrower of its own windows and the config's, and the length of its longest sequence."""
+    cache, max_seq_len = config.kv_cache_config, config.max_seq_len or spec.max_positions or DEFAULT_MAX_SEQ_LEN
+    if max_seq_len > (spec.max_positions or max_seq_len):
+        raise config.invalid("max_seq_len", f"{model} has only {spec.max_positions} positions")
+    if spec.encoder and cache.max_attention_window:
+        raise cache.invalid("max_attention_window", "a model with an encoder takes no window")
+    layers = []
+    for number, layer in enumerate(spec.layers):
+        windows = [each for each in (layer.window, cache.window_of(number)) if each and each < max_seq_len]
+        layers.append(dataclasses.replace(layer, window=min(windows, default=None)))
+    return dataclasses.replace(spec, layers=tuple(layers)), max_seq_len
+
+
 def first_limits(shard: Shard, config: ExecutorConfig, seat: Seat, model: ModelInfo) -> Limits:
     """With a pool of one block, since the pool gets the memory that all else leaves."""
     max_batch_size = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
@@ -51,23 +68,27 @@ def first_limits(shard: Shard, config: ExecutorConfig, seat: Seat, model: ModelI
     max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
     beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
     num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
-    window = max(config.kv_cache_config.window_of(layer) or 0 for layer in range(shard.spec.num_layers)) or None
+    windows = [layer.window or 0 for layer in shard.spec.layers]
+    window = max(windows) if all(windows) else None
     runs_ahead = seat.kernels == "cuda" and shard.num_stages == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
-    return Limits(model, max_batch_size, max_num_tokens, num_rows, 1, window, shard.num_stages, runs_ahead)
+    sizes = max_batch_size, max_num_tokens, num_rows
+    return Limits(model, *sizes, 1, window, shard.num_stages, runs_ahead, stretch_after=shard.spec.stretch_after)
 
 
 def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:
     """`num_blocks` is what every rank can afford."""
     max_seq_len, block_size = limits.model.max_seq_len, config.kv_cache_config.tokens_per_block
+    num_tables = 1 + limits.has_sources  # of a request, each as long as a sequence may be
     if config.kv_cache_config.max_tokens is None:
-        num_blocks = min(num_blocks, max(limits.num_rows, DEFAULT_MAX_BATCH_SIZE) * math.ceil(max_seq_len / block_size))
+        most = max(limits.num_rows, DEFAULT_MAX_BATCH_SIZE) * num_tables * math.ceil(max_seq_len / block_size)
+        num_blocks = min(num_blocks, most)
 
     slides = limits.window and Limits.window_blocks(limits.window, limits.max_num_tokens, block_size) <= num_blocks
-    if not slides and num_blocks * block_size < max_seq_len:
+    if not slides and (room := num_blocks // num_tables * block_size) < max_seq_len:
         if config.fail_fast_on_attention_window_too_large:
-            why = f"the KV cache holds {num_blocks * block_size} tokens, and a sequence may have {max_seq_len}"
+            why = f"the KV cache holds {room} tokens, and a sequence may have {max_seq_len}"
             raise config.invalid("fail_fast_on_attention_window_too_large", why)
-        max_seq_len = num_blocks * block_size
+        max_seq_len = room
     return replace(limits, model=replace(limits.model, max_seq_len=max_seq_len), num_blocks=num_blocks)
 
 

@@ -4,18 +4,19 @@ Nothing here waits for the device, or reads from it.
 """
 
 from collections.abc import Iterator
-from itertools import accumulate, chain, repeat
+from itertools import accumulate
 
 import msgspec
-import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import PADDING, Batch, Kernels, LayerCache
+from tokenloom.kernels.interface import Kernels, LayerCache
 from tokenloom.kernels.outcomes import NOT_YET_READ
 from tokenloom.kernels.transfer import upload
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.sharding import share
+from tokenloom.workers.encoding import Encoding
+from tokenloom.workers.inputs import Inputs
 from tokenloom.workers.links import Links
 from tokenloom.workers.passes import Passes
 from tokenloom.workers.step import Limits, Step
@@ -26,16 +27,21 @@ NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
 class Stage:
     def __init__(
-        self, decoder: Decoder, kernels: Kernels, world: World, links: Links, limits: Limits, tokens_per_block: int
+        self,
+        decoder: Decoder,
+        encoder: Decoder | None,
+        kernels: Kernels,
+        world: World,
+        links: Links,
+        limits: Limits,
+        tokens_per_block: int,
     ) -> None:
         self.kernels, self.world, self._links, self._tokens_per_block = kernels, world, links, tokens_per_block
         self._decoder, self._shard, shard, spec = decoder, decoder.shard, decoder.shard, decoder.shard.spec
-        blocks_per_row = -(-limits.model.max_seq_len // tokens_per_block)
-        self._block_table = kernels.zeros((limits.num_rows, blocks_per_row), torch.int32)
-        self._inputs = kernels.zeros((3, limits.max_num_tokens), torch.int32)  # tokens, positions, rows
+        self._encoder, self._inputs = encoder, Inputs(kernels, limits, tokens_per_block)
 
         num_logits = max(limits.num_rows, NUM_SCORED_AT_ONCE) if shard.is_last_stage else 1
-        self._selected = kernels.activations(num_logits, spec.hidden_size)
+        self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
         self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
         widest_part = -(-spec.vocab_size // shard.num_parts) if shard.num_parts > 1 else 1
         self._in_transit = kernels.zeros((num_logits * widest_part,))
@@ -51,9 +57,11 @@ class Stage:
         layers = zip(self.keys, self.values, strict=True)
         self._caches = [LayerCache(*layer, self._tokens_per_block) for layer in layers]
         self._passes = Passes(kernels, self._launch)
+        shared = self._decoder, kernels, self._links.combine, self._inputs.block_table, self._caches
+        self._encoding = self._encoder and Encoding(self._encoder, *shared)
 
     def capture_buckets(self) -> None:
-        self._inputs.zero_()[1].fill_(PADDING)
+        self._inputs.fill(Step([], [], [], [], []), self.limits.max_num_tokens)
         self._passes.capture_buckets(self.limits.max_num_tokens)
 
     def follow(self) -> None:
@@ -74,14 +82,17 @@ class Stage:
                     pass
             self.sampled_logits(step)
 
-    def forward(self, step: Step, drawn: Tensor | None = None) -> None:
-        """Rank 0 gives the token that each row drew last, for a step that runs ahead."""
-        self._update_blocks(step)
+    def forward(self, step: Step, drawn: Tensor | None = None) -> dict[int, Tensor]:
+        """Rank 0 gives the token that each row drew last, for a step that runs ahead. Returns encoder outputs."""
+        for source, target in step.copies:
+            self.keys[:, :, target], self.values[:, :, target] = self.keys[:, :, source], self.values[:, :, source]
+        self._inputs.update_blocks(step)
+        encoded = self._encoding.run(step.encodes) if self._encoding else {}
+
         shard, num_tokens, rank = self._shard, len(step.tokens), self.world.rank
-        size = self._passes.padded(num_tokens)
-        self._inputs[:, :size].copy_(upload(_inputs(step, size), self.kernels.device, np.int32))
+        self._inputs.fill(step, size := self._passes.padded(num_tokens))
         if step.runs_ahead:
-            tokens, _, rows = self._inputs[:, :num_tokens]
+            tokens, _, rows, *_ = self._inputs.batch(num_tokens)
             if drawn is not None:
                 torch.where(tokens == NOT_YET_READ, drawn.index_select(0, rows), tokens, out=tokens)
             if shard.num_parts > 1:
@@ -92,6 +103,7 @@ class Stage:
         self._passes.run(size)
         if not shard.is_last_stage:
             self._links.send(self._decoder.residual[:num_tokens], rank - shard.num_parts)
+        return encoded
 
     def prompt_logits(self, step: Step, entry: int) -> Iterator[Tensor]:
         """Those of every token of an entry, a few at a time."""
@@ -104,19 +116,8 @@ class Stage:
         ends = list(accumulate(step.counts))
         return self._logits_at([ends[entry] - 1 for entry in step.sampled])
 
-    def _update_blocks(self, step: Step) -> None:
-        for source, target in step.copies:
-            self.keys[:, :, target], self.values[:, :, target] = self.keys[:, :, source], self.values[:, :, source]
-        if step.new_blocks:
-            width = self._block_table.shape[1]
-            # A row may have changed hands within the step, and a dict lets the later entry win.
-            new = {i: block for row, at, blocks in step.new_blocks for i, block in enumerate(blocks, row * width + at)}
-            places, blocks = upload([list(new), list(new.values())], self.kernels.device)
-            self._block_table.view(-1).index_copy_(0, places, blocks.int())
-
     def _launch(self, size: int) -> None:
-        tokens, positions, rows = self._inputs[:, :size]
-        self._decoder.forward(Batch(tokens, positions, rows, self._block_table), self._caches, self._links.combine)
+        self._decoder.forward(self._inputs.batch(size), self._caches, self._links.combine, self._inputs.sources(size))
 
     def _logits_at(self, indexes: list[int]) -> Tensor:
         """Of these tokens of the batch: whole on rank 0 alone, and valid until the next call."""
@@ -139,13 +140,3 @@ class Stage:
             self._links.receive(in_transit(columns), part)
             logits[:, columns.start : columns.stop] = in_transit(columns)
         return logits
-
-
-def _inputs(step: Step, size: int) -> list[list[int]]:
-    """Tokens, positions and rows. The padding is written anew each step: a stale position would corrupt its row."""
-    positions, rows, num_spare = step.starts, step.rows, size - len(step.tokens)
-    if len(step.tokens) > len(rows):
-        spans = zip(step.starts, step.counts, strict=True)
-        positions = list(chain.from_iterable(range(start, start + count) for start, count in spans))
-        rows = list(chain.from_iterable(map(repeat, step.rows, step.counts)))
-    return [step.tokens + [0] * num_spare, positions + [PADDING] * num_spare, rows + [0] * num_spare]

@@ -3,10 +3,18 @@
 A running sequence keeps one row, and the runner keeps state by row, so a step carries only what has changed.
 """
 
+from typing import Protocol
+
 from msgspec import Struct
 
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.sampling.settings import Decoding, Details
+
+
+class Report(Protocol):
+    """Tells the caller what a rank is busy with as it starts, or how far it has come with that."""
+
+    def __call__(self, text: str, done: int = 0, total: int = 0, /) -> None: ...
 
 
 class Limits(Struct, frozen=True):
@@ -21,6 +29,11 @@ class Limits(Struct, frozen=True):
     num_stages: int = 1  # how many steps it takes to keep them all busy
     runs_ahead: bool = False  # a step may be launched before the tokens of the last have been read
     gpu_memory: int = 0  # bytes that rank 0 holds
+    stretch_after: int | None = None  # a longer sequence has other RoPE angles, from its first token on
+
+    @property
+    def has_sources(self) -> bool:
+        return self.model.decoder_start_token_id is not None
 
     @staticmethod
     def window_blocks(window: int, max_num_tokens: int, tokens_per_block: int) -> int:
@@ -40,6 +53,14 @@ class RowFork(Struct, array_like=True, tag=True):
     row: int
 
 
+class Source(Struct, array_like=True):
+    """An encoder's input."""
+
+    row: int  # of the block table, after those of the sequences
+    tokens: list[int]
+    wanted_by: int | None = None  # the request that is to get the encoder's output
+
+
 class Step(Struct, array_like=True):
     """A ragged batch: entry i runs counts[i] tokens of row rows[i], from position starts[i]."""
 
@@ -53,6 +74,9 @@ class Step(Struct, array_like=True):
     new_blocks: list[tuple[int, int, list[int]]] = []  # (row, first index, blocks)
     copies: list[tuple[int, int]] = []  # (source block, target block), in order
     runs_ahead: bool = False  # some of the tokens are NOT_YET_READ
+    stretched: list[bool] = []  # by entry, in a model that stretches
+    sources: list[tuple[int, int]] = []  # by entry, in a model with an encoder: (row, length)
+    encodes: list[Source] = []  # after the copies, and before the batch
 
 
 class PromptScores(Struct):
@@ -73,3 +97,4 @@ class StepResult(Struct):
     details: dict[int, Details] = {}  # by index into `entries`
     prompt_scores: list[tuple[int, PromptScores]] = []
     deferred: dict[int, bytes] = {}
+    encoded: dict[int, bytes] = {}  # by request

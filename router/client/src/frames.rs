@@ -41,6 +41,8 @@ pub struct Request {
     pub priority: Option<f64>,
     pub allotted_time_ms: Option<f64>,
     pub cache_salt_id: Option<u64>,
+    /// The input of a model that has an encoder, whose `input_token_ids` are then the start of its output.
+    pub encoder_input_token_ids: Option<Vec<u32>>,
 }
 
 /// With neither `top_k` nor `top_p`, decoding is greedy.
@@ -99,6 +101,8 @@ pub struct Hello {
     pub eos_token_ids: Vec<u32>,
     pub max_frame_bytes: usize,
     pub max_open_sequences: usize,
+    /// Only a model that has an encoder has one.
+    pub decoder_start_token_id: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]

@@ -76,9 +76,10 @@ pub fn events(backend: Arc<Backend>, body: Arc<Body>, is_streamed: bool) -> impl
         let mut writer = Writer { tokenizer: &backend.tokenizer, body: &body, request: request.clone(), text: String::new() };
         let mut steps = backend.client.generate(request);
 
-        // Decoders treat the start of a text apart, so the output is decoded after a token of our own.
+        // Decoders treat the start of a text apart, so a continuation is decoded after a token of our own.
+        let anchor = if writer.request.encoder_input_token_ids.is_some() { "" } else { "." };
         let mut decoder = backend.tokenizer.decode_stream(false);
-        for &id in backend.tokenizer.encode_fast(".", false).map_err(Error::generation)?.get_ids() {
+        for &id in backend.tokenizer.encode_fast(anchor, false).map_err(Error::generation)?.get_ids() {
             decoder.step(id).map_err(Error::generation)?;
         }
         for index in 1.. {
@@ -116,7 +117,8 @@ impl Writer<'_> {
             given.stop.iter().flatten().any(|stop| self.text.ends_with(stop)).then_some("stop_sequence")
         };
         let echo = if given.return_full_text == Some(true) { self.body.inputs.as_str() } else { "" };
-        let (seed, input_length) = (self.request.sampling.as_ref().and_then(|sampling| sampling.seed), prompt.len());
+        let seed = self.request.sampling.as_ref().and_then(|sampling| sampling.seed);
+        let input_length = self.request.encoder_input_token_ids.as_ref().unwrap_or(prompt).len();
         Event {
             index,
             token,

@@ -64,7 +64,7 @@ async fn info(State(app): State<App>) -> Result<Json<Value>> {
     let model = backend.client.hello();
     Ok(Json(json!({
         "model_id": model.model,
-        "model_pipeline_tag": "text-generation",
+        "model_pipeline_tag": if model.decoder_start_token_id.is_some() { "text2text-generation" } else { "text-generation" },
         "max_concurrent_requests": app.num_places,
         "max_best_of": MAX_BEST_OF,
         "max_stop_sequences": MAX_STOP_SEQUENCES,
@@ -75,9 +75,10 @@ async fn info(State(app): State<App>) -> Result<Json<Value>> {
     })))
 }
 
-/// The route of Hugging Face's inference API, which echoes the input unless told not to, and replies with an array.
+/// The route of Hugging Face's inference API, which replies with an array. A decoder alone echoes its input too.
 async fn either(app: State<App>, mut body: Body) -> Response {
-    body.parameters.return_full_text.get_or_insert(true);
+    let continues_input = app.backend().is_ok_and(|backend| backend.client.hello().decoder_start_token_id.is_none());
+    body.parameters.return_full_text.get_or_insert(continues_input);
     if body.stream == Some(true) {
         return generate_stream(app, body).await;
     }

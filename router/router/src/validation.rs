@@ -115,6 +115,10 @@ impl Body {
             format!("{rule}. Given: {length} `inputs` tokens and {max_tokens} `max_new_tokens`"),
         )?;
 
+        let (source, prompt) = match model.decoder_start_token_id {
+            Some(start) => (Some(prompt.to_vec()), vec![start]),
+            None => (None, prompt.to_vec()),
+        };
         let sampling = Sampling {
             top_k: given.top_k.map(|k| k.min(model.vocab_size.into()) as u32),
             top_p: given.top_p.or(given.samples().then_some(1.0)),
@@ -122,7 +126,7 @@ impl Body {
             temperature: given.temperature,
             repetition_penalty: given.repetition_penalty,
             frequency_penalty: given.frequency_penalty,
-            prompt_ignore_length: Some(length as u32),
+            prompt_ignore_length: Some(prompt.len() as u32),
             ..Sampling::default()
         };
         let output = Output {
@@ -131,7 +135,8 @@ impl Body {
             return_prompt_log_probs: given.decoder_input_details == Some(true),
         };
         Ok(Request {
-            input_token_ids: prompt.to_vec(),
+            input_token_ids: prompt,
+            encoder_input_token_ids: source,
             max_tokens: max_tokens as u32,
             sampling: Some(sampling),
             output: Some(output),

@@ -45,6 +45,7 @@ class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     priority: float = 0.5
     allotted_time_ms: float | None = None
     cache_salt_id: int | None = None
+    encoder_input_token_ids: list[int] | None = None
 
 
 class Enqueue(Call):
@@ -86,6 +87,7 @@ class Welcome(Frame, tag="hello"):
     eos_token_ids: list[int]
     max_frame_bytes: int
     max_open_sequences: int
+    decoder_start_token_id: int | None = None
 
 
 class Ok(Frame):

@@ -76,6 +76,7 @@ class IpcServer:
             eos_token_ids=model.eos_token_ids,
             max_frame_bytes=MAX_FRAME_BYTES,
             max_open_sequences=MAX_OPEN_SEQUENCES,
+            decoder_start_token_id=model.decoder_start_token_id,
         )
 
     async def _get_tokenizer(self) -> str:

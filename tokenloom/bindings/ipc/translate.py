@@ -41,9 +41,9 @@ def to_request(given: Submission) -> Request:
     sampling, output = _part(SamplingConfig, "sampling", given.sampling), _part(OutputConfig, "output", given.output)
     fields = {name: getattr(given, name) for name in _REQUEST_FIELDS}
     request = Request(**fields, streaming=given.reply != "final", sampling_config=sampling, output_config=output)
-    for name in "return_context_logits", "return_generation_logits":
+    for name in "return_context_logits", "return_generation_logits", "return_encoder_output":
         if getattr(output, name):
-            raise UnsupportedError(f"output.{name}=True: logits are not sent over IPC")
+            raise UnsupportedError(f"output.{name}=True: tensors are not sent over IPC")
     if given.reply == "tokens" and (sampling.beam_width > 1 or given.return_all_generated_tokens):
         name = f"beam_width={sampling.beam_width}" if sampling.beam_width > 1 else "return_all_generated_tokens=True"
         raise InvalidArgumentError(f'{name}: that gives whole sequences, so it needs reply="results" or "final"')

@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from tokenloom.api.checked import FLOAT32_MAX
@@ -58,13 +59,19 @@ class Generation:
     def __init__(
         self, codec: Codec, model: ModelInfo, prompt: list[int], params: SamplingParams, *, streaming: bool
     ) -> None:
-        self.params, self._codec = params, codec
+        self.params, source, start = params, None, model.decoder_start_token_id
+        if start is not None:
+            if params.prompt_logprobs is not None:
+                raise params.invalid("prompt_logprobs", "the prompt goes to an encoder, which predicts nothing")
+            source, prompt = prompt, [start]
+        self._new_stream = partial(TextStream, codec, params, starts_text=start is not None)
         self._streams: dict[int, TextStream] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
         has_beams = params.beam_width > 1
         self.request = Request(
             prompt,
             params.max_tokens or model.max_seq_len,
+            encoder_input_token_ids=source,
             streaming=streaming or (bool(params.stop) and not has_beams),
             sampling_config=_sampling_config(params, len(prompt)),
             output_config=OutputConfig(
@@ -76,6 +83,7 @@ class Generation:
             end_id=([] if params.ignore_eos else model.eos_token_ids) + (params.stop_token_ids or []),
             bad_words=[ids for word in params.bad_words or [] for ids in codec.spellings(word)],
         )
+        self.prompt = self.request.encoder_input_token_ids or self.request.input_token_ids
         if has_beams:
             self.request.stop_words = _stop_words(codec, params.stop_strings, self.request.input_token_ids)
 
@@ -94,12 +102,12 @@ class Generation:
     def _deltas(self, result: Result) -> list[Delta]:
         if self.params.beam_width > 1:
             beams = range(len(result.output_token_ids))
-            deltas = [self._delta(beam, TextStream(self._codec, self.params), result, beam) for beam in beams]
+            deltas = [self._delta(beam, self._new_stream(), result, beam) for beam in beams]
             for delta in [] if result.is_final else deltas:
                 delta.finish_reason = delta.stop_reason = None
             return deltas
         index = result.sequence_index
-        stream = self._streams.get(index) or self._streams.setdefault(index, TextStream(self._codec, self.params))
+        stream = self._streams.get(index) or self._streams.setdefault(index, self._new_stream())
         return [] if stream.stop_string else [self._delta(index, stream, result, 0)]
 
     def _delta(self, index: int, stream: TextStream, result: Result, beam: int) -> Delta:

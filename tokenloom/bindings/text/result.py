@@ -51,7 +51,7 @@ class GenerationResult:
         self, request_id: int, prompt: str | None, generation: Generation, first: Link, cancel: Callable[[], None]
     ) -> None:
         self.request_id, self.prompt = request_id, prompt
-        self.prompt_token_ids = generation.request.input_token_ids
+        self.prompt_token_ids = generation.prompt
         self.prompt_logprobs: list[Logprobs | None] | None = None
         self.context_logits = None  # the text layer never asks for them
         self.outputs = [CompletionOutput(index) for index in range(generation.params.n)]

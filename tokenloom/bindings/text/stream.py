@@ -9,7 +9,9 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class TextStream:
     """Holds back the tokens of an unfinished character, and text that may turn out to begin a stop string."""
 
-    def __init__(self, codec: Codec, params: SamplingParams) -> None:
+    def __init__(self, codec: Codec, params: SamplingParams, *, starts_text: bool = False) -> None:
+        """Where output continues no prompt, SentencePiece's space before its first word is dropped."""
+        self._starts_text = starts_text
         self._codec, self._params, self._stops = codec, params, params.stop_strings
         self._pending_tokens: list[int] = []
         self._num_taken = 0  # characters of the pending tokens that are whole, and have been passed on
@@ -25,6 +27,8 @@ class TextStream:
         new_text, self._num_taken = whole[self._num_taken :], max(self._num_taken, len(whole))
         if whole == text:
             self._pending_tokens, self._num_taken = [], 0
+        if new_text and self._starts_text:
+            new_text, self._starts_text = new_text.removeprefix(" "), False
         return self._release(self._held_text + new_text)
 
     def finish(self) -> str:

@@ -88,7 +88,7 @@ class Capacity:
         # except under a window, where letting go of a shared block frees nothing.
         if self._cache.window and self._policy != CapacitySchedulerPolicy.MAX_UTILIZATION:
             return False
-        wanted = sum(self._demand(other) - len(other.sequences[0].table.held) for other in self.running)
+        wanted = sum(self._demand(other) - other.num_blocks_held for other in self.running)
         return wanted + self._demand(request) <= self._cache.pool.num_free
 
     def _demand(self, request: RequestState) -> int:
@@ -100,8 +100,10 @@ class Capacity:
     def _peak(self, request: RequestState, width: int, length: int | None = None) -> int:
         """The most blocks that `width` sequences hold on their way to this length, or to their end."""
         cache, longest = self._cache, request.job.decoding.stops.max_len - 1  # the last token is never computed
-        shared = (len(request.job.prompt) - 1) // cache.tokens_per_block
+        is_rewound = len(request.job.prompt) <= (self._limits.stretch_after or 0) < longest  # each on its own
+        shared = 0 if is_rewound else (len(request.job.prompt) - 1) // cache.tokens_per_block
         peak = shared + width * (cache.num_blocks_for(min(length or longest, longest)) - shared)
+        peak += cache.num_blocks_for(len(request.job.source))
         if cache.window:
             return min(
                 peak, width * Limits.window_blocks(cache.window, self._limits.max_num_tokens, cache.tokens_per_block)

@@ -1,14 +1,16 @@
 """Opens, forks and closes sequences, and notes what the ranks must be told about it."""
 
+from dataclasses import replace
+
 from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
-from tokenloom.kvcache.cache import BlockTable, KvCache
-from tokenloom.workers.step import RowFork, RowStart, Step
+from tokenloom.kvcache.cache import BlockTable, KvCache, Owner
+from tokenloom.workers.step import Limits, RowFork, RowStart, Step
 
 
 class Rows:
-    def __init__(self, num_rows: int, cache: KvCache) -> None:
-        self._cache = cache
-        self._free = list(reversed(range(num_rows)))
+    def __init__(self, limits: Limits, cache: KvCache) -> None:
+        self._cache, self._stretch_after = cache, limits.stretch_after
+        self._free = list(reversed(range(limits.num_rows)))
         self._changes: list[RowStart | RowFork] = []
         self._new_blocks: list[tuple[int, int, list[int]]] = []
 
@@ -19,7 +21,7 @@ class Rows:
         max_reused = len(request.job.prompt if request.followers else tokens) - 1
         if request.needs_scores or not request.may_reuse:
             max_reused = 0
-        table, num_reused = self._cache.open(request.owner, tokens, max_reused)
+        table, num_reused = self._cache.open(self._owner(request, len(tokens)), tokens, max_reused)
         request.has_reused |= num_reused > 0
         self._start(request, index, tokens, table, num_reused)
 
@@ -28,8 +30,20 @@ class Rows:
         request, num_shared = leader.request, len(leader.request.job.prompt) - 1
         for index in request.followers:
             tokens = request.job.prompt + request.dormant.pop(index)
-            self._start(request, index, tokens, self._cache.fork(leader.table, num_shared), num_shared)
+            if self.is_stretched(len(tokens)) == self.is_stretched(leader.context_len):
+                self._start(request, index, tokens, self._cache.fork(leader.table, num_shared), num_shared)
+            else:
+                self._start(request, index, tokens, BlockTable(self._owner(request, len(tokens))), 0)
         request.followers = []
+
+    def is_stretched(self, length: int) -> bool:
+        return self._stretch_after is not None and length > self._stretch_after
+
+    def rewind(self, sequence: Sequence) -> None:
+        """For a sequence that has just grown long: LongRoPE gives all of it other angles, so it is computed anew."""
+        self._cache.free(sequence.table, sequence.tokens, _num_reusable(sequence))
+        sequence.table = BlockTable(self._owner(sequence.request, len(sequence.tokens)))
+        sequence.num_computed, sequence.num_scheduled, sequence.context_len = 0, 0, len(sequence.tokens)
 
     def fork(self, beam: Sequence) -> Sequence:
         table, row, length = self._cache.fork(beam.table, beam.num_computed), self._free.pop(), beam.num_computed
@@ -60,8 +74,13 @@ class Rows:
         sequence.row = CLOSED
 
     def flush_into(self, step: Step) -> None:
-        step.row_changes, step.new_blocks, step.copies = self._changes, self._new_blocks, self._cache.copies
+        step.row_changes, step.copies = self._changes, self._cache.copies
+        step.new_blocks += self._new_blocks
         self._changes, self._new_blocks, self._cache.copies = [], [], []
+
+    def _owner(self, request: RequestState, length: int) -> Owner:
+        owner = request.owner
+        return replace(owner, scope=("stretched", owner.scope)) if self.is_stretched(length) else owner
 
     def _start(self, request: RequestState, index: int, tokens: list[int], table: BlockTable, done: int) -> None:
         row = self._free.pop()

@@ -3,15 +3,19 @@
 Several plans may be in flight at once, as long as they are committed in order.
 """
 
+from array import array
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import CapacitySchedulerPolicy, ContextChunkingPolicy
-from tokenloom.executor.protocol import BeamStep, Blocks, Event, Failed, Job, Scores, Started, Token
+from tokenloom.executor.protocol import BeamStep, Blocks, Encoded, Event, Failed, Job, Scores, Started, Token
 from tokenloom.executor.scheduling.capacity import Capacity
 from tokenloom.executor.scheduling.chunking import divide
 from tokenloom.executor.scheduling.rows import Rows
+from tokenloom.executor.scheduling.sources import Sources
 from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
 from tokenloom.kernels.outcomes import ALL_BANNED, NOT_YET_READ
 from tokenloom.kvcache.cache import KvCache, Owner
@@ -53,14 +57,15 @@ class Scheduler:
         self.requests: dict[int, RequestState] = {}
         self.events: list[Event] = []
         self.tally = Tally()
-        self._rows = Rows(limits.num_rows, self.cache)
+        self._rows = Rows(limits, self.cache)
+        self._sources = Sources(limits.num_rows, self.cache)
         self._is_static = config.scheduler_config.capacity_scheduler_policy == CapacitySchedulerPolicy.STATIC_BATCH
         self._chunking = config.scheduler_config.context_chunking_policy
         self._may_chunk = config.enable_chunked_context
         self._measured: set[RequestState] = set()  # the running requests that want perf metrics
 
     def add(self, job: Job) -> None:
-        request = RequestState(job, Owner(job.cache_salt, job.retention), dict(job.outputs))
+        request = RequestState(job, Owner(_scope(job), job.retention), dict(job.outputs))
         decoding = job.decoding
         request.needs_scores = decoding.wanted.prompt_scores and not job.has_scores
         needs_host = decoding.beams or decoding.wanted.callback or decoding.sampling.reads_tokens
@@ -101,11 +106,20 @@ class Scheduler:
         step.runs_ahead = self.limits.runs_ahead and NOT_YET_READ in step.tokens
         plan = Plan(step, decoding, len(decoding))
         for sequence, count in zip(contexts, self._divide(contexts, budget), strict=True):
-            if count and sequence.row != CLOSED and self._make_room(sequence, count):
+            if (
+                count
+                and sequence.row != CLOSED
+                and self._make_room(sequence, count)
+                and self._has_source(sequence, step)
+            ):
                 self._add_chunk(plan, sequence, count)
         if not plan.sequences:
             return None
         self._rows.flush_into(step)
+        if self.limits.stretch_after:
+            step.stretched = [self._rows.is_stretched(sequence.context_len) for sequence in plan.sequences]
+        if self.limits.has_sources:
+            step.sources = [(s.request.source_row, len(s.request.job.source)) for s in plan.sequences]
         self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
         return plan
 
@@ -121,6 +135,7 @@ class Scheduler:
             if (sequence := plan.sequences[entry]).row != CLOSED:
                 sequence.request.needs_scores = sequence.num_computed < len(sequence.request.job.prompt)
                 self.events.append(Scores(sequence.request.job.id, scores))
+        self.events += [Encoded(each, output) for each, output in result.encoded.items() if each in self.requests]
         self.accept(plan, result)
 
     def accept(self, plan: Plan, result: StepResult) -> None:
@@ -150,7 +165,12 @@ class Scheduler:
         contexts: list[Sequence] = []
         # A pipeline gets a micro-batch for each stage: those left out now go in the next, while this is in flight.
         budget = min(self.limits.max_num_tokens, -(-self.capacity.num_rows // self.limits.num_stages))
+        stretch_after = self.limits.stretch_after
         for request in list(self.capacity.running):
+            if stretch_after:
+                for sequence in request.sequences:
+                    if sequence.context_len <= sequence.num_computed == stretch_after < len(sequence.tokens):
+                        self._rows.rewind(sequence)
             if request.search:
                 if not decoding:  # a search may be wider than a micro-batch
                     budget = max(budget, request.width)
@@ -172,7 +192,7 @@ class Scheduler:
     def _can_run_ahead(self, sequence: Sequence) -> bool:
         """The token on its way may end the sequence and waste the step, so this pauses nobody."""
         position, max_len = sequence.num_scheduled, sequence.request.job.decoding.stops.max_len
-        is_next = position == len(sequence.tokens) and position + 1 < max_len
+        is_next = position == len(sequence.tokens) and position + 1 < max_len and position != self.limits.stretch_after
         return is_next and (position < sequence.table.num_writable or self._rows.reserve(sequence, 1))
 
     def _beams_can_run(self, request: RequestState, budget: int) -> bool:
@@ -195,7 +215,7 @@ class Scheduler:
                 self.events.append(BeamStep(job.id, 0, [], request.search.leaves, is_last=False))
             self._rows.open(request, leader)
             contexts += request.sequences
-            budget -= min(claim, self._pending(contexts[-1]))
+            budget -= min(claim, self._pending(contexts[-1])) + len(job.source)
             if job.wants_metrics:
                 self._measured.add(request)
             if not request.has_started:
@@ -229,9 +249,19 @@ class Scheduler:
             step.scored.append((entry, sequence.tokens[start + 1 : end + 1]))
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
-        while not self._rows.reserve(sequence, count):
-            if (victim := self.capacity.victim_for(sequence.request)) is None:
-                assert len(self.capacity.running) > 1 or sequence.request.is_in_flight, "it would wait for ever"
+        return self._pause_others_until(partial(self._rows.reserve, sequence, count), sequence.request)
+
+    def _has_source(self, sequence: Sequence, step: Step) -> bool:
+        """The last condition of a first chunk, so that no source is encoded for a step that is then not run."""
+        request = sequence.request
+        if request.source or not request.job.source:
+            return True
+        return self._pause_others_until(partial(self._sources.open, request, step), request)
+
+    def _pause_others_until(self, take_blocks: Callable[[], bool], request: RequestState) -> bool:
+        while not take_blocks():
+            if (victim := self.capacity.victim_for(request)) is None:
+                assert len(self.capacity.running) > 1 or request.is_in_flight, "it would wait for ever"
                 return False
             self._requeue(victim)
             self.tally.num_paused += 1
@@ -306,4 +336,10 @@ class Scheduler:
         self._measured.discard(request)
         for sequence in request.sequences:
             self._rows.close(sequence, is_sound=is_sound)
+        self._sources.close(request, is_sound)
         request.sequences, request.followers, request.search = [], [], None
+
+
+def _scope(job: Job) -> Hashable:
+    """All besides its own tokens that decides what a sequence's blocks hold, or who may reuse them."""
+    return (job.cache_salt, array("i", job.source).tobytes()) if job.source else job.cache_salt

@@ -25,7 +25,7 @@ class Sequence:
     table: BlockTable
     num_computed: int
     num_scheduled: int
-    context_len: int  # how many tokens it had when it was given its row
+    context_len: int  # how many tokens it had when it was given its row, or was rewound
     candidates: Details | None = None  # of a beam, until its siblings have theirs
 
 
@@ -38,6 +38,8 @@ class RequestState:
     sequences: list[Sequence] = field(default_factory=list)
     followers: list[int] = field(default_factory=list)  # dormant ones that fork off once the prompt is computed
     search: BeamSearch | None = None
+    source: BlockTable | None = None  # of its encoder input, from the step that takes its first tokens
+    source_row: int = CLOSED
     longest_finished: int = 0  # in generated tokens
     needs_scores: bool = False
     runs_ahead: bool = False
@@ -53,6 +55,11 @@ class RequestState:
     def num_slots(self) -> int:
         """What it counts for against `max_batch_size`: beams count once, sampled sequences each."""
         return 1 if self.job.decoding.beams else self.width
+
+    @property
+    def num_blocks_held(self) -> int:
+        """At least: its other sequences may hold more."""
+        return len(self.sequences[0].table.held) + (len(self.source.blocks) if self.source else 0)
 
     @property
     def num_generated(self) -> int:

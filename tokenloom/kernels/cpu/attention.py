@@ -54,6 +54,8 @@ class Paged(NamedTuple):
     qkv_stride: int
     positions: Ints
     rows: Ints
+    lengths: Ints
+    angles: Ints
     block_table: Ints
     blocks_per_row: int
     keys: Floats
@@ -69,6 +71,8 @@ class Paged(NamedTuple):
     head_size: int
     rope: Floats
     rope_pairs: int
+    head_gains: Floats
+    head_eps: float
     scale: float
     window: int
     soft_cap: float
@@ -87,6 +91,8 @@ def _paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, t
         qkv_stride=qkv.stride(0),
         positions=batch.positions,
         rows=batch.rows,
+        lengths=batch.lengths,
+        angles=batch.positions if batch.angles is None else batch.angles,
         block_table=batch.block_table,
         blocks_per_row=batch.block_table.stride(0),
         keys=cache.keys,
@@ -102,6 +108,8 @@ def _paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, t
         head_size=attention.head_size,
         rope=attention.rope,
         rope_pairs=0 if attention.rope is None else attention.rope.shape[2],
+        head_gains=attention.head_gains,
+        head_eps=attention.head_eps,
         scale=attention.scale,
         window=attention.window or 2**30,
         soft_cap=attention.soft_cap or 0.0,
@@ -157,6 +165,16 @@ def _rotate(x: Floats, cosines: Floats, pairs: int) -> None:
         store_first(x + pairs + i, n, second * cos + first * sin)
 
 
+@function
+def _normalize(x: Floats, gains: Floats, size: int, eps: float) -> None:
+    squares = splat(0.0)
+    for i in range(0, size, LANES):
+        squares = fma(load_first(x + i, size - i, 0.0), load_first(x + i, size - i, 0.0), squares)
+    scale = 1 / math.sqrt(lane_sum(squares) / size + eps)
+    for i in range(0, size, LANES):
+        store_first(x + i, size - i, load_first(x + i, size - i, 0.0) * scale * load_first(gains + i, size - i, 0.0))
+
+
 @Operator
 def _write_kv(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Paged)
@@ -164,8 +182,12 @@ def _write_kv(frame: Longs, piece: int, _: int) -> None:
     for token in range(first, end):
         heads, position = a.qkv + token * a.qkv_stride, a.positions[token]
         key = heads + (a.num_kv_heads * a.group + kv_head) * a.head_size
+        if given(a.head_gains):
+            _normalize(key, a.head_gains + a.head_size, a.head_size, a.head_eps)
+            for head in range(kv_head * a.group, (kv_head + 1) * a.group):
+                _normalize(heads + head * a.head_size, a.head_gains, a.head_size, a.head_eps)
         if given(a.rope):
-            cosines = a.rope + position * 2 * a.rope_pairs
+            cosines = a.rope + a.angles[token] * 2 * a.rope_pairs
             _rotate(key, cosines, a.rope_pairs)
             for head in range(kv_head * a.group, (kv_head + 1) * a.group):
                 _rotate(heads + head * a.head_size, cosines, a.rope_pairs)
@@ -193,12 +215,18 @@ def _attend(frame: Longs, piece: int, thread: int) -> None:
         token = run_end
 
 
+@inline
+def _end_of(a: Paged, token: int) -> int:
+    """The position after the last that a token sees."""
+    return a.lengths[token] if given(a.lengths) else a.positions[token] + 1
+
+
 @function
 def _attend_tile(a: Paged, kv_head: int, first_query: int, height: int, scratch: Floats) -> None:
     queries, outputs, scores = scratch, scratch + a.value_width, scratch + 2 * a.value_width
     first_token, last_token = first_query // a.group, (first_query + height - 1) // a.group
     blocks = a.block_table + a.rows[first_token] * a.blocks_per_row
-    start, end = max(0, a.positions[first_token] + 1 - a.window), a.positions[last_token] + 1
+    start, end = max(0, a.positions[first_token] + 1 - a.window), _end_of(a, last_token)
 
     for i in range(height):
         token, member = divmod(first_query + i, a.group)
@@ -210,7 +238,7 @@ def _attend_tile(a: Paged, kv_head: int, first_query: int, height: int, scratch:
     for i in range(height):
         token, member = divmod(first_query + i, a.group)
         head = kv_head * a.group + member
-        totals[i] = _exponentiate(a, scores + i * a.scratch_stride, start, end, head, a.positions[token])
+        totals[i] = _exponentiate(a, scores + i * a.scratch_stride, start, end, head, token)
     _weigh_values(a, kv_head, blocks, start, end, height, scores, outputs)
 
     for i in range(height):
@@ -243,8 +271,9 @@ def _score(
 
 
 @function
-def _exponentiate(a: Paged, scores: Floats, start: int, end: int, head: int, position: int) -> float:
+def _exponentiate(a: Paged, scores: Floats, start: int, end: int, head: int, token: int) -> float:
     """Turns one query's scores into unnormalised weights, 0 where it cannot see, and returns their sum."""
+    position, newest = a.positions[token], _end_of(a, token) - 1
     oldest = max(0, position + 1 - a.window)
     top = splat(-math.inf)
     for i in range(start - start % LANES, end, LANES):
@@ -256,12 +285,11 @@ def _exponentiate(a: Paged, scores: Floats, start: int, end: int, head: int, pos
         if given(a.distance_bias):
             bias = stack_tile()
             for lane in range(LANES):
-                bias[lane] = a.distance_bias[
-                    head * a.num_distances + min(abs(position - i - lane), a.num_distances - 1)
-                ]
+                column = min(max(a.num_distances // 2 + position - i - lane, 0), a.num_distances - 1)
+                bias[lane] = a.distance_bias[head * a.num_distances + column]
             x = x + load(bias)
-        if i < oldest or i + LANES > position:
-            x = if_less(distance, 0.0, -math.inf, if_less(distance, a.window, x, -math.inf))
+        if i < oldest or i + LANES > newest:
+            x = if_less(distance, position - newest, -math.inf, if_less(distance, a.window, x, -math.inf))
         store(scores + i, x)
         top = maximum(top, x)
 

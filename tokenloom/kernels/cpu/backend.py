@@ -15,7 +15,17 @@ from tokenloom.kernels.cpu.team import Operation, Program, Team
 from tokenloom.kernels.cpu.tile import TILE_ROWS
 from tokenloom.kernels.host import HostKernels
 from tokenloom.kernels.host_memory import lazy_zeros
-from tokenloom.kernels.interface import Activation, Attention, Batch, Draws, LayerCache, Matrix, Norm, SamplingTable
+from tokenloom.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Draws,
+    LayerCache,
+    Matrix,
+    Norm,
+    SamplingTable,
+    Weights,
+)
 
 CACHE_LINE = 16  # floats
 
@@ -34,7 +44,7 @@ class CpuKernels(HostKernels):
         return paged.block_shapes(head_size, tokens_per_block)
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
         return linear.pack(weight, bias, activation, gated)
 
@@ -63,13 +73,13 @@ class CpuKernels(HostKernels):
         else:
             self._captured.append(function)
 
-    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
-        self._launch(linear.embed(ids, table, held, out))
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
+        self._launch(linear.embed(ids, table, held, out, scale))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._launch(linear.linear(x, matrix, out, self._team.size))
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         self._launch(add_norm(updates, residual, norm, out))
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:

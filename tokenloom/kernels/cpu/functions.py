@@ -60,6 +60,30 @@ def normal_cdf(x: Vector) -> Vector:
     return if_less(x, 0.0, tail, 1.0 - tail)
 
 
+@function
+def _activate_rarely(x: Vector, activation: int) -> Vector:
+    if activation == Activation.GELU_QUICK:
+        return x / (1.0 + exp(-1.702 * x))
+    if activation == Activation.GELU_CLIPPED:
+        return minimum(x * normal_cdf(x), 10.0)
+    if activation == Activation.RELU_SQUARED:
+        return maximum(x, 0.0) * x
+    if activation == Activation.RELU_6:
+        return minimum(maximum(x, 0.0), 6.0)
+    if activation == Activation.RELU_LEAKY:
+        return maximum(x, 0.01 * x)
+    if activation == Activation.SIGMOID:
+        return 1.0 / (1.0 + exp(0.0 - x))
+    if activation == Activation.TANH:
+        return tanh(x)
+    if activation == Activation.MISH:
+        e = exp(minimum(x, 20.0))
+        return x * (e * (e + 2.0) / fma(e, e + 2.0, 2.0))
+    if activation == Activation.HARDSWISH:
+        return x * minimum(maximum(x + 3.0, 0.0), 6.0) / 6.0
+    return normal_cdf((x - 0.707107) / 0.282095)
+
+
 @inline
 def activate(x: Vector, activation: int) -> Vector:
     if activation == Activation.SILU:
@@ -70,7 +94,7 @@ def activate(x: Vector, activation: int) -> Vector:
         return x * normal_cdf(x)
     if activation == Activation.RELU:
         return maximum(x, 0.0)
-    return x
+    return x if activation == Activation.NONE else _activate_rarely(x, activation)
 
 
 @function

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.kernels.cpu.functions import activate
-from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, view_as
-from tokenloom.kernels.cpu.simd import LANES, load, store, store_first
+from tokenloom.kernels.cpu.functions import activate, tanh
+from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline, view_as
+from tokenloom.kernels.cpu.simd import LANES, Vector, load, store, store_first
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
@@ -24,18 +24,22 @@ from tokenloom.kernels.cpu.tile import (
     stack_tile,
 )
 from tokenloom.kernels.host_memory import lazy_zeros
-from tokenloom.kernels.interface import Activation, Matrix
+from tokenloom.kernels.interface import Activation, Matrix, Weights
 
 BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 while its panels stream past
 PIECES_PER_THREAD = 4
+ROWS_PACKED_AT_ONCE = 2048
 PREFETCH_ROWS = 64  # how far ahead a lone tile fetches, in panel rows
 
 
-def pack(weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
-    halves = _by_panel(weight, gated)  # [panels, 2, LANES, inputs]
+def pack(weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
+    num_rows, depth = weight.shape
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    packed = lazy_zeros((len(halves), weight.shape[1], PANEL), weight.dtype, huge_pages=True)
-    packed.view(halves.permute(order).shape).copy_(halves.permute(order))
+    packed = lazy_zeros((-(-num_rows // PANEL), depth, PANEL), weight.dtype, huge_pages=True)
+    slab = num_rows if gated else ROWS_PACKED_AT_ONCE
+    for start in range(0, num_rows, slab):
+        halves = _by_panel(weight[start : start + slab], gated).permute(order)  # from [panels, 2, LANES, inputs]
+        packed[start // PANEL :][: len(halves)].view(halves.shape).copy_(halves)
     if bias is not None:
         bias = _by_panel(bias.float()[:, None], gated).flatten().clone()
     return Matrix(packed, bias, activation, gated)
@@ -57,6 +61,7 @@ class Linear(NamedTuple):
     bias: Floats
     activation: int
     gated: bool
+    soft_cap: float
     num_rows: int
     depth: int
     width: int
@@ -79,6 +84,7 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor, num_threads: int) -> Operatio
         bias=matrix.bias,
         activation=matrix.activation,
         gated=matrix.gated,
+        soft_cap=matrix.soft_cap,
         num_rows=len(x),
         depth=depth,
         width=out.shape[1],
@@ -119,10 +125,15 @@ def _finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) ->
             left, right = left + load(a.bias + panel * PANEL), right + load(a.bias + panel * PANEL + LANES)
         out, left = a.out + (first_row + row) * a.out_stride + column, activate(left, a.activation)
         if a.gated:
-            store_first(out, a.width - column, left * right)
+            store_first(out, a.width - column, _cap(a, left * right))
         else:
-            store_first(out, a.width - column, left)
-            store_first(out + LANES, a.width - column - LANES, activate(right, a.activation))
+            store_first(out, a.width - column, _cap(a, left))
+            store_first(out + LANES, a.width - column - LANES, _cap(a, activate(right, a.activation)))
+
+
+@inline
+def _cap(a: Linear, x: Vector) -> Vector:
+    return a.soft_cap * tanh(x / a.soft_cap) if a.soft_cap else x
 
 
 @Operator
@@ -154,11 +165,12 @@ class Embed(NamedTuple):
     out_stride: int
     weights: Floats
     width: int
+    scale: float
 
 
-def embed(ids: Tensor, table: Matrix, held: range, out: Tensor) -> Operation:
+def embed(ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
     """Reads a packed matrix, so that a tied output layer needs no second copy."""
-    operands = Embed(ids, held.start, len(held), out, out.stride(0), table.weights, out.shape[1])
+    operands = Embed(ids, held.start, len(held), out, out.stride(0), table.weights, out.shape[1], scale)
     return Operation(_EMBED[table.weights.dtype], len(ids), operands)
 
 
@@ -175,7 +187,7 @@ def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
         left, right = load_weights(weights + (panel * a.width + k) * step)
         store(row, left)
         store(row + LANES, right)
-        out[k] = row[column]
+        out[k] = row[column] * a.scale
 
 
 @Operator

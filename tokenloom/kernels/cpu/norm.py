@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from tokenloom.kernels.cpu.functions import copy
 from tokenloom.kernels.cpu.jit import Floats, Longs, Operator, arguments, given
 from tokenloom.kernels.cpu.simd import LANES, fma, lane_sum, load_first, splat, store_first
 from tokenloom.kernels.cpu.team import Operation
@@ -26,11 +27,12 @@ class AddNorm(NamedTuple):
     bias: Floats
     eps: float
     centered: bool
+    replaces_residual: bool
     num_rows: int
     width: int
 
 
-def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> Operation:
+def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> Operation:
     operands = AddNorm(
         updates=updates,
         num_updates=0 if updates is None else len(updates),
@@ -40,10 +42,7 @@ def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) 
         residual_stride=residual.stride(0),
         out=out,
         out_stride=out.stride(0),
-        weight=norm.weight,
-        bias=norm.bias,
-        eps=norm.eps,
-        centered=norm.centered,
+        **vars(norm) if norm else dict.fromkeys(Norm.__annotations__, 0),
         num_rows=len(out),
         width=out.shape[1],
     )
@@ -62,6 +61,9 @@ def _add_norm(frame: Longs, piece: int, _: int) -> None:
                 x = x + load_first(updates + update * a.between_updates + i, a.width - i, 0.0)
             store_first(residual + i, a.width - i, x)
             total = total + x
+        if not given(a.weight):
+            copy(residual, a.out + row * a.out_stride, a.width)
+            continue
         mean = np.float32(lane_sum(total) / a.width if a.centered else 0.0)
 
         squares = splat(0.0)
@@ -75,3 +77,5 @@ def _add_norm(frame: Longs, piece: int, _: int) -> None:
             if given(a.bias):
                 x = x + load_first(a.bias + i, a.width - i, 0.0)
             store_first(a.out + row * a.out_stride + i, a.width - i, x)
+            if a.replaces_residual:
+                store_first(residual + i, a.width - i, x)

@@ -83,7 +83,7 @@ def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, o
     window = attention.window or 2**30
     _attend[len(batch.tiles), attention.num_kv_heads, 1 if sums is None else num_lanes](
         *(qkv, qkv.stride(0), out, out.stride(0), sums, stats, num_splits, num_tokens),
-        *(batch.tiles, batch.positions, batch.rows, batch.block_table, batch.block_table.stride(0)),
+        *(batch.tiles, batch.positions, batch.lengths, batch.rows, batch.block_table, batch.block_table.stride(0)),
         *(cache.keys, cache.values, cache.keys.shape[1], cache.tokens_per_block),
         *(attention.scale, window, attention.soft_cap, attention.alibi_slopes),
         *(bias, 0 if bias is None else bias.shape[1], attention.group, attention.head_size, *shape[:3]),
@@ -92,7 +92,8 @@ def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, o
     )
     if sums is not None:
         _merge[num_tokens, attention.num_heads](
-            *(sums, stats, num_splits, batch.positions, window, out, out.stride(0), attention.head_size, shape.head),
+            *(sums, stats, num_splits, batch.positions, batch.lengths, window),
+            *(out, out.stride(0), attention.head_size, shape.head),
             num_warps=1,
             **AS_WRITTEN,
         )
@@ -120,6 +121,7 @@ def _attend(
     num_tokens: int,
     tiles: Pointer,
     positions: Pointer,
+    lengths: Pointer,
     rows: Pointer,
     block_table: Pointer,
     blocks_per_row: int,
@@ -146,7 +148,8 @@ def _attend(
     blocks, length = block_table + row.to(tl.int64) * blocks_per_row, num_queries // group
     oldest = tl.maximum(first_position + 1 - window, 0)
     first_split = oldest // SPLIT + tl.program_id(2)
-    if first_split * SPLIT >= first_position + length:  # the grid is made for the longest sequence there can be
+    end = first_position + length if lengths is None else tl.load(lengths + first)
+    if first_split * SPLIT >= end:  # the grid is made for the longest sequence there can be
         return
 
     # Query q is head q % group of token q // group.
@@ -159,7 +162,8 @@ def _attend(
     is_real &= (tl.load(rows + token, is_real, -1) == row) & (tl.load(positions + token, is_real, -1) == position)
     inside = is_real[:, None] & (i < head_size)
     queries = tl.load(qkv + (token * qkv_stride + head * head_size)[:, None] + i, inside, 0.0)
-    end = tl.max(tl.where(is_real, position, 0)) + 1
+    if lengths is None:
+        end = tl.max(tl.where(is_real, position, 0)) + 1
 
     total = tl.zeros((num_queries, block_size), tl.float32)
     peak, mass = tl.full((num_queries,), NOTHING, tl.float32), tl.zeros((num_queries,), tl.float32)
@@ -182,9 +186,10 @@ def _attend(
             if alibi_slopes is not None:
                 scores -= tl.load(alibi_slopes + head)[:, None] * distance
             if distance_bias is not None:
-                column = tl.minimum(tl.abs(distance), num_distances - 1)
+                column = tl.minimum(tl.maximum(num_distances // 2 + distance, 0), num_distances - 1)
                 scores += tl.load(distance_bias + head[:, None] * num_distances + column)
-            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+            is_visible = (distance >= 0) & (distance < window) if lengths is None else is_written[None, :]
+            scores = tl.where(is_visible, scores, -float("inf"))
 
             new_peak = tl.maximum(split_peak, tl.max(scores, 1))
             weights, old = tl.exp(scores - new_peak[:, None]), tl.exp(split_peak - new_peak)
@@ -209,6 +214,7 @@ def _merge(
     stats: Pointer,
     num_splits: int,
     positions: Pointer,
+    lengths: Pointer,
     window: int,
     out: Pointer,
     out_stride: int,
@@ -221,7 +227,8 @@ def _merge(
         return
     total = tl.zeros((1, block_size), tl.float32)
     peak, mass = tl.full((1,), NOTHING, tl.float32), tl.zeros((1,), tl.float32)
-    for split in tl.range(tl.maximum(position + 1 - window, 0) // SPLIT, position // SPLIT + 1, num_stages=4):
+    end = position + 1 if lengths is None else tl.load(lengths + token)
+    for split in tl.range(tl.maximum(position + 1 - window, 0) // SPLIT, tl.cdiv(end, SPLIT), num_stages=4):
         part = (token * tl.num_programs(1) + head) * num_splits + split + tl.arange(0, 1)
         split_total = tl.load(sums + part[:, None] * block_size + i)
         total, peak, mass = _fold(

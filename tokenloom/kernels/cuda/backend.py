@@ -10,7 +10,17 @@ from tokenloom.kernels.cuda import linear, paging, sampling
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
 from tokenloom.kernels.cuda.norm import add_norm
 from tokenloom.kernels.host_memory import lazy_zeros
-from tokenloom.kernels.interface import Activation, Attention, Batch, Draws, LayerCache, Matrix, Norm, SamplingTable
+from tokenloom.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Draws,
+    LayerCache,
+    Matrix,
+    Norm,
+    SamplingTable,
+    Weights,
+)
 
 ALIGNMENT = 16  # elements: Triton vectorises what it can divide by this
 
@@ -36,12 +46,10 @@ class CudaKernels:
         return (tokens_per_block, head_size), (tokens_per_block, head_size)
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        weight = weight.to(self.device, self.dtype, copy=True).contiguous()
-        return Matrix(
-            weight, None if bias is None else bias.to(self.device, torch.float32, copy=True), activation, gated
-        )
+        held = weight[:].to(self.device, self.dtype, copy=True).contiguous()
+        return Matrix(held, None if bias is None else bias.to(self.device, torch.float32, copy=True), activation, gated)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(launch) if self._graphs else launch
@@ -53,17 +61,17 @@ class CudaKernels:
         if self._graphs:
             self._graphs.close()
 
-    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
-        linear.embed(ids, table, held, out)
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
+        linear.embed(ids, table, held, out, scale)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
         needs_triton = self._is_invariant or (x.is_cpu and out.dtype != x.dtype)  # torch widens on a GPU only
         (linear.multiply_in_order if needs_triton else linear.multiply_with_cublas)(x, matrix.weights, sums)
-        if matrix.gated or matrix.activation or matrix.bias is not None:
+        if matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None:
             linear.finish(sums, matrix, out)
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         add_norm(updates, residual, norm, out)
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:

@@ -5,12 +5,8 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from tokenloom.kernels.interface import Activation
-
 Pointer: TypeAlias = tl.tensor  # a torch tensor, or None, where the kernel is launched
 Block: TypeAlias = tl.tensor
-
-SILU, GELU, GELU_TANH, RELU = (tl.constexpr(int(Activation[name])) for name in ("SILU", "GELU", "GELU_TANH", "RELU"))
 
 # Unfused, the same source rounds the same way in every kernel that it is compiled into.
 AS_WRITTEN: dict[str, int] = {"enable_fp_fusion": False}
@@ -33,13 +29,48 @@ def tanh(x: Block) -> Block:
 
 
 @triton.jit
-def activate(x: Block, activation: tl.constexpr) -> Block:
-    if activation == SILU:
+def normal_cdf(x: Block) -> Block:
+    return 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
+
+
+@triton.jit
+def clip(x: Block, low: tl.constexpr, high: tl.constexpr) -> Block:
+    """Passes NaN on."""
+    return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit
+def activate(x: Block, name: tl.constexpr) -> Block:
+    """Takes the name of an `Activation`."""
+    if name == "SILU":
         x *= logistic(x)
-    elif activation == GELU_TANH:
+    elif name == "GELU":
+        x *= normal_cdf(x)
+    elif name == "GELU_TANH":
         x *= logistic(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # 2 * sqrt(2 / pi)
-    elif activation == GELU:
-        x *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
-    elif activation == RELU:
+    elif name == "GELU_QUICK":
+        x *= logistic(1.702 * x)
+    elif name == "GELU_CLIPPED":
+        x = clip(x * normal_cdf(x), -10.0, 10.0)
+    elif name == "RELU":
         x = tl.where(x < 0, 0, x)
+    elif name == "RELU_SQUARED":
+        x = tl.where(x < 0, 0, x * x)
+    elif name == "RELU_6":
+        x = clip(x, 0.0, 6.0)
+    elif name == "RELU_LEAKY":
+        x = tl.where(x < 0, 0.01 * x, x)
+    elif name == "SIGMOID":
+        x = logistic(x)
+    elif name == "TANH":
+        x = tanh(x)
+    elif name == "MISH":
+        e = tl.exp(clip(x, -87.0, 20.0))
+        x *= e * (e + 2) / (e * (e + 2) + 2)
+    elif name == "HARDSWISH":
+        x *= clip(x + 3, 0.0, 6.0) / 6
+    elif name == "LAPLACE":
+        x = normal_cdf((x - 0.707107) / 0.282095)
+    else:
+        tl.static_assert(name == "NONE")
     return x

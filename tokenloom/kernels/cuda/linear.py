@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.functions import AS_WRITTEN, Pointer, activate, own_row
+from tokenloom.kernels.cuda.functions import AS_WRITTEN, Pointer, activate, own_row, tanh
 from tokenloom.kernels.interface import Matrix
 
 ROW_BLOCK = 1024
@@ -76,10 +76,10 @@ def _multiply(
 
 
 def finish(sums: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """Bias, activation and gate. `sums` may be `out`."""
+    """Bias, activation, gate and cap. `sums` may be `out`."""
     _finish[len(out), triton.cdiv(out.shape[1], ROW_BLOCK)](
         *(sums, sums.stride(0), matrix.bias, out, out.stride(0), out.shape[1]),
-        *(int(matrix.activation), matrix.gated, ROW_BLOCK),
+        *(matrix.activation.name, matrix.gated, matrix.soft_cap, ROW_BLOCK),
         **AS_WRITTEN,
     )
 
@@ -94,6 +94,7 @@ def _finish(
     width: int,
     activation: tl.constexpr,
     gated: tl.constexpr,
+    soft_cap: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     sums, i = sums + own_row(0) * sums_stride, tl.program_id(1) * block + tl.arange(0, block)
@@ -106,20 +107,31 @@ def _finish(
         if bias is not None:
             up += tl.load(bias + width + i, i < width, 0.0)
         x *= up
+    if soft_cap != 0:
+        x = soft_cap * tanh(x / soft_cap)
     tl.store(out + own_row(0) * out_stride + i, x, i < width)
 
 
-def embed(ids: Tensor, table: Matrix, held: range, out: Tensor) -> None:
+def embed(ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> None:
     _embed[len(ids), triton.cdiv(out.shape[1], ROW_BLOCK)](
-        ids, held.start, held.stop, table.weights, out, out.stride(0), out.shape[1], ROW_BLOCK, **AS_WRITTEN
+        ids, held.start, held.stop, table.weights, scale, out, out.stride(0), out.shape[1], ROW_BLOCK, **AS_WRITTEN
     )
 
 
 @triton.jit
 def _embed(
-    ids: Pointer, first: int, end: int, table: Pointer, out: Pointer, out_stride: int, width: int, block: tl.constexpr
+    ids: Pointer,
+    first: int,
+    end: int,
+    table: Pointer,
+    scale: float,
+    out: Pointer,
+    out_stride: int,
+    width: int,
+    block: tl.constexpr,
 ) -> None:
     i = tl.program_id(1) * block + tl.arange(0, block)
     token = tl.load(ids + own_row(0)).to(tl.int64).broadcast_to(block)
     x = tl.load(table + (token - first) * width + i, (i < width) & (token >= first) & (token < end), 0.0)
+    x = x.to(tl.float32) * scale
     tl.store(out + own_row(0) * out_stride + i, x, i < width)

@@ -8,12 +8,17 @@ from tokenloom.kernels.cuda.functions import AS_WRITTEN, Pointer, own_row
 from tokenloom.kernels.interface import Norm
 
 
-def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
     block = triton.next_power_of_2(out.shape[1])
     _add_norm[(len(out),)](
         *((None, 0, 0, 0) if updates is None else (updates, len(updates), *updates.stride()[:2])),
         *(residual, residual.stride(0), out, out.stride(0), out.shape[1]),
-        *(norm.weight, norm.bias, norm.eps, norm.centered, block),
+        *(
+            (norm.weight, norm.bias, norm.eps, norm.centered, norm.replaces_residual)
+            if norm
+            else (None, None, 0.0, 0, 0)
+        ),
+        block,
         num_warps=min(max(block // 512, 1), 16),
         **AS_WRITTEN,
     )
@@ -34,6 +39,7 @@ def _add_norm(
     bias: Pointer,
     eps: float,
     centered: tl.constexpr,
+    replaces_residual: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     row, i = own_row(0), tl.arange(0, block)
@@ -43,11 +49,15 @@ def _add_norm(
         for _ in tl.static_range(num_updates):
             x += tl.load(update + i, i < width, 0.0).to(tl.float32)
             update += between_updates
-        tl.debug_barrier()  # a short row is held by several threads, and all must have read it
+    tl.debug_barrier()  # a short row is held by several threads, and all must have read it
+    if num_updates > 0 and not replaces_residual:
         tl.store(residual + row * residual_stride + i, x, i < width)
-    if centered:
-        x = tl.where(i < width, x - tl.sum(x) / width, 0.0)
-    x = x / tl.sqrt_rn(tl.sum(x * x) / width + eps) * tl.load(weight + i, i < width, 0.0)
+    if weight is not None:
+        if centered:
+            x = tl.where(i < width, x - tl.sum(x) / width, 0.0)
+        x = x / tl.sqrt_rn(tl.sum(x * x) / width + eps) * tl.load(weight + i, i < width, 0.0)
     if bias is not None:
         x += tl.load(bias + i, i < width, 0.0)
+    if replaces_residual:
+        tl.store(residual + row * residual_stride + i, x, i < width)
     tl.store(out + row * out_stride + i, x, i < width)

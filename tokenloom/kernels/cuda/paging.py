@@ -1,4 +1,4 @@
-"""RoPE and the cache write. In a block, one head's keys and its values are both [tokens, head size]."""
+"""Head norms, RoPE and the cache write. In a block, one head's keys and its values are both [tokens, head size]."""
 
 import triton
 import triton.language as tl
@@ -23,6 +23,7 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
     _write_kv[len(qkv), attention.num_kv_heads](
         *(qkv, qkv.stride(0), batch.positions, batch.rows, batch.block_table, batch.block_table.stride(0)),
         *(cache.keys, cache.values, cache.keys.shape[1], cache.tokens_per_block),
+        *(attention.head_gains, attention.head_eps, batch.positions if batch.angles is None else batch.angles),
         *(attention.rope, pairs, group, attention.head_size, block_heads, block_size),
         num_warps=min(max(block_heads * block_size // 512, 1), 8),
         **AS_WRITTEN,
@@ -41,6 +42,9 @@ def _write_kv(
     values: Pointer,
     num_blocks: int,
     tokens_per_block: tl.constexpr,
+    gains: Pointer,
+    eps: float,
+    angles: Pointer,
     rope: Pointer,
     pairs: tl.constexpr,
     group: tl.constexpr,
@@ -60,11 +64,18 @@ def _write_kv(
     head = tl.where(member < group, kv_head * group + member, num_kv_heads * group + kv_head)
     heads, inside = qkv + token * qkv_stride + head * head_size, (member <= group) & (i < head_size)
     x = tl.load(heads + i, inside, 0.0).to(tl.float32)
+    if gains is not None:
+        own_gains = gains + tl.where(member < group, 0, head_size)
+        scale = 1 / tl.sqrt_rn(tl.sum(x * x, 1)[:, None] / head_size + eps)
+        x = x * scale * tl.load(own_gains + i, inside, 0.0)
     if rope is not None:
-        turns = i < 2 * pairs
-        partner = tl.load(heads + (i + pairs) % (2 * pairs), inside & turns, 0.0).to(tl.float32)
-        angle = rope + position.to(tl.int64) * 2 * pairs + i % pairs
+        turns, other = i < 2 * pairs, (i + pairs) % (2 * pairs)
+        partner = tl.load(heads + other, inside & turns, 0.0).to(tl.float32)
+        if gains is not None:
+            partner = partner * scale * tl.load(own_gains + other, inside, 0.0)
+        angle = rope + tl.load(angles + token).to(tl.int64) * 2 * pairs + i % pairs
         x = x * tl.load(angle, turns, 1.0) + tl.where(i < pairs, -partner, partner) * tl.load(angle + pairs, turns, 0.0)
+    if gains is not None or rope is not None:
         tl.debug_barrier()  # every thread must have read its partner
         tl.store(heads + i, x, inside)
     tl.store(keys + slot * head_size + i + 0 * member, x, inside & (member == group))

@@ -4,10 +4,25 @@ from transformers import CONFIG_MAPPING
 
 from tokenloom.api.errors import ModelError
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.families import gpt2, llama
+from tokenloom.models.families import bloom, gemma, gpt2, gpt_neox, gptj, llama, mistral, opt, phi3, qwen, t5
 from tokenloom.models.spec import DecoderSpec
 
-FAMILIES = {"gpt2": gpt2.describe, "llama": llama.describe}
+FAMILIES = {
+    "bloom": bloom.describe,
+    "gemma2": gemma.describe_2,
+    "gemma3_text": gemma.describe_3,
+    "gpt2": gpt2.describe,
+    "gpt_neox": gpt_neox.describe,
+    "gptj": gptj.describe,
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "opt": opt.describe,
+    "phi3": phi3.describe,
+    "qwen2": qwen.describe_2,
+    "qwen3": qwen.describe_3,
+    "t5": t5.describe,
+}
+REFUSED = {"add_cross_attention": True, "use_bidirectional_attention": True, "is_causal": False}
 
 
 def describe(checkpoint: Checkpoint) -> DecoderSpec:
@@ -19,6 +34,9 @@ def describe(checkpoint: Checkpoint) -> DecoderSpec:
         )
     if quantization := checkpoint.config.get("quantization_config"):
         raise ModelError(f"{checkpoint.name} is already quantised, which is not supported: {quantization}")
+    for name, value in REFUSED.items():
+        if checkpoint.config.get(name) == value:
+            raise ModelError(f"{checkpoint.name} has {name}={value}, which is not supported")
     try:
         return FAMILIES[model_type](CONFIG_MAPPING[model_type].from_dict(dict(checkpoint.config)))
     except Exception as error:  # transformers' checks raise many types

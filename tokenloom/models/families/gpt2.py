@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from tokenloom.api.errors import ModelError
-from tokenloom.models.spec import DecoderSpec, WeightNames, activation_of
+from tokenloom.models.spec import ATTENTION, MLP, DecoderSpec, LayerSpec, NormSpec, WeightNames, activation_of
 
 NAMES = WeightNames(
     prefix="transformer.",
@@ -21,8 +20,6 @@ NAMES = WeightNames(
 
 
 def describe(config: Any) -> DecoderSpec:
-    if config.add_cross_attention:
-        raise ModelError("add_cross_attention=True is not supported")
     head_size = config.n_embd // config.n_head
     scale = head_size**-0.5 if config.scale_attn_weights else 1.0
     by_layer = config.scale_attn_by_inverse_layer_idx
@@ -35,11 +32,9 @@ def describe(config: Any) -> DecoderSpec:
         num_heads=config.n_head,
         num_kv_heads=config.n_head,
         head_size=head_size,
-        attention_scales=tuple(scale / (layer + 1) if by_layer else scale for layer in range(config.n_layer)),
+        layers=tuple(LayerSpec(scale / (layer + 1) if by_layer else scale) for layer in range(config.n_layer)),
         activation=activation_of(config, "activation_function"),
-        norm_eps=config.layer_norm_epsilon,
-        layer_norm=True,
-        attention_bias=True,
-        mlp_bias=True,
+        norm=NormSpec(config.layer_norm_epsilon, centered=True),
+        biased=ATTENTION | MLP,
         tied_head=config.tie_word_embeddings,
     )

@@ -1,0 +1,133 @@
+"""Every family and every switch against transformers, on every back end and across ranks."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import tokenloom as tl
+from tokenloom.kernels.reference import ACTIVATIONS as TWINS
+from tokenloom.models.families import FAMILIES
+from tokenloom.models.spec import ACTIVATIONS
+
+from helpers import SIZES, Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
+from variants import VARIANTS, long_rope, sample_request
+
+NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
+FIRSTS = [f"{family} 0" for family in VARIANTS]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root, made = tmp_path_factory.mktemp("families"), {}
+    for name in NAMES:
+        family, index = name.split()
+        made[name] = tiny_model(family, **VARIANTS[family][int(index)]), root / name
+        made[name][0].save_pretrained(root / name)
+    return made
+
+
+def assert_right(model, sent, outcome):
+    assert_matches_reference(model, sent.input_token_ids, *outcome, source=sent.encoder_input_token_ids)
+
+
+def assert_beams_right(model, sent, beams):
+    assert len(beams) > 1
+    for tokens, log_probs in beams:
+        theirs = reference_logits(model, sent.input_token_ids + tokens, sent.encoder_input_token_ids).log_softmax(1)
+        assert log_probs == pytest.approx(theirs[range(-1 - len(tokens), -1), tokens].tolist(), abs=1e-3)
+
+
+def test_every_family_has_variants_and_is_in_the_docs():
+    table = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    assert VARIANTS.keys() == FAMILIES.keys() == {family for family in FAMILIES if f"| `{family}` |" in table}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_are_transformers_own(name):
+    x = torch.linspace(-15, 15, 301)
+    torch.testing.assert_close(TWINS[ACTIVATIONS[name]](x), transformers.activations.ACT2FN[name](x))
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("name", NAMES)
+def test_config_switches(models, name, kernels):
+    (model, folder), sent = models[name], sample_request(name)
+    assert_right(model, sent, Engine(folder, kernels=kernels).run(sent))
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2)])
+def test_config_switches_across_ranks(models, tensor, pipeline):
+    names = [name for name in NAMES if pipeline == 1 or "t5" not in name]
+    job = [Path(sys.executable).with_name("mpiexec"), "-n", 2, sys.executable, Path(__file__).with_name("variants.py")]
+    command = list(map(str, [*job, tensor, pipeline, *(models[name][1] for name in names)]))
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    for name, line in zip(names, done.stdout.splitlines(), strict=True):
+        (model, _), (first, reused, beams) = models[name], json.loads(line)
+        assert_right(model, sample_request(name), first)
+        assert reused == first
+        assert_beams_right(model, sample_request(name), beams)
+
+
+@pytest.mark.parametrize("name", FIRSTS)
+def test_bits_are_the_same_alone_chunked_crowded_and_reused_and_beams_are_right(models, name):
+    model, folder = models[name]
+    sampled, beams = sample_request(name, 40, 12, top_p=0.9, seed=1), sample_request(name, 18, 6, beam_width=3)
+    alone = Engine(folder, max_beam_width=3, kv_cache_config=tl.KvCacheConfig(enable_block_reuse=False))
+    expected = [alone.run(sampled), alone.run(beams)]
+    crowded = Engine(folder, max_beam_width=3, max_num_tokens=13, num_threads=3)
+    for _ in range(2):
+        assert list(map(crowded.finish, [crowded.add(sampled), crowded.add(beams)])) == expected
+    assert crowded.scheduler.cache.stats().reused_blocks > 0
+    assert_beams_right(model, beams, expected[1])
+
+
+@pytest.mark.parametrize("name", FIRSTS)
+def test_the_triton_kernels(tmp_path, name):
+    """Small, because of the interpreter. The second run takes the first's blocks, so it is chunked otherwise."""
+    family = name.split()[0]
+    fewer = {"num_key_value_heads": 1, "num_hidden_layers": 2} if "num_key_value_heads" in SIZES[family] else {}
+    model, sent = tiny_model(family, **VARIANTS[family][0] | fewer), sample_request(name, 9, 2)
+    model.save_pretrained(tmp_path)
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    cache = tl.KvCacheConfig(max_tokens=256)
+    engine = Engine(
+        tmp_path, device=device, kernels="cuda", batch_invariant=True, max_seq_len=64, kv_cache_config=cache
+    )
+    assert_right(model, sent, outcome := engine.run(sent))
+    sent = sample_request(name, 9, 1)
+    assert engine.run(sent) == (outcome[0][:1], outcome[1][:1])
+
+
+@pytest.mark.parametrize(
+    "policy", [tl.CapacitySchedulerPolicy.GUARANTEED_NO_EVICT, tl.CapacitySchedulerPolicy.MAX_UTILIZATION]
+)
+def test_a_sequence_that_grows_past_longropes_length_is_computed_anew(tmp_path, policy):
+    """Each token must be what transformers makes of all the tokens before it, taken as one prompt."""
+    model, prompt = tiny_model("phi3", **long_rope(4, 24)), prompt_of(20)
+    model.save_pretrained(tmp_path)
+    cache = tl.KvCacheConfig(max_tokens=128, tokens_per_block=4)
+    engine = Engine(tmp_path, max_beam_width=3, kv_cache_config=cache, scheduler_config=tl.SchedulerConfig(policy))
+    ids = [engine.add(request(prompt, 9, **options)) for options in ({}, {"beam_width": 3}, {}, {})]
+    greedy, beams, *again = map(engine.finish, ids)
+    assert again == [greedy, greedy]
+    for tokens, log_probs in greedy, *beams:
+        theirs = [
+            reference_logits(model, prompt + tokens[:i])[-1].log_softmax(0)[x].item() for i, x in enumerate(tokens)
+        ]
+        assert log_probs == pytest.approx(theirs, abs=1e-3)
+    assert_matches_reference(model, prompt + greedy[0], *engine.run(request(prompt + greedy[0])))
+
+
+def test_a_model_with_no_limit_of_its_own_takes_any_max_seq_len(models):
+    model, folder = models["bloom 0"]
+    assert Engine(folder).runner.limits.model.max_seq_len == 2048
+    sent = sample_request("bloom", 2100, 2)
+    assert_right(model, sent, Engine(folder, max_seq_len=3000).run(sent))
