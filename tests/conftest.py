@@ -5,7 +5,7 @@ import torch
 
 import tokenloom as tl
 
-pytest.register_assert_rewrite("helpers", "twins")
+pytest.register_assert_rewrite("helpers", "servers", "twins")
 
 # Only the tests marked `gpu` see one. Without it, this process runs Triton's kernels in their interpreter.
 VISIBLE_GPUS = os.environ.setdefault("TESTED_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
@@ -24,7 +24,8 @@ else:
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-from helpers import tiny_model  # noqa: E402
+from helpers import DISTILGPT2, tiny_model  # noqa: E402
+from servers import TEMPLATE, serve, tokenizer  # noqa: E402
 from twins import order_interpreted_dots  # noqa: E402
 
 order_interpreted_dots()
@@ -67,3 +68,12 @@ def solo(tiny):
     config = tl.ExecutorConfig(max_beam_width=16, kv_cache_config=tl.KvCacheConfig(enable_block_reuse=False))
     with tl.Executor(tiny, config) as executor:
         yield executor
+
+
+@pytest.fixture(scope="session")
+def gpt2_server(tmp_path_factory):
+    """DistilGPT2 with default settings, and a chat template."""
+    tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    with serve(DISTILGPT2, "--tokenizer", folder) as server:
+        yield server.wait_until_ready()

@@ -2,6 +2,7 @@
 
 from tokenloom.api.errors import (
     InvalidArgumentError,
+    InvalidRequestError,
     ModelError,
     QueueFullError,
     RequestError,
@@ -30,6 +31,7 @@ __all__ = [
     "EndToken",
     "GenerationResult",
     "InvalidArgumentError",
+    "InvalidRequestError",
     "IpcClient",
     "IpcServer",
     "Logprob",

@@ -153,9 +153,8 @@ async def test_the_python_client_cancels_and_is_refused_as_the_executor_is(serve
 
 async def test_a_client_whose_server_goes_away_is_answered(executor, path):
     with pytest.raises(tl.WorkerError, match="Cannot connect"):
-        await tl.IpcClient(path).start()
+        await (client := tl.IpcClient(path)).start()
     with serving(executor, path) as server:
-        client = tl.IpcClient(path)
         request_id = await client.enqueue_request(request([5], ENDLESS))
         executor.run_task(lambda _: server.drain(0)).result(DEADLINE_S)
         assert not path.exists() and not await client.can_enqueue_requests()
@@ -247,6 +246,7 @@ def test_a_bad_frame_ends_its_own_connection_alone(server, path, version, data, 
         ({"sampling": {"topk": 5}}, "invalid", "no field 'topk'"),
         ({"sampling": {"top_p": 2.0}}, "invalid", "top_p=2.0"),
         ({"sampling": {"beam_width": 2}}, "invalid", "beam_width=2"),
+        ({"bad_words": [[5]] * 4097}, "invalid", "bad_words has 4097"),
         ({"max_tokens": "many"}, "invalid", "max_tokens"),
         ({"output": {"return_generation_logits": True}}, "unsupported", "return_generation_logits"),
         ({"sampling": {"num_return_sequences": 9}}, "overloaded", "8 sequences"),

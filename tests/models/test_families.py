@@ -16,7 +16,7 @@ from tokenloom.models.families import FAMILIES
 from tokenloom.models.spec import ACTIVATIONS
 
 from helpers import SIZES, Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
-from variants import VARIANTS, long_rope, sample_request
+from variants import VARIANTS, YARN, long_rope, sample_request
 
 NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
 FIRSTS = [f"{family} 0" for family in VARIANTS]
@@ -131,3 +131,11 @@ def test_a_model_with_no_limit_of_its_own_takes_any_max_seq_len(models):
     assert Engine(folder).runner.limits.model.max_seq_len == 2048
     sent = sample_request("bloom", 2100, 2)
     assert_right(model, sent, Engine(folder, max_seq_len=3000).run(sent))
+
+
+def test_scaled_rope_reaches_past_max_position_embeddings_when_asked(tmp_path):
+    model = tiny_model("qwen2", max_position_embeddings=16, rope_parameters=dict(YARN))
+    model.save_pretrained(tmp_path)
+    assert_right(model, sent := sample_request("qwen2", 50), Engine(tmp_path, max_seq_len=64).run(sent))
+    with pytest.raises(tl.InvalidArgumentError, match="only 64 positions"):
+        Engine(tmp_path, max_seq_len=65)

@@ -174,3 +174,13 @@ def test_freed_blocks_are_taken_before_untouched_ones():
     for _ in range(10):
         reused(sim, [0] * 8)
     assert set(sim.model.slots) == {0, 1}
+
+
+def test_a_rewind_pauses_nobody_under_guaranteed_no_evict():
+    sim, start = Simulation(num_blocks=13, block=2, kind="longrope"), [1, 2, 0, 1]
+    for rest, max_tokens, num_steps in ([2, 0, 1], 2, 1), ([0], 6, 1), ([2], 5, 0), ([2, 0, 2], 4, 1):
+        sim.add(request(start + rest, max_tokens))
+        for _ in range(num_steps):
+            sim.step()
+    sim.drain()
+    assert sim.scheduler.tally.num_paused == 0

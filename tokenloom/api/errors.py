@@ -33,6 +33,10 @@ class RequestError(TokenloomError):
     """A request ended in an error response."""
 
 
+class InvalidRequestError(RequestError, InvalidArgumentError):
+    """A request ended in an error response because of what it asked for."""
+
+
 def from_rank(rank: int, kind: str, message: str) -> TokenloomError:
     """Rebuilds what a rank raised, from the name of its class."""
     ours: type[TokenloomError] | None = globals().get(kind)

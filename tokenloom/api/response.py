@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from msgspec import Struct, StructMeta, field
 
 from tokenloom.api.enums import FinishReason
-from tokenloom.api.errors import RequestError, TokenloomError
+from tokenloom.api.errors import InvalidRequestError, RequestError, TokenloomError
 from tokenloom.api.stats import RequestPerfMetrics
 
 if TYPE_CHECKING:
@@ -95,6 +95,10 @@ class NextToken(Struct, gc=False):
         return Result(False, [[self.token]], reasons, self.sequence_index, False, self.decoding_iter, [None])
 
 
+class Refusal(str):
+    """The message of an error that the request itself is to blame for."""
+
+
 class _ResponseMeta(StructMeta):
     def __call__(
         cls,
@@ -128,7 +132,7 @@ class Response(Struct, gc=False, metaclass=_ResponseMeta):
     @property
     def result(self) -> Result:
         if isinstance(self._outcome, str):
-            raise RequestError(self._outcome)
+            raise (InvalidRequestError if isinstance(self._outcome, Refusal) else RequestError)(self._outcome)
         return self._outcome.to_result() if isinstance(self._outcome, NextToken) else self._outcome
 
     @property

@@ -19,7 +19,7 @@ from tokenloom.api.errors import (
 )
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
-from tokenloom.api.response import Response
+from tokenloom.api.response import Refusal, Response
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import Processor
 from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit
@@ -128,6 +128,10 @@ class AsyncExecutor(Front):
         """The newest, whoever has emptied the buffer."""
         return self._delivery.last_stats
 
+    @property
+    def num_restarts(self) -> int:
+        return self._supervisor.num_restarts if self._supervisor else 0
+
     async def can_enqueue_requests(self) -> bool:
         """Under an MPI launcher, true on the leader alone."""
         if not self._is_shut_down:
@@ -197,7 +201,7 @@ class AsyncExecutor(Front):
             processor = Processor.of(request, self._processors)
             job = self._intake.make_job(request_id, request, has_callback=processor is not None)
         except RequestError as error:
-            return Response(request_id, str(error), request.client_id)
+            return Response(request_id, Refusal(error), request.client_id)
         allotted = request.allotted_time_ms
         allotted_s = allotted.total_seconds() if isinstance(allotted, timedelta) else allotted and allotted / 1000
         transcript = Transcript(request, job, self.model_info.vocab_size)

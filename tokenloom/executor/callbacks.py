@@ -91,8 +91,9 @@ def _invoke(calls: list[Call], device: str) -> None:
             processor.function(request_ids, tensors, ids, stream, *[client_ids] * processor.takes_client_id)
     except BaseException as error:  # even sys.exit() must not end the thread that other requests wait for
         logger.exception("A logits post-processor failed")
+        cause = str(error).encode(errors="backslashreplace").decode()  # a lone surrogate could not be sent on
         for call in calls:
-            call.error = f"The logits post-processor raised {type(error).__name__}: {error}"
+            call.error = f"The logits post-processor raised {type(error).__name__}: {cause}"
 
 
 @contextmanager

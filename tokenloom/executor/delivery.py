@@ -15,7 +15,7 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.errors import QueueFullError, TokenloomError, WorkerError
 from tokenloom.api.kv_events import KVCacheEvent
-from tokenloom.api.response import NextToken, Response, Result
+from tokenloom.api.response import NextToken, Refusal, Response, Result
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import Call, CallbackThread, Processor
 from tokenloom.executor.channel import Channel
@@ -225,7 +225,7 @@ class Delivery:
             elif isinstance(event, Blocks):
                 transcript.blocks = event.metrics
             elif isinstance(event, Failed):
-                self._respond(request, event.message)
+                self._respond(request, Refusal(event.message) if event.is_refusal else event.message)
             if result is not None:
                 self._respond(request, result)
                 self.num_finished += result.is_final

@@ -107,6 +107,7 @@ class Blocks(Message):
 class Failed(Message):
     request_id: int
     message: str
+    is_refusal: bool = True
 
 
 Event = Started | Token | BeamStep | Scores | Encoded | Blocks | Failed

@@ -25,6 +25,7 @@ class Supervisor:
     def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
         self._setup, self._ranks, self._delivery = setup, ranks, delivery
         self.pids: list[int] = []
+        self.num_restarts = 0
         self.started: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -39,6 +40,7 @@ class Supervisor:
             num_failures = 1 if self._delivery.num_finished > num_finished else num_failures + 1
             if num_failures > max_restarts or not self._ranks.can_restart:
                 return self._delivery.tell(Lost(f"{error}, and max_restarts={max_restarts} is spent"))
+            self.num_restarts += 1
             self._delivery.tell(Down(str(error)))
 
     async def _run_ranks(self) -> Exception | None:

@@ -19,6 +19,7 @@ from tokenloom.api.errors import ModelError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may have an index
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+MAPPINGS_PER_FILE = 16  # what has been read of a pickle stays resident until the whole file is mapped anew
 CONVERTED = "pass the Hugging Face model that it was built from"
 
 
@@ -31,7 +32,7 @@ class Checkpoint:
         self._folder = Path(model).expanduser()
         self._is_local = self._folder.is_dir()
         self._revision: str | None = None
-        self._unpickle = lru_cache(maxsize=1)(_unpickle)
+        self._unpickle, self._num_mapped = lru_cache(maxsize=1)(_unpickle), 0
         if self._is_local and (any(self._folder.glob("*.engine")) or any(self._folder.glob("*.plan"))):
             raise ModelError(f"{model} holds a TensorRT engine: {CONVERTED}")
         if (config := self._file("config.json")) is None:
@@ -66,11 +67,16 @@ class Checkpoint:
         return reduce(torch.promote_types, stored or {torch.float32})
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        """A view of the mapped file, so only this part is read. The mapping goes when the view does."""
+        """A view of the mapped file, so only this part is read. The mapping goes soon after the view does."""
         path = self.tensors[name][0]
         with _reading(path):
             if path.suffix != ".safetensors":
-                return self._unpickle(path)[name][part]
+                tensor = self._unpickle(path)[name][part]
+                self._num_mapped += tensor.nbytes
+                if self._num_mapped > path.stat().st_size // MAPPINGS_PER_FILE and zipfile.is_zipfile(path):
+                    self._num_mapped = 0
+                    self._unpickle.cache_clear()
+                return tensor
             with safe_open(path, "pt") as file:
                 return file.get_tensor(name)[part]  # type: ignore[no-any-return]
 

@@ -20,6 +20,7 @@ class Rope:
     is_interleaved: bool = False  # the checkpoint pairs neighbours; loading reorders them into halves
     stretched: Tensor | None = None  # LongRoPE's frequencies for all of a sequence that is longer than `stretch_after`
     stretch_after: int | None = None
+    reach: int = 0  # the length that its scaling is for, which a config often does not give as its own
 
     @classmethod
     def plain(cls, theta: float, size: int, is_interleaved: bool = False) -> "Rope":
@@ -37,7 +38,10 @@ class Rope:
             return cls.plain(given["rope_theta"], int(head_size * share))
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         if kind != "longrope":
-            return cls(frequencies, magnitude)
+            unscaled = given.get("original_max_position_embeddings") or config.max_position_embeddings
+            return cls(
+                frequencies, magnitude, reach=int(unscaled * (given.get("factor") or 1)) * (kind in ("linear", "yarn"))
+            )
         length = given["original_max_position_embeddings"]
         stretched, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1, layer_type=layer_type)
         return cls(frequencies, magnitude, stretched=stretched, stretch_after=length)

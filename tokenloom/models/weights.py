@@ -164,6 +164,8 @@ class WeightLoader:
             turned = order[: -len(self._shard.kv_heads), : 2 * len(rope.frequencies)]
             turned.copy_(torch.cat([turned[:, ::2], turned[:, 1::2]], dim=1))
         weight, bias = self._stack(self._names.qkv, number, outputs, self._hidden, "qkv" in self._spec.biased)
+        if order.flatten().diff().eq(1).all():
+            return weight, bias
         return weight[order.flatten()], None if bias is None else bias[order.flatten()]
 
     def _cross(self, number: int) -> CrossWeights:

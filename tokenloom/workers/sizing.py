@@ -50,8 +50,9 @@ def needing_memory(what: str, remedy: str, seat: Seat, kind: type[Exception] = M
 def within_config(spec: DecoderSpec, config: ExecutorConfig, model: str) -> tuple[DecoderSpec, int]:
     """The model with the narrower of its own windows and the config's, and the length of its longest sequence."""
     cache, max_seq_len = config.kv_cache_config, config.max_seq_len or spec.max_positions or DEFAULT_MAX_SEQ_LEN
-    if max_seq_len > (spec.max_positions or max_seq_len):
-        raise config.invalid("max_seq_len", f"{model} has only {spec.max_positions} positions")
+    reach = min(layer.rope.reach if layer.rope else 0 for layer in spec.layers)
+    if spec.max_positions and max_seq_len > (limit := max(spec.max_positions, reach)):
+        raise config.invalid("max_seq_len", f"{model} has only {limit} positions")
     if spec.encoder and cache.max_attention_window:
         raise cache.invalid("max_attention_window", "a model with an encoder takes no window")
     layers = []

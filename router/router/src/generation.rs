@@ -73,19 +73,12 @@ pub fn events(backend: Arc<Backend>, body: Arc<Body>, is_streamed: bool) -> impl
     };
     try_stream! {
         let request = tokio::task::spawn_blocking(validate).await.map_err(Error::generation)??;
-        let mut writer = Writer { tokenizer: &backend.tokenizer, body: &body, request: request.clone(), text: String::new() };
+        let mut writer = Writer::new(&backend.tokenizer, &body, request.clone()).map_err(Error::generation)?;
         let mut steps = backend.client.generate(request);
-
-        // Decoders treat the start of a text apart, so a continuation is decoded after a token of our own.
-        let anchor = if writer.request.encoder_input_token_ids.is_some() { "" } else { "." };
-        let mut decoder = backend.tokenizer.decode_stream(false);
-        for &id in backend.tokenizer.encode_fast(anchor, false).map_err(Error::generation)?.get_ids() {
-            decoder.step(id).map_err(Error::generation)?;
-        }
         for index in 1.. {
             let step = steps.try_next().await?.unwrap_or_default();
             let id = step.token.ok_or_else(|| Error::incomplete("the executor has cancelled the request"))?;
-            let event = writer.event(index, id, decoder.step(id).map_err(Error::generation)?.unwrap_or_default(), step);
+            let event = writer.event(index, id, step).map_err(Error::generation)?;
             let is_last = event.details.is_some();
             yield event;
             if is_last {
@@ -100,12 +93,33 @@ struct Writer<'a> {
     body: &'a Body,
     request: Request,
     text: String,
+    /// Decoders treat the start of a text apart, so a continuation is decoded after these tokens of our own.
+    anchor: Vec<u32>,
+    pending: Vec<u32>,
 }
 
-impl Writer<'_> {
-    fn event(&mut self, index: u32, id: u32, text: String, step: tokenloom_client::Token) -> Event {
-        let (token, given, prompt) =
-            (Token { text, ..self.token(id, step.log_prob) }, &self.body.parameters, &self.request.input_token_ids);
+impl<'a> Writer<'a> {
+    fn new(tokenizer: &'a Tokenizer, body: &'a Body, request: Request) -> tokenizers::Result<Self> {
+        let anchor = tokenizer.encode_fast(".", false)?.get_ids().to_vec();
+        Ok(Self { tokenizer, body, request, text: String::new(), anchor, pending: Vec::new() })
+    }
+
+    /// The text that this token completes. The tokens of an unfinished character wait for the rest of it.
+    fn decode(&mut self, id: u32) -> tokenizers::Result<String> {
+        self.pending.push(id);
+        let starts_text = self.text.is_empty() && self.request.encoder_input_token_ids.is_some();
+        let anchor = if starts_text { &[] } else { &self.anchor[..] };
+        let text = self.tokenizer.decode(&[anchor, &self.pending].concat(), false)?;
+        if text.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        self.pending.clear();
+        Ok(text.get(self.tokenizer.decode(anchor, false)?.len()..).unwrap_or_default().to_owned())
+    }
+
+    fn event(&mut self, index: u32, id: u32, step: tokenloom_client::Token) -> tokenizers::Result<Event> {
+        let token = Token { text: self.decode(id)?, ..self.token(id, step.log_prob) };
+        let (given, prompt) = (&self.body.parameters, &self.request.input_token_ids);
         if !token.special {
             self.text += &token.text;
         }
@@ -119,7 +133,7 @@ impl Writer<'_> {
         let echo = if given.return_full_text == Some(true) { self.body.inputs.as_str() } else { "" };
         let seed = self.request.sampling.as_ref().and_then(|sampling| sampling.seed);
         let input_length = self.request.encoder_input_token_ids.as_ref().unwrap_or(prompt).len();
-        Event {
+        Ok(Event {
             index,
             token,
             top_tokens: step.top_log_probs.iter().map(|&(id, logprob)| self.token(id, Some(logprob))).collect(),
@@ -131,7 +145,7 @@ impl Writer<'_> {
                 input_length,
             }),
             prefill: prompt.iter().zip(step.prompt_log_probs).map(|(&id, logprob)| self.token(id, logprob)).collect(),
-        }
+        })
     }
 
     fn token(&self, id: u32, logprob: Option<f64>) -> Token {

@@ -86,6 +86,7 @@ class IpcClient(Front):
         try:
             reader, self._writer = await asyncio.open_unix_connection(self._path)
         except OSError as error:
+            self._connecting = None  # the next call tries again
             raise WorkerError(f"Cannot connect to {self._path}: {error.strerror or error}") from None
         self._reading = asyncio.create_task(self._read(reader))
         self._welcome = await _checked(self._call(frames.Hello(frames.VERSION)))

@@ -41,18 +41,20 @@ class Connection:
         executor: AsyncExecutor,
         welcome: frames.Welcome,
         get_tokenizer: Callable[[], Awaitable[str]],
+        reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
-        self._executor, self._welcome, self._get_tokenizer, self._writer = executor, welcome, get_tokenizer, writer
+        self._executor, self._welcome, self._get_tokenizer = executor, welcome, get_tokenizer
+        self._reader, self._writer = reader, writer
         self.open: dict[int, Open] = {}
         self.is_draining = self._is_greeted = False
         self._num_sequences = 0
         self._unsent = bytearray()
 
-    async def serve(self, reader: asyncio.StreamReader) -> None:
+    async def serve(self) -> None:
         splitter = Splitter(MAX_FRAME_BYTES)
         try:
-            while data := await reader.read(READ_BYTES):
+            while data := await self._reader.read(READ_BYTES):
                 for body in splitter.feed(data):
                     self._send(await self._reply_to(body))
                     await asyncio.sleep(0)  # a flood of calls must not keep the others waiting
@@ -62,18 +64,28 @@ class Connection:
         except ConnectionError:
             pass
         finally:
-            await self.close()
+            await self._close()
 
-    async def close(self) -> None:
+    def hang_up(self) -> None:
+        """Ends `serve` once the call in hand is done, so that it knows every request that it must cancel."""
+        if not self._writer.is_closing():
+            self._writer.transport.pause_reading()  # type: ignore[attr-defined]
+        self._reader.set_exception(ConnectionAbortedError())
+        asyncio.get_running_loop().call_later(2 * LINGER_S, self._drop_unread)
+
+    async def _close(self) -> None:
         """Cancels its requests, and gives a client that is still reading their last frames."""
-        self.is_draining = True
         with suppress(ShutdownError):
             await asyncio.gather(*(self._executor.cancel_request(each.executor_id) for each in self.open.values()))
         self._flush()
         self._writer.close()
         with suppress(ConnectionError, TimeoutError):
             await asyncio.wait_for(asyncio.shield(self._writer.wait_closed()), LINGER_S)
-        self._writer.transport.abort()
+        self._drop_unread()
+
+    def _drop_unread(self) -> None:
+        if self._writer.transport.get_write_buffer_size():
+            self._writer.transport.abort()
 
     async def _reply_to(self, body: bytearray) -> frames.Reply:
         try:

@@ -40,8 +40,8 @@ class IpcServer:
     async def __aexit__(self, *_: object) -> None:
         """Cancels what is open."""
         await self.drain(0)
-        for task in self._connections.values():
-            task.cancel()
+        for connection in self._connections:
+            connection.hang_up()
         await asyncio.gather(*self._connections.values(), return_exceptions=True)
 
     async def drain(self, timeout_s: float) -> None:
@@ -58,8 +58,8 @@ class IpcServer:
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if not self._server.is_serving():
             return writer.close()
-        connection = Connection(self._executor, self._welcome(), self._get_tokenizer, writer)
-        self._connections[connection] = task = asyncio.create_task(connection.serve(reader))
+        connection = Connection(self._executor, self._welcome(), self._get_tokenizer, reader, writer)
+        self._connections[connection] = task = asyncio.create_task(connection.serve())
         return task.add_done_callback(lambda _: self._connections.pop(connection))
 
     def _welcome(self) -> frames.Welcome:

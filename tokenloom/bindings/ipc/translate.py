@@ -18,6 +18,7 @@ from tokenloom.api.response import Result
 from tokenloom.bindings.ipc.frames import Error, ErrorKind, Outcome, Reason, Submission, Token
 from tokenloom.bindings.ipc.framing import ProtocolError
 
+MAX_WORD_TOKENS = 4096
 ERRORS: dict[ErrorKind, type[TokenloomError]] = {
     "protocol": ProtocolError,
     "unsupported": UnsupportedError,
@@ -38,6 +39,9 @@ def to_error(error: TokenloomError) -> Error:
 
 
 def to_request(given: Submission) -> Request:
+    for name in "bad_words", "stop_words":  # every step tries them all, and would keep the other clients waiting
+        if (count := sum(map(len, getattr(given, name) or ()))) > MAX_WORD_TOKENS:
+            raise InvalidArgumentError(f"{name} has {count} tokens in all; the limit is {MAX_WORD_TOKENS}")
     sampling, output = _part(SamplingConfig, "sampling", given.sampling), _part(OutputConfig, "output", given.output)
     fields = {name: getattr(given, name) for name in _REQUEST_FIELDS}
     request = Request(**fields, streaming=given.reply != "final", sampling_config=sampling, output_config=output)

@@ -12,9 +12,11 @@ Conversation = Sequence[Mapping[str, Any]]
 class Codec:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._spellings: dict[int, str] = {}
         # Decoders treat the start of a text apart: SentencePiece drops a space there. So output is decoded after a
         # token of our own, and comes out as it would in the middle of a text.
-        self._anchor = self._plain_ids(".")
+        self._anchor = self.encode_plainly(".")
         self._anchor_len = len(self._plain_text(self._anchor, skip_special_tokens=True))
 
     @classmethod
@@ -36,10 +38,19 @@ class Codec:
     def encode(self, prompt: str) -> list[int]:
         return list(self.tokenizer.encode(_whole_characters("prompt", prompt), verbose=False))
 
+    def spans(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        """Each token with the characters that it stands for."""
+        encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False)
+        return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
+
+    def encode_plainly(self, text: str) -> list[int]:
+        """With no special tokens added."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def encode_chat(self, messages: Conversation, **template_arguments: Any) -> list[int]:
         """The template writes the special tokens itself, so encoding adds none."""
         if not (self.has_chat_template or "chat_template" in template_arguments):
-            raise InvalidArgumentError("This model has no chat template: use generate(), or pass chat_template")
+            raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected a list of dicts with a role")
         arguments = {"add_generation_prompt": True} | template_arguments
@@ -47,23 +58,29 @@ class Codec:
             text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
         except Exception as error:  # a template can raise anything
             raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: the chat template says: {error}") from None
-        return self._plain_ids(_whole_characters("messages", text))
+        return self.encode_plainly(_whole_characters("messages", text))
 
     def spellings(self, word: str) -> list[list[int]]:
         """A word's tokens as it stands, and with and without a leading space."""
-        line = self._plain_ids("\n")
-        forms = [self._plain_ids(_whole_characters("word", word))]
+        line = self.encode_plainly("\n")
+        forms = [self.encode_plainly(_whole_characters("word", word))]
         bare = word.lstrip(" ") or word
         for text in word, bare, f" {bare}":
-            ids = self._plain_ids(f"\n{text}")  # which keeps SentencePiece from adding a space of its own
-            forms.append(ids[len(line) :] if ids[: len(line)] == line else self._plain_ids(text))
+            ids = self.encode_plainly(f"\n{text}")  # which keeps SentencePiece from adding a space of its own
+            forms.append(ids[len(line) :] if ids[: len(line)] == line else self.encode_plainly(text))
         return [list(form) for form in dict.fromkeys(map(tuple, forms)) if form]
 
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
         return self._plain_text(self._anchor + tokens, skip_special_tokens)[self._anchor_len :]
 
-    def _plain_ids(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    def decode_prompt(self, tokens: list[int]) -> str:
+        """From the start of a text, special tokens and all."""
+        return self._plain_text(tokens, skip_special_tokens=False)
+
+    def spell(self, token: int) -> str:
+        if token not in self._spellings:
+            self._spellings[token] = self.decode([token], skip_special_tokens=False)
+        return self._spellings[token]
 
     def _plain_text(self, tokens: list[int], skip_special_tokens: bool) -> str:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}

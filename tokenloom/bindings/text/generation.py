@@ -1,22 +1,21 @@
-"""One prompt's way through an AsyncExecutor: the request that it becomes, and the text that comes of its results."""
+"""One request's way through an AsyncExecutor, and the text that comes of its results."""
 
 import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
-from tokenloom.api.checked import FLOAT32_MAX
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.api.request import OutputConfig, Request, SamplingConfig
+from tokenloom.api.request import Request
 from tokenloom.api.response import Result, TopLogProbs
 from tokenloom.bindings.text.codec import Codec
 from tokenloom.bindings.text.params import SamplingParams
+from tokenloom.bindings.text.requests import make_request
 from tokenloom.bindings.text.stream import TextStream
 from tokenloom.executor.async_executor import AsyncExecutor
-from tokenloom.executor.intake import COLDEST
-from tokenloom.sampling.settings import ends_with
 
 FINISH_REASONS = {
     FinishReason.END_ID: "stop",
@@ -46,6 +45,14 @@ class Delta:
     cumulative_logprob: float | None
     finish_reason: str | None
     stop_reason: str | int | None
+    end_token: int | None = None  # which `token_ids` leaves out
+    end_logprobs: Logprobs | None = None
+
+    @property
+    def scored_tokens(self) -> list[tuple[int, Logprobs | None]]:
+        """The end token too, each with its log probs if those were asked for."""
+        tokens = list(zip_longest(self.token_ids, self.logprobs))
+        return tokens if self.end_token is None else [*tokens, (self.end_token, self.end_logprobs)]
 
 
 @dataclass
@@ -56,36 +63,19 @@ class Update:
 
 
 class Generation:
-    def __init__(
-        self, codec: Codec, model: ModelInfo, prompt: list[int], params: SamplingParams, *, streaming: bool
-    ) -> None:
-        self.params, source, start = params, None, model.decoder_start_token_id
-        if start is not None:
-            if params.prompt_logprobs is not None:
-                raise params.invalid("prompt_logprobs", "the prompt goes to an encoder, which predicts nothing")
-            source, prompt = prompt, [start]
-        self._new_stream = partial(TextStream, codec, params, starts_text=start is not None)
+    def __init__(self, codec: Codec, request: Request, params: SamplingParams) -> None:
+        """The request is run as it is. Of the params, only those count that say how to read its results."""
+        self.request, self.params = request, params
+        self.prompt = request.encoder_input_token_ids or request.input_token_ids
+        self._new_stream = partial(TextStream, codec, params, starts_text=bool(request.encoder_input_token_ids))
         self._streams: dict[int, TextStream] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
-        has_beams = params.beam_width > 1
-        self.request = Request(
-            prompt,
-            params.max_tokens or model.max_seq_len,
-            encoder_input_token_ids=source,
-            streaming=streaming or (bool(params.stop) and not has_beams),
-            sampling_config=_sampling_config(params, len(prompt)),
-            output_config=OutputConfig(
-                exclude_input_from_output=True,
-                return_log_probs=params.logprobs is not None,
-                return_prompt_log_probs=params.prompt_logprobs is not None,
-                top_log_probs=max(params.logprobs or 0, params.prompt_logprobs or 0),
-            ),
-            end_id=([] if params.ignore_eos else model.eos_token_ids) + (params.stop_token_ids or []),
-            bad_words=[ids for word in params.bad_words or [] for ids in codec.spellings(word)],
-        )
-        self.prompt = self.request.encoder_input_token_ids or self.request.input_token_ids
-        if has_beams:
-            self.request.stop_words = _stop_words(codec, params.stop_strings, self.request.input_token_ids)
+
+    @classmethod
+    def of_prompt(
+        cls, codec: Codec, model: ModelInfo, prompt: list[int], params: SamplingParams, *, streaming: bool
+    ) -> "Generation":
+        return cls(codec, make_request(codec, model, prompt, params, streaming=streaming), params)
 
     async def updates(self, executor: AsyncExecutor, request_id: int) -> AsyncIterator[Update]:
         """Follows the enqueued request to its end. Raises RequestError if it fails."""
@@ -123,8 +113,11 @@ class Generation:
             delta.finish_reason, delta.stop_reason = "stop", stream.stop_string
         elif delta.finish_reason:
             delta.text += stream.finish()
-            if (end := result.end_tokens[beam]) and end.token_id in (self.params.stop_token_ids or ()):
-                delta.stop_reason = end.token_id
+            if end := result.end_tokens[beam]:
+                delta.end_token = end.token_id
+                delta.stop_reason = end.token_id if end.token_id in (self.params.stop_token_ids or ()) else None
+                if result.log_probs:
+                    delta.end_logprobs = _ranked(end.token_id, end.log_prob, end.top_log_probs, self.params.logprobs)
 
         if result.log_probs and result.cum_log_probs:
             log_probs, tops = result.log_probs[beam], result.top_log_probs
@@ -145,39 +138,11 @@ class Generation:
         return self._prompt_logprobs
 
 
-def _stop_words(codec: Codec, stops: list[str], prompt: list[int]) -> list[list[int]]:
-    """A search ranks its hypotheses in the worker, which can only know a stop string by its usual tokens.
-
-    Those that the prompt has begun are left out: the worker would match them across its end.
-    """
-    words = [ids for stop in stops for ids in codec.spellings(stop) if stop in codec.decode(ids, False)]
-    return [ids for ids in words if not any(ends_with(prompt, ids[:length]) for length in range(1, len(ids)))]
+def likeliest(scores: Logprobs) -> list[int]:
+    """The tokens that have a rank, best first."""
+    return [token for _, token in sorted((each.rank, token) for token, each in scores.items() if each.rank)]
 
 
 def _ranked(token: int, log_prob: float, top: TopLogProbs | None, count: int | None) -> Logprobs:
-    likeliest = list((top or {}).items())[:count]
-    return {token: Logprob(log_prob, None)} | {each: Logprob(x, rank) for rank, (each, x) in enumerate(likeliest, 1)}
-
-
-def _sampling_config(params: SamplingParams, prompt_len: int) -> SamplingConfig:
-    # The executor subtracts penalties after dividing by the temperature, and vLLM before.
-    divisor = params.temperature if params.temperature >= COLDEST else 1.0
-    presence, frequency = (
-        max(-FLOAT32_MAX, min(FLOAT32_MAX, penalty / divisor))
-        for penalty in (params.presence_penalty, params.frequency_penalty)
-    )
-    return SamplingConfig(
-        beam_width=params.beam_width,
-        top_k=max(0, params.top_k),
-        top_p=params.top_p,
-        min_p=params.min_p,
-        seed=params.seed,
-        temperature=params.temperature,
-        min_tokens=params.min_tokens,
-        repetition_penalty=params.repetition_penalty,
-        presence_penalty=presence,
-        frequency_penalty=frequency,
-        prompt_ignore_length=prompt_len,
-        length_penalty=params.length_penalty,
-        num_return_sequences=params.n,
-    )
+    best = list((top or {}).items())[:count]
+    return {token: Logprob(log_prob, None)} | {each: Logprob(x, rank) for rank, (each, x) in enumerate(best, 1)}

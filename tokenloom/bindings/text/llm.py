@@ -120,7 +120,9 @@ class LLM:
         if text is not None and not ids:
             raise InvalidArgumentError(f"prompt={text!r} has no tokens")
         params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
-        generation = Generation(self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming)
+        generation = Generation.of_prompt(
+            self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming
+        )
         request_id, first = self.executor.enqueue_request(generation.request), Link()
         done = self.executor.run_task(partial(_relay, generation, request_id, first))
         return GenerationResult(request_id, text, generation, first, partial(self._cancel, request_id)), done

@@ -33,6 +33,7 @@ class SamplingParams(Checked):
     length_penalty: NonNegative = 1.0
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    logit_bias: dict[int, Finite] | None = None  # by token id
 
     def __post_init__(self) -> None:
         self._check_uint64("seed")

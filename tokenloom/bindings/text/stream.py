@@ -16,6 +16,7 @@ class TextStream:
         self._pending_tokens: list[int] = []
         self._num_taken = 0  # characters of the pending tokens that are whole, and have been passed on
         self._held_text = ""
+        self._num_shown = 0  # characters of that which need not be held, because a stop string would stay anyway
         self.num_tokens = 0
         self.stop_string: str | None = None  # once one has matched
 
@@ -33,14 +34,14 @@ class TextStream:
 
     def finish(self) -> str:
         """What is still held. The bytes of a character that the end has cut short are dropped."""
-        return self._held_text
+        return self._held_text[self._num_shown :]
 
     def _release(self, text: str) -> str:
         matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches and self.num_tokens > self._params.min_tokens:
             end, start, self.stop_string = min(matches)
             self._held_text = ""
-            return text[: end if self._params.include_stop_str_in_output else start]
+            return text[self._num_shown : end if self._params.include_stop_str_in_output else start]
         starts = (
             start
             for stop in self._stops
@@ -49,4 +50,7 @@ class TextStream:
         )
         cut = min(starts, default=len(text))
         self._held_text = text[cut:]
-        return text[:cut]
+        if not self._params.include_stop_str_in_output:
+            return text[:cut]
+        shown, self._num_shown = self._num_shown, len(self._held_text)
+        return text[shown:]

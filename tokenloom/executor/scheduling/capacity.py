@@ -85,8 +85,8 @@ class Capacity:
         if self._num_peak_blocks + peak <= limits.num_blocks:
             return True
         # The sum of peaks counts a shared prefix once per reader. What each has yet to take is the closer bound,
-        # except under a window, where letting go of a shared block frees nothing.
-        if self._cache.window and self._policy != CapacitySchedulerPolicy.MAX_UTILIZATION:
+        # except where a sequence lets go of shared blocks, which frees nothing: under a window, and in a rewind.
+        if (self._cache.window or limits.stretch_after) and self._policy != CapacitySchedulerPolicy.MAX_UTILIZATION:
             return False
         wanted = sum(self._demand(other) - other.num_blocks_held for other in self.running)
         return wanted + self._demand(request) <= self._cache.pool.num_free

@@ -313,7 +313,7 @@ class Scheduler:
             self._requeue(request)
 
     def _fail(self, request: RequestState, message: str, *, is_sound: bool = True) -> None:
-        self.events.append(Failed(request.job.id, message))
+        self.events.append(Failed(request.job.id, message, is_refusal=is_sound))
         self._end(request, is_sound=is_sound)
 
     def _requeue(self, request: RequestState, *, is_sound: bool = True) -> None:

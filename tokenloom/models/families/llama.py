@@ -35,7 +35,7 @@ def like_llama(
         rope = Rope.of(config, head_size, is_partial=has_partial_rope)
         windows = windows or [None] * config.num_hidden_layers
         changes["layers"] = tuple(LayerSpec(head_size**-0.5, rope, window) for window in windows)
-    changes = {"names": NAMES, "norm": NormSpec(config.rms_norm_eps)} | changes
+    changes = {"names": NAMES, "norm": NormSpec(config.rms_norm_eps), **changes}
     return DecoderSpec(
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,

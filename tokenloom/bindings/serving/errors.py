@@ -1,0 +1,33 @@
+"""What a call can run into before it reaches a model, and the HTTP status of every error."""
+
+from http import HTTPStatus
+
+from tokenloom.api.errors import InvalidArgumentError, QueueFullError, ShutdownError, TokenloomError, WorkerError
+
+
+class NotFoundError(TokenloomError):
+    pass
+
+
+class UnauthorizedError(TokenloomError):
+    def __init__(self) -> None:
+        super().__init__('This server needs its API key, as "Authorization: Bearer KEY"')
+
+
+class TooLargeError(TokenloomError):
+    pass
+
+
+STATUSES = {
+    InvalidArgumentError: HTTPStatus.BAD_REQUEST,
+    UnauthorizedError: HTTPStatus.UNAUTHORIZED,
+    NotFoundError: HTTPStatus.NOT_FOUND,
+    TooLargeError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    QueueFullError: HTTPStatus.TOO_MANY_REQUESTS,
+    WorkerError: HTTPStatus.SERVICE_UNAVAILABLE,
+    ShutdownError: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+
+
+def status_of(error: TokenloomError) -> HTTPStatus:
+    return next((x for kind, x in STATUSES.items() if isinstance(error, kind)), HTTPStatus.INTERNAL_SERVER_ERROR)

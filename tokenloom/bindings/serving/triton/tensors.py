@@ -1,0 +1,92 @@
+"""Tensors on the wire. Here they are NumPy arrays, and those of BYTES hold `bytes` objects."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient import utils
+
+from tokenloom.api.errors import InvalidArgumentError
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+# The datatypes that some model here takes, each with its values' Python type.
+ELEMENTS = {"BOOL": bool, "INT32": int, "UINT32": int, "UINT64": int, "FP32": float, "BYTES": str}
+MAX_RANK = 4
+
+
+def datatype_of(array: Array) -> str:
+    return str(utils.np_to_triton_dtype(array.dtype))
+
+
+def from_bytes(name: str, datatype: str, shape: Sequence[int], data: bytes) -> Array:
+    dtype = _dtype(name, datatype)
+    try:
+        flat = utils.deserialize_bytes_tensor(data) if datatype == "BYTES" else np.frombuffer(data, dtype)
+    except (ValueError, struct.error):
+        raise InvalidArgumentError(
+            f"input {name!r:.100} has {len(data)} bytes, which are no {datatype} values"
+        ) from None
+    return _shaped(name, flat, shape)
+
+
+def from_values(name: str, datatype: str, shape: Sequence[int] | None, values: Any) -> Array:
+    """Takes one value, or lists of them to any depth. Without a shape, they are one row."""
+    dtype, flat = _dtype(name, datatype), [values]
+    while flat and all(isinstance(each, list) for each in flat):
+        flat = [item for each in flat for item in each]
+    try:
+        if not (datatype == "BYTES" and all(isinstance(each, bytes) for each in flat)):
+            flat = msgspec.convert(flat, list[ELEMENTS[datatype]])  # type: ignore[valid-type]
+        with np.errstate(over="ignore"):
+            array = np.array([each.encode() if isinstance(each, str) else each for each in flat], dtype)
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise InvalidArgumentError(f"input {name!r:.100} is not {datatype}: {error}") from None
+    return _shaped(name, array, (1, len(array)) if shape is None else shape)
+
+
+def to_bytes(array: Array) -> bytes:
+    if array.dtype == object:
+        return bytes(utils.serialize_byte_tensor(array).item()) if array.size else b""
+    return array.tobytes()
+
+
+def to_values(array: Array) -> list[Any]:
+    return [each.decode() if isinstance(each, bytes) else each for each in array.flatten().tolist()]
+
+
+def texts_of(name: str, array: Array) -> list[str]:
+    try:
+        return to_values(array)
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"input {name!r} is not UTF-8: {error}") from None
+
+
+def of_texts(texts: Sequence[str]) -> Array:
+    return np.array([text.encode() for text in texts], object)
+
+
+def padded(rows: Sequence[Sequence[float]], fill: float, dtype: Any, width: int = 0) -> Array:
+    array = np.full((len(rows), max(width, *map(len, rows))), fill, dtype)
+    for target, row in zip(array, rows, strict=True):
+        target[: len(row)] = row
+    return array
+
+
+def _dtype(name: str, datatype: str) -> Any:
+    if datatype not in ELEMENTS:
+        raise InvalidArgumentError(f"input {name!r:.100} has the datatype {datatype!r:.100}, which no model here takes")
+    return utils.triton_to_np_dtype(datatype)
+
+
+def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
+    if not (0 < len(shape) <= MAX_RANK and all(0 <= size < 2**15 + len(flat) for size in shape)):
+        raise InvalidArgumentError(f"input {name!r:.100} cannot have the shape {list(shape)!r:.100}")
+    if math.prod(shape) != len(flat):
+        raise InvalidArgumentError(f"input {name!r:.100} has {len(flat)} values for the shape {list(shape)}")
+    return flat.reshape(shape)
