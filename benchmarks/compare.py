@@ -1,39 +1,55 @@
-"""Times Tokenloom beside its peers, which compute in float32 too. Each figure is the best of several rounds."""
+"""Times Tokenloom beside its peers. Each figure is the best of several rounds."""
 
 import argparse
+import json
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from engines import PEERS, in_own_process, tokenloom
 from workloads import DEFAULT_MODEL, WARM_UP, WORKLOADS, Generate, seconds
 
-SETTLE_S = 0.3  # for the last engine's threads to stop spinning
+SETTLE_S = 0.2  # for the last engine's threads to stop spinning
+
+Times = dict[str, dict[str, float]]  # by workload, then engine
 
 
-def print_table(engines: dict[str, Generate], names: list[str], num_rounds: int) -> None:
+def print_table(engines: dict[str, Generate], names: list[str], num_rounds: int) -> Times:
     """The engines take turns, so that a slow spell of the machine falls on all alike. Ratios are to the first."""
     for generate in engines.values():
         seconds(generate, WARM_UP)
     print("| seconds |", " | ".join(engines), "|\n" + "|---" * (1 + len(engines)) + "|")
+    table: Times = {}
     for name in names:
-        times: dict[str, list[float]] = {engine: [] for engine in engines}
+        best = table[name] = {}
         for seed in range(num_rounds):
             for engine, generate in engines.items():
                 time.sleep(SETTLE_S)
-                times[engine].append(seconds(generate, WORKLOADS[name], seed))
-        first, *others = map(min, times.values())
-        cells = [f"{first:.2f}", *(f"{other:.2f} ({other / first:.2f}x)" for other in others)]
+                with suppress(NotImplementedError):
+                    best[engine] = min(round(seconds(generate, WORKLOADS[name], seed), 3), best.get(engine, 1e9))
+        first, *others = map(best.get, engines)
+        cells = [f"{first:.2f}", *(f"{other:.2f} ({other / first:.2f}x)" if other else "" for other in others)]
         print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
+    return table
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--int8", action="store_true")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["transformers"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--save", metavar="FILE", type=Path, help="JSON for chart.py; the other runs in it are kept")
     args = parser.parse_args()
-    engines = {"Tokenloom": tokenloom(args.model)} | {name: in_own_process(name, args.model) for name in args.peers}
-    print_table(engines, args.workloads, args.rounds)
+    peers = {name: in_own_process(name, args.model, args.int8) for name in args.peers}
+    table = print_table({"Tokenloom": tokenloom(args.model, args.int8)} | peers, args.workloads, args.rounds)
+    if args.save:
+        runs = json.loads(args.save.read_bytes()) if args.save.exists() else {}
+        runs[f"{Path(args.model).name.removesuffix('-Instruct')}, {'int8' if args.int8 else '16 bits or wider'}"] = (
+            table
+        )
+        args.save.write_text(json.dumps(runs, indent=1) + "\n")
 
 
 if __name__ == "__main__":

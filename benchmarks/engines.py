@@ -1,33 +1,43 @@
-"""Each engine behind one call. Peers other than transformers must be installed by hand."""
+"""Each engine behind one call. docs/performance.md says how to install the peers."""
 
 import os
-import tempfile
+import subprocess
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 import tokenloom as tl
 
 from workloads import Generate
 
+NUM_THREADS = len(os.sched_getaffinity(0))
+CONVERTED = platformdirs.user_cache_path("tokenloom") / "peers"
 
-def through(executor: tl.Executor) -> Generate:
-    """The public API, from enqueue to final response."""
+
+def through(executor: tl.Executor, options: Callable[[int], dict[str, Any]] = lambda _: {}) -> Generate:
+    """The public API, from enqueue to final response. `options` gives more fields for the i-th request."""
 
     def generate(prompts: list[list[int]], max_tokens: int, beam_width: int) -> list[int]:
-        sampling, output = tl.SamplingConfig(beam_width), tl.OutputConfig(exclude_input_from_output=True)
-        ids = executor.enqueue_requests([tl.Request(prompt, max_tokens, False, sampling, output) for prompt in prompts])
+        configs = tl.SamplingConfig(beam_width), tl.OutputConfig(exclude_input_from_output=True)
+        ids = executor.enqueue_requests(
+            [tl.Request(prompt, max_tokens, False, *configs, **options(i)) for i, prompt in enumerate(prompts)]
+        )
         return [len(final.result.output_token_ids[0]) for (final,) in executor.await_responses(ids, 600.0)]
 
     return generate
 
 
-def tokenloom(model: str) -> Generate:
-    return through(tl.Executor(model, tl.ExecutorConfig(max_beam_width=4)))
+def tokenloom(model: str, is_int8: bool) -> Generate:
+    return through(tl.Executor(model, tl.ExecutorConfig(max_beam_width=4, quantization="int8" if is_int8 else None)))
 
 
-def transformers(model: str) -> Generate:
+def transformers(model: str, is_int8: bool) -> Generate:
+    """Always in float32."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -44,13 +54,15 @@ def transformers(model: str) -> Generate:
     return generate
 
 
-def ctranslate2(model: str) -> Generate:
+def ctranslate2(model: str, is_int8: bool) -> Generate:
     from ctranslate2 import Generator, converters
     from transformers import AutoTokenizer
 
-    with tempfile.TemporaryDirectory() as folder:
-        converters.TransformersConverter(model).convert(folder, quantization="float32", force=True)
-        generator = Generator(folder, compute_type="float32", intra_threads=len(os.sched_getaffinity(0)))
+    kind = "int8" if is_int8 else "float32"
+    folder = converted(
+        model, f"ctranslate2-{kind}", lambda to: converters.TransformersConverter(model).convert(to, None, kind)
+    )
+    generator = Generator(folder, compute_type=kind, intra_threads=NUM_THREADS)
     to_pieces = AutoTokenizer.from_pretrained(model).convert_ids_to_tokens
     run = partial(generator.generate_batch, include_prompt_in_result=False)
 
@@ -61,22 +73,67 @@ def ctranslate2(model: str) -> Generate:
     return generate
 
 
-PEERS = {"transformers": transformers, "ctranslate2": ctranslate2}
+def openvino(model: str, is_int8: bool, as_it_comes: bool = False) -> Generate:
+    """Held to float32 arithmetic on 16-bit weights. As it comes, it computes in bfloat16 on a CPU that has that."""
+    import numpy as np
+    from openvino import Tensor
+    from openvino_genai import ContinuousBatchingPipeline, GenerationConfig, SchedulerConfig
+
+    kind = "int8" if is_int8 else "fp16"
+    export = ["optimum-cli", "export", "openvino", "--weight-format", kind, "--model", model]
+    folder = converted(model, f"openvino-{kind}", lambda to: subprocess.run([*export, to], check=True, stdout=2))
+    batching = SchedulerConfig()
+    batching.cache_size, batching.max_num_batched_tokens = 1, 1024
+    hints = {} if is_int8 or as_it_comes else {"INFERENCE_PRECISION_HINT": "f32"}
+    pipeline = ContinuousBatchingPipeline(folder, batching, "CPU", hints)
+
+    def generate(prompts: list[list[int]], max_tokens: int, beam_width: int) -> list[int]:
+        configs = [GenerationConfig(max_new_tokens=max_tokens, num_beams=beam_width, ignore_eos=True) for _ in prompts]
+        results = pipeline.generate([Tensor(ids[None]) for ids in np.array(prompts)], configs)
+        return [len(result.m_generation_ids[0]) for result in results]
+
+    return generate
 
 
-def in_own_process(peer: str, model: str) -> Generate:
+def llama(model: str, is_int8: bool, flash_attention: bool = False) -> Generate:
+    import llama_loop
+
+    kind = "Q8_0" if is_int8 else "F16"
+    path = converted(model, f"{kind}.gguf", partial(llama_loop.convert, model, kind))
+    return llama_loop.load(path, NUM_THREADS, flash_attention)
+
+
+PEERS = {
+    "llama.cpp": llama,
+    "llama.cpp-flash": partial(llama, flash_attention=True),
+    "openvino": openvino,
+    "openvino-default": partial(openvino, as_it_comes=True),
+    "ctranslate2": ctranslate2,
+    "transformers": transformers,
+}
+
+
+def converted(model: str, kind: str, convert: Callable[[str], object]) -> str:
+    if not (path := CONVERTED / f"{Path(model).name}-{kind}").exists():
+        CONVERTED.mkdir(parents=True, exist_ok=True)
+        convert(unfinished := f"{path}.{os.getpid()}")
+        Path(unfinished).rename(path)
+    return str(path)
+
+
+def in_own_process(peer: str, model: str, is_int8: bool = False) -> Generate:
     """Two OpenMP thread pools in one process slow each other down."""
-    return partial(_ask, ProcessPoolExecutor(1, mp_context=get_context("spawn")), peer, model)
+    return partial(_ask, ProcessPoolExecutor(1, mp_context=get_context("spawn")), (peer, model, is_int8))
 
 
 def _ask(process: ProcessPoolExecutor, *call: Any) -> list[int]:
     return process.submit(_answer, *call).result(1800)
 
 
-def _answer(peer: str, model: str, *call: Any) -> list[int]:
-    return _load(peer, model)(*call)
+def _answer(engine: tuple[str, str, bool], *call: Any) -> list[int]:
+    return _load(*engine)(*call)
 
 
 @cache
-def _load(peer: str, model: str) -> Generate:
-    return PEERS[peer](model)
+def _load(peer: str, model: str, is_int8: bool) -> Generate:
+    return PEERS[peer](model, is_int8)

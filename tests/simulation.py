@@ -43,6 +43,8 @@ class FakeModel:
             zip(plan.sequences, step.rows, step.starts, step.counts, strict=True)
         ):
             tokens, given = sequence.tokens, [next(fed) for _ in range(count)]
+            if entry in step.drafts:
+                tokens = tokens + given[-step.drafts[entry] :]
             if given == [NOT_YET_READ]:
                 assert step.runs_ahead and start == len(tokens)
                 tokens = [*tokens, self.drawn[row]]
@@ -63,13 +65,22 @@ class FakeModel:
             seen = [self.slots[self.tables[row][p // self.size]][p % self.size] for p in range(length)]
             assert seen == [(p, sequence.request.job.source) for p in range(len(sequence.request.job.source))]
 
-        result = StepResult(list(step.sampled), [], [])
-        for i, entry in enumerate(step.sampled):
-            rng = random.Random(hash((self.rows[step.rows[entry]].sequence_index, spans[entry][2][-1][1:])))
-            result.details[i] = best = Details(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
-            self.drawn[step.rows[entry]] = best.top_tokens[0]
-            result.tokens.append(best.top_tokens[0])
-            result.log_probs.append(best.top_log_probs[0])
+        def draw(entry, num_unused):
+            row, prefix = step.rows[entry], spans[entry][2][-1 - num_unused]
+            rng = random.Random(hash((self.rows[row].sequence_index, prefix[1:])))
+            best = Details(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
+            self.drawn[row] = best.top_tokens[0]
+            return StepResult([entry], best.top_tokens[:1], best.top_log_probs[:1], {0: best})
+
+        result = StepResult([], [], [])
+        for entry in step.sampled:
+            result.extend(draw(entry, step.drafts.get(entry, 0)))
+        result.num_extra = 0
+        for entry, count in step.drafts.items():
+            for num_unused in range(count, 0, -1):
+                if self.drawn[step.rows[entry]] != spans[entry][2][-1][-num_unused]:
+                    break
+                result.extend(draw(entry, num_unused - 1))
         return result
 
 

@@ -85,9 +85,10 @@ def assert_close(kernels, actual, expected):
     torch.testing.assert_close(actual, expected, atol=TOLERANCES[kernels.dtype], rtol=TOLERANCES[kernels.dtype])
 
 
-def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, gated=False, dtype=None):
+def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, gated=False, dtype=None, int8=False):
     guarded = given(kernels, torch.full((len(x), len(weight) // (1 + gated) + 1), 7.0), dtype)
-    kernels.linear(given(kernels, x), kernels.pack(weight, bias, activation, gated), guarded[:, :-1])
+    matrix = (kernels.pack_int8 if int8 else kernels.pack)(weight, bias, activation, gated)
+    kernels.linear(given(kernels, x), matrix, guarded[:, :-1])
     assert (guarded[:, -1] == 7).all(), "wrote past the end of a row"
     return guarded[:, :-1].float().cpu()
 
@@ -137,6 +138,22 @@ def run_sample(kernels, logits, knobs, counts=None, bias=None, seed=-5):
 def check_linear(kernels, height, outputs, inputs, dtype=None):
     x, weight = random_for(kernels, height, inputs), random_for(kernels, outputs, inputs, scale=inputs**-0.5)
     assert_close(kernels, run_linear(kernels, x, weight, dtype=dtype), run_linear(REFERENCE, x, weight))
+
+
+def check_int8(kernels, height, outputs, inputs, gated=False):
+    """The CPU rounds activations to 16 bits."""
+    x, weight = random_for(kernels, height, inputs), torch.randn(outputs, inputs) * inputs**-0.5
+    weight[0], weight[1, 0] = 0, 3
+    case = x, weight, torch.randn(outputs), Activation.SILU, gated
+    actual, tolerance = run_linear(kernels, *case, int8=True), max(5e-4, 3 * TOLERANCES[kernels.dtype])
+    torch.testing.assert_close(actual, run_linear(REFERENCE, *case, int8=True), atol=tolerance, rtol=tolerance)
+    assert (actual - run_linear(REFERENCE, *case)).abs().mean() < 0.01
+    assert torch.equal(run_linear(kernels, x[-1:], *case[1:], int8=True), actual[-1:])
+
+    ids, rows = ints([outputs - 1, 1, outputs], kernels.device), kernels.activations(3, inputs).fill_(7)
+    kernels.embed(ids, kernels.pack_int8(weight), range(outputs), rows, 2.0)
+    expected = 2 * REFERENCE.pack_int8(weight).weights[[-1, 1, 0]]
+    assert torch.equal(rows.cpu(), expected.to(kernels.dtype))
 
 
 def check_activation(kernels, activation, gated):
@@ -217,6 +234,8 @@ IN_ANY_TYPE = {
     "linear, few rows": partial(check_linear, height=70, outputs=101, inputs=200),
     "linear, several bands": partial(check_linear, height=1200, outputs=140, inputs=37),
     "linear, to float32": partial(check_linear, height=3, outputs=101, inputs=64, dtype=torch.float32),
+    "int8": partial(check_int8, height=70, outputs=101, inputs=200),
+    "int8, gated": partial(check_int8, height=3, outputs=70, inputs=64, gated=True),
     "embedding": check_embedding,
     **{
         f"{activation.name}{', gated' * gated}": partial(check_activation, activation=activation, gated=gated)

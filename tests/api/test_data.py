@@ -195,7 +195,6 @@ def test_misspelt_and_read_only_fields_are_not_set():
         ),
         ({"additional_model_outputs": [tl.AdditionalModelOutput("x")]}, "additional_model_outputs"),
         ({"device": "mps"}, "device"),
-        ({"quantization": "int8"}, "quantization"),
     ],
 )
 def test_unbuilt_options_can_be_set_but_not_used(fields, named):

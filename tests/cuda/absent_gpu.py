@@ -91,7 +91,10 @@ def launch_every_variant():
         qkv, out = kernels.activations(300, 8 * size), kernels.activations(300, 4 * size)
         kernels.write_kv(qkv, batch, attention, cache)
         kernels.attend(qkv[: 300 if lengths is None else 3], batch, attention, cache, out)
-        kernels.linear(qkv, kernels.pack(torch.empty(4 * size, 8 * size)), out)
+        for pack in kernels.pack, kernels.pack_int8:
+            kernels.linear(qkv, table := pack(torch.empty(4 * size, 8 * size)), out)
+        kernels.linear(qkv[:3], table, out[:3])
+        kernels.embed(ids, table, range(9), qkv)
 
     kernels = CudaKernels(META, torch.bfloat16)
     x, bias = kernels.activations(3, 768), kernels.zeros((768,))

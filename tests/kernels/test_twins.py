@@ -42,6 +42,19 @@ def test_linear_at_every_tile_height(cpu, dtype, outputs, inputs):
         assert torch.equal(run_linear(cpu, x[40 : 40 + height], weight), whole[40 : 40 + height])
 
 
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(2, 1, False), (2101, 37, False), (70, 1600, True)])
+def test_int8_at_every_tile_height(cpu, outputs, inputs, gated):
+    for height in *range(1, 14), 200:
+        twins.check_int8(cpu, height, outputs, inputs, gated)
+
+
+def test_int8_holds_the_largest_sums_and_passes_on_what_is_not_a_number(cpu):
+    x = torch.tensor([1e20, -1e-20, 0, torch.nan, torch.inf])[:, None].repeat(1, 4096)
+    sums = run_linear(cpu, x, torch.full((3, 4096), -127.0), int8=True)
+    torch.testing.assert_close(sums[:3], x[:3, :3] * -127 * 4096, atol=0, rtol=1e-5)
+    assert sums[3:].isnan().all()
+
+
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", Activation)
 def test_bias_and_activation(cpu, activation, gated):

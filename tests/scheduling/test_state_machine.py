@@ -33,6 +33,7 @@ class Batching(RuleBasedStateMachine):
         ahead=st.booleans(),
         kind=st.sampled_from([None, "longrope", "encoder"]),
         max_batch_size=st.sampled_from([2, 6]),
+        prompt_lookup_tokens=st.sampled_from([0, 4]),
         max_num_tokens=st.sampled_from([1, 3, 7, 16]),
     )
     def start(self, **config):
@@ -48,10 +49,13 @@ class Batching(RuleBasedStateMachine):
         priority=st.sampled_from([0.5, 0.9]),
         cache_salt_id=st.sampled_from([None, None, 7]),
         keep=st.booleans(),
+        draft=st.lists(st.integers(0, 2), max_size=6),
         source=st.sampled_from([[1], [1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 0, 1]]),
     )
-    def enqueue(self, prompt, max_tokens, shape, keep, source, **options):
+    def enqueue(self, prompt, max_tokens, shape, keep, draft, source, **options):
         options["encoder_input_token_ids"] = source if self.kind == "encoder" else None
+        if draft and "beam_width" not in shape:
+            options["external_draft_tokens_config"] = tl.ExternalDraftTokensConfig(draft)
         if keep:
             options["kv_cache_retention_config"] = tl.KvCacheRetentionConfig([], 80, timedelta(seconds=2))
         max_tokens = min(max_tokens, self.sim.limits.model.max_seq_len - len(prompt))

@@ -190,7 +190,7 @@ class ExecutorConfig(Checked):
     stall_timeout_s: Annotated[float, Meta(gt=0)] = 300.0
     prompt_lookup_tokens: Count = 0
 
-    _unbuilt = ("additional_model_outputs", "quantization", "prompt_lookup_tokens")
+    _unbuilt = ("additional_model_outputs",)
 
     logits_post_processor_map = _part_field("logits_post_processor_config", LogitsPostProcessorConfig, "processor_map")
     logits_post_processor_batched = _part_field(

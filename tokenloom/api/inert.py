@@ -123,6 +123,8 @@ class ExternalDraftTokensConfig(Checked):
     acceptance_threshold: PositiveShare | None = None
     fast_logits: bool | None = None
 
+    _unbuilt = ("logits", "fast_logits")
+
 
 class SpeculativeDecodingConfig(Checked):
     """Was also the first name of `ExternalDraftTokensConfig`, so it takes that class's arguments too."""

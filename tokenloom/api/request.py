@@ -164,7 +164,6 @@ class Request(Checked):
     }
     _read_only = ("input_token_ids", "max_tokens")
     _unbuilt = (
-        "external_draft_tokens_config",
         "prompt_tuning_config",
         "lora_config",
         "multimodal_input",
@@ -190,15 +189,17 @@ class Request(Checked):
             raise self.invalid("logits_post_processor", "expected a callable")
         if self.logits_post_processor is not None and self.logits_post_processor_name is not None:
             raise self.invalid("logits_post_processor_name", "give either this or logits_post_processor")
-        if self.guided_decoding_params and beam_width > 1:
-            raise self.invalid("guided_decoding_params", f"does not go with beam_width={beam_width}")
+        for name in "guided_decoding_params", "external_draft_tokens_config":
+            if getattr(self, name) and beam_width > 1:
+                raise self.invalid(name, f"does not go with beam_width={beam_width}")
         if 1 < beam_width < self.num_return_sequences:
             raise self.invalid("num_return_sequences", f"more than beam_width={beam_width}")
 
     def refuse_unbuilt(self) -> None:
         super().refuse_unbuilt()
-        self.sampling_config.refuse_unbuilt()
-        self.output_config.refuse_unbuilt()
+        for part in self.sampling_config, self.output_config, self.external_draft_tokens_config:
+            if part:
+                part.refuse_unbuilt()
         if self.language_adapter_uid is not None:
             raise self.unsupported("language_adapter_uid")
         if self.position_ids and self.position_ids != list(range(len(self.input_token_ids))):

@@ -24,6 +24,7 @@ from tokenloom.executor.protocol import (
     BeamStep,
     Blocks,
     Cancel,
+    Drafted,
     EditedLogits,
     Encoded,
     Enqueue,
@@ -218,6 +219,8 @@ class Delivery:
             elif isinstance(event, Started):
                 request.is_running, transcript.scheduled_s = True, transcript.scheduled_s or event.time_s
                 self._queued.discard(request.id)
+            elif isinstance(event, Drafted):
+                transcript.num_drafted += event.count
             elif isinstance(event, Scores):
                 transcript.on_scores(event.scores)
             elif isinstance(event, Encoded):

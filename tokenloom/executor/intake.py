@@ -57,6 +57,7 @@ class Intake:
             decoding=decoding,
             outputs={index: [] for index in range(1 if beams else num_returned(request))},
             source=request.encoder_input_token_ids or [],
+            draft=_draft(request),
             arrival_s=time.monotonic(),
             priority=request.priority,
             cache_salt=request.cache_salt_id,
@@ -82,6 +83,7 @@ class Intake:
         for field, ids in {
             "input_token_ids": request.input_token_ids,
             "encoder_input_token_ids": request.encoder_input_token_ids,
+            "external_draft_tokens_config": _draft(request),
             "end_id": _end_ids(request),
             "stop_words": list(chain.from_iterable(request.stop_words or [])),
             "bad_words": list(chain.from_iterable(request.bad_words or [])),
@@ -145,6 +147,10 @@ def num_returned(request: Request) -> int:
 def _end_ids(request: Request) -> list[int]:
     ids = request.end_id
     return ids if isinstance(ids, list) else [] if ids is None or ids == -1 else [ids]
+
+
+def _draft(request: Request) -> list[int]:
+    return request.external_draft_tokens_config.tokens if request.external_draft_tokens_config else []
 
 
 def _is_unset(config: SamplingConfig) -> bool:

@@ -32,6 +32,7 @@ class Job(Struct, omit_defaults=True):
     decoding: Decoding
     outputs: dict[int, list[int]]  # by unfinished sequence: its tokens so far
     source: list[int] = []  # the encoder's input
+    draft: list[int] = []  # the caller's guess at the output
     arrival_s: float = 0.0
     priority: float = 0.5
     cache_salt: int | None = None
@@ -77,6 +78,12 @@ class Token(Message, gc=False):
     log_prob: float
     reason: FinishReason | None = None
     details: Details | None = None
+    is_extra: bool = False  # it comes of the same step as the last, which a draft had right
+
+
+class Drafted(Message):
+    request_id: int
+    count: int
 
 
 class BeamStep(Message):
@@ -110,7 +117,7 @@ class Failed(Message):
     is_refusal: bool = True
 
 
-Event = Started | Token | BeamStep | Scores | Encoded | Blocks | Failed
+Event = Started | Token | Drafted | BeamStep | Scores | Encoded | Blocks | Failed
 
 
 # From the ranks.

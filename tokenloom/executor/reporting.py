@@ -9,6 +9,7 @@ from tokenloom.api.stats import (
     IterationStats,
     RequestStats,
     RequestStatsPerIteration,
+    SpecDecodingStats,
 )
 from tokenloom.executor.scheduling.scheduler import Plan, Scheduler
 from tokenloom.executor.scheduling.state import RequestState
@@ -19,7 +20,7 @@ def iteration_stats(
 ) -> IterationStats:
     sequences, split = (plan.sequences, plan.num_decoding) if plan else ([], 0)
     generating, in_context = {s.request for s in sequences[:split]}, {s.request for s in sequences[split:]}
-    tally = scheduler.tally
+    tally, drafts = scheduler.tally, plan.step.drafts if plan else {}
     return IterationStats(
         timestamp=datetime.now().strftime(TIMESTAMP_FORMAT),
         iter=number,
@@ -38,11 +39,17 @@ def iteration_stats(
             num_context_requests=len(in_context),
             num_gen_requests=len(generating),
             num_paused_requests=tally.num_paused,
-            num_ctx_tokens=len(plan.step.tokens) - split if plan else 0,
+            num_ctx_tokens=sum(plan.step.sure_counts[split:]) if plan else 0,
             micro_batch_id=number % scheduler.limits.num_stages,
-            avg_num_decoded_tokens_per_iter=1.0 if generating else 0.0,
+            avg_num_decoded_tokens_per_iter=1 + tally.num_accepted / split if generating else 0.0,
         ),
+        specdec_stats=_draft_stats(drafts, tally.num_accepted, latency_s) if drafts else None,
     )
+
+
+def _draft_stats(drafts: dict[int, int], num_accepted: int, latency_s: float) -> SpecDecodingStats:
+    count = len(drafts)
+    return SpecDecodingStats(sum(drafts.values()), num_accepted, count, 1 + num_accepted / count, 1000 * latency_s)
 
 
 def request_stats(scheduler: Scheduler, plan: Plan | None, number: int) -> RequestStatsPerIteration:
@@ -55,6 +62,7 @@ def request_stats(scheduler: Scheduler, plan: Plan | None, number: int) -> Reque
 def _stats_of(scheduler: Scheduler, request: RequestState, is_scheduled: bool) -> RequestStats:
     job, metrics, num_generated = request.job, request.owner.metrics, request.num_generated
     num_computed = max((sequence.num_computed for sequence in request.sequences), default=0)
+    num_accepted = request.num_accepted // len(job.outputs)
     if job.id not in scheduler.requests:
         stage, num_computed = RequestStage.GENERATION_COMPLETE, len(job.prompt)
     elif not request.sequences:
@@ -70,7 +78,7 @@ def _stats_of(scheduler: Scheduler, request: RequestState, is_scheduled: bool) -
         stage=stage,
         context_prefill_position=min(num_computed, len(job.prompt)),
         num_generated_tokens=num_generated,
-        avg_num_decoded_tokens_per_iter=1.0 if num_generated else 0.0,
+        avg_num_decoded_tokens_per_iter=num_generated / max(1, num_generated - num_accepted),
         scheduled=is_scheduled,
         paused=request.has_started and stage == RequestStage.QUEUED,
         alloc_total_blocks_per_request=metrics.num_total_allocated_blocks,

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.request import Request
 from tokenloom.api.response import EndToken, NextToken, RawLogits, Result, TopLogProbs
-from tokenloom.api.stats import KvCacheMetrics, RequestPerfMetrics, TimingMetrics
+from tokenloom.api.stats import KvCacheMetrics, RequestPerfMetrics, SpeculativeDecodingMetrics, TimingMetrics
 from tokenloom.executor.intake import num_returned
 from tokenloom.executor.protocol import BeamStep, Job, Token
 from tokenloom.sampling.beams import ROOT, BeamNode
@@ -32,6 +32,7 @@ class Track:
     end: EndToken | None = None
     reason: FinishReason = NOT_FINISHED
     num_sent: int = 0
+    num_steps: int = 0
 
     def add(self, step: Token | BeamNode) -> None:
         log_prob, top = step.log_prob, None
@@ -65,6 +66,7 @@ class Transcript:
         self.blocks = KvCacheMetrics()
         self.encoder_output = b""
         self.scheduled_s = 0.0
+        self.num_drafted = self._num_accepted = 0
         self._first_token: Moment | None = None
         self._latest: Moment | None = None
         output = request.output_config
@@ -86,14 +88,16 @@ class Transcript:
             return None
         self._first_token, self._latest = self._first_token or moment, moment
         track.add(event)
+        track.num_steps += not event.is_extra
+        self._num_accepted += event.is_extra
         if event.reason:
             del self._tracks[event.sequence_index]
         elif not self._request.streaming:
             return None
         elif not (self._has_extras or self._request.return_all_generated_tokens):
             track.num_sent += 1
-            return NextToken(event.token, event.sequence_index, track.num_sent)
-        return self._result([track], event.sequence_index, len(track.tokens) + (track.end is not None))
+            return NextToken(event.token, event.sequence_index, track.num_steps)
+        return self._result([track], event.sequence_index, track.num_steps)
 
     def on_beams(self, event: BeamStep, moment: Moment) -> Result | None:
         if event.step == 0:
@@ -122,7 +126,7 @@ class Transcript:
             tracks = self._beam_tracks() if self.job.decoding.beams else [track]
             for each in tracks:
                 each.reason = reason
-            results.append(self._result(tracks, index, len(tracks[0].tokens)))
+            results.append(self._result(tracks, index, track.num_steps or len(tracks[0].tokens)))
         return results
 
     def _beam_tracks(self) -> list[Track]:
@@ -180,7 +184,9 @@ class Transcript:
         arrival, scheduled, first_token, last_token = (timedelta(seconds=time_s) for time_s in times_s)
         timing = TimingMetrics(arrival, scheduled, first_token, last_token)
         last_iter = latest_iter if is_final else None
-        return RequestPerfMetrics(timing, self.blocks, first_iter=first_iter, last_iter=last_iter, iter=latest_iter)
+        accepted, drafted = self._num_accepted, self.num_drafted
+        drafts = SpeculativeDecodingMetrics(accepted / max(1, drafted), accepted, drafted)
+        return RequestPerfMetrics(timing, self.blocks, drafts, first_iter, last_iter, latest_iter)
 
 
 def _top(details: Details) -> TopLogProbs:

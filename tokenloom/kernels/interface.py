@@ -40,6 +40,7 @@ class Matrix:
     activation: Activation
     gated: bool
     soft_cap: float = 0.0  # if set, each output y becomes cap * tanh(y / cap)
+    scales: Tensor | None = None  # of int8 weights
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,11 @@ class Kernels(Protocol):
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
         """Takes [outputs, inputs], gate rows before up rows. On the host, each matrix keeps its own dtype."""
+
+    def pack_int8(
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        """The same, with the weights rounded by `int8.quantize`."""
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a call that repeats the kernel calls of `launch` on whatever its tensors hold by then."""

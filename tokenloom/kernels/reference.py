@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.kernels import int8
 from tokenloom.kernels.host import HostKernels
 from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
@@ -59,6 +60,11 @@ class ReferenceKernels(HostKernels):
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
         return Matrix(weight[:].clone(), None if bias is None else bias.float().clone(), activation, gated)
+
+    def pack_int8(
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        return self.pack(int8.dequantize(*int8.quantize(weight[:]), weight.shape[1]), bias, activation, gated)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch

@@ -55,8 +55,9 @@ class DecoderWeights:
 
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, dtype: torch.dtype | None) -> None:
-        """Without a `dtype`, each matrix keeps its stored type."""
-        self._checkpoint, self._shard, self._kernels, self._dtype = checkpoint, shard, kernels, dtype
+        """Without a `dtype`, each matrix keeps its stored type. With int8, a table of positions does."""
+        self._checkpoint, self._shard, self._kernels, self._held = checkpoint, shard, kernels, dtype
+        self._dtype, self._packer = (None, kernels.pack_int8) if dtype == torch.int8 else (dtype, kernels.pack)
         self._spec, self._names, self._reader = shard.spec, shard.spec.names, Reader(checkpoint, shard.spec.names)
         self._hidden, size = whole(shard.spec.hidden_size), shard.spec.head_size
         self._queries, self._keys = (
@@ -66,13 +67,13 @@ class WeightLoader:
 
     def num_bytes(self) -> int:
         """Of the whole model."""
-        return self._spec.num_matrix_weights * (self._dtype or self._checkpoint.dtype).itemsize
+        return self._spec.num_matrix_weights * (self._held or self._checkpoint.dtype).itemsize
 
     def load(self, on_layer: Callable[[], None] = lambda: None) -> DecoderWeights:
         weights = self._load_stack(on_layer)
         weights.embedding, weights.head = self._embedding_and_head()
         if self._spec.encoder:
-            loader = WeightLoader(self._checkpoint, self._shard.of_encoder(), self._kernels, self._dtype)
+            loader = WeightLoader(self._checkpoint, self._shard.of_encoder(), self._kernels, self._held)
             weights.encoder = replace(loader._load_stack(on_layer), embedding=weights.embedding)
         return weights
 
@@ -90,7 +91,9 @@ class WeightLoader:
             if names.positions and spec.max_positions:
                 end = names.first_position + spec.max_positions
                 rows = end, range(names.first_position, end)
-                weights.positions = self._pack(self._reader.read(names.positions, rows, self._hidden))
+                weights.positions = self._kernels.pack(
+                    self._reader.table(names.positions, rows, self._hidden, self._dtype)
+                )
             if names.projections:
                 weights.project_in = self._pack(self._reader.read(names.projections[0], self._hidden, narrow))
             if names.embedding_norm:
@@ -111,13 +114,13 @@ class WeightLoader:
             modules = [module for module in modules if reader.find(module)] or modules
         width = whole(spec.embedding_size or spec.hidden_size)
         first, last = (reader.table(module, vocab, width, self._dtype) for module in (modules[0], modules[-1]))
-        embedding = self._kernels.pack(first) if shard.is_first_stage else None
+        embedding = self._packer(first) if shard.is_first_stage else None
         if not shard.is_last_stage:
             return embedding, None
         bias = reader.read(self._names.head, vocab, part="bias") if "head" in spec.biased else None
         # Like transformers, trust a saved head that differs over a config that calls it tied.
         is_shared = spec.tied_head and bias is None and (len(modules) == 1 or first.equals(last))
-        head = embedding if embedding and is_shared else self._kernels.pack(last, bias)
+        head = embedding if embedding and is_shared else self._packer(last, bias)
         return embedding, replace(head, soft_cap=spec.logit_cap or 0.0)
 
     def _layer(self, number: int) -> LayerWeights:
@@ -199,7 +202,7 @@ class WeightLoader:
     def _pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        return self._kernels.pack(weight.to(self._dtype or weight.dtype), bias, activation, gated)
+        return self._packer(weight.to(self._dtype or weight.dtype), bias, activation, gated)
 
     def _norm(self, module: str) -> Norm:
         kind = self._spec.norm

@@ -43,9 +43,10 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) 
         spec, max_seq_len = sizing.within_config(describe(checkpoint), config, model)
         shard = Shard(spec, num_parts, world.rank % num_parts, num_stages, num_stages - 1 - world.rank // num_parts)
         # The first check comes before a download that would be in vain.
-        sizing.check_fit(model, 2 * spec.num_matrix_weights // world.size, seat, "at least ")
+        least = spec.num_matrix_weights * (1 if config.quantization else 2)
+        sizing.check_fit(model, least // world.size, seat, "at least ")
         kernels, weight_dtype = _make_kernels(config, seat, checkpoint, world)
-        loader = WeightLoader(checkpoint, shard, kernels, weight_dtype)
+        loader = WeightLoader(checkpoint, shard, kernels, torch.int8 if config.quantization else weight_dtype)
         sizing.check_fit(model, loader.num_bytes() // world.size, seat)
         dtype = str(kernels.dtype).removeprefix("torch.")
         info = ModelInfo(

@@ -48,7 +48,8 @@ class ModelRunner:
                     self._sampler.fork(source, row)
         scores = [(entry, self._score(step, entry, following)) for entry, following in step.scored]
 
-        logits, entries = self.stage.sampled_logits(step), step.sampled
+        entries = step.sampled
+        logits, after_drafts = self.stage.sampled_logits(step).tensor_split([len(entries)])
         wanted = [self._sampler.decodings[step.rows[entry]].wanted for entry in entries]
         shown = [i for i, each in enumerate(wanted) if each.callback or each.generation_logits]
         read_raw = download(logits[upload(shown, self._device)]) if shown else None
@@ -59,6 +60,8 @@ class ModelRunner:
         def finish() -> StepResult:
             raw = {entries[i]: _to_bytes(x) for i, x in zip(shown, read_raw()[0], strict=True)} if read_raw else {}
             result = read_draws(raw)
+            if step.drafts:
+                self._follow_drafts(step, after_drafts, result)
             result.prompt_scores = scores
             result.encoded = dict(zip(encoded, map(_to_bytes, read_encoded()), strict=True))
             result.deferred = {entries[i]: raw[entries[i]] for i in shown if wanted[i].callback}
@@ -76,13 +79,32 @@ class ModelRunner:
         self.stage.world.announce(b"")()
         self.stage.close()
 
-    def _draw(self, step: Step, entries: list[int], logits: Tensor) -> Callable[[dict[int, bytes]], StepResult]:
+    def _follow_drafts(self, step: Step, logits: Tensor, result: StepResult) -> None:
+        """Draws on, a position at a time, while the draws are what was drafted: just as without a draft, but sooner."""
+        ends, latest = list(accumulate(step.counts)), result
+        first_rows = dict(zip(step.drafts, accumulate(step.drafts.values(), initial=0), strict=False))
+        for offset in range(max(step.drafts.values())):
+            agreeing = [
+                entry
+                for entry, token in zip(latest.entries, latest.tokens, strict=True)
+                if offset < (count := step.drafts.get(entry, 0)) and token == step.tokens[ends[entry] - count + offset]
+            ]
+            if not agreeing:
+                return
+            chosen = logits[upload([first_rows[entry] + offset for entry in agreeing], self._device)]
+            result.extend(latest := self._draw(step, agreeing, chosen, offset + 1)({}))
+
+    def _draw(
+        self, step: Step, entries: list[int], logits: Tensor, num_accepted: int = 0
+    ) -> Callable[[dict[int, bytes]], StepResult]:
         """The call that it returns takes the model's own logits by entry."""
         if not entries:
             return lambda _: StepResult([], [], [])
-        ends, rows = list(accumulate(step.counts)), [step.rows[entry] for entry in entries]
-        positions = [step.starts[entry] + step.counts[entry] for entry in entries]
-        read = self._sampler.sample(logits, rows, positions, [step.tokens[ends[entry] - 1] for entry in entries])
+        firsts, counts = list(accumulate(step.counts, initial=0)), step.sure_counts
+        rows = [step.rows[entry] for entry in entries]
+        positions = [step.starts[entry] + counts[entry] + num_accepted for entry in entries]
+        last_tokens = [step.tokens[firsts[entry] + counts[entry] + num_accepted - 1] for entry in entries]
+        read = self._sampler.sample(logits, rows, positions, last_tokens)
         # Looked up now: by the time of the read, the next step may have given these rows to others.
         shown = [i for i, row in enumerate(rows) if self._sampler.decodings[row].wanted.generation_logits]
 

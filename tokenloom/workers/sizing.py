@@ -25,6 +25,7 @@ DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
 # Enough to keep the device busy, and few enough that streams do not stall for long.
 HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
 HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with its caller and everything else
+HOST_CHEAP_TOKENS = 12
 GRAPH_BYTES = 2**30  # left free on a GPU
 
 
@@ -73,7 +74,8 @@ def first_limits(shard: Shard, config: ExecutorConfig, seat: Seat, model: ModelI
     window = max(windows) if all(windows) else None
     runs_ahead = seat.kernels == "cuda" and shard.num_stages == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
     sizes = max_batch_size, max_num_tokens, num_rows
-    return Limits(model, *sizes, 1, window, shard.num_stages, runs_ahead, stretch_after=shard.spec.stretch_after)
+    limits = Limits(model, *sizes, 1, window, shard.num_stages, runs_ahead, stretch_after=shard.spec.stretch_after)
+    return limits if seat.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
 
 
 def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:

@@ -19,7 +19,7 @@ from tokenloom.workers.encoding import Encoding
 from tokenloom.workers.inputs import Inputs
 from tokenloom.workers.links import Links
 from tokenloom.workers.passes import Passes
-from tokenloom.workers.step import Limits, Step
+from tokenloom.workers.step import MAX_DRAFT_TOKENS, Limits, Step
 from tokenloom.workers.world import World
 
 NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
@@ -40,7 +40,7 @@ class Stage:
         self._decoder, self._shard, shard, spec = decoder, decoder.shard, decoder.shard, decoder.shard.spec
         self._encoder, self._inputs = encoder, Inputs(kernels, limits, tokens_per_block)
 
-        num_logits = max(limits.num_rows, NUM_SCORED_AT_ONCE) if shard.is_last_stage else 1
+        num_logits = limits.num_rows + max(MAX_DRAFT_TOKENS, NUM_SCORED_AT_ONCE) if shard.is_last_stage else 1
         self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
         self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
         widest_part = -(-spec.vocab_size // shard.num_parts) if shard.num_parts > 1 else 1
@@ -113,8 +113,10 @@ class Stage:
             yield self._logits_at(indexes[start : start + NUM_SCORED_AT_ONCE])
 
     def sampled_logits(self, step: Step) -> Tensor:
-        ends = list(accumulate(step.counts))
-        return self._logits_at([ends[entry] - 1 for entry in step.sampled])
+        """A row for each sampled entry's last sure token, then one for each draft token."""
+        ends, drafts = list(accumulate(step.counts)), step.drafts
+        guessed = [i for entry, count in drafts.items() for i in range(ends[entry] - count, ends[entry])]
+        return self._logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
 
     def _launch(self, size: int) -> None:
         self._decoder.forward(self._inputs.batch(size), self._caches, self._links.combine, self._inputs.sources(size))

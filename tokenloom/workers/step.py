@@ -10,6 +10,8 @@ from msgspec import Struct
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.sampling.settings import Decoding, Details
 
+MAX_DRAFT_TOKENS = 64  # in one step
+
 
 class Report(Protocol):
     """Tells the caller what a rank is busy with as it starts, or how far it has come with that."""
@@ -30,6 +32,7 @@ class Limits(Struct, frozen=True):
     runs_ahead: bool = False  # a step may be launched before the tokens of the last have been read
     gpu_memory: int = 0  # bytes that rank 0 holds
     stretch_after: int | None = None  # a longer sequence has other RoPE angles, from its first token on
+    num_cheap_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step mostly waits for the weights
 
     @property
     def has_sources(self) -> bool:
@@ -77,6 +80,11 @@ class Step(Struct, array_like=True):
     stretched: list[bool] = []  # by entry, in a model that stretches
     sources: list[tuple[int, int]] = []  # by entry, in a model with an encoder: (row, length)
     encodes: list[Source] = []  # after the copies, and before the batch
+    drafts: dict[int, int] = {}  # by sampled entry: how many of its last tokens are guesses
+
+    @property
+    def sure_counts(self) -> list[int]:
+        return [count - self.drafts.get(i, 0) for i, count in enumerate(self.counts)] if self.drafts else self.counts
 
 
 class PromptScores(Struct):
@@ -98,3 +106,11 @@ class StepResult(Struct):
     prompt_scores: list[tuple[int, PromptScores]] = []
     deferred: dict[int, bytes] = {}
     encoded: dict[int, bytes] = {}  # by request
+    num_extra: int = 0  # so many of the last samples repeat an entry: each follows a token that its draft had right
+
+    def extend(self, extra: "StepResult") -> None:
+        self.details |= {len(self.entries) + i: details for i, details in extra.details.items()}
+        self.entries = self.entries + extra.entries
+        self.tokens += extra.tokens
+        self.log_probs += extra.log_probs
+        self.num_extra += len(extra.entries)

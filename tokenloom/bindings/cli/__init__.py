@@ -7,7 +7,7 @@ import sys
 
 from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
-from tokenloom.bindings.cli import check, generate, run, serve
+from tokenloom.bindings.cli import bench, check, generate, run, serve
 from tokenloom.bindings.cli.options import positive
 from tokenloom.executor.placement import default_sizes
 
@@ -16,7 +16,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="tokenloom", description="Run Hugging Face language models.")
     parser.add_argument("--version", action="version", version=f"tokenloom {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in generate, serve, run, check:
+    for command in generate, serve, run, check, bench:
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         command.add_arguments(subparser := commands.add_parser(name, help=summary, description=summary))
         subparser.add_argument("--tp", metavar="N", type=positive, help="tensor-parallel ranks")

@@ -16,6 +16,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["float32", "float16", "bfloat16"], help="(default: as the weights are stored)"
     )
+    parser.add_argument("--quantization", choices=["int8"], help="round the weights as they are loaded")
+    parser.add_argument(
+        "--prompt-lookup-tokens",
+        metavar="N",
+        type=positive,
+        default=0,
+        help="draft up to N tokens from the text so far",
+    )
     parser.add_argument("--threads", metavar="N", type=positive, help="on the CPU (default: one a core)")
     parser.add_argument("--batch-invariant", action="store_true", help="on a GPU, the same bits in any batch")
 
@@ -25,6 +33,8 @@ def config_fields(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "device": args.device,
         "dtype": args.dtype,
+        "quantization": args.quantization,
+        "prompt_lookup_tokens": args.prompt_lookup_tokens,
         "num_threads": args.threads,
         "batch_invariant": args.batch_invariant,
     }

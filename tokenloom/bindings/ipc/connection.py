@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -33,6 +33,7 @@ class Open:
     wants_tokens: bool
     num_sequences: int
     executor_id: int = 0
+    begun: set[int] = field(default_factory=set)  # the sequences that have had a token
 
 
 class Connection:
@@ -145,9 +146,12 @@ class Connection:
         assert request_id is not None
         if response.has_error():
             self._send(frames.Failed(request_id, response.error_msg))
+        elif (request := self.open[request_id]).wants_tokens:
+            result = response.result
+            self._send(translate.to_token(request_id, result, is_first=result.sequence_index not in request.begun))
+            request.begun.add(result.sequence_index)
         else:
-            convert = translate.to_token if self.open[request_id].wants_tokens else translate.to_outcome
-            self._send(convert(request_id, response.result))
+            self._send(translate.to_outcome(request_id, response.result))
         if response.is_last:
             self._forget(request_id)
 

@@ -46,6 +46,7 @@ class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     allotted_time_ms: float | None = None
     cache_salt_id: int | None = None
     encoder_input_token_ids: list[int] | None = None
+    draft_tokens: list[int] | None = None
 
 
 class Enqueue(Call):

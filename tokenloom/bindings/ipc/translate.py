@@ -13,6 +13,7 @@ from tokenloom.api.errors import (
     UnsupportedError,
     WorkerError,
 )
+from tokenloom.api.inert import ExternalDraftTokensConfig
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Result
 from tokenloom.bindings.ipc.frames import Error, ErrorKind, Outcome, Reason, Submission, Token
@@ -44,6 +45,8 @@ def to_request(given: Submission) -> Request:
             raise InvalidArgumentError(f"{name} has {count} tokens in all; the limit is {MAX_WORD_TOKENS}")
     sampling, output = _part(SamplingConfig, "sampling", given.sampling), _part(OutputConfig, "output", given.output)
     fields = {name: getattr(given, name) for name in _REQUEST_FIELDS}
+    if given.draft_tokens:
+        fields["external_draft_tokens_config"] = ExternalDraftTokensConfig(given.draft_tokens)
     request = Request(**fields, streaming=given.reply != "final", sampling_config=sampling, output_config=output)
     for name in "return_context_logits", "return_generation_logits", "return_encoder_output":
         if getattr(output, name):
@@ -59,6 +62,8 @@ def to_submission(request_id: int, request: Request) -> Submission:
         if getattr(request, name) is not None:
             raise UnsupportedError(f"Request.{name} is not sent over IPC")
     fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
+    if request.external_draft_tokens_config:
+        fields["draft_tokens"] = request.external_draft_tokens_config.tokens
     if isinstance(request.end_id, int):
         fields["end_id"] = [] if request.end_id == -1 else [request.end_id]
     if isinstance(request.allotted_time_ms, timedelta):
@@ -81,7 +86,7 @@ def to_result(outcome: Outcome) -> Result:
     return Result(finish_reasons=[REASONS_BY_NAME[name] for name in outcome.finish_reasons], **fields)
 
 
-def to_token(request_id: int, result: Result) -> Token:
+def to_token(request_id: int, result: Result, *, is_first: bool) -> Token:
     """Of a streamed result. Unlike that, it counts the end token as a token."""
     frame = Token(request_id, None, None, result.sequence_index, REASONS[result.finish_reasons[0]], result.is_final)
     if end := result.end_tokens[0]:
@@ -92,7 +97,7 @@ def to_token(request_id: int, result: Result) -> Token:
     else:
         return frame
     frame.top_log_probs = list(top.items()) if top else None
-    frame.prompt_log_probs = result.prompt_log_probs if result.decoding_iter == 1 else None
+    frame.prompt_log_probs = result.prompt_log_probs if is_first else None
     return frame
 
 

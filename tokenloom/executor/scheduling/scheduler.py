@@ -11,9 +11,10 @@ from itertools import accumulate
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import CapacitySchedulerPolicy, ContextChunkingPolicy
-from tokenloom.executor.protocol import BeamStep, Blocks, Encoded, Event, Failed, Job, Scores, Started, Token
+from tokenloom.executor.protocol import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Job, Scores, Started, Token
 from tokenloom.executor.scheduling.capacity import Capacity
 from tokenloom.executor.scheduling.chunking import divide
+from tokenloom.executor.scheduling.drafts import Drafts
 from tokenloom.executor.scheduling.rows import Rows
 from tokenloom.executor.scheduling.sources import Sources
 from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
@@ -46,6 +47,7 @@ class Tally:
     num_started: int = 0
     num_completed: int = 0
     num_paused: int = 0
+    num_accepted: int = 0  # draft tokens
     queue_time_s: float = 0.0
 
 
@@ -58,6 +60,7 @@ class Scheduler:
         self.events: list[Event] = []
         self.tally = Tally()
         self._rows = Rows(limits, self.cache)
+        self._drafts = Drafts(limits, self._rows, config.prompt_lookup_tokens)
         self._sources = Sources(limits.num_rows, self.cache)
         self._is_static = config.scheduler_config.capacity_scheduler_policy == CapacitySchedulerPolicy.STATIC_BATCH
         self._chunking = config.scheduler_config.context_chunking_policy
@@ -69,7 +72,8 @@ class Scheduler:
         decoding = job.decoding
         request.needs_scores = decoding.wanted.prompt_scores and not job.has_scores
         needs_host = decoding.beams or decoding.wanted.callback or decoding.sampling.reads_tokens
-        request.runs_ahead = self.limits.runs_ahead and not needs_host
+        request.may_draft = self._drafts.may_draft(job)
+        request.runs_ahead = self.limits.runs_ahead and not (needs_host or request.may_draft)
         if refusal := self.capacity.refusal(request):
             self.events.append(Failed(job.id, refusal))
         else:
@@ -115,6 +119,10 @@ class Scheduler:
                 self._add_chunk(plan, sequence, count)
         if not plan.sequences:
             return None
+        self._drafts.add_to(step, plan.sequences)
+        for entry, count in step.drafts.items():
+            if (job := plan.sequences[entry].request.job).wants_metrics:
+                self.events.append(Drafted(job.id, count))
         self._rows.flush_into(step)
         if self.limits.stretch_after:
             step.stretched = [self._rows.is_stretched(sequence.context_len) for sequence in plan.sequences]
@@ -125,7 +133,7 @@ class Scheduler:
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         block_size = self.cache.tokens_per_block
-        for sequence, count in zip(plan.sequences, plan.step.counts, strict=True):
+        for sequence, count in zip(plan.sequences, plan.step.sure_counts, strict=True):
             sequence.num_computed = num_computed = sequence.num_computed + count
             if (num_computed <= sequence.context_len or not num_computed % block_size) and sequence.row != CLOSED:
                 if sequence.request.followers and num_computed >= len(sequence.request.job.prompt):
@@ -141,6 +149,7 @@ class Scheduler:
     def accept(self, plan: Plan, result: StepResult) -> None:
         """Takes the samples of a committed step. Those that wait for a callback come in a later call."""
         emit, details_of, sequences = self.events.append, result.details.get, plan.sequences
+        first_extra = len(result.entries) - result.num_extra
         for i, (entry, token, log_prob) in enumerate(zip(result.entries, result.tokens, result.log_probs, strict=True)):
             sequence = sequences[entry]
             if sequence.row == CLOSED:
@@ -152,12 +161,21 @@ class Scheduler:
                 sequence.candidates = details_of(i) if token >= 0 else Details()
                 self._advance_beams(request, request.search)
             else:
-                job = request.job
+                job, is_extra = request.job, i >= first_extra
+                if is_extra:
+                    self._keep_draft_token(sequence)
                 reason = job.decoding.stops.reason(sequence.tokens, token)
                 sequence.tokens.append(token)
-                emit(Token(job.id, sequence.index, token, log_prob, reason, details_of(i)))
+                emit(Token(job.id, sequence.index, token, log_prob, reason, details_of(i), is_extra))
                 if reason:
                     self._finish(sequence)
+
+    def _keep_draft_token(self, sequence: Sequence) -> None:
+        """The sequence's last token is the one that was drafted, so the step has computed it already."""
+        sequence.num_computed = sequence.num_scheduled = len(sequence.tokens)
+        self._rows.settle(sequence)
+        sequence.request.num_accepted += 1
+        self.tally.num_accepted += 1
 
     def _schedule_decoding(self) -> tuple[list[Sequence], list[Sequence]]:
         """Streams go first, a token each. Returns them, and the contexts that share what is left."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from tokenloom.executor.protocol import Job
 from tokenloom.kvcache.cache import BlockTable, Owner
 from tokenloom.sampling.beams import BeamSearch
+from tokenloom.sampling.lookup import PromptLookup
 from tokenloom.sampling.settings import Details
 
 CLOSED = -1
@@ -27,6 +28,7 @@ class Sequence:
     num_scheduled: int
     context_len: int  # how many tokens it had when it was given its row, or was rewound
     candidates: Details | None = None  # of a beam, until its siblings have theirs
+    lookup: PromptLookup | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +43,9 @@ class RequestState:
     source: BlockTable | None = None  # of its encoder input, from the step that takes its first tokens
     source_row: int = CLOSED
     longest_finished: int = 0  # in generated tokens
+    num_accepted: int = 0  # draft tokens
     needs_scores: bool = False
+    may_draft: bool = False
     runs_ahead: bool = False
     has_started: bool = False
     has_reused: bool = False

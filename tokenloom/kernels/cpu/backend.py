@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
-from tokenloom.kernels.cpu import linear, sampling
+from tokenloom.kernels.cpu import linear, quantized, sampling
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.team import Operation, Program, Team
 from tokenloom.kernels.cpu.tile import TILE_ROWS
@@ -28,6 +28,8 @@ from tokenloom.kernels.interface import (
 )
 
 CACHE_LINE = 16  # floats
+MULTIPLY = linear.MULTIPLY | {torch.int8: quantized.multiply}
+EMBED = linear.EMBED | {torch.int8: quantized.embed}
 
 
 class CpuKernels(HostKernels):
@@ -35,6 +37,7 @@ class CpuKernels(HostKernels):
         self._team = Team(num_threads)
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
+        self._handovers: dict[str, Tensor] = {}
 
     def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         # Rows an odd number of cache lines apart fall into different cache sets; a tile reads a dozen at once.
@@ -47,6 +50,11 @@ class CpuKernels(HostKernels):
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
         return linear.pack(weight, bias, activation, gated)
+
+    def pack_int8(
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        return quantized.pack(weight, bias, activation, gated)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """The operations between two host calls make one program."""
@@ -74,10 +82,14 @@ class CpuKernels(HostKernels):
             self._captured.append(function)
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        self._launch(linear.embed(ids, table, held, out, scale))
+        self._launch(linear.embed(EMBED[table.weights.dtype], ids, table, held, out, scale))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._launch(linear.linear(x, matrix, out, self._team.size))
+        if matrix.scales is not None:
+            self._launch(
+                quantized.round_rows(x, x := self._rows("rounded", len(x), quantized.rounded_width(x.shape[1])))
+            )
+        self._launch(linear.linear(MULTIPLY[matrix.weights.dtype], x, matrix, out, self._team.size))
 
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         self._launch(add_norm(updates, residual, norm, out))
@@ -108,6 +120,12 @@ class CpuKernels(HostKernels):
             self._team.run(Program([operation]))
         else:
             self._captured.append(operation)
+
+    def _rows(self, purpose: str, count: int, width: int) -> Tensor:
+        """Room for what one operation hands to the next. A capture keeps alive the buffer that it was given."""
+        if purpose not in self._handovers or len(self._handovers[purpose]) < count * width:
+            self._handovers[purpose] = lazy_zeros((2 * count * width,))
+        return self._handovers[purpose][: count * width].view(count, width)
 
     def _scratch(self, *shape: int) -> Tensor:
         """[threads, *shape], shared by all operations that ask for this shape."""

@@ -4,6 +4,7 @@ A packed matrix is [panels, inputs, PANEL]: the weights of PANEL outputs lie tog
 the order that a tile reads them. A gated panel holds LANES gate columns, then their up columns.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -36,16 +37,21 @@ def pack(weight: Weights, bias: Tensor | None, activation: Activation, gated: bo
     num_rows, depth = weight.shape
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
     packed = lazy_zeros((-(-num_rows // PANEL), depth, PANEL), weight.dtype, huge_pages=True)
-    slab = num_rows if gated else ROWS_PACKED_AT_ONCE
-    for start in range(0, num_rows, slab):
-        halves = _by_panel(weight[start : start + slab], gated).permute(order)  # from [panels, 2, LANES, inputs]
+    for start, slab in slabs(weight, gated):
+        halves = by_panel(slab, gated).permute(order)  # from [panels, 2, LANES, inputs]
         packed[start // PANEL :][: len(halves)].view(halves.shape).copy_(halves)
     if bias is not None:
-        bias = _by_panel(bias.float()[:, None], gated).flatten().clone()
+        bias = by_panel(bias.float()[:, None], gated).flatten().clone()
     return Matrix(packed, bias, activation, gated)
 
 
-def _by_panel(weight: Tensor, gated: bool) -> Tensor:
+def slabs(weight: Weights, gated: bool) -> Iterator[tuple[int, Tensor]]:
+    """Runs of rows that make whole panels, each with the number of its first."""
+    size = weight.shape[0] if gated else ROWS_PACKED_AT_ONCE
+    return ((start, weight[start : start + size]) for start in range(0, weight.shape[0], size))
+
+
+def by_panel(weight: Tensor, gated: bool) -> Tensor:
     parts = weight.unflatten(0, (2 if gated else 1, -1))
     if padding := -parts.shape[1] % (LANES if gated else PANEL):
         parts = functional.pad(parts, (0, 0, 0, padding))
@@ -58,6 +64,7 @@ class Linear(NamedTuple):
     out: Floats
     out_stride: int
     weights: Floats
+    scales: Floats
     bias: Floats
     activation: int
     gated: bool
@@ -70,8 +77,8 @@ class Linear(NamedTuple):
     pieces_per_band: int
 
 
-def linear(x: Tensor, matrix: Matrix, out: Tensor, num_threads: int) -> Operation:
-    num_panels, depth, _ = matrix.weights.shape
+def linear(operator: Operator, x: Tensor, matrix: Matrix, out: Tensor, num_threads: int) -> Operation:
+    num_panels, depth = matrix.weights.shape[:2]
     band_rows = TILE_ROWS * max(4, BAND_BYTES // (4 * depth * TILE_ROWS))
     num_bands = -(-len(x) // band_rows)
     pieces_per_band = min(num_panels, -(-PIECES_PER_THREAD * num_threads // min(num_bands, 4)))
@@ -81,6 +88,7 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor, num_threads: int) -> Operatio
         out=out,
         out_stride=out.stride(0),
         weights=matrix.weights,
+        scales=matrix.scales,
         bias=matrix.bias,
         activation=matrix.activation,
         gated=matrix.gated,
@@ -92,32 +100,48 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor, num_threads: int) -> Operatio
         band_rows=band_rows,
         pieces_per_band=pieces_per_band,
     )
-    return Operation(_LINEAR[matrix.weights.dtype], num_bands * pieces_per_band, operands)
+    return Operation(operator, num_bands * pieces_per_band, operands)
+
+
+@inline
+def rows_of(a: Linear, piece: int) -> tuple[int, int]:
+    """The first row of a piece's band, and how many it has."""
+    first_row = piece // a.pieces_per_band * a.band_rows
+    return first_row, min(a.band_rows, a.num_rows - first_row)
+
+
+@inline
+def panels_of(a: Linear, piece: int) -> tuple[int, int]:
+    part = piece % a.pieces_per_band
+    return part * a.num_panels // a.pieces_per_band, (part + 1) * a.num_panels // a.pieces_per_band
+
+
+@inline
+def tile_of(first_row: int, num_rows: int, num_tiles: int, tile: int) -> tuple[int, int]:
+    """Its first row and its height. Heights are even, because a short tile would wait for its own sums."""
+    row = tile * num_rows // num_tiles
+    return first_row + row, (tile + 1) * num_rows // num_tiles - row
 
 
 @function
 def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
     """One band of rows times a run of panels. `step` is the length of a panel row in elements of `weights`."""
-    band, part = divmod(piece, a.pieces_per_band)
-    first_row = band * a.band_rows
-    num_rows = min(a.band_rows, a.num_rows - first_row)
+    first_row, num_rows = rows_of(a, piece)
     num_tiles = -(-num_rows // TILE_ROWS)
     panel_size = a.depth * step
     sums = stack_tile()
-    for panel in range(part * a.num_panels // a.pieces_per_band, (part + 1) * a.num_panels // a.pieces_per_band):
+    for panel in range(*panels_of(a, piece)):
         w = weights + panel * panel_size
         for tile in range(num_tiles):
-            # Tiles of even height: a short one would wait for its own sums.
-            row = first_row + tile * num_rows // num_tiles
-            height = first_row + (tile + 1) * num_rows // num_tiles - row
+            row, height = tile_of(first_row, num_rows, num_tiles, tile)
             ahead = panel_size if tile else PREFETCH_ROWS * step
             x = a.x + row * a.x_stride
             multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, step, a.depth, False, ahead)
-            _finish(a, sums, row, height, panel)
+            finish(a, sums, row, height, panel)
 
 
 @function
-def _finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> None:
+def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> None:
     column = panel * (LANES if a.gated else PANEL)
     for row in range(height):
         left, right = load(sums + row * PANEL), load(sums + row * PANEL + LANES)
@@ -154,7 +178,7 @@ def _linear_bfloat16(frame: Longs, piece: int, _: int) -> None:
     _multiply(a, view_as(a.weights, BFLOAT16_PAIR), LANES, piece)
 
 
-_LINEAR = {torch.float32: _linear_float32, torch.float16: _linear_float16, torch.bfloat16: _linear_bfloat16}
+MULTIPLY = {torch.float32: _linear_float32, torch.float16: _linear_float16, torch.bfloat16: _linear_bfloat16}
 
 
 class Embed(NamedTuple):
@@ -164,14 +188,15 @@ class Embed(NamedTuple):
     out: Floats
     out_stride: int
     weights: Floats
+    scales: Floats
     width: int
     scale: float
 
 
-def embed(ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
+def embed(operator: Operator, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
     """Reads a packed matrix, so that a tied output layer needs no second copy."""
-    operands = Embed(ids, held.start, len(held), out, out.stride(0), table.weights, out.shape[1], scale)
-    return Operation(_EMBED[table.weights.dtype], len(ids), operands)
+    operands = Embed(ids, held.start, len(held), out, out.stride(0), table.weights, table.scales, out.shape[1], scale)
+    return Operation(operator, len(ids), operands)
 
 
 @function
@@ -208,4 +233,4 @@ def _embed_bfloat16(frame: Longs, token: int, _: int) -> None:
     _look_up(a, view_as(a.weights, BFLOAT16_PAIR), LANES, token)
 
 
-_EMBED = {torch.float32: _embed_float32, torch.float16: _embed_float16, torch.bfloat16: _embed_bfloat16}
+EMBED = {torch.float32: _embed_float32, torch.float16: _embed_float16, torch.bfloat16: _embed_bfloat16}

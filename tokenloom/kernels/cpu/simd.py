@@ -16,17 +16,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 Vector: TypeAlias = Any
 
 
-def _instruction_set() -> tuple[int, int]:
-    """Lanes and vector registers of the CPU that Numba compiles for, which NUMBA_CPU_FEATURES may narrow."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    if "+avx512f" in features.split(","):
-        return 16, 32
-    if "+avx2" in features.split(","):
-        return 8, 16
-    return 4, 16 if triple.startswith("x86") else 32  # SSE, NEON
-
-
-LANES, REGISTERS = _instruction_set()
+# Of the CPU that Numba compiles for, which NUMBA_CPU_FEATURES may narrow.
+_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
+IS_X86 = _triple.startswith("x86")
+FEATURES = {*_features.split(","), *["+sse2"] * IS_X86}
+LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4  # SSE, NEON
+REGISTERS = 16 if IS_X86 and LANES < 16 else 32
 I32 = ir.IntType(32)
 F32V = ir.VectorType(ir.FloatType(), LANES)
 I32V = ir.VectorType(I32, LANES)

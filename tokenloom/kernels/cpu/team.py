@@ -13,12 +13,13 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tokenloom.kernels.cpu.jit import Longs, Operator, call_operator, compile_c_function, inline, to_frame
+from tokenloom.kernels.cpu.simd import IS_X86
 
 # A row of a program: the operator's address, its first piece, the piece after its last, then its frame.
 ADDRESS, FIRST, END, FRAME, ROW = 0, 1, 2, 3, 40
@@ -54,7 +55,7 @@ def _increment_from(_: Any, counter: Any, expected: Any) -> Any:
 @intrinsic
 def _pause(_: Any) -> Any:
     def emit(context: Any, builder: Any, *_: Any) -> None:
-        if binding.get_process_triple().startswith("x86"):
+        if IS_X86:
             kind = ir.FunctionType(ir.VoidType(), [])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
 

@@ -4,6 +4,7 @@ A tile is up to TILE_ROWS rows by PANEL columns, held in registers. Each element
 over k, in order, so its bits do not depend on how many rows share the tile.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -35,7 +36,7 @@ BFLOAT16_PAIR = types.uint32  # columns i and i + LANES of a panel, which a shif
 I64 = ir.IntType(64)
 
 
-def _emit_weights(builder: Any, kind: Any, left: Any, right: Any) -> list[Any]:
+def emit_weights(builder: Any, kind: Any, left: Any, right: Any) -> list[Any]:
     if kind == BFLOAT16_PAIR:
         words = emit_load(builder, left, I32V)
         halves = builder.shl(words, I32V([16] * LANES)), builder.and_(words, I32V([-0x10000] * LANES))
@@ -45,7 +46,7 @@ def _emit_weights(builder: Any, kind: Any, left: Any, right: Any) -> list[Any]:
     return [emit_load(builder, left), emit_load(builder, right)]
 
 
-def _emit_prefetch(builder: Any, pointer: Any) -> None:
+def emit_prefetch(builder: Any, pointer: Any) -> None:
     pointer = builder.bitcast(pointer, cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
     read, into_l2, data = I32(0), I32(2), I32(1)
@@ -71,8 +72,8 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
     with cgutils.for_range(builder, depth) as loop:
         halves = at(left, loop.index, step), at(right, loop.index, step)
         for half in halves[: 2 if kind == types.float32 else 1]:
-            _emit_prefetch(builder, builder.gep(half, [ahead]))
-        weights = _emit_weights(builder, kind, *halves)
+            emit_prefetch(builder, builder.gep(half, [ahead]))
+        weights = emit_weights(builder, kind, *halves)
         for row in range(height):
             value = emit_splat(builder, builder.load(builder.gep(at(x, I64(row), x_stride), [loop.index])))
             for total, weight in zip(sums[2 * row : 2 * row + 2], weights, strict=True):
@@ -82,20 +83,24 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
         emit_store(builder, target, builder.load(total))
 
 
+def emit_by_height(builder: Any, height: Any, emit: Callable[[int], None]) -> None:
+    """One unrolled loop for each height."""
+    done = builder.append_basic_block()
+    switch = builder.switch(height, done)
+    for rows in range(1, TILE_ROWS + 1):
+        block = builder.append_basic_block()
+        switch.add_case(I64(rows), block)
+        builder.position_at_end(block)
+        emit(rows)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
 @intrinsic
 def _tile_of_height(_: Any, height: Any, operands: Any) -> Any:
-    """One unrolled loop per height."""
-
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        done = builder.append_basic_block()
-        switch = builder.switch(args[0], done)
-        for rows in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block()
-            switch.add_case(I64(rows), block)
-            builder.position_at_end(block)
-            _emit_tile(builder, operands[4].dtype, rows, cgutils.unpack_tuple(builder, args[1]))
-            builder.branch(done)
-        builder.position_at_end(done)
+        values = cgutils.unpack_tuple(builder, args[1])
+        emit_by_height(builder, args[0], lambda rows: _emit_tile(builder, operands[4].dtype, rows, values))
 
     return types.void(types.intp, operands), emit
 
@@ -127,7 +132,7 @@ def load_weights(_: Any, pointer: Any) -> Any:
     result = types.UniTuple(vector, 2)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        halves = _emit_weights(builder, pointer.dtype, args[0], builder.gep(args[0], [I64(LANES)]))
+        halves = emit_weights(builder, pointer.dtype, args[0], builder.gep(args[0], [I64(LANES)]))
         return context.make_tuple(builder, result, halves)
 
     return result(pointer), emit

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tokenloom.kernels import int8
 from tokenloom.kernels.cuda import attention as attending
 from tokenloom.kernels.cuda import linear, paging, sampling
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
@@ -23,6 +24,7 @@ from tokenloom.kernels.interface import (
 )
 
 ALIGNMENT = 16  # elements: Triton vectorises what it can divide by this
+ROWS_QUANTIZED_AT_ONCE = 8192
 
 
 class CudaKernels:
@@ -49,7 +51,15 @@ class CudaKernels:
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
         held = weight[:].to(self.device, self.dtype, copy=True).contiguous()
-        return Matrix(held, None if bias is None else bias.to(self.device, torch.float32, copy=True), activation, gated)
+        return Matrix(held, self._floats(bias), activation, gated)
+
+    def pack_int8(
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        starts = range(0, weight.shape[0], ROWS_QUANTIZED_AT_ONCE)
+        slabs = (int8.quantize(weight[i : i + ROWS_QUANTIZED_AT_ONCE].to(self.device)) for i in starts)
+        integers, scales = map(torch.cat, zip(*slabs, strict=True))
+        return Matrix(integers.flatten(1), self._floats(bias), activation, gated, scales=self._floats(scales))
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(launch) if self._graphs else launch
@@ -67,7 +77,10 @@ class CudaKernels:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
         needs_triton = self._is_invariant or (x.is_cpu and out.dtype != x.dtype)  # torch widens on a GPU only
-        (linear.multiply_in_order if needs_triton else linear.multiply_with_cublas)(x, matrix.weights, sums)
+        if needs_triton or matrix.scales is not None:
+            linear.multiply_in_order(x, matrix, sums)
+        else:
+            linear.multiply_with_cublas(x, matrix.weights, sums)
         if matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None:
             linear.finish(sums, matrix, out)
 
@@ -92,3 +105,6 @@ class CudaKernels:
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return sampling.top_k(values, k)
+
+    def _floats(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor.to(self.device, torch.float32, copy=True).contiguous()

@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom.kernels import int8
 from tokenloom.kernels.cuda.functions import AS_WRITTEN, Pointer, activate, own_row, tanh
 from tokenloom.kernels.interface import Matrix
 
 ROW_BLOCK = 1024
 TILE_DEPTH_BYTES = 128
+GROUP = tl.constexpr(int8.GROUP)
 BAND = tl.constexpr(8)  # rows of tiles that run together, so that the weights they share stay in L2
 
 
@@ -34,11 +36,11 @@ def multiply_with_cublas(x: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.mm(x, weights.T, out_dtype=out.dtype, out=out)
 
 
-def multiply_in_order(x: Tensor, weights: Tensor, out: Tensor) -> None:
+def multiply_in_order(x: Tensor, matrix: Matrix, out: Tensor) -> None:
     """One program sums the whole of k for each output, so a row's bits do not depend on the other rows."""
-    tile, (width, depth) = NARROW if len(x) <= WIDE.height else WIDE, weights.shape
+    tile, (width, stride) = NARROW if len(x) <= WIDE.height else WIDE, matrix.weights.shape
     _multiply[(triton.cdiv(len(x), tile.height) * triton.cdiv(width, tile.width),)](
-        *(x, x.stride(0), weights, out, out.stride(0), len(x), width, depth),
+        *(x, x.stride(0), matrix.weights, stride, matrix.scales, out, out.stride(0), len(x), width, x.shape[1]),
         *(tile.height, tile.width, TILE_DEPTH_BYTES // x.itemsize),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -51,6 +53,8 @@ def _multiply(
     x: Pointer,
     x_stride: int,
     weights: Pointer,
+    stride: int,
+    scales: Pointer,
     out: Pointer,
     out_stride: int,
     height: int,
@@ -70,7 +74,10 @@ def _multiply(
     for start in range(0, depth, tile_depth):
         k = start + tl.arange(0, tile_depth)
         left = tl.load(x + rows * x_stride + k[None, :], (rows < height) & (k[None, :] < depth), 0.0)
-        right = tl.load(weights + columns * depth + k[:, None], (columns < width) & (k[:, None] < depth), 0.0)
+        right = tl.load(weights + columns * stride + k[:, None], (columns < width) & (k[:, None] < depth), 0)
+        if scales is not None:  # a tile is no deeper than a group
+            scale = tl.load(scales + columns * (stride // GROUP) + start // GROUP, columns < width, 0.0)
+            right = (right.to(tl.float32) * scale).to(left.dtype)
         total = tl.dot(left, right, total, input_precision="ieee")
     tl.store(out + rows * out_stride + columns, total, (rows < height) & (columns < width))
 
@@ -114,7 +121,9 @@ def _finish(
 
 def embed(ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> None:
     _embed[len(ids), triton.cdiv(out.shape[1], ROW_BLOCK)](
-        ids, held.start, held.stop, table.weights, scale, out, out.stride(0), out.shape[1], ROW_BLOCK, **AS_WRITTEN
+        *(ids, held.start, held.stop, table.weights, table.weights.stride(0), table.scales, scale),
+        *(out, out.stride(0), out.shape[1], ROW_BLOCK),
+        **AS_WRITTEN,
     )
 
 
@@ -124,6 +133,8 @@ def _embed(
     first: int,
     end: int,
     table: Pointer,
+    stride: int,
+    scales: Pointer,
     scale: float,
     out: Pointer,
     out_stride: int,
@@ -132,6 +143,8 @@ def _embed(
 ) -> None:
     i = tl.program_id(1) * block + tl.arange(0, block)
     token = tl.load(ids + own_row(0)).to(tl.int64).broadcast_to(block)
-    x = tl.load(table + (token - first) * width + i, (i < width) & (token >= first) & (token < end), 0.0)
-    x = x.to(tl.float32) * scale
-    tl.store(out + own_row(0) * out_stride + i, x, i < width)
+    place, is_held = (token - first) * stride + i, (i < width) & (token >= first) & (token < end)
+    x = tl.load(table + place, is_held, 0).to(tl.float32)
+    if scales is not None:
+        x *= tl.load(scales + place // GROUP, is_held, 0.0)
+    tl.store(out + own_row(0) * out_stride + i, x * scale, i < width)

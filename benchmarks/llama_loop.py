@@ -1,0 +1,82 @@
+"""llama.cpp as a bare greedy loop over its C API, which favours it: there is no server, scheduler or sampler."""
+
+from functools import cache
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from workloads import Generate
+
+MAX_BATCH = 2048
+_quiet = llama_cpp.llama_log_callback(lambda *_: None)
+
+
+def convert(model: str, kind: str, path: str) -> None:
+    """A Llama for timing only: it has no vocabulary, and its heads keep Hugging Face's order."""
+    import gguf
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    file, config = gguf.GGUFWriter(path, "llama"), network.config
+    for key, field in {
+        "vocab_size": "vocab_size",
+        "context_length": "max_position_embeddings",
+        "block_count": "num_hidden_layers",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "head_count": "num_attention_heads",
+        "head_count_kv": "num_key_value_heads",
+        "layer_norm_rms_eps": "rms_norm_eps",
+    }.items():
+        getattr(file, f"add_{key}")(getattr(config, field))
+    file.add_tokenizer_model("none")
+    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, tensor in network.named_parameters():
+        held = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
+        data = gguf.quantize(tensor.detach().numpy(), held)
+        file.add_tensor(renamed.get_name(name, [".weight"]), data, raw_dtype=held)
+    for write in file.write_header_to_file, file.write_kv_data_to_file, file.write_tensors_to_file, file.close:
+        write()
+
+
+def load(path: str, num_threads: int, flash_attention: bool) -> Generate:
+    llama_cpp.llama_log_set(_quiet, None)
+    llama_cpp.llama_backend_init()
+    model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
+    vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+    batch = llama_cpp.llama_batch_init(MAX_BATCH, 0, 1)
+
+    @cache
+    def context_for(num_sequences: int, length: int) -> Any:
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_seq_max, settings.n_ctx = num_sequences, num_sequences * -(-length // 256) * 256
+        settings.n_threads = settings.n_threads_batch = num_threads
+        settings.flash_attn_type = int(flash_attention)
+        return llama_cpp.llama_init_from_model(model, settings)
+
+    def decode(context: Any, entries: list[tuple[int, int, int]], last: int) -> list[int]:
+        """Takes (sequence, position, token), and gives the best token after each that is at the last position."""
+        batch.n_tokens = len(entries)
+        for i, (sequence, position, token) in enumerate(entries):
+            batch.seq_id[i][0], batch.n_seq_id[i], batch.pos[i] = sequence, 1, position
+            batch.token[i], batch.logits[i] = token, position == last
+        assert not llama_cpp.llama_decode(context, batch)
+        rows = (llama_cpp.llama_get_logits_ith(context, i) for i, entry in enumerate(entries) if entry[1] == last)
+        return [int(np.ctypeslib.as_array(row, [vocab_size]).argmax()) for row in rows]
+
+    def generate(prompts: list[list[int]], max_tokens: int, beam_width: int) -> list[int]:
+        if beam_width > 1:
+            raise NotImplementedError
+        length = len(prompts[0])
+        context = context_for(len(prompts), length + max_tokens)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+        entries = [(i, *each) for i, prompt in enumerate(prompts) for each in enumerate(prompt)]
+        chunks = (entries[start : start + MAX_BATCH] for start in range(0, len(entries), MAX_BATCH))
+        tokens = [token for chunk in chunks for token in decode(context, chunk, length - 1)]
+        for position in range(length, length + max_tokens - 1):
+            tokens = decode(context, [(i, position, token) for i, token in enumerate(tokens)], position)
+        return [max_tokens] * len(tokens)
+
+    return generate

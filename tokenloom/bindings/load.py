@@ -1,0 +1,81 @@
+"""Puts an executor under load, and times what each stream sees."""
+
+import asyncio
+import random
+import time
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.api.request import Request
+from tokenloom.executor.async_executor import AsyncExecutor
+
+
+class Load(Struct):
+    num_requests: int
+    prompt_tokens: int
+    max_tokens: int
+    concurrency: int | None  # a request is sent when another has ended
+    rate: float | None  # or they arrive by a Poisson process, this many a second
+    seed: int
+
+
+class Spread(Struct):
+    median: float
+    p99: float
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Spread | None":
+        return cls(*(1000 * np.percentile(seconds, [50, 99])).tolist()) if seconds else None
+
+
+class Figures(Struct):
+    seconds: float
+    requests_per_second: float
+    output_tokens_per_second: float
+    time_to_first_token_ms: Spread | None
+    time_per_token_ms: Spread | None  # over every gap between two tokens of a stream
+
+
+class Stream(NamedTuple):
+    sent_s: float
+    tokens_s: list[float]
+
+
+async def measure(executor: AsyncExecutor, load: Load) -> Figures:
+    """Prompts are random tokens, and decoding is greedy with no end token."""
+    model, rng = executor.model_info, random.Random(load.seed)
+    if load.prompt_tokens + load.max_tokens > model.max_seq_len:
+        raise InvalidArgumentError(
+            f"--prompt-tokens {load.prompt_tokens} and --max-tokens {load.max_tokens} "
+            f"are more than the {model.max_seq_len} tokens that a sequence may have"
+        )
+    room = asyncio.Semaphore(load.concurrency or load.num_requests)
+
+    async def send(request: Request, delay_s: float) -> Stream:
+        await asyncio.sleep(delay_s)
+        async with room:
+            return Stream(time.perf_counter(), [time.perf_counter() async for _ in executor.stream(request)])
+
+    await send(_request(model, [0], 2), 0)
+    prompts = [rng.choices(range(model.vocab_size), k=load.prompt_tokens) for _ in range(load.num_requests)]
+    delays_s = accumulate((rng.expovariate(load.rate) if load.rate else 0.0 for _ in prompts), initial=0.0)
+    streams = await asyncio.gather(*map(send, [_request(model, x, load.max_tokens) for x in prompts], delays_s))
+    seconds = max(each.tokens_s[-1] for each in streams) - min(each.sent_s for each in streams)
+    return Figures(
+        seconds=seconds,
+        requests_per_second=len(streams) / seconds,
+        output_tokens_per_second=sum(len(each.tokens_s) for each in streams) / seconds,
+        time_to_first_token_ms=Spread.of([each.tokens_s[0] - each.sent_s for each in streams]),
+        time_per_token_ms=Spread.of([end - start for each in streams for start, end in pairwise(each.tokens_s)]),
+    )
+
+
+def _request(model: ModelInfo, prompt: list[int], max_tokens: int) -> Request:
+    if model.decoder_start_token_id is None:
+        return Request(prompt, max_tokens)
+    return Request([model.decoder_start_token_id], max_tokens, encoder_input_token_ids=prompt)
