@@ -187,13 +187,13 @@ def profile(model: str) -> None:
 def tiles() -> None:
     """Microseconds at the 8B shapes. The first figure of each line is that of the tile in use."""
     kernels, width, length = CudaKernels(DEVICE, DTYPE), *((4096, 1024) if IS_GPU else (64, 16))
-    weights = kernels.zeros((width, width), DTYPE).normal_()
+    matrix = kernels.pack(weights := kernels.zeros((width, width), DTYPE).normal_())
     others = [(64, 16, 4, 8), (64, 64, 4, 6), (128, 64, 4, 4), (128, 256, 8, 3)]
     for height, name in [(1, "NARROW"), (64, "NARROW"), (length // 4, "WIDE"), (8 * length, "WIDE")]:
         x, out, times = kernels.activations(height, width).normal_(), kernels.activations(height, width), {}
         for tile in getattr(linear, name), *map(linear.Tile._make, others):
             with patch.multiple(linear, NARROW=tile, WIDE=tile):
-                times[str(tuple(tile))] = round(1e6 * seconds(partial(linear.multiply_in_order, x, weights, out)), 1)
+                times[str(tuple(tile))] = round(1e6 * seconds(partial(linear.multiply_in_order, x, matrix, out)), 1)
         say({f"{height} rows": times | {"cuBLAS": round(1e6 * seconds(partial(torch.mm, x, weights.T, out=out)), 1)}})
 
     heads = Attention(32, 8, 128, 0.1) if IS_GPU else Attention(2, 1, 16, 0.1)

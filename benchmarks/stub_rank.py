@@ -10,6 +10,8 @@ from tokenloom.workers.world import World
 
 
 class StubRunner:
+    compile = read_adapter = None
+
     def __init__(self, model: str, config: ExecutorConfig, world: World, report: Callable[[str], None]) -> None:
         rows = config.max_batch_size or 256
         self.limits = Limits(ModelInfo(30_000, 8192, []), rows, 8192, rows, num_blocks=200_000)

@@ -25,7 +25,7 @@ else:
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from helpers import DISTILGPT2, tiny_model  # noqa: E402
-from servers import TEMPLATE, serve, tokenizer  # noqa: E402
+from servers import TEMPLATE, TOOL_TEMPLATE, serve, tokenizer  # noqa: E402
 from twins import order_interpreted_dots  # noqa: E402
 
 order_interpreted_dots()
@@ -45,6 +45,25 @@ def gpu(request):
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-llama")
     tiny_model().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tmp_path_factory):
+    """Four for the tiny model, each with PEFT's own model."""
+    from adapters import KINDS, save_adapter
+
+    folder = tmp_path_factory.mktemp("adapters")
+    return [save_adapter(tiny_model(), folder / str(i), i, **kind) for i, kind in enumerate(KINDS, 1)]
+
+
+@pytest.fixture(scope="session")
+def wordy(tmp_path_factory):
+    """A tiny random model with GPT-2's tokenizer, and a chat template that has tool calls."""
+    folder = tmp_path_factory.mktemp("wordy")
+    tiny_model(vocab_size=50304, eos_token_id=50256).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
     return str(folder)
 
 

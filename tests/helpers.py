@@ -218,7 +218,11 @@ class Engine:
 
     def add(self, request):
         self._num_added += 1
-        self.scheduler.add(self._intake.make_job(self._num_added, request, has_callback=False))
+        task = self._intake.find_task(request)
+        job = self._intake.make_job(self._num_added, request, False, task)
+        job.adapter = task and self.runner.read_adapter(task.file)
+        job.decoding.grammar = job.decoding.guide and self.runner.compile(job.decoding.guide)
+        self.scheduler.add(job)
         return self._num_added
 
     def step(self):

@@ -17,6 +17,10 @@ from helpers import DEADLINE_S, DISTILGPT2, reference_model, wait_until
 
 PROMPT = "The weather today is very"
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}assistant:"
+TOOL_TEMPLATE = (
+    "{{ tools | tojson if tools }}{% for each in messages %}{{ each.role }}: {{ each.content }}"
+    "{% for call in each.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
+)
 
 
 @functools.cache

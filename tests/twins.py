@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from tokenloom.kernels.bank import WIDTH, Bank
 from tokenloom.kernels.interface import (
     PADDING,
     SEEN,
@@ -156,6 +157,31 @@ def check_int8(kernels, height, outputs, inputs, gated=False):
     assert torch.equal(rows.cpu(), expected.to(kernels.dtype))
 
 
+def check_low_rank(kernels, height, outputs, inputs, gated=False, int8=False):
+    """Rows of three adapters, of an emptied slot and of none. Each has the bits that it has alone."""
+    x, weight = random_for(kernels, height, inputs), random_for(kernels, outputs, inputs, scale=inputs**-0.5)
+    ranks, slots = {0: 1, 2: 40, 4: 17, 3: 2}, ints([0, 4, -1, 2, 3, 4, 4] * height)[:height]
+    factors = {slot: (torch.randn(r, inputs) * inputs**-0.5, torch.randn(outputs, r) / r) for slot, r in ranks.items()}
+    factors[2][1][: outputs // 2, :30] = factors[4][1][: outputs // 2] = 0
+
+    def run(each, rows, slots):
+        bank = Bank(each.zeros((5, WIDTH), torch.int64), 40)
+        for slot, pair in factors.items():
+            bank.put(slot, ranks[slot], each.pack_low_rank(*pair))
+        bank.put(3, 0, ())
+        matrix = (each.pack_int8 if int8 else each.pack)(weight, None, Activation.SILU, gated)
+        out = each.activations(len(rows), outputs // (1 + gated))
+        each.linear(
+            given(each, rows), replace(matrix, bank=bank), out, None if slots is None else slots.to(each.device)
+        )
+        return out.float().cpu()
+
+    actual, tolerance = run(kernels, x, slots), max(5e-4 * int8, 4 * TOLERANCES[kernels.dtype])
+    torch.testing.assert_close(actual, run(REFERENCE, x, slots), atol=tolerance, rtol=tolerance)
+    assert torch.equal(run(kernels, x, None)[2::7], actual[2::7])
+    assert not int8 or torch.equal(run(kernels, x[3:4], slots[3:4]), actual[3:4])
+
+
 def check_activation(kernels, activation, gated):
     x = (torch.linspace(-1, 1, 9)[:, None] ** 3 * 30).to(kernels.dtype).float()
     case = x, torch.randint(-8, 9, (2100, 1)) / 4, torch.randn(2100), activation, gated
@@ -236,6 +262,8 @@ IN_ANY_TYPE = {
     "linear, to float32": partial(check_linear, height=3, outputs=101, inputs=64, dtype=torch.float32),
     "int8": partial(check_int8, height=70, outputs=101, inputs=200),
     "int8, gated": partial(check_int8, height=3, outputs=70, inputs=64, gated=True),
+    "low rank": partial(check_low_rank, height=5, outputs=270, inputs=1030),
+    "low rank, gated int8": partial(check_low_rank, height=5, outputs=70, inputs=20, gated=True, int8=True),
     "embedding": check_embedding,
     **{
         f"{activation.name}{', gated' * gated}": partial(check_activation, activation=activation, gated=gated)

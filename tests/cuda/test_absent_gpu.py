@@ -37,7 +37,7 @@ def test_every_kernel_compiles_and_none_after_warm_up(version, capability):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["triton"].startswith(version)
-    assert {kernel["name"] for kernel in report["built"]} == KERNELS | {"_log_softmax"}
+    assert {kernel["name"] for kernel in report["built"]} == KERNELS | {"_log_softmax", "_shrink", "_expand"}
     assert [kernel for kernel in report["built"] if kernel["shared"] > SHARED_MEMORY or not kernel["bytes"]] == []
     assert report["late"] == []
 

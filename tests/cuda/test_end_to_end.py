@@ -204,7 +204,7 @@ def forward(stage, step, drawn, forward=Stage.forward):
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
         stage.keys.view(-1)[torch.tensor([2**40], device="cuda")] = 0
         torch.cuda.synchronize()
-    forward(stage, step, drawn)
+    return forward(stage, step, drawn)
 
 Stage.forward = forward
 spawned_rank.main()

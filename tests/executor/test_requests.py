@@ -55,12 +55,12 @@ def narrow(tiny):
         yield executor
 
 
-def test_an_idle_executor_has_nothing_ready(executor):
+def test_an_idle_executor_has_nothing_ready(executor, tiny):
     assert executor.can_enqueue_requests()
     assert executor.get_num_responses_ready() == 0
     assert executor.await_responses(timedelta(milliseconds=10)) == executor.await_responses(timeout=0.01) == []
     assert executor.enqueue_requests([]) == executor.await_responses([]) == executor.get_latest_debug_tensors() == []
-    assert executor.model_info == tl.ModelInfo(VOCAB, 32768, [2])
+    assert executor.model_info == tl.ModelInfo(VOCAB, 32768, [2], "cpu", "float32", tiny, 16)
 
 
 def test_greedy_tokens_match_transformers_from_a_numpy_prompt(executor, tiny):
@@ -240,7 +240,7 @@ def test_s7_bad_ids_are_refused_and_harm_no_other(executor, solo, bad):
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"lora_config": tl.LoraConfig(1)}, "lora_config"),
+        ({"guided_decoding_params": tl.GuidedDecodingParams(4, "{}")}, "STRUCTURAL_TAG"),
         ({"prompt_tuning_config": tl.PromptTuningConfig(torch.ones(2, 2))}, "prompt_tuning_config"),
         ({"multimodal_embedding": torch.ones(2, 2)}, "multimodal_embedding"),
         ({"type": tl.RequestType.REQUEST_TYPE_CONTEXT_ONLY}, "request_type"),

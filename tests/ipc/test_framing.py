@@ -29,7 +29,9 @@ values = st.recursive(
 @pytest.mark.parametrize(("side", "name"), [(side, name) for side in GOLDEN for name in GOLDEN[side]])
 def test_golden_frames(side, name):
     frame, data = msgspec.convert(GOLDEN[side][name]["frame"], KINDS[side]), bytes.fromhex(GOLDEN[side][name]["hex"])
-    assert append_frame(bytearray(), frame) == data
+    ours = append_frame(bytearray(), frame)
+    shortest = msgspec.msgpack.encode(msgspec.msgpack.decode(ours[4:]))  # a map's size has more than one spelling
+    assert (HEADER.unpack_from(ours), HEADER.pack(len(shortest)) + shortest) == ((len(ours) - 4,), data)
     assert msgspec.msgpack.decode(data[4:], type=KINDS[side]) == frame
 
 

@@ -48,6 +48,12 @@ def test_int8_at_every_tile_height(cpu, outputs, inputs, gated):
         twins.check_int8(cpu, height, outputs, inputs, gated)
 
 
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(101, 37, False), (70, 200, True)])
+def test_low_rank_updates(cpu, outputs, inputs, gated, int8):
+    twins.check_low_rank(cpu, 110, outputs, inputs, gated, int8)
+
+
 def test_int8_holds_the_largest_sums_and_passes_on_what_is_not_a_number(cpu):
     x = torch.tensor([1e20, -1e-20, 0, torch.nan, torch.inf])[:, None].repeat(1, 4096)
     sums = run_linear(cpu, x, torch.full((3, 4096), -127.0), int8=True)

@@ -162,7 +162,7 @@ BAD = [
     {"stop_token_ids": [VOCAB]},
     {"logit_bias": {VOCAB: 1}},
     {"logit_bias": {-5: 1}},
-    {"response_format": {"type": "json_object"}},
+    {"response_format": {"type": "json_schema"}},
     *[{"prompt": prompt} for prompt in ("", [], [[]], [VOCAB], [-5], [1, "a"], [10**30], None, "long " * 1024)],
     *[{"messages": x} for x in ([], "hi", [{"content": "hi"}], [{"role": "user", "content": [{"type": "image_url"}]}])],
     {"tools": [{}], "messages": [{"role": "user", "content": "hi"}]},

@@ -84,7 +84,7 @@ def test_the_other_routes(gpt2_server):
             {"truncate": 1024},
         ],
         *[{"stop": list("abcde")}, {"typical_p": 0.5}, {"watermark": True}, {"adapter_id": "x"}, {"top_k": 2**40}],
-        {"grammar": {"type": "regex", "value": "a"}},
+        {"grammar": {"type": "yacc", "value": "a"}},
     ],
     ids=lambda parameters: str(parameters)[:30],
 )

@@ -15,6 +15,7 @@ from tokenloom.api.enums import (
     ContextChunkingPolicy,
 )
 from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.extensions import GuidedDecodingConfig, PeftCacheConfig, SpeculativeDecodingConfig
 from tokenloom.api.inert import (
     AdditionalModelOutput,
     CacheTransceiverConfig,
@@ -22,9 +23,6 @@ from tokenloom.api.inert import (
     DecodingConfig,
     DynamicBatchConfig,
     ExtendedRuntimePerfKnobConfig,
-    GuidedDecodingConfig,
-    PeftCacheConfig,
-    SpeculativeDecodingConfig,
 )
 
 BeamWidth = Annotated[int, Meta(ge=1, le=1024)]

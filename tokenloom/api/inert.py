@@ -6,8 +6,7 @@ when a request or an executor is given one.
 
 from typing import Any, ClassVar, Literal
 
-from tokenloom.api.checked import Checked, Count, Positive, PositiveShare, Size
-from tokenloom.api.enums import GuidedDecodingBackend, GuideType
+from tokenloom.api.checked import Checked, Count, Positive, Size
 
 
 class DynamicBatchConfig(Checked):
@@ -21,23 +20,6 @@ class ExtendedRuntimePerfKnobConfig(Checked):
     enable_context_fmha_fp32_acc: bool = False
     cuda_graph_mode: bool = False
     cuda_graph_cache_size: Count = 0
-
-
-class PeftCacheConfig(Checked):
-    num_host_module_layer: Count = 0
-    num_device_module_layer: Count = 0
-    optimal_adapter_size: Count = 8
-    max_adapter_size: Count = 64
-    num_put_workers: Count = 1
-    num_ensure_workers: Count = 1
-    num_copy_streams: Count = 1
-    max_pages_per_block_host: Count = 24
-    max_pages_per_block_device: Count = 8
-    device_cache_percent: float | None = None
-    host_cache_size: Size | None = None
-    lora_prefetch_dir: str | None = None
-
-    _unbuilt = ("lora_prefetch_dir",)
 
 
 class DebugConfig(Checked):
@@ -115,60 +97,6 @@ class DecodingConfig(Checked):
         super().refuse_unbuilt()
         if self.decoding_mode and self.decoding_mode.name in DecodingMode.SPECULATIVE:
             raise self.unsupported("decoding_mode")
-
-
-class ExternalDraftTokensConfig(Checked):
-    tokens: list[int]
-    logits: Any = None
-    acceptance_threshold: PositiveShare | None = None
-    fast_logits: bool | None = None
-
-    _unbuilt = ("logits", "fast_logits")
-
-
-class SpeculativeDecodingConfig(Checked):
-    """Was also the first name of `ExternalDraftTokensConfig`, so it takes that class's arguments too."""
-
-    fast_logits: bool = False
-    tokens: list[int] | None = None
-    logits: Any = None
-    acceptance_threshold: PositiveShare | None = None
-
-    _unbuilt = ("fast_logits",)
-
-    @classmethod
-    def _positional_names(cls, args: tuple[Any, ...]) -> tuple[str, ...]:
-        return cls.__struct_fields__[0 if args and isinstance(args[0], bool) else 1 :]
-
-    def as_draft(self) -> ExternalDraftTokensConfig:
-        return ExternalDraftTokensConfig(self.tokens or [], self.logits, self.acceptance_threshold)
-
-
-class GuidedDecodingConfig(Checked):
-    backend: GuidedDecodingBackend
-    encoded_vocab: list[str] | None = None
-    tokenizer_str: str | None = None
-    stop_token_ids: list[int] | None = None
-
-
-class GuidedDecodingParams(Checked):
-    guide_type: GuideType
-    guide: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.guide is None and self.guide_type != GuideType.JSON:
-            raise self.invalid("guide", f"{self.guide_type} needs a guide")
-
-
-GuidedDecodingConfig.GuidedDecodingBackend = GuidedDecodingBackend  # type: ignore[attr-defined]
-GuidedDecodingParams.GuideType = GuideType  # type: ignore[attr-defined]
-
-
-class LoraConfig(Checked):
-    task_id: int
-    weights: Any = None
-    config: Any = None
-    path: Any = None
 
 
 class PromptTuningConfig(Checked):

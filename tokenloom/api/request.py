@@ -20,18 +20,20 @@ from tokenloom.api.checked import (
 )
 from tokenloom.api.config import BeamWidth
 from tokenloom.api.enums import KvCacheTransferMode, RequestType
+from tokenloom.api.extensions import (
+    ExternalDraftTokensConfig,
+    GuidedDecodingParams,
+    LoraConfig,
+    SpeculativeDecodingConfig,
+)
 from tokenloom.api.inert import (
     AdditionalModelOutput,
     ContextPhaseParams,
     EagleConfig,
-    ExternalDraftTokensConfig,
-    GuidedDecodingParams,
     LookaheadDecodingConfig,
-    LoraConfig,
     MropeConfig,
     MultimodalInput,
     PromptTuningConfig,
-    SpeculativeDecodingConfig,
 )
 
 DEFAULT_RETENTION_PRIORITY = 35
@@ -165,7 +167,6 @@ class Request(Checked):
     _read_only = ("input_token_ids", "max_tokens")
     _unbuilt = (
         "prompt_tuning_config",
-        "lora_config",
         "multimodal_input",
         "multimodal_embedding",
         "mrope_config",
@@ -177,7 +178,6 @@ class Request(Checked):
         "cross_attention_mask",
         "eagle_config",
         "skip_cross_attn_blocks",
-        "guided_decoding_params",
     )
 
     def __post_init__(self) -> None:
@@ -197,7 +197,8 @@ class Request(Checked):
 
     def refuse_unbuilt(self) -> None:
         super().refuse_unbuilt()
-        for part in self.sampling_config, self.output_config, self.external_draft_tokens_config:
+        extensions = self.external_draft_tokens_config, self.guided_decoding_params
+        for part in self.sampling_config, self.output_config, *extensions:
             if part:
                 part.refuse_unbuilt()
         if self.language_adapter_uid is not None:

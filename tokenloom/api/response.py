@@ -127,7 +127,7 @@ class Response(Struct, gc=False, metaclass=_ResponseMeta):
     def error_msg(self) -> str:
         if not isinstance(self._outcome, str):
             raise TokenloomError(f"The response to request {self.request_id} has no error")
-        return self._outcome
+        return str(self._outcome)
 
     @property
     def result(self) -> Result:

@@ -198,14 +198,14 @@ class AsyncExecutor(Front):
     def _prepare(self, request_id: int, request: Request, respond: Respond) -> OpenRequest | Response:
         assert self._intake is not None
         try:
-            processor = Processor.of(request, self._processors)
-            job = self._intake.make_job(request_id, request, has_callback=processor is not None)
+            processor, task = Processor.of(request, self._processors), self._intake.find_task(request)
+            job = self._intake.make_job(request_id, request, processor is not None, task)
         except RequestError as error:
             return Response(request_id, Refusal(error), request.client_id)
         allotted = request.allotted_time_ms
         allotted_s = allotted.total_seconds() if isinstance(allotted, timedelta) else allotted and allotted / 1000
         transcript = Transcript(request, job, self.model_info.vocab_size)
-        return OpenRequest(request_id, request.client_id, transcript, processor, allotted_s, respond)
+        return OpenRequest(request_id, request.client_id, transcript, processor, allotted_s, respond, task)
 
 
 _ENGINE_ARGUMENTS = {

@@ -13,11 +13,14 @@ import psutil
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.executor import reporting
 from tokenloom.executor.channel import Channel, Closed
+from tokenloom.executor.preparation import Preparation, Prepared, Workshop
 from tokenloom.executor.protocol import (
     Cancel,
     Command,
     EditedLogits,
     Enqueue,
+    Failed,
+    Job,
     LogitsRow,
     LogitsToEdit,
     Outputs,
@@ -26,12 +29,10 @@ from tokenloom.executor.protocol import (
 )
 from tokenloom.executor.scheduling.scheduler import Plan, Scheduler, Tally
 from tokenloom.executor.scheduling.state import CLOSED
-from tokenloom.workers.step import Limits, Step, StepResult
+from tokenloom.workers.step import Step, StepResult
 
 
-class Runner(Protocol):
-    @property
-    def limits(self) -> Limits: ...
+class Runner(Workshop, Protocol):
     def launch(self, step: Step) -> Callable[[], StepResult]: ...
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult: ...
     def close(self) -> None: ...
@@ -41,7 +42,8 @@ class Batcher:
     def __init__(self, runner: Runner, config: ExecutorConfig) -> None:
         self._runner, self._config = runner, config
         self._scheduler = Scheduler(config, runner.limits)
-        self._mailbox = asyncio.Queue[Command | Closed]()
+        self._mailbox = asyncio.Queue[Command | Prepared | Closed]()
+        self._preparation = Preparation(runner, self._mailbox.put_nowait)
         self._channel = Channel(Command, lambda _, message: self._mailbox.put_nowait(message))
         self._parked: dict[int, tuple[Plan, dict[int, bytes]]] = {}  # by ticket: rows whose logits the caller has
         self._tickets = count()
@@ -63,12 +65,15 @@ class Batcher:
                 self._receive(message)
                 has_stepped = True
 
-    def _receive(self, message: Command) -> None:
+    def _receive(self, message: Command | Prepared) -> None:
         match message:
             case Enqueue(jobs):
                 for job in jobs:
-                    self._scheduler.add(job)
+                    self._admit(self._preparation.begin(job))
+            case Prepared(request_id):
+                self._admit(self._preparation.finish(request_id))
             case Cancel(request_id, sequence_index):
+                self._preparation.cancel(request_id, sequence_index)
                 self._scheduler.cancel(request_id, sequence_index)
             case EditedLogits(ticket, logits):
                 plan, raw = self._parked.pop(ticket)
@@ -76,6 +81,12 @@ class Batcher:
                 self._scheduler.accept(plan, self._runner.sample_deferred(plan.step, raw, still_open))
             case Ping():
                 self._channel.send(Pong())
+
+    def _admit(self, outcome: Job | Failed | None) -> None:
+        if isinstance(outcome, Job):
+            self._scheduler.add(outcome)
+        elif outcome:
+            self._scheduler.events.append(outcome)
 
     def _step(self) -> bool:
         started_s = time.monotonic()
@@ -103,6 +114,7 @@ class Batcher:
     def _close(self) -> None:
         for _, finish in self._in_flight:  # the other ranks are waiting to hand these on
             finish()
+        self._preparation.close()
         self._runner.close()
 
     def _park(self, plan: Plan, logits: dict[int, bytes]) -> None:

@@ -36,6 +36,7 @@ from tokenloom.executor.protocol import (
     Started,
     Token,
 )
+from tokenloom.executor.tasks import Task
 from tokenloom.executor.transcript import Transcript
 from tokenloom.workers.step import Limits
 
@@ -53,6 +54,7 @@ class OpenRequest:
     processor: Processor | None
     allotted_s: float | None
     respond: Callable[[Response], None]
+    task: Task | None
     timer: asyncio.TimerHandle | None = None
     is_running: bool = False
     num_crashes: int = 0

@@ -11,22 +11,32 @@ from typing import Any
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import RequestError
+from tokenloom.api.extensions import GuidedDecodingParams
 from tokenloom.api.request import KvCacheRetentionConfig, Request, SamplingConfig
 from tokenloom.executor.protocol import Job
+from tokenloom.executor.tasks import Task, Tasks
 from tokenloom.kvcache.cache import Retention
-from tokenloom.sampling.settings import Beams, Decoding, Sampling, Stops, Wanted
+from tokenloom.sampling.settings import Beams, Decoding, Guide, Sampling, Stops, Wanted
 from tokenloom.workers.step import Limits
 
 COLDEST = 1e-5  # a lower temperature is taken for 0: it would overflow the logits and pick the same token
 LAST_POSITION = 2**31
+MAX_GUIDE_BYTES = 2**18
 
 
 class Intake:
     def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
         self._config, self._limits = config, limits
         self._warned: set[str] = set()
+        self._tasks = Tasks(limits.adapter_host_bytes)
 
-    def make_job(self, request_id: int, request: Request, has_callback: bool) -> Job:
+    def find_task(self, request: Request) -> Task | None:
+        """The request must keep it for as long as it is open."""
+        if request.lora_config and self._limits.has_sources:
+            raise RequestError("lora_config is set, and a model with an encoder takes no adapters")
+        return self._tasks.find(request.lora_config) if request.lora_config else None
+
+    def make_job(self, request_id: int, request: Request, has_callback: bool, task: Task | None = None) -> Job:
         """Raises RequestError for what earns the request an error response."""
         self._check(request)
         prompt, sampling, output = request.input_token_ids, request.sampling_config, request.output_config
@@ -38,7 +48,7 @@ class Intake:
         beams = _beams(sampling)
         decoding = Decoding(
             prompt_len=len(prompt),
-            stops=Stops(max_len, frozenset(_end_ids(request)), words),
+            stops=Stops(max_len, frozenset(self._ending_ids(request)), words),
             sampling=_sampling(sampling, request.bad_words or [], self._bias(request.embedding_bias)),
             wanted=Wanted(
                 num_top=output.top_log_probs,
@@ -50,6 +60,7 @@ class Intake:
                 callback=has_callback,
             ),
             beams=beams,
+            guide=_guide(request.guided_decoding_params),
         )
         return Job(
             id=request_id,
@@ -58,6 +69,7 @@ class Intake:
             outputs={index: [] for index in range(1 if beams else num_returned(request))},
             source=request.encoder_input_token_ids or [],
             draft=_draft(request),
+            adapter_file=task.file if task else None,
             arrival_s=time.monotonic(),
             priority=request.priority,
             cache_salt=request.cache_salt_id,
@@ -84,7 +96,7 @@ class Intake:
             "input_token_ids": request.input_token_ids,
             "encoder_input_token_ids": request.encoder_input_token_ids,
             "external_draft_tokens_config": _draft(request),
-            "end_id": _end_ids(request),
+            "end_id": self._ending_ids(request),
             "stop_words": list(chain.from_iterable(request.stop_words or [])),
             "bad_words": list(chain.from_iterable(request.bad_words or [])),
             "top_p_reset_ids": [request.sampling_config.top_p_reset_ids or 0],
@@ -92,6 +104,15 @@ class Intake:
             for token in (min(ids), max(ids)) if ids else ():
                 if not 0 <= token < limits.model.vocab_size:
                     raise RequestError(f"{field} holds {token}; token ids run from 0 to {limits.model.vocab_size - 1}")
+
+    def _ending_ids(self, request: Request) -> list[int]:
+        """A guided request must be able to end where its grammar does."""
+        if (ids := _end_ids(request)) or not request.guided_decoding_params:
+            return ids
+        guidance = self._config.guided_decoding_config
+        if ids := (guidance.stop_token_ids if guidance else None) or self._limits.model.eos_token_ids:
+            return ids
+        raise RequestError("guided_decoding_params needs an end_id, since this model names no EOS token")
 
     def _check_source(self, request: Request) -> None:
         limits, length = self._limits, len(request.encoder_input_token_ids or [])
@@ -147,6 +168,20 @@ def num_returned(request: Request) -> int:
 def _end_ids(request: Request) -> list[int]:
     ids = request.end_id
     return ids if isinstance(ids, list) else [] if ids is None or ids == -1 else [ids]
+
+
+def _guide(params: GuidedDecodingParams | None) -> Guide | None:
+    if params is None:
+        return None
+    try:
+        size = len((params.guide or "").encode())
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"guided_decoding_params holds {error.object[error.start]!a}, which is no character"
+        ) from None
+    if size > MAX_GUIDE_BYTES:
+        raise RequestError(f"guided_decoding_params: the guide has {size} bytes, and the limit is {MAX_GUIDE_BYTES}")
+    return Guide(params.guide_type, params.guide or "")
 
 
 def _draft(request: Request) -> list[int]:

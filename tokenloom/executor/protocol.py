@@ -7,6 +7,7 @@ from tokenloom.api.enums import FinishReason
 from tokenloom.api.kv_events import KVCacheEventData
 from tokenloom.api.stats import IterationStats, KvCacheMetrics, RequestStatsPerIteration
 from tokenloom.kvcache.cache import Retention
+from tokenloom.models.lora.adapter import Adapter, AdapterFile
 from tokenloom.sampling.beams import BeamNode
 from tokenloom.sampling.settings import Decoding, Details
 from tokenloom.workers.step import Limits, PromptScores
@@ -33,6 +34,8 @@ class Job(Struct, omit_defaults=True):
     outputs: dict[int, list[int]]  # by unfinished sequence: its tokens so far
     source: list[int] = []  # the encoder's input
     draft: list[int] = []  # the caller's guess at the output
+    adapter_file: AdapterFile | None = None
+    adapter: Adapter | None = None  # which rank 0 reads from that
     arrival_s: float = 0.0
     priority: float = 0.5
     cache_salt: int | None = None

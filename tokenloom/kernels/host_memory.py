@@ -2,10 +2,15 @@
 
 import math
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 from torch import Tensor
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+ARENA_BYTES, CACHE_LINE_BYTES = 2**28, 64
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32, *, huge_pages: bool = False) -> Tensor:
@@ -14,3 +19,16 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32, *, hu
     with suppress(AttributeError, OSError):  # only Linux has this advice, and not every build of it
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+class Arena:
+    """For weights, which go all together. End to end they fill huge pages, and a prefetch runs on into the next."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (size := math.prod(shape) * dtype.itemsize) > len(self._rest):
+            self._rest = lazy_zeros((max(size, ARENA_BYTES),), torch.uint8, huge_pages=True)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % CACHE_LINE_BYTES :]
+        return taken.view(dtype).view(shape)

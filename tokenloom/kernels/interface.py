@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.bank import Bank
+
 
 class Activation(IntEnum):
     NONE = 0
@@ -41,6 +43,7 @@ class Matrix:
     gated: bool
     soft_cap: float = 0.0  # if set, each output y becomes cap * tanh(y / cap)
     scales: Tensor | None = None  # of int8 weights
+    bank: Bank | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Batch(NamedTuple):
     block_table: Tensor  # [rows, blocks]
     lengths: Tensor | None = None  # [tokens]: if given, a token sees this many positions, not those up to its own
     angles: Tensor | None = None  # [tokens]: each token's row of the RoPE table, if that is not its position
+    slots: Tensor | None = None  # [tokens]: each token's adapter, or NO_SLOT
     tiles: Tensor | None = None  # the back end's own, from `plan`
 
 
@@ -171,6 +175,9 @@ class Kernels(Protocol):
     ) -> Matrix:
         """The same, with the weights rounded by `int8.quantize`."""
 
+    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        """For a `Bank`: the update `up @ down`, from float32 [rank, inputs] and [outputs, rank]."""
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a call that repeats the kernel calls of `launch` on whatever its tensors hold by then."""
 
@@ -183,7 +190,8 @@ class Kernels(Protocol):
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
         """Looks ids up in a table that has a row for each of those `held`. Any other id gives zeros."""
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
+        """With `slots`, each row's update from the matrix's bank is added before the activation."""
 
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual), or a copy."""

@@ -66,6 +66,9 @@ class ReferenceKernels(HostKernels):
     ) -> Matrix:
         return self.pack(int8.dequantize(*int8.quantize(weight[:]), weight.shape[1]), bias, activation, gated)
 
+    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        return down, up
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch
 
@@ -76,8 +79,11 @@ class ReferenceKernels(HostKernels):
         is_held = (held.start <= ids) & (ids < held.stop)
         out.copy_(torch.where(is_held[:, None], table.weights[(ids - held.start) * is_held].float() * scale, 0))
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
         y, activate = functional.linear(x, matrix.weights.float(), matrix.bias), ACTIVATIONS[matrix.activation]
+        for slot, factors in matrix.bank.held.items() if matrix.bank and slots is not None else ():
+            if factors:
+                y[slots == slot] += x[slots == slot] @ factors[0].T @ factors[1].T
         if matrix.gated:
             gate, up = y.chunk(2, dim=1)
             out.copy_(activate(gate) * up)

@@ -1,13 +1,9 @@
 """A Hugging Face checkpoint, in a folder or on the hub. Nothing in it is ever run as code."""
 
-import json
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cached_property, lru_cache, reduce
 from pathlib import Path
-from pickle import UnpicklingError
-from typing import Any
 
 import huggingface_hub
 import torch
@@ -16,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
+from tokenloom.models.files import read_json, reading, unpickle
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may have an index
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -32,7 +29,7 @@ class Checkpoint:
         self._folder = Path(model).expanduser()
         self._is_local = self._folder.is_dir()
         self._revision: str | None = None
-        self._unpickle, self._num_mapped = lru_cache(maxsize=1)(_unpickle), 0
+        self._unpickle, self._num_mapped = lru_cache(maxsize=1)(unpickle), 0
         if self._is_local and (any(self._folder.glob("*.engine")) or any(self._folder.glob("*.plan"))):
             raise ModelError(f"{model} holds a TensorRT engine: {CONVERTED}")
         if (config := self._file("config.json")) is None:
@@ -40,14 +37,14 @@ class Checkpoint:
                 raise ModelError(f"{model} holds FasterTransformer weights: {CONVERTED}")
             raise ModelError(f"File does not exist: {model}/config.json")
         self._revision = config.parent.name
-        self.config = _read_json(config)
+        self.config = read_json(config)
         if "model_type" not in self.config and self.config.keys() & {"pretrained_config", "builder_config", "mapping"}:
             raise ModelError(f"{model} holds a TensorRT engine or a checkpoint converted for one: {CONVERTED}")
 
     @cached_property
     def eos_token_ids(self) -> list[int]:
         path = self._file("generation_config.json")
-        ids = _read_json(path).get("eos_token_id") if path else None
+        ids = read_json(path).get("eos_token_id") if path else None
         ids = self.config.get("eos_token_id") if ids is None else ids
         return [ids] if isinstance(ids, int) else list(ids or [])
 
@@ -56,7 +53,7 @@ class Checkpoint:
         """Each tensor's file, and a stand-in with its shape and dtype."""
         found: dict[str, tuple[Path, Tensor]] = {}
         for path in self._weight_files():
-            with _reading(path):
+            with reading(path):
                 found |= {name: (path, stand_in) for name, stand_in in self._list(path)}
         return found
 
@@ -69,7 +66,7 @@ class Checkpoint:
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
         """A view of the mapped file, so only this part is read. The mapping goes soon after the view does."""
         path = self.tensors[name][0]
-        with _reading(path):
+        with reading(path):
             if path.suffix != ".safetensors":
                 tensor = self._unpickle(path)[name][part]
                 self._num_mapped += tensor.nbytes
@@ -93,8 +90,8 @@ class Checkpoint:
             if whole := self._file(name):
                 return [whole]
             if index := self._file(f"{name}.index.json"):
-                with _reading(index):
-                    shards = sorted(set(_read_json(index)["weight_map"].values()))
+                with reading(index):
+                    shards = sorted(set(read_json(index)["weight_map"].values()))
                 return [self._file(shard) or self._missing(shard) for shard in shards]
         return [self._missing(" or ".join(WEIGHT_FILES))]
 
@@ -124,30 +121,3 @@ class Checkpoint:
                 f"File does not exist: {self.name} is not a folder, and the hub did not give its {name} ({cause}). "
                 "Check the name; a private or gated model needs `hf auth login`."
             ) from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with _reading(path):
-        return dict(json.loads(path.read_bytes()))
-
-
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    """`weights_only` admits tensors and plain containers alone. Newer torch refuses the format from before 1.6."""
-    try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-    except UnpicklingError:
-        raise ModelError(
-            f"Cannot read {path} without running code from it: it is damaged, holds more than tensors, or was saved "
-            "before torch 1.6. If you trust it, convert it to safetensors."
-        ) from None
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:  # each format's reader has exceptions of its own
-        cause = str(error).partition("\n")[0]
-        raise ModelError(f"Cannot read {path}: it is truncated or damaged ({cause})") from None

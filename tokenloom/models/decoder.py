@@ -1,7 +1,7 @@
 """The one stack of layers that every family runs on. An encoder is the same, on a batch that gives its lengths."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -30,14 +30,17 @@ class Buffers(NamedTuple):
 class Stream:
     """The residual during one pass. What a sublayer adds to it waits for the next norm, which is fused with the sum."""
 
-    def __init__(self, kernels: Kernels, buffers: Buffers, updates: Tensor, part: int, combine: Combine) -> None:
+    def __init__(
+        self, kernels: Kernels, buffers: Buffers, updates: Tensor, part: int, combine: Combine, slots: Tensor | None
+    ) -> None:
         self._kernels, self._buffers, self.update = kernels, buffers, updates[part]
+        self.linear = partial(kernels.linear, slots=slots)
         self._exchange: Callable[[], object] | None
         self._exchange, self._addends = combine(updates) if len(updates) > 1 else (None, updates)
         self._pending: Tensor | None = None
 
     def add(self, x: Tensor, matrix: Matrix, norm: Norm | None = None) -> None:
-        self._kernels.linear(x, matrix, self.update)
+        self.linear(x, matrix, self.update)
         self.add_update(norm)
 
     def add_update(self, norm: Norm | None = None) -> None:
@@ -61,7 +64,7 @@ class Decoder:
     def __init__(
         self, shard: Shard, weights: DecoderWeights, kernels: Kernels, max_num_tokens: int, max_seq_len: int
     ) -> None:
-        self.shard, self._weights, self._kernels, spec = shard, weights, kernels, shard.spec
+        self.shard, self.weights, self._kernels, spec = shard, weights, kernels, shard.spec
         heads, slopes = (len(shard.heads), len(shard.kv_heads), spec.head_size), spec.alibi_slopes
 
         @cache
@@ -93,21 +96,18 @@ class Decoder:
 
     def forward(self, batch: Batch, caches: list[LayerCache], combine: Combine, source: Batch | None = None) -> None:
         """`source` is the same tokens as they look at their encoder's output."""
-        kernels, weights, num_parts, count = self._kernels, self._weights, self.shard.num_parts, len(batch.tokens)
+        kernels, weights, num_parts, count = self._kernels, self.weights, self.shard.num_parts, len(batch.tokens)
         buffers = Buffers(*(buffer[:count] for buffer in self._buffers))
         updates = self._updates[: num_parts * count].unflatten(0, (num_parts, count))
-        stream, qkv, attended = (
-            Stream(kernels, buffers, updates, self.shard.part, combine),
-            buffers.qkv,
-            buffers.attended,
-        )
+        stream = Stream(kernels, buffers, updates, self.shard.part, combine, batch.slots)
+        qkv, attended = buffers.qkv, buffers.attended
         batch = kernels.plan(batch, self._attentions[0])
         source = source and kernels.plan(source, self._cross_attention)
 
         if weights.embedding:
             self._embed(batch, weights.embedding, buffers, stream)
         for layer, attention, layer_cache in zip(weights.layers, self._attentions, caches, strict=True):
-            kernels.linear(stream.read(layer.attention_norm), layer.qkv, qkv)
+            stream.linear(stream.read(layer.attention_norm), layer.qkv, qkv)
             kernels.write_kv(qkv, batch, attention, layer_cache)
             kernels.attend(qkv, batch, attention, layer_cache, attended)
             if self.shard.spec.is_parallel:
@@ -120,7 +120,7 @@ class Decoder:
                 kernels.attend(queries, source, self._cross_attention, layer_cache, attended)
                 stream.add(attended, layer.cross.out)
 
-            kernels.linear(stream.read(layer.mlp_norm), layer.mlp_in, buffers.inner)
+            stream.linear(stream.read(layer.mlp_norm), layer.mlp_in, buffers.inner)
             stream.add(buffers.inner, layer.mlp_out, layer.mlp_update_norm)
 
         normed = stream.read(weights.final_norm)
@@ -130,18 +130,18 @@ class Decoder:
     def store_source(self, encoder: "Decoder", batch: Batch, caches: list[LayerCache]) -> None:
         """Turns what the encoder has just made of this batch into each layer's keys and values."""
         encoded, _, qkv, attended, *_ = (x[: len(batch.tokens)] for x in (encoder.hidden, *encoder._buffers[1:]))
-        for layer, layer_cache in zip(self._weights.layers, caches, strict=True):
+        for layer, layer_cache in zip(self.weights.layers, caches, strict=True):
             assert layer.cross is not None
             self._kernels.linear(encoded, layer.cross.keys_and_values, qkv[:, attended.shape[1] :])
             self._kernels.write_kv(qkv, batch, self._cross_attention, layer_cache)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """For this shard's run of the vocabulary."""
-        assert self._weights.head is not None
-        self._kernels.linear(hidden, self._weights.head, out)
+        assert self.weights.head is not None
+        self._kernels.linear(hidden, self.weights.head, out)
 
     def _embed(self, batch: Batch, table: Matrix, buffers: Buffers, stream: Stream) -> None:
-        kernels, weights, shard = self._kernels, self._weights, self.shard
+        kernels, weights, shard = self._kernels, self.weights, self.shard
         known = range(shard.spec.max_positions or 0 if weights.positions else 0)  # with none, the residual starts at 0
         kernels.embed(batch.positions, weights.positions or table, known, buffers.residual)
         if weights.project_in:
@@ -155,9 +155,7 @@ class Decoder:
 
     def _finish_in_parallel(self, layer: LayerWeights, buffers: Buffers, stream: Stream) -> None:
         """The MLP reads the residual before attention is added to it."""
-        self._kernels.linear(
-            stream.read(layer.mlp_norm) if layer.mlp_norm else buffers.normed, layer.mlp_in, buffers.inner
-        )
+        stream.linear(stream.read(layer.mlp_norm) if layer.mlp_norm else buffers.normed, layer.mlp_in, buffers.inner)
         stream.add(buffers.attended, layer.attention_out)
         stream.read(None)
         stream.add(buffers.inner, layer.mlp_out)

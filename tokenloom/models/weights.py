@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.reader import Axis, Reader, whole
+from tokenloom.models.layout import Layout, cross_layouts, layer_layouts
+from tokenloom.models.reader import Reader, whole
 from tokenloom.models.sharding import Shard
 
 Linear = tuple[Tensor, Tensor | None]  # [outputs, inputs], and its bias
@@ -59,11 +59,7 @@ class WeightLoader:
         self._checkpoint, self._shard, self._kernels, self._held = checkpoint, shard, kernels, dtype
         self._dtype, self._packer = (None, kernels.pack_int8) if dtype == torch.int8 else (dtype, kernels.pack)
         self._spec, self._names, self._reader = shard.spec, shard.spec.names, Reader(checkpoint, shard.spec.names)
-        self._hidden, size = whole(shard.spec.hidden_size), shard.spec.head_size
-        self._queries, self._keys = (
-            (count * size, range(heads.start * size, heads.stop * size))
-            for count, heads in [(shard.spec.num_heads, shard.heads), (shard.spec.num_kv_heads, shard.kv_heads)]
-        )
+        self._hidden = whole(shard.spec.hidden_size)
 
     def num_bytes(self) -> int:
         """Of the whole model."""
@@ -124,80 +120,42 @@ class WeightLoader:
         return embedding, replace(head, soft_cap=spec.logit_cap or 0.0)
 
     def _layer(self, number: int) -> LayerWeights:
-        spec, names, hidden, inner = self._spec, self._names, self._hidden, (self._spec.mlp_size, self._shard.mlp)
+        spec, names, layouts = self._spec, self._names, layer_layouts(self._shard, number)
 
         def norm(module: str | None, layer: int = number) -> Norm | None:
             if module is None or layer < 0:
                 return None
             return replace(self._norm(module.format(layer)), replaces_residual=spec.norm.replaces_residual)
 
-        def output(field: str, inputs: Axis) -> Matrix:
-            """The parts' outputs are summed, so only one brings the bias."""
-            has_bias = field in spec.biased and self._shard.part == 0
-            return self._pack(*self._stack((getattr(names, field),), number, [hidden], inputs, has_bias))
+        def matrix(field: str, activation: Activation = Activation.NONE, gated: bool = False) -> Matrix:
+            """Where the parts' outputs are summed, only one brings the bias."""
+            has_bias = field in spec.biased and not (field.endswith("_out") and self._shard.part)
+            return self._pack(*self._read(layouts[field], has_bias), activation, gated)
 
         gains = [self._gain(module.format(number), spec.head_size) for module in names.head_norms or ()]
         after_attention, after_mlp = names.update_norms or (None, None)
-        mlp_in = self._stack(names.mlp_in, number, [inner] * (1 + spec.gated), hidden, "mlp_in" in spec.biased)
         return LayerWeights(
             attention_norm=norm(names.attention_norm, number - spec.norm.comes_after),
-            qkv=self._pack(*self._qkv(number)),
+            qkv=matrix("qkv"),
             head_gains=torch.stack(gains) if gains else None,
-            attention_out=output("attention_out", self._queries),
+            attention_out=matrix("attention_out"),
             attention_update_norm=norm(after_attention),
             cross=self._cross(number) if names.cross else None,
             mlp_norm=norm(names.mlp_norm),
-            mlp_in=self._pack(*mlp_in, spec.activation, spec.gated),
-            mlp_out=output("mlp_out", inner),
+            mlp_in=matrix("mlp_in", spec.activation, spec.gated),
+            mlp_out=matrix("mlp_out"),
             mlp_update_norm=norm(after_mlp),
         )
 
-    def _qkv(self, number: int) -> Linear:
-        """In the kernels' order: all queries, then keys, then values, with RoPE's pairs half a turn apart."""
-        size, rope, outputs = self._spec.head_size, self._spec.layers[number].rope, [self._queries, *[self._keys] * 2]
-        order = torch.arange(sum(len(held) for _, held in outputs)).view(-1, size)  # [heads, size]
-        if self._names.qkv_by_head:
-            total, held = self._queries
-            outputs, order = (
-                [(3 * total, range(3 * held.start, 3 * held.stop))],
-                order.view(-1, 3, size).transpose(0, 1),
-            )
-            order = order.reshape(-1, size)
-        if rope and rope.is_interleaved:
-            turned = order[: -len(self._shard.kv_heads), : 2 * len(rope.frequencies)]
-            turned.copy_(torch.cat([turned[:, ::2], turned[:, 1::2]], dim=1))
-        weight, bias = self._stack(self._names.qkv, number, outputs, self._hidden, "qkv" in self._spec.biased)
-        if order.flatten().diff().eq(1).all():
-            return weight, bias
-        return weight[order.flatten()], None if bias is None else bias[order.flatten()]
-
     def _cross(self, number: int) -> CrossWeights:
-        norm, query, key, value, out = self._names.cross
-        return CrossWeights(
-            norm=self._norm(norm.format(number)),
-            query=self._pack(*self._stack((query,), number, [self._queries], self._hidden)),
-            keys_and_values=self._pack(*self._stack((key, value), number, [self._keys] * 2, self._hidden)),
-            out=self._pack(*self._stack((out,), number, [self._hidden], self._queries)),
-        )
+        matrices = (self._pack(*self._read(layout)) for layout in cross_layouts(self._shard, number))
+        return CrossWeights(self._norm(self._names.cross[0].format(number)), *matrices)
 
-    def _stack(
-        self, modules: tuple[str, ...], number: int, outputs: list[Axis], inputs: Axis, has_bias: bool = False
-    ) -> Linear:
-        """Several outputs as one matrix, from a module each, or from one that has them end to end."""
-        if len(modules) < len(outputs):
-            *starts, total = accumulate((size for size, _ in outputs), initial=0)
-            runs = zip(starts, outputs, strict=True)
-            outputs = [(total, range(start + held.start, start + held.stop)) for start, (_, held) in runs]
-            modules = modules * len(outputs)
-        parts, read = (
-            [(name.format(number), axis) for name, axis in zip(modules, outputs, strict=True)],
-            self._reader.read,
-        )
-        weights = [
-            read(name, inputs, axis).T if self._names.transposed else read(name, axis, inputs) for name, axis in parts
-        ]
-        bias = torch.cat([read(name, axis, part="bias") for name, axis in parts]) if has_bias else None
-        return torch.cat(weights) if len(weights) > 1 else weights[0], bias
+    def _read(self, layout: Layout, has_bias: bool = False) -> Linear:
+        read, inputs, is_transposed = self._reader.read, layout.inputs, self._names.transposed
+        weights = [read(name, inputs, run).T if is_transposed else read(name, run, inputs) for name, run in layout.runs]
+        bias = layout.join([read(name, run, part="bias") for name, run in layout.runs]) if has_bias else None
+        return layout.join(weights), bias
 
     def _pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False

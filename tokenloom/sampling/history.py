@@ -3,6 +3,7 @@
 from copy import copy
 from typing import Self
 
+from tokenloom.sampling.grammars import Cursor
 from tokenloom.sampling.settings import Decoding, ends_with
 
 
@@ -12,12 +13,13 @@ class History:
         self.tokens: list[int] = []
         self.top_p = decoding.sampling.top_p
         self._followers: dict[tuple[int, ...], frozenset[int]] = {}  # n - 1 tokens: those that have come next
+        self.cursor: Cursor | None = decoding.grammar and decoding.grammar.fork()
 
     @staticmethod
     def is_needed(decoding: Decoding) -> bool:
         sampling = decoding.sampling
         bans = sampling.min_tokens or sampling.bad_words or sampling.no_repeat_ngram_size
-        return bool(bans or sampling.has_penalties or sampling.top_p_decay != 1)
+        return bool(bans or decoding.guide or sampling.has_penalties or sampling.top_p_decay != 1)
 
     def append(self, token: int) -> None:
         sampling = self._decoding.sampling
@@ -26,6 +28,8 @@ class History:
         if len(self.tokens) >= self._decoding.prompt_len and sampling.top_p_decay != 1:
             decayed = max(self.top_p * sampling.top_p_decay, sampling.top_p_min)
             self.top_p = sampling.top_p if token == sampling.top_p_reset_id else decayed
+        if self.cursor and len(self.tokens) >= self._decoding.prompt_len:
+            self.cursor.advance(token)
         self.tokens.append(token)
 
     def banned(self) -> list[int]:

@@ -35,6 +35,8 @@ class Sampler:
             drawn=kernels.zeros((num_rows,), torch.int32),
         )
         self.drawn = self._table.drawn
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)  # by byte of a mask: its 8 tokens'
         self.decodings: dict[int, Decoding] = {}
         self._histories: dict[int, History | None] = {}
         self._has_details: dict[int, bool] = {}
@@ -122,6 +124,7 @@ class Sampler:
         counted: list[tuple[int, int]] = []
         banned: list[int] = []
         top_ps: dict[int, float] = {}
+        masks: dict[int, bytearray] = {}
         for i, row in enumerate(rows):
             if (history := self._histories[row]) is None:
                 continue
@@ -132,6 +135,8 @@ class Sampler:
                     counted.append((row, last_tokens[i]))
             if sampling.top_p_decay != 1:
                 top_ps[row] = history.top_p
+            if history.cursor:
+                masks[i] = history.cursor.allowed(self.decodings[row].stops.end_ids)
             banned += [i * self._vocab_size + token for token in history.banned()]
         if counted:
             of_rows, tokens = self._upload(counted).unbind(1)
@@ -140,9 +145,17 @@ class Sampler:
             _count(self._table.counts.view(-1), of_rows * self._vocab_size + tokens)
         if banned:
             logits.view(-1).index_fill_(0, self._upload(banned), -math.inf)
+        if masks:
+            self._apply_masks(logits, masks)
         if top_ps:
             values = self._upload(list(top_ps.values()), np.float32)
             self._table.knobs[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
+
+    def _apply_masks(self, logits: Tensor, masks: dict[int, bytearray]) -> None:
+        """A row at a time, so that its ceilings stay in the CPU's cache."""
+        octets = self._upload([np.frombuffer(mask, np.uint8) for mask in masks.values()], np.int32)
+        for i, row in zip(masks, octets, strict=True):
+            logits[i].clamp_(max=self._ceilings.index_select(0, row).view(-1)[: self._vocab_size])
 
     def _upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         return upload(values, self._kernels.device, dtype)

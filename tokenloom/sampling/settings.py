@@ -1,8 +1,13 @@
 """How one request is decoded, with every default filled in. Plain data, for the wire."""
 
+from typing import Any
+
 from msgspec import Struct
 
-from tokenloom.api.enums import FinishReason
+from tokenloom.api.enums import FinishReason, GuideType
+
+# Free whitespace would let a model pad for ever. A schema's "x-guidance" overrides this.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Sampling(Struct, omit_defaults=True):
@@ -70,12 +75,19 @@ class Wanted(Struct, omit_defaults=True):
         return self.context_logits or self.prompt_log_probs
 
 
+class Guide(Struct, frozen=True):
+    kind: GuideType
+    text: str
+
+
 class Decoding(Struct, omit_defaults=True):
     prompt_len: int
     stops: Stops
     sampling: Sampling
     wanted: Wanted
     beams: Beams | None = None
+    guide: Guide | None = None
+    grammar: Any = None  # the `Cursor` at the guide's start, which rank 0 adds and never sends
 
     @property
     def num_candidates(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from tokenloom.kernels.interface import PADDING, Batch, Kernels
+from tokenloom.kernels.outcomes import NO_SLOT
 from tokenloom.kernels.transfer import upload
 from tokenloom.workers.step import Limits, Step
 
@@ -18,6 +19,7 @@ class Inputs:
         shape = (1 + limits.has_sources) * limits.num_rows, -(-limits.model.max_seq_len // tokens_per_block)
         self.block_table = kernels.zeros(shape, torch.int32)
         self._columns = kernels.zeros((6, limits.max_num_tokens), torch.int32)
+        self._slots = kernels.zeros((limits.max_num_tokens,), torch.int32).fill_(NO_SLOT)
 
     def update_blocks(self, step: Step) -> None:
         if step.new_blocks:
@@ -47,10 +49,13 @@ class Inputs:
             columns += [(by_token([source[i] for source in step.sources]), 0) for i in range(2)]
         padded = [values + [spare] * (size - count) for values, spare in columns]
         self._columns[: len(padded), :size].copy_(upload(padded, self._device, np.int32))
+        if step.slots:
+            self._slots[:size].copy_(upload(by_token(step.slots) + [NO_SLOT] * (size - count), self._device, np.int32))
 
-    def batch(self, size: int) -> Batch:
+    def batch(self, size: int, is_adapted: bool = False) -> Batch:
         tokens, positions, rows, angles, *_ = self._columns[:, :size]
-        return Batch(tokens, positions, rows, self.block_table, angles=angles if self._stretch_after else None)
+        slots = self._slots[:size] if is_adapted else None
+        return Batch(tokens, positions, rows, self.block_table, None, angles if self._stretch_after else None, slots)
 
     def sources(self, size: int) -> Batch | None:
         tokens, _, _, positions, rows, lengths = self._columns[:, :size]

@@ -13,9 +13,11 @@ from tokenloom.api.config import ExecutorConfig, ParallelConfig
 from tokenloom.api.errors import ModelError, WorkerError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.outcomes import NO_SLOT
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.families import describe
+from tokenloom.models.lora.install import add_banks
 from tokenloom.models.sharding import Shard, share
 from tokenloom.models.weights import WeightLoader
 from tokenloom.sampling.settings import Decoding, Sampling, Stops, Wanted
@@ -24,7 +26,7 @@ from tokenloom.workers.links import HostLinks, Links, StagedLinks
 from tokenloom.workers.runner import ModelRunner
 from tokenloom.workers.seat import Seat, take_seat
 from tokenloom.workers.stage import Stage
-from tokenloom.workers.step import Limits, Report, RowStart, Source, Step
+from tokenloom.workers.step import NUM_ADAPTER_SLOTS, Limits, Report, RowStart, Source, Step
 from tokenloom.workers.world import World
 
 SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
@@ -70,13 +72,14 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) 
         sizes = limits.max_num_tokens, limits.model.max_seq_len
         num_layers, done = len(shard.layers) + (shard.spec.encoder.num_layers if shard.spec.encoder else 0), count(1)
         weights = loader.load(lambda: report("Layers", next(done), num_layers))
+        add_banks(kernels, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
         encoder = None
         if weights.encoder:
             encoder = Decoder(shard.of_encoder(), weights.encoder, kernels, max(sizes), max(sizes))
         stage = Stage(
             Decoder(shard, weights, kernels, *sizes), encoder, kernels, world, links, limits, cache.tokens_per_block
         )
-        return stage, stage if world.rank else ModelRunner(stage)
+        return stage, stage if world.rank else ModelRunner(stage, shard.spec, config)
 
     stage, loaded = world.together(allocate)
     report("Preparing kernels; the first run on a machine compiles them")
@@ -108,6 +111,7 @@ def rehearse(loaded: ModelRunner | Stage, num_tokens: int, *, scored: bool = Fal
     starts = [RowStart(row, decoding, 0, [0]) for row in rows]
     step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, [*starts])
     step.stretched = [False] * len(rows)
+    step.slots = [] if limits.has_sources else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
     if limits.has_sources:
         step.sources = [(limits.num_rows, 1)] * len(rows)
         step.encodes = [Source(limits.num_rows, [0] * min(num_tokens, limits.model.max_seq_len))]

@@ -1,6 +1,7 @@
 """Rank 0's side of a step: it tells the other ranks, runs the last stage, and alone samples."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import msgspec
@@ -8,7 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
+from tokenloom.api.config import ExecutorConfig
 from tokenloom.kernels.transfer import download, upload
+from tokenloom.models.lora.reading import read_adapter
+from tokenloom.models.spec import DecoderSpec
+from tokenloom.sampling.grammars import Grammars
 from tokenloom.sampling.sampler import Sampler
 from tokenloom.workers.stage import Stage
 from tokenloom.workers.step import Limits, PromptScores, RowFork, RowStart, Step, StepResult
@@ -17,9 +22,12 @@ Pending = Callable[[], StepResult]  # waits for the device
 
 
 class ModelRunner:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, spec: DecoderSpec, config: ExecutorConfig) -> None:
         self.stage, self._device = stage, stage.kernels.device
         self._sampler = Sampler(stage.kernels, stage.limits.num_rows, stage.limits.model.vocab_size)
+        guidance = config.guided_decoding_config
+        self.compile = Grammars(stage.limits.model, guidance.tokenizer_str if guidance else None).compile
+        self.read_adapter = partial(read_adapter, spec=spec, max_rank=config.peft_cache_config.max_adapter_size)
 
     @property
     def limits(self) -> Limits:

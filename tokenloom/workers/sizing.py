@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig
 from tokenloom.api.errors import ModelError
+from tokenloom.api.extensions import PeftCacheConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.kernels.interface import Kernels
 from tokenloom.models.sharding import Shard
@@ -26,6 +27,7 @@ DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
 HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
 HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with its caller and everything else
 HOST_CHEAP_TOKENS = 12
+ADAPTER_HOST_BYTES, ADAPTER_FRACTION = 2**30, 0.02
 GRAPH_BYTES = 2**30  # left free on a GPU
 
 
@@ -75,7 +77,20 @@ def first_limits(shard: Shard, config: ExecutorConfig, seat: Seat, model: ModelI
     runs_ahead = seat.kernels == "cuda" and shard.num_stages == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
     sizes = max_batch_size, max_num_tokens, num_rows
     limits = Limits(model, *sizes, 1, window, shard.num_stages, runs_ahead, stretch_after=shard.spec.stretch_after)
+    host_bytes, device_bytes = _adapter_bytes(shard.spec, config.peft_cache_config, seat)
+    limits = replace(limits, adapter_host_bytes=host_bytes, adapter_device_bytes=device_bytes)
     return limits if seat.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
+
+
+def _adapter_bytes(spec: DecoderSpec, config: PeftCacheConfig, seat: Seat) -> tuple[int, int]:
+    """For those that are kept, and for those in slots. A "module layer" is the widest module at the optimal rank."""
+    widest = max(spec.mlp_size, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
+    module_layer = 4 * config.optimal_adapter_size * (spec.hidden_size + widest)
+    share = config.device_cache_percent or ADAPTER_FRACTION
+    return (
+        config.num_host_module_layer * module_layer or config.host_cache_size or ADAPTER_HOST_BYTES,
+        config.num_device_module_layer * module_layer or int(share * seat.free_memory()),
+    )
 
 
 def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:

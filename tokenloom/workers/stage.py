@@ -1,9 +1,10 @@
 """One rank's share of a step. It owns the tensors; the scheduler owns the numbers that index them.
 
-Nothing here waits for the device, or reads from it.
+Nothing here reads from the device, and only a new adapter waits for it.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 
 import msgspec
@@ -14,6 +15,8 @@ from tokenloom.kernels.interface import Kernels, LayerCache
 from tokenloom.kernels.outcomes import NOT_YET_READ
 from tokenloom.kernels.transfer import upload
 from tokenloom.models.decoder import Decoder
+from tokenloom.models.lora.adapter import Adapter
+from tokenloom.models.lora.install import install
 from tokenloom.models.sharding import share
 from tokenloom.workers.encoding import Encoding
 from tokenloom.workers.inputs import Inputs
@@ -56,13 +59,14 @@ class Stage:
         )
         layers = zip(self.keys, self.values, strict=True)
         self._caches = [LayerCache(*layer, self._tokens_per_block) for layer in layers]
-        self._passes = Passes(kernels, self._launch)
+        self._passes, self._adapted_passes = (Passes(kernels, partial(self._launch, x)) for x in (False, True))
+        self._has_had_adapters = False
         shared = self._decoder, kernels, self._links.combine, self._inputs.block_table, self._caches
         self._encoding = self._encoder and Encoding(self._encoder, *shared)
 
-    def capture_buckets(self) -> None:
+    def capture_buckets(self, is_adapted: bool = False) -> None:
         self._inputs.fill(Step([], [], [], [], []), self.limits.max_num_tokens)
-        self._passes.capture_buckets(self.limits.max_num_tokens)
+        (self._adapted_passes if is_adapted else self._passes).capture_buckets(self.limits.max_num_tokens)
 
     def follow(self) -> None:
         """The life of every rank but 0: runs the steps that rank 0 announces, up to an empty message."""
@@ -84,13 +88,16 @@ class Stage:
 
     def forward(self, step: Step, drawn: Tensor | None = None) -> dict[int, Tensor]:
         """Rank 0 gives the token that each row drew last, for a step that runs ahead. Returns encoder outputs."""
+        if step.adapters:
+            self._install(step.adapters)
         for source, target in step.copies:
             self.keys[:, :, target], self.values[:, :, target] = self.keys[:, :, source], self.values[:, :, source]
         self._inputs.update_blocks(step)
         encoded = self._encoding.run(step.encodes) if self._encoding else {}
 
         shard, num_tokens, rank = self._shard, len(step.tokens), self.world.rank
-        self._inputs.fill(step, size := self._passes.padded(num_tokens))
+        passes = self._adapted_passes if step.slots else self._passes
+        self._inputs.fill(step, size := passes.padded(num_tokens))
         if step.runs_ahead:
             tokens, _, rows, *_ = self._inputs.batch(num_tokens)
             if drawn is not None:
@@ -100,7 +107,7 @@ class Stage:
 
         if not shard.is_first_stage:
             self._links.receive(self._decoder.residual[:num_tokens], rank + shard.num_parts)
-        self._passes.run(size)
+        passes.run(size)
         if not shard.is_last_stage:
             self._links.send(self._decoder.residual[:num_tokens], rank - shard.num_parts)
         return encoded
@@ -118,8 +125,17 @@ class Stage:
         guessed = [i for entry, count in drafts.items() for i in range(ends[entry] - count, ends[entry])]
         return self._logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
 
-    def _launch(self, size: int) -> None:
-        self._decoder.forward(self._inputs.batch(size), self._caches, self._links.combine, self._inputs.sources(size))
+    def _install(self, adapters: dict[int, Adapter | None]) -> None:
+        """Passes with adapters are captured only now, since most executors never see one."""
+        if not self._has_had_adapters:
+            self._has_had_adapters = True
+            self.capture_buckets(is_adapted=True)
+        for slot, adapter in sorted(adapters.items(), key=lambda change: change[1] is not None):
+            install(self.kernels, self._shard, self._decoder.weights, slot, adapter)
+
+    def _launch(self, is_adapted: bool, size: int) -> None:
+        batch = self._inputs.batch(size, is_adapted)
+        self._decoder.forward(batch, self._caches, self._links.combine, self._inputs.sources(size))
 
     def _logits_at(self, indexes: list[int]) -> Tensor:
         """Of these tokens of the batch: whole on rank 0 alone, and valid until the next call."""

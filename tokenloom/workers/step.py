@@ -8,9 +8,11 @@ from typing import Protocol
 from msgspec import Struct
 
 from tokenloom.api.model_info import ModelInfo
+from tokenloom.models.lora.adapter import Adapter
 from tokenloom.sampling.settings import Decoding, Details
 
 MAX_DRAFT_TOKENS = 64  # in one step
+NUM_ADAPTER_SLOTS = 32
 
 
 class Report(Protocol):
@@ -33,6 +35,8 @@ class Limits(Struct, frozen=True):
     gpu_memory: int = 0  # bytes that rank 0 holds
     stretch_after: int | None = None  # a longer sequence has other RoPE angles, from its first token on
     num_cheap_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step mostly waits for the weights
+    adapter_host_bytes: int = 2**30
+    adapter_device_bytes: int = 2**30
 
     @property
     def has_sources(self) -> bool:
@@ -81,6 +85,8 @@ class Step(Struct, array_like=True):
     sources: list[tuple[int, int]] = []  # by entry, in a model with an encoder: (row, length)
     encodes: list[Source] = []  # after the copies, and before the batch
     drafts: dict[int, int] = {}  # by sampled entry: how many of its last tokens are guesses
+    adapters: dict[int, Adapter | None] = {}  # the slots that change before it runs
+    slots: list[int] = []  # by entry, if any has an adapter
 
     @property
     def sure_counts(self) -> list[int]:

@@ -10,6 +10,8 @@ add_arguments = add_model_arguments
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.quantization:
+        args.error("--quantization changes the model, so there would be nothing to compare it with")
     if (found := examine(args.model, ExecutorConfig(**config_fields(args)))) is None:
         return 0
     changed = f"FAILED  the bits change when {' and when '.join(found.unstable)}"

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ import uvloop
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig
 from tokenloom.api.errors import TokenloomError
+from tokenloom.api.extensions import LoraConfig, PeftCacheConfig
 from tokenloom.bindings.cli.options import add_model_arguments, config_fields, positive
 from tokenloom.bindings.ipc.server import IpcServer
+from tokenloom.bindings.serving.adapters import load_adapters
 from tokenloom.bindings.serving.settings import MAX_BODY_BYTES, MAX_ROWS, Settings
-from tokenloom.bindings.text.llm import DEFAULT_MAX_BEAM_WIDTH
+from tokenloom.bindings.text.codec import Codec
+from tokenloom.bindings.text.llm import DEFAULT_MAX_BEAM_WIDTH, use_tokenizer
 from tokenloom.executor.async_executor import AsyncExecutor
 
 logger = logging.getLogger("tokenloom")
@@ -34,6 +38,9 @@ LAST_WORDS_S = 2.0  # for the errors of lost workers to reach the clients
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--tokenizer", metavar="NAME", help="a hub id or a folder (default: the model's)")
+    parser.add_argument(
+        "--lora", metavar="NAME=PATH", action="append", default=[], help="offer a PEFT adapter; may be repeated"
+    )
 
     add = parser.add_argument_group("where", "With none of the three, HTTP is on 8000 and gRPC on 8001.").add_argument
     add("--port", metavar="N", type=int, help="for HTTP")
@@ -55,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-body-bytes", metavar="N", type=positive, default=MAX_BODY_BYTES, help="(default: %(default)s)")
     add("--max-rows", metavar="N", type=positive, default=MAX_ROWS, help="sequences in a call (default: %(default)s)")
     add("--kv-cache-tokens", metavar="N", type=positive, help="(default: from the free memory)")
+    add("--max-lora-rank", metavar="N", type=positive, default=64, help="(default: %(default)s)")
     add("--max-restarts", metavar="N", type=int, default=3, help="(default: %(default)s)")
     add("--drain-seconds", metavar="S", type=float, default=30, help="after SIGTERM (default: %(default)s)")
 
@@ -66,6 +74,7 @@ def main(args: argparse.Namespace) -> int:
         args.port, args.grpc_port = 8000, 8001
     fields = config_fields(args) | {name: getattr(args, name) for name in (*SIZES, "max_restarts")}
     config = ExecutorConfig(kv_cache_config=KvCacheConfig(max_tokens=args.kv_cache_tokens), **fields)
+    config.peft_cache_config = PeftCacheConfig(max_adapter_size=args.max_lora_rank)
     try:
         uvloop.run(_serve(args, config, _settings(args, config)))
     except ModuleNotFoundError as error:
@@ -85,7 +94,21 @@ def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
         tensor, pipeline = args.tp or tensor, args.pp or pipeline
         config.parallel_config = ParallelConfig(tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
     tokenizer, limits = os.path.expanduser(args.tokenizer or args.model), (args.max_body_bytes, args.max_rows)  # noqa: PTH111
-    return Settings(args.model, tokenizer, triton_name, defaults, args.api_key, args.max_queue_size, *limits)
+    if args.tokenizer:
+        use_tokenizer(config, Codec.load(tokenizer))
+    return Settings(
+        args.model, tokenizer, triton_name, defaults, args.api_key, args.max_queue_size, *limits, _adapters(args)
+    )
+
+
+def _adapters(args: argparse.Namespace) -> dict[str, LoraConfig]:
+    adapters = {}
+    for task_id, text in enumerate(args.lora, 1):
+        name, _, path = text.partition("=")
+        if not (name and path) or name in (args.model, *adapters):
+            args.error(f"argument --lora: expected NAME=PATH with a name of its own, not {text!r}")
+        adapters[name] = LoraConfig(task_id, path=path)
+    return adapters
 
 
 async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -> None:
@@ -96,7 +119,7 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
         if not executor.is_leader:  # under mpirun, the other ranks only follow
             return await executor.start()
 
-        starts, addresses = [], []
+        start, addresses = partial(load_adapters, executor, settings.adapters), []
         if args.port is not None or args.grpc_port is not None:
             from tokenloom.bindings.serving.server import NetworkServer
             from tokenloom.bindings.serving.service import Service
@@ -105,13 +128,12 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
             servers.append(
                 await stack.enter_async_context(NetworkServer(service, args.host, args.port, args.grpc_port))
             )
-            starts, addresses = [service.start], servers[0].addresses
+            start, addresses = partial(service.start), servers[0].addresses
             logger.info("Listening for %s", ", ".join(addresses))
         if args.ipc:
             servers.append(await stack.enter_async_context(IpcServer(executor, args.ipc, tokenizer=args.tokenizer)))
             addresses = [*addresses, f"IPC on {args.ipc}"]
-        for start in starts:
-            await start()
+        await start()
         logger.info("Serving %s", ", ".join(addresses))
 
         stopped = asyncio.ensure_future(executor.wait_stopped())

@@ -21,6 +21,14 @@ from tokenloom.api.enums import (
     RequestStage,
     RequestType,
 )
+from tokenloom.api.extensions import (
+    ExternalDraftTokensConfig,
+    GuidedDecodingConfig,
+    GuidedDecodingParams,
+    LoraConfig,
+    PeftCacheConfig,
+    SpeculativeDecodingConfig,
+)
 from tokenloom.api.inert import (
     AdditionalModelOutput,
     CacheTransceiverConfig,
@@ -31,16 +39,10 @@ from tokenloom.api.inert import (
     DynamicBatchConfig,
     EagleConfig,
     ExtendedRuntimePerfKnobConfig,
-    ExternalDraftTokensConfig,
-    GuidedDecodingConfig,
-    GuidedDecodingParams,
     LookaheadDecodingConfig,
-    LoraConfig,
     MropeConfig,
     MultimodalInput,
-    PeftCacheConfig,
     PromptTuningConfig,
-    SpeculativeDecodingConfig,
 )
 from tokenloom.api.request import KvCacheRetentionConfig, OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Response, Result

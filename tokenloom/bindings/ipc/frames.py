@@ -29,6 +29,11 @@ class Hello(Frame):
     version: int
 
 
+class Guide(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    kind: Literal["json", "json_schema", "regex", "ebnf_grammar"]
+    text: str | None = None
+
+
 class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     id: Index
     input_token_ids: list[int]
@@ -47,6 +52,8 @@ class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     cache_salt_id: int | None = None
     encoder_input_token_ids: list[int] | None = None
     draft_tokens: list[int] | None = None
+    guide: Guide | None = None
+    lora_task_id: Index | None = None  # of an adapter that the server's own process has named
 
 
 class Enqueue(Call):

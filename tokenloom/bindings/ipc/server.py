@@ -90,6 +90,4 @@ class IpcServer:
 
     def _load_tokenizer(self) -> str:
         source = os.path.expanduser(self._tokenizer_source or self._executor.model_info.name)  # noqa: PTH111
-        if (backend := getattr(Codec.load(source).tokenizer, "backend_tokenizer", None)) is None:
-            raise ModelError(f"The tokenizer of {source} has no tokenizer.json form")
-        return str(backend.to_str())
+        return Codec.load(source).to_json()

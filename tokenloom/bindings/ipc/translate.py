@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from tokenloom.api.checked import Checked
-from tokenloom.api.enums import FinishReason
+from tokenloom.api.enums import FinishReason, GuideType
 from tokenloom.api.errors import (
     InvalidArgumentError,
     QueueFullError,
@@ -13,10 +13,10 @@ from tokenloom.api.errors import (
     UnsupportedError,
     WorkerError,
 )
-from tokenloom.api.inert import ExternalDraftTokensConfig
+from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingParams, LoraConfig
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Result
-from tokenloom.bindings.ipc.frames import Error, ErrorKind, Outcome, Reason, Submission, Token
+from tokenloom.bindings.ipc.frames import Error, ErrorKind, Guide, Outcome, Reason, Submission, Token
 from tokenloom.bindings.ipc.framing import ProtocolError
 
 MAX_WORD_TOKENS = 4096
@@ -47,6 +47,10 @@ def to_request(given: Submission) -> Request:
     fields = {name: getattr(given, name) for name in _REQUEST_FIELDS}
     if given.draft_tokens:
         fields["external_draft_tokens_config"] = ExternalDraftTokensConfig(given.draft_tokens)
+    if given.guide:
+        fields["guided_decoding_params"] = GuidedDecodingParams(GuideType[given.guide.kind.upper()], given.guide.text)
+    if given.lora_task_id is not None:
+        fields["lora_config"] = LoraConfig(given.lora_task_id)
     request = Request(**fields, streaming=given.reply != "final", sampling_config=sampling, output_config=output)
     for name in "return_context_logits", "return_generation_logits", "return_encoder_output":
         if getattr(output, name):
@@ -64,6 +68,12 @@ def to_submission(request_id: int, request: Request) -> Submission:
     fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
     if request.external_draft_tokens_config:
         fields["draft_tokens"] = request.external_draft_tokens_config.tokens
+    if guidance := request.guided_decoding_params:
+        fields["guide"] = Guide(cast(Any, guidance.guide_type.name.lower()), guidance.guide)
+    if lora := request.lora_config:
+        if lora.path is not None or lora.weights is not None:
+            raise UnsupportedError("LoraConfig.path and weights are not sent over IPC: give the task_id alone")
+        fields["lora_task_id"] = lora.task_id
     if isinstance(request.end_id, int):
         fields["end_id"] = [] if request.end_id == -1 else [request.end_id]
     if isinstance(request.allotted_time_ms, timedelta):

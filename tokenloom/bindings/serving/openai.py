@@ -18,6 +18,8 @@ from tokenloom.bindings.serving.call import Call
 from tokenloom.bindings.serving.errors import status_of
 from tokenloom.bindings.serving.openai_requests import Body, Chat, Completion, StreamOptions
 from tokenloom.bindings.serving.service import Service
+from tokenloom.bindings.serving.tool_calls import CallPiece, Parser, join
+from tokenloom.bindings.serving.tools import Offer
 from tokenloom.bindings.text.generation import Logprobs, likeliest
 from tokenloom.bindings.text.params import SamplingParams
 
@@ -43,8 +45,15 @@ def _explain(error: TokenloomError) -> tuple[int, Json]:
 
 
 async def _models(service: Service, *_: object) -> Response:
-    model = {"id": service.settings.name, "object": "model", "created": STARTED_S, "owned_by": "tokenloom"}
-    return web.json_response({"object": "list", "data": [model | {"max_model_len": service.model.max_seq_len}]})
+    model = {
+        "object": "model",
+        "created": STARTED_S,
+        "owned_by": "tokenloom",
+        "max_model_len": service.model.max_seq_len,
+    }
+    base = service.settings.name
+    adapters = [{"id": name, "parent": base, **model} for name in service.settings.adapters]
+    return web.json_response({"object": "list", "data": [{"id": base, **model}, *adapters]})
 
 
 async def _complete(service: Service, _: Request, data: bytes) -> Response:
@@ -65,17 +74,21 @@ async def _complete(service: Service, _: Request, data: bytes) -> Response:
 
 async def _chat(service: Service, _: Request, data: bytes) -> Response:
     body = web.parse(data, Chat)
-    if body.tools or body.functions:
-        raise UnsupportedError(f"{'tools' if body.tools else 'functions'} are not supported")
+    if body.functions:
+        raise UnsupportedError("functions are not supported: give them as tools")
     length_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     max_tokens, logprobs = getattr(body, length_field), body.top_logprobs or 0 if body.logprobs else None
     params = body.to_params(service, max_tokens=None, logprobs=logprobs)
     service.check_rows("n", params.n)
     messages, switches = [each.for_template() for each in body.messages], body.chat_template_kwargs or {}
-    prompt = await service.compute(len(data), lambda: service.codec.encode_chat(messages, **switches))
+    offer = Offer.of(body.tools or [], body.tool_choice, service.codec, params)
+    arguments: Json = {**switches, "tools": offer.for_template() if offer else None}
+    prompt = await service.compute(len(data), lambda: service.codec.encode_chat(messages, **arguments))
     service.check_prompt("messages", prompt, length_field, max_tokens)
     params.max_tokens = max_tokens
-    return await ChatReply(service, body, params, [prompt]).respond()
+    reply = ChatReply(service, body, params, [prompt])
+    reply.parsers = [offer.new_parser() for _ in range(params.n)] if offer else []
+    return await reply.respond()
 
 
 @dataclass
@@ -88,6 +101,7 @@ class Piece:
     finish_reason: str | None = None
     offset: int = 0  # the characters of this choice before it
     is_first: bool = True
+    calls: list[CallPiece] = field(default_factory=list)
 
 
 class Reply:
@@ -101,17 +115,19 @@ class Reply:
     ) -> None:
         self._service, self._body, self._params, self._prompts = service, body, params, prompts
         self.echoes: list[str] | None = None
+        self.parsers: list[Parser] = []  # of tool calls, by choice
+        self._adapter = body.model if body.model in service.settings.adapters else None
         self._only_echoes, self._num_generated = only_echoes, 0
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.kinds[bool(body.stream)],
             "created": int(time.time()),
-            "model": service.settings.name,
+            "model": self._adapter or service.settings.name,
         }
 
     async def respond(self) -> Response:
         service = self._service
-        call = await service.call("openai", [service.generation(prompt, self._params) for prompt in self._prompts])
+        call = await service.call("openai", [service.generation(x, self._params, self._adapter) for x in self._prompts])
         if self._body.stream:
             return web.event_stream(self._chunks(call), _explain)
         wholes = [Piece(index) for index in range(len(self._prompts) * self._params.n)]
@@ -119,6 +135,7 @@ class Reply:
             whole = wholes[piece.index]
             whole.text, whole.finish_reason = whole.text + piece.text, piece.finish_reason
             whole.tokens += piece.tokens
+            whole.calls += piece.calls
         size = sum(len(whole.tokens) for whole in wholes) * 20
         choices = await service.compute(size, lambda: list(map(self._choice, wholes)))
         return web.json_response(self._head | {"choices": choices, "usage": self._usage()})
@@ -126,7 +143,7 @@ class Reply:
     async def _chunks(self, call: Call) -> AsyncIterator[Any]:
         options = self._body.stream_options or StreamOptions()
         async for piece in self._pieces(call):
-            if piece.text or piece.tokens or piece.finish_reason or piece.is_first:
+            if piece.text or piece.tokens or piece.calls or piece.finish_reason or piece.is_first:
                 usage = (
                     {"usage": self._usage() if options.continuous_usage_stats else None}
                     if options.include_usage
@@ -151,6 +168,10 @@ class Reply:
                     piece.text, piece.finish_reason = piece.text + delta.text, delta.finish_reason
                     piece.tokens += (each for each in delta.scored_tokens if each[1])
                     self._num_generated += len(delta.scored_tokens)
+                if self.parsers:
+                    piece.text, piece.calls = self.parsers[index].feed(piece.text, is_last=bool(piece.finish_reason))
+                    if piece.finish_reason == "stop" and self.parsers[index].num_calls:
+                        piece.finish_reason = "tool_calls"
                 lengths[index] = piece.offset + len(piece.text)
                 yield piece
 
@@ -204,8 +225,13 @@ class ChatReply(Reply):
     id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def _content(self, piece: Piece) -> Json:
-        role = {"role": "assistant"} if piece.is_first else {}
-        return {"delta" if self._body.stream else "message": role | {"content": piece.text}}
+        message: Json = {"role": "assistant"} if piece.is_first else {}
+        message["content"] = piece.text or (None if piece.calls else "")
+        if piece.calls:
+            message["tool_calls"] = (
+                [call.to_delta() for call in piece.calls] if self._body.stream else join(piece.calls)
+            )
+        return {"delta" if self._body.stream else "message": message}
 
     def _logprobs(self, piece: Piece) -> Json:
         def entry(token: int, scores: Logprobs) -> Json:

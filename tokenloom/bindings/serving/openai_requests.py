@@ -1,12 +1,13 @@
 """The bodies of OpenAI's two calls, with vLLM's common additions. As there, unknown fields are ignored."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.bindings.serving.errors import NotFoundError
 from tokenloom.bindings.serving.service import Service
+from tokenloom.bindings.serving.tools import PastCall, Tool
 from tokenloom.bindings.text.params import SamplingParams
 
 NumLikeliest = Annotated[int, Meta(ge=0, le=20)]
@@ -18,13 +19,29 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
+class NamedSchema(Struct):
+    schema: dict[str, Any] = {}
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def schema(self) -> dict[str, Any]:
+        if self.type == "json_object":
+            return {"type": "object"}
+        if self.json_schema is None:
+            raise InvalidArgumentError("response_format has no json_schema")
+        return self.json_schema.schema
+
+
 class Body(Struct, kw_only=True):
     """The fields from `max_tokens` on are those of SamplingParams."""
 
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    response_format: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -43,17 +60,20 @@ class Body(Struct, kw_only=True):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
 
     def to_params(self, service: Service, **decided: Any) -> SamplingParams:
         service.require_ready()
-        if self.model not in (None, name := service.settings.name):
-            raise NotFoundError(f"model={self.model!r:.200} does not exist; this server has {name!r}")
-        if (self.response_format or {}).get("type", "text") != "text":
-            raise UnsupportedError('response_format: only the type "text" is supported')
+        if self.model not in (None, *(known := [service.settings.name, *service.settings.adapters])):
+            raise NotFoundError(f"model={self.model!r:.200} does not exist; this server has {known}")
         service.check_ids("stop_token_ids", self.stop_token_ids or [])
         service.check_ids("logit_bias", list(self.logit_bias or {}))
         names = (name for name in Body.__struct_fields__ if name in SamplingParams.__struct_fields__)
         given = {name: value for name in names if (value := getattr(self, name)) not in (None, "")}
+        if self.response_format and self.response_format.type != "text":
+            given["guided_json"] = self.response_format.schema()
         if (self.seed or 0) < 0:
             given["seed"] += 2**64
         return SamplingParams(**service.settings.defaults | given | decided)
@@ -86,15 +106,18 @@ class Message(Struct, omit_defaults=True):
     role: str
     content: str | list[Part] | None = None
     name: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self) -> dict[str, Any]:
         parts = [Part("text", self.content)] if isinstance(self.content, str) else self.content or []
         if kinds := {part.type for part in parts} - {"text"}:
             raise UnsupportedError(f"messages has content of the type {kinds.pop()!r:.100}; only text is supported")
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(part.text for part in parts)} | (
-            {"name": self.name} if self.name else {}
-        )
+        calls = [call.for_template() for call in self.tool_calls or ()]
+        optional = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
+        message = {"role": role, "content": "\n".join(part.text for part in parts)}
+        return {**message, **{key: value for key, value in optional.items() if value}}
 
 
 class Chat(Body):
@@ -103,5 +126,6 @@ class Chat(Body):
     logprobs: bool | None = None
     top_logprobs: NumLikeliest | None = None
     chat_template_kwargs: dict[str, bool] | None = None  # switches only: a client must not supply a template to run
-    tools: list[Any] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     functions: list[Any] | None = None

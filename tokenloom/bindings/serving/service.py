@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tokenloom.api.errors import InvalidArgumentError, WorkerError
+from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
+from tokenloom.bindings.serving.adapters import load_adapters
 from tokenloom.bindings.serving.call import Call
 from tokenloom.bindings.serving.metrics import Metrics
 from tokenloom.bindings.serving.settings import Settings
@@ -34,6 +36,7 @@ class Service:
         codec = asyncio.wrap_future(self._threads.submit(Codec.load, self.settings.tokenizer))
         try:
             await self.executor.start()  # whose error is the clearer, if there is no such model
+            await load_adapters(self.executor, self.settings.adapters)
             self.codec, self._unready = await codec, None
         finally:
             codec.cancel()
@@ -93,9 +96,10 @@ class Service:
             )
         self.check_ids(field, prompt)
 
-    def generation(self, prompt: list[int], params: SamplingParams) -> Generation:
-        """Always streamed, so that the time to each token is known."""
-        return Generation.of_prompt(self.codec, self.model, prompt, params, streaming=True)
+    def generation(self, prompt: list[int], params: SamplingParams, adapter: str | None = None) -> Generation:
+        """Always streamed, so that the time to each token is known. An adapter is one that the operator has named."""
+        lora = LoraConfig(self.settings.adapters[adapter].task_id) if adapter else None
+        return Generation.of_prompt(self.codec, self.model, prompt, params, streaming=True, lora=lora)
 
     async def call(self, protocol: str, generations: list[Generation]) -> Call:
         """Returns once there is a first token, so that a refusal comes before any reply has begun."""

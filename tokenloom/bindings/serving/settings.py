@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom.api.extensions import LoraConfig
 from tokenloom.bindings.text.params import SamplingParams
 
 MAX_BODY_BYTES, MAX_ROWS = 4 * 2**20, 256
@@ -18,6 +19,7 @@ class Settings:
     max_queue_size: int | None = None
     max_body_bytes: int = MAX_BODY_BYTES
     max_rows: int = MAX_ROWS  # sequences and beams in one call
+    adapters: dict[str, LoraConfig] = field(default_factory=dict)  # by name, each with its path
 
     def __post_init__(self) -> None:
         SamplingParams(**self.defaults)

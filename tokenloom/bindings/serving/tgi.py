@@ -151,7 +151,7 @@ async def _steps(service: Service, body: Body, *, is_streamed: bool) -> AsyncIte
     sequences = [Sequence(body.inputs if given.return_full_text else "", seed, len(prompt)) for seed in seeds]
     token_of = partial(_token, service)
 
-    async for _, update in await service.call("tgi", [service.generation(prompt, params)]):
+    async for _, update in await service.call("tgi", [service.generation(prompt, params, given.adapter_id)]):
         for delta in update.deltas:
             sequence, ((token, scores),) = sequences[delta.index], delta.scored_tokens
             if update.prompt_logprobs and not sequence.prefill:

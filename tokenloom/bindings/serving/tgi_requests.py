@@ -1,7 +1,7 @@
 """TGI's request, with its rules. Its clients send what is unset as null, and unknown keys are ignored."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -13,6 +13,16 @@ MAX_BEST_OF, MAX_STOP_SEQUENCES, MAX_TOP_N_TOKENS = 2, 4, 5
 
 Positive = Annotated[int, Meta(gt=0)]
 Factor = Annotated[float, Meta(gt=0)]
+
+
+class Grammar(Struct):
+    type: Literal["json", "json_object", "json_schema", "regex"]
+    value: dict[str, Any] | str
+
+    def to_field(self) -> dict[str, Any]:
+        if self.type == "json_schema" and isinstance(self.value, dict):
+            return {"guided_json": self.value.get("schema", self.value)}
+        return {"guided_regex" if self.type == "regex" else "guided_json": self.value}
 
 
 class Parameters(Struct):
@@ -33,13 +43,16 @@ class Parameters(Struct):
     decoder_input_details: bool | None = None
     typical_p: float | None = None
     watermark: bool | None = None
-    grammar: Any = None
+    grammar: Grammar | None = None
     adapter_id: str | None = None
 
     def to_params(self, service: Service, *, is_streamed: bool) -> SamplingParams:
-        for name in "typical_p", "watermark", "grammar", "adapter_id":
+        for name in "typical_p", "watermark":
             if (value := getattr(self, name)) is not None and value is not False:
                 raise UnsupportedError(f"`{name}` is not supported")
+        if self.adapter_id not in (None, *service.settings.adapters):
+            known = list(service.settings.adapters)
+            raise InvalidArgumentError(f"`adapter_id` {self.adapter_id!r:.200} is not one of this server's: {known}")
         if (self.truncate or 0) >= (limit := service.model.max_seq_len):
             raise InvalidArgumentError(f"`truncate` must be less than {limit}. Given: {self.truncate}")
 
@@ -51,7 +64,7 @@ class Parameters(Struct):
             settings["temperature"] = 0
         settings.setdefault("seed", secrets.randbits(63))
         params = SamplingParams(
-            **settings,
+            **settings | (self.grammar.to_field() if self.grammar else {}),
             max_tokens=self.max_new_tokens,
             n=self.best_of or 1,
             logprobs=self.top_n_tokens or 0,

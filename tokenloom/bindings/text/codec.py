@@ -35,6 +35,12 @@ class Codec:
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
+    def to_json(self) -> str:
+        """The text of a tokenizer.json."""
+        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
+            raise ModelError(f"The tokenizer of {self.tokenizer.name_or_path} has no tokenizer.json form")
+        return str(backend.to_str())
+
     def encode(self, prompt: str) -> list[int]:
         return list(self.tokenizer.encode(_whole_characters("prompt", prompt), verbose=False))
 

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from tokenloom.api.enums import FinishReason
+from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
 from tokenloom.api.response import Result, TopLogProbs
@@ -73,9 +74,16 @@ class Generation:
 
     @classmethod
     def of_prompt(
-        cls, codec: Codec, model: ModelInfo, prompt: list[int], params: SamplingParams, *, streaming: bool
+        cls,
+        codec: Codec,
+        model: ModelInfo,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        streaming: bool,
+        lora: LoraConfig | None = None,
     ) -> "Generation":
-        return cls(codec, make_request(codec, model, prompt, params, streaming=streaming), params)
+        return cls(codec, make_request(codec, model, prompt, params, streaming, lora), params)
 
     async def updates(self, executor: AsyncExecutor, request_id: int) -> AsyncIterator[Update]:
         """Follows the enqueued request to its end. Raises RequestError if it fails."""

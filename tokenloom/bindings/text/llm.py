@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
@@ -10,7 +10,9 @@ from numbers import Integral
 from typing import Any, Self, cast
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.api.errors import InvalidArgumentError, ShutdownError
+from tokenloom.api.enums import GuidedDecodingBackend
+from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError
+from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
 from tokenloom.bindings.text.codec import Codec, Conversation
 from tokenloom.bindings.text.generation import Generation
 from tokenloom.bindings.text.params import SamplingParams
@@ -20,6 +22,7 @@ from tokenloom.executor.executor import Executor
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoraConfig | Sequence[LoraConfig | None] | None
 
 DEFAULT_MAX_BEAM_WIDTH = 16
 PROGRESS_DELAY_S = 2.0
@@ -41,6 +44,8 @@ class LLM:
             setattr(config, name, value)
         with ThreadPoolExecutor(1) as pool:  # each takes seconds, mostly in imports, and in different processes
             codec = pool.submit(Codec.load, os.path.expanduser(tokenizer or model))  # noqa: PTH111
+            if tokenizer:
+                use_tokenizer(config, codec.result())
             self.executor = Executor(model, executor_config=config)
         try:
             self.codec = codec.result()
@@ -62,47 +67,58 @@ class LLM:
         return self.codec.tokenizer
 
     def generate_async(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        lora_request: LoraConfig | None = None,
     ) -> GenerationResult:
         """Returns at once. The result can be awaited, iterated or waited for."""
-        return self._start(prompt, sampling_params, streaming)[0]
+        return self._start(prompt, sampling_params, streaming, lora_request)[0]
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
     ) -> Any:
         """One finished result for one prompt, or a list for a list. If one fails, the rest are cancelled."""
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         if not isinstance(prompts, Sequence):
             raise InvalidArgumentError(f"prompts={reprlib.repr(prompts)}: expected text, token ids, or a list of those")
         if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
-            return self.generate([cast(Prompt, prompts)], sampling_params, use_tqdm=False)[0]
-        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
-        if len(params) != len(prompts):
-            raise InvalidArgumentError(f"sampling_params has {len(params)} entries for {len(prompts)} prompts")
-        return self._generate_all(prompts, params, use_tqdm)
+            return self.generate([cast(Prompt, prompts)], sampling_params, False, lora_request=lora_request)[0]
+        params, adapters = (
+            _each("sampling_params", sampling_params, prompts),
+            _each("lora_request", lora_request, prompts),
+        )
+        return self._generate_all(zip(prompts, params, adapters, strict=True), use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
         **template_arguments: Any,
     ) -> Any:
         """Like `generate`, for one conversation or a list of them, through the model's chat template."""
         is_one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Conversation], [messages] if is_one else messages)
         prompts = [self.codec.encode_chat(each, **template_arguments) for each in conversations]
-        return self.generate(prompts[0] if is_one else prompts, sampling_params, use_tqdm)
+        return self.generate(prompts[0] if is_one else prompts, sampling_params, use_tqdm, lora_request=lora_request)
 
-    def _generate_all(
-        self, prompts: Sequence[Any], params: Sequence[SamplingParams | None], use_tqdm: bool
-    ) -> list[GenerationResult]:
+    def _generate_all(self, calls: Iterable[tuple[Any, Any, Any]], use_tqdm: bool) -> list[GenerationResult]:
         from tqdm import tqdm
 
         results: dict[Future[None], GenerationResult] = {}
         try:
-            for prompt, each in zip(prompts, params, strict=True):
-                result, done = self._start(prompt, each, streaming=False)
+            for prompt, params, lora in calls:
+                result, done = self._start(prompt, params, False, lora)
                 results[done] = result
             finished = as_completed(results)
             for done in tqdm(finished, total=len(results), unit="prompt", delay=PROGRESS_DELAY_S, disable=not use_tqdm):
@@ -114,14 +130,14 @@ class LLM:
         return list(results.values())
 
     def _start(
-        self, prompt: Prompt, params: SamplingParams | None, streaming: bool
+        self, prompt: Prompt, params: SamplingParams | None, streaming: bool, lora: LoraConfig | None
     ) -> tuple[GenerationResult, Future[None]]:
         text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)
         if text is not None and not ids:
             raise InvalidArgumentError(f"prompt={text!r} has no tokens")
         params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
         generation = Generation.of_prompt(
-            self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming
+            self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming, lora=lora
         )
         request_id, first = self.executor.enqueue_request(generation.request), Link()
         done = self.executor.run_task(partial(_relay, generation, request_id, first))
@@ -130,6 +146,20 @@ class LLM:
     def _cancel(self, request_id: int) -> None:
         with suppress(ShutdownError):
             self.executor.cancel_request(request_id)
+
+
+def use_tokenizer(config: ExecutorConfig, codec: Codec) -> None:
+    """Has guides read this tokenizer, and not the model's own."""
+    guidance = config.guided_decoding_config or GuidedDecodingConfig(GuidedDecodingBackend.LLGUIDANCE)
+    with suppress(ModelError):  # then only a guided request fails
+        guidance.tokenizer_str = guidance.tokenizer_str or codec.to_json()
+    config.guided_decoding_config = guidance
+
+
+def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
+    if isinstance(given, Sequence) and len(given) != len(prompts):
+        raise InvalidArgumentError(f"{name} has {len(given)} entries for {len(prompts)} prompts")
+    return given if isinstance(given, Sequence) else [given] * len(prompts)
 
 
 async def _relay(generation: Generation, request_id: int, link: Link, executor: AsyncExecutor) -> None:

@@ -1,12 +1,19 @@
 """Sampling settings with vLLM's names and meanings."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from tokenloom.api.checked import INT32_MAX, Checked, Count, Factor, Finite, NonNegative, PositiveShare, Share
 from tokenloom.api.config import BeamWidth
+from tokenloom.api.enums import GuideType
 from tokenloom.api.request import NumSequences, NumTopLogProbs
+
+GUIDES = {
+    "guided_json": GuideType.JSON_SCHEMA,
+    "guided_regex": GuideType.REGEX,
+    "guided_grammar": GuideType.EBNF_GRAMMAR,
+}
 
 Word = Annotated[str, Meta(min_length=1)]
 
@@ -34,6 +41,9 @@ class SamplingParams(Checked):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logit_bias: dict[int, Finite] | None = None  # by token id
+    guided_json: dict[str, Any] | str | None = None  # a JSON schema
+    guided_regex: str | None = None
+    guided_grammar: str | None = None  # GBNF or Lark
 
     def __post_init__(self) -> None:
         self._check_uint64("seed")
@@ -41,6 +51,9 @@ class SamplingParams(Checked):
             raise self.invalid("n", f"more than beam_width={self.beam_width}")
         if self.beam_width > 1 and self.stop and self.min_tokens:
             raise self.invalid("min_tokens", "it cannot hold off the stop strings of a beam search")
+        guides = [name for name in GUIDES if getattr(self, name) is not None]
+        if len(guides) + (self.beam_width > 1) > 1:
+            raise self.invalid(guides[-1], f"does not go with {guides[0] if guides[1:] else 'beam_width'}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise self.invalid("min_tokens", f"more than max_tokens={self.max_tokens}")
 

@@ -1,18 +1,20 @@
 """The executor's request for a prompt and its SamplingParams."""
 
+import json
 from array import array
 
 from tokenloom.api.checked import FLOAT32_MAX
+from tokenloom.api.extensions import GuidedDecodingParams, LoraConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.bindings.text.codec import Codec
-from tokenloom.bindings.text.params import SamplingParams
+from tokenloom.bindings.text.params import GUIDES, SamplingParams
 from tokenloom.executor.intake import COLDEST
 from tokenloom.sampling.settings import ends_with
 
 
 def make_request(
-    codec: Codec, model: ModelInfo, prompt: list[int], params: SamplingParams, *, streaming: bool
+    codec: Codec, model: ModelInfo, prompt: list[int], params: SamplingParams, streaming: bool, lora: LoraConfig | None
 ) -> Request:
     source, has_beams = None, params.beam_width > 1
     if model.decoder_start_token_id is not None:
@@ -34,10 +36,22 @@ def make_request(
         bad_words=[ids for word in params.bad_words or [] for ids in codec.spellings(word)],
         embedding_bias=_bias(params, model.vocab_size),
         encoder_input_token_ids=source,
+        guided_decoding_params=_guide(params),
+        lora_config=lora,
     )
     if has_beams:
         request.stop_words = _stop_words(codec, params.stop_strings, request.input_token_ids)
     return request
+
+
+def _guide(params: SamplingParams) -> GuidedDecodingParams | None:
+    for name, kind in GUIDES.items():
+        if (guide := getattr(params, name)) is not None:
+            try:
+                return GuidedDecodingParams(kind, guide if isinstance(guide, str) else json.dumps(guide))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise params.invalid(name, str(error)) from None
+    return None
 
 
 def _bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":

@@ -5,6 +5,7 @@ from operator import attrgetter
 from sortedcontainers import SortedKeyList
 
 from tokenloom.api.enums import CapacitySchedulerPolicy
+from tokenloom.executor.scheduling.slots import Slots
 from tokenloom.executor.scheduling.state import RequestState
 from tokenloom.kvcache.cache import KvCache
 from tokenloom.workers.step import Limits
@@ -14,6 +15,7 @@ class Capacity:
     def __init__(self, limits: Limits, cache: KvCache, policy: CapacitySchedulerPolicy) -> None:
         self.waiting = SortedKeyList(key=attrgetter("queue_key"))
         self.running: dict[RequestState, int] = {}  # in order of admission, each with its peak in blocks
+        self.slots = Slots(limits.adapter_device_bytes)
         self._limits, self._cache, self._policy = limits, cache, policy
         self._num_slots = self.num_rows = self._num_peak_blocks = 0
         self._misfit: RequestState | None = None  # no use asking again until something leaves
@@ -21,6 +23,11 @@ class Capacity:
     def refusal(self, request: RequestState) -> str | None:
         """Why a request could not run even alone."""
         beams, limits = request.job.decoding.beams, self._limits
+        if (adapter := request.job.adapter) and adapter.num_bytes > limits.adapter_device_bytes:
+            return (
+                f"lora_config: the adapter takes {adapter.num_bytes} bytes, and adapters may take "
+                f"{limits.adapter_device_bytes}: raise PeftCacheConfig.device_cache_percent or num_device_module_layer"
+            )
         if beams and beams.width > limits.max_num_tokens:
             return f"beam_width={beams.width} is more than max_num_tokens={limits.max_num_tokens}"
         if beams and (peak := self._peak(request, beams.width)) > limits.num_blocks:
@@ -44,7 +51,7 @@ class Capacity:
         if request is None or request is self._misfit:
             return None
         peak = self._peak(request, request.width)
-        if self.running and not self._fits(request, peak):
+        if (self.running and not self._fits(request, peak)) or not self._has_slot(request):
             self._misfit = request
             return None
         self.waiting.pop(0)
@@ -55,6 +62,8 @@ class Capacity:
     def remove(self, request: RequestState) -> None:
         if request in self.running:
             self._count(request, self.running.pop(request), -1)
+            if request.job.adapter:
+                self.slots.release(request.job.adapter)
         else:
             self.waiting.remove(request)
         self._misfit = None
@@ -67,6 +76,14 @@ class Capacity:
             if not other.is_in_flight:
                 return other
         return None
+
+    def _has_slot(self, request: RequestState) -> bool:
+        """The last condition, since it takes one."""
+        if request.job.adapter:
+            if (slot := self.slots.take(request.job.adapter)) is None:
+                return False
+            request.slot = slot
+        return True
 
     def _count(self, request: RequestState, peak: int, sign: int) -> None:
         self._num_slots += sign * request.num_slots

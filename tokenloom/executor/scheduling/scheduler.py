@@ -24,7 +24,10 @@ from tokenloom.sampling.beams import BeamSearch
 from tokenloom.sampling.settings import Details
 from tokenloom.workers.step import Limits, Step, StepResult
 
-NO_CHOICE = "No token can be chosen: the bias, bad words, no_repeat_ngram_size or a callback ban them all"
+NO_CHOICE = (
+    "No token can be chosen: the bias, bad words, min_tokens, no_repeat_ngram_size, a guide or a callback ban them "
+    "all, or the guide is too complex to follow here"
+)
 
 
 @dataclass(slots=True)
@@ -71,7 +74,7 @@ class Scheduler:
         request = RequestState(job, Owner(_scope(job), job.retention), dict(job.outputs))
         decoding = job.decoding
         request.needs_scores = decoding.wanted.prompt_scores and not job.has_scores
-        needs_host = decoding.beams or decoding.wanted.callback or decoding.sampling.reads_tokens
+        needs_host = decoding.beams or decoding.guide or decoding.wanted.callback or decoding.sampling.reads_tokens
         request.may_draft = self._drafts.may_draft(job)
         request.runs_ahead = self.limits.runs_ahead and not (needs_host or request.may_draft)
         if refusal := self.capacity.refusal(request):
@@ -120,15 +123,7 @@ class Scheduler:
         if not plan.sequences:
             return None
         self._drafts.add_to(step, plan.sequences)
-        for entry, count in step.drafts.items():
-            if (job := plan.sequences[entry].request.job).wants_metrics:
-                self.events.append(Drafted(job.id, count))
-        self._rows.flush_into(step)
-        if self.limits.stretch_after:
-            step.stretched = [self._rows.is_stretched(sequence.context_len) for sequence in plan.sequences]
-        if self.limits.has_sources:
-            step.sources = [(s.request.source_row, len(s.request.job.source)) for s in plan.sequences]
-        self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
+        self._describe(step, plan.sequences)
         return plan
 
     def commit(self, plan: Plan, result: StepResult) -> None:
@@ -169,6 +164,20 @@ class Scheduler:
                 emit(Token(job.id, sequence.index, token, log_prob, reason, details_of(i), is_extra))
                 if reason:
                     self._finish(sequence)
+
+    def _describe(self, step: Step, sequences: list[Sequence]) -> None:
+        """Adds all that the ranks must know besides the tokens, and tells the requests that want metrics."""
+        self._rows.flush_into(step)
+        step.adapters, self.capacity.slots.changes = self.capacity.slots.changes, {}
+        if any(sequence.request.job.adapter for sequence in sequences):
+            step.slots = [sequence.request.slot for sequence in sequences]
+        if self.limits.stretch_after:
+            step.stretched = [self._rows.is_stretched(sequence.context_len) for sequence in sequences]
+        if self.limits.has_sources:
+            step.sources = [(s.request.source_row, len(s.request.job.source)) for s in sequences]
+        drafted = ((sequences[entry].request.job, count) for entry, count in step.drafts.items())
+        self.events += [Drafted(job.id, count) for job, count in drafted if job.wants_metrics]
+        self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
 
     def _keep_draft_token(self, sequence: Sequence) -> None:
         """The sequence's last token is the one that was drafted, so the step has computed it already."""
@@ -360,4 +369,6 @@ class Scheduler:
 
 def _scope(job: Job) -> Hashable:
     """All besides its own tokens that decides what a sequence's blocks hold, or who may reuse them."""
+    if job.adapter:
+        return job.cache_salt, job.adapter.identity
     return (job.cache_salt, array("i", job.source).tobytes()) if job.source else job.cache_salt

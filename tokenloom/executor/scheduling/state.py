@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenloom.executor.protocol import Job
+from tokenloom.kernels.outcomes import NO_SLOT
 from tokenloom.kvcache.cache import BlockTable, Owner
 from tokenloom.sampling.beams import BeamSearch
 from tokenloom.sampling.lookup import PromptLookup
@@ -42,6 +43,7 @@ class RequestState:
     search: BeamSearch | None = None
     source: BlockTable | None = None  # of its encoder input, from the step that takes its first tokens
     source_row: int = CLOSED
+    slot: int = NO_SLOT  # of its adapter, while it runs
     longest_finished: int = 0  # in generated tokens
     num_accepted: int = 0  # draft tokens
     needs_scores: bool = False

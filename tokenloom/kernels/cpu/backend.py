@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
-from tokenloom.kernels.cpu import linear, quantized, sampling
+from tokenloom.kernels.cpu import linear, low_rank, quantized, sampling
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.team import Operation, Program, Team
-from tokenloom.kernels.cpu.tile import TILE_ROWS
+from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
 from tokenloom.kernels.host import HostKernels
-from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.host_memory import Arena, lazy_zeros
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -34,7 +34,7 @@ EMBED = linear.EMBED | {torch.int8: quantized.embed}
 
 class CpuKernels(HostKernels):
     def __init__(self, num_threads: int) -> None:
-        self._team = Team(num_threads)
+        self._team, self._arena = Team(num_threads), Arena()
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
         self._handovers: dict[str, Tensor] = {}
@@ -49,12 +49,15 @@ class CpuKernels(HostKernels):
     def pack(
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        return linear.pack(weight, bias, activation, gated)
+        return linear.pack(self._arena.zeros, weight, bias, activation, gated)
 
     def pack_int8(
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        return quantized.pack(weight, bias, activation, gated)
+        return quantized.pack(self._arena.zeros, weight, bias, activation, gated)
+
+    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        return low_rank.pack(down, up)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """The operations between two host calls make one program."""
@@ -84,12 +87,17 @@ class CpuKernels(HostKernels):
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
         self._launch(linear.embed(EMBED[table.weights.dtype], ids, table, held, out, scale))
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
+        addends = None
+        if matrix.bank and slots is not None:
+            addends = self._rows("addends", len(x), -(-out.shape[1] * (1 + matrix.gated) // PANEL) * PANEL)
+            scratch = self._scratch(TILE_ROWS, low_rank.scratch_width(x.shape[1], matrix.bank))
+            self._launch(low_rank.low_rank(x, slots, matrix.bank, addends, scratch))
         if matrix.scales is not None:
             self._launch(
                 quantized.round_rows(x, x := self._rows("rounded", len(x), quantized.rounded_width(x.shape[1])))
             )
-        self._launch(linear.linear(MULTIPLY[matrix.weights.dtype], x, matrix, out, self._team.size))
+        self._launch(linear.linear(MULTIPLY[matrix.weights.dtype], x, matrix, out, self._team.size, slots, addends))
 
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         self._launch(add_norm(updates, residual, norm, out))

@@ -115,10 +115,12 @@ def given(_: Any, pointer: Any) -> Any:
 
 @intrinsic
 def view_as(_: Any, pointer: Any, dtype: Any) -> Any:
+    """Takes a pointer or an address."""
     result = types.CPointer(dtype.dtype)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(result))
+        convert = builder.inttoptr if isinstance(pointer, types.Integer) else builder.bitcast
+        return convert(args[0], context.get_value_type(result))
 
     return result(pointer, dtype), emit
 

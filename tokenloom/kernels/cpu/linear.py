@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.kernels import bank
 from tokenloom.kernels.cpu.functions import activate, tanh
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline, view_as
-from tokenloom.kernels.cpu.simd import LANES, Vector, load, store, store_first
+from tokenloom.kernels.cpu.simd import LANES, Vector, load, load_first, store, store_first
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
@@ -24,7 +25,7 @@ from tokenloom.kernels.cpu.tile import (
     multiply_tile,
     stack_tile,
 )
-from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.host_memory import Allocate
 from tokenloom.kernels.interface import Activation, Matrix, Weights
 
 BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 while its panels stream past
@@ -33,10 +34,10 @@ ROWS_PACKED_AT_ONCE = 2048
 PREFETCH_ROWS = 64  # how far ahead a lone tile fetches, in panel rows
 
 
-def pack(weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
+def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
     num_rows, depth = weight.shape
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    packed = lazy_zeros((-(-num_rows // PANEL), depth, PANEL), weight.dtype, huge_pages=True)
+    packed = zeros((-(-num_rows // PANEL), depth, PANEL), weight.dtype)
     for start, slab in slabs(weight, gated):
         halves = by_panel(slab, gated).permute(order)  # from [panels, 2, LANES, inputs]
         packed[start // PANEL :][: len(halves)].view(halves.shape).copy_(halves)
@@ -75,9 +76,21 @@ class Linear(NamedTuple):
     num_panels: int
     band_rows: int
     pieces_per_band: int
+    slots: Ints
+    bank: Longs
+    addends: Floats  # [rows, outputs], for the rows whose slot has an update
+    addend_stride: int
 
 
-def linear(operator: Operator, x: Tensor, matrix: Matrix, out: Tensor, num_threads: int) -> Operation:
+def linear(
+    operator: Operator,
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    num_threads: int,
+    slots: Tensor | None,
+    addends: Tensor | None,
+) -> Operation:
     num_panels, depth = matrix.weights.shape[:2]
     band_rows = TILE_ROWS * max(4, BAND_BYTES // (4 * depth * TILE_ROWS))
     num_bands = -(-len(x) // band_rows)
@@ -99,6 +112,10 @@ def linear(operator: Operator, x: Tensor, matrix: Matrix, out: Tensor, num_threa
         num_panels=num_panels,
         band_rows=band_rows,
         pieces_per_band=pieces_per_band,
+        slots=slots,
+        bank=matrix.bank and matrix.bank.table,
+        addends=addends,
+        addend_stride=0 if addends is None else addends.stride(0),
     )
     return Operation(operator, num_bands * pieces_per_band, operands)
 
@@ -145,6 +162,10 @@ def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> 
     column = panel * (LANES if a.gated else PANEL)
     for row in range(height):
         left, right = load(sums + row * PANEL), load(sums + row * PANEL + LANES)
+        if given(a.addends) and _has_update(a, first_row + row):
+            addends, count = a.addends + (first_row + row) * a.addend_stride + column, a.width - column
+            left = left + load_first(addends, count, 0.0)
+            right = right + (load_first(addends + a.width, count, 0.0) if a.gated else load(addends + LANES))
         if given(a.bias):
             left, right = left + load(a.bias + panel * PANEL), right + load(a.bias + panel * PANEL + LANES)
         out, left = a.out + (first_row + row) * a.out_stride + column, activate(left, a.activation)
@@ -153,6 +174,12 @@ def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> 
         else:
             store_first(out, a.width - column, _cap(a, left))
             store_first(out + LANES, a.width - column - LANES, _cap(a, activate(right, a.activation)))
+
+
+@inline
+def _has_update(a: Linear, row: int) -> bool:
+    slot = a.slots[row]
+    return bool(slot >= 0 and a.bank[slot * bank.WIDTH] > 0)
 
 
 @inline

@@ -17,7 +17,7 @@ from tokenloom.kernels.cpu.linear import Embed, Linear, finish, panels_of, rows_
 from tokenloom.kernels.cpu.simd import LANES, lane_max, lane_sum, load, load_first, splat, store
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, TILE_ROWS, stack_tile
-from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.host_memory import Allocate
 from tokenloom.kernels.int8 import GROUP, quantize
 from tokenloom.kernels.interface import Activation, Matrix, Weights
 
@@ -25,15 +25,15 @@ ROWS_PER_PIECE = 8
 PREFETCH_BYTES = 2048
 
 
-def pack(weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
+def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
     num_panels, num_groups = -(-weight.shape[0] // PANEL), -(-weight.shape[1] // GROUP)
-    packed, scales = lazy_zeros((num_panels, num_groups * GROUP // 2, PANEL, 2), torch.int8, huge_pages=True), []
+    packed, scales = zeros((num_panels, num_groups * GROUP // 2, PANEL, 2), torch.int8), []
     for start, slab in linear.slabs(weight, gated):
         integers, slab_scales = quantize(slab)
         panels = linear.by_panel(integers.flatten(1).view(torch.int16), gated).flatten(1, 2).transpose(1, 2)
         packed[start // PANEL :][: len(panels)].view(torch.int16).squeeze(3).copy_(panels)
         scales.append(slab_scales)
-    rest = linear.pack(torch.cat(scales), bias, activation, gated)
+    rest = linear.pack(zeros, torch.cat(scales), bias, activation, gated)
     return Matrix(packed, rest.bias, activation, gated, scales=rest.weights)
 
 

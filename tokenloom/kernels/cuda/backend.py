@@ -9,6 +9,7 @@ from tokenloom.kernels import int8
 from tokenloom.kernels.cuda import attention as attending
 from tokenloom.kernels.cuda import linear, paging, sampling
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
+from tokenloom.kernels.cuda.low_rank import add_low_rank
 from tokenloom.kernels.cuda.norm import add_norm
 from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
@@ -61,6 +62,9 @@ class CudaKernels:
         integers, scales = map(torch.cat, zip(*slabs, strict=True))
         return Matrix(integers.flatten(1), self._floats(bias), activation, gated, scales=self._floats(scales))
 
+    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        return down.contiguous().to(self.device, copy=True), up.T.contiguous().to(self.device, copy=True)
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(launch) if self._graphs else launch
 
@@ -74,13 +78,15 @@ class CudaKernels:
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
         linear.embed(ids, table, held, out, scale)
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
         sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
         needs_triton = self._is_invariant or (x.is_cpu and out.dtype != x.dtype)  # torch widens on a GPU only
         if needs_triton or matrix.scales is not None:
             linear.multiply_in_order(x, matrix, sums)
         else:
             linear.multiply_with_cublas(x, matrix.weights, sums)
+        if matrix.bank and slots is not None:
+            add_low_rank(x, slots, matrix.bank, sums)
         if matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None:
             linear.finish(sums, matrix, out)
 

@@ -1,0 +1,23 @@
+"""The low-rank updates of one matrix, by adapter slot."""
+
+from torch import Tensor
+
+from tokenloom.kernels.transfer import upload
+
+WIDTH = 4
+
+
+class Bank:
+    """Kernels find an update through the table, so it takes memory only while it is held, and captures stay valid."""
+
+    def __init__(self, table: Tensor, max_rank: int) -> None:
+        self.table = (
+            table  # [slots, WIDTH] int64: the rank, 0 for none, then the addresses of `pack_low_rank`'s tensors
+        )
+        self.max_rank = max_rank
+        self.held: dict[int, tuple[Tensor, ...]] = {}
+
+    def put(self, slot: int, rank: int, packed: tuple[Tensor, ...]) -> None:
+        assert rank <= self.max_rank
+        row = [rank, *(tensor.data_ptr() for tensor in packed), *[0] * WIDTH][:WIDTH]
+        self.table[slot], self.held[slot] = upload(row, self.table.device), packed

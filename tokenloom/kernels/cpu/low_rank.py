@@ -1,0 +1,89 @@
+"""What each row's adapter adds to a linear layer. Rows that share an adapter are gathered into tiles."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.bank import WIDTH, Bank
+from tokenloom.kernels.cpu import linear
+from tokenloom.kernels.cpu.functions import copy
+from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, view_as
+from tokenloom.kernels.cpu.simd import LANES, load, store
+from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile, stack_tile
+from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.interface import Activation
+
+BAND_ROWS = 48
+PIECES_PER_BAND = 4  # each takes the slots that leave its remainder
+AHEAD = 512  # floats
+
+
+def pack(down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    """With the run of ranks that each panel of `up` uses: in a merged matrix, most of it is zeros."""
+    down, up = (linear.pack(lazy_zeros, each, None, Activation.NONE, gated=False).weights for each in (down, up))
+    is_used = up.any(2).int()
+    spans = torch.stack([is_used.argmax(1), up.shape[1] - is_used.flip(1).argmax(1)], 1) * is_used.amax(1, True)
+    return down, up, spans.int()
+
+
+class LowRank(NamedTuple):
+    x: Floats
+    x_stride: int
+    num_rows: int
+    depth: int
+    slots: Ints
+    table: Longs
+    out: Floats
+    out_stride: int  # whole panels
+    scratch: Floats  # [threads, TILE_ROWS, a row of x and then of x @ down.T]
+    scratch_stride: int
+
+
+def scratch_width(depth: int, bank: Bank) -> int:
+    return (-(-(depth + bank.max_rank + PANEL) // 16) | 1) * 16
+
+
+def low_rank(x: Tensor, slots: Tensor, bank: Bank, out: Tensor, scratch: Tensor) -> Operation:
+    """Writes only the rows that have an update."""
+    operands = LowRank(x, x.stride(0), *x.shape, slots, bank.table, out, out.stride(0), scratch, scratch.stride(1))
+    return Operation(_low_rank, -(-len(x) // BAND_ROWS) * PIECES_PER_BAND, operands)
+
+
+@Operator
+def _low_rank(frame: Longs, piece: int, thread: int) -> None:
+    a = arguments(frame, LowRank)
+    band, remainder = divmod(piece, PIECES_PER_BAND)
+    first, end = band * BAND_ROWS, min(a.num_rows, (band + 1) * BAND_ROWS)
+    rows, done = view_as(stack_tile(), np.int32), 0
+    for leader in range(first, end):
+        slot = a.slots[leader]
+        if slot < 0 or slot % PIECES_PER_BAND != remainder or done >> (leader - first) & 1 or not a.table[slot * WIDTH]:
+            continue
+        height = 0
+        for row in range(leader, end):
+            if a.slots[row] == slot and height < TILE_ROWS:
+                rows[height], height, done = row, height + 1, done | 1 << (row - first)
+        _update_tile(a, a.table + slot * WIDTH, rows, height, a.scratch + thread * TILE_ROWS * a.scratch_stride)
+
+
+@function
+def _update_tile(a: LowRank, entry: Longs, rows: Ints, height: int, x: Floats) -> None:
+    rank, stride, narrow, sums = entry[0], a.scratch_stride, x + a.depth, stack_tile()
+    down, up, spans = view_as(entry[1], np.float32), view_as(entry[2], np.float32), view_as(entry[3], np.int32)
+    for i in range(height):
+        copy(a.x + rows[i] * a.x_stride, x + i * stride, a.depth)
+    for column in range(0, rank, PANEL):
+        w = down + column * a.depth
+        multiply_tile(height, narrow + column, stride, x, stride, w, w + LANES, PANEL, a.depth, False, AHEAD)
+    for panel in range(a.out_stride // PANEL):
+        start, end = spans[2 * panel], spans[2 * panel + 1]
+        w = up + (panel * rank + start) * PANEL
+        ahead = 2 * rank * PANEL
+        multiply_tile(
+            height, sums, PANEL, narrow + start, stride, w, w + LANES, PANEL, np.int64(end - start), False, ahead
+        )
+        for i in range(2 * height):
+            store(a.out + rows[i // 2] * a.out_stride + panel * PANEL + i % 2 * LANES, load(sums + i * LANES))

@@ -1,0 +1,47 @@
+"""Reads the files of checkpoints and adapters, running nothing in them, and names a file that is damaged."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from tokenloom.api.errors import ModelError
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with reading(path):
+        return load_file(path) if path.suffix == ".safetensors" else unpickle(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+def unpickle(path: Path) -> dict[str, Tensor]:
+    """`weights_only` admits tensors and plain containers alone. Newer torch refuses the format from before 1.6."""
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except UnpicklingError:
+        raise ModelError(
+            f"Cannot read {path} without running code from it: it is damaged, holds more than tensors, or was saved "
+            "before torch 1.6. If you trust it, convert it to safetensors."
+        ) from None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # each format's reader has exceptions of its own
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"Cannot read {path}: it is truncated or damaged ({cause})") from None

@@ -1,0 +1,97 @@
+"""Guided decoding, on llguidance: compiles a guide, and says which tokens may follow."""
+
+import json
+import subprocess
+import sys
+import threading
+from copy import copy
+from typing import Self
+
+from llguidance import LLMatcher, LLTokenizer
+
+from tokenloom.api.enums import GuideType
+from tokenloom.api.errors import RequestError
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.sampling import grammar_trial
+from tokenloom.sampling.settings import JSON_STYLE, Guide
+
+FORMS = {GuideType.REGEX: "regex", GuideType.EBNF_GRAMMAR: "ebnf"}
+TRIAL_DEADLINE_S = 60
+
+
+class Cursor:
+    """A place in a grammar. It is a function of the tokens so far, so a resumed sequence finds it again."""
+
+    def __init__(self, matcher: LLMatcher, own_end_ids: list[int]) -> None:
+        self._matcher, self._own_end_ids = matcher, own_end_ids
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def allowed(self, end_ids: frozenset[int]) -> bytearray:
+        """A bit for each token, the lowest first. The request's end ids take the place of the tokenizer's."""
+        mask = bytearray(self._matcher.compute_bitmask())
+        for token in self._own_end_ids:
+            mask[token >> 3] &= ~(1 << (token & 7))
+        if self._matcher.is_accepting() and not self._matcher.is_error():
+            for token in end_ids:
+                mask[token >> 3] |= 1 << (token & 7)
+        return mask
+
+
+class Grammars:
+    """For any thread. llguidance lets go of the GIL while it compiles."""
+
+    def __init__(self, model: ModelInfo, tokenizer_json: str | None) -> None:
+        self._model, self._tokenizer_json = model, tokenizer_json
+        self._tokenizer: LLTokenizer | None = None
+        self._loading = threading.Lock()
+
+    def compile(self, guide: Guide) -> Cursor:
+        tokenizer = self._load_tokenizer()
+        try:
+            return Cursor(grammar_trial.start(tokenizer, _translate(guide)), tokenizer.eos_tokens)
+        except ValueError as error:
+            lines = str(error).partition("stack backtrace")[0].splitlines()
+            cause = "\n".join(f"{line:.200}" for line in lines[:12])  # some quote the whole guide
+            raise RequestError(f"the {guide.kind.name} guide cannot be used: {cause}") from None
+
+    def _load_tokenizer(self) -> LLTokenizer:
+        with self._loading:
+            if self._tokenizer is None:
+                model = self._model
+                try:
+                    text = self._tokenizer_json or _own_tokenizer(model.name)
+                    self._tokenizer = LLTokenizer(text.lstrip(), model.vocab_size, model.eos_token_ids or None)
+                except Exception as error:  # the many tokenizer classes raise many types
+                    raise RequestError(f"guides cannot use the tokenizer of {model.name}: {error!s:.300}") from None
+            return self._tokenizer
+
+
+def _own_tokenizer(model: str) -> str:
+    from transformers import AutoTokenizer
+
+    backend = AutoTokenizer.from_pretrained(model, trust_remote_code=False).backend_tokenizer
+    if not backend.encode("a", add_special_tokens=False).ids:  # where there are no files, transformers makes one up
+        raise ValueError("it has no tokenizer files")
+    backend.no_padding()
+    backend.no_truncation()
+    return str(backend.to_str())
+
+
+def _translate(guide: Guide) -> str:
+    text = '{"type": "object"}' if guide.kind == GuideType.JSON else guide.text
+    given = json.dumps([FORMS.get(guide.kind, "json"), text, JSON_STYLE])
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    trial = subprocess.run(command, input=given, capture_output=True, text=True, timeout=TRIAL_DEADLINE_S)
+    if trial.returncode == grammar_trial.REFUSED:
+        raise ValueError(json.loads(trial.stdout))
+    if trial.returncode < 0:
+        raise ValueError(f"it is too deep or too complex to compile within {grammar_trial.MAX_CPU_S} s")
+    trial.check_returncode()
+    return str(json.loads(trial.stdout))
