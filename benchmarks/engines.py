@@ -95,12 +95,12 @@ def openvino(model: str, is_int8: bool, as_it_comes: bool = False) -> Generate:
     return generate
 
 
-def llama(model: str, is_int8: bool, flash_attention: bool = False) -> Generate:
+def llama(model: str, is_int8: bool, flash_attention: bool = False, **options: Any) -> Generate:
     import llama_loop
 
     kind = "Q8_0" if is_int8 else "F16"
     path = converted(model, f"{kind}.gguf", partial(llama_loop.convert, model, kind))
-    return llama_loop.load(path, NUM_THREADS, flash_attention)
+    return llama_loop.load(path, NUM_THREADS, flash_attention, **options)
 
 
 PEERS = {

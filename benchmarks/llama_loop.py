@@ -1,5 +1,6 @@
 """llama.cpp as a bare greedy loop over its C API, which favours it: there is no server, scheduler or sampler."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -41,7 +42,9 @@ def convert(model: str, kind: str, path: str) -> None:
         write()
 
 
-def load(path: str, num_threads: int, flash_attention: bool) -> Generate:
+def load(
+    path: str, num_threads: int, flash_attention: bool, after_prompts: Callable[[], object] = lambda: None
+) -> Generate:
     llama_cpp.llama_log_set(_quiet, None)
     llama_cpp.llama_backend_init()
     model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
@@ -75,6 +78,7 @@ def load(path: str, num_threads: int, flash_attention: bool) -> Generate:
         entries = [(i, *each) for i, prompt in enumerate(prompts) for each in enumerate(prompt)]
         chunks = (entries[start : start + MAX_BATCH] for start in range(0, len(entries), MAX_BATCH))
         tokens = [token for chunk in chunks for token in decode(context, chunk, length - 1)]
+        after_prompts()
         for position in range(length, length + max_tokens - 1):
             tokens = decode(context, [(i, position, token) for i, token in enumerate(tokens)], position)
         return [max_tokens] * len(tokens)

@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.api.errors import WorkerError
 
 OPEN_MPI_LIBRARY = "libmpi.so.40"
-NO_MPI = 'Several ranks need MPI: install Tokenloom with the extra "mpich", or with "mpi" to use this site\'s own'
+NO_MPI = 'Several ranks need MPI: pip install "tokenloom[mpich]", or "tokenloom[mpi]" to use this site\'s own'
 
 
 @dataclass(frozen=True)

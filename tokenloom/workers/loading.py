@@ -16,9 +16,9 @@ from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.outcomes import NO_SLOT
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
-from tokenloom.models.families import describe
 from tokenloom.models.lora.install import add_banks
 from tokenloom.models.sharding import Shard, share
+from tokenloom.models.spec_cache import cached_spec
 from tokenloom.models.weights import WeightLoader
 from tokenloom.sampling.settings import Decoding, Sampling, Stops, Wanted
 from tokenloom.workers import host, sizing
@@ -42,7 +42,7 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) 
 
     def inspect() -> tuple[Shard, Kernels, WeightLoader, Limits]:
         checkpoint = Checkpoint(model, report)
-        spec, max_seq_len = sizing.within_config(describe(checkpoint), config, model)
+        spec, max_seq_len = sizing.within_config(cached_spec(checkpoint), config, model)
         shard = Shard(spec, num_parts, world.rank % num_parts, num_stages, num_stages - 1 - world.rank // num_parts)
         # The first check comes before a download that would be in vain.
         least = spec.num_matrix_weights * (1 if config.quantization else 2)

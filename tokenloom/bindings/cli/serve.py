@@ -78,7 +78,7 @@ def main(args: argparse.Namespace) -> int:
     try:
         uvloop.run(_serve(args, config, _settings(args, config)))
     except ModuleNotFoundError as error:
-        raise TokenloomError(f'{error}. HTTP and gRPC need the extra "serve": pip install ".[serve]"') from None
+        raise TokenloomError(f'{error}. HTTP and gRPC need the extra "serve": pip install "tokenloom[serve]"') from None
     return 0
 
 

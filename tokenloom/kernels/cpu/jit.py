@@ -4,7 +4,6 @@ An operator is a C function `(frame, piece, thread)`. The frame holds its argume
 `arguments` reads them back as a NamedTuple whose annotations give their types.
 """
 
-import hashlib
 import operator
 import os
 import struct
@@ -14,11 +13,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numba
-import platformdirs
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 from torch import Tensor
+
+from tokenloom.kernels.disk_cache import cache_folder
 
 # A tensor (or None) where an operator is launched; a pointer to its first element inside the operator.
 Floats = Annotated[Any, types.CPointer(types.float32)]
@@ -35,16 +35,14 @@ _OPERATOR = types.void(_FRAME, types.intp, types.intp)
 
 
 @cache
-def cache_folder() -> Path:
-    """Named after all the kernels' sources, because Numba notices edits only in a function's own file."""
+def _folder() -> Path:
+    """Numba itself notices edits only in a function's own file."""
     here = Path(__file__).parent
-    sources = sorted([*here.parent.glob("*.py"), *here.glob("*.py")])
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
-    return Path(os.environ.get("TOKENLOOM_CACHE") or platformdirs.user_cache_dir("tokenloom")) / "kernels" / digest
+    return cache_folder("kernels", [*here.parent.glob("*.py"), *here.glob("*.py")])
 
 
 def compile_c_function(body: Callable[..., None], signature: Any) -> Any:
-    folder = cache_folder()
+    folder = _folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         writable = os.access(folder, os.W_OK)

@@ -135,7 +135,8 @@ class Team:
         self._inboxes = [_Inbox() for _ in range(1, size)]
         for thread, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=_help, args=(inbox, thread), name=f"kernels-{thread}", daemon=True).start()
-            weakref.finalize(self, inbox.put, None)
+            # Not at exit: a helper that frees its last tensors while Python finalises would abort the process.
+            weakref.finalize(self, inbox.put, None).atexit = False
 
     def run(self, program: Program) -> None:
         # Each run has counters of its own, so a helper that wakes up late finds only finished work.

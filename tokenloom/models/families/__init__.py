@@ -1,7 +1,5 @@
 """The supported architectures, by the `model_type` of their config."""
 
-from transformers import CONFIG_MAPPING
-
 from tokenloom.api.errors import ModelError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import bloom, gemma, gpt2, gpt_neox, gptj, llama, mistral, opt, phi3, qwen, t5
@@ -26,6 +24,8 @@ REFUSED = {"add_cross_attention": True, "use_bidirectional_attention": True, "is
 
 
 def describe(checkpoint: Checkpoint) -> DecoderSpec:
+    from transformers import CONFIG_MAPPING
+
     model_type = checkpoint.config.get("model_type")
     if model_type not in FAMILIES:
         raise ModelError(

@@ -1,0 +1,9 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_a_short_soak():
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/soak.py", "--requests", "900", "--kills", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0 and "faults: {}" in done.stdout, done.stdout + done.stderr
