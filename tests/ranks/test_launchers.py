@@ -146,7 +146,7 @@ def test_p7_spawning_with_the_sites_mpi_inside_a_slurm_allocation(tiny, executor
 def test_p7_one_rank_needs_no_mpi_and_more_say_how_to_get_it(tiny, executor, monkeypatch):
     assert not [each.path for each in psutil.Process(*executor.worker_pids).memory_maps() if "mpi4py" in each.path]
     monkeypatch.setattr(spawn.shutil, "which", lambda *_, **__: None)
-    with pytest.raises(tl.WorkerError, match='extra "mpich"'):
+    with pytest.raises(tl.WorkerError, match=r"pip install .tokenloom\[mpich"):
         tl.Executor(tiny, spread(2, 1))
     with pytest.raises(tl.InvalidArgumentError, match=r"participant_ids=\[0, 1\].*mpirun"):
         tl.Executor(tiny, tl.ExecutorConfig(parallel_config=tl.ParallelConfig(participant_ids=[0, 1])))

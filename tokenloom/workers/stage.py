@@ -147,7 +147,10 @@ class Stage:
         def in_transit(columns: range) -> Tensor:
             return self._in_transit[: count * len(columns)].view(count, -1)
 
-        selected.copy_(self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device)))
+        if indexes == list(range(count)):  # as in a step that only decodes
+            selected = self._decoder.hidden[:count]
+        else:
+            selected.copy_(self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device)))
         if shard.part:
             self._decoder.logits(selected, in_transit(shard.vocab))
             self._links.send(in_transit(shard.vocab), 0)

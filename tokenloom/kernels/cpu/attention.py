@@ -33,6 +33,8 @@ from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile, stack_ti
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 
 TOKENS_PER_WRITE = 16
+QUERIES_AT_ONCE = 24  # their tiles take turns at each block, while it is in L1
+FEW_TOKENS = 64  # up to here, pieces are small so that every thread gets some
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -81,7 +83,7 @@ class Paged(NamedTuple):
     num_distances: int
     out: Floats = None
     out_stride: int = 0
-    scratch: Floats = None  # [threads, TILE_ROWS, scratch stride]
+    scratch: Floats = None  # [threads, QUERIES_AT_ONCE, scratch stride]
     scratch_stride: int = 0
 
 
@@ -131,8 +133,8 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
 def attend(
     qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor, scratch: Tensor
 ) -> Operation:
-    tokens_per_tile = TILE_ROWS // math.gcd(TILE_ROWS, attention.group)
-    operands = _paged(qkv, batch, attention, cache, tokens_per_tile)._replace(
+    num_queries = TILE_ROWS if len(qkv) <= FEW_TOKENS else QUERIES_AT_ONCE
+    operands = _paged(qkv, batch, attention, cache, num_queries // math.gcd(num_queries, attention.group))._replace(
         out=out, out_stride=out.stride(0), scratch=scratch, scratch_stride=scratch.stride(1)
     )
     return Operation(_attend, _num_pieces(operands), operands)
@@ -204,14 +206,14 @@ def _write_kv(frame: Longs, piece: int, _: int) -> None:
 def _attend(frame: Longs, piece: int, thread: int) -> None:
     a = arguments(frame, Paged)
     kv_head, token, end = _head_and_tokens(a, piece)
-    scratch = a.scratch + thread * TILE_ROWS * a.scratch_stride
+    scratch = a.scratch + thread * QUERIES_AT_ONCE * a.scratch_stride
     while token < end:
         run_end = token + 1
         while run_end < end and a.rows[run_end] == a.rows[token]:
             run_end += 1
         # Query q is head q % group of token q // group.
-        for query in range(token * a.group, run_end * a.group, TILE_ROWS):
-            _attend_tile(a, kv_head, query, min(TILE_ROWS, run_end * a.group - query), scratch)
+        for query in range(token * a.group, run_end * a.group, QUERIES_AT_ONCE):
+            _attend_queries(a, kv_head, query, min(QUERIES_AT_ONCE, run_end * a.group - query), scratch)
         token = run_end
 
 
@@ -222,7 +224,7 @@ def _end_of(a: Paged, token: int) -> int:
 
 
 @function
-def _attend_tile(a: Paged, kv_head: int, first_query: int, height: int, scratch: Floats) -> None:
+def _attend_queries(a: Paged, kv_head: int, first_query: int, height: int, scratch: Floats) -> None:
     queries, outputs, scores = scratch, scratch + a.value_width, scratch + 2 * a.value_width
     first_token, last_token = first_query // a.group, (first_query + height - 1) // a.group
     blocks = a.block_table + a.rows[first_token] * a.blocks_per_row
@@ -265,9 +267,9 @@ def _score(
             right = _key_block(a, kv_head, blocks[index]) + slot
             index, slot = (index, slot + LANES) if slot + LANES < size else (index + 1, 0)
         ahead = (blocks[min(index, last)] - blocks[position // size]) * a.head_size * a.key_slots
-        multiply_tile(
-            height, scores + position, stride, queries, stride, left, right, a.key_slots, a.head_size, False, ahead
-        )
+        for row in range(0, height, TILE_ROWS):
+            rows, x, out = min(TILE_ROWS, height - row), queries + row * stride, scores + (row * stride + position)
+            multiply_tile(rows, out, stride, x, stride, left, right, a.key_slots, a.head_size, False, ahead)
 
 
 @function
@@ -317,7 +319,9 @@ def _weigh_values(
         depth = min(end, (index + 1) * size) - position
         ahead = (blocks[min(index + 1, last)] - blocks[first]) * size * width
         values = _value_block(a, kv_head, blocks[first]) + position % size * width
-        for j in range(0, width, PANEL):
-            left, x, resume = values + j, weights + position, position > start
-            multiply_tile(height, outputs + j, stride, x, stride, left, left + LANES, width, depth, resume, ahead)
+        for row in range(0, height, TILE_ROWS):
+            rows, x, resume = min(TILE_ROWS, height - row), weights + (row * stride + position), position > start
+            for j in range(0, width, PANEL):
+                left, out = values + j, outputs + (row * stride + j)
+                multiply_tile(rows, out, stride, x, stride, left, left + LANES, width, depth, resume, ahead)
         position += depth

@@ -106,7 +106,7 @@ class CpuKernels(HostKernels):
         self._launch(paged.write_kv(qkv, batch, attention, cache))
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        scratch = self._scratch(TILE_ROWS, paged.scratch_width(batch, cache))
+        scratch = self._scratch(paged.QUERIES_AT_ONCE, paged.scratch_width(batch, cache))
         self._launch(paged.attend(qkv, batch, attention, cache, out, scratch))
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:

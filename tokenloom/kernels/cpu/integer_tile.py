@@ -22,7 +22,15 @@ from tokenloom.kernels.cpu.simd import (
     emit_store,
     vector,
 )
-from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, I64, PANEL, emit_by_height, emit_prefetch, emit_weights
+from tokenloom.kernels.cpu.tile import (
+    BFLOAT16_PAIR,
+    I64,
+    PANEL,
+    emit_by_height,
+    emit_in_order,
+    emit_prefetch,
+    emit_weights,
+)
 from tokenloom.kernels.int8 import GROUP
 
 PAIR_BYTES = 2 * PANEL  # a panel's weights for two inputs
@@ -66,6 +74,7 @@ def _emit_tile(builder: Any, height: int, args: list[Any]) -> None:
                 inputs = builder.bitcast(emit_splat(builder, two), PAIRS)
                 for total, half in zip(sums[2 * row : 2 * row + 2], halves, strict=True):
                     builder.store(builder.add(builder.load(total), _emit_pair_sums(builder, inputs, half)), total)
+                emit_in_order(builder)
         factors = emit_weights(
             builder, BFLOAT16_PAIR, builder.gep(scales, [builder.mul(group.index, I64(LANES))]), None
         )

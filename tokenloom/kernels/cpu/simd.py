@@ -165,6 +165,11 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
     return types.void(pointer, vector), lambda context, builder, _, args: emit_store(builder, *args)
 
 
+def _if_whole(builder: Any, count: Any) -> Any:
+    """A masked store takes twenty cycles on AMD's AVX2, and NEON has none."""
+    return builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True)
+
+
 def _emit_masked(builder: Any, name: str, count: Any, before: list[Any], after: list[Any]) -> Any:
     mask = builder.icmp_signed("<", I32V(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
     args = [*before, I32(4), mask, *after]
@@ -177,7 +182,14 @@ def load_first(_: Any, pointer: Any, count: Any, fill: Any) -> Any:
     """Reads no more than `count` floats; the other lanes hold `fill`."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return _emit_masked(builder, "masked.load", args[1], [args[0]], [emit_splat(builder, args[2])])
+        result = cgutils.alloca_once(builder, F32V)
+        with _if_whole(builder, args[1]) as (whole, part):
+            with whole:
+                builder.store(emit_load(builder, args[0]), result)
+            with part:
+                fill = emit_splat(builder, args[2])
+                builder.store(_emit_masked(builder, "masked.load", args[1], [args[0]], [fill]), result)
+        return builder.load(result)
 
     return vector(pointer, types.intp, types.float32), emit
 
@@ -187,6 +199,10 @@ def store_first(_: Any, pointer: Any, count: Any, value: Any) -> Any:
     """Writes no more than `count` floats."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        _emit_masked(builder, "masked.store", args[1], [args[2], args[0]], [])
+        with _if_whole(builder, args[1]) as (whole, part):
+            with whole:
+                emit_store(builder, args[0], args[2])
+            with part:
+                _emit_masked(builder, "masked.store", args[1], [args[2], args[0]], [])
 
     return types.void(pointer, types.intp, vector), emit

@@ -12,7 +12,6 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -25,6 +24,8 @@ from tokenloom.kernels.cpu.simd import IS_X86
 ADDRESS, FIRST, END, FRAME, ROW = 0, 1, 2, 3, 40
 CLAIMED, DONE = 0, 16  # counters, on cache lines of their own
 NUM_SPINS, NUM_YIELDS = 2000, 2000  # a waiting thread spins, then yields its core, then naps
+
+Words = ctypes.Array[ctypes.c_int64]
 
 sched_yield = types.ExternalFunction("sched_yield", types.int32())
 usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -90,11 +91,11 @@ def _work(row: Longs, num_pieces: int, counters: Longs, thread: int) -> None:
 
 
 @cache
-def _compiled_work() -> tuple[Any, Callable[[int, int, int, int], None]]:
+def _compiled_work() -> tuple[Any, Callable[[Words, int, Words, int], None]]:
     """The compiled function, which must be kept, and a call into it. ctypes releases the GIL."""
     longs = types.CPointer(types.int64)
     compiled = compile_c_function(_work, types.void(longs, types.intp, longs, types.intp))
-    return compiled, ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 4)(compiled.address)
+    return compiled, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p, ctypes.c_ssize_t] * 2)(compiled.address)
 
 
 class Operation(NamedTuple):
@@ -106,24 +107,20 @@ class Operation(NamedTuple):
 class Program:
     def __init__(self, operations: list[Operation]) -> None:
         self._operations = operations  # keeps alive the tensors that the table points into
-        self._table = np.zeros((len(operations), ROW), np.int64)
-        self._address = self._table.ctypes.data
-        self.num_pieces = 0
-        for row, (operator, num_pieces, arguments) in zip(self._table, operations, strict=True):
+        self.table, self.num_pieces = (ctypes.c_int64 * (len(operations) * ROW))(), 0
+        for i, (operator, num_pieces, arguments) in enumerate(operations):
             words = [operator.compiled.address, self.num_pieces, self.num_pieces + num_pieces, *to_frame(arguments)]
-            row[: len(words)] = words
+            self.table[i * ROW : i * ROW + len(words)] = words
             self.num_pieces += num_pieces
 
-    def work(self, counters: ctypes.Array[ctypes.c_int64], thread: int) -> None:
-        _compiled_work()[1](self._address, self.num_pieces, ctypes.addressof(counters), thread)
 
-
-_Inbox = SimpleQueue[tuple[Program, ctypes.Array[ctypes.c_int64]] | None]
+# A helper gets the table and never the tensors: one that freed a tensor while Python finalises would abort the process.
+_Inbox = SimpleQueue[tuple[Words, int, Words] | None]
 
 
 def _help(inbox: _Inbox, thread: int) -> None:
-    for program, counters in iter(inbox.get, None):
-        program.work(counters, thread)
+    for run in iter(inbox.get, None):
+        _compiled_work()[1](*run, thread)
 
 
 class Team:
@@ -135,12 +132,11 @@ class Team:
         self._inboxes = [_Inbox() for _ in range(1, size)]
         for thread, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=_help, args=(inbox, thread), name=f"kernels-{thread}", daemon=True).start()
-            # Not at exit: a helper that frees its last tensors while Python finalises would abort the process.
-            weakref.finalize(self, inbox.put, None).atexit = False
+            weakref.finalize(self, inbox.put, None)
 
     def run(self, program: Program) -> None:
         # Each run has counters of its own, so a helper that wakes up late finds only finished work.
-        counters = (ctypes.c_int64 * (2 * DONE))()
+        run = program.table, program.num_pieces, (ctypes.c_int64 * (2 * DONE))()
         for inbox in self._inboxes[: max(0, program.num_pieces - 1)]:
-            inbox.put((program, counters))
-        program.work(counters, 0)
+            inbox.put(run)
+        _compiled_work()[1](*run, 0)

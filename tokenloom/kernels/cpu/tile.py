@@ -55,6 +55,11 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
     )
 
 
+def emit_in_order(builder: Any) -> None:
+    """No load moves across this. Left alone, LLVM loads all rows' inputs first, and spills the sums to make room."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
     out, out_stride, x, x_stride, left, right, step, depth, resume, ahead = args
 
@@ -71,13 +76,14 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
 
     with cgutils.for_range(builder, depth) as loop:
         halves = at(left, loop.index, step), at(right, loop.index, step)
-        for half in halves[: 2 if kind == types.float32 else 1]:
+        for half in halves[: 2 if kind == types.float32 and LANES == 16 else 1]:  # one for each cache line
             emit_prefetch(builder, builder.gep(half, [ahead]))
         weights = emit_weights(builder, kind, *halves)
         for row in range(height):
             value = emit_splat(builder, builder.load(builder.gep(at(x, I64(row), x_stride), [loop.index])))
             for total, weight in zip(sums[2 * row : 2 * row + 2], weights, strict=True):
                 builder.store(emit_call(builder, "fma", value, weight, builder.load(total)), total)
+            emit_in_order(builder)
 
     for total, target in zip(sums, targets, strict=True):
         emit_store(builder, target, builder.load(total))
