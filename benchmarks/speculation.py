@@ -8,11 +8,23 @@ from perplexity import TEXT
 from workloads import DEFAULT_MODEL
 
 PASSAGE = "\n\n".join(TEXT.split("\n\n")[:2])
+CODE = """def summarise(orders):
+    totals = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        amount = order.quantity * order.unit_price
+        if order.discount is not None:
+            amount = amount * (1 - order.discount)
+        totals[order.customer] = totals.get(order.customer, 0) + amount
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    return [(customer, round(amount, 2)) for customer, amount in ranked]"""
 MESSAGES = {
-    "copy and edit": f"{PASSAGE}\n\nCopy the text above word for word, but write Mary in place of Alice.",
+    "copy and edit code": f"```python\n{CODE}\n```\n\nRename the function to rank_customers. Show the whole function.",
+    "copy and edit prose": f"{PASSAGE}\n\nCopy the text above word for word, but write Mary in place of Alice.",
     "nothing to copy": "Write a long story about a lighthouse keeper.",
 }
-PARAMS = tl.SamplingParams(max_tokens=160, temperature=0, ignore_eos=True)
+PARAMS = tl.SamplingParams(max_tokens=128, temperature=0)
 NUM_ROUNDS = 5
 
 

@@ -118,3 +118,20 @@ def test_run_is_like_python_and_keeps_the_alias_to_itself(tmp_path):
 def test_the_async_example(tiny):
     done = subprocess.run([sys.executable, EXAMPLES / "async_streams.py", tiny], capture_output=True, timeout=240)
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 24)
+
+
+def test_bench_prints_a_table_and_writes_json(tiny, tmp_path):
+    sizes = "--requests", 6, "--prompt-tokens", 5, "--max-tokens", 7
+    done = tokenloom("bench", tiny, *sizes, "--concurrency", 2, "--quantization", "int8", "--json", tmp_path / "out")
+    assert re.search(r"Time to first token, ms +[\d.]+ +[\d.]+\nTime per token, ms", done.stdout), done.stderr
+    closed = json.loads((tmp_path / "out").read_text())
+    arriving = json.loads(tokenloom("bench", tiny, *sizes, "--rate", 20, "--json", "-").stdout)
+    for report in closed, arriving:
+        assert report["output_tokens_per_second"] * report["seconds"] == pytest.approx(42)
+        assert 0 < report["time_per_token_ms"]["median"] <= report["time_per_token_ms"]["p99"]
+    assert (closed["load"]["concurrency"], arriving["load"]["rate"], closed["config"]["quantization"]) == (
+        2,
+        20,
+        "int8",
+    )
+    assert "--rate" in tokenloom("bench", tiny, "--rate", "nan").stderr

@@ -13,6 +13,7 @@ import tokenloom as tl
 from tokenloom.bindings.checkup import examine
 from tokenloom.workers.loading import rehearse
 
+from adapters import save_adapter
 from gpu_shapes import SHAPES, write_checkpoint
 from helpers import (
     DISTILGPT2,
@@ -116,6 +117,18 @@ def test_interpreted_bits_are_the_same_alone_crowded_chunked_and_reused(small, d
     assert engine.scheduler.cache.stats().reused_blocks == 2
     expected = reference_logits(small, PROMPT + alone[0]).log_softmax(1)[range(18, 22), alone[0]]
     assert alone[1] == pytest.approx(expected.tolist(), abs=1e-3 if dtype == "float32" else 2e-2)
+
+
+@pytest.mark.skipif(torch.cuda.is_initialized(), reason="this process has the GPU's kernels, not the interpreter's")
+def test_an_adapter_a_draft_and_int8_in_the_interpreter(small, tmp_path):
+    model = tiny_model(num_hidden_layers=2, num_key_value_heads=1)
+    adapter, _ = save_adapter(model, tmp_path, 1, r=1, target_modules=["q_proj", "up_proj"])
+    requests = [request(PROMPT[:2], 3, lora_config=adapter), request(PROMPT[:1], 2)]
+    expected = list(map(Engine(small, kernels="reference", quantization="int8").run, requests))
+    requests[0].external_draft_tokens_config = tl.ExternalDraftTokensConfig(expected[0][0])
+    engine = Engine(small, **INTERPRETED, quantization="int8", max_num_tokens=8)
+    actual = list(map(engine.finish, list(map(engine.add, requests))))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

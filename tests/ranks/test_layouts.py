@@ -45,6 +45,15 @@ def test_c4_logits_match_transformers_over_an_odd_vocabulary(ranks, tiny):
     torch.testing.assert_close(result.context_logits, reference_logits(tiny, PROMPT), atol=1e-3, rtol=0)
 
 
+def test_adapters_match_peft_and_drafts_change_nothing(ranks, tiny_adapters):
+    requests = [request(PROMPT, 9, lora_config=config) for config, _ in tiny_adapters]
+    alone = bits_alone(ranks, requests)
+    for each, (tokens, log_probs), (_, model) in zip(requests, alone, tiny_adapters, strict=True):
+        assert_matches_reference(model, PROMPT, tokens[0][0], log_probs[0][0][0])
+        each.external_draft_tokens_config = tl.ExternalDraftTokensConfig([*tokens[0][0][:4], 3, 3])
+    assert bits_together(ranks, requests) == alone
+
+
 def test_bits_are_the_same_alone_crowded_and_reused_and_tokens_are_one_ranks(ranks, solo):
     alone = bits_alone(ranks, mixed_requests())
     assert bits_together(ranks, mixed_requests()[::-1]) == alone[::-1]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
-ARENA_BYTES, CACHE_LINE_BYTES = 2**28, 64
+CACHE_LINE_BYTES = 64
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32, *, huge_pages: bool = False) -> Tensor:
@@ -22,13 +22,16 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32, *, hu
 
 
 class Arena:
-    """For weights, which go all together. End to end they fill huge pages, and a prefetch runs on into the next."""
+    """Tensors end to end, so that they fill huge pages and a prefetch runs on into the next.
 
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+    A chunk goes when its last tensor does.
+    """
+
+    def __init__(self, chunk_bytes: int) -> None:
+        self._chunk_bytes, self._rest = chunk_bytes, torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if (size := math.prod(shape) * dtype.itemsize) > len(self._rest):
-            self._rest = lazy_zeros((max(size, ARENA_BYTES),), torch.uint8, huge_pages=True)
+            self._rest = lazy_zeros((max(size, self._chunk_bytes),), torch.uint8, huge_pages=True)
         taken, self._rest = self._rest[:size], self._rest[size + -size % CACHE_LINE_BYTES :]
         return taken.view(dtype).view(shape)

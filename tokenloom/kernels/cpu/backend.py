@@ -34,7 +34,7 @@ EMBED = linear.EMBED | {torch.int8: quantized.embed}
 
 class CpuKernels(HostKernels):
     def __init__(self, num_threads: int) -> None:
-        self._team, self._arena = Team(num_threads), Arena()
+        self._team, self._arena, self._adapter_arena = Team(num_threads), Arena(2**28), Arena(2**23)
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
         self._handovers: dict[str, Tensor] = {}
@@ -57,7 +57,7 @@ class CpuKernels(HostKernels):
         return quantized.pack(self._arena.zeros, weight, bias, activation, gated)
 
     def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        return low_rank.pack(down, up)
+        return low_rank.pack(self._adapter_arena.zeros, down, up)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """The operations between two host calls make one program."""

@@ -13,20 +13,20 @@ from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, 
 from tokenloom.kernels.cpu.simd import LANES, load, store
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile, stack_tile
-from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.host_memory import Allocate
 from tokenloom.kernels.interface import Activation
 
 BAND_ROWS = 48
 PIECES_PER_BAND = 4  # each takes the slots that leave its remainder
-AHEAD = 512  # floats
+AHEAD = 1024  # floats
 
 
-def pack(down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+def pack(zeros: Allocate, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
     """With the run of ranks that each panel of `up` uses: in a merged matrix, most of it is zeros."""
-    down, up = (linear.pack(lazy_zeros, each, None, Activation.NONE, gated=False).weights for each in (down, up))
+    down, up = (linear.pack(zeros, each, None, Activation.NONE, gated=False).weights for each in (down, up))
     is_used = up.any(2).int()
     spans = torch.stack([is_used.argmax(1), up.shape[1] - is_used.flip(1).argmax(1)], 1) * is_used.amax(1, True)
-    return down, up, spans.int()
+    return down, up, zeros(spans.shape, torch.int32).copy_(spans)
 
 
 class LowRank(NamedTuple):
@@ -78,10 +78,10 @@ def _update_tile(a: LowRank, entry: Longs, rows: Ints, height: int, x: Floats) -
     for column in range(0, rank, PANEL):
         w = down + column * a.depth
         multiply_tile(height, narrow + column, stride, x, stride, w, w + LANES, PANEL, a.depth, False, AHEAD)
+    ahead = 4 * rank * PANEL
     for panel in range(a.out_stride // PANEL):
         start, end = spans[2 * panel], spans[2 * panel + 1]
         w = up + (panel * rank + start) * PANEL
-        ahead = 2 * rank * PANEL
         multiply_tile(
             height, sums, PANEL, narrow + start, stride, w, w + LANES, PANEL, np.int64(end - start), False, ahead
         )
