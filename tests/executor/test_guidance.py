@@ -130,7 +130,7 @@ def test_a_bad_guide_fails_alone_and_names_its_fault(llm, executor):
             _ = response.result
     assert [bits(results_of(llm.executor, bystander_id))] == bits_alone(llm.executor, [bystander])
     assert llm.executor.worker_pids == pids
-    assert "no tokenizer files" in error_of(executor, guided(Kind.JSON))
+    assert "cannot use the tokenizer" in error_of(executor, guided(Kind.JSON))
 
 
 async def test_a_slow_grammar_is_compiled_once_and_holds_nobody_else_up(wordy):

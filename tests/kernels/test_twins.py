@@ -4,11 +4,13 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from tokenloom.kernels.cpu.backend import CpuKernels
+from tokenloom.kernels.cpu.simd import LANES
 from tokenloom.kernels.interface import Activation, Knobs, Norm
 
 import twins
@@ -146,11 +148,12 @@ def test_a_capture_reads_its_tensors_when_it_is_replayed(kernels):
 
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the narrowed run")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows an x86 CPU")
-@pytest.mark.parametrize(("lanes", "features"), [(8, "+avx,+avx2,+fma,+f16c"), (4, "+avx,-avx2,+fma,+f16c")])
-def test_narrower_instruction_sets(lanes, features):
-    """AVX2, and the four lanes that NEON has."""
-    check = f"from tokenloom.kernels.cpu.simd import LANES; assert LANES == {lanes}"
-    command = [sys.executable, "-c", f"{check}; import pytest; raise SystemExit(pytest.main(['-qx', {__file__!r}]))"]
-    narrowed = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    run = subprocess.run(command, env=os.environ | narrowed, capture_output=True, text=True, timeout=280)
+@pytest.mark.parametrize("name", ["AVX2", "NEON"])
+def test_other_instruction_sets(name, tmp_path):
+    if name == "AVX2" and LANES <= 8:
+        pytest.skip("this CPU has no more than that")
+    program = [Path(__file__).with_name("as_neon.py")] if name == "NEON" else ["-m", "pytest", "-qx"]
+    features = f"+avx,{'-' if name == 'NEON' else '+'}avx2,+fma,+f16c"
+    env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "TOKENLOOM_CACHE": str(tmp_path)}
+    run = subprocess.run([sys.executable, *program, __file__], env=env, capture_output=True, text=True, timeout=280)
     assert run.returncode == 0, run.stdout + run.stderr

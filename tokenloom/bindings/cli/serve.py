@@ -102,7 +102,7 @@ def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
 
 
 def _adapters(args: argparse.Namespace) -> dict[str, LoraConfig]:
-    adapters = {}
+    adapters: dict[str, LoraConfig] = {}
     for task_id, text in enumerate(args.lora, 1):
         name, _, path = text.partition("=")
         if not (name and path) or name in (args.model, *adapters):

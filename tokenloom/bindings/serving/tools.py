@@ -63,7 +63,7 @@ class Offer:
                 )
             params.skip_special_tokens = False  # the tags may be among them
             return cls(tools, is_forced=False)
-        chosen = [tool for tool in tools if isinstance(choice, str) or tool.function.name == choice.function.name]  # type: ignore[union-attr]
+        chosen = [tool for tool in tools if isinstance(choice, str) or tool.function.name == choice.function.name]
         if not chosen:
             raise InvalidArgumentError("tool_choice asks for a function that is not among the tools")
         if any(getattr(params, name) is not None for name in GUIDES):

@@ -44,7 +44,7 @@ X86_PAIR_SUMS = {
 
 
 def _emit_pair_sums(builder: Any, a: Any, b: Any) -> Any:
-    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1]. With VNNI, LLVM fuses the addition that follows."""
+    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1]. With VNNI, LLVM may fuse the addition that follows."""
     feature, name = X86_PAIR_SUMS[LANES]
     if feature in FEATURES:
         kind = ir.FunctionType(I32V, [PAIRS, PAIRS])

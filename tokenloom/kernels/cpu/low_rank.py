@@ -48,7 +48,9 @@ def scratch_width(depth: int, bank: Bank) -> int:
 
 def low_rank(x: Tensor, slots: Tensor, bank: Bank, out: Tensor, scratch: Tensor) -> Operation:
     """Writes only the rows that have an update."""
-    operands = LowRank(x, x.stride(0), *x.shape, slots, bank.table, out, out.stride(0), scratch, scratch.stride(1))
+    operands = LowRank(
+        x, x.stride(0), len(x), x.shape[1], slots, bank.table, out, out.stride(0), scratch, scratch.stride(1)
+    )
     return Operation(_low_rank, -(-len(x) // BAND_ROWS) * PIECES_PER_BAND, operands)
 
 

@@ -21,7 +21,7 @@ OF_NO_EFFECT = {
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
     "ensure_weight_tying",
 }
-ALLOWED_VALUES = {
+ALLOWED_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],  # the others change the base weights

@@ -64,7 +64,7 @@ def row_of(given: Tensors, row: int) -> dict[str, Any]:
 def sampling_of(service: Service, options: Iterable[tuple[str, str, Any]]) -> SamplingConfig:
     """Takes (input, field, value). A value of None turns off what the server's defaults would set."""
     defaults = {name: value for name, value in service.settings.defaults.items() if name != "top_k" or value > 0}
-    config = SamplingConfig(**defaults)  # type: ignore[arg-type]
+    config = SamplingConfig(**defaults)
     for name, field, value in options:
         try:
             setattr(config, field, value)
