@@ -16,7 +16,7 @@ ifdef CARGO
 else
 	@echo "cargo is not installed, so the Rust tests and those through the router are skipped"
 endif
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

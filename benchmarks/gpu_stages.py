@@ -1,5 +1,6 @@
 """The stages of `gpu.py`, which runs one as `gpu_stages.py NAME[:SHAPE] MODELS`. Each prints its figures as JSON."""
 
+import gc
 import json
 import os
 import shutil
@@ -229,6 +230,7 @@ def sanitizer() -> None:
 
 
 def main() -> None:
+    gc.freeze()
     (name, _, shape), models = sys.argv[1].partition(":"), Path(sys.argv[2])
     if not IS_GPU:
         twins.order_interpreted_dots()

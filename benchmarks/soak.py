@@ -29,7 +29,7 @@ from tokenloom.bindings.serving.settings import Settings
 from soak_traffic import Case, ThroughFront, ThroughHttp
 from toys import EOS, save_adapters, save_tiny_model
 
-CONCURRENCY, NUM_CASES, DEADLINE_S = 48, 120, 180
+CONCURRENCY, DEADLINE_S = 48, 180
 MOST_GROWTH = {"MB": 25, "threads": 4, "files": 4}  # pools of threads fill as they are needed
 CONFIG = tl.ExecutorConfig(
     max_beam_width=3,
@@ -37,7 +37,7 @@ CONFIG = tl.ExecutorConfig(
     prompt_lookup_tokens=3,
     scheduler_config=tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION),
     kv_cache_config=tl.KvCacheConfig(max_tokens=480, tokens_per_block=8),
-    peft_cache_config=tl.PeftCacheConfig(num_device_module_layer=6),  # two of the three adapters
+    peft_cache_config=tl.PeftCacheConfig(num_device_module_layer=7),  # two of the three adapters
     parallel_config=tl.ParallelConfig(tensor_parallel_size=2),
 )
 
@@ -50,10 +50,12 @@ def footprint(pid: int) -> dict[str, int]:
 
 
 class Soak:
-    def __init__(self, executor: tl.AsyncExecutor, ways: dict[str, Any], adapters: list[str], seed: int) -> None:
+    def __init__(
+        self, executor: tl.AsyncExecutor, ways: dict[str, Any], adapters: list[str], num_cases: int, seed: int
+    ) -> None:
         self._executor, self._ways, self._rng = executor, ways, (rng := random.Random(seed))
         prefixes = [rng.choices(range(EOS), k=length) for length in (0, 0, 13, 32, 45)]
-        cases = [Case.draw(rng, prefixes, adapters) for _ in range(NUM_CASES)]
+        cases = [Case.draw(rng, prefixes, adapters) for _ in range(num_cases)]
         self._solo = {(case, way): None for case in cases for way in ways if (case.kind, way) != ("beams", "HTTP")}
         self.counts, self.faults = Counter[str](), Counter[str]()
 
@@ -89,7 +91,7 @@ class Soak:
                 self.faults[f"{case.kind} through {way} unlike its solo run"] += 1
 
 
-async def main(folder: Path, num_requests: int, num_kills: int, seed: int) -> int:
+async def main(folder: Path, num_requests: int, num_kills: int, num_cases: int, seed: int) -> int:
     adapters = {f"a{each.task_id}": each for each in save_adapters(save_tiny_model(folder), folder, 3, rank=2)}
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -101,7 +103,7 @@ async def main(folder: Path, num_requests: int, num_kills: int, seed: int) -> in
         ways = {name: ThroughFront(front, service) for name, front in fronts.items()}
         http = ThroughHttp(await enter(aiohttp.ClientSession(address.split()[-1])))
 
-        soak, started_s = Soak(executor, ways | {"HTTP": http}, list(adapters), seed), time.monotonic()
+        soak, started_s = Soak(executor, ways | {"HTTP": http}, list(adapters), num_cases, seed), time.monotonic()
         await soak.run_solo()
         # The last half runs on one set of ranks, so that a leak in them shows.
         each_size, sixth = num_requests // 2 // num_kills, num_requests // 6
@@ -121,7 +123,7 @@ async def main(folder: Path, num_requests: int, num_kills: int, seed: int) -> in
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in ("--requests", 20_000), ("--kills", 4), ("--seed", 0):
+    for option, default in ("--requests", 20_000), ("--kills", 4), ("--cases", 200), ("--seed", 0):
         parser.add_argument(option, type=int, default=default)
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(uvloop.run(main(Path(scratch), *vars(parser.parse_args()).values())))

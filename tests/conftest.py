@@ -1,4 +1,9 @@
+import gc
 import os
+
+# Tests run two at a time, and torch's idle threads spin on the other's core. Our own kernels do not read this.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # every full collection walks all of torch and transformers
 
 import pytest
 import torch
@@ -24,9 +29,9 @@ else:
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-from helpers import DISTILGPT2, tiny_model  # noqa: E402
-from servers import TEMPLATE, TOOL_TEMPLATE, serve, tokenizer  # noqa: E402
-from twins import order_interpreted_dots  # noqa: E402
+from helpers import DISTILGPT2, tiny_model
+from servers import TEMPLATE, TOOL_TEMPLATE, serve, tokenizer
+from twins import order_interpreted_dots
 
 order_interpreted_dots()
 

@@ -114,6 +114,8 @@ def test_the_pool_is_sized_from_free_gpu_memory(launches, monkeypatch):
         spare = AbsentSeat.free - 2**30
         assert tokens() == pytest.approx(0.9 * spare / 2**17, abs=16)
         assert tokens(free_gpu_memory_fraction=0.25) == pytest.approx(0.25 * spare / 2**17, abs=16)
+        with_adapters = make_engine(peft_cache_config=tl.PeftCacheConfig(device_cache_percent=0.3)).runner.limits
+        assert 16 * with_adapters.num_blocks == pytest.approx(0.7 * spare / 2**17, abs=16)
         monkeypatch.setattr(AbsentSeat, "free", 15 * 10**9)
         with pytest.raises(tl.ModelError, match=r"at least 16.1GB, and 15.0GB is free.*tensor_parallel_size"):
             tokens()

@@ -15,6 +15,7 @@ import tokenloom as tl
 from tokenloom.executor.batcher import Batcher
 from tokenloom.executor.channel import Channel
 from tokenloom.executor.intake import Intake
+from tokenloom.executor.preparation import NUM_THREADS, Preparation
 from tokenloom.executor.protocol import Cancel, Enqueue, Report, Token
 
 from helpers import (
@@ -33,6 +34,7 @@ from helpers import (
 )
 from schemas import PERSON, SCHEMAS
 from servers import tokenizer
+from toys import byte_tokenizer
 
 Kind = tl.GuidedDecodingParams.GuideType
 SUMS = 'root ::= term ("+" term)? "="\nterm ::= [0-9] | "(" [0-9] "×" [0-9] ")"'  # noqa: RUF001
@@ -79,7 +81,29 @@ def test_the_requests_own_end_id_ends_it_and_log_probs_follow_the_mask(llm):
     result = run(llm.executor, guided(Kind.REGEX, "a|b", end_id=[50300], top_log_probs=5))
     assert (result.end_tokens[0].token_id, result.end_tokens[0].log_prob) == (50300, 0)
     assert sorted(map(tokenizer().decode, result.top_log_probs[0][0])) == ["a", "b"]
+    assert len(text_of(llm.executor, guided(Kind.REGEX, "[ab]{90}", end_id=tokenizer().encode("a")))) == 90
     assert "min_tokens" in error_of(llm.executor, guided(Kind.REGEX, "a|b", min_tokens=3))
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model(tiny):
+    guidance = tl.GuidedDecodingConfig(0, tokenizer_str=byte_tokenizer().backend_tokenizer.to_str())
+    *tokens, _ = Engine(tiny, guided_decoding_config=guidance).run(guided(Kind.REGEX, "[0-9]{5}"))[0]
+    assert re.fullmatch(r"\d{5}", byte_tokenizer().decode(tokens))
+
+
+async def test_work_that_nobody_waits_for_is_dropped(tiny):
+    runner, released, compiled, prepared = Engine(tiny).runner, threading.Event(), [], asyncio.Queue()
+    runner.compile = lambda guide: compiled.append(guide.text) or released.wait(DEADLINE_S)
+    preparation, intake = Preparation(runner, prepared.put_nowait), Intake(tl.ExecutorConfig(), runner.limits)
+    for i in range(50):
+        preparation.begin(intake.make_job(i, guided(Kind.REGEX, str(i)), False))
+        preparation.cancel(i, None)
+    preparation.begin(intake.make_job(50, guided(Kind.REGEX, "49"), False))
+    await asyncio.sleep(0)
+    released.set()
+    while not preparation.finish((await asyncio.wait_for(prepared.get(), DEADLINE_S)).request_id):
+        pass
+    assert "49" in compiled and len(compiled) <= NUM_THREADS + 1
 
 
 def test_guidance_survives_crowds_pauses_drafts_and_a_restart(llm, wordy):

@@ -92,7 +92,7 @@ def test_a_small_cache_takes_turns_forgets_and_outlives_a_worker(tiny, solo, tin
     tensors = [as_tensorrt_llm(i, tiny_adapters[0].model, MODULE_IDS) for i in range(3)]
     for scale, each in enumerate(tensors, 1):
         each.weights = each.weights[None] / scale
-    cache = tl.PeftCacheConfig(num_device_module_layer=10, host_cache_size=2 * tensors[0].weights.nbytes)
+    cache = tl.PeftCacheConfig(num_device_module_layer=12, host_cache_size=2 * tensors[0].weights.nbytes)
     requests = [request(PROMPT, 20, lora_config=each, streaming=True) for each in tensors * 2]
     with tl.Executor(tiny, tl.ExecutorConfig(peft_cache_config=cache)) as executor:
         assert bits_together(executor, requests) == (expected := bits_alone(solo, requests))

@@ -69,6 +69,7 @@ def test_commands(block, model, tmp_path):
 def test_every_link_leads_somewhere():
     for path, text in PAGES.items():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            assert (target := (path.parent / name).resolve() if name else path).is_file(), (path.name, name)
+            target = (path.parent / name).resolve() if name else path
+            assert target.is_file(), (path.name, name)
             headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)], anchor

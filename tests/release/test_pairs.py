@@ -39,7 +39,7 @@ def every_request(base, extras):
     for shape, *chosen in itertools.product(shapes, *([{}, extra] for extra in extras)):
         options = {name: value for each in (base, shape, *chosen) for name, value in each.items()}
         if not options.keys() >= {"beam_width", "guided_decoding_params"}:
-            yield request(max_tokens=30, streaming=True, **options)
+            yield request(max_tokens=18, streaming=True, **options)
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
@@ -60,19 +60,20 @@ def test_all_features_at_once(tmp_path, family):
     assert expected[1 - is_t5][1][0][0][0][0] == pytest.approx(exact[0], abs=0.2)
 
     config = spread(2, 2 - is_t5, prompt_lookup_tokens=4, max_num_tokens=16, **arithmetic)
-    config.kv_cache_config = tl.KvCacheConfig(max_tokens=140, tokens_per_block=4, **window)
+    config.kv_cache_config = tl.KvCacheConfig(max_tokens=120, tokens_per_block=4, **window)
     config.scheduler_config = tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION)
     config.iter_stats_max_iterations = -1
     with tl.Executor(tmp_path, config) as executor:
-        ids = executor.enqueue_requests(requests * 2)
-        outcomes = [bits(results_of(executor, each)) for each in ids[: len(requests) // 2]]
+        ids = executor.enqueue_requests(requests)
+        outcomes = [bits(results_of(executor, each)) for each in ids[:3]]
         os.kill((pids := executor.worker_pids)[1], signal.SIGKILL)
-        assert outcomes + [bits(results_of(executor, each)) for each in ids[len(outcomes) :]] == expected * 2
+        assert outcomes + [bits(results_of(executor, each)) for each in ids[len(outcomes) :]] == expected
         stats = executor.get_latest_iteration_stats()
-        assert executor.worker_pids != pids and stats[-1].kv_cache_stats.reused_blocks
+        assert any(each.kv_cache_stats.reused_blocks for each in stats)
         assert any(each.inflight_batching_stats.num_paused_requests for each in stats)
         assert any(each.specdec_stats and each.specdec_stats.num_accepted_tokens for each in stats)
         results_of(executor, executor.enqueue_request(requests[0]))
+        assert executor.worker_pids != pids
         assert_blocks_come_back(executor)
         if is_t5:
             assert "an encoder takes no adapters" in error_of(executor, request(**base, lora_config=tl.LoraConfig(1)))

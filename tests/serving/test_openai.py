@@ -160,6 +160,7 @@ BAD = [
     {"stop": ["x"] * 65},
     {"stop": [""]},
     {"stop_token_ids": [VOCAB]},
+    {"stop_token_ids": [0] * 1025},
     {"logit_bias": {VOCAB: 1}},
     {"logit_bias": {-5: 1}},
     {"response_format": {"type": "json_schema"}},
@@ -185,6 +186,10 @@ def test_f4_s6_s7_bad_input_gets_a_400_that_names_it_and_harms_no_stream(gpt2_se
     ):
         reply = gpt2_server.post("/v1/completions", data=body)
         assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+    huge = gpt2_server.post("/v1/completions", {"prompt": ["a"] * 256, "guided_json": {"const": "a" * 10**6}})
+    assert huge.status_code == 400 and "the limit is 262144" in huge.text
+    clash = {"messages": [{"role": "user", "content": "hi"}], "chat_template_kwargs": {"messages": True, "self": True}}
+    assert gpt2_server.post("/v1/chat/completions", clash).status_code == 400
     with pytest.raises(openai.NotFoundError, match="gpt-9"):
         client.completions.create(model="gpt-9", prompt="a")
     assert "".join(chunk.choices[0].text for chunk in beside) == greedy(count=60)

@@ -149,7 +149,8 @@ def test_beams_requests_side_by_side_and_an_error_share_a_stream(gpt2_server):
     )
     assert "unknown model" in str(replies[0])
     assert [each.get_response().id for each in replies[1:] if is_final(each)] == ["3", "2"] and len(replies) == 9
-    assert replies[-1].as_numpy("output_ids").shape == (1, 3, 11)
+    unary = infer(gpt2_server, "fastertransformer", beams).as_numpy("output_ids")
+    assert unary.shape == (1, 3, 11) and (unary == replies[-1].as_numpy("output_ids")).all()
     assert replies[-1].as_numpy("output_ids")[0, 0, 5:].tolist() == greedy_ids(PROMPT, 6, num_beams=3)
 
 
@@ -234,6 +235,7 @@ BAD = [
     {"stop_words_list": np.array([[[50257], [1]]], np.int32)},
     {"bad_words_list": np.array([[[5], [2]]], np.int32)},
     {"bad_words_list": np.array([[5]], np.int32)},
+    {"bad_words_list": np.array([[[5] * 9000, [9000] + [-1] * 8999]], np.int32)},
 ]
 
 

@@ -27,7 +27,8 @@ from tokenloom.executor.protocol import (
     Ping,
     Pong,
 )
-from tokenloom.executor.scheduling.scheduler import Plan, Scheduler, Tally
+from tokenloom.executor.scheduling.plan import Plan, Tally
+from tokenloom.executor.scheduling.scheduler import Scheduler
 from tokenloom.executor.scheduling.state import CLOSED
 from tokenloom.workers.step import Step, StepResult
 

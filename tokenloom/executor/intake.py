@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.api.errors import RequestError
+from tokenloom.api.errors import InvalidRequestError, RequestError
 from tokenloom.api.extensions import GuidedDecodingParams
 from tokenloom.api.request import KvCacheRetentionConfig, Request, SamplingConfig
 from tokenloom.executor.protocol import Job
@@ -60,7 +60,7 @@ class Intake:
                 callback=has_callback,
             ),
             beams=beams,
-            guide=_guide(request.guided_decoding_params),
+            guide=guide_of(request.guided_decoding_params),
         )
         return Job(
             id=request_id,
@@ -170,17 +170,19 @@ def _end_ids(request: Request) -> list[int]:
     return ids if isinstance(ids, list) else [] if ids is None or ids == -1 else [ids]
 
 
-def _guide(params: GuidedDecodingParams | None) -> Guide | None:
+def guide_of(params: GuidedDecodingParams | None) -> Guide | None:
     if params is None:
         return None
     try:
         size = len((params.guide or "").encode())
     except UnicodeEncodeError as error:
-        raise RequestError(
+        raise InvalidRequestError(
             f"guided_decoding_params holds {error.object[error.start]!a}, which is no character"
         ) from None
     if size > MAX_GUIDE_BYTES:
-        raise RequestError(f"guided_decoding_params: the guide has {size} bytes, and the limit is {MAX_GUIDE_BYTES}")
+        raise InvalidRequestError(
+            f"guided_decoding_params: the guide has {size} bytes, and the limit is {MAX_GUIDE_BYTES}"
+        )
     return Guide(params.guide_type, params.guide or "")
 
 

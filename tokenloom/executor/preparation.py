@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from cachetools import LRUCache
@@ -40,13 +41,14 @@ class Shelf:
         if key in self._kept:
             (ready := loop.create_future()).set_result(self._kept[key])
             return ready
-        if key not in self._making:
+        if key not in self._making or self._making[key].cancelled():
             self._making[key] = loop.run_in_executor(self.threads, self._make, key)
-            self._making[key].add_done_callback(lambda _: self._keep(key))
+            self._making[key].add_done_callback(partial(self._keep, key))
         return self._making[key]
 
-    def _keep(self, key: Hashable) -> None:
-        made = self._making.pop(key)
+    def _keep(self, key: Hashable, made: asyncio.Future[Any]) -> None:
+        if self._making.get(key) is made:
+            del self._making[key]
         if not (made.cancelled() or made.exception()) and self._kept.getsizeof(made.result()) <= self._kept.maxsize:
             self._kept[key] = made.result()
 
@@ -84,10 +86,12 @@ class Preparation:
 
     def cancel(self, request_id: int, sequence_index: int | None) -> None:
         if request_id in self._waiting:
-            job, _ = self._waiting[request_id]
+            job, needs = self._waiting[request_id]
             job.outputs = {i: tokens for i, tokens in job.outputs.items() if sequence_index not in (None, i)}
             if not job.outputs:
                 del self._waiting[request_id]
+                for need in set(needs.values()).difference(*(others.values() for _, others in self._waiting.values())):
+                    need.cancel()  # or work that nobody waits for could pile up without bound
 
     def close(self) -> None:
         for shelf in self._grammars, self._adapters:

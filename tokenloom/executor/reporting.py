@@ -11,7 +11,8 @@ from tokenloom.api.stats import (
     RequestStatsPerIteration,
     SpecDecodingStats,
 )
-from tokenloom.executor.scheduling.scheduler import Plan, Scheduler
+from tokenloom.executor.scheduling.plan import Plan
+from tokenloom.executor.scheduling.scheduler import Scheduler
 from tokenloom.executor.scheduling.state import RequestState
 
 

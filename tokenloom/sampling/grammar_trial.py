@@ -5,6 +5,7 @@ throwaway process pays. It is run by its path, and imports nothing of Tokenloom,
 """
 
 import json
+import os
 import resource
 import sys
 import threading
@@ -39,6 +40,7 @@ def main() -> int:
     for kind, limit in (resource.RLIMIT_CPU, MAX_CPU_S), (resource.RLIMIT_DATA, MAX_BYTES), (resource.RLIMIT_CORE, 0):
         with suppress(ValueError):  # it is lower already
             resource.setrlimit(kind, (limit, limit))
+    os.nice(5)  # the running streams come first
     threading.stack_size(STACK_BYTES)
     outcome = ThreadPoolExecutor(1).submit(_try, *json.load(sys.stdin))
     json.dump(str(outcome.exception() or outcome.result()), sys.stdout)

@@ -8,6 +8,7 @@ from copy import copy
 from typing import Self
 
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 
 from tokenloom.api.enums import GuideType
 from tokenloom.api.errors import RequestError
@@ -34,9 +35,9 @@ class Cursor:
         self._matcher.consume_token(token)
 
     def allowed(self, end_ids: frozenset[int]) -> bytearray:
-        """A bit for each token, the lowest first. The request's end ids take the place of the tokenizer's."""
+        """A bit for each token, the lowest first. The request's end ids are allowed only at an end."""
         mask = bytearray(self._matcher.compute_bitmask())
-        for token in self._own_end_ids:
+        for token in *self._own_end_ids, *end_ids:
             mask[token >> 3] &= ~(1 << (token & 7))
         if self._matcher.is_accepting() and not self._matcher.is_error():
             for token in end_ids:
@@ -67,7 +68,8 @@ class Grammars:
                 model = self._model
                 try:
                     text = self._tokenizer_json or _own_tokenizer(model.name)
-                    self._tokenizer = LLTokenizer(text.lstrip(), model.vocab_size, model.eos_token_ids or None)
+                    size = max(model.vocab_size, Tokenizer.from_str(text).get_vocab_size())  # Gemma 3's has one more
+                    self._tokenizer = LLTokenizer(text.lstrip(), size, model.eos_token_ids or None)
                 except Exception as error:  # the many tokenizer classes raise many types
                     raise RequestError(f"guides cannot use the tokenizer of {model.name}: {error!s:.300}") from None
             return self._tokenizer

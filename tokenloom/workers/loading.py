@@ -92,7 +92,9 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) 
     host.return_freed_memory()
 
     world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
-    num_blocks = min(world.exchange(world.together(lambda: sizing.affordable_blocks(shard, cache, kernels, seat)), int))
+    limits = sizing.with_adapters(limits, shard.spec, config.peft_cache_config, seat)
+    affordable = world.together(lambda: sizing.affordable_blocks(shard, cache, kernels, seat, limits))
+    num_blocks = min(world.exchange(affordable, int))
     smaller_pool = "lower KvCacheConfig.free_gpu_memory_fraction"
     allocate_pool = sizing.needing_memory("the KV cache", smaller_pool, seat)(stage.allocate_pool)
     world.together(lambda: allocate_pool(sizing.with_pool(limits, config, num_blocks)))

@@ -77,20 +77,17 @@ def first_limits(shard: Shard, config: ExecutorConfig, seat: Seat, model: ModelI
     runs_ahead = seat.kernels == "cuda" and shard.num_stages == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
     sizes = max_batch_size, max_num_tokens, num_rows
     limits = Limits(model, *sizes, 1, window, shard.num_stages, runs_ahead, stretch_after=shard.spec.stretch_after)
-    host_bytes, device_bytes = _adapter_bytes(shard.spec, config.peft_cache_config, seat)
-    limits = replace(limits, adapter_host_bytes=host_bytes, adapter_device_bytes=device_bytes)
     return limits if seat.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
 
 
-def _adapter_bytes(spec: DecoderSpec, config: PeftCacheConfig, seat: Seat) -> tuple[int, int]:
-    """For those that are kept, and for those in slots. A "module layer" is the widest module at the optimal rank."""
+def with_adapters(limits: Limits, spec: DecoderSpec, config: PeftCacheConfig, seat: Seat) -> Limits:
+    """Once the weights are loaded. A "module layer" is the widest module at the optimal rank."""
     widest = max(spec.mlp_size, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
     module_layer = 4 * config.optimal_adapter_size * (spec.hidden_size + widest)
-    share = config.device_cache_percent or ADAPTER_FRACTION
-    return (
-        config.num_host_module_layer * module_layer or config.host_cache_size or ADAPTER_HOST_BYTES,
-        config.num_device_module_layer * module_layer or int(share * seat.free_memory()),
-    )
+    spare = _spare_bytes(seat)
+    in_use = config.num_device_module_layer * module_layer or (config.device_cache_percent or ADAPTER_FRACTION) * spare
+    kept = config.num_host_module_layer * module_layer or config.host_cache_size or ADAPTER_HOST_BYTES
+    return replace(limits, adapter_host_bytes=kept, adapter_device_bytes=int(min(in_use, spare / 2)))
 
 
 def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:
@@ -110,14 +107,15 @@ def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits
     return replace(limits, model=replace(limits.model, max_seq_len=max_seq_len), num_blocks=num_blocks)
 
 
-def affordable_blocks(shard: Shard, config: KvCacheConfig, kernels: Kernels, seat: Seat) -> int:
+def affordable_blocks(shard: Shard, config: KvCacheConfig, kernels: Kernels, seat: Seat, limits: Limits) -> int:
     """The smallest of the sizes that are set. Only `max_tokens` alone may go past the default share of memory."""
     per_head = sum(map(math.prod, kernels.kv_block_shapes(shard.spec.head_size, config.tokens_per_block)))
     bytes_per_block = kernels.dtype.itemsize * len(shard.layers) * len(shard.kv_heads) * per_head
     fraction = config.free_gpu_memory_fraction or (GPU_FRACTION if seat.is_gpu or config.max_tokens else HOST_FRACTION)
-    free = seat.free_memory()
-    spare = max(0, free // seat.num_sharers - (GRAPH_BYTES if seat.is_gpu else 0))
-    budget = min(int(spare * fraction), config.max_gpu_total_bytes or 2**63)
+    free, spare = seat.free_memory(), _spare_bytes(seat)
+    budget = min(
+        int(spare * fraction), max(0, spare - limits.adapter_device_bytes), config.max_gpu_total_bytes or 2**63
+    )
     if budget < bytes_per_block:
         raise ModelError(
             f"The KV cache may take {_size(budget)} of the {_size(free)} that is free, and one block needs "
@@ -125,6 +123,10 @@ def affordable_blocks(shard: Shard, config: KvCacheConfig, kernels: Kernels, sea
             "or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
         )
     return min(budget // bytes_per_block, math.ceil((config.max_tokens or 2**31) / config.tokens_per_block))
+
+
+def _spare_bytes(seat: Seat) -> int:
+    return max(0, seat.free_memory() // seat.num_sharers - (GRAPH_BYTES if seat.is_gpu else 0))
 
 
 def _size(num_bytes: int) -> str:

@@ -1,6 +1,7 @@
 """The `tokenloom` command."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -29,6 +30,7 @@ def main() -> int:
     if args.command is run:  # the script's own errors are for its author to see in full
         return run.main(args)
 
+    gc.set_threshold(50_000)  # importing a tokenizer brings in torch, and collecting would take a fifth of that time
     logger = logging.getLogger("tokenloom")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

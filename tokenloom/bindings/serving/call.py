@@ -73,7 +73,7 @@ class Call:
                     continue
                 if any(delta.finish_reason == "cancelled" for delta in update.deltas):
                     self._fail(ShutdownError("The server has shut down"))
-                elif self._weight > MAX_UNREAD:
+                elif self._weight > MAX_UNREAD and len(self._unread) > 2 * len(self._generations):  # not just one step
                     self._fail(QueueFullError(f"The client has left over {MAX_UNREAD} tokens unread"))
                 else:
                     self._unread.append((index, update))

@@ -17,6 +17,7 @@ from tokenloom.bindings.text.codec import Codec
 from tokenloom.bindings.text.generation import Generation
 from tokenloom.bindings.text.params import SamplingParams
 from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.executor.intake import guide_of
 
 T = TypeVar("T")
 
@@ -97,16 +98,20 @@ class Service:
         self.check_ids(field, prompt)
 
     def generation(self, prompt: list[int], params: SamplingParams, adapter: str | None = None) -> Generation:
-        """Always streamed, so that the time to each token is known. An adapter is one that the operator has named."""
+        """Streamed, so that the time to each token is known. Beams are not: each step would repeat them whole."""
+        if len(stops := params.stop_strings) > MAX_STOPS or max(map(len, stops), default=0) > MAX_STOP_LENGTH:
+            raise InvalidArgumentError(f"stop may have {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
         lora = LoraConfig(self.settings.adapters[adapter].task_id) if adapter else None
-        return Generation.of_prompt(self.codec, self.model, prompt, params, streaming=True, lora=lora)
+        streaming = params.beam_width == 1
+        generation = Generation.of_prompt(self.codec, self.model, prompt, params, streaming=streaming, lora=lora)
+        guide = guide_of(generation.request.guided_decoding_params)  # which refuses a huge one at the first prompt
+        if guide and params.guided_json is not None:
+            params.guided_json = guide.text  # the call's other prompts share it
+        return generation
 
     async def call(self, protocol: str, generations: list[Generation]) -> Call:
         """Returns once there is a first token, so that a refusal comes before any reply has begun."""
         self.require_ready()
-        for stops in (generation.params.stop_strings for generation in generations):
-            if len(stops) > MAX_STOPS or max(map(len, stops), default=0) > MAX_STOP_LENGTH:
-                raise InvalidArgumentError(f"stop may have {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
         call = Call(self.executor, self.metrics, protocol, generations)
         await call.wait_for_first()
         return call

@@ -83,5 +83,8 @@ def _grammar(functions: list[Function]) -> str:
     rules = ["start: " + " | ".join(f'{json.dumps(head_of(x.name))} f{i} "}}"' for i, x in enumerate(functions))]
     for i, function in enumerate(functions):
         schema = {"type": "object", "x-guidance": JSON_STYLE, **(function.parameters or NO_PARAMETERS)}
-        rules.append(f"f{i}: %json {json.dumps(schema)}")
+        try:
+            rules.append(f"f{i}: %json {json.dumps(schema)}")
+        except RecursionError:
+            raise InvalidArgumentError(f"tools: the parameters of {function.name} are nested too deeply") from None
     return "\n".join(rules)

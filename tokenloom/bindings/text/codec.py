@@ -53,7 +53,7 @@ class Codec:
         """With no special tokens added."""
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def encode_chat(self, messages: Conversation, **template_arguments: Any) -> list[int]:
+    def encode_chat(self, messages: Conversation, /, **template_arguments: Any) -> list[int]:
         """The template writes the special tokens itself, so encoding adds none."""
         if not (self.has_chat_template or "chat_template" in template_arguments):
             raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")

@@ -40,6 +40,7 @@ class SamplingParams(Checked):
     length_penalty: NonNegative = 1.0
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    detokenize: bool = True
     logit_bias: dict[int, Finite] | None = None  # by token id
     guided_json: dict[str, Any] | str | None = None  # a JSON schema
     guided_regex: str | None = None
@@ -51,6 +52,8 @@ class SamplingParams(Checked):
             raise self.invalid("n", f"more than beam_width={self.beam_width}")
         if self.beam_width > 1 and self.stop and self.min_tokens:
             raise self.invalid("min_tokens", "it cannot hold off the stop strings of a beam search")
+        if self.stop and not self.detokenize:
+            raise self.invalid("stop", "strings cannot be matched with detokenize=False")
         guides = [name for name in GUIDES if getattr(self, name) is not None]
         if len(guides) + (self.beam_width > 1) > 1:
             raise self.invalid(guides[-1], f"does not go with {guides[0] if guides[1:] else 'beam_width'}")

@@ -22,6 +22,8 @@ class TextStream:
 
     def add(self, token: int) -> str:
         self.num_tokens += 1
+        if not self._params.detokenize:
+            return ""
         self._pending_tokens.append(token)
         text = self._codec.decode(self._pending_tokens, self._params.skip_special_tokens)
         whole = text.rstrip(INCOMPLETE)

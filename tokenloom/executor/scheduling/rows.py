@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
 from tokenloom.kvcache.cache import BlockTable, KvCache, Owner
+from tokenloom.sampling.beams import BeamSearch
 from tokenloom.workers.step import Limits, RowFork, RowStart, Step
 
 
@@ -45,10 +46,19 @@ class Rows:
         sequence.table = BlockTable(self._owner(sequence.request, len(sequence.tokens)))
         sequence.num_computed, sequence.num_scheduled, sequence.context_len = 0, 0, len(sequence.tokens)
 
-    def fork(self, beam: Sequence) -> Sequence:
-        table, row, length = self._cache.fork(beam.table, beam.num_computed), self._free.pop(), beam.num_computed
-        self._changes.append(RowFork(beam.row, row))
-        return Sequence(beam.request, beam.index, beam.tokens[:length], row, table, length, length, beam.context_len)
+    def branch(self, request: RequestState, search: BeamSearch) -> None:
+        """A beam's first child takes over its row, and the others fork into the rows of the beams that were dropped."""
+        parents, heirless = request.sequences, {beam.parent for beam in search.beams}
+        for i, parent in enumerate(parents):
+            parent.candidates = None
+            if i not in heirless:
+                self.close(parent)
+        request.sequences = []
+        for beam in search.beams:
+            child = parents[beam.parent] if beam.parent in heirless else self._fork(parents[beam.parent])
+            heirless.discard(beam.parent)
+            child.tokens.append(beam.token)
+            request.sequences.append(child)
 
     def reserve(self, sequence: Sequence, count: int) -> bool:
         """Makes room for the next tokens, if the pool has it."""
@@ -77,6 +87,11 @@ class Rows:
         step.row_changes, step.copies = self._changes, self._cache.copies
         step.new_blocks += self._new_blocks
         self._changes, self._new_blocks, self._cache.copies = [], [], []
+
+    def _fork(self, beam: Sequence) -> Sequence:
+        table, row, length = self._cache.fork(beam.table, beam.num_computed), self._free.pop(), beam.num_computed
+        self._changes.append(RowFork(beam.row, row))
+        return Sequence(beam.request, beam.index, beam.tokens[:length], row, table, length, length, beam.context_len)
 
     def _owner(self, request: RequestState, length: int) -> Owner:
         owner = request.owner

@@ -5,7 +5,6 @@ Several plans may be in flight at once, as long as they are committed in order.
 
 from array import array
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
@@ -15,6 +14,7 @@ from tokenloom.executor.protocol import BeamStep, Blocks, Drafted, Encoded, Even
 from tokenloom.executor.scheduling.capacity import Capacity
 from tokenloom.executor.scheduling.chunking import divide
 from tokenloom.executor.scheduling.drafts import Drafts
+from tokenloom.executor.scheduling.plan import Plan, Tally
 from tokenloom.executor.scheduling.rows import Rows
 from tokenloom.executor.scheduling.sources import Sources
 from tokenloom.executor.scheduling.state import CLOSED, RequestState, Sequence
@@ -28,30 +28,6 @@ NO_CHOICE = (
     "No token can be chosen: the bias, bad words, min_tokens, no_repeat_ngram_size, a guide or a callback ban them "
     "all, or the guide is too complex to follow here"
 )
-
-
-@dataclass(slots=True)
-class Plan:
-    step: Step
-    sequences: list[Sequence]  # by entry: those that decode one token, then the contexts
-    num_decoding: int
-
-    @property
-    def must_be_read_first(self) -> bool:
-        """Whether running ahead would leave some of its sequences out of every other step. Callbacks only lag."""
-        requests = (self.sequences[entry].request for entry in self.step.sampled)
-        return not all(request.runs_ahead or request.job.decoding.wanted.callback for request in requests)
-
-
-@dataclass(slots=True)
-class Tally:
-    """What has happened since the stats were last read."""
-
-    num_started: int = 0
-    num_completed: int = 0
-    num_paused: int = 0
-    num_accepted: int = 0  # draft tokens
-    queue_time_s: float = 0.0
 
 
 class Scheduler:
@@ -306,20 +282,7 @@ class Scheduler:
         if not search.beams:
             request.longest_finished = search.num_steps
             return self._end(request)
-
-        # A beam's first child takes over its row, and the others fork into the rows of the beams that were dropped.
-        heirless = {beam.parent for beam in search.beams}
-        for i, parent in enumerate(parents):
-            parent.candidates = None
-            if i not in heirless:
-                self._rows.close(parent)
-        request.sequences = []
-        for beam in search.beams:
-            child = parents[beam.parent] if beam.parent in heirless else self._rows.fork(parents[beam.parent])
-            heirless.discard(beam.parent)
-            child.tokens.append(beam.token)
-            request.sequences.append(child)
-        return None
+        return self._rows.branch(request, search)
 
     def _reject_logits(self, request: RequestState, outcome: int) -> None:
         """A NaN may have come from a cached block, so a request that read any gets a second try without them."""

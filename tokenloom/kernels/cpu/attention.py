@@ -1,7 +1,4 @@
-"""RoPE, the cache write and paged attention.
-
-In a block, one head's keys are [head size, slots] and its values [tokens, width], with slots and width padded to
-whole vectors and panels. Both products are then tiles whose rows are the queries that share a KV head.
+"""Paged attention. The rows of a tile are the queries that share a KV head.
 
 A score is one chain over the head's elements, an output one chain over positions, and the softmax sums each
 position in the lane that its absolute number picks. What a query cannot see adds an exact zero. So a token gets the
@@ -9,12 +6,12 @@ same bits in a prompt chunk of any size as when it is decoded alone.
 """
 
 import math
-from typing import NamedTuple
 
 from torch import Tensor
 
 from tokenloom.kernels.cpu.functions import copy, exp, maximum, tanh
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline
+from tokenloom.kernels.cpu.paging import Paged, head_and_tokens, key_block, num_pieces, paged, round_up, value_block
 from tokenloom.kernels.cpu.simd import (
     LANES,
     fma,
@@ -23,7 +20,6 @@ from tokenloom.kernels.cpu.simd import (
     lane_numbers,
     lane_sum,
     load,
-    load_first,
     splat,
     store,
     store_first,
@@ -32,180 +28,30 @@ from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile, stack_tile
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 
-TOKENS_PER_WRITE = 16
 QUERIES_AT_ONCE = 24  # their tiles take turns at each block, while it is in L1
 FEW_TOKENS = 64  # up to here, pieces are small so that every thread gets some
-
-
-def _round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
-
-
-def block_shapes(head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    return (head_size, _round_up(tokens_per_block, LANES)), (tokens_per_block, _round_up(head_size, PANEL))
 
 
 def scratch_width(batch: Batch, cache: LayerCache) -> int:
     """Floats that a query needs: itself, its output and its scores. An odd number of vectors spreads cache sets."""
     scores = batch.block_table.shape[1] * cache.tokens_per_block + PANEL
-    return _round_up(2 * cache.values.shape[3] + scores, PANEL) + LANES
-
-
-class Paged(NamedTuple):
-    qkv: Floats
-    qkv_stride: int
-    positions: Ints
-    rows: Ints
-    lengths: Ints
-    angles: Ints
-    block_table: Ints
-    blocks_per_row: int
-    keys: Floats
-    values: Floats
-    num_blocks: int
-    tokens_per_block: int
-    key_slots: int
-    value_width: int
-    num_tokens: int
-    tokens_per_piece: int
-    num_kv_heads: int
-    group: int
-    head_size: int
-    rope: Floats
-    rope_pairs: int
-    head_gains: Floats
-    head_eps: float
-    scale: float
-    window: int
-    soft_cap: float
-    alibi_slopes: Floats
-    distance_bias: Floats
-    num_distances: int
-    out: Floats = None
-    out_stride: int = 0
-    scratch: Floats = None  # [threads, QUERIES_AT_ONCE, scratch stride]
-    scratch_stride: int = 0
-
-
-def _paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, tokens_per_piece: int) -> Paged:
-    return Paged(
-        qkv=qkv,
-        qkv_stride=qkv.stride(0),
-        positions=batch.positions,
-        rows=batch.rows,
-        lengths=batch.lengths,
-        angles=batch.positions if batch.angles is None else batch.angles,
-        block_table=batch.block_table,
-        blocks_per_row=batch.block_table.stride(0),
-        keys=cache.keys,
-        values=cache.values,
-        num_blocks=cache.keys.shape[1],
-        tokens_per_block=cache.tokens_per_block,
-        key_slots=cache.keys.shape[3],
-        value_width=cache.values.shape[3],
-        num_tokens=len(qkv),
-        tokens_per_piece=tokens_per_piece,
-        num_kv_heads=attention.num_kv_heads,
-        group=attention.group,
-        head_size=attention.head_size,
-        rope=attention.rope,
-        rope_pairs=0 if attention.rope is None else attention.rope.shape[2],
-        head_gains=attention.head_gains,
-        head_eps=attention.head_eps,
-        scale=attention.scale,
-        window=attention.window or 2**30,
-        soft_cap=attention.soft_cap or 0.0,
-        alibi_slopes=attention.alibi_slopes,
-        distance_bias=attention.distance_bias,
-        num_distances=0 if attention.distance_bias is None else attention.distance_bias.shape[1],
-    )
-
-
-def _num_pieces(a: Paged) -> int:
-    return a.num_kv_heads * -(-a.num_tokens // a.tokens_per_piece)
-
-
-def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> Operation:
-    operands = _paged(qkv, batch, attention, cache, TOKENS_PER_WRITE)
-    return Operation(_write_kv, _num_pieces(operands), operands)
+    return round_up(2 * cache.values.shape[3] + scores, PANEL) + LANES
 
 
 def attend(
     qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor, scratch: Tensor
 ) -> Operation:
     num_queries = TILE_ROWS if len(qkv) <= FEW_TOKENS else QUERIES_AT_ONCE
-    operands = _paged(qkv, batch, attention, cache, num_queries // math.gcd(num_queries, attention.group))._replace(
+    operands = paged(qkv, batch, attention, cache, num_queries // math.gcd(num_queries, attention.group))._replace(
         out=out, out_stride=out.stride(0), scratch=scratch, scratch_stride=scratch.stride(1)
     )
-    return Operation(_attend, _num_pieces(operands), operands)
-
-
-@inline
-def _head_and_tokens(a: Paged, piece: int) -> tuple[int, int, int]:
-    """Pieces go head by head, so that a head's keys and values stay in the CPU's cache."""
-    kv_head, part = divmod(piece, -(-a.num_tokens // a.tokens_per_piece))
-    return kv_head, part * a.tokens_per_piece, min(a.num_tokens, (part + 1) * a.tokens_per_piece)
-
-
-@inline
-def _key_block(a: Paged, kv_head: int, block: int) -> Floats:
-    return a.keys + (kv_head * a.num_blocks + block) * a.head_size * a.key_slots
-
-
-@inline
-def _value_block(a: Paged, kv_head: int, block: int) -> Floats:
-    return a.values + (kv_head * a.num_blocks + block) * a.tokens_per_block * a.value_width
-
-
-@function
-def _rotate(x: Floats, cosines: Floats, pairs: int) -> None:
-    for i in range(0, pairs, LANES):
-        n = pairs - i
-        cos, sin = load_first(cosines + i, n, 0.0), load_first(cosines + pairs + i, n, 0.0)
-        first, second = load_first(x + i, n, 0.0), load_first(x + pairs + i, n, 0.0)
-        store_first(x + i, n, first * cos - second * sin)
-        store_first(x + pairs + i, n, second * cos + first * sin)
-
-
-@function
-def _normalize(x: Floats, gains: Floats, size: int, eps: float) -> None:
-    squares = splat(0.0)
-    for i in range(0, size, LANES):
-        squares = fma(load_first(x + i, size - i, 0.0), load_first(x + i, size - i, 0.0), squares)
-    scale = 1 / math.sqrt(lane_sum(squares) / size + eps)
-    for i in range(0, size, LANES):
-        store_first(x + i, size - i, load_first(x + i, size - i, 0.0) * scale * load_first(gains + i, size - i, 0.0))
-
-
-@Operator
-def _write_kv(frame: Longs, piece: int, _: int) -> None:
-    a = arguments(frame, Paged)
-    kv_head, first, end = _head_and_tokens(a, piece)
-    for token in range(first, end):
-        heads, position = a.qkv + token * a.qkv_stride, a.positions[token]
-        key = heads + (a.num_kv_heads * a.group + kv_head) * a.head_size
-        if given(a.head_gains):
-            _normalize(key, a.head_gains + a.head_size, a.head_size, a.head_eps)
-            for head in range(kv_head * a.group, (kv_head + 1) * a.group):
-                _normalize(heads + head * a.head_size, a.head_gains, a.head_size, a.head_eps)
-        if given(a.rope):
-            cosines = a.rope + a.angles[token] * 2 * a.rope_pairs
-            _rotate(key, cosines, a.rope_pairs)
-            for head in range(kv_head * a.group, (kv_head + 1) * a.group):
-                _rotate(heads + head * a.head_size, cosines, a.rope_pairs)
-        index, slot = divmod(position, a.tokens_per_block)
-        block = a.block_table[a.rows[token] * a.blocks_per_row + index]
-        column = _key_block(a, kv_head, block) + slot
-        for i in range(a.head_size):
-            column[i * a.key_slots] = key[i]
-        value = key + a.num_kv_heads * a.head_size
-        copy(value, _value_block(a, kv_head, block) + slot * a.value_width, a.head_size)
+    return Operation(_attend, num_pieces(operands), operands)
 
 
 @Operator
 def _attend(frame: Longs, piece: int, thread: int) -> None:
     a = arguments(frame, Paged)
-    kv_head, token, end = _head_and_tokens(a, piece)
+    kv_head, token, end = head_and_tokens(a, piece)
     scratch = a.scratch + thread * QUERIES_AT_ONCE * a.scratch_stride
     while token < end:
         run_end = token + 1
@@ -260,11 +106,11 @@ def _score(
     index, slot = start // size, 0
     while index * size + slot < end:
         position = index * size + slot
-        left = right = _key_block(a, kv_head, blocks[index]) + slot
+        left = right = key_block(a, kv_head, blocks[index]) + slot
         whole = slot + LANES <= size
         index, slot = (index, slot + LANES) if slot + LANES < size else (index + 1, 0)
         if whole and index <= last:  # the next vector of keys follows without a gap, so it can share the tile
-            right = _key_block(a, kv_head, blocks[index]) + slot
+            right = key_block(a, kv_head, blocks[index]) + slot
             index, slot = (index, slot + LANES) if slot + LANES < size else (index + 1, 0)
         ahead = (blocks[min(index, last)] - blocks[position // size]) * a.head_size * a.key_slots
         for row in range(0, height, TILE_ROWS):
@@ -318,7 +164,7 @@ def _weigh_values(
             index += 1
         depth = min(end, (index + 1) * size) - position
         ahead = (blocks[min(index + 1, last)] - blocks[first]) * size * width
-        values = _value_block(a, kv_head, blocks[first]) + position % size * width
+        values = value_block(a, kv_head, blocks[first]) + position % size * width
         for row in range(0, height, TILE_ROWS):
             rows, x, resume = min(TILE_ROWS, height - row), weights + (row * stride + position), position > start
             for j in range(0, width, PANEL):

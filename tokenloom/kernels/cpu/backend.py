@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
-from tokenloom.kernels.cpu import linear, low_rank, quantized, sampling
+from tokenloom.kernels.cpu import embedding, linear, low_rank, paging, quantized, sampling
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.team import Operation, Program, Team
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
@@ -29,7 +29,7 @@ from tokenloom.kernels.interface import (
 
 CACHE_LINE = 16  # floats
 MULTIPLY = linear.MULTIPLY | {torch.int8: quantized.multiply}
-EMBED = linear.EMBED | {torch.int8: quantized.embed}
+EMBED = embedding.EMBED | {torch.int8: quantized.embed}
 
 
 class CpuKernels(HostKernels):
@@ -44,7 +44,7 @@ class CpuKernels(HostKernels):
         return lazy_zeros((num_tokens, (-(-width // CACHE_LINE) | 1) * CACHE_LINE))[:, :width]
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        return paged.block_shapes(head_size, tokens_per_block)
+        return paging.block_shapes(head_size, tokens_per_block)
 
     def pack(
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
@@ -85,7 +85,7 @@ class CpuKernels(HostKernels):
             self._captured.append(function)
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        self._launch(linear.embed(EMBED[table.weights.dtype], ids, table, held, out, scale))
+        self._launch(embedding.embed(EMBED[table.weights.dtype], ids, table, held, out, scale))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
         addends = None
@@ -103,7 +103,7 @@ class CpuKernels(HostKernels):
         self._launch(add_norm(updates, residual, norm, out))
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
-        self._launch(paged.write_kv(qkv, batch, attention, cache))
+        self._launch(paging.write_kv(qkv, batch, attention, cache))
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         scratch = self._scratch(paged.QUERIES_AT_ONCE, paged.scratch_width(batch, cache))

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import linear
+from tokenloom.kernels.cpu.embedding import Embed
 from tokenloom.kernels.cpu.functions import maximum
 from tokenloom.kernels.cpu.integer_tile import PAIR_BYTES, multiply_integers, store_int16
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, view_as
-from tokenloom.kernels.cpu.linear import Embed, Linear, finish, panels_of, rows_of, tile_of
+from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, rows_of, tile_of
 from tokenloom.kernels.cpu.simd import LANES, lane_max, lane_sum, load, load_first, splat, store
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, TILE_ROWS, stack_tile

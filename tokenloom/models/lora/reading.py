@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
-from tokenloom.models.layout import layer_layouts
+from tokenloom.models.layout import Layout, layer_layouts
 from tokenloom.models.lora import peft, tensorrt_llm
 from tokenloom.models.lora.adapter import Adapter, AdapterFile, Update
 from tokenloom.models.sharding import Shard
@@ -43,8 +43,13 @@ def read_adapter(file: AdapterFile, spec: DecoderSpec, max_rank: int) -> Adapter
         updates[module].append(Update(rank, _to_bytes(down), _to_bytes(up)))
     if not updates:
         raise ModelError("the adapter has no weights")
-    num_bytes = sum(len(each.down) + len(each.up) for module in updates.values() for each in module)
-    return Adapter(file.identity, dict(updates), num_bytes)
+    return Adapter(file.identity, dict(updates), sum(_installed_bytes(layout, updates) for layout in layouts))
+
+
+def _installed_bytes(layout: Layout, updates: dict[str, list[Update]]) -> int:
+    """A matrix holds its modules' updates as one, zeros and all."""
+    rank = sum(update.rank for module in layout.modules for update in updates.get(module, ()))
+    return 4 * rank * (layout.inputs[0] + sum(layout.modules.values()))
 
 
 def _to_bytes(matrix: Tensor) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.bindings.serving.service import Service
 from tokenloom.bindings.serving.triton.fastertransformer import LENGTHS, OPTIONS, SCORES, Batch
-from tokenloom.bindings.serving.triton.forms import Form, Reply, check_num_words, fields
+from tokenloom.bindings.serving.triton.forms import Form, Reply, check_words, fields
 from tokenloom.bindings.serving.triton.tensors import Array, Tensors, of_texts, padded, texts_of
 
 
@@ -29,7 +29,8 @@ async def _word_lists(service: Service, name: str, lines: Array) -> Array:
         rows = [[word for fields in csv.reader([line]) for word in fields if word] for line in texts_of(name, lines)]
     except csv.Error as error:
         raise InvalidArgumentError(f"input {name!r} is not a line of CSV: {error}") from None
-    check_num_words(name, max(map(len, rows)))
+    for row in rows:
+        check_words(name, row)
 
     def tokenize() -> Array:
         words = [list(map(service.codec.encode_plainly, row)) for row in rows]

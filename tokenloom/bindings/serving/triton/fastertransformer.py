@@ -12,7 +12,7 @@ import numpy as np
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.request import OutputConfig, Request
 from tokenloom.bindings.serving.service import Service
-from tokenloom.bindings.serving.triton.forms import Form, Reply, check_num_words, fields, row_of, sampling_of
+from tokenloom.bindings.serving.triton.forms import Form, Reply, check_words, fields, row_of, sampling_of
 from tokenloom.bindings.serving.triton.tensors import Array, Tensors
 from tokenloom.bindings.text.generation import Delta, Generation, Update
 from tokenloom.bindings.text.params import SamplingParams
@@ -81,6 +81,8 @@ class Batch:
 
     async def run(self, is_decoupled: bool) -> AsyncIterator[Reply]:
         """The rows go their own ways through the executor, and a step is replied once all have made it."""
+        for generation in self._generations:
+            generation.request.streaming = is_decoupled or self._width == 1  # each step repeats the beams whole
         async for index, update in await self._service.call("triton", self._generations):
             self._rows[index].ahead.append(update)
             while any(row.ahead for row in self._rows) and all(row.ahead or row.is_finished for row in self._rows):
@@ -107,7 +109,6 @@ class Batch:
         request = Request(
             [values.get("start_id", model.decoder_start_token_id or 0)] if self._is_t5 else prompt,
             values[new_name],
-            streaming=True,
             sampling_config=sampling,
             output_config=OutputConfig(return_log_probs=self._has_scores),
             end_id=end_ids,
@@ -116,7 +117,7 @@ class Batch:
             stop_words=self._words("stop_words_list", row),
         )
         self._rows.append(Row(prompt, end_ids[0] if end_ids else 0))
-        return Generation(service.codec, request, SamplingParams(beam_width=self._width, logprobs=0))
+        return Generation(service.codec, request, SamplingParams(beam_width=self._width, logprobs=0, detokenize=False))
 
     def _words(self, name: str, row: int) -> list[list[int]]:
         """The first plane has the words' ids end to end, and the second where each word ends, then -1."""
@@ -127,11 +128,11 @@ class Batch:
                 f"input {name!r} has the shape {list(self._given[name].shape)}, not [rows, 2, n]"
             )
         ids, ends = planes[0].tolist(), [end for end in planes[1].astype(np.int32).tolist() if end >= 0]
-        check_num_words(name, len(ends))
         if ends != sorted(ends) or max(ends, default=0) > len(ids):
             raise InvalidArgumentError(f"input {name!r} has the offsets {ends!r:.100} for {len(ids)} ids")
         self._service.check_ids(f"input {name!r}", ids[: max(ends, default=0)])
-        return [ids[start:end] for start, end in pairwise([0, *ends]) if start < end]
+        check_words(name, words := [ids[start:end] for start, end in pairwise([0, *ends]) if start < end])
+        return words
 
     def _outputs(self) -> Tensors:
         """Always in their final shapes. As in FasterTransformer, a sequence's length counts the input's padding."""

@@ -1,6 +1,6 @@
 """A form is one set of tensors that a model can be called with, and what it does with them."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from tokenloom.api.request import SamplingConfig
 from tokenloom.bindings.serving.service import Service
 from tokenloom.bindings.serving.triton.tensors import Tensors, datatype_of
 
-MAX_WORDS = 1024  # of one row's list; every step tries them all
+MAX_WORDS, MAX_WORDS_SIZE = 1024, 8192  # of one row's list; every step tries them all
 
 
 class Field(NamedTuple):
@@ -73,6 +73,10 @@ def sampling_of(service: Service, options: Iterable[tuple[str, str, Any]]) -> Sa
     return config
 
 
-def check_num_words(name: str, count: int) -> None:
-    if count > MAX_WORDS:
-        raise InvalidArgumentError(f"input {name!r} has {count} words in a row; the limit is {MAX_WORDS}")
+def check_words(name: str, words: Sequence[Sized]) -> None:
+    """Takes texts or token ids."""
+    if len(words) > MAX_WORDS or sum(map(len, words)) > MAX_WORDS_SIZE:
+        raise InvalidArgumentError(
+            f"input {name!r} has {len(words)} words in a row, {sum(map(len, words))} long in all; "
+            f"the limits are {MAX_WORDS} and {MAX_WORDS_SIZE}"
+        )

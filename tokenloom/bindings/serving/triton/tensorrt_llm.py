@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.api.errors import UnsupportedError
 from tokenloom.bindings.serving.service import Service
-from tokenloom.bindings.serving.triton.forms import Form, Reply, check_num_words, fields, row_of, sampling_of
+from tokenloom.bindings.serving.triton.forms import Form, Reply, check_words, fields, row_of, sampling_of
 from tokenloom.bindings.serving.triton.tensors import Tensors, of_texts, padded, texts_of
 from tokenloom.bindings.text.generation import Delta, Generation
 from tokenloom.bindings.text.params import SamplingParams
@@ -40,7 +40,8 @@ async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIte
     service.check_rows("input 'text_input'", len(given["text_input"]))
     texts = texts_of("text_input", given["text_input"])
     prompts = await service.encode(texts)
-    size = sum(len(word) + 400 for word in given.get("bad_words", of_texts([])).flat) + 100 * len(texts)
+    words = (word for name in ("bad_words", "stop_words") if name in given for word in given[name].flat)
+    size = sum(len(word) + 400 for word in words) + 100 * len(texts)
     generations = await service.compute(
         size, lambda: [_generation(service, given, *each) for each in enumerate(prompts)]
     )
@@ -90,7 +91,7 @@ def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -
             raise UnsupportedError(f"input {name!r}: logits are not sent")
     for name in "stop_words", "bad_words":
         words[name] = list(filter(None, texts_of(name, given[name][row : row + 1]))) if name in given else []
-        check_num_words(name, len(words[name]))
+        check_words(name, words[name])
 
     names = (name for name in f"{COUNTS} {FACTORS} {SEEDS}".split() if name in values)
     sampling = sampling_of(
@@ -107,6 +108,7 @@ def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -
     )
     generation = service.generation(prompt, params)
     generation.request.sampling_config = sampling
+    generation.request.streaming |= bool(values.get("stream"))
     generation.request.end_id = values.get("end_id", generation.request.end_id)
     return generation
 

@@ -1,0 +1,73 @@
+"""Looks rows up in a packed matrix."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, view_as
+from tokenloom.kernels.cpu.simd import LANES, store
+from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.tile import (
+    BFLOAT16_PAIR,
+    FLOAT16,
+    PANEL,
+    load_weights,
+    stack_tile,
+)
+from tokenloom.kernels.interface import Matrix
+
+
+class Embed(NamedTuple):
+    ids: Ints
+    first_id: int
+    num_ids: int
+    out: Floats
+    out_stride: int
+    weights: Floats
+    scales: Floats
+    width: int
+    scale: float
+
+
+def embed(operator: Operator, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
+    """Reads a packed matrix, so that a tied output layer needs no second copy."""
+    operands = Embed(ids, held.start, len(held), out, out.stride(0), table.weights, table.scales, out.shape[1], scale)
+    return Operation(operator, len(ids), operands)
+
+
+@function
+def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
+    index, out = a.ids[token] - a.first_id, a.out + token * a.out_stride
+    if not 0 <= index < a.num_ids:
+        for k in range(a.width):
+            out[k] = 0.0
+        return
+    panel, column = divmod(index, PANEL)
+    row = stack_tile()
+    for k in range(a.width):
+        left, right = load_weights(weights + (panel * a.width + k) * step)
+        store(row, left)
+        store(row + LANES, right)
+        out[k] = row[column] * a.scale
+
+
+@Operator
+def _embed_float32(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, a.weights, PANEL, token)
+
+
+@Operator
+def _embed_float16(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, view_as(a.weights, FLOAT16), PANEL, token)
+
+
+@Operator
+def _embed_bfloat16(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, view_as(a.weights, BFLOAT16_PAIR), LANES, token)
+
+
+EMBED = {torch.float32: _embed_float32, torch.float16: _embed_float16, torch.bfloat16: _embed_bfloat16}
