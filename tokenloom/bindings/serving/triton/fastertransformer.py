@@ -110,7 +110,7 @@ class Batch:
             [values.get("start_id", model.decoder_start_token_id or 0)] if self._is_t5 else prompt,
             values[new_name],
             sampling_config=sampling,
-            output_config=OutputConfig(return_log_probs=self._has_scores),
+            output_config=OutputConfig(return_log_probs=self._has_scores, exclude_input_from_output=True),
             end_id=end_ids,
             encoder_input_token_ids=prompt if self._is_t5 else None,
             bad_words=self._words("bad_words_list", row),
