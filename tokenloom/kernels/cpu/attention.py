@@ -115,7 +115,9 @@ def _score(
         ahead = (blocks[min(index, last)] - blocks[position // size]) * a.head_size * a.key_slots
         for row in range(0, height, TILE_ROWS):
             rows, x, out = min(TILE_ROWS, height - row), queries + row * stride, scores + (row * stride + position)
-            multiply_tile(rows, out, stride, x, stride, left, right, a.key_slots, a.head_size, False, ahead)
+            multiply_tile(
+                rows, out, stride, x, stride, left, right, a.key_slots, a.head_size, False, ahead, a.key_slots
+            )
 
 
 @function
@@ -169,5 +171,5 @@ def _weigh_values(
             rows, x, resume = min(TILE_ROWS, height - row), weights + (row * stride + position), position > start
             for j in range(0, width, PANEL):
                 left, out = values + j, outputs + (row * stride + j)
-                multiply_tile(rows, out, stride, x, stride, left, left + LANES, width, depth, resume, ahead)
+                multiply_tile(rows, out, stride, x, stride, left, left + LANES, width, depth, resume, ahead, width)
         position += depth

@@ -6,7 +6,7 @@ order, so a row's bits do not depend on the other rows.
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -43,18 +43,25 @@ X86_PAIR_SUMS = {
 }
 
 
-def _emit_pair_sums(builder: Any, a: Any, b: Any) -> Any:
-    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1]. With VNNI, LLVM may fuse the addition that follows."""
+def _emit_add_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    """total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]."""
+    if LANES == 16 and "+avx512vnni" in FEATURES:  # LLVM splits the intrinsic in two, which halves the speed
+        binding.initialize_native_asmparser()
+        kind = ir.FunctionType(I32V, [I32V, PAIRS, PAIRS])
+        return builder.asm(kind, "vpdpwssd $3, $2, $0", "=v,0,v,v", [total, a, b], side_effect=False)
     feature, name = X86_PAIR_SUMS[LANES]
     if feature in FEATURES:
-        kind = ir.FunctionType(I32V, [PAIRS, PAIRS])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}"), [a, b])
+        pair_sums = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(I32V, [PAIRS] * 2), f"llvm.x86.{name}"
+        )
+        return builder.add(total, builder.call(pair_sums, [a, b]))
     products = builder.mul(*(builder.sext(x, ir.VectorType(I32V.element, 2 * LANES)) for x in (a, b)))
-    return builder.add(*(builder.shuffle_vector(products, products, I32V([*range(i, 2 * LANES, 2)])) for i in (0, 1)))
+    even, odd = (builder.shuffle_vector(products, products, I32V([*range(i, 2 * LANES, 2)])) for i in (0, 1))
+    return builder.add(total, builder.add(even, odd))
 
 
 def _emit_tile(builder: Any, height: int, args: list[Any]) -> None:
-    out, x, x_stride, weights, scales, num_groups, ahead = args
+    out, x, x_stride, weights, scales, num_groups, ahead, pace = args
     targets = [builder.gep(out, [I64(i * LANES)]) for i in range(2 * height)]
     sums = [cgutils.alloca_once(builder, I32V) for _ in targets]
     for target in targets:
@@ -66,14 +73,14 @@ def _emit_tile(builder: Any, height: int, args: list[Any]) -> None:
         with cgutils.for_range(builder, I64(GROUP // 2)) as loop:
             pair = builder.add(builder.mul(group.index, I64(GROUP // 2)), loop.index)
             left = builder.gep(weights, [builder.mul(pair, I64(PAIR_BYTES))])
-            emit_prefetch(builder, builder.gep(left, [ahead]))
+            emit_prefetch(builder, builder.gep(weights, [builder.add(ahead, builder.mul(pair, pace))]))
             stored = ir.VectorType(ir.IntType(8), 2 * LANES)
             halves = [builder.sext(emit_load(builder, builder.gep(left, [I64(i)]), stored), PAIRS) for i in (0, PANEL)]
             for row in range(height):
                 two = builder.load(builder.gep(x, [builder.add(builder.mul(I64(row), x_stride), pair)]))
                 inputs = builder.bitcast(emit_splat(builder, two), PAIRS)
                 for total, half in zip(sums[2 * row : 2 * row + 2], halves, strict=True):
-                    builder.store(builder.add(builder.load(total), _emit_pair_sums(builder, inputs, half)), total)
+                    builder.store(_emit_add_pairs(builder, builder.load(total), inputs, half), total)
                 emit_in_order(builder)
         factors = emit_weights(
             builder, BFLOAT16_PAIR, builder.gep(scales, [builder.mul(group.index, I64(LANES))]), None
@@ -85,7 +92,7 @@ def _emit_tile(builder: Any, height: int, args: list[Any]) -> None:
 
 @intrinsic
 def multiply_integers(_: Any, height: Any, operands: Any) -> Any:
-    """Fills out [height, PANEL]. The operands: out, x as int32 pairs, its stride, weights, scales, groups, ahead."""
+    """Fills out [height, PANEL]. Operands: out, x as int32 pairs, its stride, weights, scales, groups, ahead, pace."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         emit_by_height(builder, args[0], lambda rows: _emit_tile(builder, rows, cgutils.unpack_tuple(builder, args[1])))

@@ -74,6 +74,7 @@ class Linear(NamedTuple):
     width: int
     num_panels: int
     band_rows: int
+    num_threads: int
     pieces_per_band: int
     slots: Ints
     bank: Longs
@@ -93,7 +94,8 @@ def linear(
     num_panels, depth = matrix.weights.shape[:2]
     band_rows = TILE_ROWS * max(4, BAND_BYTES // (4 * depth * TILE_ROWS))
     num_bands = -(-len(x) // band_rows)
-    pieces_per_band = min(num_panels, -(-PIECES_PER_THREAD * num_threads // min(num_bands, 4)))
+    num_threads = min(num_threads, num_panels)
+    pieces_per_band = num_threads * min(num_panels // num_threads, -(-PIECES_PER_THREAD // num_bands))
     operands = Linear(
         x=x,
         x_stride=x.stride(0),
@@ -110,6 +112,7 @@ def linear(
         width=out.shape[1],
         num_panels=num_panels,
         band_rows=band_rows,
+        num_threads=num_threads,
         pieces_per_band=pieces_per_band,
         slots=slots,
         bank=matrix.bank and matrix.bank.table,
@@ -128,7 +131,9 @@ def rows_of(a: Linear, piece: int) -> tuple[int, int]:
 
 @inline
 def panels_of(a: Linear, piece: int) -> tuple[int, int]:
-    part = piece % a.pieces_per_band
+    """Threads claim pieces in turn, so each mostly goes on where it left off, with panels that it has prefetched."""
+    turn, thread = divmod(piece % a.pieces_per_band, a.num_threads)
+    part = thread * (a.pieces_per_band // a.num_threads) + turn
     return part * a.num_panels // a.pieces_per_band, (part + 1) * a.num_panels // a.pieces_per_band
 
 
@@ -137,6 +142,14 @@ def tile_of(first_row: int, num_rows: int, num_tiles: int, tile: int) -> tuple[i
     """Its first row and its height. Heights are even, because a short tile would wait for its own sums."""
     row = tile * num_rows // num_tiles
     return first_row + row, (tile + 1) * num_rows // num_tiles - row
+
+
+@inline
+def prefetch_of(a: Linear, step: int, num_tiles: int, tile: int) -> tuple[int, int]:
+    """A tile's `ahead` and `pace`. Each fetches its share of the next panel, so that memory is never idle."""
+    if num_tiles == 1:
+        return PREFETCH_ROWS * step, step
+    return (num_tiles + tile) * a.depth * step // num_tiles, -(-step // num_tiles)
 
 
 @function
@@ -150,9 +163,9 @@ def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
         w = weights + panel * panel_size
         for tile in range(num_tiles):
             row, height = tile_of(first_row, num_rows, num_tiles, tile)
-            ahead = panel_size if tile else PREFETCH_ROWS * step
+            ahead, pace = prefetch_of(a, step, num_tiles, tile)
             x = a.x + row * a.x_stride
-            multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, step, a.depth, False, ahead)
+            multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, step, a.depth, False, ahead, pace)
             finish(a, sums, row, height, panel)
 
 

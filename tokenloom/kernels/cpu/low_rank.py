@@ -79,13 +79,11 @@ def _update_tile(a: LowRank, entry: Longs, rows: Ints, height: int, x: Floats) -
         copy(a.x + rows[i] * a.x_stride, x + i * stride, a.depth)
     for column in range(0, rank, PANEL):
         w = down + column * a.depth
-        multiply_tile(height, narrow + column, stride, x, stride, w, w + LANES, PANEL, a.depth, False, AHEAD)
+        multiply_tile(height, narrow + column, stride, x, stride, w, w + LANES, PANEL, a.depth, False, AHEAD, PANEL)
     ahead = 4 * rank * PANEL
     for panel in range(a.out_stride // PANEL):
-        start, end = spans[2 * panel], spans[2 * panel + 1]
+        start, depth = spans[2 * panel], np.int64(spans[2 * panel + 1] - spans[2 * panel])
         w = up + (panel * rank + start) * PANEL
-        multiply_tile(
-            height, sums, PANEL, narrow + start, stride, w, w + LANES, PANEL, np.int64(end - start), False, ahead
-        )
+        multiply_tile(height, sums, PANEL, narrow + start, stride, w, w + LANES, PANEL, depth, False, ahead, PANEL)
         for i in range(2 * height):
             store(a.out + rows[i // 2] * a.out_stride + panel * PANEL + i % 2 * LANES, load(sums + i * LANES))

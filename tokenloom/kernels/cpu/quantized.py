@@ -14,7 +14,7 @@ from tokenloom.kernels.cpu.embedding import Embed
 from tokenloom.kernels.cpu.functions import maximum
 from tokenloom.kernels.cpu.integer_tile import PAIR_BYTES, multiply_integers, store_int16
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, view_as
-from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, rows_of, tile_of
+from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, prefetch_of, rows_of, tile_of
 from tokenloom.kernels.cpu.simd import LANES, lane_max, lane_sum, load, load_first, splat, store
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, TILE_ROWS, stack_tile
@@ -23,7 +23,6 @@ from tokenloom.kernels.int8 import GROUP, quantize
 from tokenloom.kernels.interface import Activation, Matrix, Weights
 
 ROWS_PER_PIECE = 8
-PREFETCH_BYTES = 2048
 
 
 def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
@@ -84,8 +83,9 @@ def multiply(frame: Longs, piece: int, _: int) -> None:
         scales = view_as(a.scales, BFLOAT16_PAIR) + panel * num_groups * LANES
         for tile in range(num_tiles):
             row, height = tile_of(first_row, num_rows, num_tiles, tile)
-            x, ahead = a.x + row * a.x_stride, panel_size if tile else PREFETCH_BYTES
-            multiply_integers(height, (sums, view_as(x, np.int32), a.x_stride, w, scales, num_groups, ahead))
+            x = a.x + row * a.x_stride
+            ahead, pace = prefetch_of(a, PAIR_BYTES, num_tiles, tile)
+            multiply_integers(height, (sums, view_as(x, np.int32), a.x_stride, w, scales, num_groups, ahead, pace))
             for i in range(2 * height):
                 store(sums + i * LANES, load(sums + i * LANES) * x[i // 2 * a.x_stride + a.depth])
             finish(a, sums, row, height, panel)

@@ -61,7 +61,7 @@ def emit_in_order(builder: Any) -> None:
 
 
 def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
-    out, out_stride, x, x_stride, left, right, step, depth, resume, ahead = args
+    out, out_stride, x, x_stride, left, right, step, depth, resume, ahead, pace = args
 
     def at(pointer: Any, index: Any, stride: Any) -> Any:
         return builder.gep(pointer, [builder.mul(index, stride)])
@@ -76,8 +76,8 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
 
     with cgutils.for_range(builder, depth) as loop:
         halves = at(left, loop.index, step), at(right, loop.index, step)
-        for half in halves[: 2 if kind == types.float32 and LANES == 16 else 1]:  # one for each cache line
-            emit_prefetch(builder, builder.gep(half, [ahead]))
+        for half in (left, right)[: 2 if kind == types.float32 and LANES == 16 else 1]:  # one for each cache line
+            emit_prefetch(builder, at(builder.gep(half, [ahead]), loop.index, pace))
         weights = emit_weights(builder, kind, *halves)
         for row in range(height):
             value = emit_splat(builder, builder.load(builder.gep(at(x, I64(row), x_stride), [loop.index])))
@@ -124,12 +124,13 @@ def multiply_tile(
     depth: int,
     resume: bool,
     ahead: int,
+    pace: int,
 ) -> None:
     """out[row, :PANEL] = sum over k < depth of x[row, k] * w[k], added to what `out` holds if `resume`.
 
-    The halves of w[k] are at `left + k * step` and `right + k * step`. What lies `ahead` of them is prefetched.
+    The halves of w[k] are at `left + k * step` and `right + k * step`. Meanwhile, `ahead + k * pace` is prefetched.
     """
-    _tile_of_height(height, (out, out_stride, x, x_stride, left, right, step, depth, resume, ahead))
+    _tile_of_height(height, (out, out_stride, x, x_stride, left, right, step, depth, resume, ahead, pace))
 
 
 @intrinsic
