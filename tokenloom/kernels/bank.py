@@ -11,10 +11,8 @@ class Bank:
     """Kernels find an update through the table, so it takes memory only while it is held, and captures stay valid."""
 
     def __init__(self, table: Tensor, max_rank: int) -> None:
-        self.table = (
-            table  # [slots, WIDTH] int64: the rank, 0 for none, then the addresses of `pack_low_rank`'s tensors
-        )
-        self.max_rank = max_rank
+        # [slots, WIDTH] int64: the rank, 0 for none, then the addresses of `pack_low_rank`'s tensors
+        self.table, self.max_rank = table, max_rank
         self.held: dict[int, tuple[Tensor, ...]] = {}
 
     def put(self, slot: int, rank: int, packed: tuple[Tensor, ...]) -> None:

@@ -32,6 +32,11 @@ MULTIPLY = linear.MULTIPLY | {torch.int8: quantized.multiply}
 EMBED = embedding.EMBED | {torch.int8: quantized.embed}
 
 
+def _stride(width: int) -> int:
+    """Rows an odd number of cache lines apart fall into different cache sets; a tile reads a dozen at once."""
+    return (-(-width // CACHE_LINE) | 1) * CACHE_LINE
+
+
 class CpuKernels(HostKernels):
     def __init__(self, num_threads: int) -> None:
         self._team, self._arena, self._adapter_arena = Team(num_threads), Arena(2**28), Arena(2**23)
@@ -40,8 +45,7 @@ class CpuKernels(HostKernels):
         self._handovers: dict[str, Tensor] = {}
 
     def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        # Rows an odd number of cache lines apart fall into different cache sets; a tile reads a dozen at once.
-        return lazy_zeros((num_tokens, (-(-width // CACHE_LINE) | 1) * CACHE_LINE))[:, :width]
+        return lazy_zeros((num_tokens, _stride(width)))[:, :width]
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
         return paging.block_shapes(head_size, tokens_per_block)
@@ -131,9 +135,9 @@ class CpuKernels(HostKernels):
 
     def _rows(self, purpose: str, count: int, width: int) -> Tensor:
         """Room for what one operation hands to the next. A capture keeps alive the buffer that it was given."""
-        if purpose not in self._handovers or len(self._handovers[purpose]) < count * width:
-            self._handovers[purpose] = lazy_zeros((2 * count * width,))
-        return self._handovers[purpose][: count * width].view(count, width)
+        if len(self._handovers.get(purpose, ())) < (size := count * _stride(width)):
+            self._handovers[purpose] = lazy_zeros((2 * size,))
+        return self._handovers[purpose][:size].view(count, -1)[:, :width]
 
     def _scratch(self, *shape: int) -> Tensor:
         """[threads, *shape], shared by all operations that ask for this shape."""

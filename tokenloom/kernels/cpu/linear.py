@@ -22,6 +22,7 @@ from tokenloom.kernels.cpu.tile import (
     PANEL,
     TILE_ROWS,
     multiply_tile,
+    prefetch,
     stack_tile,
 )
 from tokenloom.kernels.host_memory import Allocate
@@ -176,8 +177,11 @@ def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> 
         left, right = load(sums + row * PANEL), load(sums + row * PANEL + LANES)
         if given(a.addends) and _has_update(a, first_row + row):
             addends, count = a.addends + (first_row + row) * a.addend_stride + column, a.width - column
+            others = addends + (a.width if a.gated else LANES)
             left = left + load_first(addends, count, 0.0)
-            right = right + (load_first(addends + a.width, count, 0.0) if a.gated else load(addends + LANES))
+            right = right + (load_first(others, count, 0.0) if a.gated else load(others))
+            prefetch(addends + PANEL)  # a band has more rows than the CPU's own prefetcher can follow
+            prefetch(others + PANEL)
         if given(a.bias):
             left, right = left + load(a.bias + panel * PANEL), right + load(a.bias + panel * PANEL + LANES)
         out, left = a.out + (first_row + row) * a.out_stride + column, activate(left, a.activation)

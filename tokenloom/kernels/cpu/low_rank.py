@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokenloom.kernels.bank import WIDTH, Bank
 from tokenloom.kernels.cpu import linear
@@ -22,8 +23,13 @@ AHEAD = 1024  # floats
 
 
 def pack(zeros: Allocate, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-    """With the run of ranks that each panel of `up` uses: in a merged matrix, most of it is zeros."""
-    down, up = (linear.pack(zeros, each, None, Activation.NONE, gated=False).weights for each in (down, up))
+    """`down` goes in half panels, since a rank seldom fills whole ones.
+
+    `up` comes with the run of ranks that each of its panels uses: in a merged matrix, most of it is zeros.
+    """
+    halves = functional.pad(down, (0, 0, 0, -len(down) % LANES)).unflatten(0, (-1, LANES)).transpose(1, 2)
+    down = zeros(halves.shape, torch.float32).copy_(halves)
+    up = linear.pack(zeros, up, None, Activation.NONE, gated=False).weights
     is_used = up.any(2).int()
     spans = torch.stack([is_used.argmax(1), up.shape[1] - is_used.flip(1).argmax(1)], 1) * is_used.amax(1, True)
     return down, up, zeros(spans.shape, torch.int32).copy_(spans)
@@ -37,7 +43,8 @@ class LowRank(NamedTuple):
     slots: Ints
     table: Longs
     out: Floats
-    out_stride: int  # whole panels
+    out_stride: int
+    num_panels: int
     scratch: Floats  # [threads, TILE_ROWS, a row of x and then of x @ down.T]
     scratch_stride: int
 
@@ -48,9 +55,8 @@ def scratch_width(depth: int, bank: Bank) -> int:
 
 def low_rank(x: Tensor, slots: Tensor, bank: Bank, out: Tensor, scratch: Tensor) -> Operation:
     """Writes only the rows that have an update."""
-    operands = LowRank(
-        x, x.stride(0), len(x), x.shape[1], slots, bank.table, out, out.stride(0), scratch, scratch.stride(1)
-    )
+    outputs = out, out.stride(0), out.shape[1] // PANEL
+    operands = LowRank(x, x.stride(0), len(x), x.shape[1], slots, bank.table, *outputs, scratch, scratch.stride(1))
     return Operation(_low_rank, -(-len(x) // BAND_ROWS) * PIECES_PER_BAND, operands)
 
 
@@ -78,10 +84,11 @@ def _update_tile(a: LowRank, entry: Longs, rows: Ints, height: int, x: Floats) -
     for i in range(height):
         copy(a.x + rows[i] * a.x_stride, x + i * stride, a.depth)
     for column in range(0, rank, PANEL):
-        w = down + column * a.depth
-        multiply_tile(height, narrow + column, stride, x, stride, w, w + LANES, PANEL, a.depth, False, AHEAD, PANEL)
+        left = down + column * a.depth
+        right = left + (LANES * a.depth if column + LANES < rank else 0)
+        multiply_tile(height, narrow + column, stride, x, stride, left, right, LANES, a.depth, False, AHEAD, LANES)
     ahead = 4 * rank * PANEL
-    for panel in range(a.out_stride // PANEL):
+    for panel in range(a.num_panels):
         start, depth = spans[2 * panel], np.int64(spans[2 * panel + 1] - spans[2 * panel])
         w = up + (panel * rank + start) * PANEL
         multiply_tile(height, sums, PANEL, narrow + start, stride, w, w + LANES, PANEL, depth, False, ahead, PANEL)

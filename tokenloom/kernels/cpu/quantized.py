@@ -38,8 +38,8 @@ def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Acti
 
 
 def rounded_width(depth: int) -> int:
-    """Of a rounded row, in words: pairs of int16, then their scale. An odd number of cache lines spreads the sets."""
-    return -(-depth // GROUP) * GROUP // 2 + 16
+    """Of a rounded row, in words: pairs of int16, then their scale."""
+    return -(-depth // GROUP) * GROUP // 2 + 1
 
 
 class Round(NamedTuple):

@@ -55,6 +55,11 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
     )
 
 
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return types.void(pointer), lambda context, builder, _, args: emit_prefetch(builder, args[0])
+
+
 def emit_in_order(builder: Any) -> None:
     """No load moves across this. Left alone, LLVM loads all rows' inputs first, and spills the sums to make room."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
