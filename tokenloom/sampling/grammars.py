@@ -1,13 +1,18 @@
 """Guided decoding, on llguidance: compiles a guide, and says which tokens may follow."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
-from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
-from llguidance import LLMatcher, LLTokenizer
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from tokenloom.api.enums import GuideType
@@ -18,31 +23,42 @@ from tokenloom.sampling.settings import JSON_STYLE, Guide
 
 FORMS = {GuideType.REGEX: "regex", GuideType.EBNF_GRAMMAR: "ebnf"}
 TRIAL_DEADLINE_S = 60
+MAX_MASK_THREADS = 8
 
 
+@dataclass(frozen=True)
 class Cursor:
     """A place in a grammar. It is a function of the tokens so far, so a resumed sequence finds it again."""
 
-    def __init__(self, matcher: LLMatcher, own_end_ids: list[int]) -> None:
-        self._matcher, self._own_end_ids = matcher, own_end_ids
+    matcher: LLMatcher
+    tokenizer: LLTokenizer
 
     def fork(self) -> Self:
-        twin = copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        return replace(self, matcher=self.matcher.deep_copy())
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
 
-    def allowed(self, end_ids: frozenset[int]) -> bytearray:
-        """A bit for each token, the lowest first. The request's end ids are allowed only at an end."""
-        mask = bytearray(self._matcher.compute_bitmask())
-        for token in *self._own_end_ids, *end_ids:
+
+def allowed_tokens(rows: list[tuple[Cursor, frozenset[int]]]) -> NDArray[np.uint8]:
+    """For each row, a bit for each token, the lowest first. The row's end ids are allowed only at an end."""
+    tokenizer = rows[0][0].tokenizer
+    words, own_end_ids = allocate_token_bitmask(len(rows), tokenizer.vocab_size), tokenizer.eos_tokens
+    fill_next_token_bitmask_par(_mask_threads(), [(cursor.matcher, i) for i, (cursor, _) in enumerate(rows)], words)
+    masks = words.view(np.uint8)
+    for i, (cursor, end_ids) in enumerate(rows):
+        mask = masks[i].data
+        for token in *own_end_ids, *end_ids:
             mask[token >> 3] &= ~(1 << (token & 7))
-        if self._matcher.is_accepting() and not self._matcher.is_error():
+        if cursor.matcher.is_accepting() and not cursor.matcher.is_error():
             for token in end_ids:
                 mask[token >> 3] |= 1 << (token & 7)
-        return mask
+    return masks
+
+
+@cache
+def _mask_threads() -> LLExecutor:
+    return LLExecutor(min(os.cpu_count() or 1, MAX_MASK_THREADS))
 
 
 class Grammars:
@@ -56,7 +72,7 @@ class Grammars:
     def compile(self, guide: Guide) -> Cursor:
         tokenizer = self._load_tokenizer()
         try:
-            return Cursor(grammar_trial.start(tokenizer, _translate(guide)), tokenizer.eos_tokens)
+            return Cursor(grammar_trial.start(tokenizer, _translate(guide)), tokenizer)
         except ValueError as error:
             lines = str(error).partition("stack backtrace")[0].splitlines()
             cause = "\n".join(f"{line:.200}" for line in lines[:12])  # some quote the whole guide

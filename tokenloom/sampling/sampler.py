@@ -12,6 +12,7 @@ from torch import Tensor
 from tokenloom.kernels.interface import SEEN, Kernels, Knobs, SamplingTable
 from tokenloom.kernels.outcomes import NOT_YET_READ
 from tokenloom.kernels.transfer import download, upload
+from tokenloom.sampling.grammars import Cursor, allowed_tokens
 from tokenloom.sampling.history import History
 from tokenloom.sampling.settings import Decoding, Details, Wanted
 
@@ -124,7 +125,7 @@ class Sampler:
         counted: list[tuple[int, int]] = []
         banned: list[int] = []
         top_ps: dict[int, float] = {}
-        masks: dict[int, bytearray] = {}
+        guided: dict[int, tuple[Cursor, frozenset[int]]] = {}
         for i, row in enumerate(rows):
             if (history := self._histories[row]) is None:
                 continue
@@ -136,7 +137,7 @@ class Sampler:
             if sampling.top_p_decay != 1:
                 top_ps[row] = history.top_p
             if history.cursor:
-                masks[i] = history.cursor.allowed(self.decodings[row].stops.end_ids)
+                guided[i] = history.cursor, self.decodings[row].stops.end_ids
             banned += [i * self._vocab_size + token for token in history.banned()]
         if counted:
             of_rows, tokens = self._upload(counted).unbind(1)
@@ -145,16 +146,16 @@ class Sampler:
             _count(self._table.counts.view(-1), of_rows * self._vocab_size + tokens)
         if banned:
             logits.view(-1).index_fill_(0, self._upload(banned), -math.inf)
-        if masks:
-            self._apply_masks(logits, masks)
+        if guided:
+            self._apply_guides(logits, guided)
         if top_ps:
             values = self._upload(list(top_ps.values()), np.float32)
             self._table.knobs[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
 
-    def _apply_masks(self, logits: Tensor, masks: dict[int, bytearray]) -> None:
+    def _apply_guides(self, logits: Tensor, guided: dict[int, tuple[Cursor, frozenset[int]]]) -> None:
         """A row at a time, so that its ceilings stay in the CPU's cache."""
-        octets = self._upload([np.frombuffer(mask, np.uint8) for mask in masks.values()], np.int32)
-        for i, row in zip(masks, octets, strict=True):
+        octets = self._upload(allowed_tokens(list(guided.values())), np.int32)
+        for i, row in zip(guided, octets, strict=True):
             logits[i].clamp_(max=self._ceilings.index_select(0, row).view(-1)[: self._vocab_size])
 
     def _upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
