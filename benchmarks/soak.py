@@ -36,7 +36,7 @@ CONFIG = tl.ExecutorConfig(
     max_num_tokens=96,
     prompt_lookup_tokens=3,
     scheduler_config=tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION),
-    kv_cache_config=tl.KvCacheConfig(max_tokens=480, tokens_per_block=8),
+    kv_cache_config=tl.KvCacheConfig(max_tokens=160, tokens_per_block=8),
     peft_cache_config=tl.PeftCacheConfig(num_device_module_layer=7),  # two of the three adapters
     parallel_config=tl.ParallelConfig(tensor_parallel_size=2),
 )
