@@ -40,15 +40,14 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["transformers"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--save", metavar="FILE", type=Path, help="JSON for chart.py; the other runs in it are kept")
+    parser.add_argument("--save", metavar="FILE", type=Path, help="JSON for chart.py; the other rows in it are kept")
     args = parser.parse_args()
     peers = {name: in_own_process(name, args.model, args.int8) for name in args.peers}
     table = print_table({"Tokenloom": tokenloom(args.model, args.int8)} | peers, args.workloads, args.rounds)
     if args.save:
         runs = json.loads(args.save.read_bytes()) if args.save.exists() else {}
-        runs[f"{Path(args.model).name.removesuffix('-Instruct')}, {'int8' if args.int8 else '16 bits or wider'}"] = (
-            table
-        )
+        title = f"{Path(args.model).name.removesuffix('-Instruct')}, {'int8' if args.int8 else '16 bits or wider'}"
+        runs[title] = runs.get(title, {}) | table
         args.save.write_text(json.dumps(runs, indent=1) + "\n")
 
 

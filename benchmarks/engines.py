@@ -86,9 +86,10 @@ def openvino(model: str, is_int8: bool, as_it_comes: bool = False) -> Generate:
     batching.cache_size, batching.max_num_batched_tokens = 1, 1024
     hints = {} if is_int8 or as_it_comes else {"INFERENCE_PRECISION_HINT": "f32"}
     pipeline = ContinuousBatchingPipeline(folder, batching, "CPU", hints)
+    endless = {"eos_token_id": 10**6, "stop_token_ids": {10**6}}  # its beam search ignores `ignore_eos`
 
     def generate(prompts: list[list[int]], max_tokens: int, beam_width: int) -> list[int]:
-        configs = [GenerationConfig(max_new_tokens=max_tokens, num_beams=beam_width, ignore_eos=True) for _ in prompts]
+        configs = [GenerationConfig(max_new_tokens=max_tokens, num_beams=beam_width, **endless) for _ in prompts]
         results = pipeline.generate([Tensor(ids[None]) for ids in np.array(prompts)], configs)
         return [len(result.m_generation_ids[0]) for result in results]
 
