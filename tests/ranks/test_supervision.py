@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -99,8 +100,9 @@ def test_a_pipeline_restarts_too(tiny):
 
 
 def test_p2_p4_with_no_restarts_left_everything_says_which_rank(tiny):
-    shared_memory = set(Path("/dev/shm").glob("mpich*"))
     with tl.Executor(tiny, spread(2, 1, max_restarts=0, max_batch_size=1)) as executor:
+        mapped = {each.path for pid in executor.worker_pids for each in psutil.Process(pid).memory_maps()}
+        shared_memory = [Path(path) for path in mapped if path.startswith("/dev/shm/")]  # other jobs have their own
         running, queued = executor.enqueue_requests([request(prompt_of(5), ENDLESS, streaming=True)] * 2)
         assert executor.await_responses(running, DEADLINE_S)
         os.kill(executor.worker_pids[1], signal.SIGKILL)
@@ -112,7 +114,7 @@ def test_p2_p4_with_no_restarts_left_everything_says_which_rank(tiny):
             with pytest.raises(tl.WorkerError, match="Rank 1"):
                 call()
     assert all(map(is_gone, executor.worker_pids))
-    assert set(Path("/dev/shm").glob("mpich*")) <= shared_memory
+    assert shared_memory and not any(map(Path.exists, shared_memory))
 
 
 def test_only_the_request_that_keeps_crashing_its_worker_fails(tiny, solo):
