@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional
 
 from tokenloom.kernels.cpu.backend import CpuKernels
 from tokenloom.kernels.cpu.simd import LANES
+from tokenloom.kernels.int8 import GROUP, dequantize, quantize
 from tokenloom.kernels.interface import Activation, Knobs, Norm
 
 import twins
@@ -21,7 +23,17 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 @pytest.fixture(scope="module")
 def cpu():
-    return CpuKernels(num_threads=3)
+    """With 16-bit activations for int8 weights, which is as near as a CPU comes to the reference."""
+    kernels = CpuKernels(num_threads=3)
+    kernels.in_quads = False
+    return kernels
+
+
+@pytest.fixture(scope="module")
+def quads():
+    kernels = CpuKernels(num_threads=3)
+    kernels.in_quads = True
+    return kernels
 
 
 @pytest.fixture(params=["cpu", "reference"])
@@ -50,15 +62,51 @@ def test_int8_at_every_tile_height(cpu, outputs, inputs, gated):
         twins.check_int8(cpu, height, outputs, inputs, gated)
 
 
+def rotated(x):
+    signs = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(LANES)] for j in range(LANES)])
+    vectors = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, LANES))
+    return (vectors.double() @ signs.double()).flatten(1).float()
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(2, 1, False), (2101, 37, False), (70, 1600, True)])
+def test_8_bit_activations_at_every_tile_height(quads, outputs, inputs, gated):
+    x = ((torch.randn(200, inputs) * 512).floor() + 0.5) / 512  # rotates exactly, so the twin rounds the same values
+    weight, rest = torch.randn(outputs, inputs) * inputs**-0.5, (torch.randn(outputs), Activation.SILU, gated)
+    groups = rotated(x).unflatten(1, (-1, GROUP))
+    peaks = groups.abs().amax(2, keepdim=True)
+    rounded_x = ((groups * (torch.tensor(127) / peaks)).round() * peaks / 127).flatten(1)
+    rounded_weight = dequantize(*quantize(rotated(weight) / LANES), rounded_x.shape[1])
+
+    whole = run_linear(quads, x, weight, *rest, int8=True)
+    torch.testing.assert_close(whole, run_linear(REFERENCE, rounded_x, rounded_weight, *rest), atol=2e-5, rtol=2e-5)
+    assert (whole - run_linear(REFERENCE, x, weight, *rest)).abs().mean() < 0.01
+    for height in range(1, 14):
+        assert torch.equal(run_linear(quads, x[40 : 40 + height], weight, *rest, int8=True), whole[40 : 40 + height])
+
+    rows = torch.full((3, inputs), 7.0)
+    quads.embed(ints([outputs - 1, 0, outputs]), quads.pack_int8(weight), range(outputs), rows, 2.0)
+    torch.testing.assert_close(rows[:2], 2 * rotated(rounded_weight)[[-1, 0], :inputs], atol=1e-6, rtol=1e-6)
+    assert not rows[2].any()
+
+
+def test_an_outlier_does_not_drown_the_8_bit_activations_beside_it(quads):
+    x, weight = torch.randn(50, GROUP), torch.eye(GROUP)
+    x[:, 5] = 500
+    errors = (run_linear(quads, x, weight, int8=True) - x)[:, LANES:]
+    unrotated = 500 / 127 / 12**0.5  # the mean error of rounding to steps that the outlier sets
+    assert errors.square().mean().sqrt() < 1.1 * unrotated / LANES**0.5
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs", "gated"), [(101, 37, False), (70, 200, True)])
 def test_low_rank_updates(cpu, outputs, inputs, gated, int8):
     twins.check_low_rank(cpu, 110, outputs, inputs, gated, int8)
 
 
-def test_int8_holds_the_largest_sums_and_passes_on_what_is_not_a_number(cpu):
+@pytest.mark.parametrize("in_quads", [False, True])
+def test_int8_holds_the_largest_sums_and_passes_on_what_is_not_a_number(cpu, quads, in_quads):
     x = torch.tensor([1e20, -1e-20, 0, torch.nan, torch.inf])[:, None].repeat(1, 4096)
-    sums = run_linear(cpu, x, torch.full((3, 4096), -127.0), int8=True)
+    sums = run_linear(quads if in_quads else cpu, x, torch.full((3, 4096), -127.0), int8=True)
     torch.testing.assert_close(sums[:3], x[:3, :3] * -127 * 4096, atol=0, rtol=1e-5)
     assert sums[3:].isnan().all()
 

@@ -10,8 +10,8 @@ import math
 from torch import Tensor
 
 from tokenloom.kernels.cpu.functions import copy, exp, maximum, tanh
-from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline
-from tokenloom.kernels.cpu.paging import Paged, head_and_tokens, key_block, num_pieces, paged, round_up, value_block
+from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline, spliced
+from tokenloom.kernels.cpu.paging import Paged, head_and_tokens, key_block, num_pieces, paged, value_block
 from tokenloom.kernels.cpu.simd import (
     LANES,
     fma,
@@ -33,9 +33,8 @@ FEW_TOKENS = 64  # up to here, pieces are small so that every thread gets some
 
 
 def scratch_width(batch: Batch, cache: LayerCache) -> int:
-    """Floats that a query needs: itself, its output and its scores. An odd number of vectors spreads cache sets."""
-    scores = batch.block_table.shape[1] * cache.tokens_per_block + PANEL
-    return round_up(2 * cache.values.shape[3] + scores, PANEL) + LANES
+    """Floats that a query needs: itself, its output and its scores."""
+    return 2 * cache.values.shape[3] + batch.block_table.shape[1] * cache.tokens_per_block + PANEL
 
 
 def attend(
@@ -69,7 +68,7 @@ def _end_of(a: Paged, token: int) -> int:
     return a.lengths[token] if given(a.lengths) else a.positions[token] + 1
 
 
-@function
+@spliced
 def _attend_queries(a: Paged, kv_head: int, first_query: int, height: int, scratch: Floats) -> None:
     queries, outputs, scores = scratch, scratch + a.value_width, scratch + 2 * a.value_width
     first_token, last_token = first_query // a.group, (first_query + height - 1) // a.group
@@ -96,7 +95,7 @@ def _attend_queries(a: Paged, kv_head: int, first_query: int, height: int, scrat
             store_first(out + j, a.head_size - j, load(outputs + i * a.scratch_stride + j) / totals[i])
 
 
-@function
+@spliced
 def _score(
     a: Paged, kv_head: int, blocks: Ints, start: int, end: int, height: int, queries: Floats, scores: Floats
 ) -> None:
@@ -115,9 +114,7 @@ def _score(
         ahead = (blocks[min(index, last)] - blocks[position // size]) * a.head_size * a.key_slots
         for row in range(0, height, TILE_ROWS):
             rows, x, out = min(TILE_ROWS, height - row), queries + row * stride, scores + (row * stride + position)
-            multiply_tile(
-                rows, out, stride, x, stride, left, right, a.key_slots, a.head_size, False, ahead, a.key_slots
-            )
+            multiply_tile(rows, out, stride, x, stride, left, right, a.head_size, False, (a.key_slots, ahead))
 
 
 @function
@@ -151,7 +148,7 @@ def _exponentiate(a: Paged, scores: Floats, start: int, end: int, head: int, tok
     return lane_sum(total)
 
 
-@function
+@spliced
 def _weigh_values(
     a: Paged, kv_head: int, blocks: Ints, start: int, end: int, height: int, weights: Floats, outputs: Floats
 ) -> None:
@@ -171,5 +168,5 @@ def _weigh_values(
             rows, x, resume = min(TILE_ROWS, height - row), weights + (row * stride + position), position > start
             for j in range(0, width, PANEL):
                 left, out = values + j, outputs + (row * stride + j)
-                multiply_tile(rows, out, stride, x, stride, left, left + LANES, width, depth, resume, ahead, width)
+                multiply_tile(rows, out, stride, x, stride, left, left + LANES, depth, resume, (width, ahead))
         position += depth

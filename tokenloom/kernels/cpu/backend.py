@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
-from tokenloom.kernels.cpu import embedding, linear, low_rank, paging, quantized, sampling
+from tokenloom.kernels.cpu import embedding, linear, low_rank, paging, quantized, rounding, sampling
+from tokenloom.kernels.cpu.integer_tile import HAS_VNNI
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.team import Operation, Program, Team
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
@@ -28,8 +29,8 @@ from tokenloom.kernels.interface import (
 )
 
 CACHE_LINE = 16  # floats
-MULTIPLY = linear.MULTIPLY | {torch.int8: quantized.multiply}
-EMBED = embedding.EMBED | {torch.int8: quantized.embed}
+MULTIPLY = linear.MULTIPLY | quantized.MULTIPLY
+EMBED = embedding.EMBED | quantized.EMBED
 
 
 def _stride(width: int) -> int:
@@ -38,6 +39,8 @@ def _stride(width: int) -> int:
 
 
 class CpuKernels(HostKernels):
+    in_quads = HAS_VNNI  # whether int8 weights meet 8-bit activations, or 16-bit ones
+
     def __init__(self, num_threads: int) -> None:
         self._team, self._arena, self._adapter_arena = Team(num_threads), Arena(2**28), Arena(2**23)
         self._captured: list[Operation | Callable[[], object]] | None = None
@@ -58,7 +61,7 @@ class CpuKernels(HostKernels):
     def pack_int8(
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        return quantized.pack(self._arena.zeros, weight, bias, activation, gated)
+        return quantized.pack(self._arena.zeros, weight, bias, activation, gated, self.in_quads)
 
     def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return low_rank.pack(self._adapter_arena.zeros, down, up)
@@ -95,12 +98,13 @@ class CpuKernels(HostKernels):
         addends = None
         if matrix.bank and slots is not None:
             addends = self._rows("addends", len(x), -(-out.shape[1] * (1 + matrix.gated) // PANEL) * PANEL)
-            scratch = self._scratch(TILE_ROWS, low_rank.scratch_width(x.shape[1], matrix.bank))
+            scratch = self._scratch(TILE_ROWS, _stride(low_rank.scratch_width(x.shape[1], matrix.bank)))
             self._launch(low_rank.low_rank(x, slots, matrix.bank, addends, scratch))
         if matrix.scales is not None:
-            self._launch(
-                quantized.round_rows(x, x := self._rows("rounded", len(x), quantized.rounded_width(x.shape[1])))
-            )
+            per_word = matrix.weights.shape[-1]
+            rounded = self._rows("rounded", *rounding.rounded_shape(x, per_word))
+            self._launch(rounding.round_rows(x, rounded, per_word))
+            x = rounded
         self._launch(linear.linear(MULTIPLY[matrix.weights.dtype], x, matrix, out, self._team.size, slots, addends))
 
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
@@ -110,7 +114,7 @@ class CpuKernels(HostKernels):
         self._launch(paging.write_kv(qkv, batch, attention, cache))
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        scratch = self._scratch(paged.QUERIES_AT_ONCE, paged.scratch_width(batch, cache))
+        scratch = self._scratch(paged.QUERIES_AT_ONCE, _stride(paged.scratch_width(batch, cache)))
         self._launch(paged.attend(qkv, batch, attention, cache, out, scratch))
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, view_as
+from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, inline, view_as
 from tokenloom.kernels.cpu.simd import LANES, store
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
     FLOAT16,
     PANEL,
+    PLANES,
     load_weights,
     stack_tile,
 )
@@ -26,14 +27,22 @@ class Embed(NamedTuple):
     out_stride: int
     weights: Floats
     scales: Floats
+    plane_rows: int
+    plane_step: int
     width: int
     scale: float
 
 
 def embed(operator: Operator, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
     """Reads a packed matrix, so that a tied output layer needs no second copy."""
-    operands = Embed(ids, held.start, len(held), out, out.stride(0), table.weights, table.scales, out.shape[1], scale)
+    packed = table.weights, table.scales, table.weights.shape[2], table.weights.stride(0) // table.weights.stride(2)
+    operands = Embed(ids, held.start, len(held), out, out.stride(0), *packed, out.shape[1], scale)
     return Operation(operator, len(ids), operands)
+
+
+@inline
+def row_of(a: Embed, panel: int, k: int) -> int:
+    return k % PLANES * a.plane_step + panel * a.plane_rows + k // PLANES
 
 
 @function
@@ -46,7 +55,7 @@ def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
     panel, column = divmod(index, PANEL)
     row = stack_tile()
     for k in range(a.width):
-        left, right = load_weights(weights + (panel * a.width + k) * step)
+        left, right = load_weights(weights + row_of(a, panel, k) * step)
         store(row, left)
         store(row + LANES, right)
         out[k] = row[column] * a.scale

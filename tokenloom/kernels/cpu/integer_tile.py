@@ -1,7 +1,8 @@
-"""The inner loop of a product of int16 activations and int8 weights.
+"""The inner loop of a product of integer activations and 8-bit weights.
 
-One instruction multiplies two inputs for every output of a vector. A group's sum is exact, and the groups are added in
-order, so a row's bits do not depend on the other rows.
+One instruction multiplies a word of inputs for every output of a vector. A group's sum is exact, and the groups are
+added in order, so a row's bits do not depend on the other rows. The weights' type names the format: int8 weights meet
+two int16 a word, and uint8 weights, which are 128 too large, meet four int8.
 """
 
 from typing import Any
@@ -14,99 +15,105 @@ from numba.extending import intrinsic
 from tokenloom.kernels.cpu.simd import (
     F32V,
     FEATURES,
+    I32,
     I32V,
     LANES,
     emit_call,
     emit_load,
     emit_splat,
     emit_store,
-    vector,
 )
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
     I64,
-    PANEL,
+    PLANES,
     emit_by_height,
     emit_in_order,
+    emit_now,
     emit_prefetch,
+    emit_walk,
     emit_weights,
 )
 from tokenloom.kernels.int8 import GROUP
 
-PAIR_BYTES = 2 * PANEL  # a panel's weights for two inputs
-I16 = ir.IntType(16)
-PAIRS = ir.VectorType(I16, 2 * LANES)
+HAS_VNNI = LANES == 16 and "+avx512vnni" in FEATURES
+TRAILER = 2  # words after a group of activations: the integer that its sums start from, and its scale
+PAIRS, QUADS = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
 X86_PAIR_SUMS = {
     16: ("+avx512bw", "avx512.pmaddw.d.512"),
     8: ("+avx2", "avx2.pmadd.wd"),
     4: ("+sse2", "sse2.pmadd.wd"),
 }
 
-
-def _emit_add_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    """total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]."""
-    if LANES == 16 and "+avx512vnni" in FEATURES:  # LLVM splits the intrinsic in two, which halves the speed
-        binding.initialize_native_asmparser()
-        kind = ir.FunctionType(I32V, [I32V, PAIRS, PAIRS])
-        return builder.asm(kind, "vpdpwssd $3, $2, $0", "=v,0,v,v", [total, a, b], side_effect=False)
-    feature, name = X86_PAIR_SUMS[LANES]
-    if feature in FEATURES:
-        pair_sums = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(I32V, [PAIRS] * 2), f"llvm.x86.{name}"
-        )
-        return builder.add(total, builder.call(pair_sums, [a, b]))
-    products = builder.mul(*(builder.sext(x, ir.VectorType(I32V.element, 2 * LANES)) for x in (a, b)))
-    even, odd = (builder.shuffle_vector(products, products, I32V([*range(i, 2 * LANES, 2)])) for i in (0, 1))
-    return builder.add(total, builder.add(even, odd))
+binding.initialize_native_asmparser()
 
 
-def _emit_tile(builder: Any, height: int, args: list[Any]) -> None:
-    out, x, x_stride, weights, scales, num_groups, ahead, pace = args
+def _emit_add_products(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
+    """Adds to each lane of `total` the products that lie in that lane's word."""
+    kind, (feature, name) = weights.type, X86_PAIR_SUMS[LANES]
+    if kind == QUADS and HAS_VNNI:  # as assembly, which LLVM cannot split into two instructions
+        signature = ir.FunctionType(I32V, [I32V, QUADS, QUADS])
+        return builder.asm(signature, "vpdpbusd $3, $2, $0", "=v,0,v,v", [total, weights, inputs], side_effect=False)
+    if kind == PAIRS and feature in FEATURES:
+        sums = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32V, [PAIRS] * 2), f"llvm.x86.{name}")
+        return builder.add(total, builder.call(sums, [weights, inputs]))
+    wide, per_word = ir.VectorType(I32, kind.count), kind.count // LANES
+    products = builder.mul((builder.zext if kind == QUADS else builder.sext)(weights, wide), builder.sext(inputs, wide))
+    for i in range(per_word):
+        total = builder.add(total, builder.shuffle_vector(products, products, I32V([*range(i, kind.count, per_word)])))
+    return total
+
+
+def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
+    out, x, x_stride, weights, scales, num_groups, walk = args
+    num_words, stored = GROUP * LANES // kind.count, ir.VectorType(ir.IntType(8), kind.count)
+    unroll = PLANES // 2 if kind == QUADS else PLANES  # each the fastest on Ice Lake, by a fifth
     targets = [builder.gep(out, [I64(i * LANES)]) for i in range(2 * height)]
     sums = [cgutils.alloca_once(builder, I32V) for _ in targets]
     for target in targets:
         emit_store(builder, target, F32V([0.0] * LANES))
+    emit_in_order(builder, out)
 
     with cgutils.for_range(builder, num_groups) as group:
-        for total in sums:
-            builder.store(I32V([0] * LANES), total)
-        with cgutils.for_range(builder, I64(GROUP // 2)) as loop:
-            pair = builder.add(builder.mul(group.index, I64(GROUP // 2)), loop.index)
-            left = builder.gep(weights, [builder.mul(pair, I64(PAIR_BYTES))])
-            emit_prefetch(builder, builder.gep(weights, [builder.add(ahead, builder.mul(pair, pace))]))
-            stored = ir.VectorType(ir.IntType(8), 2 * LANES)
-            halves = [builder.sext(emit_load(builder, builder.gep(left, [I64(i)]), stored), PAIRS) for i in (0, PANEL)]
+        first, start = builder.gep(x, [builder.mul(group.index, x_stride)]), builder.mul(group.index, I64(num_words))
+
+        def copies(row: int, word: Any) -> Any:
+            pointer = builder.gep(builder.gep(first, [word]), [I64(row * (num_words + TRAILER))])
+            return emit_splat(builder, builder.load(pointer))
+
+        def emit_word(word: Any, offset: Any, ahead: Any) -> None:
+            for line in range(0, 2 * kind.count, 64):
+                emit_prefetch(builder, builder.gep(weights, [ahead]), line)
+            pointers = (builder.gep(builder.gep(weights, [offset]), [I64(i)]) for i in (0, kind.count))
+            halves = [builder.sext(emit_load(builder, pointer, stored), kind) for pointer in pointers]
             for row in range(height):
-                two = builder.load(builder.gep(x, [builder.add(builder.mul(I64(row), x_stride), pair)]))
-                inputs = builder.bitcast(emit_splat(builder, two), PAIRS)
+                inputs = builder.bitcast(copies(row, builder.sub(word, start)), kind)
                 for total, half in zip(sums[2 * row : 2 * row + 2], halves, strict=True):
-                    builder.store(_emit_add_pairs(builder, builder.load(total), inputs, half), total)
+                    added = _emit_add_products(builder, builder.load(total), half, inputs)
+                    builder.store(emit_now(builder, added), total)
                 emit_in_order(builder)
+
+        for i, total in enumerate(sums):
+            builder.store(copies(i // 2, I64(num_words)), total)
+        emit_walk(builder, (start, builder.add(start, I64(num_words))), walk, unroll, emit_word)
+
         factors = emit_weights(
             builder, BFLOAT16_PAIR, builder.gep(scales, [builder.mul(group.index, I64(LANES))]), None
         )
-        for i, (total, target) in enumerate(zip(sums, targets, strict=True)):
-            exact = builder.sitofp(builder.load(total), F32V)
-            emit_store(builder, target, emit_call(builder, "fma", exact, factors[i % 2], emit_load(builder, target)))
+        for row in range(height):
+            scale = builder.bitcast(copies(row, I64(num_words + 1)), F32V)
+            for total, target, factor in zip(sums[2 * row :], targets[2 * row :], factors, strict=False):
+                product = builder.fmul(builder.sitofp(builder.load(total), F32V), scale)
+                emit_store(builder, target, emit_call(builder, "fma", product, factor, emit_load(builder, target)))
+            emit_in_order(builder)
 
 
 @intrinsic
 def multiply_integers(_: Any, height: Any, operands: Any) -> Any:
-    """Fills out [height, PANEL]. Operands: out, x as int32 pairs, its stride, weights, scales, groups, ahead, pace."""
+    """Fills out [height, PANEL]. Operands: out, x as words, a group's stride, weights, scales, groups, walk."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        emit_by_height(builder, args[0], lambda rows: _emit_tile(builder, rows, cgutils.unpack_tuple(builder, args[1])))
+        kind, values = QUADS if operands[3].dtype == types.uint8 else PAIRS, cgutils.unpack_tuple(builder, args[1])
+        emit_by_height(builder, args[0], lambda rows: _emit_tile(builder, kind, rows, values))
 
     return types.void(types.intp, operands), emit
-
-
-@intrinsic
-def store_int16(_: Any, pointer: Any, x: Any) -> Any:
-    """Rounds to the nearest."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        in_low_bits = builder.bitcast(builder.fadd(args[1], F32V([1.5 * 2**23] * LANES)), I32V)
-        kind = ir.VectorType(I16, LANES)
-        builder.store(builder.trunc(in_low_bits, kind), builder.bitcast(args[0], kind.as_pointer()), align=2)
-
-    return types.void(pointer, vector), emit

@@ -29,6 +29,8 @@ Longs = Annotated[Any, types.CPointer(types.int64)]
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 function = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 inline = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+# For all between an operator and a tile. Numba optimises any other function once more in each caller above it.
+spliced = numba.njit(inline="always", **_OPTIONS)
 
 _FRAME = types.CPointer(types.int64)
 _OPERATOR = types.void(_FRAME, types.intp, types.intp)

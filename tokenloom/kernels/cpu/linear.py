@@ -1,9 +1,10 @@
 """Linear layers on packed weights.
 
-A packed matrix is [panels, inputs, PANEL]: the weights of PANEL outputs lie together for each input in turn, in
-the order that a tile reads them. A gated panel holds LANES gate columns, then their up columns.
+A packed matrix is [PLANES, panels, inputs / PLANES, PANEL]: the weights of PANEL outputs lie together for each input,
+and the inputs go to each plane in turn. A gated panel holds LANES gate columns, then their up columns.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,13 +14,25 @@ from torch.nn import functional
 
 from tokenloom.kernels import bank
 from tokenloom.kernels.cpu.functions import activate, tanh
-from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline, view_as
+from tokenloom.kernels.cpu.jit import (
+    Floats,
+    Ints,
+    Longs,
+    Operator,
+    arguments,
+    function,
+    given,
+    inline,
+    spliced,
+    view_as,
+)
 from tokenloom.kernels.cpu.simd import LANES, Vector, load, load_first, store_first
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
     FLOAT16,
     PANEL,
+    PLANES,
     TILE_ROWS,
     multiply_tile,
     prefetch,
@@ -29,21 +42,40 @@ from tokenloom.kernels.host_memory import Allocate
 from tokenloom.kernels.interface import Activation, Matrix, Weights
 
 BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 while its panels stream past
+PAGE_BYTES = 4096
 PIECES_PER_THREAD = 4
 ROWS_PACKED_AT_ONCE = 2048
-PREFETCH_ROWS = 64  # how far ahead a lone tile fetches, in panel rows
+PREFETCH_ROWS = 8  # how far ahead a lone tile fetches in each plane
 
 
 def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
+    return Matrix(pack_panels(zeros, weight, gated, PLANES), pack_bias(bias, gated), activation, gated)
+
+
+def pack_panels(zeros: Allocate, weight: Weights, gated: bool, num_planes: int = 1) -> Tensor:
     num_rows, depth = weight.shape
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    packed = zeros((-(-num_rows // PANEL), depth, PANEL), weight.dtype)
+    packed = planes(zeros, (num_planes, -(-num_rows // PANEL), -(-depth // num_planes), PANEL), weight.dtype)
     for start, slab in slabs(weight, gated):
-        halves = by_panel(slab, gated).permute(order)  # from [panels, 2, LANES, inputs]
-        packed[start // PANEL :][: len(halves)].view(halves.shape).copy_(halves)
-    if bias is not None:
-        bias = by_panel(bias.float()[:, None], gated).flatten().clone()
-    return Matrix(packed, bias, activation, gated)
+        deal(by_panel(slab, gated).permute(order), packed[:, start // PANEL :])  # from [panels, 2, LANES, inputs]
+    return packed
+
+
+def pack_bias(bias: Tensor | None, gated: bool) -> Tensor | None:
+    return None if bias is None else by_panel(bias.float()[:, None], gated).flatten().clone()
+
+
+def planes(zeros: Allocate, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Each starts at another place in its page, so that a panel spreads over all the sets of the L1 cache."""
+    count, size, page = shape[0], math.prod(shape[1:]), PAGE_BYTES // dtype.itemsize
+    return zeros((count, size + (page // count - size) % page * (count > 1)), dtype)[:, :size].view(shape)
+
+
+def deal(panels: Tensor, packed: Tensor) -> None:
+    """Copies [panels, inputs, ...] to the start of each plane, an input to each in turn."""
+    for i, plane in enumerate(packed):
+        rows = panels[:, i :: len(packed)]
+        plane[: len(rows), : rows.shape[1]].view(rows.shape).copy_(rows)
 
 
 def slabs(weight: Weights, gated: bool) -> Iterator[tuple[int, Tensor]]:
@@ -72,6 +104,8 @@ class Linear(NamedTuple):
     soft_cap: float
     num_rows: int
     depth: int
+    plane_rows: int  # of a panel
+    plane_step: int  # in panel rows
     width: int
     num_panels: int
     band_rows: int
@@ -92,9 +126,9 @@ def linear(
     slots: Tensor | None,
     addends: Tensor | None,
 ) -> Operation:
-    num_panels, depth = matrix.weights.shape[:2]
-    band_rows = TILE_ROWS * max(4, BAND_BYTES // (4 * depth * TILE_ROWS))
-    num_bands = -(-len(x) // band_rows)
+    num_panels, plane_rows = matrix.weights.shape[1:3]
+    band_rows = TILE_ROWS * max(4, BAND_BYTES * len(out) // (x.nbytes * TILE_ROWS))
+    num_bands = -(-len(out) // band_rows)
     num_threads = min(num_threads, num_panels)
     pieces_per_band = num_threads * min(num_panels // num_threads, -(-PIECES_PER_THREAD // num_bands))
     operands = Linear(
@@ -108,8 +142,10 @@ def linear(
         activation=matrix.activation,
         gated=matrix.gated,
         soft_cap=matrix.soft_cap,
-        num_rows=len(x),
-        depth=depth,
+        num_rows=len(out),
+        depth=x.shape[1],
+        plane_rows=plane_rows,
+        plane_step=matrix.weights.stride(0) // matrix.weights.stride(2),
         width=out.shape[1],
         num_panels=num_panels,
         band_rows=band_rows,
@@ -146,27 +182,26 @@ def tile_of(first_row: int, num_rows: int, num_tiles: int, tile: int) -> tuple[i
 
 
 @inline
-def prefetch_of(a: Linear, step: int, num_tiles: int, tile: int) -> tuple[int, int]:
-    """A tile's `ahead` and `pace`. Each fetches its share of the next panel, so that memory is never idle."""
+def walk_of(a: Linear, step: int, num_tiles: int, tile: int) -> tuple[int, int, int, int]:
+    """Each tile prefetches its share of the next panel, so that memory is never idle."""
+    size = a.plane_rows * step
     if num_tiles == 1:
-        return PREFETCH_ROWS * step, step
-    return (num_tiles + tile) * a.depth * step // num_tiles, -(-step // num_tiles)
+        return step, PREFETCH_ROWS * step, step, a.plane_step * step
+    return step, (num_tiles + tile) * size // num_tiles, -(-step // num_tiles), a.plane_step * step
 
 
-@function
+@spliced
 def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
     """One band of rows times a run of panels. `step` is the length of a panel row in elements of `weights`."""
     first_row, num_rows = rows_of(a, piece)
     num_tiles = -(-num_rows // TILE_ROWS)
-    panel_size = a.depth * step
     sums = stack_tile()
     for panel in range(*panels_of(a, piece)):
-        w = weights + panel * panel_size
+        w = weights + panel * a.plane_rows * step
         for tile in range(num_tiles):
             row, height = tile_of(first_row, num_rows, num_tiles, tile)
-            ahead, pace = prefetch_of(a, step, num_tiles, tile)
-            x = a.x + row * a.x_stride
-            multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, step, a.depth, False, ahead, pace)
+            x, walk = a.x + row * a.x_stride, walk_of(a, step, num_tiles, tile)
+            multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, a.depth, False, walk)
             finish(a, sums, row, height, panel)
 
 

@@ -10,12 +10,11 @@ from torch.nn import functional
 from tokenloom.kernels.bank import WIDTH, Bank
 from tokenloom.kernels.cpu import linear
 from tokenloom.kernels.cpu.functions import copy
-from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, view_as
+from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, spliced, view_as
 from tokenloom.kernels.cpu.simd import LANES, load, store
 from tokenloom.kernels.cpu.team import Operation
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile, stack_tile
 from tokenloom.kernels.host_memory import Allocate
-from tokenloom.kernels.interface import Activation
 
 BAND_ROWS = 48
 PIECES_PER_BAND = 4  # each takes the slots that leave its remainder
@@ -29,7 +28,7 @@ def pack(zeros: Allocate, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
     """
     halves = functional.pad(down, (0, 0, 0, -len(down) % LANES)).unflatten(0, (-1, LANES)).transpose(1, 2)
     down = zeros(halves.shape, torch.float32).copy_(halves)
-    up = linear.pack(zeros, up, None, Activation.NONE, gated=False).weights
+    up = linear.pack_panels(zeros, up, gated=False)[0]
     is_used = up.any(2).int()
     spans = torch.stack([is_used.argmax(1), up.shape[1] - is_used.flip(1).argmax(1)], 1) * is_used.amax(1, True)
     return down, up, zeros(spans.shape, torch.int32).copy_(spans)
@@ -50,7 +49,7 @@ class LowRank(NamedTuple):
 
 
 def scratch_width(depth: int, bank: Bank) -> int:
-    return (-(-(depth + bank.max_rank + PANEL) // 16) | 1) * 16
+    return depth + bank.max_rank + PANEL
 
 
 def low_rank(x: Tensor, slots: Tensor, bank: Bank, out: Tensor, scratch: Tensor) -> Operation:
@@ -77,7 +76,7 @@ def _low_rank(frame: Longs, piece: int, thread: int) -> None:
         _update_tile(a, a.table + slot * WIDTH, rows, height, a.scratch + thread * TILE_ROWS * a.scratch_stride)
 
 
-@function
+@spliced
 def _update_tile(a: LowRank, entry: Longs, rows: Ints, height: int, x: Floats) -> None:
     rank, stride, narrow, sums = entry[0], a.scratch_stride, x + a.depth, stack_tile()
     down, up, spans = view_as(entry[1], np.float32), view_as(entry[2], np.float32), view_as(entry[3], np.int32)
@@ -86,11 +85,11 @@ def _update_tile(a: LowRank, entry: Longs, rows: Ints, height: int, x: Floats) -
     for column in range(0, rank, PANEL):
         left = down + column * a.depth
         right = left + (LANES * a.depth if column + LANES < rank else 0)
-        multiply_tile(height, narrow + column, stride, x, stride, left, right, LANES, a.depth, False, AHEAD, LANES)
+        multiply_tile(height, narrow + column, stride, x, stride, left, right, a.depth, False, (LANES, AHEAD))
     ahead = 4 * rank * PANEL
     for panel in range(a.num_panels):
         start, depth = spans[2 * panel], np.int64(spans[2 * panel + 1] - spans[2 * panel])
         w = up + (panel * rank + start) * PANEL
-        multiply_tile(height, sums, PANEL, narrow + start, stride, w, w + LANES, PANEL, depth, False, ahead, PANEL)
+        multiply_tile(height, sums, PANEL, narrow + start, stride, w, w + LANES, depth, False, (PANEL, ahead))
         for i in range(2 * height):
             store(a.out + rows[i // 2] * a.out_stride + panel * PANEL + i % 2 * LANES, load(sums + i * LANES))

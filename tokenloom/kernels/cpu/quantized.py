@@ -1,107 +1,100 @@
-"""Linear layers and embeddings on int8 weights. Activations are rounded to int16, with a scale for each row.
+"""Linear layers and embeddings on 8-bit weights, in the two formats of `integer_tile`.
 
-A packed matrix is [panels, pairs of inputs, PANEL, 2], and its scales are packed as a bfloat16 matrix is.
+A matrix is packed as `linear` does it, with a word of inputs in place of one. Its scales are bfloat16, in one plane.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import linear
-from tokenloom.kernels.cpu.embedding import Embed
-from tokenloom.kernels.cpu.functions import maximum
-from tokenloom.kernels.cpu.integer_tile import PAIR_BYTES, multiply_integers, store_int16
-from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, view_as
-from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, prefetch_of, rows_of, tile_of
-from tokenloom.kernels.cpu.simd import LANES, lane_max, lane_sum, load, load_first, splat, store
-from tokenloom.kernels.cpu.team import Operation
-from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, TILE_ROWS, stack_tile
+from tokenloom.kernels.cpu.embedding import Embed, row_of
+from tokenloom.kernels.cpu.integer_tile import TRAILER, multiply_integers
+from tokenloom.kernels.cpu.jit import Longs, Operator, arguments, inline, spliced, view_as
+from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, rows_of, tile_of, walk_of
+from tokenloom.kernels.cpu.rounding import EXCESS, counter_rotate
+from tokenloom.kernels.cpu.simd import LANES, hadamard, load, store_first
+from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, PLANES, TILE_ROWS, stack_tile
 from tokenloom.kernels.host_memory import Allocate
 from tokenloom.kernels.int8 import GROUP, quantize
 from tokenloom.kernels.interface import Activation, Matrix, Weights
 
-ROWS_PER_PIECE = 8
 
-
-def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
+def pack(
+    zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool, in_quads: bool
+) -> Matrix:
+    dtype, word = (torch.uint8, torch.int32) if in_quads else (torch.int8, torch.int16)
     num_panels, num_groups = -(-weight.shape[0] // PANEL), -(-weight.shape[1] // GROUP)
-    packed, scales = zeros((num_panels, num_groups * GROUP // 2, PANEL, 2), torch.int8), []
+    shape = PLANES, num_panels, num_groups * GROUP // word.itemsize // PLANES, PANEL
+    packed, scales = linear.planes(zeros, shape, word), []
     for start, slab in linear.slabs(weight, gated):
-        integers, slab_scales = quantize(slab)
-        panels = linear.by_panel(integers.flatten(1).view(torch.int16), gated).flatten(1, 2).transpose(1, 2)
-        packed[start // PANEL :][: len(panels)].view(torch.int16).squeeze(3).copy_(panels)
+        integers, slab_scales = quantize(counter_rotate(slab) if in_quads else slab)
+        stored = integers.view(dtype) + EXCESS if in_quads else integers
+        panels = linear.by_panel(stored.flatten(1).view(word), gated).flatten(1, 2).transpose(1, 2)
+        linear.deal(panels, packed[:, start // PANEL :])
         scales.append(slab_scales)
-    rest = linear.pack(zeros, torch.cat(scales), bias, activation, gated)
-    return Matrix(packed, rest.bias, activation, gated, scales=rest.weights)
+    factors = linear.pack_panels(zeros, torch.cat(scales), gated)
+    return Matrix(packed[..., None].view(dtype), linear.pack_bias(bias, gated), activation, gated, scales=factors)
 
 
-def rounded_width(depth: int) -> int:
-    """Of a rounded row, in words: pairs of int16, then their scale."""
-    return -(-depth // GROUP) * GROUP // 2 + 1
-
-
-class Round(NamedTuple):
-    x: Floats
-    x_stride: int
-    out: Ints
-    out_stride: int
-    num_rows: int
-    depth: int
-
-
-def round_rows(x: Tensor, out: Tensor) -> Operation:
-    return Operation(_round, -(-len(x) // ROWS_PER_PIECE), Round(x, x.stride(0), out, out.stride(0), *x.shape))
-
-
-@Operator
-def _round(frame: Longs, piece: int, _: int) -> None:
-    a = arguments(frame, Round)
-    padded = -(-a.depth // GROUP) * GROUP
-    for row in range(piece * ROWS_PER_PIECE, min(a.num_rows, (piece + 1) * ROWS_PER_PIECE)):
-        x, out = a.x + row * a.x_stride, a.out + row * a.out_stride
-        top, nan_or_zero = splat(1e-30), splat(0.0)
-        for i in range(0, a.depth, LANES):
-            values = load_first(x + i, a.depth - i, 0.0)
-            top, nan_or_zero = maximum(top, maximum(values, 0 - values)), nan_or_zero + values * 0
-        scale = lane_max(top) / 32767
-        for i in range(0, padded, LANES):
-            store_int16(view_as(out, np.int16) + i, load_first(x + i, a.depth - i, 0.0) * (1 / scale))
-        view_as(out, np.float32)[padded // 2] = scale + lane_sum(nan_or_zero)
-
-
-@Operator
-def multiply(frame: Longs, piece: int, _: int) -> None:
-    """Here `x` holds rounded rows, and the depth counts pairs."""
-    a = arguments(frame, Linear)
+@spliced
+def _multiply(a: Linear, weights: Any, per_word: int, piece: int) -> None:
+    """Here `x` is as `rounding` leaves it."""
     first_row, num_rows = rows_of(a, piece)
-    num_tiles, num_groups, panel_size = -(-num_rows // TILE_ROWS), a.depth // (GROUP // 2), a.depth * PAIR_BYTES
-    sums = stack_tile()
+    num_tiles, num_groups = -(-num_rows // TILE_ROWS), a.plane_rows * PLANES * per_word // GROUP
+    step, sums = per_word * PANEL, stack_tile()
     for panel in range(*panels_of(a, piece)):
-        w = view_as(a.weights, np.int8) + panel * panel_size
-        scales = view_as(a.scales, BFLOAT16_PAIR) + panel * num_groups * LANES
+        w, scales = weights + panel * a.plane_rows * step, view_as(a.scales, BFLOAT16_PAIR) + panel * num_groups * LANES
         for tile in range(num_tiles):
             row, height = tile_of(first_row, num_rows, num_tiles, tile)
-            x = a.x + row * a.x_stride
-            ahead, pace = prefetch_of(a, PAIR_BYTES, num_tiles, tile)
-            multiply_integers(height, (sums, view_as(x, np.int32), a.x_stride, w, scales, num_groups, ahead, pace))
-            for i in range(2 * height):
-                store(sums + i * LANES, load(sums + i * LANES) * x[i // 2 * a.x_stride + a.depth])
+            x, walk = view_as(a.x, np.int32) + row * (GROUP // per_word + TRAILER), walk_of(a, step, num_tiles, tile)
+            multiply_integers(height, (sums, x, a.x_stride, w, scales, num_groups, walk))
             finish(a, sums, row, height, panel)
 
 
-@Operator
-def embed(frame: Longs, token: int, _: int) -> None:
-    a = arguments(frame, Embed)
+@inline
+def _look_up(a: Embed, weights: Any, per_word: int, token: int) -> None:
     index, out, num_groups = a.ids[token] - a.first_id, a.out + token * a.out_stride, -(-a.width // GROUP)
     if not 0 <= index < a.num_ids:
         for k in range(a.width):
             out[k] = 0.0
         return
     panel, column = divmod(index, PANEL)
-    integers = view_as(a.weights, np.int8) + (panel * num_groups * GROUP * PANEL + 2 * column)
+    integers, values = weights + per_word * column, stack_tile()
     scales = view_as(a.scales, np.uint16) + (panel * num_groups * PANEL + 2 * (column % LANES) + column // LANES)
-    for k in range(a.width):
-        scale = np.int32(scales[k // GROUP * PANEL] << 16).view(np.float32)
-        out[k] = np.float32(integers[k // 2 * PAIR_BYTES + k % 2]) * scale * a.scale
+    for start in range(0, a.width, LANES):
+        for k in range(LANES):
+            values[k] = integers[row_of(a, panel, (start + k) // per_word) * per_word * PANEL + k % per_word]
+        vector = hadamard(load(values) - EXCESS) if per_word == 4 else load(values)
+        scale = np.int32(scales[start // GROUP * PANEL] << 16).view(np.float32)
+        store_first(out + start, a.width - start, vector * scale * a.scale)
+
+
+@Operator
+def _linear_pairs(frame: Longs, piece: int, _: int) -> None:
+    a = arguments(frame, Linear)
+    _multiply(a, view_as(a.weights, np.int8), 2, piece)
+
+
+@Operator
+def _linear_quads(frame: Longs, piece: int, _: int) -> None:
+    a = arguments(frame, Linear)
+    _multiply(a, view_as(a.weights, np.uint8), 4, piece)
+
+
+@Operator
+def _embed_pairs(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, view_as(a.weights, np.int8), 2, token)
+
+
+@Operator
+def _embed_quads(frame: Longs, token: int, _: int) -> None:
+    a = arguments(frame, Embed)
+    _look_up(a, view_as(a.weights, np.uint8), 4, token)
+
+
+MULTIPLY = {torch.int8: _linear_pairs, torch.uint8: _linear_quads}
+EMBED = {torch.int8: _embed_pairs, torch.uint8: _embed_quads}

@@ -21,7 +21,9 @@ _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _triple.startswith("x86")
 FEATURES = {*_features.split(","), *["+sse2"] * IS_X86}
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4  # SSE, NEON
+DISTANCES = [LANES >> level for level in range(1, LANES.bit_length())]  # between the lanes that a tree joins
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which the low bits then hold
 I32 = ir.IntType(32)
 F32V = ir.VectorType(ir.FloatType(), LANES)
 I32V = ir.VectorType(I32, LANES)
@@ -126,12 +128,29 @@ def power_of_two(_: Any, n: Any) -> Any:
     return vector(n), _lanewise(emit)
 
 
+def _emit_swap(builder: Any, x: Any, distance: int) -> Any:
+    return builder.shuffle_vector(x, x, I32V([lane ^ distance for lane in range(LANES)]))
+
+
+@intrinsic
+def hadamard(_: Any, x: Any) -> Any:
+    """The product with Sylvester's matrix of ones and minus ones. Twice over, it multiplies by LANES."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        for distance in DISTANCES:
+            signs = F32V([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+            x = emit_call(builder, "fma", x, signs, _emit_swap(builder, x, distance))
+        return x
+
+    return vector(x), _lanewise(emit)
+
+
 def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
     """Folds the lanes as a fixed tree."""
 
     def emit(builder: Any, x: Any) -> Any:
-        for shift in (LANES >> level for level in range(1, LANES.bit_length())):
-            x = combine(builder, x, builder.shuffle_vector(x, x, I32V([lane ^ shift for lane in range(LANES)])))
+        for distance in DISTANCES:
+            x = combine(builder, x, _emit_swap(builder, x, distance))
         return builder.extract_element(x, I32(0))
 
     return types.float32(vector), _lanewise(emit)
@@ -163,6 +182,18 @@ def load(_: Any, pointer: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, value: Any) -> Any:
     return types.void(pointer, vector), lambda context, builder, _, args: emit_store(builder, *args)
+
+
+@intrinsic
+def store_low_bits(_: Any, pointer: Any, value: Any) -> Any:
+    """As many of each lane's as the pointer's integers have."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        kind = ir.VectorType(ir.IntType(pointer.dtype.bitwidth), LANES)
+        low = builder.trunc(builder.bitcast(args[1], I32V), kind)
+        builder.store(low, builder.bitcast(args[0], kind.as_pointer()), align=1)
+
+    return types.void(pointer, vector), emit
 
 
 def _if_whole(builder: Any, count: Any) -> Any:

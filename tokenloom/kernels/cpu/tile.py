@@ -12,11 +12,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tokenloom.kernels.cpu.jit import Floats, function
+from tokenloom.kernels.cpu.jit import Floats, spliced
 from tokenloom.kernels.cpu.simd import (
     F32V,
     I32,
     I32V,
+    IS_X86,
     LANES,
     REGISTERS,
     emit_call,
@@ -28,6 +29,7 @@ from tokenloom.kernels.cpu.simd import (
 
 PANEL = 2 * LANES
 TILE_ROWS = 12 if REGISTERS == 32 else 6  # two sums a row, beside two weight vectors and a broadcast
+PLANES = 8  # a packed matrix deals its rows out to these: a core reads several streams from memory faster than one
 
 # Numba has no 16-bit floats, so the type of a pointer names the format behind it.
 FLOAT16 = types.uint16
@@ -46,8 +48,8 @@ def emit_weights(builder: Any, kind: Any, left: Any, right: Any) -> list[Any]:
     return [emit_load(builder, left), emit_load(builder, right)]
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    pointer = builder.bitcast(pointer, cgutils.voidptr_t)
+def emit_prefetch(builder: Any, pointer: Any, offset_bytes: int = 0) -> None:
+    pointer = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [I64(offset_bytes)])
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
     read, into_l2, data = I32(0), I32(2), I32(1)
     builder.call(
@@ -60,13 +62,45 @@ def prefetch(_: Any, pointer: Any) -> Any:
     return types.void(pointer), lambda context, builder, _, args: emit_prefetch(builder, args[0])
 
 
-def emit_in_order(builder: Any) -> None:
-    """No load moves across this. Left alone, LLVM loads all rows' inputs first, and spills the sums to make room."""
-    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+def emit_in_order(builder: Any, *in_memory: Any) -> None:
+    """No load moves across this. Left alone, LLVM loads all rows' inputs first, and spills the sums to make room.
+
+    Nor does it try to keep in registers what the given pointers point to.
+    """
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in in_memory])
+    builder.asm(kind, "", "r," * len(in_memory) + "~{memory}", in_memory, side_effect=True)
+
+
+def emit_now(builder: Any, value: Any) -> Any:
+    """The vector is computed by here. LLVM would put it off, and keep its operands waiting."""
+    register = "v" if IS_X86 else "w"
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
+
+
+def emit_walk(builder: Any, rows: tuple[Any, Any], walk: Any, unroll: int, emit_row: Callable[..., None]) -> None:
+    """From a start in plane 0 to an end. Gives each row's number, its offset, and the offset to prefetch."""
+    (start, end), (step, ahead, *in_planes) = rows, cgutils.unpack_tuple(builder, walk)
+
+    def emit_run(first: Any, length: int) -> None:
+        here, there, stride = builder.mul(first, step), ahead, step
+        if in_planes:
+            (pace, stride), turn = in_planes, builder.udiv(first, I64(PLANES))
+            here = builder.add(builder.mul(builder.urem(first, I64(PLANES)), stride), builder.mul(turn, step))
+            there = builder.add(ahead, builder.mul(turn, builder.sub(pace, step)))
+        for i in range(length):
+            emit_row(builder.add(first, I64(i)), here, builder.add(here, there))
+            here = builder.add(here, stride)
+
+    rest = builder.and_(end, I64(-unroll))
+    with cgutils.for_range_slice(builder, start, rest, I64(unroll)) as (first, _):
+        emit_run(first, unroll)
+    if unroll > 1:
+        with cgutils.for_range(builder, end, rest) as loop:
+            emit_run(loop.index, 1)
 
 
 def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
-    out, out_stride, x, x_stride, left, right, step, depth, resume, ahead, pace = args
+    out, out_stride, x, x_stride, left, right, depth, resume, walk = args
 
     def at(pointer: Any, index: Any, stride: Any) -> Any:
         return builder.gep(pointer, [builder.mul(index, stride)])
@@ -79,17 +113,17 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
         for total, target in zip(sums, targets, strict=True):
             builder.store(emit_load(builder, target), total)
 
-    with cgutils.for_range(builder, depth) as loop:
-        halves = at(left, loop.index, step), at(right, loop.index, step)
+    def emit_row(k: Any, offset: Any, ahead: Any) -> None:
         for half in (left, right)[: 2 if kind == types.float32 and LANES == 16 else 1]:  # one for each cache line
-            emit_prefetch(builder, at(builder.gep(half, [ahead]), loop.index, pace))
-        weights = emit_weights(builder, kind, *halves)
+            emit_prefetch(builder, builder.gep(half, [ahead]))
+        weights = emit_weights(builder, kind, builder.gep(left, [offset]), builder.gep(right, [offset]))
         for row in range(height):
-            value = emit_splat(builder, builder.load(builder.gep(at(x, I64(row), x_stride), [loop.index])))
+            value = emit_splat(builder, builder.load(builder.gep(at(x, I64(row), x_stride), [k])))
             for total, weight in zip(sums[2 * row : 2 * row + 2], weights, strict=True):
-                builder.store(emit_call(builder, "fma", value, weight, builder.load(total)), total)
+                builder.store(emit_now(builder, emit_call(builder, "fma", value, weight, builder.load(total))), total)
             emit_in_order(builder)
 
+    emit_walk(builder, (I64(0), depth), walk, PLANES if walk.type.count > 2 else 1, emit_row)
     for total, target in zip(sums, targets, strict=True):
         emit_store(builder, target, builder.load(total))
 
@@ -116,7 +150,7 @@ def _tile_of_height(_: Any, height: Any, operands: Any) -> Any:
     return types.void(types.intp, operands), emit
 
 
-@function
+@spliced
 def multiply_tile(
     height: int,
     out: Floats,
@@ -125,17 +159,17 @@ def multiply_tile(
     x_stride: int,
     left: Any,
     right: Any,
-    step: int,
     depth: int,
     resume: bool,
-    ahead: int,
-    pace: int,
+    walk: tuple[int, ...],
 ) -> None:
     """out[row, :PANEL] = sum over k < depth of x[row, k] * w[k], added to what `out` holds if `resume`.
 
-    The halves of w[k] are at `left + k * step` and `right + k * step`. Meanwhile, `ahead + k * pace` is prefetched.
+    The halves of w[k] lie at one offset from `left` and `right`. With a walk of (step, ahead), it is `k * step`, and
+    what lies `ahead` of it is prefetched. With (step, ahead, pace, plane size), it is `k // PLANES * step` into the
+    plane `k % PLANES`, where `ahead + k // PLANES * pace` is prefetched.
     """
-    _tile_of_height(height, (out, out_stride, x, x_stride, left, right, step, depth, resume, ahead, pace))
+    _tile_of_height(height, (out, out_stride, x, x_stride, left, right, depth, resume, walk))
 
 
 @intrinsic
