@@ -1,7 +1,6 @@
 """Guided decoding, on llguidance: compiles a guide, and says which tokens may follow."""
 
 import json
-import os
 import subprocess
 import sys
 import threading
@@ -40,11 +39,12 @@ class Cursor:
         self.matcher.consume_token(token)
 
 
-def allowed_tokens(rows: list[tuple[Cursor, frozenset[int]]]) -> NDArray[np.uint8]:
+def allowed_tokens(rows: list[tuple[Cursor, frozenset[int]]], num_threads: int) -> NDArray[np.uint8]:
     """For each row, a bit for each token, the lowest first. The row's end ids are allowed only at an end."""
     tokenizer = rows[0][0].tokenizer
     words, own_end_ids = allocate_token_bitmask(len(rows), tokenizer.vocab_size), tokenizer.eos_tokens
-    fill_next_token_bitmask_par(_mask_threads(), [(cursor.matcher, i) for i, (cursor, _) in enumerate(rows)], words)
+    matchers = [(cursor.matcher, i) for i, (cursor, _) in enumerate(rows)]
+    fill_next_token_bitmask_par(_mask_threads(num_threads), matchers, words)
     masks = words.view(np.uint8)
     for i, (cursor, end_ids) in enumerate(rows):
         mask = masks[i].data
@@ -57,8 +57,8 @@ def allowed_tokens(rows: list[tuple[Cursor, frozenset[int]]]) -> NDArray[np.uint
 
 
 @cache
-def _mask_threads() -> LLExecutor:
-    return LLExecutor(min(os.cpu_count() or 1, MAX_MASK_THREADS))
+def _mask_threads(count: int) -> LLExecutor:
+    return LLExecutor(min(count, MAX_MASK_THREADS))
 
 
 class Grammars:

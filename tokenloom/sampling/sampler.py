@@ -26,8 +26,8 @@ class Samples(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int) -> None:
-        self._kernels, self._vocab_size = kernels, vocab_size
+    def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, num_threads: int) -> None:
+        self._kernels, self._vocab_size, self._num_threads = kernels, vocab_size, num_threads
         self._table = SamplingTable(
             knobs=kernels.zeros((num_rows, len(Knobs._fields))),
             seeds=kernels.zeros((num_rows,), torch.int64),
@@ -154,7 +154,7 @@ class Sampler:
 
     def _apply_guides(self, logits: Tensor, guided: dict[int, tuple[Cursor, frozenset[int]]]) -> None:
         """A row at a time, so that its ceilings stay in the CPU's cache."""
-        octets = self._upload(allowed_tokens(list(guided.values())), np.int32)
+        octets = self._upload(allowed_tokens(list(guided.values()), self._num_threads), np.int32)
         for i, row in zip(guided, octets, strict=True):
             logits[i].clamp_(max=self._ceilings.index_select(0, row).view(-1)[: self._vocab_size])
 

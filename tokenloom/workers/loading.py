@@ -79,7 +79,7 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) 
         stage = Stage(
             Decoder(shard, weights, kernels, *sizes), encoder, kernels, world, links, limits, cache.tokens_per_block
         )
-        return stage, stage if world.rank else ModelRunner(stage, shard.spec, config)
+        return stage, stage if world.rank else ModelRunner(stage, shard.spec, config, seat.num_threads)
 
     stage, loaded = world.together(allocate)
     report("Preparing kernels; the first run on a machine compiles them")

@@ -22,9 +22,9 @@ Pending = Callable[[], StepResult]  # waits for the device
 
 
 class ModelRunner:
-    def __init__(self, stage: Stage, spec: DecoderSpec, config: ExecutorConfig) -> None:
+    def __init__(self, stage: Stage, spec: DecoderSpec, config: ExecutorConfig, num_threads: int) -> None:
         self.stage, self._device = stage, stage.kernels.device
-        self._sampler = Sampler(stage.kernels, stage.limits.num_rows, stage.limits.model.vocab_size)
+        self._sampler = Sampler(stage.kernels, stage.limits.num_rows, stage.limits.model.vocab_size, num_threads)
         guidance = config.guided_decoding_config
         self.compile = Grammars(stage.limits.model, guidance.tokenizer_str if guidance else None).compile
         self.read_adapter = partial(read_adapter, spec=spec, max_rank=config.peft_cache_config.max_adapter_size)

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -44,7 +45,7 @@ class Piece:
     calls: list[CallPiece] = field(default_factory=list)
 
 
-class Reply:
+class Reply(ABC):
     """The same pieces make the chunks of a stream, and joined, a whole reply."""
 
     id_prefix: str
@@ -132,11 +133,11 @@ class Reply:
             "finish_reason": piece.finish_reason,
         }
 
-    def _content(self, piece: Piece) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _content(self, piece: Piece) -> Json: ...
 
-    def _logprobs(self, piece: Piece) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _logprobs(self, piece: Piece) -> Json: ...
 
 
 class CompletionReply(Reply):
