@@ -16,6 +16,7 @@ ifdef CARGO
 else
 	@echo "cargo is not installed, so the Rust tests and those through the router are skipped"
 endif
+	$(BIN)/python -m compileall -q tokenloom benchmarks tests  # or under PYTHONDONTWRITEBYTECODE, every worker would
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
