@@ -1,4 +1,4 @@
-"""Weights as 8-bit integers, with a scale for each group of one output's inputs. Every back end holds the same."""
+"""Weights as 8-bit integers, with a scale for each group of one output's inputs."""
 
 import torch
 from torch import Tensor
