@@ -17,7 +17,6 @@ from tokenloom.kernels.cpu.simd import (
     F32V,
     I32,
     I32V,
-    IS_X86,
     LANES,
     REGISTERS,
     emit_call,
@@ -73,8 +72,8 @@ def emit_in_order(builder: Any, *in_memory: Any) -> None:
 
 def emit_now(builder: Any, value: Any) -> Any:
     """The vector is computed by here. LLVM would put it off, and keep its operands waiting."""
-    register = "v" if IS_X86 else "w"
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
+    in_register = "=vw,0"  # x86 calls a vector register v, and ARM w
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", in_register, [value], side_effect=True)
 
 
 def emit_walk(builder: Any, rows: tuple[Any, Any], walk: Any, unroll: int, emit_row: Callable[..., None]) -> None:
