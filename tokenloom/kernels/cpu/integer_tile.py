@@ -26,7 +26,6 @@ from tokenloom.kernels.cpu.simd import (
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
     I64,
-    PLANES,
     emit_by_height,
     emit_in_order,
     emit_now,
@@ -67,7 +66,7 @@ def _emit_add_products(builder: Any, total: Any, weights: Any, inputs: Any) -> A
 def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
     out, x, x_stride, weights, scales, num_groups, walk = args
     num_words, stored = GROUP * LANES // kind.count, ir.VectorType(ir.IntType(8), kind.count)
-    unroll = PLANES // 2 if kind == QUADS else PLANES  # each the fastest on Ice Lake, by a fifth
+    unroll = 4 if kind == QUADS else 8  # each the fastest on Ice Lake, by a fifth
     targets = [builder.gep(out, [I64(i * LANES)]) for i in range(2 * height)]
     sums = [cgutils.alloca_once(builder, I32V) for _ in targets]
     for target in targets:

@@ -45,7 +45,7 @@ BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 w
 PAGE_BYTES = 4096
 PIECES_PER_THREAD = 4
 ROWS_PACKED_AT_ONCE = 2048
-PREFETCH_ROWS = 8  # how far ahead a lone tile fetches in each plane
+PREFETCH_ROWS = 64 // PLANES  # how far ahead a lone tile fetches in each plane
 
 
 def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:

@@ -17,7 +17,7 @@ Vector: TypeAlias = Any
 
 
 # Of the CPU that Numba compiles for, which NUMBA_CPU_FEATURES may narrow.
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
+_triple, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _triple.startswith("x86")
 FEATURES = {*_features.split(","), *["+sse2"] * IS_X86}
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4  # SSE, NEON

@@ -14,9 +14,11 @@ from numba.extending import intrinsic
 
 from tokenloom.kernels.cpu.jit import Floats, spliced
 from tokenloom.kernels.cpu.simd import (
+    CPU_NAME,
     F32V,
     I32,
     I32V,
+    IS_X86,
     LANES,
     REGISTERS,
     emit_call,
@@ -28,7 +30,8 @@ from tokenloom.kernels.cpu.simd import (
 
 PANEL = 2 * LANES
 TILE_ROWS = 12 if REGISTERS == 32 else 6  # two sums a row, beside two weight vectors and a broadcast
-PLANES = 8  # a packed matrix deals its rows out to these: a core reads several streams from memory faster than one
+# A packed matrix deals its rows out to planes. Intel cores read eight streams faster than one, and AMD cores slower.
+PLANES = 8 if IS_X86 and not CPU_NAME.startswith("znver") else 1
 
 # Numba has no 16-bit floats, so the type of a pointer names the format behind it.
 FLOAT16 = types.uint16
@@ -80,7 +83,7 @@ def emit_walk(builder: Any, rows: tuple[Any, Any], walk: Any, unroll: int, emit_
     """From a start in plane 0 to an end. Gives each row's number, its offset, and the offset to prefetch."""
     (start, end), (step, ahead, *in_planes) = rows, cgutils.unpack_tuple(builder, walk)
 
-    def emit_run(first: Any, length: int) -> None:
+    def emit_turn(first: Any, length: int) -> None:
         here, there, stride = builder.mul(first, step), ahead, step
         if in_planes:
             (pace, stride), turn = in_planes, builder.udiv(first, I64(PLANES))
@@ -92,10 +95,11 @@ def emit_walk(builder: Any, rows: tuple[Any, Any], walk: Any, unroll: int, emit_
 
     rest = builder.and_(end, I64(-unroll))
     with cgutils.for_range_slice(builder, start, rest, I64(unroll)) as (first, _):
-        emit_run(first, unroll)
+        for i in range(0, unroll, PLANES):
+            emit_turn(builder.add(first, I64(i)), min(unroll, PLANES))
     if unroll > 1:
         with cgutils.for_range(builder, end, rest) as loop:
-            emit_run(loop.index, 1)
+            emit_turn(loop.index, 1)
 
 
 def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
