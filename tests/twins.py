@@ -131,9 +131,9 @@ def run_sample(kernels, logits, knobs, counts=None, bias=None, seed=-5):
     table = torch.tensor([Knobs(), knobs]), torch.tensor([0, seed]), *state, ints([7, 7])
     logits, *table = (x.to(kernels.device, copy=True) for x in (logits, *table))
     rows, positions = ints([1] * count, kernels.device), ints(range(count), kernels.device)
-    draws = kernels.sample(logits, rows, positions, SamplingTable(*table))
-    assert table[-1][0] == 7 and table[-1][1] in draws.tokens
-    return [x.cpu() for x in (*draws[1:], logits)]
+    draws = kernels.sample(logits, rows, positions, SamplingTable(*table)).split()
+    assert table[-1][0] == 7 and table[-1][1] in draws[0]
+    return [x.cpu() for x in (*draws, logits)]
 
 
 def check_linear(kernels, height, outputs, inputs, dtype=None):

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
-import psutil
-
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.executor import reporting
 from tokenloom.executor.channel import Channel, Closed
@@ -50,7 +48,6 @@ class Batcher:
         self._tickets = count()
         self._in_flight = deque[tuple[Plan, Callable[[], StepResult]]]()
         self._num_steps = 0
-        self._process = psutil.Process()
 
     async def run(self, connection: socket.socket) -> None:
         """Serves until the caller closes the connection."""
@@ -130,8 +127,7 @@ class Batcher:
         scheduler, outputs = self._scheduler, self._take_outputs()
         if plan or scheduler.tally.num_completed:
             if self._config.iter_stats_max_iterations:
-                latency_s, memory = outputs.time_s - started_s, self._process.memory_info().rss
-                outputs.stats = reporting.iteration_stats(scheduler, plan, outputs.iter, latency_s, memory)
+                outputs.stats = reporting.iteration_stats(scheduler, plan, outputs.iter, outputs.time_s - started_s)
             if self._config.request_stats_max_iterations:
                 outputs.request_stats = reporting.request_stats(scheduler, plan, outputs.iter)
             scheduler.tally = Tally()

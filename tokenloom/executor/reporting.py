@@ -1,6 +1,10 @@
 """Reads a step's stats off the scheduler."""
 
+import time
 from datetime import datetime
+from functools import lru_cache
+
+import psutil
 
 from tokenloom.api.enums import RequestStage
 from tokenloom.api.stats import (
@@ -16,9 +20,7 @@ from tokenloom.executor.scheduling.scheduler import Scheduler
 from tokenloom.executor.scheduling.state import RequestState
 
 
-def iteration_stats(
-    scheduler: Scheduler, plan: Plan | None, number: int, latency_s: float, memory: int
-) -> IterationStats:
+def iteration_stats(scheduler: Scheduler, plan: Plan | None, number: int, latency_s: float) -> IterationStats:
     sequences, split = (plan.sequences, plan.num_decoding) if plan else ([], 0)
     generating, in_context = {s.request for s in sequences[:split]}, {s.request for s in sequences[split:]}
     tally, drafts = scheduler.tally, plan.step.drafts if plan else {}
@@ -33,7 +35,7 @@ def iteration_stats(
         num_completed_requests=tally.num_completed,
         max_num_active_requests=scheduler.limits.max_batch_size,
         gpu_mem_usage=scheduler.limits.gpu_memory,
-        cpu_mem_usage=memory,
+        cpu_mem_usage=_resident_bytes(int(time.monotonic())),
         kv_cache_stats=scheduler.cache.stats(),
         inflight_batching_stats=InflightBatchingStats(
             num_scheduled_requests=len(generating) + len(in_context - generating),
@@ -46,6 +48,12 @@ def iteration_stats(
         ),
         specdec_stats=_draft_stats(drafts, tally.num_accepted, latency_s) if drafts else None,
     )
+
+
+@lru_cache(1)
+def _resident_bytes(second: int) -> int:
+    """Read once a second, since a read takes a hundredth of a small model's step."""
+    return psutil.Process().memory_info().rss
 
 
 def _draft_stats(drafts: dict[int, int], num_accepted: int, latency_s: float) -> SpecDecodingStats:

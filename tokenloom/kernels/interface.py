@@ -124,15 +124,15 @@ class SamplingTable(NamedTuple):
 
 
 class Draws(NamedTuple):
-    words: Tensor  # [3, n] int32: the memory under the others, so that one copy reads all
-    tokens: Tensor  # [n] int32; one of `outcomes` where nothing could be drawn
-    log_probs: Tensor  # [n]
-    top_k_log_mass: Tensor  # [n]: log of the probability that top-k kept
+    words: Tensor  # [3, n] int32, so that one copy reads all
 
     @classmethod
     def blank(cls, count: int, device: torch.device) -> "Draws":
-        words = torch.zeros((3, count), dtype=torch.int32, device=device)
-        return cls(words, words[0], *words[1:].view(torch.float32))
+        return cls(torch.zeros((3, count), dtype=torch.int32, device=device))
+
+    def split(self) -> tuple[Tensor, ...]:
+        """Tokens (one of `outcomes` where none could be drawn), their log probs, and the log of what top-k kept."""
+        return self.words[0], *self.words[1:].view(torch.float32)
 
 
 SEEN = 0.5

@@ -139,11 +139,12 @@ class ReferenceKernels(HostKernels):
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
         draws = Draws.blank(len(rows), self.device)
+        tokens, log_probs, top_k_log_masses = draws.split()
         for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
             knobs = Knobs(*table.knobs[row].tolist())
             x = _adjust(logits[i], knobs, table.counts[row], table.biases[row])
             if x.isnan().any() or x.max() == -torch.inf:
-                draws.tokens[i] = NOT_A_NUMBER if x.isnan().any() else ALL_BANNED
+                tokens[i] = NOT_A_NUMBER if x.isnan().any() else ALL_BANNED
                 continue
             logits[i] = x.log_softmax(0)
             if knobs.top_k == 1:
@@ -152,8 +153,8 @@ class ReferenceKernels(HostKernels):
                 kept, top_k_log_mass = _filter(logits[i].exp(), knobs)
                 noise = _gumbel_noise(int(table.seeds[row]), position, len(x))
                 token = int((logits[i] + noise).masked_fill(~kept, -torch.inf).argmax())
-            draws.tokens[i], draws.log_probs[i], draws.top_k_log_mass[i] = token, logits[i, token], top_k_log_mass
-        table.drawn[rows] = draws.tokens
+            tokens[i], log_probs[i], top_k_log_masses[i] = token, logits[i, token], top_k_log_mass
+        table.drawn[rows] = tokens
         return draws
 
     def log_softmax(self, logits: Tensor) -> None:

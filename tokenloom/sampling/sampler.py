@@ -88,7 +88,7 @@ class Sampler:
         """
         if any(map(self._histories.get, rows)):
             self._apply_histories(logits, rows, positions, last_tokens)
-        row_numbers, position_numbers = self._upload([rows, positions], np.int32)
+        row_numbers, position_numbers = self._upload([rows, positions], np.int32).unbind()
         tensors = [self._kernels.sample(logits, row_numbers, position_numbers, self._table).words]
 
         detailed = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_details[row]}
@@ -99,14 +99,15 @@ class Sampler:
 
         def read() -> Samples:
             words, *tops = wait()
-            log_probs, top_k_log_masses = words[1:].view(torch.float32).tolist()
+            numbers = words.numpy()  # whose views cost a fraction of torch's
+            log_probs, top_k_log_masses = numbers[1:].view(np.float32).tolist()
             details = {
                 i: Details(top_k_log_mass=top_k_log_masses[i] if decoding.wanted.top_k_log_mass else 0.0)
                 for i, decoding in detailed.items()
             }
             for (i, k), top in zip(sizes.items(), _likeliest(*tops) if tops else (), strict=True):
                 details[i].top_tokens, details[i].top_log_probs = top.top_tokens[:k], top.top_log_probs[:k]
-            return Samples(words[0].tolist(), log_probs, details)
+            return Samples(numbers[0].tolist(), log_probs, details)
 
         return read
 

@@ -48,6 +48,9 @@ class Stage:
         self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
         widest_part = -(-spec.vocab_size // shard.num_parts) if shard.num_parts > 1 else 1
         self._in_transit = kernels.zeros((num_logits * widest_part,))
+        self._head_of_leading, self._head_of_selected = (
+            Passes(kernels, partial(self._launch_head, hidden)) for hidden in (decoder.hidden, self._selected)
+        )
         self.allocate_pool(limits)
 
     def allocate_pool(self, limits: Limits) -> None:
@@ -137,27 +140,30 @@ class Stage:
         batch = self._inputs.batch(size, is_adapted)
         self._decoder.forward(batch, self._caches, self._links.combine, self._inputs.sources(size))
 
+    def _launch_head(self, hidden: Tensor, count: int) -> None:
+        vocab = self._shard.vocab
+        out = self._transit_rows(count, vocab) if self._shard.part else self._logits[:count, : len(vocab)]
+        self._decoder.logits(hidden[:count], out)
+
+    def _transit_rows(self, count: int, columns: range) -> Tensor:
+        return self._in_transit[: count * len(columns)].view(count, -1)
+
     def _logits_at(self, indexes: list[int]) -> Tensor:
         """Of these tokens of the batch: whole on rank 0 alone, and valid until the next call."""
         shard, count = self._shard, len(indexes)
-        selected, logits = self._selected[:count], self._logits[:count]
+        logits = self._logits[:count]
         if not indexes:
             return logits
-
-        def in_transit(columns: range) -> Tensor:
-            return self._in_transit[: count * len(columns)].view(count, -1)
-
         if indexes == list(range(count)):  # as in a step that only decodes
-            selected = self._decoder.hidden[:count]
+            self._head_of_leading.run(count)
         else:
-            selected.copy_(self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device)))
+            self._selected[:count] = self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device))
+            self._head_of_selected.run(count)
         if shard.part:
-            self._decoder.logits(selected, in_transit(shard.vocab))
-            self._links.send(in_transit(shard.vocab), 0)
+            self._links.send(self._transit_rows(count, shard.vocab), 0)
             return logits
-        self._decoder.logits(selected, logits[:, : len(shard.vocab)])
         for part in range(1, shard.num_parts):
             columns = share(shard.spec.vocab_size, shard.num_parts, part)
-            self._links.receive(in_transit(columns), part)
-            logits[:, columns.start : columns.stop] = in_transit(columns)
+            self._links.receive(received := self._transit_rows(count, columns), part)
+            logits[:, columns.start : columns.stop] = received
         return logits

@@ -30,16 +30,16 @@ class Sample(NamedTuple):
     counts: Floats
     biases: Floats
     drawn: Ints
-    tokens: Ints
-    log_probs: Floats
-    top_k_log_mass: Floats
+    draws: Ints  # as `Draws.words`
+    num_draws: int
 
 
 def sample(
     logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable, scratch: Tensor, draws: Draws
 ) -> Operation:
-    operands = Sample(logits, logits.stride(0), logits.shape[1], rows, positions, scratch, *table, *draws[1:])
-    return Operation(_sample, len(logits), operands)
+    count, size = logits.shape
+    operands = Sample(logits, logits.stride(0), size, rows, positions, scratch, *table, draws.words, count)
+    return Operation(_sample, count, operands)
 
 
 @Operator
@@ -55,7 +55,7 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
     peak = largest(x, size)
     total = _weigh(x, size, peak, weights)
     if math.isnan(total):
-        a.drawn[row] = a.tokens[i] = ALL_BANNED if _all_below(x, size, -LARGEST) else NOT_A_NUMBER
+        a.drawn[row] = a.draws[i] = ALL_BANNED if _all_below(x, size, -LARGEST) else NOT_A_NUMBER
         return
 
     if knobs.top_k == 1:
@@ -64,8 +64,10 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
         count, top_k_mass = _filter(weights, ids, size, total, knobs)
         token = _race(weights, ids, count, a.seeds[row], a.positions[i])
     _normalize(x, size, peak, total)
-    a.drawn[row] = a.tokens[i] = token
-    a.log_probs[i], a.top_k_log_mass[i] = x[token], np.log(np.float32(top_k_mass)) - np.log(total)
+    a.drawn[row] = a.draws[i] = token
+    floats = view_as(a.draws, np.float32) + i
+    floats[a.num_draws] = x[token]
+    floats[2 * a.num_draws] = np.log(np.float32(top_k_mass)) - np.log(total)
 
 
 @function

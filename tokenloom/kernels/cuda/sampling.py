@@ -30,7 +30,7 @@ def _block_for(logits: Tensor) -> dict[str, int]:
 
 
 def sample(logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable, draws: Draws) -> None:
-    operands = logits, logits.stride(0), logits.shape[1], rows, positions, *table, *draws[1:]
+    operands = logits, logits.stride(0), logits.shape[1], rows, positions, *table, *draws.split()
     _sample[(len(logits),)](*operands, **_block_for(logits))
 
 
