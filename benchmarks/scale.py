@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from operator import matmul
 from timeit import repeat
 
 import psutil
@@ -29,11 +30,11 @@ def operations(workload: Workload) -> int:
 
 
 def limits() -> None:
+    """NumPy's product too, since torch's BLAS is at its best only on Intel."""
     square, large = torch.rand(2048, 2048), torch.rand(2**27)
-    speed = 2 * 2048**3 / min(repeat(lambda: square @ square, number=1))
-    print(
-        f"torch: {speed / 1e9:.0f} GFLOP/s, and {large.nbytes / min(repeat(large.sum, number=1)) / 1e9:.1f} GB/s read"
-    )
+    read_s = min(repeat(large.sum, number=1, repeat=20))
+    product_s = min(min(repeat(partial(matmul, x, x), number=1, repeat=20)) for x in (square, square.numpy()))
+    print(f"the machine: {2 * 2048**3 / product_s / 1e9:.0f} GFLOP/s, and {large.nbytes / read_s / 1e9:.1f} GB/s read")
 
 
 def growth(executor: tl.Executor, workload: Workload, num_rounds: int) -> None:
@@ -65,7 +66,7 @@ def busy_neighbour(executor: tl.Executor) -> None:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             busy_s = max(timed(12), timed(13))
             neighbour.kill()
-        print(f"`{name}` beside a busy process: {busy_s / quiet_s:.2f} times as long")
+        print(f"`{name}`: {quiet_s:.2f} s, and {busy_s / quiet_s:.2f} times as long beside a busy process")
 
 
 if __name__ == "__main__":
