@@ -32,6 +32,7 @@ from tokenloom.workers.world import World
 
 import twins
 from gpu_shapes import SHAPES, bytes_per_step, write_checkpoint
+from interpreted import prepare_interpreter
 from workloads import Workload
 
 IS_GPU = os.environ.get("TRITON_INTERPRET") != "1"
@@ -233,7 +234,7 @@ def main() -> None:
     gc.freeze()
     (name, _, shape), models = sys.argv[1].partition(":"), Path(sys.argv[2])
     if not IS_GPU:
-        twins.order_interpreted_dots()
+        prepare_interpreter()
     if not shape:
         return globals()[name]()
     folder = models / (shape := shape if IS_GPU else "tiny")

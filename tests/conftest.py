@@ -30,10 +30,10 @@ else:
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from helpers import DISTILGPT2, tiny_model
+from interpreted import prepare_interpreter
 from servers import TEMPLATE, TOOL_TEMPLATE, serve, tokenizer
-from twins import order_interpreted_dots
 
-order_interpreted_dots()
+prepare_interpreter()
 
 
 @pytest.fixture(autouse=True)

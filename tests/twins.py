@@ -6,9 +6,7 @@ Plain functions, because `benchmarks/gpu.py` runs `CHECKS` too.
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
-from triton.runtime import interpreter
 
 from tokenloom.kernels.bank import WIDTH, Bank
 from tokenloom.kernels.interface import (
@@ -52,16 +50,6 @@ KNOBS = [
     Knobs(top_k=40, top_p=0.9, min_p=0.01),
     Knobs(0.8, 20, 1, 0, 1.3, 0.5, -0.25, has_counts=True, has_bias=True),
 ]
-
-
-def order_interpreted_dots():
-    """The interpreter multiplies with NumPy's BLAS, whose bits depend on a row's place in the tile. A GPU's do not."""
-
-    def dot(_, a, b, total, *__):
-        product = np.einsum("mk,kn->mn", *(np.ascontiguousarray(x.data, total.data.dtype) for x in (a, b)))
-        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
-
-    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def ints(values, device="cpu"):
