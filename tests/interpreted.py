@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter, in this process, as reproducible as a GPU and twice as quick."""
+"""Makes Triton's interpreter, in this process, as reproducible as a GPU and quicker."""
 
 import functools
 from dataclasses import replace
