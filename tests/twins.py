@@ -48,7 +48,7 @@ KNOBS = [
     Knobs(top_p=1e-9),
     Knobs(min_p=0.05),
     Knobs(top_k=40, top_p=0.9, min_p=0.01),
-    Knobs(0.8, 20, 1, 0, 1.3, 0.5, -0.25, has_counts=True, has_bias=True),
+    Knobs(0.8, 20, 1, 0, 1.3, 0.5, -0.25, counts_row=1, bias_row=1),
 ]
 
 

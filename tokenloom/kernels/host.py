@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.host_memory import lazy_zeros
-from tokenloom.kernels.interface import Attention, Batch
+from tokenloom.kernels.interface import Attention, Batch, Kernels, LayerCache
 
 
 class HostKernels:
@@ -16,6 +16,16 @@ class HostKernels:
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
         return batch
+
+    def write_and_attend(
+        self: Kernels, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor
+    ) -> None:
+        self.write_kv(qkv, batch, attention, cache)
+        self.attend(qkv, batch, attention, cache, out)
+
+    def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
+        for source, target in copies:
+            pool[:, :, target] = pool[:, :, source]
 
     def close(self) -> None:
         pass

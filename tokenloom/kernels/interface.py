@@ -7,7 +7,7 @@ forward pass once and replay it. Activations are [tokens, width], with contiguou
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -90,7 +90,8 @@ class Batch(NamedTuple):
     lengths: Tensor | None = None  # [tokens]: if given, a token sees this many positions, not those up to its own
     angles: Tensor | None = None  # [tokens]: each token's row of the RoPE table, if that is not its position
     slots: Tensor | None = None  # [tokens]: each token's adapter, or NO_SLOT
-    tiles: Tensor | None = None  # the back end's own, from `plan`
+    is_decoding: bool = False  # no sequence has more than one token
+    plan: Any = None  # the back end's own, from `plan`
 
 
 class LayerCache(NamedTuple):
@@ -109,17 +110,17 @@ class Knobs(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    has_counts: float = False
-    has_bias: float = False
+    counts_row: float = 0  # of `SamplingTable.counts`; 0 for none
+    bias_row: float = 0  # of `SamplingTable.biases`; 0 for none
 
 
 class SamplingTable(NamedTuple):
-    """Sampling state by stable row."""
+    """Sampling state by stable row. Few rows have counts or a bias, so their knobs say where those are."""
 
     knobs: Tensor  # [rows, len(Knobs)] float32
     seeds: Tensor  # [rows] int64, holding the bits of a uint64
-    counts: Tensor  # [rows, vocab] float32: occurrences, plus SEEN if some count for the repetition penalty only
-    biases: Tensor  # [rows, vocab] float32
+    counts: Tensor  # [any, vocab] float32: occurrences, plus SEEN if some count for the repetition penalty only
+    biases: Tensor  # [any, vocab] float32
     drawn: Tensor  # [rows] int32: each row's latest token, which `sample` writes
 
 
@@ -204,6 +205,12 @@ class Kernels(Protocol):
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         """Reads only the queries of qkv."""
+
+    def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        """Leaves the cache and `out` as `write_kv` and then `attend` do. It may leave qkv as it was."""
+
+    def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
+        """Copies (source, target) blocks, in order, within a pool [layers, kv heads, blocks, *block shape]."""
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
         """Draws the token at positions[i] from logits[i], with the settings of table row rows[i].

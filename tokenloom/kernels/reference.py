@@ -142,7 +142,7 @@ class ReferenceKernels(HostKernels):
         tokens, log_probs, top_k_log_masses = draws.split()
         for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
             knobs = Knobs(*table.knobs[row].tolist())
-            x = _adjust(logits[i], knobs, table.counts[row], table.biases[row])
+            x = _adjust(logits[i], knobs, table.counts[int(knobs.counts_row)], table.biases[int(knobs.bias_row)])
             if x.isnan().any() or x.max() == -torch.inf:
                 tokens[i] = NOT_A_NUMBER if x.isnan().any() else ALL_BANNED
                 continue
@@ -178,8 +178,8 @@ def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
 
 def _adjust(x: Tensor, knobs: Knobs, counts: Tensor, bias: Tensor) -> Tensor:
     x = x.clamp(max=LARGEST)
-    x = (x + bias if knobs.has_bias else x) / knobs.temperature
-    if knobs.has_counts:
+    x = (x + bias if knobs.bias_row else x) / knobs.temperature
+    if knobs.counts_row:
         x = torch.where(counts > 0, torch.where(x < 0, x * knobs.repetition_penalty, x / knobs.repetition_penalty), x)
         x = torch.where(counts >= 1, x - knobs.presence_penalty - knobs.frequency_penalty * counts.floor(), x)
     return x.clamp(max=LARGEST)

@@ -108,8 +108,7 @@ class Decoder:
             self._embed(batch, weights.embedding, buffers, stream)
         for layer, attention, layer_cache in zip(weights.layers, self._attentions, caches, strict=True):
             stream.linear(stream.read(layer.attention_norm), layer.qkv, qkv)
-            kernels.write_kv(qkv, batch, attention, layer_cache)
-            kernels.attend(qkv, batch, attention, layer_cache, attended)
+            kernels.write_and_attend(qkv, batch, attention, layer_cache, attended)
             if self.shard.spec.is_parallel:
                 self._finish_in_parallel(layer, buffers, stream)
                 continue

@@ -14,7 +14,8 @@ from tokenloom.kernels.outcomes import NOT_YET_READ
 from tokenloom.kernels.transfer import download, upload
 from tokenloom.sampling.grammars import Cursor, allowed_tokens
 from tokenloom.sampling.history import History
-from tokenloom.sampling.settings import Decoding, Details, Wanted
+from tokenloom.sampling.settings import Decoding, Details, Sampling, Wanted
+from tokenloom.sampling.vocab_rows import VocabRows
 
 TOP_P = Knobs._fields.index("top_p")
 
@@ -28,14 +29,10 @@ class Samples(NamedTuple):
 class Sampler:
     def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, num_threads: int) -> None:
         self._kernels, self._vocab_size, self._num_threads = kernels, vocab_size, num_threads
-        self._table = SamplingTable(
-            knobs=kernels.zeros((num_rows, len(Knobs._fields))),
-            seeds=kernels.zeros((num_rows,), torch.int64),
-            counts=kernels.zeros((num_rows, vocab_size)),
-            biases=kernels.zeros((num_rows, vocab_size)),
-            drawn=kernels.zeros((num_rows,), torch.int32),
-        )
-        self.drawn = self._table.drawn
+        self._knobs = kernels.zeros((num_rows, len(Knobs._fields)))
+        self._seeds = kernels.zeros((num_rows,), torch.int64)
+        self._counts, self._biases = (VocabRows(kernels, num_rows, vocab_size) for _ in range(2))
+        self.drawn = kernels.zeros((num_rows,), torch.int32)
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)  # by byte of a mask: its 8 tokens'
         self.decodings: dict[int, Decoding] = {}
@@ -44,25 +41,14 @@ class Sampler:
 
     def start(self, row: int, decoding: Decoding, sequence_index: int, tokens: list[int]) -> None:
         """Gives a row to a sequence, new or resumed, that has these tokens so far."""
-        sampling, table = decoding.sampling, self._table
-        knobs = Knobs(
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            repetition_penalty=sampling.repetition_penalty,
-            presence_penalty=sampling.presence_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            has_counts=sampling.has_penalties,
-            has_bias=sampling.bias is not None,
-        )
-        table.knobs[row] = self._upload(knobs, np.float32)
-        table.seeds[row].fill_((sampling.seed + sequence_index + 2**63) % 2**64 - 2**63)
+        sampling = decoding.sampling
+        self._set_knobs(row, sampling)
+        self._seeds[row].fill_((sampling.seed + sequence_index + 2**63) % 2**64 - 2**63)
         if sampling.bias is not None:
-            table.biases[row] = self._upload(np.frombuffer(sampling.bias, np.float32), np.float32)
+            self._biases.of(row)[:] = self._upload(np.frombuffer(sampling.bias, np.float32), np.float32)
         if sampling.has_penalties:
             ids, num_ignored = self._upload(tokens), min(sampling.prompt_ignore_length, decoding.prompt_len)
-            _count(table.counts[row].zero_().index_fill_(0, ids[:num_ignored], SEEN), ids[num_ignored:])
+            _count(self._counts.of(row).zero_().index_fill_(0, ids[:num_ignored], SEEN), ids[num_ignored:])
 
         history = History(decoding) if History.is_needed(decoding) else None
         if history:
@@ -71,12 +57,12 @@ class Sampler:
         self._assign(row, decoding, history)
 
     def fork(self, source: int, row: int) -> None:
-        decoding, history, table = self.decodings[source], self._histories[source], self._table
-        table.knobs[row], table.seeds[row] = table.knobs[source], table.seeds[source]
-        if decoding.sampling.has_penalties:
-            table.counts[row] = table.counts[source]
-        if decoding.sampling.bias is not None:
-            table.biases[row] = table.biases[source]
+        decoding, history = self.decodings[source], self._histories[source]
+        self._set_knobs(row, decoding.sampling)
+        self._seeds[row] = self._seeds[source]
+        for vocab_rows in self._counts, self._biases:
+            if source in vocab_rows.index:
+                vocab_rows.of(row).copy_(vocab_rows.of(source))
         self._assign(row, decoding, history and history.fork())
 
     def sample(
@@ -89,7 +75,8 @@ class Sampler:
         if any(map(self._histories.get, rows)):
             self._apply_histories(logits, rows, positions, last_tokens)
         row_numbers, position_numbers = self._upload([rows, positions], np.int32).unbind()
-        tensors = [self._kernels.sample(logits, row_numbers, position_numbers, self._table).words]
+        table = SamplingTable(self._knobs, self._seeds, self._counts.table, self._biases.table, self.drawn)
+        tensors = [self._kernels.sample(logits, row_numbers, position_numbers, table).words]
 
         detailed = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_details[row]}
         if sizes := {i: k for i, decoding in detailed.items() if (k := decoding.num_candidates)}:
@@ -118,12 +105,26 @@ class Sampler:
         log_probs, *tops = download(chosen, *self._kernels.top_k(logits, num_top) if num_top else ())()
         return log_probs.tolist(), _likeliest(*tops) if tops else []
 
+    def _set_knobs(self, row: int, sampling: Sampling) -> None:
+        knobs = Knobs(
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            counts_row=self._counts.assign(row, sampling.has_penalties),
+            bias_row=self._biases.assign(row, sampling.bias is not None),
+        )
+        self._knobs[row] = self._upload(knobs, np.float32)
+
     def _assign(self, row: int, decoding: Decoding, history: History | None) -> None:
         self.decodings[row], self._histories[row] = decoding, history
         self._has_details[row] = decoding.beams is not None or decoding.wanted != Wanted()
 
     def _apply_histories(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> None:
-        counted: list[tuple[int, int]] = []
+        counted: list[tuple[int, int, int]] = []
         banned: list[int] = []
         top_ps: dict[int, float] = {}
         guided: dict[int, tuple[Cursor, frozenset[int]]] = {}
@@ -134,24 +135,24 @@ class Sampler:
             if len(history.tokens) < positions[i]:
                 history.append(last_tokens[i])
                 if sampling.has_penalties:
-                    counted.append((row, last_tokens[i]))
+                    counted.append((row, self._counts.index[row], last_tokens[i]))
             if sampling.top_p_decay != 1:
                 top_ps[row] = history.top_p
             if history.cursor:
                 guided[i] = history.cursor, self.decodings[row].stops.end_ids
             banned += [i * self._vocab_size + token for token in history.banned()]
         if counted:
-            of_rows, tokens = self._upload(counted).unbind(1)
+            of_rows, counts_rows, tokens = self._upload(counted).unbind(1)
             # A row that has drawn no token is about to be closed, so what it counts does not matter.
             tokens = torch.where(tokens == NOT_YET_READ, self.drawn[of_rows].clamp(min=0), tokens)
-            _count(self._table.counts.view(-1), of_rows * self._vocab_size + tokens)
+            _count(self._counts.table.view(-1), counts_rows * self._vocab_size + tokens)
         if banned:
             logits.view(-1).index_fill_(0, self._upload(banned), -math.inf)
         if guided:
             self._apply_guides(logits, guided)
         if top_ps:
             values = self._upload(list(top_ps.values()), np.float32)
-            self._table.knobs[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
+            self._knobs[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
 
     def _apply_guides(self, logits: Tensor, guided: dict[int, tuple[Cursor, frozenset[int]]]) -> None:
         """A row at a time, so that its ceilings stay in the CPU's cache."""

@@ -52,10 +52,10 @@ class Inputs:
         if step.slots:
             self._slots[:size].copy_(upload(by_token(step.slots) + [NO_SLOT] * (size - count), self._device, np.int32))
 
-    def batch(self, size: int, is_adapted: bool = False) -> Batch:
-        tokens, positions, rows, angles, *_ = self._columns[:, :size]
-        slots = self._slots[:size] if is_adapted else None
-        return Batch(tokens, positions, rows, self.block_table, None, angles if self._stretch_after else None, slots)
+    def batch(self, size: int, is_adapted: bool = False, is_decoding: bool = False) -> Batch:
+        tokens, positions, rows, stretched, *_ = self._columns[:, :size]
+        angles, slots = stretched if self._stretch_after else None, self._slots[:size] if is_adapted else None
+        return Batch(tokens, positions, rows, self.block_table, None, angles, slots, is_decoding)
 
     def sources(self, size: int) -> Batch | None:
         tokens, _, _, positions, rows, lengths = self._columns[:, :size]

@@ -131,11 +131,12 @@ def _make_kernels(
     if seat.kernels == "cuda":
         try:
             from tokenloom.kernels.cuda.backend import CudaKernels
+            from tokenloom.kernels.cuda.target import INTERPRETER, target
         except ModuleNotFoundError as error:
             raise WorkerError(f"The CUDA kernels need Triton, which comes with torch on Linux ({error})") from None
 
         dtype = asked or checkpoint.dtype
-        if not seat.is_gpu and dtype == torch.bfloat16:
+        if dtype == torch.bfloat16 and target() is INTERPRETER:
             if asked:
                 raise config.invalid("dtype", "Triton's interpreter cannot multiply it")
             dtype = torch.float32

@@ -1,6 +1,5 @@
 """Where a rank runs: its device, and its share of the cores and the memory."""
 
-import os
 import socket
 from dataclasses import dataclass
 
@@ -62,9 +61,10 @@ def take_seat(config: ExecutorConfig, world: World) -> Seat:
 
 
 def _open_device(config: ExecutorConfig, index: int | None, rank_on_host: int) -> torch.device:
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if config.device == "cpu" and config.kernels == "cuda":
-        if not is_interpreted:
+        from tokenloom.kernels.cuda.target import runs_on_host
+
+        if not runs_on_host():
             raise config.invalid("kernels", 'with device="cpu" they need Triton\'s interpreter: set TRITON_INTERPRET=1')
         return CPU
     if config.device == "cpu" or config.kernels in ("cpu", "reference"):

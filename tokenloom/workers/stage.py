@@ -5,7 +5,8 @@ Nothing here reads from the device, and only a new adapter waits for it.
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -26,6 +27,13 @@ from tokenloom.workers.step import MAX_DRAFT_TOKENS, Limits, Step
 from tokenloom.workers.world import World
 
 NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
+
+
+class PassKind(NamedTuple):
+    """Steps of one kind call the same kernels, so they can share a capture."""
+
+    is_adapted: bool
+    is_decoding: bool  # each sequence has one token
 
 
 class Stage:
@@ -62,14 +70,20 @@ class Stage:
         )
         layers = zip(self.keys, self.values, strict=True)
         self._caches = [LayerCache(*layer, self._tokens_per_block) for layer in layers]
-        self._passes, self._adapted_passes = (Passes(kernels, partial(self._launch, x)) for x in (False, True))
+        kinds = map(PassKind._make, product((False, True), repeat=2))
+        self._passes = {kind: Passes(kernels, partial(self._launch, kind)) for kind in kinds}
         self._has_had_adapters = False
         shared = self._decoder, kernels, self._links.combine, self._inputs.block_table, self._caches
         self._encoding = self._encoder and Encoding(self._encoder, *shared)
 
     def capture_buckets(self, is_adapted: bool = False) -> None:
-        self._inputs.fill(Step([], [], [], [], []), self.limits.max_num_tokens)
-        (self._adapted_passes if is_adapted else self._passes).capture_buckets(self.limits.max_num_tokens)
+        most = self.limits.max_num_tokens
+        self._inputs.fill(Step([], [], [], [], []), most)
+        self._passes[PassKind(is_adapted, is_decoding=False)].capture_buckets(most)
+        self._passes[PassKind(is_adapted, is_decoding=True)].capture_buckets(min(most, self.limits.num_rows))
+        if self._shard.is_last_stage and not is_adapted:
+            for head in self._head_of_leading, self._head_of_selected:
+                head.capture_buckets(min(most, len(self._selected)))
 
     def follow(self) -> None:
         """The life of every rank but 0: runs the steps that rank 0 announces, up to an empty message."""
@@ -93,13 +107,14 @@ class Stage:
         """Rank 0 gives the token that each row drew last, for a step that runs ahead. Returns encoder outputs."""
         if step.adapters:
             self._install(step.adapters)
-        for source, target in step.copies:
-            self.keys[:, :, target], self.values[:, :, target] = self.keys[:, :, source], self.values[:, :, source]
+        if step.copies:
+            self.kernels.copy_blocks(self.keys, step.copies)
+            self.kernels.copy_blocks(self.values, step.copies)
         self._inputs.update_blocks(step)
         encoded = self._encoding.run(step.encodes) if self._encoding else {}
 
         shard, num_tokens, rank = self._shard, len(step.tokens), self.world.rank
-        passes = self._adapted_passes if step.slots else self._passes
+        passes = self._passes[PassKind(bool(step.slots), num_tokens == len(step.rows))]
         self._inputs.fill(step, size := passes.padded(num_tokens))
         if step.runs_ahead:
             tokens, _, rows, *_ = self._inputs.batch(num_tokens)
@@ -136,8 +151,8 @@ class Stage:
         for slot, adapter in sorted(adapters.items(), key=lambda change: change[1] is not None):
             install(self.kernels, self._shard, self._decoder.weights, slot, adapter)
 
-    def _launch(self, is_adapted: bool, size: int) -> None:
-        batch = self._inputs.batch(size, is_adapted)
+    def _launch(self, kind: PassKind, size: int) -> None:
+        batch = self._inputs.batch(size, *kind)
         self._decoder.forward(batch, self._caches, self._links.combine, self._inputs.sources(size))
 
     def _launch_head(self, hidden: Tensor, count: int) -> None:
@@ -155,10 +170,10 @@ class Stage:
         if not indexes:
             return logits
         if indexes == list(range(count)):  # as in a step that only decodes
-            self._head_of_leading.run(count)
+            self._head_of_leading.run(self._head_of_leading.padded(count))
         else:
             self._selected[:count] = self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device))
-            self._head_of_selected.run(count)
+            self._head_of_selected.run(self._head_of_selected.padded(count))
         if shard.part:
             self._links.send(self._transit_rows(count, shard.vocab), 0)
             return logits

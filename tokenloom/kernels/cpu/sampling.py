@@ -51,7 +51,7 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
     weights = a.scratch + thread * 2 * size
     ids = view_as(weights + size, np.int32)
 
-    _adjust(x, size, knobs, a.counts + row * size, a.biases + row * size)
+    _adjust(x, size, knobs, a.counts + int(knobs.counts_row) * size, a.biases + int(knobs.bias_row) * size)
     peak = largest(x, size)
     total = _weigh(x, size, peak, weights)
     if math.isnan(total):
@@ -75,11 +75,11 @@ def _adjust(logits: Floats, size: int, knobs: Knobs, counts: Floats, biases: Flo
     """Bias, temperature and penalties. The largest float stands in for infinity, which has no softmax."""
     for i in range(0, size, LANES):
         x = minimum(load_first(logits + i, size - i, 0.0), LARGEST)
-        if knobs.has_bias:
+        if knobs.bias_row:
             x = x + load_first(biases + i, size - i, 0.0)
         if knobs.temperature != 1:
             x = x / knobs.temperature
-        if knobs.has_counts:
+        if knobs.counts_row:
             count = load_first(counts + i, size - i, 0.0)
             x = if_less(0.0, count, if_less(x, 0.0, x * knobs.repetition_penalty, x / knobs.repetition_penalty), x)
             x = if_less(count, 1.0, x, x - knobs.presence_penalty - knobs.frequency_penalty * floor(count))

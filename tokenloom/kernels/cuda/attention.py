@@ -71,7 +71,7 @@ def _plan(
 
 
 def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-    assert batch.tiles is not None
+    assert batch.plan is not None
     shape, num_tokens, bias = Shape.of(attention, qkv.dtype), len(qkv), attention.distance_bias
     num_splits = triton.cdiv(batch.block_table.shape[1] * cache.tokens_per_block, SPLIT.value)
     num_lanes = min(num_splits, FULL_GRID // (num_tokens * attention.num_kv_heads))
@@ -81,9 +81,9 @@ def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, o
     if num_lanes > 1 and 4 * torch.Size(size).numel() <= MAX_PARTIAL_BYTES:
         sums, stats = (qkv.new_empty((*size[:3], last), dtype=torch.float32) for last in (shape.head, 2))
     window = attention.window or 2**30
-    _attend[len(batch.tiles), attention.num_kv_heads, 1 if sums is None else num_lanes](
+    _attend[len(batch.plan), attention.num_kv_heads, 1 if sums is None else num_lanes](
         *(qkv, qkv.stride(0), out, out.stride(0), sums, stats, num_splits, num_tokens),
-        *(batch.tiles, batch.positions, batch.lengths, batch.rows, batch.block_table, batch.block_table.stride(0)),
+        *(batch.plan, batch.positions, batch.lengths, batch.rows, batch.block_table, batch.block_table.stride(0)),
         *(cache.keys, cache.values, cache.keys.shape[1], cache.tokens_per_block),
         *(attention.scale, window, attention.soft_cap, attention.alibi_slopes),
         *(bias, 0 if bias is None else bias.shape[1], attention.group, attention.head_size, *shape[:3]),

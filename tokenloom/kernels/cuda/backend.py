@@ -94,13 +94,21 @@ class CudaKernels:
         add_norm(updates, residual, norm, out)
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
-        return batch._replace(tiles=attending.plan(batch, attention, self.dtype))
+        return batch._replace(plan=attending.plan(batch, attention, self.dtype))
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         paging.write_kv(qkv, batch, attention, cache)
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         attending.attend(qkv, batch, attention, cache, out)
+
+    def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        self.write_kv(qkv, batch, attention, cache)
+        self.attend(qkv, batch, attention, cache, out)
+
+    def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
+        for source, target in copies:
+            pool[:, :, target] = pool[:, :, source]
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
         sampling.sample(logits, rows, positions, table, draws := Draws.blank(len(rows), self.device))

@@ -54,7 +54,14 @@ def _sample(
     entry = own_row(0)
     x, row = logits + entry * stride, tl.load(rows + entry).to(tl.int64)
     knobs += row * NUM_KNOBS
-    peak = _adjust(x, size, knobs, counts + row * size, biases + row * size, block)
+    peak = _adjust(
+        x,
+        size,
+        knobs,
+        counts + tl.load(knobs + HAS_COUNTS).to(tl.int64) * size,
+        biases + tl.load(knobs + HAS_BIAS).to(tl.int64) * size,
+        block,
+    )
     if tl.abs(peak) == INF:
         outcome = tl.where(peak > 0, NOT_A_NUMBER, ALL_BANNED)
         tl.store(tokens + entry, outcome)
