@@ -74,6 +74,14 @@ def assert_close(kernels, actual, expected):
     torch.testing.assert_close(actual, expected, atol=TOLERANCES[kernels.dtype], rtol=TOLERANCES[kernels.dtype])
 
 
+def assert_same(kernels, actual, expected):
+    """The same bits where the back end promises them in any batch, and else the same but for rounding."""
+    if getattr(kernels, "is_invariant", True):
+        assert torch.equal(actual, expected)
+    else:
+        assert_close(kernels, actual, expected)
+
+
 def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, gated=False, dtype=None, int8=False):
     guarded = given(kernels, torch.full((len(x), len(weight) // (1 + gated) + 1), 7.0), dtype)
     matrix = (kernels.pack_int8 if int8 else kernels.pack)(weight, bias, activation, gated)
@@ -105,9 +113,8 @@ def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blo
         qkv = given(kernels, torch.stack([sequences[row][position] for row, position in step + padding]))
         out = kernels.activations(len(qkv), attention.num_heads * attention.head_size)
         lengths = ints(list(map(len, sequences)), kernels.device)[rows] if sees_all else None
-        batch = kernels.plan(Batch(rows, positions, rows, table, lengths), attention)
-        kernels.write_kv(qkv, batch, attention, cache)
-        kernels.attend(qkv, batch, attention, cache, out)
+        batch = Batch(rows, positions, rows, table, lengths, is_decoding=end - start == 1)
+        kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, cache, out)
         outputs.update(zip(step, out.float().cpu(), strict=False))
     return torch.stack([outputs[key] for key in sorted(outputs)])
 
@@ -116,11 +123,16 @@ def run_sample(kernels, logits, knobs, counts=None, bias=None, seed=-5):
     """Row i of the logits is drawn at position i. Returns the tokens, two figures for each, and the log probs."""
     count, zeros = len(logits), torch.zeros(logits.shape[1])
     state = [torch.stack([zeros, zeros if x is None else x]) for x in (counts, bias)]
-    table = torch.tensor([Knobs(), knobs]), torch.tensor([0, seed]), *state, ints([7, 7])
+    table = (
+        torch.tensor([Knobs()] + [knobs] * count),
+        torch.tensor([0] + [seed] * count),
+        *state,
+        ints([7] * (count + 1)),
+    )
     logits, *table = (x.to(kernels.device, copy=True) for x in (logits, *table))
-    rows, positions = ints([1] * count, kernels.device), ints(range(count), kernels.device)
+    rows, positions = ints(range(count, 0, -1), kernels.device), ints(range(count), kernels.device)
     draws = kernels.sample(logits, rows, positions, SamplingTable(*table)).split()
-    assert table[-1][0] == 7 and table[-1][1] in draws[0]
+    assert table[-1][0] == 7 and torch.equal(table[-1][rows], draws[0])
     return [x.cpu() for x in (*draws, logits)]
 
 
@@ -137,7 +149,7 @@ def check_int8(kernels, height, outputs, inputs, gated=False):
     actual, tolerance = run_linear(kernels, *case, int8=True), max(5e-4, 3 * TOLERANCES[kernels.dtype])
     torch.testing.assert_close(actual, run_linear(REFERENCE, *case, int8=True), atol=tolerance, rtol=tolerance)
     assert (actual - run_linear(REFERENCE, *case)).abs().mean() < 0.01
-    assert torch.equal(run_linear(kernels, x[-1:], *case[1:], int8=True), actual[-1:])
+    assert_same(kernels, run_linear(kernels, x[-1:], *case[1:], int8=True), actual[-1:])
 
     ids, rows = ints([outputs - 1, 1, outputs], kernels.device), kernels.activations(3, inputs).fill_(7)
     kernels.embed(ids, kernels.pack_int8(weight), range(outputs), rows, 2.0)
@@ -167,7 +179,7 @@ def check_low_rank(kernels, height, outputs, inputs, gated=False, int8=False):
     actual, tolerance = run(kernels, x, slots), max(5e-4 * int8, 4 * TOLERANCES[kernels.dtype])
     torch.testing.assert_close(actual, run(REFERENCE, x, slots), atol=tolerance, rtol=tolerance)
     assert torch.equal(run(kernels, x, None)[2::7], actual[2::7])
-    assert not int8 or torch.equal(run(kernels, x[3:4], slots[3:4]), actual[3:4])
+    assert_same(kernels, run(kernels, x[3:4], slots[3:4]), actual[3:4])
 
 
 def check_activation(kernels, activation, gated):
@@ -196,7 +208,7 @@ def check_attention(kernels, feature, heads, kv_heads, size, tokens_per_block, l
     sequences = [random_for(kernels, length, (heads + 2 * kv_heads) * size) for length in lengths]
     whole = run_attention(kernels, attention, sequences, tokens_per_block, [], num_blocks)
     assert_close(kernels, whole, run_attention(REFERENCE, attention, sequences, tokens_per_block, []))
-    assert torch.equal(run_attention(kernels, attention, sequences[:1], 16, cuts), whole[: lengths[0]])
+    assert_same(kernels, run_attention(kernels, attention, sequences[:1], 16, cuts), whole[: lengths[0]])
 
 
 def check_encoder_attention(kernels, lengths):
@@ -207,7 +219,40 @@ def check_encoder_attention(kernels, lengths):
         for each, count in [(kernels, None), (kernels, 1), (REFERENCE, None)]
     )
     assert_close(kernels, whole, expected)
-    assert torch.equal(alone, whole[: lengths[0]])
+    assert_same(kernels, alone, whole[: lengths[0]])
+
+
+def check_long_contexts(kernels, heads, kv_heads, size, contexts, counts, **more):
+    """A step on a cache that is full already: sequence i has contexts[i] positions, of which counts[i] are new.
+
+    Each has the bits that it has alone, though the batch decides over how many programs it is spread.
+    """
+    attention, width = Attention(heads, kv_heads, size, size**-0.5, **more), -(-max(contexts) // 16)
+    pool = random_for(kernels, 2, kv_heads, width + len(contexts), 16, size)
+    table = torch.stack([torch.randperm(width) for _ in contexts])  # the sequences share all but their last block
+    table[range(len(contexts)), [(end - 1) // 16 for end in contexts]] = width + torch.arange(len(contexts))
+    qkvs = [random_for(kernels, count, (heads + 2 * kv_heads) * size) for count in counts]
+
+    def run(each, chosen):
+        step = [(row, p) for row in chosen for p in range(contexts[row] - counts[row], contexts[row])]
+        rows, positions = (ints(column, each.device) for column in zip(*step, strict=True))
+        batch = Batch(rows, positions, rows, ints(table, each.device), is_decoding=len(step) == len(chosen))
+        qkv, out = given(each, torch.cat([qkvs[row] for row in chosen])), each.activations(len(step), heads * size)
+        batch, cache = each.plan(batch, attention), LayerCache(*given(each, pool), 16)
+        for _ in range(2):  # as the layers of a model do, which share the plan
+            each.write_and_attend(qkv, batch, attention, cache, out.zero_())
+        return out.float().cpu()
+
+    together, expected = (run(each, range(len(contexts))) for each in (kernels, REFERENCE))
+    # An average over thousands of values is small, so the tolerance is relative to each token's own size.
+    assert ((together - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCES[kernels.dtype]
+    assert_same(kernels, run(kernels, [0]), together[: counts[0]])
+
+
+def check_block_copies(kernels):
+    pool, copies = random_for(kernels, 2, 3, 6, 16, 80), [(0, 1), (1, 5), (4, 0), (2, 4)]
+    kernels.copy_blocks(copied := given(kernels, pool), copies)
+    assert torch.equal(copied.float().cpu(), pool[:, :, [4, 0, 2, 3, 2, 0]])
 
 
 def check_sample(kernels, knobs, count, size):
@@ -231,6 +276,12 @@ def check_ties_at_the_boundary(kernels):
     assert set(run_sample(kernels, logits, Knobs(top_k=3, temperature=9))[0].tolist()) == {1, 2, 3, 5, 6}
 
 
+def check_more_ties_than_a_shortlist_holds(kernels):
+    logits = torch.randn(3, 9000).sign()
+    for knobs in Knobs(top_k=2), Knobs(top_k=2, top_p=0.5):
+        torch.testing.assert_close(run_sample(kernels, logits, knobs), run_sample(REFERENCE, logits, knobs))
+
+
 def check_log_softmax_and_top_k(kernels, k, size=203):
     logits = torch.randn(5, size).mul(4).round()  # many ties
     logits[0, 3:] = -torch.inf
@@ -249,10 +300,21 @@ IN_ANY_TYPE = {
     "linear, several bands": partial(check_linear, height=1200, outputs=140, inputs=37),
     "linear, to float32": partial(check_linear, height=3, outputs=101, inputs=64, dtype=torch.float32),
     "int8": partial(check_int8, height=70, outputs=101, inputs=200),
+    "int8, many rows": partial(check_int8, height=600, outputs=70, inputs=130),
     "int8, gated": partial(check_int8, height=3, outputs=70, inputs=64, gated=True),
     "low rank": partial(check_low_rank, height=5, outputs=270, inputs=1030),
     "low rank, gated int8": partial(check_low_rank, height=5, outputs=70, inputs=20, gated=True, int8=True),
+    "low rank, several tiles": partial(check_low_rank, height=300, outputs=270, inputs=48),
     "embedding": check_embedding,
+    "block copies": check_block_copies,
+    **{
+        f"long contexts, {name}": partial(check_long_contexts, heads=4, kv_heads=2, size=32, **case)
+        for name, case in {
+            "decoding": {"contexts": (2400, 20, 257, 512), "counts": (1, 1, 1, 1)},
+            "mixed": {"contexts": (1100, 700, 9, 300), "counts": (1, 5, 9, 1)},
+            "window": {"contexts": (1300, 770, 30), "counts": (3, 1, 1), "window": 600},
+        }.items()
+    },
     **{
         f"{activation.name}{', gated' * gated}": partial(check_activation, activation=activation, gated=gated)
         for activation in Activation
@@ -290,7 +352,9 @@ IN_ANY_TYPE = {
 }
 IN_FLOAT32 = {
     **{f"sample {i}": partial(check_sample, knobs=knobs, count=12, size=1003) for i, knobs in enumerate(KNOBS)},
-    "sample, several blocks": partial(check_sample, knobs=KNOBS[7], count=3, size=20_011),
+    **{f"sample {i}, several chunks": partial(check_sample, knobs=KNOBS[i], count=3, size=9011) for i in (1, 4, 7, 8)},
+    "sample, a wide top-k": partial(check_sample, knobs=Knobs(top_k=5000, top_p=0.3), count=3, size=9011),
+    "sample, many ties": check_more_ties_than_a_shortlist_holds,
     "sample, ties": check_ties_at_the_boundary,
     **{f"no softmax, top-k {k}": partial(check_logits_without_a_softmax, top_k=k) for k in (0, 1)},
     **{
@@ -310,6 +374,9 @@ AT_FULL_SIZE = {
         num_blocks=140_000,
         **ACROSS_SPLITS,
     ),
-    **{f"sample {i}, 8B": partial(check_sample, knobs=KNOBS[i], count=8, size=128_256) for i in (0, 1, 7, 8)},
+    "long contexts, 8B heads": partial(
+        check_long_contexts, heads=32, kv_heads=8, size=128, contexts=(32_768, *range(100, 140)), counts=(1,) * 41
+    ),
+    **{f"sample {i}, 8B": partial(check_sample, knobs=KNOBS[i], count=8, size=128_256) for i in (0, 1, 4, 7, 8)},
 }
 CHECKS = IN_ANY_TYPE | IN_FLOAT32 | AT_FULL_SIZE

@@ -1,15 +1,16 @@
 """The kernel interface on a GPU. Under Triton's interpreter the same code runs on the CPU, graphs apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from tokenloom.kernels import int8
-from tokenloom.kernels.cuda import attention as attending
-from tokenloom.kernels.cuda import linear, paging, sampling
+from tokenloom.kernels.cuda import linear, low_rank, paging, ranking, sampling
+from tokenloom.kernels.cuda.attention import attend
+from tokenloom.kernels.cuda.attention_plan import plan
+from tokenloom.kernels.cuda.embedding import embed
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
-from tokenloom.kernels.cuda.low_rank import add_low_rank
 from tokenloom.kernels.cuda.norm import add_norm
 from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
@@ -26,6 +27,9 @@ from tokenloom.kernels.interface import (
 
 ALIGNMENT = 16  # elements: Triton vectorises what it can divide by this
 ROWS_QUANTIZED_AT_ONCE = 8192
+MAX_TRITON_ROWS = 16
+MAX_INT8_ROWS = 256
+WIDENED_BYTES = 2**28
 
 
 class CudaKernels:
@@ -34,7 +38,7 @@ class CudaKernels:
     def __init__(
         self, device: torch.device, dtype: torch.dtype, *, batch_invariant: bool = False, use_graphs: bool = True
     ) -> None:
-        self.device, self.dtype, self._is_invariant = device, dtype, batch_invariant
+        self.device, self.dtype, self.is_invariant = device, dtype, batch_invariant
         self._graphs = Graphs() if use_graphs and device.type == "cuda" else None
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -43,7 +47,7 @@ class CudaKernels:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.zeros((num_tokens, -(-width // ALIGNMENT) * ALIGNMENT), dtype or self.dtype)[:, :width]
+        return self.zeros((num_tokens, _aligned(width)), dtype or self.dtype)[:, :width]
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
         return (tokens_per_block, head_size), (tokens_per_block, head_size)
@@ -51,7 +55,7 @@ class CudaKernels:
     def pack(
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        held = weight[:].to(self.device, self.dtype, copy=True).contiguous()
+        held = self.activations(*weight.shape).copy_(weight[:])
         return Matrix(held, self._floats(bias), activation, gated)
 
     def pack_int8(
@@ -63,7 +67,7 @@ class CudaKernels:
         return Matrix(integers.flatten(1), self._floats(bias), activation, gated, scales=self._floats(scales))
 
     def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        return down.contiguous().to(self.device, copy=True), up.T.contiguous().to(self.device, copy=True)
+        return low_rank.pack(down, up, self.device, self.dtype)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(launch) if self._graphs else launch
@@ -76,49 +80,77 @@ class CudaKernels:
             self._graphs.close()
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        linear.embed(ids, table, held, out, scale)
+        embed(ids, table, held, out, scale)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
+        """Few rows take one Triton kernel. Many take cuBLAS, unless their bits must not depend on the batch."""
+        is_adapted, is_int8 = matrix.bank is not None and slots is not None, matrix.scales is not None
+        is_widened = is_int8 and len(x) > MAX_INT8_ROWS
+        # torch gives a product a wider type on a GPU only.
+        needs_triton = self.is_invariant or (x.is_cpu and out.dtype != x.dtype) or (is_int8 and not is_widened)
+        in_triton = needs_triton or len(x) <= MAX_TRITON_ROWS
+        if in_triton and not (is_adapted or is_widened):
+            return linear.multiply(x, matrix, out)
+
         sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
-        needs_triton = self._is_invariant or (x.is_cpu and out.dtype != x.dtype)  # torch widens on a GPU only
-        if needs_triton or matrix.scales is not None:
-            linear.multiply_in_order(x, matrix, sums)
-        else:
-            linear.multiply_with_cublas(x, matrix.weights, sums)
+        bare = Matrix(matrix.weights, None, Activation.NONE, gated=False, scales=matrix.scales)
+        for part, columns in self._widened(bare, x) if is_widened else [(bare, slice(None))]:
+            if in_triton:
+                linear.multiply(x, part, sums[:, columns])
+            else:
+                linear.multiply_with_cublas(x, part.weights, sums[:, columns])
         if matrix.bank and slots is not None:
-            add_low_rank(x, slots, matrix.bank, sums)
+            low_rank.add_low_rank(x, slots, matrix.bank, sums)
         if matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None:
             linear.finish(sums, matrix, out)
+        return None
+
+    def _widened(self, matrix: Matrix, x: Tensor) -> Iterator[tuple[Matrix, slice]]:
+        """Yields runs of an int8 matrix's rows in the activations' type, each valid until the next."""
+        height, depth = len(matrix.weights), x.shape[1]
+        step = max(1, WIDENED_BYTES // (depth * x.itemsize) // 256) * 256
+        room = x.new_empty((min(step, height), _aligned(depth)))[:, :depth]
+        for start in range(0, height, step):
+            embed(None, matrix, range(-start, height - start), rows := room[: height - start])
+            yield Matrix(rows, None, Activation.NONE, gated=False), slice(start, start + step)
 
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         add_norm(updates, residual, norm, out)
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
-        return batch._replace(plan=attending.plan(batch, attention, self.dtype))
+        return batch._replace(plan=plan(batch, attention, self.dtype, self.is_invariant))
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         paging.write_kv(qkv, batch, attention, cache)
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        attending.attend(qkv, batch, attention, cache, out)
+        for work in batch.plan:
+            attend(qkv, batch, attention, cache, out, work, writes=False)
 
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        self.write_kv(qkv, batch, attention, cache)
-        self.attend(qkv, batch, attention, cache, out)
+        """In a run, a token sees keys that other programs write, so those need a kernel of their own."""
+        if batch.is_decoding:
+            attend(qkv, batch, attention, cache, out, *batch.plan, writes=True)
+        else:
+            self.write_kv(qkv, batch, attention, cache)
+            self.attend(qkv, batch, attention, cache, out)
 
     def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
-        for source, target in copies:
-            pool[:, :, target] = pool[:, :, source]
+        paging.copy_blocks(pool, copies)
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
-        sampling.sample(logits, rows, positions, table, draws := Draws.blank(len(rows), self.device))
+        sampling.sample(logits, rows, positions, table, draws := Draws(rows.new_empty((3, len(rows)))))
         return draws
 
     def log_softmax(self, logits: Tensor) -> None:
-        sampling.log_softmax(logits)
+        ranking.log_softmax(logits)
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return sampling.top_k(values, k)
+        return ranking.top_k(values, k)
 
     def _floats(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.device, torch.float32, copy=True).contiguous()
+
+
+def _aligned(width: int) -> int:
+    return -(-width // ALIGNMENT) * ALIGNMENT

@@ -4,18 +4,58 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 Pointer: TypeAlias = tl.tensor  # a torch tensor, or None, where the kernel is launched
 Block: TypeAlias = tl.tensor
 
-# Unfused, the same source rounds the same way in every kernel that it is compiled into.
-AS_WRITTEN: dict[str, int] = {"enable_fp_fusion": False}
+IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+import os
+
+EARLY = tl.constexpr(int(os.environ.get("X_EARLY", 1)))
+
+
+@triton.jit
+def await_inputs(is_light: tl.constexpr = False) -> None:
+    """Waits for the kernel before this one to end, and lets the one after it start. See `launch_options`.
+
+    A light kernel leaves the memory idle, so it lets the next one start even sooner, to fetch weights meanwhile.
+    """
+    if IS_COMPILED and tl.target_info.cuda_capability_geq(9):
+        if is_light and EARLY:
+            gdc_launch_dependents()
+            gdc_wait()
+        else:
+            gdc_wait()
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts: Pointer, num_bytes: Block) -> None:
+    """Asks for runs of memory to be brought into L2. Both are multiples of 16 bytes, and a run may be empty."""
+    if IS_COMPILED and tl.target_info.cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+            "=r,l,r",
+            [starts, num_bytes],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit
 def own_row(axis: tl.constexpr) -> Block:
     """This program's number, wide enough to multiply by any stride."""
     return tl.program_id(axis).to(tl.int64)
+
+
+@triton.jit
+def sum_in_pairs(x: Block) -> Block:
+    """Sums each row as a balanced tree. The order of `tl.sum` depends on the tile's layout, and this one does not."""
+    if x.shape[1] > 1:
+        x = sum_in_pairs(tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2))
+    return x
 
 
 @triton.jit

@@ -6,7 +6,14 @@ from collections.abc import Callable
 import torch
 
 # Token counts, to which a step is padded. A larger step keeps the GPU busy without a graph.
-BUCKETS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
+BUCKETS = (
+    1,
+    2,
+    4,
+    *range(8, 128, 8),
+    *(size * eighths // 8 for size in (128, 256, 512, 1024) for eighths in range(8, 16)),
+    2048,
+)
 
 
 class Graphs:

@@ -1,5 +1,6 @@
-"""Linear layers and embeddings, on weights that stay [outputs, inputs]."""
+"""Linear layers, on weights that stay [outputs, inputs]."""
 
+import os
 from typing import NamedTuple
 
 import torch
@@ -8,25 +9,34 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels import int8
-from tokenloom.kernels.cuda.functions import AS_WRITTEN, Pointer, activate, own_row, tanh
-from tokenloom.kernels.interface import Matrix
+from tokenloom.kernels.cuda.functions import Block, Pointer, activate, await_inputs, own_row, prefetch, tanh
+from tokenloom.kernels.cuda.target import launch_options, target
+from tokenloom.kernels.interface import Activation, Matrix
 
-ROW_BLOCK = 1024
-TILE_DEPTH_BYTES = 128
+ROW_BLOCK = 2048
 GROUP = tl.constexpr(int8.GROUP)
 BAND = tl.constexpr(8)  # rows of tiles that run together, so that the weights they share stay in L2
 
 
 class Tile(NamedTuple):
-    height: int
-    width: int
+    height: int  # rows of x
+    width: int  # rows of the weights
+    depth: int
     num_warps: int
     num_stages: int
+    is_transposed: bool = False  # the weights are the left operand, which the tensor cores take from registers
+    prefetched: int = 0  # bytes of each row of weights
 
 
-# Both are at least 64 high and equally deep, so both run the same tensor-core instruction over k in the same order.
-# Few rows are bound by memory: the narrow tile gives every multiprocessor work, and fetches far ahead.
-NARROW, WIDE = Tile(64, 32, 4, 8), Tile(128, 128, 8, 3)
+def tile_for(x: Tensor, weights: Tensor) -> Tile:
+    height, width = len(x), len(weights)
+    if x.dtype == torch.float32:
+        return Tile(16, 32, 32, 4, 3) if height <= 64 else Tile(64, 64, 32, 8, 3)
+    if height <= 16:
+        return Tile(16, 32, 256, 4, 4, prefetched=2048)
+    if height <= 128:
+        return Tile(64, 32, 128, 4, 4)
+    return Tile(64, 128, 64, 4, 4) if height <= 512 else Tile(128, 128, 64, 8, 3)
 
 
 def multiply_with_cublas(x: Tensor, weights: Tensor, out: Tensor) -> None:
@@ -36,58 +46,141 @@ def multiply_with_cublas(x: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.mm(x, weights.T, out_dtype=out.dtype, out=out)
 
 
-def multiply_in_order(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """One program sums the whole of k for each output, so a row's bits do not depend on the other rows."""
-    tile, (width, stride) = NARROW if len(x) <= WIDE.height else WIDE, matrix.weights.shape
-    _multiply[(triton.cdiv(len(x), tile.height) * triton.cdiv(width, tile.width),)](
-        *(x, x.stride(0), matrix.weights, stride, matrix.scales, out, out.stride(0), len(x), width, x.shape[1]),
-        *(tile.height, tile.width, TILE_DEPTH_BYTES // x.itemsize),
+def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile | None = None) -> None:
+    """The whole layer but its adapters. One program sums all of k for an output, so rows do not affect each other."""
+    tile, depth = tile or tile_for(x, matrix.weights), x.shape[1]
+    _multiply[(triton.cdiv(len(x), tile.height) * triton.cdiv(len(matrix.weights), tile.width),)](
+        *(x, x.stride(0), matrix.weights, matrix.weights.stride(0), matrix.scales, matrix.bias, out, out.stride(0)),
+        *(len(x), out.shape[1], depth, depth % tile.depth == 0, matrix.activation.name, matrix.gated, matrix.soft_cap),
+        *(tile.height, tile.width, tile.depth, tile.is_transposed, tile.prefetched),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        **AS_WRITTEN,
+        **launch_options(),
     )
 
 
-@triton.jit(do_not_specialize=["height"])
+@triton.jit(do_not_specialize=["height", "prefetched"])
 def _multiply(
     x: Pointer,
     x_stride: int,
     weights: Pointer,
     stride: int,
     scales: Pointer,
+    bias: Pointer,
     out: Pointer,
     out_stride: int,
     height: int,
-    width: int,
+    width: int,  # of `out`
     depth: int,
+    is_depth_even: tl.constexpr,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
+    soft_cap: tl.constexpr,
     tile_height: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
+    is_transposed: tl.constexpr,
+    prefetched: int,
 ) -> None:
-    tiles_per_band = BAND * tl.cdiv(width, tile_width)
-    first, tile = own_row(0) // tiles_per_band * BAND, own_row(0) % tiles_per_band
+    tile_outputs: tl.constexpr = tile_width // 2 if gated else tile_width
+    tiles_per_band = BAND * tl.cdiv(width, tile_outputs)
+    first, tile = tl.program_id(0) // tiles_per_band * BAND, tl.program_id(0) % tiles_per_band
     band_height = tl.minimum(BAND, tl.cdiv(height, tile_height) - first)
-    rows = ((first + tile % band_height) * tile_height + tl.arange(0, tile_height))[:, None]
-    columns = (tile // band_height * tile_width + tl.arange(0, tile_width))[None, :]
+    rows = ((first + tile % band_height) * tile_height + tl.arange(0, tile_height)).to(tl.int64)[:, None]
+    first_column = tile // band_height * tile_outputs
+    weight_rows, is_held = _weight_rows(first_column, tl.arange(0, tile_width)[:, None], width, gated)
 
-    total = tl.zeros((tile_height, tile_width), tl.float32)
+    if prefetched > 0:
+        _prefetch_rows(weights, stride, first_column, width, prefetched, gated, tile_width)
+    await_inputs()
+
+    step: tl.constexpr = tile_depth if scales is None or tile_depth < GROUP else GROUP
+    k = tl.arange(0, step)[None, :]
+    inputs_at, weights_at = x + rows * x_stride + k, weights + weight_rows * stride + k
+    total = tl.zeros((tile_width, tile_height) if is_transposed else (tile_height, tile_width), tl.float32)
     for start in range(0, depth, tile_depth):
-        k = start + tl.arange(0, tile_depth)
-        left = tl.load(x + rows * x_stride + k[None, :], (rows < height) & (k[None, :] < depth), 0.0)
-        right = tl.load(weights + columns * stride + k[:, None], (columns < width) & (k[:, None] < depth), 0)
-        if scales is not None:  # a tile is no deeper than a group
-            scale = tl.load(scales + columns * (stride // GROUP) + start // GROUP, columns < width, 0.0)
-            right = (right.to(tl.float32) * scale).to(left.dtype)
-        total = tl.dot(left, right, total, input_precision="ieee")
-    tl.store(out + rows * out_stride + columns, total, (rows < height) & (columns < width))
+        for j in tl.static_range(0, tile_depth, step):
+            is_inside = True if is_depth_even else start + j + k < depth
+            inputs = tl.load(inputs_at + (start + j), (rows < height) & is_inside, 0.0)
+            factors = tl.load(weights_at + (start + j), is_held & is_inside, 0)
+            if scales is not None:
+                scales_at = scales + weight_rows * (stride // GROUP) + (start + j) // GROUP
+                factors = _widen(factors, tl.load(scales_at, is_held & (start + j < depth), 0.0), inputs.dtype)
+            if is_transposed:
+                total = tl.dot(factors, tl.trans(inputs), total, input_precision="ieee")
+            else:
+                total = tl.dot(inputs, tl.trans(factors), total, input_precision="ieee")
+
+    # Rounded as if it had gone through memory, so that a row has the same bits beside rows with adapters.
+    sums = (tl.trans(total) if is_transposed else total).to(out.dtype.element_ty)
+    gates, ups = tl.split(sums.reshape(tile_height, tile_outputs, 2)) if gated else (sums, sums)
+    columns = first_column + tl.arange(0, tile_outputs)[None, :]
+    result = _activate_sums(gates, ups, bias, columns, width, activation, gated, soft_cap)
+    tl.store(out + rows * out_stride + columns, result, (rows < height) & (columns < width))
+
+
+@triton.jit
+def _weight_rows(first_column: Block, i: Block, width: int, gated: tl.constexpr) -> tuple[Block, Block]:
+    """The matrix's rows for a tile's rows i, and whether they exist. Each gate is followed by its up."""
+    column = first_column + (i // 2 if gated else i)
+    return (column + i % 2 * width if gated else column).to(tl.int64), column < width
+
+
+@triton.jit
+def _prefetch_rows(
+    weights: Pointer,
+    stride: int,
+    first_column: Block,
+    width: int,
+    num_bytes: int,
+    gated: tl.constexpr,
+    tile_width: tl.constexpr,
+) -> None:
+    """Weights do not depend on the kernel before, so they can be on their way while it runs."""
+    i = tl.arange(0, 256)  # at least one for each thread, or several would ask for the same
+    rows, is_held = _weight_rows(first_column, i, width, gated)
+    row_bytes = stride * (weights.dtype.element_ty.primitive_bitwidth // 8)
+    prefetch(weights + rows * stride, tl.where(is_held & (i < tile_width), tl.minimum(num_bytes, row_bytes), 0))
+
+
+@triton.jit
+def _widen(integers: Block, scales: Block, dtype: tl.constexpr) -> Block:
+    """Both are exact in bfloat16, so its product, two weights an instruction, rounds as float32's does."""
+    exact: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float32
+    return (integers.to(exact) * scales.to(exact)).to(dtype)
+
+
+@triton.jit
+def _activate_sums(
+    sums: Block,
+    ups: Block,
+    bias: Pointer,
+    columns: Block,
+    width: int,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
+    soft_cap: tl.constexpr,
+) -> Block:
+    """Applies the bias, the activation, the gate and the cap."""
+    x, up = sums.to(tl.float32), ups.to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + columns, columns < width, 0.0)
+        if gated:
+            up += tl.load(bias + width + columns, columns < width, 0.0)
+    x = activate(x, activation)
+    if gated:
+        x *= up
+    if soft_cap != 0:
+        x = soft_cap * tanh(x / soft_cap)
+    return x
 
 
 def finish(sums: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """Bias, activation, gate and cap. `sums` may be `out`."""
+    """Does what `multiply` does after its product. `sums` may be `out`."""
     _finish[len(out), triton.cdiv(out.shape[1], ROW_BLOCK)](
         *(sums, sums.stride(0), matrix.bias, out, out.stride(0), out.shape[1]),
         *(matrix.activation.name, matrix.gated, matrix.soft_cap, ROW_BLOCK),
-        **AS_WRITTEN,
+        **launch_options(),
     )
 
 
@@ -104,47 +197,9 @@ def _finish(
     soft_cap: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    sums, i = sums + own_row(0) * sums_stride, tl.program_id(1) * block + tl.arange(0, block)
-    x = tl.load(sums + i, i < width, 0.0).to(tl.float32)
-    if bias is not None:
-        x += tl.load(bias + i, i < width, 0.0)
-    x = activate(x, activation)
-    if gated:
-        up = tl.load(sums + width + i, i < width, 0.0).to(tl.float32)
-        if bias is not None:
-            up += tl.load(bias + width + i, i < width, 0.0)
-        x *= up
-    if soft_cap != 0:
-        x = soft_cap * tanh(x / soft_cap)
-    tl.store(out + own_row(0) * out_stride + i, x, i < width)
-
-
-def embed(ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> None:
-    _embed[len(ids), triton.cdiv(out.shape[1], ROW_BLOCK)](
-        *(ids, held.start, held.stop, table.weights, table.weights.stride(0), table.scales, scale),
-        *(out, out.stride(0), out.shape[1], ROW_BLOCK),
-        **AS_WRITTEN,
-    )
-
-
-@triton.jit
-def _embed(
-    ids: Pointer,
-    first: int,
-    end: int,
-    table: Pointer,
-    stride: int,
-    scales: Pointer,
-    scale: float,
-    out: Pointer,
-    out_stride: int,
-    width: int,
-    block: tl.constexpr,
-) -> None:
-    i = tl.program_id(1) * block + tl.arange(0, block)
-    token = tl.load(ids + own_row(0)).to(tl.int64).broadcast_to(block)
-    place, is_held = (token - first) * stride + i, (i < width) & (token >= first) & (token < end)
-    x = tl.load(table + place, is_held, 0).to(tl.float32)
-    if scales is not None:
-        x *= tl.load(scales + place // GROUP, is_held, 0.0)
-    tl.store(out + own_row(0) * out_stride + i, x * scale, i < width)
+    await_inputs()
+    own, i = sums + own_row(0) * sums_stride, tl.program_id(1) * block + tl.arange(0, block)
+    gates = tl.load(own + i, i < width, 0.0)
+    ups = tl.load(own + width + i, i < width, 0.0) if gated else gates
+    result = _activate_sums(gates, ups, bias, i, width, activation, gated, soft_cap)
+    tl.store(out + own_row(0) * out_stride + i, result, i < width)

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.functions import AS_WRITTEN, Pointer, own_row
+from tokenloom.kernels.cuda.functions import Pointer, await_inputs, own_row
+from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Norm
 
 
@@ -20,7 +21,7 @@ def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm | None, out: T
         ),
         block,
         num_warps=min(max(block // 512, 1), 16),
-        **AS_WRITTEN,
+        **launch_options(),
     )
 
 
@@ -42,7 +43,10 @@ def _add_norm(
     replaces_residual: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs(is_light=True)
     row, i = own_row(0), tl.arange(0, block)
+    if weight is not None:  # asked for now, so that it arrives with the row
+        gains = tl.load(weight + i, i < width, 0.0)
     x = tl.load(residual + row * residual_stride + i, i < width, 0.0).to(tl.float32)
     if num_updates:
         update = updates + row * update_stride
@@ -55,7 +59,7 @@ def _add_norm(
     if weight is not None:
         if centered:
             x = tl.where(i < width, x - tl.sum(x) / width, 0.0)
-        x = x / tl.sqrt_rn(tl.sum(x * x) / width + eps) * tl.load(weight + i, i < width, 0.0)
+        x = x / tl.sqrt_rn(tl.sum(x * x) / width + eps) * gains
     if bias is not None:
         x += tl.load(bias + i, i < width, 0.0)
     if replaces_residual:

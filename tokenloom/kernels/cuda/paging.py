@@ -1,11 +1,16 @@
-"""Head norms, RoPE and the cache write. In a block, one head's keys and its values are both [tokens, head size]."""
+"""Head norms, RoPE and writes to the cache. In a block, one head's keys and its values are both [tokens, head size]."""
 
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.functions import AS_WRITTEN, Block, Pointer, own_row
+from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs, own_row, sum_in_pairs
+from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
+from tokenloom.kernels.transfer import upload
+
+COPY_BLOCK = 1024
 
 
 @triton.jit
@@ -17,16 +22,52 @@ def locate(
     return block * tokens_per_block + positions % tokens_per_block
 
 
+@triton.jit
+def load_rotated(
+    heads: Pointer,  # [n, 1]: where each head starts
+    is_real: Block,  # [n, 1]
+    gains: Pointer,
+    gains_row: Block,  # 0 for queries, 1 for keys
+    eps: float,
+    rope: Pointer,
+    angle: Block,  # the token's row of `rope`
+    pairs: tl.constexpr,
+    head_size: tl.constexpr,
+    block_size: tl.constexpr,
+) -> Block:
+    """Loads heads of one token [n, block size], normed and rotated. They get the same bits in any kernel."""
+    i = tl.arange(0, block_size)[None, :]
+    x = tl.load(heads + i, is_real & (i < head_size), 0.0).to(tl.float32)
+    if gains is not None:
+        own_gains = gains + gains_row * head_size
+        scale = 1 / tl.sqrt_rn(sum_in_pairs(x * x) / head_size + eps)
+        x = x * scale * tl.load(own_gains + i, i < head_size, 0.0)
+    if rope is not None:
+        turns, other = i < 2 * pairs, (i + pairs) % (2 * pairs)
+        partner = tl.load(heads + other, is_real & turns, 0.0).to(tl.float32)
+        if gains is not None:
+            partner = partner * scale * tl.load(own_gains + other, turns, 0.0)
+        cosines = rope + angle.to(tl.int64) * 2 * pairs + i % pairs
+        cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + pairs, turns, 0.0)
+        x = x * cos + tl.where(i < pairs, -partner, partner) * sin
+    return x.to(heads.dtype.element_ty)
+
+
+def rotation_of(attention: Attention, batch: Batch) -> tuple[object, ...]:
+    """What a kernel needs for `load_rotated`: the gains, their epsilon, the table, each token's angle, the pairs."""
+    angles = batch.positions if batch.angles is None else batch.angles
+    pairs = 0 if attention.rope is None else attention.rope.shape[2]
+    return attention.head_gains, attention.head_eps, attention.rope, angles, pairs
+
+
 def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
-    group, pairs = attention.group, 0 if attention.rope is None else attention.rope.shape[2]
-    block_heads, block_size = triton.next_power_of_2(group + 1), triton.next_power_of_2(attention.head_size)
+    block_heads, block_size = triton.next_power_of_2(attention.group), triton.next_power_of_2(attention.head_size)
     _write_kv[len(qkv), attention.num_kv_heads](
         *(qkv, qkv.stride(0), batch.positions, batch.rows, batch.block_table, batch.block_table.stride(0)),
-        *(cache.keys, cache.values, cache.keys.shape[1], cache.tokens_per_block),
-        *(attention.head_gains, attention.head_eps, batch.positions if batch.angles is None else batch.angles),
-        *(attention.rope, pairs, group, attention.head_size, block_heads, block_size),
+        *(cache.keys, cache.values, cache.keys.shape[1], cache.tokens_per_block, *rotation_of(attention, batch)),
+        *(attention.group, attention.head_size, block_heads, block_size),
         num_warps=min(max(block_heads * block_size // 512, 1), 8),
-        **AS_WRITTEN,
+        **launch_options(),
     )
 
 
@@ -44,8 +85,8 @@ def _write_kv(
     tokens_per_block: tl.constexpr,
     gains: Pointer,
     eps: float,
-    angles: Pointer,
     rope: Pointer,
+    angles: Pointer,
     pairs: tl.constexpr,
     group: tl.constexpr,
     head_size: tl.constexpr,
@@ -53,32 +94,46 @@ def _write_kv(
     block_size: tl.constexpr,
 ) -> None:
     """A program has one token's key and value of one KV head, and the queries that share them."""
+    await_inputs()
     token, kv_head, num_kv_heads = own_row(0), own_row(1), tl.num_programs(1)
-    position = tl.load(positions + token)
+    position, angle = tl.load(positions + token), tl.load(angles + token)
     if position < 0:
         return
     blocks = block_table + tl.load(rows + token).to(tl.int64) * blocks_per_row
     slot = locate(blocks, position, position >= 0, kv_head * num_blocks, tokens_per_block)
 
-    member, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_size)[None, :]  # the key comes after the queries
-    head = tl.where(member < group, kv_head * group + member, num_kv_heads * group + kv_head)
-    heads, inside = qkv + token * qkv_stride + head * head_size, (member <= group) & (i < head_size)
-    x = tl.load(heads + i, inside, 0.0).to(tl.float32)
-    if gains is not None:
-        own_gains = gains + tl.where(member < group, 0, head_size)
-        scale = 1 / tl.sqrt_rn(tl.sum(x * x, 1)[:, None] / head_size + eps)
-        x = x * scale * tl.load(own_gains + i, inside, 0.0)
-    if rope is not None:
-        turns, other = i < 2 * pairs, (i + pairs) % (2 * pairs)
-        partner = tl.load(heads + other, inside & turns, 0.0).to(tl.float32)
-        if gains is not None:
-            partner = partner * scale * tl.load(own_gains + other, inside, 0.0)
-        angle = rope + tl.load(angles + token).to(tl.int64) * 2 * pairs + i % pairs
-        x = x * tl.load(angle, turns, 1.0) + tl.where(i < pairs, -partner, partner) * tl.load(angle + pairs, turns, 0.0)
+    member, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_size)[None, :]
+    own = qkv + token * qkv_stride
+    queries_at = own + (kv_head * group + member) * head_size
+    key_at = own + (num_kv_heads * group + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
+    queries = load_rotated(queries_at, member < group, gains, 0, eps, rope, angle, pairs, head_size, block_size)
+    key = load_rotated(key_at, position >= 0, gains, 1, eps, rope, angle, pairs, head_size, block_size)
+    value = tl.load(key_at + num_kv_heads * head_size + i, i < head_size)
     if gains is not None or rope is not None:
         tl.debug_barrier()  # every thread must have read its partner
-        tl.store(heads + i, x, inside)
-    tl.store(keys + slot * head_size + i + 0 * member, x, inside & (member == group))
+        tl.store(queries_at + i, queries, (member < group) & (i < head_size))
+        tl.store(key_at + i, key, i < head_size)
+    tl.store(keys + slot * head_size + i, key, i < head_size)
+    tl.store(values + slot * head_size + i, value, i < head_size)
 
-    value = qkv + token * qkv_stride + (num_kv_heads * (group + 1) + kv_head) * head_size
-    tl.store(values + slot * head_size + i, tl.load(value + i, i < head_size), i < head_size)
+
+def copy_blocks(pool: Tensor, copies: list[tuple[int, int]]) -> None:
+    num_layers, num_heads, num_blocks, *_ = pool.shape
+    size, pairs = pool.stride(2), upload(copies, pool.device, np.int32)
+    _copy_blocks[num_layers * num_heads, triton.cdiv(size, COPY_BLOCK)](
+        pool, num_blocks, size, pairs, len(copies), COPY_BLOCK, **launch_options()
+    )
+
+
+@triton.jit(do_not_specialize=["num_blocks", "num_copies"])
+def _copy_blocks(
+    pool: Pointer, num_blocks: int, size: int, pairs: Pointer, num_copies: int, block: tl.constexpr
+) -> None:
+    """A program has the same elements of every block of one head, so it can make the copies in order."""
+    await_inputs()
+    i = tl.program_id(1) * block + tl.arange(0, block)
+    first_block = own_row(0) * num_blocks
+    for copy in range(num_copies):
+        source, target = first_block + tl.load(pairs + 2 * copy), first_block + tl.load(pairs + 2 * copy + 1)
+        tl.store(pool + target * size + i, tl.load(pool + source * size + i, i < size), i < size)
+        tl.debug_barrier()
