@@ -29,7 +29,7 @@ from tokenloom.kernels.cuda.attention_plan import (
     padded_head,
 )
 from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs, own_row, tanh
-from tokenloom.kernels.cuda.paging import load_rotated, locate, rotation_of
+from tokenloom.kernels.cuda.paging import find_blocks, load_rotated, locate, rotation_of
 from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 
@@ -109,7 +109,8 @@ def _attend(
 ) -> None:
     await_inputs(is_light=True)
     kv_head, num_kv_heads, i = tl.program_id(0), tl.num_programs(0), tl.arange(0, block_size)[None, :]
-    num_heads, first_block = num_kv_heads * group, own_row(0) * num_blocks
+    num_heads, head_start = num_kv_heads * group, own_row(0) * num_blocks * tokens_per_block * head_size
+    keys, values = keys + head_start, values + head_start
     num_items, span = tl.load(header), tl.load(header + 1)
     # Backwards, since the last tiles of a prompt take longest.
     for turn in range(tl.program_id(1), num_items, tl.num_programs(1)):
@@ -129,10 +130,13 @@ def _attend(
         if stop > tl.maximum(start, oldest):  # or else the span lies before this layer's window, or after the tile
             offset, head, is_real = _queries_of(kv_head, count, group, num_queries)
             position = first_position + offset
+            begin, j = tl.maximum(start, oldest // num_keys * num_keys), tl.arange(0, num_keys)
+            ids = find_blocks(blocks, begin + j[:, None], begin + j[:, None] < stop, tokens_per_block)
             queries_at = qkv + ((first + offset).to(tl.int64) * qkv_stride + head * head_size)[:, None]
             if writes:
                 angle, is_newest = tl.load(angles + first), stop == end
-                slot = locate(blocks, first_position, is_newest, first_block, tokens_per_block)
+                newest = find_blocks(blocks, first_position, is_newest, tokens_per_block)
+                place = locate(newest, first_position, tokens_per_block, head_size)
                 key_at = qkv + first.to(tl.int64) * qkv_stride + (num_heads + kv_head) * head_size
                 key_at += tl.zeros((1, 1), tl.int32)
                 new_value = tl.load(key_at + num_kv_heads * head_size + i, is_newest & (i < head_size))
@@ -140,8 +144,8 @@ def _attend(
                 queries = load_rotated(
                     queries_at, is_real[:, None], gains, 0, eps, rope, angle, pairs, head_size, block_size
                 )
-                tl.store(keys + slot * head_size + i, new_key, is_newest & (i < head_size))
-                tl.store(values + slot * head_size + i, new_value, is_newest & (i < head_size))
+                tl.store(keys + place + i, new_key, is_newest & (i < head_size))
+                tl.store(values + place + i, new_value, is_newest & (i < head_size))
                 tl.debug_barrier()
             else:
                 queries = tl.load(queries_at + i, is_real[:, None] & (i < head_size), 0.0)
@@ -149,13 +153,16 @@ def _attend(
             parts = (first_part + offset) * num_heads + head  # of the first part; the next is `part_stride` on
             part_stride = tile_tokens * num_heads
             folded, current = _empty(num_queries, block_size), _empty(num_queries, block_size)
-            for at in range(tl.maximum(start, oldest // num_keys * num_keys), stop, num_keys):
+            for at in range(begin, stop, num_keys):
                 # Any other slot may hold another request's NaN, which a weight of zero would not cancel.
-                seen = tl.multiple_of(at, num_keys) + tl.arange(0, num_keys)
+                seen = tl.multiple_of(at, num_keys) + j
                 is_written = (seen >= oldest) & (seen < end)
-                slots = locate(blocks, seen, is_written, first_block, tokens_per_block)[:, None] * head_size + i
+                slots = locate(ids, seen[:, None], tokens_per_block, head_size) + i
                 key = tl.load(keys + slots, is_written[:, None] & (i < head_size), 0.0)
                 value = tl.load(values + slots, is_written[:, None] & (i < head_size), 0.0)
+                # Looked up a turn ahead: the compiler then gives all its stages to the keys and values.
+                following = seen[:, None] + num_keys
+                ids = find_blocks(blocks, following, following < stop, tokens_per_block)
 
                 scores, to_bits = tl.dot(queries, tl.trans(key), input_precision="ieee"), scale * LOG2_E
                 distance = position[:, None] - seen[None, :]

@@ -145,9 +145,15 @@ def _prefetch_rows(
 
 @triton.jit
 def _widen(integers: Block, scales: Block, dtype: tl.constexpr) -> Block:
-    """Both are exact in bfloat16, so its product, two weights an instruction, rounds as float32's does."""
-    exact: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float32
-    return (integers.to(exact) * scales.to(exact)).to(dtype)
+    """Scales int8 weights. Both are exact in bfloat16, so its product rounds as float32's does, and takes pairs."""
+    if dtype == tl.bfloat16:
+        product: tl.constexpr = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }"
+        factors = tl.inline_asm_elementwise(
+            product, "=r,r,r", [integers.to(dtype), scales.to(dtype)], tl.bfloat16, is_pure=True, pack=2
+        )
+    else:
+        factors = (integers.to(tl.float32) * scales).to(dtype)
+    return factors
 
 
 @triton.jit

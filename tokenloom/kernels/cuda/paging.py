@@ -14,12 +14,16 @@ COPY_BLOCK = 1024
 
 
 @triton.jit
-def locate(
-    blocks: Pointer, positions: Block, wanted: Block, first_block: Block, tokens_per_block: tl.constexpr
-) -> Block:
-    """The slots of a row's positions, counted from the start of the layer. `first_block` is where its head begins."""
-    block = first_block + tl.load(blocks + positions // tokens_per_block, wanted, 0).to(tl.int64)
-    return block * tokens_per_block + positions % tokens_per_block
+def find_blocks(blocks: Pointer, positions: Block, wanted: Block, tokens_per_block: tl.constexpr) -> Block:
+    """Looks a row's positions up in its block table. Unsigned, the division takes one instruction."""
+    return tl.load(blocks + positions.to(tl.uint32) // tokens_per_block, wanted, 0)
+
+
+@triton.jit
+def locate(block: Block, position: Block, tokens_per_block: tl.constexpr, head_size: tl.constexpr) -> Block:
+    """Where a position's key or value starts, counted from the start of its head."""
+    slot = block.to(tl.uint32) * tokens_per_block + position.to(tl.uint32) % tokens_per_block
+    return slot.to(tl.int64) * head_size
 
 
 @triton.jit
@@ -100,7 +104,8 @@ def _write_kv(
     if position < 0:
         return
     blocks = block_table + tl.load(rows + token).to(tl.int64) * blocks_per_row
-    slot = locate(blocks, position, position >= 0, kv_head * num_blocks, tokens_per_block)
+    block = find_blocks(blocks, position, position >= 0, tokens_per_block)
+    place = kv_head * num_blocks * tokens_per_block * head_size + locate(block, position, tokens_per_block, head_size)
 
     member, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_size)[None, :]
     own = qkv + token * qkv_stride
@@ -113,8 +118,8 @@ def _write_kv(
         tl.debug_barrier()  # every thread must have read its partner
         tl.store(queries_at + i, queries, (member < group) & (i < head_size))
         tl.store(key_at + i, key, i < head_size)
-    tl.store(keys + slot * head_size + i, key, i < head_size)
-    tl.store(values + slot * head_size + i, value, i < head_size)
+    tl.store(keys + place + i, key, i < head_size)
+    tl.store(values + place + i, value, i < head_size)
 
 
 def copy_blocks(pool: Tensor, copies: list[tuple[int, int]]) -> None:
