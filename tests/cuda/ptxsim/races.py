@@ -1,0 +1,154 @@
+"""Finds two accesses to one place in global memory that conflict, and that nothing puts in order.
+
+Two accesses conflict unless both are plain reads or both are atomic. The first is ordered before the second if
+
+- the same warp made both, or
+- the same program made both, with a barrier between them, or
+- a chain of such steps leads from the first to an atomic that releases, from there to a later atomic on the same
+  address that acquires, and on to the second.
+
+That does not depend on whether the accesses overlapped in this run, so a race is found even when it did no harm.
+"""
+
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ptxsim.fault import Fault
+from ptxsim.memory import Kind
+
+
+class Moment(NamedTuple):
+    """A point in the run of a warp. With arrays for fields, many of them."""
+
+    time: int  # an index into the log
+    program: int
+    warp: int
+    epoch: int
+
+    def leads_to(self, later):
+        """Whether the program's own order and barriers put this first."""
+        is_same_warp = (self.warp == later.warp) & (self.time <= later.time)
+        return (self.program == later.program) & (is_same_warp | (self.epoch < later.epoch))
+
+
+class Synchronization:
+    """Finds the releases that come before a moment, and those that come after. A set of them is an integer's bits."""
+
+    def __init__(self, log):
+        # By program: (moment, the release that it is), and (moment, the releases that it saw).
+        self._releases, self._acquires = defaultdict(list), defaultdict(list)
+        published, release = defaultdict(int), 1  # by address
+        for moment, addresses, modifiers in self._atomics(log):
+            if modifiers & {"acquire", "acq_rel"}:
+                self._acquires[moment.program] += [(moment, published[address]) for address in addresses]
+            if modifiers & {"release", "acq_rel"}:
+                self._releases[moment.program].append((moment, release))
+                passed_on = release | self.before(moment)
+                for address in addresses:
+                    published[address] |= passed_on
+                release <<= 1
+
+    def before(self, moment):
+        return _union(seen for acquire, seen in self._acquires[moment.program] if acquire.leads_to(moment))
+
+    def after(self, moment):
+        return _union(bit for release, bit in self._releases[moment.program] if moment.leads_to(release))
+
+    @staticmethod
+    def _atomics(log):
+        for time, access in enumerate(log):
+            if access.kind is Kind.ATOMIC and "relaxed" not in access.instruction.modifiers:
+                by_warp = defaultdict(set)
+                for address, *who in zip(*(each.tolist() for each in access.by_thread()), strict=True):
+                    by_warp[Moment(time, *who)].add(address)
+                for moment, addresses in by_warp.items():
+                    yield moment, addresses, {*access.instruction.modifiers}
+
+
+def check_races(log):
+    for allocation in dict.fromkeys(
+        each for access in log if access.kind is not Kind.READ for each in access.allocations
+    ):
+        times = [time for time, access in enumerate(log) if allocation in access.allocations]
+        places, moments, distinct = _touches(log, times, allocation)
+        kinds = np.array([access.kind.value[0] for access in log])[moments.time][distinct]
+        first, second = (distinct[each] for each in _conflicts(places, kinds))
+        if race := _first_unordered(log, moments, first, second):
+            raise _describe(log, allocation, *race)
+
+
+def _touches(log, times, allocation):
+    """Every piece of the allocation that a warp touched, by place and then by time.
+
+    Returns the places, the distinct moments, and for each touch the index of its moment.
+    """
+    piece = min(log[time].size for time in times)
+    places, indices, moments, num_moments = [], [], [], 0
+    for time in times:
+        address, program, warp, epoch = log[time].by_thread()
+        is_new_warp = np.r_[True, (program[1:] != program[:-1]) | (warp[1:] != warp[:-1])]
+        index = num_moments + np.cumsum(is_new_warp) - 1
+        num_moments = index[-1] + 1
+        moments.append([each[is_new_warp] for each in (np.full(len(warp), time), program, warp, epoch)])
+
+        is_news = is_new_warp | np.r_[True, address[1:] != address[:-1]]  # a whole warp often reads one scalar
+        is_kept = is_news & (address >= allocation.start) & (address < allocation.end)
+        offsets = np.arange(0, log[time].size, piece)
+        places.append((address[is_kept, None] + offsets).ravel())
+        indices.append(index[is_kept].repeat(len(offsets)))
+    places, indices = np.concatenate(places), np.concatenate(indices)
+    order = places.argsort(kind="stable")
+    return places[order], Moment(*map(np.concatenate, zip(*moments, strict=True))), indices[order]
+
+
+def _conflicts(places, kinds):
+    """Pairs of touches, earlier and later, such that if these are in order, all conflicting ones are.
+
+    Order is transitive, so a touch need only be held against the nearest write on each side.
+    """
+    index, last = np.arange(len(places)), len(places) - 1
+    is_write = kinds == "w"
+    previous_write = np.maximum.accumulate(np.where(is_write, index, 0))
+    next_write = np.minimum.accumulate(np.where(is_write, index, last)[::-1])[::-1]
+    first = np.concatenate([previous_write[:-1], index[~is_write]])
+    second = np.concatenate([index[1:], next_write[~is_write]])
+    conflict = (places[first] == places[second]) & (is_write[first] | is_write[second])
+    pairs = [(first[conflict], second[conflict])]
+
+    # Atomics are not in order with each other, so none can stand for the rest.
+    atomics, reads = index[kinds == "a"], index[kinds == "r"]
+    for place in np.intersect1d(places[atomics], places[reads]) if len(atomics) else []:
+        a, b = np.meshgrid(atomics[places[atomics] == place], reads[places[reads] == place])
+        pairs.append((np.minimum(a, b).ravel(), np.maximum(a, b).ravel()))
+    return map(np.concatenate, zip(*pairs, strict=True))
+
+
+def _first_unordered(log, moments, first, second):
+    """`first` and `second` index the moments."""
+    earlier, later = (Moment(*(field[each] for field in moments)) for each in (first, second))
+    in_doubt = ~earlier.leads_to(later)
+    if not in_doubt.any():
+        return None
+    synchronization, moments = Synchronization(log), list(map(Moment, *(field.tolist() for field in moments)))
+    after, before = functools.cache(synchronization.after), functools.cache(synchronization.before)
+    for pair in np.unique(first[in_doubt] * len(moments) + second[in_doubt]).tolist():
+        earlier, later = (moments[each] for each in divmod(pair, len(moments)))
+        if not after(earlier) & before(later):
+            return earlier, later
+    return None
+
+
+def _describe(log, allocation, *moments):
+    between = "warps" if moments[0].program == moments[1].program else "programs"
+    sides = (
+        f"the {log[time].kind.value} by warp {warp} of program {program} at {log[time].instruction}"
+        for time, program, warp, _ in moments
+    )
+    return Fault(f"a race between {between} in {allocation.name}: {', and '.join(sides)}")
+
+
+def _union(sets):
+    return functools.reduce(int.__or__, sets, 0)
