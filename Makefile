@@ -38,6 +38,6 @@ $(INSTALLED):
 	rm -f $(VENV)/installed-*
 	touch $@
 
-# The one that comes with the oldest torch that we support. The CUDA kernels must compile with it too.
+# The one that comes with the oldest torch that we support. The tests simulate the PTX that it compiles.
 $(VENV)/oldest-triton: | $(INSTALLED)
 	$(BIN)/pip install --no-deps --target $@ "triton==3.6.*"

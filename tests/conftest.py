@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 
 # Tests run two at a time, and torch's idle threads spin on the other's core. Our own kernels do not read this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -10,9 +11,11 @@ import torch
 
 import tokenloom as tl
 
+import ptxsim
+
 pytest.register_assert_rewrite("helpers", "servers", "twins")
 
-# Only the tests marked `gpu` see one. Without it, this process runs Triton's kernels in their interpreter.
+# Only the tests marked `gpu` see one. Without it, this process runs Triton's kernels in the simulator.
 VISIBLE_GPUS = os.environ.setdefault("TESTED_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 
 
@@ -26,14 +29,23 @@ show_gpus(os.environ)
 if HAS_GPU := torch.cuda.is_available():
     torch.cuda.init()
 else:
-    os.environ["TRITON_INTERPRET"] = "1"
+    with suppress(ptxsim.WrongTriton):  # the tests that need the simulator will say so
+        ptxsim.install()
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from helpers import DISTILGPT2, tiny_model
-from interpreted import prepare_interpreter
-from servers import TEMPLATE, TOOL_TEMPLATE, serve, tokenizer
 
-prepare_interpreter()
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports only the files that have such tests, so that it needs none of the others' packages."""
+    if config.option.markexpr.split(" and ")[0] == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu_or_simulated"):
+        item.add_marker("gpu" if HAS_GPU else "simulated")
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +54,10 @@ def gpu(request):
         if not HAS_GPU:
             pytest.skip("needs an NVIDIA GPU")
         show_gpus(os.environ)
+    elif request.node.get_closest_marker("simulated"):
+        if HAS_GPU:
+            pytest.skip("Triton drives the GPU in this process: hide it with CUDA_VISIBLE_DEVICES= to simulate one")
+        ptxsim.install()
     yield
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -65,6 +81,8 @@ def tiny_adapters(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wordy(tmp_path_factory):
     """A tiny random model with GPT-2's tokenizer, and a chat template that has tool calls."""
+    from servers import TOOL_TEMPLATE, tokenizer
+
     folder = tmp_path_factory.mktemp("wordy")
     tiny_model(vocab_size=50304, eos_token_id=50256).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -97,6 +115,8 @@ def solo(tiny):
 @pytest.fixture(scope="session")
 def gpt2_server(tmp_path_factory):
     """DistilGPT2 with default settings, and a chat template."""
+    from servers import TEMPLATE, serve, tokenizer
+
     tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     with serve(DISTILGPT2, "--tokenizer", folder) as server:

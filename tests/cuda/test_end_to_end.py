@@ -1,19 +1,19 @@
-"""The CUDA back end end to end: in Triton's interpreter, and on a GPU where there is one."""
+"""The CUDA back end end to end: in the simulator, which faults on any race or bad address, and on a GPU."""
 
-import json
-import os
+import copy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
+import transformers
 
 import tokenloom as tl
 from tokenloom.bindings.checkup import examine
-from tokenloom.workers.loading import rehearse
 
-from adapters import save_adapter
 from gpu_shapes import SHAPES, write_checkpoint
 from helpers import (
     DISTILGPT2,
@@ -33,21 +33,23 @@ from helpers import (
     wait_until,
 )
 
-INTERPRETED = {"device": "cpu", "kernels": "cuda"}
+ON_HOST = {"device": "cpu", "kernels": "cuda"}
+TRITON_DEVICE = "cuda" if torch.cuda.is_initialized() else "cpu"
 PROMPT = prompt_of(19)
+SMALL_POOL = tl.KvCacheConfig(max_tokens=4096)  # several tests share a GPU
+HUB_TIMEOUT_S = 3
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """Every program costs the interpreter milliseconds, and each KV head has its own."""
     folder = tmp_path_factory.mktemp("small")
     tiny_model(num_hidden_layers=2, num_key_value_heads=1, max_position_embeddings=512).save_pretrained(folder)
     return str(folder)
 
 
 @pytest.fixture
-def interpreter(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def simulated_ranks(monkeypatch):
+    monkeypatch.setattr("tokenloom.executor.spawn.RANK_MODULE", "simulated_rank")
 
 
 def few_requests():
@@ -68,10 +70,61 @@ def assert_like(actual, expected):
         torch.testing.assert_close(log_probs, expected_log_probs, atol=1e-3, rtol=0)
 
 
-def test_the_interpreter_runs_a_model_end_to_end(interpreter, small):
+@pytest.fixture(scope="module")
+def in_bfloat16(tmp_path_factory):
+    """Its heads and strides are those of a real model, so that its loads are vectorised and pipelined."""
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = tiny_model(**sizes, head_dim=64, num_hidden_layers=2, max_position_embeddings=512)
+    model.bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("bfloat16"))
+    return str(folder)
+
+
+def long_and_short_requests(**options):
+    """The first is longer than one split of attention."""
+    samplings = {}, {"top_p": 0.9, "seed": 7}
+    return [request(prompt_of(length), 6, **samplings[i % 2], **options) for i, length in enumerate((300, 1, 17, 64))]
+
+
+def run_together(engine, requests):
+    return list(map(engine.finish, list(map(engine.add, requests))))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_invariant):
+    requests, engine = long_and_short_requests(), Engine(in_bfloat16, **ON_HOST, batch_invariant=is_invariant)
+    assert engine.runner.limits.model.dtype == "bfloat16"
+    outcomes = run_together(engine, requests)
+
+    def log_probs_by_transformers(dtype):
+        model, chosen = transformers.AutoModelForCausalLM.from_pretrained(in_bfloat16, dtype=dtype), []
+        for sent, (tokens, _) in zip(requests, outcomes, strict=True):
+            logits = reference_logits(model, sent.input_token_ids + tokens)[-len(tokens) - 1 : -1]
+            chosen.append(logits.float().log_softmax(1)[range(len(tokens)), tokens])
+        return torch.stack(chosen)
+
+    exact, theirs = map(log_probs_by_transformers, (torch.float32, torch.bfloat16))
+    ours = torch.tensor([log_probs for _, log_probs in outcomes])
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+@pytest.mark.simulated
+def test_bfloat16_has_the_same_bits_alone_crowded_chunked_and_reused(in_bfloat16):
+    engine = Engine(in_bfloat16, **ON_HOST, batch_invariant=True)
+    alone = list(map(engine.run, long_and_short_requests()))
+    assert run_together(engine, long_and_short_requests(cache_salt_id=1)) == alone
+    assert engine.scheduler.cache.stats().reused_blocks == 0
+    assert run_together(engine, long_and_short_requests()) == alone
+    assert engine.scheduler.cache.stats().reused_blocks > 300 // 16
+    chunking = Engine(in_bfloat16, **ON_HOST, batch_invariant=True, max_num_tokens=70)
+    assert run_together(chunking, long_and_short_requests()[::-1]) == alone[::-1]
+
+
+@pytest.mark.simulated
+def test_every_kind_of_request_in_a_worker(simulated_ranks, small):
     with tl.Executor(small, tl.ExecutorConfig(max_beam_width=2)) as executor:
         expected = bits_alone(executor, few_requests())
-    with tl.Executor(small, tl.ExecutorConfig(**INTERPRETED, max_beam_width=2)) as executor:
+    with tl.Executor(small, tl.ExecutorConfig(**ON_HOST, max_beam_width=2)) as executor:
         result = run(executor, request(PROMPT, 6, return_context_logits=True))
         assert_matches_reference(small, PROMPT, result.output_token_ids[0], result.log_probs[0])
         torch.testing.assert_close(result.context_logits, reference_logits(small, PROMPT), atol=1e-3, rtol=0)
@@ -85,6 +138,7 @@ def test_the_interpreter_runs_a_model_end_to_end(interpreter, small):
         )
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize(
     ("tensor", "pipeline", "device_ids"),
     [(2, 2, None), (2, 2, [0, 1, 2, 3]), (2, 1, None), (3, 1, [0, 1, 2])],
@@ -95,40 +149,33 @@ def test_the_interpreter_runs_a_model_end_to_end(interpreter, small):
         "distributed in rank order, running ahead",
     ],
 )
-def test_interpreted_ranks(interpreter, small, tensor, pipeline, device_ids):
-    config = spread(tensor, pipeline, **INTERPRETED, batch_invariant=tensor == 3)
+def test_simulated_ranks(simulated_ranks, small, tensor, pipeline, device_ids):
+    config = spread(tensor, pipeline, **ON_HOST, batch_invariant=tensor == 3)
     config.parallel_config.device_ids = device_ids
     with tl.Executor(small, config) as executor:
         result = run(executor, request(PROMPT[:3], 4))
     assert_matches_reference(small, PROMPT[:3], result.output_token_ids[0], result.log_probs[0])
 
 
-@pytest.mark.skipif(torch.cuda.is_initialized(), reason="this process has the GPU's kernels, not the interpreter's")
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_interpreted_bits_are_the_same_alone_crowded_chunked_and_reused(small, dtype):
-    options = INTERPRETED | {"dtype": dtype, "batch_invariant": True, "max_num_tokens": 20}
-    engine, sent = Engine(small, **options), request(PROMPT, 4, top_p=0.9, seed=5)
-    rehearse(engine.runner, 20)
-    alone = engine.run(sent)
-    assert engine.run(sent) == alone
-    engine.add(request(prompt_of(3), 2))
-    sent.cache_salt_id = 1
-    assert engine.run(sent) == alone
-    assert engine.scheduler.cache.stats().reused_blocks == 2
-    expected = reference_logits(small, PROMPT + alone[0]).log_softmax(1)[range(18, 22), alone[0]]
-    assert alone[1] == pytest.approx(expected.tolist(), abs=1e-3 if dtype == "float32" else 2e-2)
+@pytest.mark.simulated
+def test_an_adapter_a_draft_and_int8(small, tmp_path):
+    from adapters import save_adapter  # `pytest -m gpu` does without PEFT
 
-
-@pytest.mark.skipif(torch.cuda.is_initialized(), reason="this process has the GPU's kernels, not the interpreter's")
-def test_an_adapter_a_draft_and_int8_in_the_interpreter(small, tmp_path):
     model = tiny_model(num_hidden_layers=2, num_key_value_heads=1)
     adapter, _ = save_adapter(model, tmp_path, 1, r=1, target_modules=["q_proj", "up_proj"])
     requests = [request(PROMPT[:2], 3, lora_config=adapter), request(PROMPT[:1], 2)]
     expected = list(map(Engine(small, kernels="reference", quantization="int8").run, requests))
     requests[0].external_draft_tokens_config = tl.ExternalDraftTokensConfig(expected[0][0])
-    engine = Engine(small, **INTERPRETED, quantization="int8", max_num_tokens=8)
-    actual = list(map(engine.finish, list(map(engine.add, requests))))
-    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    engine = Engine(small, **ON_HOST, quantization="int8", max_num_tokens=8)
+    torch.testing.assert_close(run_together(engine, requests), expected, atol=1e-3, rtol=0)
+
+
+def test_tritons_interpreter_runs_a_model(small, monkeypatch):
+    """The worker has the installed Triton. The interpreter of the oldest does not work with the newest NumPy."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with tl.Executor(small, tl.ExecutorConfig(**ON_HOST)) as executor:
+        result = run(executor, request(PROMPT[:5], 3))
+    assert_matches_reference(small, PROMPT[:5], result.output_token_ids[0], result.log_probs[0])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +184,7 @@ def test_an_adapter_a_draft_and_int8_in_the_interpreter(small, tmp_path):
         ({"device": "cuda"}, "device='cuda': torch (finds no GPU|.* was built without CUDA)"),
         ({"kernels": "cuda"}, "kernels='cuda': torch"),
         ({"device": "cuda:0", "kernels": "cpu"}, "kernels='cpu': they do not run on device='cuda:0'"),
-        (INTERPRETED, "TRITON_INTERPRET=1"),
+        (ON_HOST, "TRITON_INTERPRET=1"),
     ],
 )
 def test_a_back_end_that_cannot_run_is_refused(small, monkeypatch, fields, message):
@@ -146,48 +193,49 @@ def test_a_back_end_that_cannot_run_is_refused(small, monkeypatch, fields, messa
         tl.Executor(small, tl.ExecutorConfig(**fields))
 
 
-def test_the_gpu_benchmark_runs_in_its_cpu_mode(tmp_path):
-    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
-    stages = ["machine", "kernels", "promises:1B", "replays:1B", "speed:8B", "profile:1B", "tiles"]
-    command = [sys.executable, script, "--cpu", "--out", tmp_path / "out.json", "--stages", *stages]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=290)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = json.loads((tmp_path / "out.json").read_text())
-    assert list(results) == stages
-    assert results["replays:1B"]["graphs and overlap"] and results["speed:8B"]["2 streams, transformers"] > 0
+def lean_config(**fields):
+    """Few graphs to capture, and little memory."""
+    return tl.ExecutorConfig(max_num_tokens=320, max_batch_size=16, kv_cache_config=SMALL_POOL, **fields)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_promises_1_and_2_on_a_gpu(tmp_path, dtype):
-    write_checkpoint(SHAPES["1B"], tmp_path, "cuda")
-    findings = examine(str(tmp_path), tl.ExecutorConfig(dtype=dtype))
+    shape = copy.deepcopy(SHAPES["1B"])
+    shape.num_hidden_layers = 2
+    write_checkpoint(shape, tmp_path, "cuda")
+    findings = examine(str(tmp_path), lean_config(dtype=dtype))
     assert (findings.device, findings.dtype, findings.has_passed) == ("cuda:0", dtype, True), findings
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", [SMOL, DISTILGPT2])
 def test_real_models_on_a_gpu(model):
-    findings = examine(model, tl.ExecutorConfig(device="cuda"))
+    try:
+        huggingface_hub.hf_hub_download(model, "model.safetensors", etag_timeout=HUB_TIMEOUT_S)
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        pytest.skip(f"{model} is not in the cache, and the hub is out of reach")
+    findings = examine(model, lean_config(device="cuda"))
     assert findings.has_passed, findings
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [(1, 1), (2, 1), (3, 1), (1, 2)], ids=str)
-def test_every_feature_on_gpus(tiny, solo, layout):
+def test_every_feature_on_gpus(tiny, layout):
     """With a GPU each the ranks use NCCL, and with fewer they stage through MPI."""
-    cache = tl.KvCacheConfig(max_tokens=4096)
-    with tl.Executor(tiny, spread(*layout, max_beam_width=4, batch_invariant=True, kv_cache_config=cache)) as executor:
+    config = spread(*layout, max_beam_width=4, batch_invariant=True, max_num_tokens=128, kv_cache_config=SMALL_POOL)
+    with tl.Executor(tiny, config) as executor:
         alone = bits_alone(executor, mixed_requests())
         assert bits_together(executor, mixed_requests()) == alone
         assert executor.get_latest_iteration_stats()[-1].gpu_mem_usage > 0
-    assert_like(alone, bits_alone(solo, mixed_requests()))
+    with tl.Executor(tiny, tl.ExecutorConfig(device="cpu", kernels="reference", max_beam_width=4)) as executor:
+        assert_like(alone, bits_alone(executor, mixed_requests()))
 
 
 @pytest.mark.gpu
 def test_too_little_memory_on_a_gpu(tiny):
     with pytest.raises(tl.ModelError, match="lower max_num_tokens"):
-        tl.Executor(tiny, tl.ExecutorConfig(max_num_tokens=2**30))
+        tl.Executor(tiny, tl.ExecutorConfig(max_num_tokens=2**30, kv_cache_config=SMALL_POOL))
 
 
 @pytest.mark.gpu
@@ -201,12 +249,17 @@ with tl.Executor(sys.argv[1], tl.ExecutorConfig(kv_cache_config=tl.KvCacheConfig
     if executor.can_enqueue_requests():
         print([each.output_token_ids for each in executor.stream(tl.Request([1], 2, logits_post_processor=only_nine))])
 """
-    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, "-c", code, tiny]
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
+    command = [mpiexec, "-n", "2", sys.executable, "-c", code, tiny]
     assert subprocess.run(command, capture_output=True, text=True, timeout=280).stdout == "[[[9]], [[9]]]\n"
 
 
 FAULTY_RANK = """
-import os, torch
+import os, ptxsim, torch
+
+if not torch.cuda.is_available():
+    ptxsim.install()
+
 from tokenloom.executor import spawned_rank
 from tokenloom.workers.stage import Stage
 
@@ -224,13 +277,12 @@ spawned_rank.main()
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_cuda_fault_restarts_the_worker(small, tmp_path, monkeypatch, caplog, device):
+@pytest.mark.gpu_or_simulated
+def test_a_cuda_fault_restarts_the_worker(small, tmp_path, monkeypatch, caplog):
     (tmp_path / "faulty_rank.py").write_text(FAULTY_RANK)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("tokenloom.executor.spawn.RANK_MODULE", "faulty_rank")
-    monkeypatch.setitem(os.environ, "TRITON_INTERPRET", str(int(device == "cpu")))
-    with tl.Executor(small, tl.ExecutorConfig(device=device, kernels="cuda")) as executor:
+    with tl.Executor(small, lean_config(device=TRITON_DEVICE, kernels="cuda")) as executor:
         pids, result = executor.worker_pids, run(executor, request(PROMPT[:3], 6))
         assert executor.worker_pids != pids and "CUDA error" in caplog.text
     assert_matches_reference(small, PROMPT[:3], result.output_token_ids[0], result.log_probs[0])

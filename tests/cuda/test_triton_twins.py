@@ -1,4 +1,4 @@
-"""Every Triton kernel against its torch twin: on the GPU where there is one, and else in the interpreter."""
+"""Every Triton kernel against its torch twin: on the GPU where there is one, and else in the simulator."""
 
 import pytest
 import torch
@@ -7,8 +7,9 @@ from tokenloom.kernels.cuda.backend import CudaKernels
 
 import twins
 
+pytestmark = pytest.mark.gpu_or_simulated
 DEVICE = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +29,6 @@ def test_sampling_kernels(name):
     twins.IN_FLOAT32[name](CudaKernels(DEVICE, torch.float32))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", twins.AT_FULL_SIZE)
 def test_at_full_size(name):
     twins.AT_FULL_SIZE[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))

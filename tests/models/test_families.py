@@ -15,7 +15,7 @@ from tokenloom.kernels.reference import ACTIVATIONS as TWINS
 from tokenloom.models.families import FAMILIES
 from tokenloom.models.spec import ACTIVATIONS
 
-from helpers import SIZES, Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
+from helpers import Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
 from variants import VARIANTS, YARN, long_rope, sample_request
 
 NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
@@ -89,18 +89,16 @@ def test_bits_are_the_same_alone_chunked_crowded_and_reused_and_beams_are_right(
     assert_beams_right(model, beams, expected[1])
 
 
+@pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("name", FIRSTS)
 def test_the_triton_kernels(tmp_path, name):
-    """Small, because of the interpreter. The second run takes the first's blocks, so it is chunked otherwise."""
+    """The second run takes the first's blocks, so it is chunked otherwise."""
     family = name.split()[0]
-    fewer = {"num_key_value_heads": 1, "num_hidden_layers": 2} if "num_key_value_heads" in SIZES[family] else {}
-    model, sent = tiny_model(family, **VARIANTS[family][0] | fewer), sample_request(name, 9, 2)
+    model, sent = tiny_model(family, **VARIANTS[family][0]), sample_request(name, 9, 2)
     model.save_pretrained(tmp_path)
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
-    cache = tl.KvCacheConfig(max_tokens=256)
-    engine = Engine(
-        tmp_path, device=device, kernels="cuda", batch_invariant=True, max_seq_len=64, kv_cache_config=cache
-    )
+    limits = {"max_seq_len": 64, "max_num_tokens": 16, "kv_cache_config": tl.KvCacheConfig(max_tokens=256)}
+    engine = Engine(tmp_path, device=device, kernels="cuda", batch_invariant=True, **limits)
     assert_right(model, sent, outcome := engine.run(sent))
     sent = sample_request(name, 9, 1)
     assert engine.run(sent) == (outcome[0][:1], outcome[1][:1])

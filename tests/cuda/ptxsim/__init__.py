@@ -29,7 +29,7 @@ From the bottom up:
     driver        the GPU that Triton sees
 """
 
-from ptxsim.driver import install, record
+from ptxsim.driver import WrongTriton, install, record, switched_to
 from ptxsim.fault import Fault
 
-__all__ = ["Fault", "install", "record"]
+__all__ = ["Fault", "WrongTriton", "install", "record", "switched_to"]

@@ -30,8 +30,12 @@ GPUS = [Gpu(90, 132, 232_448), Gpu(80, 16, 101_376)]
 _recordings = []
 
 
+class WrongTriton(Exception):
+    """The Triton that this process has is not the oldest that we support."""
+
+
 def install(capability=90):
-    """Makes every Triton kernel of this process run in the simulator. Call it again to change the GPU."""
+    """Makes every Triton kernel of this process run in the simulator."""
     if "triton" not in sys.modules:
         os.environ.pop("TRITON_INTERPRET", None)
         sys.path.insert(0, str(OLDEST_TRITON))
@@ -40,12 +44,25 @@ def install(capability=90):
     # Spawned ranks get this process's path, and must be free to choose their own Triton.
     sys.path[:] = [each for each in sys.path if each != str(OLDEST_TRITON)]
     if not triton.__version__.startswith(OLDEST_VERSION):
-        raise RuntimeError(
+        raise WrongTriton(
             f"The simulator needs Triton {OLDEST_VERSION}x, not {triton.__version__}. "
             f"`make test` puts it in {OLDEST_TRITON}, and `ptxsim.install()` must come before any import of Triton."
         )
     triton.runtime.driver.set_active(Driver(capability))
     _stop_at_ptx(triton)
+
+
+@contextmanager
+def switched_to(capability):
+    """Simulates another GPU for a while."""
+    import triton
+
+    before = triton.runtime.driver.active
+    install(capability)
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(before)
 
 
 @contextmanager
