@@ -136,6 +136,12 @@ def _flushed(value):
     return value * (np.abs(value) >= SMALLEST_NORMAL)
 
 
+@decodes("min.relu", "max.relu")
+def clamp_at_zero(instruction):
+    function = INTEGER[instruction.name]
+    return applying(lambda a, b: np.maximum(function(a, b), 0), instruction, *instruction.types)
+
+
 @decodes("mul.wide", "mad.wide")
 def multiply_wide(instruction):
     (type_name,) = instruction.types
