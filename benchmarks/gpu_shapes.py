@@ -45,3 +45,16 @@ def write_checkpoint(config: LlamaConfig, folder: Path, device: str) -> None:
         files[name] = f"model-{number:05}.safetensors"
         save_file({name: weight.cpu()}, folder / files[name], {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def write_adapter(config: LlamaConfig, folder: Path, rank: int, seed: int) -> None:
+    """A LoRA adapter on every linear layer, as PEFT saves one."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, like in stand_ins(config).items():
+        if name.endswith("_proj.weight"):
+            for factor, shape in {"A": (rank, like.shape[1]), "B": (like.shape[0], rank)}.items():
+                key = f"base_model.model.{name.removesuffix('.weight')}.lora_{factor}.weight"
+                tensors[key] = torch.empty(shape).normal_(0, 0.01, generator=generator).bfloat16()
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))

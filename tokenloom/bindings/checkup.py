@@ -66,7 +66,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
         unstable = [way for way, requests in others.items() if _run(executor, requests[::-1])[::-1] != alone]
 
     logger.info("Running transformers")
-    error, limit = _compare(model, config.dtype or info.dtype, info.device, scored + alone)
+    error, limit = compare(model, config.dtype or info.dtype, info.device, scored + alone)
     return Findings(info.device, info.dtype, error, limit, unstable, *speeds)
 
 
@@ -101,7 +101,7 @@ def _speed(executor: Executor, num_streams: int) -> float:
     return (sum(len(each.tokens) for each in _run(executor, requests)) - num_given) / (time.perf_counter() - started_s)
 
 
-def _compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple[float, float]:
+def compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple[float, float]:
     """Our error and its limit, which in 16 bits is twice transformers' own error in that type."""
     import torch
 

@@ -1,0 +1,91 @@
+"""`benchmarks/gpu.py` in the simulator: its stages, its budget and its results file."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpu
+
+SCRIPT = Path(gpu.__file__)
+
+
+def run_script(out, *options):
+    command = [sys.executable, SCRIPT, "--cpu", "--out", out, "--wheels", out.parent, *options]
+    return subprocess.run(command, capture_output=True, text=True, timeout=290)
+
+
+@pytest.mark.parametrize(
+    ("stages", "figure"),
+    [
+        (["job:1B", "speed:8B", "features:8B"], "1 stream, int8"),
+        (
+            ["promises:1B", "replays:1B", "machine", "kernels", "profile:1B", "tiles", "peers:1B"],
+            "1 stream, transformers",
+        ),
+    ],
+    ids=["the first", "the others"],
+)
+def test_every_stage_runs_in_the_simulator(tmp_path, stages, figure):
+    done = run_script(out := tmp_path / "out.json", "--stages", *stages)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(out.read_text())["stages"]
+    assert {name: result["outcome"] for name, result in results.items()} == dict.fromkeys(stages, "passed")
+    assert figure in results[stages[-1]]
+
+
+@pytest.fixture
+def main(tmp_path, monkeypatch):
+    """Runs the script on a clock of its own, on which a stage takes 100 s. Returns its exit code and what it began."""
+    clock, begun = [0.0], []
+
+    def run_stage(name, models, is_cpu, env, deadline_s):
+        begun.append((name, deadline_s))
+        clock[0] += min(deadline_s, 100)
+        return {"outcome": "out of time" if deadline_s < 100 else "passed"}
+
+    def run(*options):
+        begun.clear()
+        monkeypatch.setattr(
+            sys, "argv", ["gpu.py", "--out", f"{tmp_path}/out.json", "--wheels", str(tmp_path), *options]
+        )
+        return gpu.main(), list(begun)
+
+    monkeypatch.setattr(gpu, "run_stage", run_stage)
+    monkeypatch.setattr(gpu, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    return run
+
+
+def test_a_run_stops_within_its_budget_and_the_next_goes_on(main):
+    assert main("--budget-s", "153") == (0, [("job:1B", 120), ("speed:8B", 50)])
+    assert main("--budget-s", "108") == (0, [("promises:1B", 105)])
+    assert main("--stages", "job:1B") == (0, [("job:1B", 120)])
+    code, begun = main()
+    assert [name for name, _ in begun] == [*list(gpu.DEADLINES_S)[3:], "speed:8B"]
+    assert code == 1  # a stage with a deadline of 60 s has passed that deadline, and not the budget
+
+
+def test_a_stage_that_runs_out_of_time_is_killed_and_keeps_its_figures(tmp_path, monkeypatch):
+    (tmp_path / "gpu_stages.py").write_text(
+        "import time; print('{\"first\": 1}\\n{\"sec', end='', flush=True); time.sleep(200)"
+    )
+    monkeypatch.setattr(gpu, "HERE", tmp_path)
+    result = gpu.run_stage("machine", tmp_path, True, {"PYTHONPATH": ""}, 3)
+    assert (result["outcome"], result["first"]) == ("out of time", 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("notes", "is not a results file"),
+        ("[]", "is not a results file"),
+        ('{"simulated": false, "stages": {}}', "without --cpu"),
+    ],
+)
+def test_another_file_is_refused_and_left_as_it_is(tmp_path, content, message):
+    (out := tmp_path / "out.json").write_text(content)
+    done = run_script(out)
+    assert done.returncode == 1 and message in done.stderr
+    assert out.read_text() == content
