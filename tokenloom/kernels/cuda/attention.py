@@ -15,21 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.attention_plan import (
-    END,
-    FIRST_ITEM,
-    FIRST_PART,
-    NUM_FIELDS,
-    POSITION,
-    ROW,
-    SPLIT,
-    START,
-    TOKEN,
-    Work,
-    padded_head,
-)
-from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs, own_row, tanh
-from tokenloom.kernels.cuda.paging import find_blocks, load_rotated, locate, rotation_of
+from tokenloom.kernels.cuda.attention_plan import SPLIT, Work, padded_head, read_item
+from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs, own_row, tanh
+from tokenloom.kernels.cuda.paging import KEY, QUERY, find_blocks, load_rotated, locate, rotation_of, store_token
 from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 
@@ -39,7 +27,7 @@ NO_WINDOW = 2**30
 
 # A softmax in progress. For each query: the weighted sum of the values, the greatest score as a power of 2, and the sum
 # of the weights.
-Softmax: TypeAlias = tl.tuple
+Softmax: TypeAlias = Bundle
 
 
 def attend(
@@ -108,101 +96,76 @@ def _attend(
     is_invariant: tl.constexpr,
 ) -> None:
     await_inputs(is_light=True)
-    kv_head, num_kv_heads, i = tl.program_id(0), tl.num_programs(0), tl.arange(0, block_size)[None, :]
+    kv_head, num_kv_heads = tl.program_id(0), tl.num_programs(0)
     num_heads, head_start = num_kv_heads * group, own_row(0) * num_blocks * tokens_per_block * head_size
-    keys, values = keys + head_start, values + head_start
+    pool = keys + head_start, values + head_start
     num_items, span = tl.load(header), tl.load(header + 1)
-    # Backwards, since the last tiles of a prompt take longest.
+    part_length, part_stride = SPLIT if is_invariant else span, tile_tokens * num_heads
+
     for turn in range(tl.program_id(1), num_items, tl.num_programs(1)):
-        item = items + (num_items - 1 - turn) * NUM_FIELDS
-        first, row, first_position = tl.load(item + TOKEN), tl.load(item + ROW), tl.load(item + POSITION)
-        start, end = tl.load(item + START), tl.load(item + END)
-        first_part, first_item = tl.load(item + FIRST_PART), tl.load(item + FIRST_ITEM)
-        blocks, is_spread = block_table + row.to(tl.int64) * blocks_per_row, first_part >= 0
-
+        # Backwards, since the last tiles of a prompt take longest.
+        first, row, first_position, start, end, first_part, first_item = read_item(items, num_items - 1 - turn)
         count = _count_tokens(first, row, first_position, positions, rows, num_tokens, tile_tokens, num_queries)
-        if is_causal:
-            end = first_position + count
-        oldest = tl.maximum(first_position + 1 - window, 0)
+        end = first_position + count if is_causal else end
+        oldest, is_spread = tl.maximum(first_position + 1 - window, 0), first_part >= 0
+        begin = tl.maximum(start, oldest // num_keys * num_keys)
         stop = tl.minimum(start + span, end) if is_spread else end
-        part_length = SPLIT if is_invariant else span
-
         if stop > tl.maximum(start, oldest):  # or else the span lies before this layer's window, or after the tile
+            blocks, j = block_table + row.to(tl.int64) * blocks_per_row, tl.arange(0, num_keys)
+            block_ids = find_blocks(blocks, begin + j[:, None], begin + j[:, None] < stop, tokens_per_block)
             offset, head, is_real = _queries_of(kv_head, count, group, num_queries)
-            position = first_position + offset
-            begin, j = tl.maximum(start, oldest // num_keys * num_keys), tl.arange(0, num_keys)
-            ids = find_blocks(blocks, begin + j[:, None], begin + j[:, None] < stop, tokens_per_block)
-            queries_at = qkv + ((first + offset).to(tl.int64) * qkv_stride + head * head_size)[:, None]
+            own_qkv, own_out = qkv + first.to(tl.int64) * qkv_stride, out + first.to(tl.int64) * out_stride
+            queries_at = own_qkv + (offset * qkv_stride + head * head_size)[:, None]
+            angle = tl.load(angles + first) if writes else 0
+            queries = load_rotated(
+                queries_at, is_real[:, None], QUERY, gains, eps, rope, angle, pairs, head_size, block_size
+            )
             if writes:
-                angle, is_newest = tl.load(angles + first), stop == end
-                newest = find_blocks(blocks, first_position, is_newest, tokens_per_block)
-                place = locate(newest, first_position, tokens_per_block, head_size)
-                key_at = qkv + first.to(tl.int64) * qkv_stride + (num_heads + kv_head) * head_size
-                key_at += tl.zeros((1, 1), tl.int32)
-                new_value = tl.load(key_at + num_kv_heads * head_size + i, is_newest & (i < head_size))
-                new_key = load_rotated(key_at, is_newest, gains, 1, eps, rope, angle, pairs, head_size, block_size)
-                queries = load_rotated(
-                    queries_at, is_real[:, None], gains, 0, eps, rope, angle, pairs, head_size, block_size
-                )
-                tl.store(keys + place + i, new_key, is_newest & (i < head_size))
-                tl.store(values + place + i, new_value, is_newest & (i < head_size))
+                key_at = own_qkv + (num_heads + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
+                new_key = load_rotated(key_at, True, KEY, gains, eps, rope, angle, pairs, head_size, block_size)
+                value_at = key_at + num_kv_heads * head_size
+                store_token(new_key, value_at, pool, blocks, first_position, stop == end, tokens_per_block, head_size)
                 tl.debug_barrier()
-            else:
-                queries = tl.load(queries_at + i, is_real[:, None] & (i < head_size), 0.0)
 
-            parts = (first_part + offset) * num_heads + head  # of the first part; the next is `part_stride` on
-            part_stride = tile_tokens * num_heads
+            parts = totals, stats, (first_part + offset) * num_heads + head, part_stride, is_real
             folded, current = _empty(num_queries, block_size), _empty(num_queries, block_size)
             for at in range(begin, stop, num_keys):
-                # Any other slot may hold another request's NaN, which a weight of zero would not cancel.
                 seen = tl.multiple_of(at, num_keys) + j
                 is_written = (seen >= oldest) & (seen < end)
-                slots = locate(ids, seen[:, None], tokens_per_block, head_size) + i
-                key = tl.load(keys + slots, is_written[:, None] & (i < head_size), 0.0)
-                value = tl.load(values + slots, is_written[:, None] & (i < head_size), 0.0)
-                # Looked up a turn ahead: the compiler then gives all its stages to the keys and values.
+                key, value = _load_cached(pool, block_ids, seen, is_written, tokens_per_block, head_size, block_size)
+                # Looked up a turn ahead, so that the compiler gives all its stages to the keys and values.
                 following = seen[:, None] + num_keys
-                ids = find_blocks(blocks, following, following < stop, tokens_per_block)
+                block_ids = find_blocks(blocks, following, following < stop, tokens_per_block)
 
-                scores, to_bits = tl.dot(queries, tl.trans(key), input_precision="ieee"), scale * LOG2_E
-                distance = position[:, None] - seen[None, :]
-                if soft_cap is not None or alibi_slopes is not None or distance_bias is not None:
-                    scores = _shape(
-                        scores * scale, head, distance, soft_cap, alibi_slopes, distance_bias, num_distances
-                    )
-                    to_bits = LOG2_E
+                distance = (first_position + offset)[:, None] - seen[None, :]
+                scores, to_bits = _score(
+                    queries, key, scale, soft_cap, alibi_slopes, distance_bias, num_distances, head, distance
+                )
                 if not is_causal:
                     scores = tl.where(is_written[None, :], scores, -float("inf"))
                 elif (at + num_keys > first_position + 1) | (at < end - window):  # some query does not see all
                     scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
                 current = _add_scores(current, scores, to_bits, value)
 
-                if is_invariant:  # noqa: SIM102 (this one is settled as it compiles)
-                    if ((at + num_keys) % SPLIT == 0) | (at + num_keys >= stop):
-                        if is_spread:
-                            _store_part(current, totals, stats, parts + at // SPLIT * part_stride, is_real)
-                        else:
-                            folded = _fold(folded, current)
-                        current = _empty(num_queries, block_size)
+                if is_invariant and ((at + num_keys) % SPLIT == 0) | (at + num_keys >= stop):
+                    if is_spread:
+                        _store_part(current, parts, at // SPLIT)
+                    else:
+                        folded = _fold(folded, current)
+                    current = _empty(num_queries, block_size)
 
-            outs = out + first.to(tl.int64) * out_stride
             if not is_spread:
-                whole = folded if is_invariant else current
-                _store_result(whole, outs + offset * out_stride + head * head_size, is_real, head_size)
+                _store_result(
+                    folded if is_invariant else current, own_out, out_stride, kv_head, count, group, head_size
+                )
             else:
                 if not is_invariant:
-                    _store_part(current, totals, stats, parts + start // span * part_stride, is_real)
-                tl.debug_barrier()  # one thread announces what all have stored
-                counter = arrivals + first_item * num_kv_heads + kv_head
-                if tl.atomic_add(counter, 1, sem="acq_rel") == (end - 1) // span - oldest // span:
-                    tl.store(counter, 0)
-                    m_offset, m_head, m_is_real = _queries_of(kv_head, count, group, num_merged)
-                    merged = _fold_parts(
-                        *(totals, stats, (first_part + m_offset) * num_heads + m_head, part_stride, m_is_real),
-                        *(oldest // part_length, tl.cdiv(end, part_length)),
-                        block_size,
-                    )
-                    _store_result(merged, outs + m_offset * out_stride + m_head * head_size, m_is_real, head_size)
+                    _store_part(current, parts, start // span)
+                if _arrive(arrivals + first_item * num_kv_heads + kv_head, tl.cdiv(end, span) - oldest // span):
+                    few_offsets, few_heads, are_real = _queries_of(kv_head, count, group, num_merged)
+                    all_parts = totals, stats, (first_part + few_offsets) * num_heads + few_heads, part_stride, are_real
+                    merged = _fold_parts(all_parts, oldest // part_length, tl.cdiv(end, part_length), block_size)
+                    _store_result(merged, own_out, out_stride, kv_head, count, group, head_size)
 
 
 @triton.jit
@@ -235,16 +198,39 @@ def _queries_of(kv_head: Block, count: Block, group: tl.constexpr, block: tl.con
 
 
 @triton.jit
-def _shape(
-    scores: Block,
-    head: Block,
-    distance: Block,
+def _load_cached(
+    pool: Bundle,
+    block_ids: Block,
+    positions: Block,
+    is_written: Block,
+    tokens_per_block: tl.constexpr,
+    head_size: tl.constexpr,
+    block_size: tl.constexpr,
+) -> tuple[Block, Block]:
+    """Loads keys and values. A slot not written may hold another's NaN, which a weight of zero would not cancel."""
+    keys, values = pool
+    i = tl.arange(0, block_size)[None, :]
+    places = locate(block_ids, positions[:, None], tokens_per_block, head_size) + i
+    is_inside = is_written[:, None] & (i < head_size)
+    return tl.load(keys + places, is_inside, 0.0), tl.load(values + places, is_inside, 0.0)
+
+
+@triton.jit
+def _score(
+    queries: Block,
+    key: Block,
+    scale: float,
     soft_cap: tl.constexpr,
     alibi_slopes: Pointer,
     distance_bias: Pointer,
     num_distances: int,
-) -> Block:
-    """Caps and biases scaled scores."""
+    head: Block,
+    distance: Block,
+) -> tuple[Block, Block]:
+    """Returns scores, and the factor that makes them powers of 2. Plain ones leave their scale to that factor."""
+    scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+    if soft_cap is not None or alibi_slopes is not None or distance_bias is not None:
+        scores, scale = scores * scale, 1.0
     if soft_cap is not None:
         scores = soft_cap * tanh(scores / soft_cap)
     if alibi_slopes is not None:
@@ -252,7 +238,7 @@ def _shape(
     if distance_bias is not None:
         column = tl.minimum(tl.maximum(num_distances // 2 + distance, 0), num_distances - 1)
         scores += tl.load(distance_bias + head[:, None] * num_distances + column)
-    return scores
+    return scores, scale * LOG2_E
 
 
 @triton.jit
@@ -280,42 +266,55 @@ def _fold(earlier: Softmax, later: Softmax) -> Softmax:
 
 
 @triton.jit
-def _store_part(softmax: Softmax, totals: Pointer, stats: Pointer, parts: Block, is_real: Block) -> None:
+def _store_part(softmax: Softmax, parts: Bundle, number: Block) -> None:
+    """`parts` is the two buffers, each query's row of them in the first part, the stride of parts, and a mask."""
     total, peak, mass = softmax
-    tl.store(totals + parts[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :], total, is_real[:, None])
-    tl.store(stats + 2 * parts, peak, is_real)
-    tl.store(stats + 2 * parts + 1, mass, is_real)
+    totals, stats, first_rows, stride, is_real = parts
+    rows, i = first_rows + number * stride, tl.arange(0, total.shape[1])[None, :]
+    tl.store(totals + rows[:, None] * total.shape[1] + i, total, is_real[:, None])
+    tl.store(stats + 2 * rows, peak, is_real)
+    tl.store(stats + 2 * rows + 1, mass, is_real)
 
 
 @triton.jit
-def _fold_parts(
-    totals: Pointer,
-    stats: Pointer,
-    parts: Block,
-    stride: Block,
-    is_real: Block,
-    start: Block,
-    stop: Block,
-    block_size: tl.constexpr,
-) -> Softmax:
+def _arrive(counter: Pointer, num_expected: Block) -> Block:
+    """Announces this program's stores. The last to arrive gets True, sees everyone's, and resets the counter."""
+    tl.debug_barrier()  # one thread speaks for all
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == num_expected - 1
+    tl.store(counter, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def _fold_parts(parts: Bundle, start: Block, stop: Block, block_size: tl.constexpr) -> Softmax:
     """Other multiprocessors wrote these, so the loads go past L1. Small parts are fetched several at a time."""
-    folded, i = _empty(parts.shape[0], block_size), tl.arange(0, block_size)[None, :]
-    at_once: tl.constexpr = 8 if parts.shape[0] * block_size <= 1024 else 1
-    for first in tl.range(start, stop, at_once, num_stages=1):
+    totals, stats, first_rows, stride, is_real = parts
+    folded, i = _empty(is_real.shape[0], block_size), tl.arange(0, block_size)[None, :]
+    at_once: tl.constexpr = 8 if is_real.shape[0] * block_size <= 1024 else 1
+    for number in tl.range(start, stop, at_once, num_stages=1):
         fetched = ()
         for j in tl.static_range(at_once):
-            part, exists = parts + (first + j) * stride, is_real & (first + j < stop)
-            total = tl.load(totals + part[:, None] * block_size + i, exists[:, None], 0.0, cache_modifier=".cg")
-            peak = tl.load(stats + 2 * part, exists, NOTHING, cache_modifier=".cg")
-            fetched += ((total, peak, tl.load(stats + 2 * part + 1, exists, 0.0, cache_modifier=".cg")),)
+            rows, exists = first_rows + (number + j) * stride, is_real & (number + j < stop)
+            total = tl.load(totals + rows[:, None] * block_size + i, exists[:, None], 0.0, cache_modifier=".cg")
+            peak = tl.load(stats + 2 * rows, exists, NOTHING, cache_modifier=".cg")
+            mass = tl.load(stats + 2 * rows + 1, exists, 0.0, cache_modifier=".cg")
+            fetched += ((total, peak, mass),)
         for j in tl.static_range(at_once):
             folded = _fold(folded, fetched[j])
     return folded
 
 
 @triton.jit
-def _store_result(softmax: Softmax, heads: Pointer, is_real: Block, head_size: tl.constexpr) -> None:
+def _store_result(
+    softmax: Softmax,
+    out: Pointer,
+    out_stride: int,
+    kv_head: Block,
+    count: Block,
+    group: tl.constexpr,
+    head_size: tl.constexpr,
+) -> None:
     total, _, mass = softmax
-    i = tl.arange(0, total.shape[1])[None, :]
-    result = total * (1 / tl.where(is_real, mass, 1.0))[:, None]
-    tl.store(heads[:, None] + i, result, is_real[:, None] & (i < head_size))
+    offset, head, is_real = _queries_of(kv_head, count, group, total.shape[0])
+    result, i = total * (1 / tl.where(is_real, mass, 1.0))[:, None], tl.arange(0, total.shape[1])[None, :]
+    tl.store(out + (offset * out_stride + head * head_size)[:, None] + i, result, is_real[:, None] & (i < head_size))

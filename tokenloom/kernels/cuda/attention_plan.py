@@ -8,7 +8,6 @@ A token that is alone in its sequence is bound by memory, and a run of tokens by
 work, each with its own shape of tile.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs
+from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs
 from tokenloom.kernels.cuda.target import launch_options, target
 from tokenloom.kernels.interface import Attention, Batch
 
@@ -25,8 +24,9 @@ MAX_PARTS_BYTES = 128 * 2**20
 PLAN_BLOCK = 256
 MAX_WAVES = 4  # of programs, where there are tokens enough
 
-# An item's fields. END is that of the positions that its tile sees. FIRST_PART is -1 if it has them all.
-TOKEN, ROW, POSITION, END, START, FIRST_PART, FIRST_ITEM = map(tl.constexpr, range(7))
+# An item's fields: its tile's first token with its row and position, the start of its span, the end of all that the
+# tile sees, and the tile's first part and first item. FIRST_PART is -1 if the tile is not spread.
+TOKEN, ROW, POSITION, START, END, FIRST_PART, FIRST_ITEM = map(tl.constexpr, range(7))
 NUM_FIELDS = tl.constexpr(8)
 
 
@@ -98,6 +98,15 @@ def _list_work(batch: Batch, attention: Attention, dtype: torch.dtype, for_runs:
         **launch_options(),
     )
     return Work(tile, tile_tokens, is_invariant, header, items, arrivals, num_lanes, max_parts)
+
+
+@triton.jit
+def read_item(items: Pointer, number: Block) -> Bundle:
+    """Returns an item's fields, in order."""
+    item = items + number * NUM_FIELDS
+    token, row, position = tl.load(item + TOKEN), tl.load(item + ROW), tl.load(item + POSITION)
+    start, end = tl.load(item + START), tl.load(item + END)
+    return token, row, position, start, end, tl.load(item + FIRST_PART), tl.load(item + FIRST_ITEM)
 
 
 @triton.jit

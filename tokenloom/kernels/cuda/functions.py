@@ -8,6 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 Pointer: TypeAlias = tl.tensor  # a torch tensor, or None, where the kernel is launched
 Block: TypeAlias = tl.tensor
+Bundle: TypeAlias = tl.tuple  # of blocks and pointers
 
 IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 import os

@@ -1,6 +1,5 @@
 """Linear layers, on weights that stay [outputs, inputs]."""
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from tokenloom.kernels import int8
 from tokenloom.kernels.cuda.functions import Block, Pointer, activate, await_inputs, own_row, prefetch, tanh
 from tokenloom.kernels.cuda.target import launch_options, target
-from tokenloom.kernels.interface import Activation, Matrix
+from tokenloom.kernels.interface import Matrix
 
 ROW_BLOCK = 2048
 GROUP = tl.constexpr(int8.GROUP)
@@ -33,10 +32,15 @@ def tile_for(x: Tensor, weights: Tensor) -> Tile:
     if x.dtype == torch.float32:
         return Tile(16, 32, 32, 4, 3) if height <= 64 else Tile(64, 64, 32, 8, 3)
     if height <= 16:
-        return Tile(16, 32, 256, 4, 4, prefetched=2048)
-    if height <= 128:
-        return Tile(64, 32, 128, 4, 4)
-    return Tile(64, 128, 64, 4, 4) if height <= 512 else Tile(128, 128, 64, 8, 3)
+        tile = Tile(16, 32, 256, 4, 4, prefetched=2048) if width > 2048 else Tile(16, 16, 256, 2, 6, prefetched=2048)
+    elif height <= 64:
+        tile = Tile(64, 32, 128, 4, 6) if width <= 8192 else Tile(64, 128, 64, 4, 4)
+    elif height <= 512:
+        tile = Tile(64, 128, 64, 4, 4) if width <= 8192 else Tile(128, 128, 64, 8, 3)
+    else:
+        tile = Tile(128, 256, 64, 8, 4)
+    stage_bytes = (tile.height + tile.width) * tile.depth * x.itemsize
+    return tile._replace(num_stages=min(tile.num_stages, target().shared_bytes // stage_bytes))
 
 
 def multiply_with_cublas(x: Tensor, weights: Tensor, out: Tensor) -> None:

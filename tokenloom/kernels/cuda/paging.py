@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs, own_row, sum_in_pairs
+from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs, own_row, sum_in_pairs
 from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 from tokenloom.kernels.transfer import upload
 
 COPY_BLOCK = 1024
+QUERY, KEY = tl.constexpr(0), tl.constexpr(1)  # the rows of `Attention.head_gains`
 
 
 @triton.jit
@@ -30,8 +31,8 @@ def locate(block: Block, position: Block, tokens_per_block: tl.constexpr, head_s
 def load_rotated(
     heads: Pointer,  # [n, 1]: where each head starts
     is_real: Block,  # [n, 1]
+    kind: tl.constexpr,  # QUERY or KEY
     gains: Pointer,
-    gains_row: Block,  # 0 for queries, 1 for keys
     eps: float,
     rope: Pointer,
     angle: Block,  # the token's row of `rope`
@@ -43,7 +44,7 @@ def load_rotated(
     i = tl.arange(0, block_size)[None, :]
     x = tl.load(heads + i, is_real & (i < head_size), 0.0).to(tl.float32)
     if gains is not None:
-        own_gains = gains + gains_row * head_size
+        own_gains = gains + kind * head_size
         scale = 1 / tl.sqrt_rn(sum_in_pairs(x * x) / head_size + eps)
         x = x * scale * tl.load(own_gains + i, i < head_size, 0.0)
     if rope is not None:
@@ -55,6 +56,26 @@ def load_rotated(
         cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + pairs, turns, 0.0)
         x = x * cos + tl.where(i < pairs, -partner, partner) * sin
     return x.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def store_token(
+    key: Block,  # [1, block size]
+    value_at: Pointer,  # [1, 1]
+    pool: Bundle,  # one head's keys and values
+    blocks: Pointer,
+    position: Block,
+    is_wanted: Block,
+    tokens_per_block: tl.constexpr,
+    head_size: tl.constexpr,
+) -> None:
+    """Writes one head's key and value of one token to the cache."""
+    keys, values = pool
+    i = tl.arange(0, key.shape[1])[None, :]
+    block, is_inside = find_blocks(blocks, position, is_wanted, tokens_per_block), is_wanted & (i < head_size)
+    places, value = locate(block, position, tokens_per_block, head_size) + i, tl.load(value_at + i, is_inside)
+    tl.store(keys + places, key, is_inside)
+    tl.store(values + places, value, is_inside)
 
 
 def rotation_of(attention: Attention, batch: Batch) -> tuple[object, ...]:
@@ -104,22 +125,20 @@ def _write_kv(
     if position < 0:
         return
     blocks = block_table + tl.load(rows + token).to(tl.int64) * blocks_per_row
-    block = find_blocks(blocks, position, position >= 0, tokens_per_block)
-    place = kv_head * num_blocks * tokens_per_block * head_size + locate(block, position, tokens_per_block, head_size)
+    head_start = kv_head * num_blocks * tokens_per_block * head_size
 
     member, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_size)[None, :]
     own = qkv + token * qkv_stride
     queries_at = own + (kv_head * group + member) * head_size
     key_at = own + (num_kv_heads * group + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
-    queries = load_rotated(queries_at, member < group, gains, 0, eps, rope, angle, pairs, head_size, block_size)
-    key = load_rotated(key_at, position >= 0, gains, 1, eps, rope, angle, pairs, head_size, block_size)
-    value = tl.load(key_at + num_kv_heads * head_size + i, i < head_size)
+    queries = load_rotated(queries_at, member < group, QUERY, gains, eps, rope, angle, pairs, head_size, block_size)
+    key = load_rotated(key_at, True, KEY, gains, eps, rope, angle, pairs, head_size, block_size)
+    pool, value_at = (keys + head_start, values + head_start), key_at + num_kv_heads * head_size
+    store_token(key, value_at, pool, blocks, position, True, tokens_per_block, head_size)
     if gains is not None or rope is not None:
         tl.debug_barrier()  # every thread must have read its partner
         tl.store(queries_at + i, queries, (member < group) & (i < head_size))
         tl.store(key_at + i, key, i < head_size)
-    tl.store(keys + place + i, key, i < head_size)
-    tl.store(values + place + i, value, i < head_size)
 
 
 def copy_blocks(pool: Tensor, copies: list[tuple[int, int]]) -> None:
