@@ -27,6 +27,7 @@ class Cohort:
     num_threads: int
     registers: dict
     active: np.ndarray | None = None  # which threads of those programs belong, or None for all
+    last_product: tuple = ((), None)  # the registers that the tensor cores last wrote, and the array that they view
 
     @property
     def shape(self):

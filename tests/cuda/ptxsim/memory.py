@@ -19,8 +19,9 @@ from ptxsim.fault import Fault
 
 TAG_SHIFT = 48
 HOST_BITS = (1 << TAG_SHIFT) - 1
+WIDEST = 16  # bytes, of an access
 # By bytes in an access. Each moves as one item, whatever it holds.
-ITEMS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
+ITEMS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {WIDEST: np.dtype("V16")}
 
 
 class Kind(Enum):
@@ -57,8 +58,8 @@ class Allocation:
     def __init__(self, storage, name):
         self.name, self._storage = name, storage
         self.start, self.end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-        self._origin = self.start & -16
-        window = (ctypes.c_uint8 * (self.end - self._origin + 15 & -16)).from_address(self._origin)
+        self._origin = self.start & -WIDEST
+        window = (ctypes.c_uint8 * _padded(self.end - self._origin)).from_address(self._origin)
         self._bytes = np.frombuffer(window, np.uint8)
 
     def items(self, size):
@@ -201,7 +202,7 @@ class SharedMemory:
     """The shared memory of the programs that run together, one slot each."""
 
     def __init__(self, num_slots, num_bytes):
-        self._num_bytes, self._pitch = num_bytes, num_bytes + 15 & -16
+        self._num_bytes, self._pitch = num_bytes, _padded(num_bytes)
         self._bytes = np.full(num_slots * self._pitch, 0xFF, np.uint8)
 
     def load(self, cohort, address, size, active=None):
@@ -225,6 +226,10 @@ class SharedMemory:
     def _index(self, cohort, address, size):
         starts = (cohort.slots * (self._pitch // size)).reshape(-1, *[1] * (address.ndim - 1))
         return starts + (address >> size.bit_length() - 1)
+
+
+def _padded(num_bytes):
+    return num_bytes + -num_bytes % WIDEST
 
 
 def _of_active(value, active, shape):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptxsim.fault import Fault
-from ptxsim.memory import Kind
+from ptxsim.memory import WIDEST, Kind
 
 
 class Moment(NamedTuple):
@@ -69,39 +69,56 @@ class Synchronization:
 
 
 def check_races(log):
-    for allocation in dict.fromkeys(
-        each for access in log if access.kind is not Kind.READ for each in access.allocations
-    ):
-        times = [time for time, access in enumerate(log) if allocation in access.allocations]
-        places, moments, distinct = _touches(log, times, allocation)
-        kinds = np.array([access.kind.value[0] for access in log])[moments.time][distinct]
-        first, second = (distinct[each] for each in _conflicts(places, kinds))
+    changed = dict.fromkeys(each for access in log if access.kind is not Kind.READ for each in access.allocations)
+    for allocation in changed:
+        accesses = _near_changes({t: each for t, each in enumerate(log) if allocation in each.allocations}, allocation)
+        places, moments, whose = _touches(accesses)
+        kinds = np.array([access.kind.value[0] for access in log])[moments.time][whose]
+        first, second = (whose[each] for each in _conflicts(places, kinds))
         if race := _first_unordered(log, moments, first, second):
             raise _describe(log, allocation, *race)
 
 
-def _touches(log, times, allocation):
-    """Every piece of the allocation that a warp touched, by place and then by time.
+def _near_changes(accesses, allocation):
+    """Keeps the threads that come near a change. Attention reads a whole cache and writes a few slots of it."""
+    is_changed, kept = np.zeros(len(allocation.items(WIDEST)), bool), {}
+    for time, access in sorted(accesses.items(), key=lambda item: item[1].kind is Kind.READ):
+        line = allocation.index(access.address, WIDEST)
+        active = (line >= 0) & (line < len(is_changed)) & (True if access.active is None else access.active)
+        if access.kind is Kind.READ:
+            active = active & is_changed.take(line, mode="clip")
+        else:
+            is_changed[np.broadcast_to(line, active.shape)[active]] = True
+        if active.any():
+            kept[time] = access._replace(active=active)
+    return dict(sorted(kept.items()))
 
-    Returns the places, the distinct moments, and for each touch the index of its moment.
+
+def _touches(accesses):
+    """Cuts the accesses into pieces of the smallest one's size, and sorts those by place and then by time.
+
+    Returns each piece's place, the distinct moments, and the index of each piece's moment.
     """
-    piece = min(log[time].size for time in times)
-    places, indices, moments, num_moments = [], [], [], 0
-    for time in times:
-        address, program, warp, epoch = log[time].by_thread()
-        is_new_warp = np.r_[True, (program[1:] != program[:-1]) | (warp[1:] != warp[:-1])]
-        index = num_moments + np.cumsum(is_new_warp) - 1
+    piece = min(access.size for access in accesses.values())
+    places, whose, moments, num_moments = [], [], [], 0
+    for time, access in accesses.items():
+        address, program, warp, epoch = access.by_thread()
+        starts_warp = _differs_from_previous(program) | _differs_from_previous(warp)
+        moments.append([each[starts_warp] for each in (np.full(len(warp), time), program, warp, epoch)])
+        index = num_moments + np.cumsum(starts_warp) - 1
         num_moments = index[-1] + 1
-        moments.append([each[is_new_warp] for each in (np.full(len(warp), time), program, warp, epoch)])
 
-        is_news = is_new_warp | np.r_[True, address[1:] != address[:-1]]  # a whole warp often reads one scalar
-        is_kept = is_news & (address >= allocation.start) & (address < allocation.end)
-        offsets = np.arange(0, log[time].size, piece)
+        is_kept = starts_warp | _differs_from_previous(address)  # a whole warp often reads one scalar
+        offsets = np.arange(0, access.size, piece)
         places.append((address[is_kept, None] + offsets).ravel())
-        indices.append(index[is_kept].repeat(len(offsets)))
-    places, indices = np.concatenate(places), np.concatenate(indices)
+        whose.append(index[is_kept].repeat(len(offsets)))
+    places, whose = np.concatenate(places), np.concatenate(whose)
     order = places.argsort(kind="stable")
-    return places[order], Moment(*map(np.concatenate, zip(*moments, strict=True))), indices[order]
+    return places[order], Moment(*map(np.concatenate, zip(*moments, strict=True))), whose[order]
+
+
+def _differs_from_previous(values):
+    return np.concatenate([[True], values[1:] != values[:-1]])
 
 
 def _conflicts(places, kinds):

@@ -8,6 +8,7 @@ over from here is whether two kernels take the same steps in the same order.
 """
 
 import functools
+import operator
 import re
 
 import numpy as np
@@ -26,8 +27,17 @@ SWIZZLE_BYTES = (ROW_BYTES, 128, 64, 32)  # by the top two bits of a descriptor
 
 
 def _accumulate(a, b, sums):
-    """One step of 16 along k, rounded once. Float64 holds each product exactly, with 29 bits to spare for the sum."""
-    return (a.astype(np.float64) @ b.astype(np.float64) + sums).astype(np.float32)
+    """Takes one step of 16 along k, and rounds once. Float64 holds each product exactly, with 29 bits to spare.
+
+    `a` is [programs, groups, 16 for each warp, 16] and `b` is [programs, groups, 16, n]. They are reordered, being the
+    smaller, so that the product comes out as threads hold their sums: [programs, upper | lower tile, threads, n / 4].
+    """
+    *groups, _, width = b.shape
+    a = a.reshape(*groups, -1, 2, 8, DEPTH).transpose(0, 3, 1, 2, 4, 5).astype(np.float64, order="C")
+    b = b[..., np.arange(width).reshape(-1, 4, 2).swapaxes(0, 1).ravel()].astype(np.float64)
+    total = (a.reshape(*a.shape[:3], -1, DEPTH) @ b[:, None]).reshape(len(a), 2, -1, width // 4)
+    total += sums
+    return total.astype(np.float32)
 
 
 def _tile_reader(operands):
@@ -47,20 +57,26 @@ def _as_left_operand(tiles):
     return tiles.reshape(*tiles.shape[:2], 2, 2, 8, 8).transpose(0, 1, 3, 4, 2, 5).reshape(*tiles.shape[:2], 16, 16)
 
 
+def _by_register(sums):
+    """Every four registers hold 8 columns: a pair in the upper tile, then a pair in the lower."""
+    return [sums[:, i // 2 % 2, :, i // 4 * 2 + i % 2] for i in range(2 * sums.shape[3])]
+
+
 def _read_sums(cohort, reads):
-    """[programs, warps, 16, n]. Every four registers hold 8 columns: a pair in the upper tile, and one in the lower."""
-    sums = np.empty((len(reads), *cohort.shape), np.float32)
-    for i, read in enumerate(reads):
-        sums[i] = read(cohort.registers)
-    num_programs, width = cohort.shape[0], 2 * len(reads)
-    # From [tile column, tile row, place in pair, program, warp, row, pair].
-    sums = sums.reshape(width // 8, 2, 2, num_programs, -1, 8, 4).transpose(3, 4, 1, 5, 0, 6, 2)
-    return sums.reshape(num_programs, -1, 16, width)
+    values = [read(cohort.registers) for read in reads]
+    last_values, last_sums = cohort.last_product
+    if len(values) == len(last_values) and all(map(operator.is_, values, last_values)):  # as in a chain along k
+        return last_sums
+    sums = np.empty((cohort.shape[0], 2, cohort.shape[1], len(values) // 2), np.float32)
+    for place, value in zip(_by_register(sums), values, strict=True):
+        place[...] = value
+    return sums
 
 
 def _write_sums(cohort, outputs, sums):
-    sums = sums.reshape(cohort.shape[0], -1, 2, 8, len(outputs) // 4, 4, 2).transpose(4, 2, 6, 0, 1, 3, 5)
-    cohort.registers.update(zip(outputs, sums.reshape(len(outputs), *cohort.shape), strict=True))
+    values = _by_register(sums)
+    cohort.registers.update(zip(outputs, values, strict=True))
+    cohort.last_product = values, sums
 
 
 def _row_addresses(cohort, address, num_tiles):
@@ -131,12 +147,11 @@ def multiply_in_a_warp_group(instruction):
     sum_reads = [reader(each, "f32") for each in outputs]
 
     def step(cohort):
-        by_group = cohort.shape[0], -1, 64
-        left = _as_left_operand(read_a(cohort)).reshape(*by_group, DEPTH) if is_in_registers else read_a(cohort)
-        keeps, sums = read_keeps(cohort.registers), 0.0
-        if keeps.any():
-            sums = _read_sums(cohort, sum_reads).reshape(*by_group, width)
-            sums = sums if keeps.all() else np.where(keeps[:, ::WARP_GROUP_SIZE, None, None], sums, 0)
+        left = read_a(cohort)
+        left = _as_left_operand(left).reshape(len(left), -1, 64, DEPTH) if is_in_registers else left
+        keeps = read_keeps(cohort.registers)[:, None, :, None]
+        sums = _read_sums(cohort, sum_reads) if keeps.any() else 0.0
+        sums = sums if keeps.all() else np.where(keeps, sums, 0)
         right = read_b(cohort).swapaxes(2, 3)
         _write_sums(cohort, outputs, _accumulate(widen(left, type_name), widen(right, type_name), sums))
 
