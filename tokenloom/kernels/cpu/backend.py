@@ -14,7 +14,6 @@ from tokenloom.kernels.cpu.integer_tile import HAS_VNNI
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.team import Operation, Program, Team
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
-from tokenloom.kernels.host import HostKernels
 from tokenloom.kernels.host_memory import Arena, lazy_zeros
 from tokenloom.kernels.interface import (
     Activation,
@@ -38,7 +37,9 @@ def _stride(width: int) -> int:
     return (-(-width // CACHE_LINE) | 1) * CACHE_LINE
 
 
-class CpuKernels(HostKernels):
+class CpuKernels:
+    device, dtype = torch.device("cpu"), torch.float32
+    buckets: tuple[int, ...] = ()
     in_quads = HAS_VNNI  # whether int8 weights meet 8-bit activations, or 16-bit ones
 
     def __init__(self, num_threads: int) -> None:
@@ -46,6 +47,9 @@ class CpuKernels(HostKernels):
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
         self._handovers: dict[str, Tensor] = {}
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return lazy_zeros(shape, dtype)
 
     def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_zeros((num_tokens, _stride(width)))[:, :width]
@@ -91,6 +95,9 @@ class CpuKernels(HostKernels):
         else:
             self._captured.append(function)
 
+    def close(self) -> None:
+        pass
+
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
         self._launch(embedding.embed(EMBED[table.weights.dtype], ids, table, held, out, scale))
 
@@ -110,12 +117,23 @@ class CpuKernels(HostKernels):
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         self._launch(add_norm(updates, residual, norm, out))
 
+    def plan(self, batch: Batch, attention: Attention) -> Batch:
+        return batch
+
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         self._launch(paging.write_kv(qkv, batch, attention, cache))
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         scratch = self._scratch(paged.QUERIES_AT_ONCE, _stride(paged.scratch_width(batch, cache)))
         self._launch(paged.attend(qkv, batch, attention, cache, out, scratch))
+
+    def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        self.write_kv(qkv, batch, attention, cache)
+        self.attend(qkv, batch, attention, cache, out)
+
+    def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
+        for source, target in copies:
+            pool[:, :, target] = pool[:, :, source]
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
         draws = Draws.blank(len(rows), self.device)

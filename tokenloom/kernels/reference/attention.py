@@ -1,0 +1,168 @@
+"""Paged attention by gathering keys and values for torch's dense attention.
+
+A tile is a run of one sequence's tokens. Tiles of about the same size are padded to one shape and attend as a group.
+The padding repeats a tile's last query and last key, so nothing is read that the sequence has not written.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tokenloom.kernels.interface import Attention, Batch, LayerCache
+from tokenloom.kernels.transfer import upload
+
+# A group's scores and its gathered keys, in elements. They must fit into what the KV pool leaves free.
+MAX_SCORES, MAX_GATHERED = 2**25, 2**26
+FEW_KEYS = 512  # padding up to this many costs less than another group does
+ALIGNMENT = 16  # keys: the fused kernels would copy a mask of any other width
+NO_WINDOW = 2**30
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans each shape anew
+
+
+class Tile(NamedTuple):
+    first_token: int
+    num_tokens: int
+    num_keys: int
+
+
+class Group(NamedTuple):
+    """Query q of a tile is head q % group of its token q // group, for each KV head."""
+
+    tokens: Tensor  # [tiles, tokens]
+    positions: Tensor  # [tiles, 1, queries, 1]
+    ends: Tensor  # the same: one past the last position that a query sees
+    key_positions: Tensor  # [tiles, 1, 1, keys]
+    slots: Tensor  # [tiles, keys]: counted from the start of a head's blocks
+
+
+class Plan:
+    """A batch's groups. It reads the batch back from the device once, and layers of one kind share the result."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._ends = batch, batch.positions + 1 if batch.lengths is None else batch.lengths
+        rows, self._host_positions, self._host_ends = torch.stack([batch.rows, batch.positions, self._ends]).tolist()
+        self._sequences = list(pairwise([*np.flatnonzero(np.diff(rows, prepend=-1)).tolist(), len(rows)]))
+        self._groups: dict[tuple[int, int, int], list[Group]] = {}
+
+    def groups(self, attention: Attention, tokens_per_block: int) -> list[Group]:
+        window = attention.window or NO_WINDOW
+        # A fused kernel holds no scores, only a mask that all KV heads share.
+        scores_per_key = attention.group if _is_fused(attention) else attention.num_heads
+        if (kind := (window, scores_per_key, tokens_per_block)) not in self._groups:
+            runs = _alike(self._tiles(window, scores_per_key), scores_per_key, attention)
+            self._groups[kind] = [self._group(tiles, window, attention.group, tokens_per_block) for tiles in runs]
+        return self._groups[kind]
+
+    def _tiles(self, window: int, scores_per_key: int) -> Iterator[Tile]:
+        def num_keys(first: int, end: int) -> int:
+            count: int = self._host_ends[end - 1] - max(0, self._host_positions[first] + 1 - window)
+            return count + -count % ALIGNMENT
+
+        for start, stop in self._sequences:
+            length = max(1, MAX_SCORES // (scores_per_key * num_keys(start, stop)))
+            for first, end in pairwise([*range(start, stop, length), stop]):
+                yield Tile(first, end - first, num_keys(first, end))
+
+    def _group(self, tiles: list[Tile], window: int, group: int, tokens_per_block: int) -> Group:
+        batch, device = self._batch, self._ends.device
+        _, most_tokens, most_keys = map(max, zip(*tiles, strict=True))
+        firsts, counts, _ = upload(tiles, device).split(1, dim=1)
+        tokens = firsts + torch.arange(most_tokens, device=device).minimum(counts - 1)
+        positions, ends = (x[tokens].repeat_interleave(group, 1) for x in (batch.positions, self._ends))
+
+        key_positions = (positions[:, :1] + 1 - window).clamp(min=0) + torch.arange(most_keys, device=device)
+        read = key_positions.minimum(ends[:, -1:] - 1)
+        blocks = batch.block_table[batch.rows[firsts], read // tokens_per_block].long()
+        slots = blocks * tokens_per_block + read % tokens_per_block
+        return Group(tokens, positions[:, None, :, None], ends[:, None, :, None], key_positions[:, None, None], slots)
+
+
+def _alike(tiles: Iterator[Tile], scores_per_key: int, attention: Attention) -> Iterator[list[Tile]]:
+    """Yields lists of tiles that are within a factor of two of each other, and within the bounds together."""
+    by_size: dict[tuple[int, int], list[Tile]] = defaultdict(list)
+    for tile in tiles:
+        by_size[(tile.num_tokens - 1).bit_length(), (max(tile.num_keys, FEW_KEYS) - 1).bit_length()].append(tile)
+    for similar in by_size.values():
+        _, most_tokens, most_keys = map(max, zip(*similar, strict=True))
+        room = min(
+            MAX_SCORES // (scores_per_key * most_tokens), MAX_GATHERED // (attention.num_kv_heads * attention.head_size)
+        )
+        count = max(1, room // most_keys)
+        yield from (similar[i : i + count] for i in range(0, len(similar), count))
+
+
+def _is_fused(attention: Attention) -> bool:
+    """Whether a fused kernel of torch's serves. Those take a bias only in 16 bits, which is too coarse for ALiBi."""
+    is_plain = not attention.soft_cap and attention.alibi_slopes is None and attention.distance_bias is None
+    return is_plain and attention.head_size % 8 == 0
+
+
+def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
+    heads, counts = qkv.unflatten(1, (-1, attention.head_size)), [attention.num_heads, *[attention.num_kv_heads] * 2]
+    queries_and_keys = heads[:, : -attention.num_kv_heads]
+    if attention.head_gains is not None or attention.rope is not None:
+        x = queries_and_keys.float()
+        if attention.head_gains is not None:
+            for part, gain in zip(x.split(counts[:2], dim=1), attention.head_gains, strict=True):
+                part.copy_(functional.rms_norm(part, gain.shape, gain, attention.head_eps))
+        if attention.rope is not None:
+            cos, sin = attention.rope[batch.positions if batch.angles is None else batch.angles, :, None].unbind(1)
+            pairs = cos.shape[-1]
+            a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+            x[..., : 2 * pairs] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        queries_and_keys.copy_(x)
+
+    _, keys, values = heads.split(counts, dim=1)
+    positions = batch.positions.long()
+    blocks = batch.block_table[batch.rows, positions // cache.tokens_per_block].long()
+    offsets = positions % cache.tokens_per_block
+    cache.keys[:, blocks, offsets] = keys.transpose(0, 1)
+    cache.values[:, blocks, offsets] = values.transpose(0, 1)
+
+
+def attend(qkv: Tensor, plan: Plan, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+    by_head = attention.num_kv_heads, attention.group, attention.head_size
+    all_queries, results = qkv[:, : out.shape[1]].unflatten(1, by_head), out.unflatten(1, by_head)
+    slots_per_head = cache.keys.shape[1] * cache.tokens_per_block
+    first_slots = torch.arange(0, len(cache.keys) * slots_per_head, slots_per_head, device=qkv.device)[:, None]
+    for group in plan.groups(attention, cache.tokens_per_block):
+        # Each is [tiles, kv heads, queries or keys, head size].
+        queries, slots = all_queries[group.tokens].transpose(1, 2).flatten(2, 3), first_slots + group.slots[:, None]
+        keys, values = (functional.embedding(slots, half.flatten(0, 2)) for half in (cache.keys, cache.values))
+        is_visible = group.key_positions < group.ends
+        if attention.window:
+            is_visible &= group.key_positions > group.positions - attention.window
+
+        if _is_fused(attention):
+            with sdpa_kernel(BACKENDS):
+                mixed = functional.scaled_dot_product_attention(
+                    queries, keys, values, is_visible, scale=attention.scale
+                )
+        else:
+            scores = _scores(queries.float(), keys.float(), group, attention).masked_fill_(~is_visible, -torch.inf)
+            mixed = scores.softmax(-1).to(values.dtype) @ values
+        results[group.tokens] = mixed.unflatten(2, (-1, attention.group)).transpose(1, 2)
+
+
+def _scores(queries: Tensor, keys: Tensor, group: Group, attention: Attention) -> Tensor:
+    scores = (queries @ keys.mT).mul_(attention.scale)
+    if attention.soft_cap:
+        scores.div_(attention.soft_cap).tanh_().mul_(attention.soft_cap)
+    if attention.alibi_slopes is None and attention.distance_bias is None:
+        return scores
+
+    heads = torch.arange(attention.num_heads, device=scores.device).view(-1, attention.group, 1)
+    heads, distances = heads.repeat(1, group.tokens.shape[1], 1), group.positions - group.key_positions
+    if attention.alibi_slopes is not None:
+        scores -= attention.alibi_slopes[heads] * distances
+    if attention.distance_bias is not None:
+        furthest = attention.distance_bias.shape[1] // 2
+        scores += attention.distance_bias[heads, furthest + distances.clamp(-furthest, furthest)]
+    return scores

@@ -1,0 +1,200 @@
+"""The kernel interface in plain torch. It needs neither Triton nor a compiler, and its bits depend on the batch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom.kernels import int8
+from tokenloom.kernels.host_memory import lazy_zeros
+from tokenloom.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Draws,
+    LayerCache,
+    Matrix,
+    Norm,
+    SamplingTable,
+    Weights,
+)
+from tokenloom.kernels.outcomes import NO_SLOT
+from tokenloom.kernels.reference import sampling
+from tokenloom.kernels.reference.attention import Plan, attend, write_kv
+from tokenloom.kernels.transfer import upload
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.NONE: lambda x: x,
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.RELU: functional.relu,
+    Activation.GELU_QUICK: lambda x: x * torch.sigmoid(1.702 * x),
+    Activation.GELU_CLIPPED: lambda x: functional.gelu(x).clamp(max=10),
+    Activation.RELU_SQUARED: lambda x: functional.relu(x).square(),
+    Activation.RELU_6: functional.relu6,
+    Activation.RELU_LEAKY: functional.leaky_relu,
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.TANH: torch.tanh,
+    Activation.MISH: functional.mish,
+    Activation.HARDSWISH: functional.hardswish,
+    Activation.LAPLACE: lambda x: torch.special.ndtr((x - 0.707107) / 0.282095),
+}
+CPU = torch.device("cpu")
+MAX_CONVERTED = 2**25  # weights that are in another type than their own at one time
+
+
+class ReferenceKernels:
+    buckets: tuple[int, ...] = ()
+
+    def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> None:
+        self.device, self.dtype = device, dtype
+        self._planned_slots: Tensor | None = None
+        self._planned_rows: dict[int, Tensor] = {}
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return lazy_zeros(shape, dtype) if self.device == CPU else torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.zeros((num_tokens, width), dtype or self.dtype)
+
+    def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (tokens_per_block, head_size), (tokens_per_block, head_size)
+
+    def pack(
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        narrower = min(self.dtype, weight.dtype, key=lambda dtype: dtype.itemsize)
+        return Matrix(self._own(weight[:], narrower), None if bias is None else self._own(bias), activation, gated)
+
+    def pack_int8(
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Matrix:
+        slabs = (int8.quantize(weight[rows].to(self.device)) for rows in _slabs(*weight.shape))
+        integers, scales = map(torch.cat, zip(*slabs, strict=True))
+        if self.device == CPU and self.dtype == torch.float32:  # here widening at every step would take too long
+            return self.pack(int8.dequantize(integers, scales, weight.shape[1]), bias, activation, gated)
+        return Matrix(integers, None if bias is None else self._own(bias), activation, gated, scales=scales.float())
+
+    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        return self._own(down, self.dtype), self._own(up, self.dtype)
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        return launch
+
+    def call(self, function: Callable[[], object]) -> None:
+        function()
+
+    def close(self) -> None:
+        pass
+
+    def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
+        is_held = (held.start <= ids) & (ids < held.stop)
+        rows = _rows_of(table, (ids - held.start) * is_held, out.shape[1], torch.float32)
+        out.copy_(torch.where(is_held[:, None], rows * scale, 0))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
+        y, activate = _multiply(x, matrix, out.dtype), ACTIVATIONS[matrix.activation]
+        if matrix.bank and slots is not None:
+            for slot, rows in (self._planned_rows if slots is self._planned_slots else _rows_by_slot(slots)).items():
+                if factors := matrix.bank.held.get(slot):
+                    y.index_add_(0, rows, x[rows] @ factors[0].T @ factors[1].T)
+        if matrix.bias is not None:
+            y += matrix.bias
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=1)
+            y = activate(gate) * up
+        else:
+            y = activate(y)
+        if matrix.soft_cap:
+            y.div_(matrix.soft_cap).tanh_().mul_(matrix.soft_cap)
+        out.copy_(y)
+
+    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
+        summed = residual.float()
+        for update in () if updates is None else updates:
+            summed += update
+        normed = _normalize(summed, norm) if norm else summed
+        residual.copy_(normed if norm and norm.replaces_residual else summed)
+        out.copy_(normed)
+
+    def plan(self, batch: Batch, attention: Attention) -> Batch:
+        """Also finds the rows of each adapter, so that no layer has to wait for the device."""
+        if batch.slots is not None:
+            self._planned_slots, self._planned_rows = batch.slots, _rows_by_slot(batch.slots)
+        return batch._replace(plan=Plan(batch))
+
+    def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
+        write_kv(qkv, batch, attention, cache)
+
+    def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        attend(qkv, batch.plan, attention, cache, out)
+
+    def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+        self.write_kv(qkv, batch, attention, cache)
+        self.attend(qkv, batch, attention, cache, out)
+
+    def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
+        origins: dict[int, int] = {}  # by target: the block whose present content it ends up with
+        for source, target in copies:
+            origins[target] = origins.get(source, source)
+        targets, sources = upload([list(origins), list(origins.values())], self.device)
+        for layer in pool:  # which bounds the memory of the blocks in between
+            layer[:, targets] = layer[:, sources]
+
+    def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
+        return sampling.sample(logits, rows, positions, table)
+
+    def log_softmax(self, logits: Tensor) -> None:
+        logits.copy_(logits.log_softmax(1))
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return sampling.top_k(values, k)
+
+    def _own(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return tensor.to(self.device, dtype, copy=True).contiguous()
+
+
+def _multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """Returns x @ weights.T in this type, which is that of x or a wider one."""
+    if not x.is_cuda:  # only on a GPU can torch give a product a wider type than its factors have
+        x = x.to(dtype)
+
+    def times(weights: Tensor) -> Tensor:
+        return torch.mm(x, weights.T) if x.dtype == dtype else torch.mm(x, weights.T, out_dtype=dtype)
+
+    if matrix.weights.dtype == x.dtype:
+        return times(matrix.weights)
+    height, depth = len(matrix.weights), x.shape[1]
+    return torch.cat([times(_rows_of(matrix, rows, depth, x.dtype)) for rows in _slabs(height, depth)], dim=1)
+
+
+def _slabs(height: int, depth: int) -> list[slice]:
+    count = max(1, MAX_CONVERTED // depth)
+    return [slice(start, start + count) for start in range(0, height, count)]
+
+
+def _rows_of(matrix: Matrix, rows: slice | Tensor, depth: int, dtype: torch.dtype) -> Tensor:
+    """Returns these rows of the weights in a float type."""
+    held = matrix.weights[rows]
+    if matrix.scales is None:
+        return held.to(dtype)
+    return torch.mul(held, matrix.scales[rows][..., None], out=torch.empty_like(held, dtype=dtype)).flatten(1)[
+        :, :depth
+    ]
+
+
+def _rows_by_slot(slots: Tensor) -> dict[int, Tensor]:
+    on_host = np.array(slots.tolist())
+    in_use = set(on_host.tolist()) - {NO_SLOT}
+    return {slot: upload(np.flatnonzero(on_host == slot), slots.device) for slot in in_use}
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centered:
+        return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
+    x = functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+    return x if norm.bias is None else x + norm.bias
