@@ -203,7 +203,7 @@ class ExecutorConfig(Checked):
             raise self.unsupported("batching_type")
         if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", self.device or "cpu"):
             raise self.unsupported("device")
-        if self.device not in (None, "cpu") and self.kernels not in (None, "cuda"):
+        if self.device not in (None, "cpu") and self.kernels == "cpu":
             raise self.invalid("kernels", f"they do not run on device={self.device!r}")
         if self.batch_invariant and self.kernels == "reference":
             raise self.invalid("batch_invariant", "the reference kernels are not batch invariant")

@@ -37,6 +37,14 @@ class InvalidRequestError(RequestError, InvalidArgumentError):
     """A request ended in an error response because of what it asked for."""
 
 
+def summary_of(error: BaseException) -> str:
+    """Returns an error's class and first line. A compiler's ends with the reason, so its last line is taken."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or ["no message"]
+    return f"{type(error).__name__}: {lines[-1 if 'Compil' in type(error).__name__ else 0]}"
+
+
 def from_rank(rank: int, kind: str, message: str) -> TokenloomError:
     """Rebuilds what a rank raised, from the name of its class."""
     ours: type[TokenloomError] | None = globals().get(kind)

@@ -14,6 +14,7 @@ class ModelInfo(Struct, frozen=True):
     name: str = ""  # the hub id, or the folder's absolute path
     max_beam_width: int = 1
     decoder_start_token_id: int | None = None  # what a decoder with an encoder takes for a prompt
+    kernels: str = "cpu"  # those in use: "cpu", "cuda", or "reference", which a failed self-check also leads to
 
     @property
     def model_type(self) -> ModelType:

@@ -37,6 +37,7 @@ class Findings:
     unstable: list[str]  # the ways of running a request that changed its bits
     single_speed: float  # tokens a second
     batch_speed: float
+    kernels: str
 
     @property
     def is_right(self) -> bool:
@@ -50,13 +51,14 @@ class Findings:
 def examine(model: str, config: ExecutorConfig) -> Findings | None:
     """Prompts are random token ids, so no tokenizer is needed. Under a launcher, only the leader has findings."""
     with Executor(model, config) as executor:
+        info = executor.model_info
         if is_leader := executor.can_enqueue_requests():
-            info = executor.model_info
             scored = _run(executor, _requests(info, salt=0, scores_prompt=True))
             speeds = _speed(executor, 1), _speed(executor, BATCH_SIZE)
 
     invariant = config.snapshot()
-    invariant.batch_invariant, invariant.max_num_tokens = True, max(PROMPT_LENGTHS)
+    # The reference kernels have no invariant mode, so they are tried as they are.
+    invariant.batch_invariant, invariant.max_num_tokens = info.kernels != "reference", max(PROMPT_LENGTHS)
     with Executor(model, invariant) as executor:
         if not is_leader:
             return None
@@ -67,7 +69,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
 
     logger.info("Running transformers")
     error, limit = compare(model, config.dtype or info.dtype, info.device, scored + alone)
-    return Findings(info.device, info.dtype, error, limit, unstable, *speeds)
+    return Findings(info.device, info.dtype, error, limit, unstable, *speeds, info.kernels)
 
 
 def _request(info: ModelInfo, length: int, seed: int, max_tokens: int, **fields: Any) -> Request:

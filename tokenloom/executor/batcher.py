@@ -21,6 +21,7 @@ from tokenloom.executor.protocol import (
     Job,
     LogitsRow,
     LogitsToEdit,
+    Notice,
     Outputs,
     Ping,
     Pong,
@@ -62,6 +63,10 @@ class Batcher:
                     return self._close()
                 self._receive(message)
                 has_stepped = True
+
+    def tell(self, notice: Notice) -> None:
+        """Sends a warning to the caller, from within `run`."""
+        self._channel.send(notice)
 
     def _receive(self, message: Command | Prepared) -> None:
         match message:

@@ -65,7 +65,7 @@ class LaunchedRank:
         _give_back_memory()
 
     def _serve(self) -> None:
-        serve = rank.prepare(self._connection, self._world, rank.load_model)
+        serve = rank.prepare(self._connection, self._world, rank.load_model, is_spawned=False)
         self._is_serving = True
         serve()
 

@@ -137,6 +137,12 @@ class Progress(Message):
     total: int = 0
 
 
+class Notice(Message):
+    """A warning for the caller's log."""
+
+    text: str
+
+
 class Ready(Message):
     limits: Limits
     pids: list[int]
@@ -174,4 +180,4 @@ class Pong(Message):
     pass
 
 
-Report = Hello | Progress | Ready | Fatal | Outputs | LogitsToEdit | Pong
+Report = Hello | Progress | Notice | Ready | Fatal | Outputs | LogitsToEdit | Pong

@@ -5,7 +5,7 @@ import socket
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Protocol, cast
 
 import uvloop
@@ -14,7 +14,8 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import TokenloomError
 from tokenloom.executor.batcher import Batcher, Runner
 from tokenloom.executor.channel import frame, read_blocking
-from tokenloom.executor.protocol import Fatal, Hello, Progress, Ready, Setup
+from tokenloom.executor.protocol import Fatal, Hello, Notice, Progress, Ready, Setup
+from tokenloom.executor.relay import relaying_warnings
 from tokenloom.workers.step import Limits, Report
 from tokenloom.workers.world import World
 
@@ -41,19 +42,24 @@ def connect(path: str, rank: int) -> socket.socket:
     return connection
 
 
-def prepare(connection: socket.socket, world: World, load: Load) -> Callable[[], None]:
+def prepare(connection: socket.socket, world: World, load: Load, *, is_spawned: bool) -> Callable[[], None]:
     """Loads the model, and returns the call that serves. Rank 0's set-up holds for all, so they cannot disagree."""
+    relaying = relaying_warnings if is_spawned else nullcontext  # a thread has the caller's own log
 
-    def tell(message: Progress | Ready) -> None:
+    def tell(message: Progress | Notice | Ready) -> None:
         with suppress(OSError):  # a supervisor that has given up must not make this rank leave the others waiting
             connection.sendall(frame(message))
 
+    def lead() -> None:
+        batcher = Batcher(cast(Runner, loaded), setup.config)
+        with relaying(batcher.tell):
+            uvloop.run(batcher.run(connection.dup()))
+
     setup = world.exchange(read_blocking(connection, Setup), Setup)[0]
-    loaded = load(setup.model, setup.config, world, lambda *news: None if world.rank else tell(Progress(*news)))
+    with relaying(tell):
+        loaded = load(setup.model, setup.config, world, lambda *news: None if world.rank else tell(Progress(*news)))
     tell(Ready(loaded.limits, world.exchange(os.getpid(), int)))
-    if world.rank:
-        return cast(Follower, loaded).follow
-    return lambda: uvloop.run(Batcher(cast(Runner, loaded), setup.config).run(connection.dup()))
+    return cast(Follower, loaded).follow if world.rank else lead
 
 
 def report_failure(connection: socket.socket, error: Exception) -> None:

@@ -45,7 +45,7 @@ def main(load: Load = load_model) -> None:
         world = World(launch)
         if launch:
             _unlink_shared_memory(world)
-        serve = prepare(connection, world, load)
+        serve = prepare(connection, world, load, is_spawned=True)
         gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a stream
         gc.set_threshold(*thresholds)
         serve()

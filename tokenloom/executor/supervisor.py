@@ -11,7 +11,18 @@ from tokenloom.executor.channel import Channel, Closed
 from tokenloom.executor.delivery import Delivery, Down, Lost, Up
 from tokenloom.executor.placement import Ranks
 from tokenloom.executor.progress import ProgressDisplay
-from tokenloom.executor.protocol import Fatal, Hello, LogitsToEdit, Outputs, Ping, Progress, Ready, Report, Setup
+from tokenloom.executor.protocol import (
+    Fatal,
+    Hello,
+    LogitsToEdit,
+    Notice,
+    Outputs,
+    Ping,
+    Progress,
+    Ready,
+    Report,
+    Setup,
+)
 from tokenloom.workers.step import Limits
 
 logger = logging.getLogger("tokenloom")
@@ -140,6 +151,8 @@ class _Generation:
         self._num_silent_pings = 0
         if isinstance(message, Outputs | LogitsToEdit):
             self._delivery.tell(message)
+        elif isinstance(message, Notice):
+            logger.warning("%s", message.text)
         elif isinstance(message, Hello):
             self._greetings[channel] = message
             self._ranks.register(message.rank, message.pid)

@@ -16,6 +16,9 @@ class Links(Protocol):
         Returns the call that shares it within the stage, and the slices that then add up to the sum of all.
         """
 
+    def num_addends(self, num_parts: int) -> int:
+        """How many slices `combine` returns."""
+
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0 to all ranks."""
 
@@ -32,6 +35,9 @@ class HostLinks:
 
     def combine(self, parts: Tensor) -> tuple[Callable[[], object], Tensor]:
         return self._world.all_gather(_bytes(parts)), parts
+
+    def num_addends(self, num_parts: int) -> int:
+        return num_parts
 
     def broadcast(self, tensor: Tensor) -> None:
         self._world.broadcast(_bytes(tensor))

@@ -3,16 +3,14 @@
 Whatever can fail on one rank alone runs under `World.together`, so the ranks either all come up or all raise.
 """
 
-import os
 from itertools import count
 
 import torch
 from msgspec.structs import replace
 
 from tokenloom.api.config import ExecutorConfig, ParallelConfig
-from tokenloom.api.errors import ModelError, WorkerError
+from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.outcomes import NO_SLOT
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
@@ -22,9 +20,12 @@ from tokenloom.models.spec_cache import cached_spec
 from tokenloom.models.weights import WeightLoader
 from tokenloom.sampling.settings import Decoding, Sampling, Stops, Wanted
 from tokenloom.workers import host, sizing
+from tokenloom.workers.backends import Precision, choose_precision, confirm_kernels, make_kernels
 from tokenloom.workers.links import HostLinks, Links, StagedLinks
 from tokenloom.workers.runner import ModelRunner
 from tokenloom.workers.seat import Seat, take_seat
+from tokenloom.workers.self_check.graph_check import check_graphs
+from tokenloom.workers.self_check.inventory import list_trials
 from tokenloom.workers.stage import Stage
 from tokenloom.workers.step import NUM_ADAPTER_SLOTS, Limits, Report, RowStart, Source, Step
 from tokenloom.workers.world import World
@@ -34,37 +35,19 @@ SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_paralle
 
 def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) -> ModelRunner | Stage:
     """Rank 0 gets a runner, and every other rank a stage to follow it with."""
-    num_parts, num_stages = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
+    num_parts, _ = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     world.arrange(num_parts)
     seat, cache = take_seat(config, world), config.kv_cache_config
-    # Beside our own kernels torch only moves data, and a pool of its own would spin on their cores.
-    torch.set_num_threads(seat.num_threads if seat.kernels == "reference" else 1)
+    torch.set_num_threads(1)  # until the kernels are chosen
 
-    def inspect() -> tuple[Shard, Kernels, WeightLoader, Limits]:
-        checkpoint = Checkpoint(model, report)
-        spec, max_seq_len = sizing.within_config(cached_spec(checkpoint), config, model)
-        shard = Shard(spec, num_parts, world.rank % num_parts, num_stages, num_stages - 1 - world.rank // num_parts)
-        # The first check comes before a download that would be in vain.
-        least = spec.num_matrix_weights * (1 if config.quantization else 2)
-        sizing.check_fit(model, least // world.size, seat, "at least ")
-        kernels, weight_dtype = _make_kernels(config, seat, checkpoint, world)
-        loader = WeightLoader(checkpoint, shard, kernels, torch.int8 if config.quantization else weight_dtype)
-        sizing.check_fit(model, loader.num_bytes() // world.size, seat)
-        dtype = str(kernels.dtype).removeprefix("torch.")
-        info = ModelInfo(
-            spec.vocab_size,
-            max_seq_len,
-            checkpoint.eos_token_ids,
-            str(seat.device),
-            dtype,
-            model,
-            config.max_beam_width,
-            spec.start_token_id,
-        )
-        return shard, kernels, loader, sizing.first_limits(shard, config, seat, info)
-
-    shard, kernels, loader, limits = world.together(inspect)
+    checkpoint, shard, precision, limits = world.together(lambda: _inspect(model, config, world, seat, report))
     links = _make_links(config, seat, world, num_parts)
+    trials = list_trials(shard, config, limits, links.num_addends(num_parts))
+    name = confirm_kernels(config, seat, world, precision.activations, trials, report)
+    limits = sizing.with_kernels(limits, name)
+    kernels = world.together(lambda: make_kernels(name, config, seat, world, precision.activations))
+    loader = WeightLoader(checkpoint, shard, kernels, precision.matrices)
+    world.together(lambda: sizing.check_fit(model, loader.num_bytes() // world.size, seat))
     report(f"Loading {model}")
 
     @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, seat)
@@ -100,6 +83,7 @@ def load_rank(model: str, config: ExecutorConfig, world: World, report: Report) 
     world.together(lambda: allocate_pool(sizing.with_pool(limits, config, num_blocks)))
     with sizing.needing_memory("the CUDA graphs", smaller_pool, seat, alone):
         stage.capture_buckets()
+        check_graphs(stage, seat, cache.tokens_per_block)
     stage.limits = replace(stage.limits, gpu_memory=seat.gpu_memory_held())
     return loaded
 
@@ -123,38 +107,33 @@ def rehearse(loaded: ModelRunner | Stage, num_tokens: int, *, scored: bool = Fal
         loaded.queue(step)()
 
 
-def _make_kernels(
-    config: ExecutorConfig, seat: Seat, checkpoint: Checkpoint, world: World
-) -> tuple[Kernels, torch.dtype | None]:
-    """With the type that matrices are to be held in, unless each may keep its own."""
-    asked: torch.dtype | None = getattr(torch, config.dtype) if config.dtype else None
-    if seat.kernels == "cuda":
-        try:
-            from tokenloom.kernels.cuda.backend import CudaKernels
-            from tokenloom.kernels.cuda.target import INTERPRETER, target
-        except ModuleNotFoundError as error:
-            raise WorkerError(f"The CUDA kernels need Triton, which comes with torch on Linux ({error})") from None
-
-        dtype = asked or checkpoint.dtype
-        if dtype == torch.bfloat16 and target() is INTERPRETER:
-            if asked:
-                raise config.invalid("dtype", "Triton's interpreter cannot multiply it")
-            dtype = torch.float32
-        graphs = (seat.has_own_device or world.size == 1) and os.environ.get("TOKENLOOM_CUDA_GRAPHS") != "0"
-        return CudaKernels(seat.device, dtype, batch_invariant=config.batch_invariant, use_graphs=graphs), dtype
-
-    narrowed = None if asked == torch.float32 else asked  # the host widens in registers, so storing more gains nothing
-    if seat.kernels == "reference":
-        from tokenloom.kernels.reference import ReferenceKernels
-
-        return ReferenceKernels(), narrowed
-    from tokenloom.kernels.cpu.backend import CpuKernels
-
-    return CpuKernels(seat.num_threads), narrowed
+def _inspect(
+    model: str, config: ExecutorConfig, world: World, seat: Seat, report: Report
+) -> tuple[Checkpoint, Shard, Precision, Limits]:
+    """Finds out all that can be known without reading a weight."""
+    num_parts, num_stages = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
+    checkpoint = Checkpoint(model, report)
+    spec, max_seq_len = sizing.within_config(cached_spec(checkpoint), config, model)
+    shard = Shard(spec, num_parts, world.rank % num_parts, num_stages, num_stages - 1 - world.rank // num_parts)
+    # The first check comes before a download that would be in vain.
+    least = spec.num_matrix_weights * (1 if config.quantization else 2)
+    sizing.check_fit(model, least // world.size, seat, "at least ")
+    precision = choose_precision(config, seat, checkpoint)
+    info = ModelInfo(
+        spec.vocab_size,
+        max_seq_len,
+        checkpoint.eos_token_ids,
+        str(seat.device),
+        str(precision.activations).removeprefix("torch."),
+        model,
+        config.max_beam_width,
+        spec.start_token_id,
+    )
+    return checkpoint, shard, precision, sizing.first_limits(shard, config, seat, info)
 
 
 def _make_links(config: ExecutorConfig, seat: Seat, world: World, num_parts: int) -> Links:
-    if world.size == 1 or seat.kernels != "cuda":
+    if world.size == 1 or not seat.is_like_gpu:
         return HostLinks(world)
     if not seat.has_own_device:
         return StagedLinks(world)

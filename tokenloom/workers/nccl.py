@@ -35,6 +35,9 @@ class NcclLinks:
             return partial(distributed.all_gather_into_tensor, span(parts), mine, self._stage), parts
         return partial(distributed.all_reduce, mine, group=self._stage), parts[self._part, None]
 
+    def num_addends(self, num_parts: int) -> int:
+        return num_parts if self._gathers else 1
+
     def broadcast(self, tensor: Tensor) -> None:
         distributed.broadcast(span(tensor), 0)
 

@@ -27,6 +27,20 @@ class Seat:
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def is_like_gpu(self) -> bool:
+        """Whether it is a GPU, or a host that stands in for one in Triton's interpreter or a simulator."""
+        return self.is_gpu or self.kernels == "cuda"
+
+    def has_faulted(self) -> bool:
+        """Whether a CUDA fault has spoilt the context, which then fails every call."""
+        try:
+            if self.is_gpu:
+                torch.cuda.current_stream(self.device).synchronize()
+        except RuntimeError:
+            return True
+        return False
+
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.is_gpu else host.free_memory()
 
@@ -55,7 +69,7 @@ def take_seat(config: ExecutorConfig, world: World) -> Seat:
         kernels=kernels,
         num_threads=config.num_threads or num_threads,
         num_sharers=len(neighbours) if device == CPU else others.count((device.type, identity)),
-        has_own_device=kernels == "cuda" and len(set(others)) == world.size,
+        has_own_device=(device != CPU or kernels == "cuda") and len(set(others)) == world.size,
         is_one_host=len(neighbours) == world.size,
     )
 
@@ -67,7 +81,7 @@ def _open_device(config: ExecutorConfig, index: int | None, rank_on_host: int) -
         if not runs_on_host():
             raise config.invalid("kernels", 'with device="cpu" they need Triton\'s interpreter: set TRITON_INTERPRET=1')
         return CPU
-    if config.device == "cpu" or config.kernels in ("cpu", "reference"):
+    if config.device == "cpu" or (config.device is None and config.kernels in ("cpu", "reference")):
         return CPU
     if not torch.cuda.is_available():
         if config.device is None and config.kernels is None:
@@ -80,10 +94,10 @@ def _open_device(config: ExecutorConfig, index: int | None, rank_on_host: int) -
     if device.index >= count:
         why = f"this process sees {count} GPU(s)"
         raise config.invalid("device", why) if index is None else WorkerError(f"device_ids holds {index}, and {why}")
-    if (capability := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
+    if config.kernels != "reference" and (capability := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
         raise WorkerError(
             f"{torch.cuda.get_device_name(device)} has compute capability {capability[0]}.{capability[1]}, "
-            'and the CUDA kernels need 8.0: set device="cpu"'
+            'and the CUDA kernels need 8.0: set device="cpu", or device="cuda" with kernels="reference"'
         )
     torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured

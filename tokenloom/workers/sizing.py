@@ -74,10 +74,15 @@ def first_limits(shard: Shard, config: ExecutorConfig, seat: Seat, model: ModelI
     num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
     windows = [layer.window or 0 for layer in shard.spec.layers]
     window = max(windows) if all(windows) else None
-    runs_ahead = seat.kernels == "cuda" and shard.num_stages == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
     sizes = max_batch_size, max_num_tokens, num_rows
-    limits = Limits(model, *sizes, 1, window, shard.num_stages, runs_ahead, stretch_after=shard.spec.stretch_after)
+    limits = Limits(model, *sizes, 1, window, shard.num_stages, stretch_after=shard.spec.stretch_after)
     return limits if seat.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
+
+
+def with_kernels(limits: Limits, name: str) -> Limits:
+    """The reference kernels read each batch back from the device, so by running ahead they would only deliver later."""
+    runs_ahead = name == "cuda" and limits.num_stages == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
+    return replace(limits, model=replace(limits.model, kernels=name), runs_ahead=runs_ahead)
 
 
 def with_adapters(limits: Limits, spec: DecoderSpec, config: PeftCacheConfig, seat: Seat) -> Limits:

@@ -3,6 +3,7 @@
 Nothing here reads from the device, and only a new adapter waits for it.
 """
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate, product
@@ -26,7 +27,14 @@ from tokenloom.workers.passes import Passes
 from tokenloom.workers.step import MAX_DRAFT_TOKENS, Limits, Step
 from tokenloom.workers.world import World
 
+logger = logging.getLogger("tokenloom")
+
 NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
+
+
+def max_num_logits(limits: Limits) -> int:
+    """The most tokens that go through the head at one time."""
+    return limits.num_rows + max(MAX_DRAFT_TOKENS, NUM_SCORED_AT_ONCE)
 
 
 class PassKind(NamedTuple):
@@ -48,10 +56,10 @@ class Stage:
         tokens_per_block: int,
     ) -> None:
         self.kernels, self.world, self._links, self._tokens_per_block = kernels, world, links, tokens_per_block
-        self._decoder, self._shard, shard, spec = decoder, decoder.shard, decoder.shard, decoder.shard.spec
+        self._decoder, self.shard, shard, spec = decoder, decoder.shard, decoder.shard, decoder.shard.spec
         self._encoder, self._inputs = encoder, Inputs(kernels, limits, tokens_per_block)
 
-        num_logits = limits.num_rows + max(MAX_DRAFT_TOKENS, NUM_SCORED_AT_ONCE) if shard.is_last_stage else 1
+        num_logits = max_num_logits(limits) if shard.is_last_stage else 1
         self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
         self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
         widest_part = -(-spec.vocab_size // shard.num_parts) if shard.num_parts > 1 else 1
@@ -63,7 +71,7 @@ class Stage:
 
     def allocate_pool(self, limits: Limits) -> None:
         """Replaces the pool, and with it whatever was captured."""
-        shard, kernels, self.limits = self._shard, self.kernels, limits
+        shard, kernels, self.limits = self.shard, self.kernels, limits
         self.keys, self.values = (
             kernels.zeros((len(shard.layers), len(shard.kv_heads), limits.num_blocks, *shape), kernels.dtype)
             for shape in kernels.kv_block_shapes(shard.spec.head_size, self._tokens_per_block)
@@ -76,14 +84,41 @@ class Stage:
         shared = self._decoder, kernels, self._links.combine, self._inputs.block_table, self._caches
         self._encoding = self._encoder and Encoding(self._encoder, *shared)
 
+    @property
+    def all_passes(self) -> list[Passes]:
+        return [*self._passes.values(), self._head_of_leading, self._head_of_selected]
+
+    @property
+    def residual(self) -> Tensor:
+        """What the last pass made of each token."""
+        return self._decoder.residual
+
     def capture_buckets(self, is_adapted: bool = False) -> None:
+        """Captures the passes of every bucket. All ranks call this together."""
         most = self.limits.max_num_tokens
         self._inputs.fill(Step([], [], [], [], []), most)
         self._passes[PassKind(is_adapted, is_decoding=False)].capture_buckets(most)
         self._passes[PassKind(is_adapted, is_decoding=True)].capture_buckets(min(most, self.limits.num_rows))
-        if self._shard.is_last_stage and not is_adapted:
+        if self.shard.is_last_stage and not is_adapted:
             for head in self._head_of_leading, self._head_of_selected:
                 head.capture_buckets(min(most, len(self._selected)))
+        if self.kernels.buckets:
+            self.drop_graphs_on(next((passes.failure for passes in self.all_passes if passes.failure), None))
+
+    def drop_graphs_on(self, failure: str | None) -> None:
+        """Makes all ranks run their steps eagerly from now on, if any has a failure. They call this together."""
+        if (cause := self.world.first_failure(failure)) is None:
+            return
+        if not self.world.rank:
+            logger.warning("Steps run without CUDA graphs, which is slower, because %s", cause)
+        for passes in self.all_passes:
+            passes.is_eager, passes.has_graphs, passes.failure = True, False, None
+        self.kernels.close()
+
+    def clear_blocks(self, num_blocks: int) -> None:
+        """Leaves the first blocks of the pool, and the block table, as they were before any step."""
+        for tensor in self.keys[:, :, :num_blocks], self.values[:, :, :num_blocks], self._inputs.block_table:
+            tensor.zero_()
 
     def follow(self) -> None:
         """The life of every rank but 0: runs the steps that rank 0 announces, up to an empty message."""
@@ -97,7 +132,7 @@ class Stage:
 
     def run_unsampled(self, step: Step) -> None:
         self.forward(step)
-        if self._shard.is_last_stage:
+        if self.shard.is_last_stage:
             for entry, _ in step.scored:
                 for _ in self.prompt_logits(step, entry):
                     pass
@@ -113,7 +148,7 @@ class Stage:
         self._inputs.update_blocks(step)
         encoded = self._encoding.run(step.encodes) if self._encoding else {}
 
-        shard, num_tokens, rank = self._shard, len(step.tokens), self.world.rank
+        shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank
         passes = self._passes[PassKind(bool(step.slots), num_tokens == len(step.rows))]
         self._inputs.fill(step, size := passes.padded(num_tokens))
         if step.runs_ahead:
@@ -149,15 +184,15 @@ class Stage:
             self._has_had_adapters = True
             self.capture_buckets(is_adapted=True)
         for slot, adapter in sorted(adapters.items(), key=lambda change: change[1] is not None):
-            install(self.kernels, self._shard, self._decoder.weights, slot, adapter)
+            install(self.kernels, self.shard, self._decoder.weights, slot, adapter)
 
     def _launch(self, kind: PassKind, size: int) -> None:
         batch = self._inputs.batch(size, *kind)
         self._decoder.forward(batch, self._caches, self._links.combine, self._inputs.sources(size))
 
     def _launch_head(self, hidden: Tensor, count: int) -> None:
-        vocab = self._shard.vocab
-        out = self._transit_rows(count, vocab) if self._shard.part else self._logits[:count, : len(vocab)]
+        vocab = self.shard.vocab
+        out = self._transit_rows(count, vocab) if self.shard.part else self._logits[:count, : len(vocab)]
         self._decoder.logits(hidden[:count], out)
 
     def _transit_rows(self, count: int, columns: range) -> Tensor:
@@ -165,7 +200,7 @@ class Stage:
 
     def _logits_at(self, indexes: list[int]) -> Tensor:
         """Of these tokens of the batch: whole on rank 0 alone, and valid until the next call."""
-        shard, count = self._shard, len(indexes)
+        shard, count = self.shard, len(indexes)
         logits = self._logits[:count]
         if not indexes:
             return logits

@@ -79,6 +79,12 @@ class World:
                 raise from_rank(rank, kind, message if all(failures) else f"{message} (on rank {rank})")
         return result
 
+    def first_failure(self, failure: str | None) -> str | None:
+        """Returns the same to every rank: what went wrong on the lowest that has something to tell."""
+        failures = self.exchange(failure, str | None)
+        told = (each if all(failures) else f"{each} (on rank {rank})" for rank, each in enumerate(failures) if each)
+        return next(told, None)
+
     def announce(self, message: bytes) -> Callable[[], None]:
         """From rank 0 to all others. Returns the call that waits until it has left: a long one moves only if polled."""
         requests = [self._all.Isend(message, rank, STEP_TAG) for rank in reversed(range(1, self.size))]

@@ -15,7 +15,8 @@ def main(args: argparse.Namespace) -> int:
     if (found := examine(args.model, ExecutorConfig(**config_fields(args)))) is None:
         return 0
     changed = f"FAILED  the bits change when {' and when '.join(found.unstable)}"
-    print(f"{args.model} on {found.device}, computing in {found.dtype}")
+    kernels = "" if found.kernels == "cpu" else f" with the {found.kernels} kernels"
+    print(f"{args.model} on {found.device}, computing in {found.dtype}{kernels}")
     print(
         f"Right         {'ok' if found.is_right else 'FAILED':6}  "
         f"log probs are within {found.error:.1e} of transformers' in float32; the limit is {found.limit:.1e}"

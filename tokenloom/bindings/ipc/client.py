@@ -57,7 +57,10 @@ class IpcClient(Front):
         if (told := self._welcome) is None:
             raise WorkerError("The client has not connected: use `async with`, or await `start()`")
         limits = told.vocab_size, told.max_seq_len, told.eos_token_ids
-        return ModelInfo(*limits, told.device, told.dtype, told.model, told.max_beam_width, told.decoder_start_token_id)
+        kernels = told.kernels or told.device.partition(":")[0]  # an older server does not say
+        return ModelInfo(
+            *limits, told.device, told.dtype, told.model, told.max_beam_width, told.decoder_start_token_id, kernels
+        )
 
     async def can_enqueue_requests(self) -> bool:
         with suppress(ShutdownError, WorkerError):

@@ -96,6 +96,7 @@ class Welcome(Frame, tag="hello"):
     max_frame_bytes: int
     max_open_sequences: int
     decoder_start_token_id: int | None = None
+    kernels: str | None = None
 
 
 class Ok(Frame):

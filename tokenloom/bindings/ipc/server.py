@@ -77,6 +77,7 @@ class IpcServer:
             max_frame_bytes=MAX_FRAME_BYTES,
             max_open_sequences=MAX_OPEN_SEQUENCES,
             decoder_start_token_id=model.decoder_start_token_id,
+            kernels=model.kernels,
         )
 
     async def _get_tokenizer(self) -> str:

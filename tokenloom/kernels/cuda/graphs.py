@@ -2,8 +2,11 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
+
+from tokenloom.api.errors import summary_of
 
 # Token counts, to which a step is padded. A larger step keeps the GPU busy without a graph.
 BUCKETS = (
@@ -16,14 +19,42 @@ BUCKETS = (
 )
 
 
+class CaptureError(Exception):
+    """A pass that has just run eagerly could not be captured."""
+
+
 class Graphs:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._failure: str | None = None
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Runs `launch` once first, since nothing may be compiled or loaded during a capture."""
+        """Runs `launch` once first, since nothing may be compiled or loaded during a capture.
+
+        A failure can leave the pool unusable, so every later call fails too, after that first run.
+        """
         launch()
+        if self._failure is None:
+            try:
+                return self._record(launch)
+            except Exception as error:
+                first = error.__context__ or error  # ending a spoilt capture raises anew
+                if isinstance(first, torch.OutOfMemoryError):
+                    raise first from None
+                self._failure = f"a capture raised {summary_of(first)}"
+            # torch leaves its allocator waiting for the end of a capture that CUDA has spoilt.
+            with suppress(AttributeError, RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+        raise CaptureError(self._failure)
+
+    def close(self) -> None:
+        """Frees the graphs: NCCL cannot shut down while one holds a call of its own."""
+        torch.cuda.current_stream().synchronize()
+        for graph in self._graphs:
+            graph.reset()
+
+    def _record(self, launch: Callable[[], None]) -> Callable[[], None]:
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         was_collecting = gc.isenabled()
         gc.disable()  # a collection could free another graph, which would spoil this one
@@ -35,9 +66,3 @@ class Graphs:
             if was_collecting:
                 gc.enable()
         return graph.replay
-
-    def close(self) -> None:
-        """NCCL cannot shut down while a graph holds one of its calls."""
-        torch.cuda.current_stream().synchronize()
-        for graph in self._graphs:
-            graph.reset()

@@ -16,13 +16,13 @@ from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import DecoderWeights
 
 MATRICES = "qkv", "attention_out", "mlp_in", "mlp_out"
+MODULES_PER_MATRIX = 3  # queries, keys and values may each bring the largest rank to their one matrix
 
 
 def add_banks(kernels: Kernels, weights: DecoderWeights, num_slots: int, max_rank: int) -> None:
-    """Queries, keys and values may each bring the largest rank to their one matrix."""
     tables = kernels.zeros((len(weights.layers), len(MATRICES), num_slots, WIDTH), torch.int64)
     for i, layer in enumerate(weights.layers):
-        banks = zip(MATRICES, (Bank(table, 3 * max_rank) for table in tables[i]), strict=True)
+        banks = zip(MATRICES, (Bank(table, MODULES_PER_MATRIX * max_rank) for table in tables[i]), strict=True)
         matrices: dict[str, Any] = {field: replace(getattr(layer, field), bank=bank) for field, bank in banks}
         weights.layers[i] = replace(layer, **matrices)
 

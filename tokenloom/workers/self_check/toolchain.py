@@ -1,0 +1,42 @@
+"""Finds out whether Triton can launch kernels on this machine at all."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+
+from tokenloom.api.errors import summary_of
+
+TIMEOUT_S = 60
+
+
+def find_obstacle() -> str | None:
+    """Returns what is missing. Triton's cache can hide a missing compiler until a request needs a new launcher."""
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton, which comes with torch on Linux, cannot be imported ({summary_of(error)})"
+    if not triton.knobs.build.impl and (lack := _try_compiler()):
+        return f"Triton needs a C compiler and Python.h, and {lack}"
+    try:
+        from tokenloom.kernels.cuda.target import target
+
+        target()
+    except Exception as error:
+        return f"Triton cannot reach the GPU's driver ({summary_of(error)})"
+    return None
+
+
+def _try_compiler() -> str | None:
+    """Looks for both where Triton does."""
+    compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
+    if compiler is None:
+        return "neither gcc nor clang is on the PATH, nor is CC set"
+    headers = sysconfig.get_path("include", sysconfig.get_default_scheme().replace("posix_local", "posix_prefix"))
+    command = [compiler, "-fsyntax-only", f"-I{headers}", "-x", "c", "-"]
+    try:
+        done = subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True, timeout=TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"{compiler!r} does not run ({summary_of(error)})"
+    complaint = done.stderr.decode(errors="replace").partition("\n")[0] or f"status {done.returncode}"
+    return f"{compiler!r} fails on that header ({complaint})" if done.returncode else None
