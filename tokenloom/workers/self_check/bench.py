@@ -12,7 +12,7 @@ from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.transfer import upload
 
-# Of a row's error, relative to its norm. Rounding alone stays under a quarter of this.
+# Of a row's error, relative to its norm. Rounding alone stays under a third of this.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 

@@ -13,11 +13,11 @@ from tokenloom.workers.self_check.bench import Bench, MismatchError
 SETTINGS = {
     "greedily": Knobs(top_k=1),
     "from the whole vocabulary": Knobs(),
-    "with top-k": Knobs(temperature=2, top_k=40),
-    "with top-p": Knobs(temperature=1.2, top_p=0.6),
+    "with top-k": Knobs(temperature=2, top_k=10),
+    "with top-p": Knobs(temperature=2, top_p=0.3),
     "with every setting": Knobs(1.5, 50, 0.9, 0.001, 1.3, 0.5, 0.25, counts_row=1, bias_row=1),
 }
-NUM_DRAWS = 2  # with each
+NUM_DRAWS = 4  # with each
 SPREAD = 3.0  # of the logits
 TOP_P_SLACK = 1e-3
 

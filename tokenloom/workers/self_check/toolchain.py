@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+from importlib import import_module
 
 from tokenloom.api.errors import summary_of
 
@@ -19,11 +20,10 @@ def find_obstacle() -> str | None:
     if not triton.knobs.build.impl and (lack := _try_compiler()):
         return f"Triton needs a C compiler and Python.h, and {lack}"
     try:
-        from tokenloom.kernels.cuda.target import target
-
-        target()
+        import_module("tokenloom.kernels.cuda.backend")
+        import_module("tokenloom.kernels.cuda.target").target()  # which builds Triton's link to the driver
     except Exception as error:
-        return f"Triton cannot reach the GPU's driver ({summary_of(error)})"
+        return f"Triton {triton.__version__} cannot load the kernels or reach the driver ({summary_of(error)})"
     return None
 
 
