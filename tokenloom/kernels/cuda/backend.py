@@ -70,7 +70,11 @@ class CudaKernels:
         return low_rank.pack(down, up, self.device, self.dtype)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        return self._graphs.capture(launch) if self._graphs else launch
+        if self._graphs:
+            return self._graphs.capture(launch)
+        if self.device.type != "cpu":  # so that a step compiles nothing; a simulated one would only waste the time
+            launch()
+        return launch
 
     def call(self, function: Callable[[], object]) -> None:
         function()

@@ -9,14 +9,7 @@ import torch
 from tokenloom.api.errors import summary_of
 
 # Token counts, to which a step is padded. A larger step keeps the GPU busy without a graph.
-BUCKETS = (
-    1,
-    2,
-    4,
-    *range(8, 128, 8),
-    *(size * eighths // 8 for size in (128, 256, 512, 1024) for eighths in range(8, 16)),
-    2048,
-)
+BUCKETS = (1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, 1024, 64), *range(1024, 2049, 128))
 
 
 class CaptureError(Exception):

@@ -1,8 +1,8 @@
 """From logits to tokens, in three kernels and with no sort. The first two split the vocabulary over programs.
 
 1. `_adjust` applies the bias, the temperature and the penalties, and sums up each chunk.
-2. `_shortlist` turns the logits into log probs, and lists the few tokens that the draw has to look at. Under top-k those
-   are the ones above a bound that k tokens are known to reach. Otherwise each chunk lists its winner of the race.
+2. `_shortlist` turns the logits into log probs, and lists the few tokens that the draw has to look at. Under top-k,
+   those lie above a bound that k tokens are known to reach. Otherwise each chunk lists its winner of the race.
 3. `_draw` finishes a row. Top-p never looks for its boundary: if the winner of the race turns out to lie outside the
    nucleus, the race is run again among the likelier tokens, with the same noise. That ends at the nucleus's winner.
 
