@@ -1,10 +1,13 @@
 """The plain-torch kernels as a back end of their own: in 16 bits, in bounded memory, and on a GPU."""
 
+import argparse
+
 import pytest
 import torch
 import transformers
 
 import tokenloom as tl
+from tokenloom.bindings.cli import check
 from tokenloom.kernels.interface import Attention, Batch, Knobs, LayerCache
 from tokenloom.kernels.reference import ReferenceKernels, attention, backend, sampling
 from tokenloom.workers.backends import Precision
@@ -156,3 +159,11 @@ def test_the_reference_kernels_may_be_asked_for_on_a_gpu_and_mean_the_cpu_otherw
     )
     with pytest.raises(tl.InvalidArgumentError, match=r"device='cuda:99': (torch|this process sees)"):
         tl.Executor(tiny, tl.ExecutorConfig(device="cuda:99", kernels="reference"))
+
+
+def test_the_check_command_names_the_kernels_and_measures_what_they_do_not_promise(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(check, "config_fields", lambda _: {"kernels": "reference"})
+    check.main(argparse.Namespace(model=tiny, quantization=None))
+    title, right, reproducible, *_ = capsys.readouterr().out.splitlines()
+    assert title == f"{tiny} on cpu, computing in float32 with the reference kernels"
+    assert right.split()[:2] == ["Right", "ok"] and reproducible.startswith("Reproducible")

@@ -94,4 +94,4 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Returns the worst row's, or NaN. A row that happens to be small is measured against a typical one."""
     norms = expected.float().norm(dim=1)
     errors = (actual.float() - expected).norm(dim=1)
-    return (errors / norms.maximum(norms.mean()).clamp(min=1e-30)).max().item()
+    return float((errors / norms.maximum(norms.mean()).clamp(min=1e-30)).max())

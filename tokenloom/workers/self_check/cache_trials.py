@@ -60,7 +60,7 @@ class AttentionTrial:
     def run(self, bench: Bench) -> None:
         attention, width = self._attention(bench), (self.num_heads + 2 * self.num_kv_heads) * self.head_size
         qkv = bench.random(len(LENGTHS), max(LENGTHS), width, dtype=bench.kernels.dtype)
-        own, twin = (_Stage(bench, each, self, attention, qkv) for each in (bench.kernels, bench.twin))
+        own, twin = (_Cache(bench, each, self, attention, qkv) for each in (bench.kernels, bench.twin))
         earlier: dict[tuple[int, int], tuple[Tensor, str]] = {}
         for situation, runs, num_padding in SCENES[self.role]:
             tokens = [(row, position) for row, positions in runs.items() for position in positions]
@@ -88,7 +88,7 @@ class AttentionTrial:
         )
 
 
-class _Stage:
+class _Cache:
     """One back end's cache. Its blocks are out of order, and NaN until they are written."""
 
     def __init__(
@@ -101,10 +101,10 @@ class _Stage:
             kernels.zeros((trial.num_kv_heads, num_blocks, *shape), kernels.dtype).fill_(torch.nan)
             for shape in kernels.kv_block_shapes(trial.head_size, trial.tokens_per_block)
         )
-        self._cache = LayerCache(keys, values, trial.tokens_per_block)
+        self._layer = LayerCache(keys, values, trial.tokens_per_block)
         if trial.role == "cross":
             sources = [(row, position) for row, length in enumerate(LENGTHS) for position in range(length)]
-            kernels.write_kv(*self._inputs(sources, 0), attention, self._cache)
+            kernels.write_kv(*self._inputs(sources, 0), attention, self._layer)
 
     def attend(self, tokens: list[tuple[int, int]], num_padding: int) -> Tensor:
         """Returns the result for each (row, position)."""
@@ -113,9 +113,9 @@ class _Stage:
         if self._trial.role == "cross":
             numbers = self._bench.ints([*range(len(tokens)), *[PADDING] * num_padding])
             batch = kernels.plan(batch._replace(positions=numbers), attention)
-            kernels.attend(qkv[:, : out.shape[1]], batch, attention, self._cache, out)
+            kernels.attend(qkv[:, : out.shape[1]], batch, attention, self._layer, out)
         else:
-            kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, self._cache, out)
+            kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, self._layer, out)
         return out[: len(tokens)]
 
     def _inputs(self, tokens: list[tuple[int, int]], num_padding: int) -> tuple[Tensor, Batch]:
