@@ -1,27 +1,17 @@
-"""The real worker on a GPU that is not there: its tensors are on the meta device, and its kernels are never launched.
-
-As a program, `absent_gpu.py CAPABILITY` compiles each launch for that GPU instead, and prints what it built.
-"""
+"""The real worker on a GPU that is not there: its tensors are on the meta device, and no kernel is ever run."""
 
 import copy
-import json
-import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-import tokenloom as tl
-from tokenloom.kernels.cuda.backend import CudaKernels
-from tokenloom.kernels.interface import Activation, Attention, Batch, LayerCache, Norm
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.workers.seat import Seat
 
-import twins
 from gpu_shapes import SHAPES, stand_ins
 from helpers import Engine, prompt_of, request
 
@@ -37,6 +27,19 @@ class AbsentSeat(Seat):
 
     def gpu_memory_held(self):
         return 17 * 10**9
+
+
+class TorchLaunches(TorchDispatchMode):
+    """Notes the tensors given to each of torch's operations that would be a kernel on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view and "empty" not in operation.name():
+            self.seen.append([x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)])
+        return operation(*args, **kwargs or {})
 
 
 @contextmanager
@@ -73,63 +76,3 @@ def add_traffic(engine):
     engine.add(request(prompt_of(9000), 20, **options[0]))
     for i in range(200):
         engine.add(request(prompt_of(1 + i % 7, seed=i), 2 + i // 16, **options[i] if i < len(options) else {}))
-
-
-def launch_every_variant():
-    """What Llama does not use."""
-    for dtype, size, feature in [
-        *[(torch.bfloat16, 64, feature) for feature in ("soft cap", "alibi", "distance bias")],
-        (torch.bfloat16, 80, "head norms"),
-        (torch.bfloat16, 256, "window"),
-        (torch.float32, 128, "rope"),
-    ]:
-        kernels = CudaKernels(META, dtype, batch_invariant=True)
-        attention = twins.moved(kernels, replace(Attention(4, 2, size, 0.1), **twins.FEATURES[feature](4, size)))
-        cache, ids = LayerCache(*kernels.zeros((2, 2, 9, 16, size), dtype), 16), kernels.zeros((300,), torch.int32)
-        lengths = ids if feature == "distance bias" else None
-        batch = kernels.plan(Batch(ids, ids, ids, kernels.zeros((4, 64), torch.int32), lengths), attention)
-        qkv, out = kernels.activations(300, 8 * size), kernels.activations(300, 4 * size)
-        kernels.write_kv(qkv, batch, attention, cache)
-        kernels.attend(qkv[: 300 if lengths is None else 3], batch, attention, cache, out)
-        for pack in kernels.pack, kernels.pack_int8:
-            kernels.linear(qkv, table := pack(torch.empty(4 * size, 8 * size)), out)
-        kernels.linear(qkv[:3], table, out[:3])
-        kernels.embed(ids, table, range(9), qkv)
-
-    kernels = CudaKernels(META, torch.bfloat16)
-    x, bias = kernels.activations(3, 768), kernels.zeros((768,))
-    for activation in Activation:
-        matrix = kernels.pack(torch.empty(1536, 768), torch.empty(1536), activation, gated=True)
-        kernels.linear(x, replace(matrix, soft_cap=30.0), x)
-    for updates, norm in (None, Norm(bias, bias, 1e-5, centered=True, replaces_residual=True)), (x[None], None):
-        kernels.add_norm(updates, kernels.zeros((3, 768)), norm, x)
-
-
-class AbsentDriver:
-    def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = self.get_current_stream = lambda *_: 0
-
-
-def main():
-    triton.runtime.driver.set_active(AbsentDriver(int(sys.argv[1])))
-    built, run = {}, triton.JITFunction.run
-
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        built[kernel.hash] = {"name": kernel.name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
-
-    triton.JITFunction.run = compile_only
-    with absent_gpu("8B", num_layers=2) as (make_engine, _):
-        engine = make_engine(batch_invariant=True, kv_cache_config=tl.KvCacheConfig(max_tokens=100_003))
-        when_ready = set(built)
-        add_traffic(engine)
-        engine.add(request(prompt_of(70), 2, return_prompt_log_probs=True))
-        engine.finish(1)
-    late = [built[key]["name"] for key in built.keys() - when_ready]
-    launch_every_variant()
-    print(json.dumps({"triton": triton.__version__, "built": list(built.values()), "late": late}))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,11 +1,5 @@
 """What can be known of the CUDA path at full size without a GPU."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import triton
@@ -13,33 +7,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tokenloom as tl
-from tokenloom.kernels.cuda import attention, linear, norm, paging, sampling
-from tokenloom.workers.stage import Stage
+from tokenloom.workers.stage import PassKind, Stage
 
-from absent_gpu import AbsentSeat, absent_gpu, add_traffic
+from absent_gpu import AbsentSeat, TorchLaunches, absent_gpu, add_traffic
+from helpers import prompt_of, request
 
-HERE = Path(__file__).parent
-OLDEST_TRITON = Path(sys.prefix) / "oldest-triton"
-SHARED_MEMORY = 101_376  # of the smallest GPUs since Ampere; an A100 has 166,912 bytes and an H100 232,448
-KERNELS = {"_embed", "_multiply", "_finish", "_add_norm", "_write_kv", "_plan", "_attend", "_merge", "_sample"}
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("version", [triton.__version__, "3.6"])
-def test_every_kernel_compiles_and_none_after_warm_up(version, capability):
-    paths = [HERE.parent, HERE.parents[1] / "benchmarks"]
-    if not triton.__version__.startswith(version):
-        assert OLDEST_TRITON.is_dir(), "`make test` installs it"
-        paths.append(OLDEST_TRITON)
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
-    command = [sys.executable, HERE / "absent_gpu.py", str(capability)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=290)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    assert report["triton"].startswith(version)
-    assert {kernel["name"] for kernel in report["built"]} == KERNELS | {"_log_softmax", "_shrink", "_expand"}
-    assert [kernel for kernel in report["built"] if kernel["shared"] > SHARED_MEMORY or not kernel["bytes"]] == []
-    assert report["late"] == []
+pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is like
 
 
 @pytest.fixture
@@ -50,11 +23,32 @@ def launches(monkeypatch):
     def record(kernel, *args, grid, warmup, **kwargs):
         seen.append((kernel.fn.__name__, args))
 
-    for module in attention, linear, norm, paging, sampling:
-        for kernel in vars(module).values():
-            if isinstance(kernel, triton.KernelInterface):
-                monkeypatch.setattr(type(kernel), "run", record)
+    monkeypatch.setattr(triton.JITFunction, "run", record)
     return seen
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"batch_invariant": True}, {"quantization": "int8"}], ids=["default", "invariant", "int8"]
+)
+def test_nothing_is_compiled_after_warm_up(monkeypatch, fields):
+    variants = set()
+
+    def note_variant(kernel, *args, grid, warmup, **kwargs):
+        """Triton compiles a kernel once for each specialization and set of options."""
+        *_, bind = kernel.device_caches[triton.runtime.driver.active.get_current_device()]
+        _, specialization, options = bind(*args, **kwargs)
+        variants.add((kernel.fn.__name__, f"{specialization} {options}"))
+
+    monkeypatch.setattr(triton.JITFunction, "run", note_variant)
+    with absent_gpu("8B", num_layers=2) as (make_engine, _):
+        engine = make_engine(**fields, kv_cache_config=tl.KvCacheConfig(max_tokens=100_003))
+        when_ready = set(variants)
+        add_traffic(engine)
+        engine.add(request(prompt_of(70), 2, return_prompt_log_probs=True))
+        engine.finish(1)
+        engine.run(request(prompt_of(70)[:40], 2))  # reuses part of a block, which is copied
+    assert "_copy_blocks" in dict(variants)
+    assert variants - when_ready == set()
 
 
 class Crossings(TorchDispatchMode):
@@ -75,16 +69,38 @@ class Crossings(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("is_invariant", [False, True])
-@pytest.mark.parametrize("size", [1, 512])
-def test_the_captured_step_touches_no_host_tensor(launches, size, is_invariant):
+@pytest.mark.parametrize(("size", "is_decoding"), [(1, True), (512, False)])
+def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, is_invariant):
     with absent_gpu("1B", num_layers=2) as (make_engine, _):
-        passes = make_engine(batch_invariant=is_invariant).runner.stage._passes
+        passes = make_engine(batch_invariant=is_invariant).runner.stage._passes[PassKind(False, is_decoding)]
     launches.clear()
     with Crossings() as crossings:
         passes.run(size)
     assert crossings.on_host == []
     assert {x.device.type for _, args in launches for x in args if torch.is_tensor(x)} == {"meta"}
-    assert ("_merge" in dict(launches), "_multiply" in dict(launches)) == (size == 1, is_invariant)
+    assert ("_write_kv" in dict(launches)) != is_decoding
+    assert ("_multiply" in dict(launches)) == (is_invariant or size == 1)
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_a_decode_layer_is_at_most_8_launches(launches, is_invariant):
+    """torch's launches count too, and cuBLAS's products are among them."""
+
+    def count(num_layers):
+        with absent_gpu("8B", num_layers) as (make_engine, _):
+            engine = make_engine(batch_invariant=is_invariant)
+            for num_streams in 1, 16, 40, 256:
+                for i in range(num_streams):
+                    last = engine.add(request(prompt_of(3, seed=i), 2))
+                engine.step()
+                launches.clear()
+                with TorchLaunches() as by_torch:
+                    assert len(engine.step().step.tokens) == num_streams
+                yield len(launches) + len(by_torch.seen)
+                engine.finish(last)
+
+    for of_one, of_two in zip(list(count(1)), list(count(2)), strict=True):
+        assert 0 < of_two - of_one <= 8
 
 
 def test_a_step_is_queued_without_a_wait_and_read_back_once(launches):

@@ -1,15 +1,37 @@
 """Every Triton kernel against its torch twin: on the GPU where there is one, and else in the simulator."""
 
+import importlib.util
+import inspect
+import itertools
+from pathlib import Path
+
+import psutil
 import pytest
 import torch
 
+from tokenloom.kernels.cuda import attention, backend, norm, target
 from tokenloom.kernels.cuda.backend import CudaKernels
 
+import ptxsim
 import twins
 
-pytestmark = pytest.mark.gpu_or_simulated
 DEVICE = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+MODES = {"default": False, "invariant": True}
+HAVE_TWO_MODES = ("linear", "int8", "low rank", "attention", "long contexts")
+# Compiling takes most of the time. So the simulator runs every check in bfloat16, and these, which reach every kernel,
+# in the other types and on an Ampere too.
+FEW = [
+    "linear, few rows",
+    "linear, several bands",
+    "int8, gated",
+    "low rank",
+    "embedding",
+    "block copies",
+    "norm of 100, 3 updates",
+    "long contexts, mixed",
+    "attention, head norms",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -17,27 +39,95 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", twins.IN_ANY_TYPE)
-def test_model_kernels(name, dtype):
-    for is_invariant in (False, True) if name.startswith("linear") else (False,):
-        twins.IN_ANY_TYPE[name](CudaKernels(DEVICE, dtype, batch_invariant=is_invariant))
+def model_cases():
+    for name in twins.IN_ANY_TYPE:
+        modes = list(MODES) if name.startswith(HAVE_TWO_MODES) else ["default"]
+        simulated = [(torch.bfloat16, mode) for mode in modes]
+        if name in FEW:
+            simulated += [(torch.float16, modes[0]), (torch.float32, modes[-1])]
+        for case in itertools.product(DTYPES, modes):
+            yield pytest.param(
+                name, *case, marks=pytest.mark.gpu_or_simulated if case in simulated else pytest.mark.gpu
+            )
 
 
+@pytest.mark.parametrize(("name", "dtype", "mode"), list(model_cases()), ids=str)
+def test_model_kernels(name, dtype, mode):
+    twins.IN_ANY_TYPE[name](CudaKernels(DEVICE, dtype, batch_invariant=MODES[mode]))
+
+
+@pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("name", twins.IN_FLOAT32)
 def test_sampling_kernels(name):
     twins.IN_FLOAT32[name](CudaKernels(DEVICE, torch.float32))
 
 
+@pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("name", twins.AT_FULL_SIZE)
 def test_at_full_size(name):
+    if name == "attention, 8B heads" and DEVICE.type == "cpu" and psutil.virtual_memory().available < 12 * 2**30:
+        pytest.skip("its pool takes 9 GB")
     twins.AT_FULL_SIZE[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
 
 
+@pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_an_invariant_product_has_the_same_bits_in_both_tiles(dtype):
+def test_an_invariant_product_has_the_same_bits_in_every_tile(dtype):
     kernels = CudaKernels(DEVICE, dtype, batch_invariant=True)
-    x, weight = twins.random_for(kernels, 150, 300), twins.random_for(kernels, 70, 300)
+    x, weight = twins.random_for(kernels, 600, 200), twins.random_for(kernels, 101, 200)
     whole = twins.run_linear(kernels, x, weight, dtype=torch.float32)
-    for rows in slice(149, 150), slice(3, 80):
+    for rows in slice(599, 600), slice(3, 80), slice(100, 400):
         assert torch.equal(twins.run_linear(kernels, x[rows], weight, dtype=torch.float32), whole[rows])
+
+
+@pytest.fixture
+def ampere():
+    def forget_the_target():
+        target.target.cache_clear()
+        target.launch_options.cache_clear()
+
+    forget_the_target()
+    with ptxsim.switched_to(80):
+        yield
+    forget_the_target()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("name", [*FEW, "sample 7", "top 1 of 9"])
+def test_on_an_ampere(ampere, name):
+    twins.CHECKS[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
+    assert target.target().capability == 80
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("launcher", "sound", "planted", "name", "message"),
+    [
+        (
+            norm.add_norm,
+            "tl.load(weight + i, i < width, 0.0)",
+            "tl.load(weight + i)",
+            "norm of 100, 3 updates",
+            "_add_norm: a read out of bounds: byte 400 of `weight`",
+        ),
+        (
+            attention.attend,
+            'sem="acq_rel"',
+            'sem="relaxed"',
+            "long contexts, decoding",
+            "_attend: a race between programs",
+        ),
+        (norm.add_norm, "    await_inputs(", "    # (", "norm of 100, 3 updates", "before griddepcontrol.wait"),
+    ],
+    ids=["unmasked load", "race", "no wait"],
+)
+def test_a_planted_bug_is_caught(tmp_path, monkeypatch, launcher, sound, planted, name, message):
+    """None of these changes a result here, and on a GPU each would do so only now and then."""
+    source = Path(inspect.getsourcefile(launcher)).read_text()
+    assert source.count(sound) == 1
+    (path := tmp_path / "planted.py").write_text(source.replace(sound, planted))
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    monkeypatch.setattr(backend, launcher.__name__, getattr(module, launcher.__name__))
+    with pytest.raises(ptxsim.Fault, match=message):
+        twins.IN_ANY_TYPE[name](CudaKernels(DEVICE, torch.bfloat16))

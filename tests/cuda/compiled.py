@@ -1,0 +1,154 @@
+"""Compiles kernels for a GPU that is not there, and prints what each needs of it.
+
+    compiled.py CAPABILITY JOB...
+
+It is a program so that a test can choose its Triton.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+
+import torch
+import triton
+
+import tokenloom as tl
+from tokenloom.kernels.bank import WIDTH, Bank
+from tokenloom.kernels.cuda.backend import CudaKernels
+from tokenloom.kernels.interface import Activation, Attention, Batch, LayerCache, Norm
+
+import twins
+from absent_gpu import META, absent_gpu
+from ptxsim.driver import Driver
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+DEFAULT, INVARIANT = False, True
+
+# Every head size meets both widths of type and both modes, and every group and feature occurs. 80 and 96 are both
+# padded to 128, so in float32 they share the modes.
+# A row is like the model that it names, unless another group is harder.
+ATTENTIONS = {
+    "16-bit attention, default": [
+        (BF16, DEFAULT, 64, 7, "rope"),  # Qwen2.5-0.5B
+        (F16, DEFAULT, 80, 1, "alibi"),  # BLOOM-3B
+        (F16, DEFAULT, 96, 3, "partial rope"),
+        (BF16, DEFAULT, 128, 16, "head norms"),
+        (BF16, DEFAULT, 256, 2, "soft cap"),  # Gemma 2
+    ],
+    "16-bit attention, invariant": [
+        (F16, INVARIANT, 64, 1, "distance bias"),  # T5
+        (BF16, INVARIANT, 80, 6, "partial rope"),
+        (BF16, INVARIANT, 96, 1, "rope"),  # Phi-3
+        (F16, INVARIANT, 128, 5, "head norms"),  # Qwen3-14B
+        (BF16, INVARIANT, 256, 8, "head norms"),
+    ],
+    "float32 attention, default": [
+        (F32, DEFAULT, 64, 1, "distance bias"),  # T5
+        (F32, DEFAULT, 80, 1, "partial rope"),  # Pythia-2.8B
+        (F32, DEFAULT, 128, 8, "rope"),  # Llama-3.1-70B
+        (F32, DEFAULT, 256, 4, "head norms"),  # Gemma-3-1B
+    ],
+    "float32 attention, invariant": [
+        (F32, INVARIANT, 64, 1, "plain"),  # GPT-2
+        (F32, INVARIANT, 96, 1, "alibi"),  # BLOOM-1B1
+        (F32, INVARIANT, 128, 16, "rope"),  # Llama-3.1-405B
+        (F32, INVARIANT, 256, 2, "soft cap"),  # Gemma 2
+    ],
+    # What needs the most shared memory, beside the 8B.
+    "widest attention": [(BF16, DEFAULT, 256, 2, "soft cap"), (F32, INVARIANT, 256, 2, "soft cap")],
+}
+
+
+def launch_attentions(rows):
+    for dtype, is_invariant, size, group, feature in rows:
+        yield f"{dtype}, {'invariant' if is_invariant else 'default'}, {group} heads of {size}, {feature}"
+        kernels, heads = CudaKernels(META, dtype, batch_invariant=is_invariant), 8 * group
+        attention = twins.moved(kernels, Attention(heads, 8, size, 0.1, **twins.FEATURES[feature](heads, size)))
+        cache, ids = LayerCache(*kernels.zeros((2, 8, 9, 16, size), dtype), 16), kernels.zeros((300,), torch.int32)
+        qkv, out = kernels.activations(300, (heads + 16) * size), kernels.activations(300, heads * size)
+        for is_decoding in False, True:
+            lengths = ids if feature == "distance bias" and not is_decoding else None  # as in an encoder
+            batch = Batch(ids, ids, ids, kernels.zeros((4, 64), torch.int32), lengths, is_decoding=is_decoding)
+            kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, cache, out)
+
+
+def launch_products(dtypes):
+    """Each tile, with the ending that takes the most registers, for plain weights and for int8."""
+    for dtype in dtypes:
+        kernels = CudaKernels(META, dtype, batch_invariant=True)
+        weight, bias = torch.empty(1536, 768, device=META), torch.empty(1536, device=META)
+        for pack, height in itertools.product([kernels.pack, kernels.pack_int8], [1, 100, 200, 1000]):
+            yield f"{dtype}, {pack.__name__}, {height} rows"
+            x, matrix = kernels.activations(height, 768), pack(weight, bias, Activation.GELU, gated=True)
+            kernels.linear(x, matrix, x)
+        yield f"{dtype}, adapters"
+        bank = Bank(kernels.zeros((5, WIDTH), torch.int64), 64)
+        kernels.linear(x, replace(matrix, bank=bank), x, kernels.zeros((len(x),), torch.int32))
+
+
+def launch_the_rest():
+    """What Llama does not use."""
+    kernels = CudaKernels(META, BF16)
+    x, bias = kernels.activations(300, 768), kernels.zeros((768,))
+    for activation in Activation:
+        yield activation.name
+        matrix = kernels.pack(torch.empty(1536, 768), torch.empty(1536), activation, gated=True)
+        kernels.linear(x, replace(matrix, soft_cap=30.0), x)
+    for dtype, width in (F16, 768), (F32, 16384):
+        yield f"{dtype}, norms of {width}"
+        x, bias = kernels.activations(3, width, dtype), kernels.zeros((width,))
+        for updates, norm in (None, Norm(bias, bias, 1e-5, centered=True, replaces_residual=True)), (x[None], None):
+            kernels.add_norm(updates, kernels.zeros((3, width)), norm, x)
+
+
+def start_the_8b(is_invariant):
+    yield f"the 8B, {'invariant' if is_invariant else 'default'}"
+    with absent_gpu("8B", num_layers=1) as (make_engine, _):
+        make_engine(batch_invariant=is_invariant, kv_cache_config=tl.KvCacheConfig(max_tokens=100_003))
+
+
+# Each yields a description of what it launches next.
+JOBS = {
+    **{name: partial(launch_attentions, rows) for name, rows in ATTENTIONS.items()},
+    "8B, default": partial(start_the_8b, DEFAULT),
+    "8B, invariant": partial(start_the_8b, INVARIANT),
+    "bfloat16 products": partial(launch_products, [BF16]),
+    "other products": partial(launch_products, [F16, F32]),
+    "the rest": launch_the_rest,
+}
+
+
+def resources_of(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"name": kernel.name, "registers": registers, "stack": stack, "shared": kernel.metadata.shared}
+
+
+def main():
+    capability, *jobs = sys.argv[1:]
+    triton.runtime.driver.set_active(Driver(int(capability)))
+    built, cases, run = {}, [], triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if kernel.hash not in built:
+            built[kernel.hash] = resources_of(kernel) | {"case": cases[-1]}
+
+    triton.JITFunction.run = compile_only
+    for job in jobs:
+        for case in JOBS[job]():
+            cases.append(case)
+    print(json.dumps({"triton": triton.__version__, "built": list(built.values())}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""What the compiler makes of the kernels: none spills much, and each fits the GPU's shared memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tokenloom.kernels.cuda
+
+from compiled import JOBS
+from ptxsim.driver import GPUS, OLDEST_TRITON, OLDEST_VERSION
+
+HERE = Path(__file__).parent
+MAX_STACK_BYTES = 128
+SHARED_BYTES = {gpu.capability: gpu.max_shared_mem for gpu in GPUS}
+# Compiling is slow, so everything goes through one compiler for one GPU, and the other pairs get every kernel once.
+CASES = [
+    *(("oldest", 90, [job]) for job in JOBS if job != "widest attention"),
+    ("oldest", 80, ["8B, default", "8B, invariant", "widest attention"]),
+    ("installed", 90, ["8B, default", "8B, invariant"]),
+    ("installed", 80, ["8B, default"]),
+]
+
+
+def launched_kernels():
+    """The names of the kernels that the sources launch."""
+    sources = "".join(path.read_text() for path in Path(tokenloom.kernels.cuda.__file__).parent.glob("*.py"))
+    return set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("version", "capability", "jobs"), CASES, ids=str)
+def test_kernels_keep_to_registers_and_shared_memory(version, capability, jobs):
+    paths = [HERE.parents[1], HERE.parent, HERE.parents[1] / "benchmarks"] + [OLDEST_TRITON] * (version == "oldest")
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    command = [sys.executable, HERE / "compiled.py", str(capability), *jobs]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=290)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert version != "oldest" or report["triton"].startswith(OLDEST_VERSION), "`make test` installs it"
+
+    built = report["built"]
+    too_large = [x for x in built if x["stack"] > MAX_STACK_BYTES or x["shared"] > SHARED_BYTES[capability]]
+    assert not too_large, "\n".join(map(str, too_large))
+    assert built and ("8B, default" not in jobs or {kernel["name"] for kernel in built} == launched_kernels())
