@@ -294,11 +294,11 @@ def _fold_parts(parts: Bundle, start: Block, stop: Block, block_size: tl.constex
     for number in tl.range(start, stop, at_once, num_stages=1):
         fetched = ()
         for j in tl.static_range(at_once):
-            rows, exists = first_rows + (number + j) * stride, is_real & (number + j < stop)
+            rows, exists = first_rows + (number + j) * stride, tl.where(number + j < stop, is_real, False)
             total = tl.load(totals + rows[:, None] * block_size + i, exists[:, None], 0.0, cache_modifier=".cg")
             peak = tl.load(stats + 2 * rows, exists, NOTHING, cache_modifier=".cg")
             mass = tl.load(stats + 2 * rows + 1, exists, 0.0, cache_modifier=".cg")
-            fetched += ((total, peak, mass),)
+            fetched += ((total, peak, mass),)  # type: ignore[assignment]
         for j in tl.static_range(at_once):
             folded = _fold(folded, fetched[j])
     return folded

@@ -1,6 +1,6 @@
-"""The kernel interface on a GPU. Under Triton's interpreter the same code runs on the CPU, graphs apart."""
+"""The kernel interface on a GPU. In a simulator or Triton's interpreter the same code runs on the CPU, graphs apart."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from tokenloom.kernels.cuda.attention import attend
 from tokenloom.kernels.cuda.attention_plan import plan
 from tokenloom.kernels.cuda.embedding import embed
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
+from tokenloom.kernels.cuda.linear_tiles import FEW, MANY, tile_for
 from tokenloom.kernels.cuda.norm import add_norm
 from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
@@ -27,9 +28,6 @@ from tokenloom.kernels.interface import (
 
 ALIGNMENT = 16  # elements: Triton vectorises what it can divide by this
 ROWS_QUANTIZED_AT_ONCE = 8192
-MAX_TRITON_ROWS = 16
-MAX_INT8_ROWS = 256
-WIDENED_BYTES = 2**28
 
 
 class CudaKernels:
@@ -47,7 +45,7 @@ class CudaKernels:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.zeros((num_tokens, _aligned(width)), dtype or self.dtype)[:, :width]
+        return self.zeros((num_tokens, -(-width // ALIGNMENT) * ALIGNMENT), dtype or self.dtype)[:, :width]
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
         return (tokens_per_block, head_size), (tokens_per_block, head_size)
@@ -55,7 +53,7 @@ class CudaKernels:
     def pack(
         self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        held = self.activations(*weight.shape).copy_(weight[:])
+        held = self.activations(weight.shape[0], weight.shape[1]).copy_(weight[:])
         return Matrix(held, self._floats(bias), activation, gated)
 
     def pack_int8(
@@ -87,36 +85,21 @@ class CudaKernels:
         embed(ids, table, held, out, scale)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
-        """Few rows take one Triton kernel. Many take cuBLAS, unless their bits must not depend on the batch."""
-        is_adapted, is_int8 = matrix.bank is not None and slots is not None, matrix.scales is not None
-        is_widened = is_int8 and len(x) > MAX_INT8_ROWS
-        # torch gives a product a wider type on a GPU only.
-        needs_triton = self.is_invariant or (x.is_cpu and out.dtype != x.dtype) or (is_int8 and not is_widened)
-        in_triton = needs_triton or len(x) <= MAX_TRITON_ROWS
-        if in_triton and not (is_adapted or is_widened):
-            return linear.multiply(x, matrix, out)
-
+        """Without adapters our own product does the whole layer. Otherwise the sums pass through memory."""
+        bank, takes_cublas = None if slots is None else matrix.bank, self._takes_cublas(x, matrix, out)
+        if not (takes_cublas or bank):
+            linear.multiply(x, matrix, out, tile_for(x, matrix, self.is_invariant))
+            return
         sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
-        bare = Matrix(matrix.weights, None, Activation.NONE, gated=False, scales=matrix.scales)
-        for part, columns in self._widened(bare, x) if is_widened else [(bare, slice(None))]:
-            if in_triton:
-                linear.multiply(x, part, sums[:, columns])
-            else:
-                linear.multiply_with_cublas(x, part.weights, sums[:, columns])
-        if matrix.bank and slots is not None:
-            low_rank.add_low_rank(x, slots, matrix.bank, sums)
+        if takes_cublas:
+            linear.multiply_with_cublas(x, matrix, sums)
+        else:
+            bare = Matrix(matrix.weights, None, Activation.NONE, gated=False, scales=matrix.scales)
+            linear.multiply(x, bare, sums, tile_for(x, bare, self.is_invariant))
+        if bank and slots is not None:
+            low_rank.add_low_rank(x, slots, bank, sums)
         if matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None:
             linear.finish(sums, matrix, out)
-        return None
-
-    def _widened(self, matrix: Matrix, x: Tensor) -> Iterator[tuple[Matrix, slice]]:
-        """Yields runs of an int8 matrix's rows in the activations' type, each valid until the next."""
-        height, depth = len(matrix.weights), x.shape[1]
-        step = max(1, WIDENED_BYTES // (depth * x.itemsize) // 256) * 256
-        room = x.new_empty((min(step, height), _aligned(depth)))[:, :depth]
-        for start in range(0, height, step):
-            embed(None, matrix, range(-start, height - start), rows := room[: height - start])
-            yield Matrix(rows, None, Activation.NONE, gated=False), slice(start, start + step)
 
     def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
         add_norm(updates, residual, norm, out)
@@ -152,9 +135,11 @@ class CudaKernels:
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return ranking.top_k(values, k)
 
+    def _takes_cublas(self, x: Tensor, matrix: Matrix, out: Tensor) -> bool:
+        """Widening int8 weights for it pays only over many rows."""
+        if self.is_invariant or (x.is_cpu and out.dtype != x.dtype):  # torch gives a wider product on a GPU only
+            return False
+        return len(x) > (FEW if matrix.scales is None else MANY)
+
     def _floats(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.device, torch.float32, copy=True).contiguous()
-
-
-def _aligned(width: int) -> int:
-    return -(-width // ALIGNMENT) * ALIGNMENT

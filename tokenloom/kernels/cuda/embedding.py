@@ -40,8 +40,8 @@ def _embed(
     group = tl.program_id(1) * num_groups + tl.arange(0, num_groups)[:, None]
     i = group * GROUP + tl.arange(0, GROUP)[None, :]
     token = own_row(0) if ids is None else tl.load(ids + own_row(0)).to(tl.int64)
-    is_held = (token >= first) & (token < end)
-    x = tl.load(table + (token - first) * stride + i, is_held & (i < width), 0).to(tl.float32)
+    num_read = tl.where((token >= first) & (token < end), width, 0)
+    x = tl.load(table + (token - first) * stride + i, i < num_read, 0).to(tl.float32)
     if scales is not None:
-        x *= tl.load(scales + (token - first) * (stride // GROUP) + group, is_held & (group * GROUP < width), 0.0)
+        x *= tl.load(scales + (token - first) * (stride // GROUP) + group, group * GROUP < num_read, 0.0)
     tl.store(out + own_row(0) * out_stride + i, x * scale, i < width)

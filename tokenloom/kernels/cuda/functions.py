@@ -11,9 +11,6 @@ Block: TypeAlias = tl.tensor
 Bundle: TypeAlias = tl.tuple  # of blocks and pointers
 
 IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
-import os
-
-EARLY = tl.constexpr(int(os.environ.get("X_EARLY", 1)))
 
 
 @triton.jit
@@ -23,7 +20,7 @@ def await_inputs(is_light: tl.constexpr = False) -> None:
     A light kernel leaves the memory idle, so it lets the next one start even sooner, to fetch weights meanwhile.
     """
     if IS_COMPILED and tl.target_info.cuda_capability_geq(9):
-        if is_light and EARLY:
+        if is_light:
             gdc_launch_dependents()
             gdc_wait()
         else:

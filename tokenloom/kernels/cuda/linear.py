@@ -1,58 +1,46 @@
 """Linear layers, on weights that stay [outputs, inputs]."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels import int8
+from tokenloom.kernels.cuda.embedding import embed
 from tokenloom.kernels.cuda.functions import Block, Pointer, activate, await_inputs, own_row, prefetch, tanh
-from tokenloom.kernels.cuda.target import launch_options, target
+from tokenloom.kernels.cuda.linear_tiles import Tile
+from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Matrix
 
 ROW_BLOCK = 2048
+SLAB_BYTES = 2**28
 GROUP = tl.constexpr(int8.GROUP)
 BAND = tl.constexpr(8)  # rows of tiles that run together, so that the weights they share stay in L2
 
 
-class Tile(NamedTuple):
-    height: int  # rows of x
-    width: int  # rows of the weights
-    depth: int
-    num_warps: int
-    num_stages: int
-    is_transposed: bool = False  # the weights are the left operand, which the tensor cores take from registers
-    prefetched: int = 0  # bytes of each row of weights
+def multiply_with_cublas(x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    """The bare product. Int8 weights are widened for it, a slab of rows at a time."""
+    if matrix.scales is None:
+        _product(x, matrix.weights, out)
+        return
+    height, stride = matrix.weights.shape
+    step = max(1, SLAB_BYTES // (stride * x.itemsize) // 256) * 256
+    slab = x.new_empty((min(step, height), stride))[:, : x.shape[1]]
+    for start in range(0, height, step):
+        embed(None, matrix, range(-start, height - start), widened := slab[: height - start])
+        _product(x, widened, out[:, start : start + step])
 
 
-def tile_for(x: Tensor, weights: Tensor) -> Tile:
-    height, width = len(x), len(weights)
-    if x.dtype == torch.float32:
-        return Tile(16, 32, 32, 4, 3) if height <= 64 else Tile(64, 64, 32, 8, 3)
-    if height <= 16:
-        tile = Tile(16, 32, 256, 4, 4, prefetched=2048) if width > 2048 else Tile(16, 16, 256, 2, 6, prefetched=2048)
-    elif height <= 64:
-        tile = Tile(64, 32, 128, 4, 6) if width <= 8192 else Tile(64, 128, 64, 4, 4)
-    elif height <= 512:
-        tile = Tile(64, 128, 64, 4, 4) if width <= 8192 else Tile(128, 128, 64, 8, 3)
-    else:
-        tile = Tile(128, 256, 64, 8, 4)
-    stage_bytes = (tile.height + tile.width) * tile.depth * x.itemsize
-    return tile._replace(num_stages=min(tile.num_stages, target().shared_bytes // stage_bytes))
-
-
-def multiply_with_cublas(x: Tensor, weights: Tensor, out: Tensor) -> None:
+def _product(x: Tensor, weights: Tensor, out: Tensor) -> None:
     if out.dtype == x.dtype:
         torch.mm(x, weights.T, out=out)
     else:
         torch.mm(x, weights.T, out_dtype=out.dtype, out=out)
 
 
-def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile | None = None) -> None:
+def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> None:
     """The whole layer but its adapters. One program sums all of k for an output, so rows do not affect each other."""
-    tile, depth = tile or tile_for(x, matrix.weights), x.shape[1]
+    depth = x.shape[1]
     _multiply[(triton.cdiv(len(x), tile.height) * triton.cdiv(len(matrix.weights), tile.width),)](
         *(x, x.stride(0), matrix.weights, matrix.weights.stride(0), matrix.scales, matrix.bias, out, out.stride(0)),
         *(len(x), out.shape[1], depth, depth % tile.depth == 0, matrix.activation.name, matrix.gated, matrix.soft_cap),
@@ -104,12 +92,12 @@ def _multiply(
     total = tl.zeros((tile_width, tile_height) if is_transposed else (tile_height, tile_width), tl.float32)
     for start in range(0, depth, tile_depth):
         for j in tl.static_range(0, tile_depth, step):
-            is_inside = True if is_depth_even else start + j + k < depth
+            is_inside = (k < step) if is_depth_even else (start + j + k < depth)
             inputs = tl.load(inputs_at + (start + j), (rows < height) & is_inside, 0.0)
             factors = tl.load(weights_at + (start + j), is_held & is_inside, 0)
             if scales is not None:
-                scales_at = scales + weight_rows * (stride // GROUP) + (start + j) // GROUP
-                factors = _widen(factors, tl.load(scales_at, is_held & (start + j < depth), 0.0), inputs.dtype)
+                scales_at = scales + weight_rows * (stride // GROUP) + tl.minimum(start + j, depth - 1) // GROUP
+                factors = _widen(factors, tl.load(scales_at, is_held, 0.0), inputs.dtype)
             if is_transposed:
                 total = tl.dot(factors, tl.trans(inputs), total, input_precision="ieee")
             else:

@@ -72,7 +72,7 @@ def store_token(
     """Writes one head's key and value of one token to the cache."""
     keys, values = pool
     i = tl.arange(0, key.shape[1])[None, :]
-    block, is_inside = find_blocks(blocks, position, is_wanted, tokens_per_block), is_wanted & (i < head_size)
+    block, is_inside = find_blocks(blocks, position, is_wanted, tokens_per_block), i < tl.where(is_wanted, head_size, 0)
     places, value = locate(block, position, tokens_per_block, head_size) + i, tl.load(value_at + i, is_inside)
     tl.store(keys + places, key, is_inside)
     tl.store(values + places, value, is_inside)

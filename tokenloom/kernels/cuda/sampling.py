@@ -278,7 +278,9 @@ def _race(
     for start in range(0, size, block):
         i = start + tl.arange(0, block)
         x = tl.load(log_probs + i, i < size, -INF)
-        listed_tokens = tl.load(log_probs + MAX_LISTED + i, are_listed & (i < size), 0.0).to(tl.int32, bitcast=True)
+        listed_tokens = tl.load(log_probs + MAX_LISTED + i, i < tl.where(are_listed, size, 0), 0.0).to(
+            tl.int32, bitcast=True
+        )
         tokens = tl.where(are_listed, listed_tokens, i)
         scores = tl.where((x >= bound) & (x > loser), x + _noise(seed, position, tokens), -INF)
         is_better = (scores > bests) | ((scores == bests) & (tokens < winners))

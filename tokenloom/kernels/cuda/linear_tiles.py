@@ -1,0 +1,60 @@
+"""Chooses the tile of a matrix product.
+
+Few rows are bound by memory: a narrow, deep tile gives every multiprocessor work, and fetches far ahead. Many rows are
+bound by arithmetic, and take a large one.
+
+A row has the same bits in two tiles if both run the same tensor-core instruction over k in the same order. On Hopper
+that takes a left operand of at least 64 rows, so invariant mode has no smaller one.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.cuda.target import target
+from tokenloom.kernels.interface import Matrix
+
+FEW, SOME, MANY = 16, 64, 512  # rows; the self-check tries a count from each class
+PREFETCHED = 2048
+
+
+class Tile(NamedTuple):
+    height: int  # rows of x
+    width: int  # rows of the weights
+    depth: int
+    num_warps: int
+    num_stages: int
+    is_transposed: bool = False  # the weights are the left operand, which the tensor cores can take from registers
+    prefetched: int = 0  # bytes of each row of weights, asked for before the kernel's inputs are ready
+
+
+def tile_for(x: Tensor, matrix: Matrix, is_invariant: bool) -> Tile:
+    height, width = len(x), len(matrix.weights)
+    if x.dtype == torch.float32:  # no tensor cores: every output is one chain of multiply-adds
+        return Tile(16, 32, 32, 4, 3) if height <= SOME else Tile(64, 64, 32, 8, 3)
+    tile = (_for_floats if matrix.scales is None else _for_int8)(height, width, is_invariant)
+    stage_bytes = (tile.height * x.itemsize + tile.width * matrix.weights.itemsize) * tile.depth
+    num_stages = min(tile.num_stages, target().shared_bytes // stage_bytes)
+    return tile._replace(num_stages=num_stages, prefetched=PREFETCHED if height <= FEW else 0)
+
+
+def _for_floats(height: int, width: int, is_invariant: bool) -> Tile:
+    is_narrow, is_wide = width <= 2048, width > 8192
+    if height <= FEW and not is_invariant:
+        return Tile(16, 16, 256, 2, 6) if is_narrow else Tile(16, 32, 256, 4, 4)
+    if height <= SOME:
+        return Tile(64, 128, 64, 4, 4) if is_wide else Tile(64, 16 if is_narrow else 32, 128, 4, 8)
+    if height <= MANY:
+        return Tile(128, 128, 64, 8, 3) if is_wide else Tile(64, 64, 64, 4, 6)
+    return Tile(128, 256, 64, 8, 4)
+
+
+def _for_int8(height: int, width: int, is_invariant: bool) -> Tile:
+    """The weights are widened in registers, and go from there straight to the tensor cores."""
+    if height <= FEW:
+        is_split_finer = width <= 8192 and not is_invariant
+        return Tile(16, 32 if is_split_finer else 64, 256, 4, 4, is_transposed=True)
+    if height <= MANY:
+        return Tile(64, 64, 64, 4, 6, is_transposed=True)
+    return Tile(128, 128, 64, 8, 4, is_transposed=True)
