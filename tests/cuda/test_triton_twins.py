@@ -1,5 +1,6 @@
 """Every Triton kernel against its torch twin: on the GPU where there is one, and else in the simulator."""
 
+import bisect
 import importlib.util
 import inspect
 import itertools
@@ -9,8 +10,9 @@ import psutil
 import pytest
 import torch
 
-from tokenloom.kernels.cuda import attention, backend, norm, target
+from tokenloom.kernels.cuda import attention, backend, linear_tiles, norm, target
 from tokenloom.kernels.cuda.backend import CudaKernels
+from tokenloom.workers.self_check.inventory import ROW_COUNTS
 
 import ptxsim
 import twins
@@ -71,13 +73,18 @@ def test_at_full_size(name):
 
 
 @pytest.mark.gpu_or_simulated
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_an_invariant_product_has_the_same_bits_in_every_tile(dtype):
+@pytest.mark.parametrize(("dtype", "int8"), [*((dtype, False) for dtype in DTYPES), (torch.bfloat16, True)], ids=str)
+def test_an_invariant_product_has_the_same_bits_in_every_tile(dtype, int8):
     kernels = CudaKernels(DEVICE, dtype, batch_invariant=True)
     x, weight = twins.random_for(kernels, 600, 200), twins.random_for(kernels, 101, 200)
-    whole = twins.run_linear(kernels, x, weight, dtype=torch.float32)
-    for rows in slice(599, 600), slice(3, 80), slice(100, 400):
-        assert torch.equal(twins.run_linear(kernels, x[rows], weight, dtype=torch.float32), whole[rows])
+    whole = twins.run_linear(kernels, x, weight, dtype=torch.float32, int8=int8)
+    for rows in slice(599, 600), slice(3, 60), slice(100, 400):
+        assert torch.equal(twins.run_linear(kernels, x[rows], weight, dtype=torch.float32, int8=int8), whole[rows])
+
+
+def test_the_self_check_tries_every_class_of_tile():
+    borders = [linear_tiles.FEW, linear_tiles.SOME, linear_tiles.MANY]
+    assert [bisect.bisect_left(borders, count) for count in ROW_COUNTS] == [0, 1, 2, 3]
 
 
 @pytest.fixture
