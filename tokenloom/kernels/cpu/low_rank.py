@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.kernels.bank import WIDTH, Bank
+from tokenloom.kernels.bank import WIDTH, Bank, spans_of
 from tokenloom.kernels.cpu import linear
 from tokenloom.kernels.cpu.functions import copy
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, spliced, view_as
@@ -22,15 +22,11 @@ AHEAD = 1024  # floats
 
 
 def pack(zeros: Allocate, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-    """`down` goes in half panels, since a rank seldom fills whole ones.
-
-    `up` comes with the run of ranks that each of its panels uses: in a merged matrix, most of it is zeros.
-    """
+    """`down` goes in half panels, since a rank seldom fills whole ones. `up` comes with the spans of its panels."""
     halves = functional.pad(down, (0, 0, 0, -len(down) % LANES)).unflatten(0, (-1, LANES)).transpose(1, 2)
     down = zeros(halves.shape, torch.float32).copy_(halves)
     up = linear.pack_panels(zeros, up, gated=False)[0]
-    is_used = up.any(2).int()
-    spans = torch.stack([is_used.argmax(1), up.shape[1] - is_used.flip(1).argmax(1)], 1) * is_used.amax(1, True)
+    spans = spans_of(up.any(2))
     return down, up, zeros(spans.shape, torch.int32).copy_(spans)
 
 

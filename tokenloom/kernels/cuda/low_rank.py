@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.kernels.bank import WIDTH, Bank
+from tokenloom.kernels.bank import WIDTH, Bank, spans_of
 from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs, own_row
 from tokenloom.kernels.cuda.target import launch_options
 
@@ -24,12 +24,10 @@ MAX_LANES = 8
 
 
 def pack(down: Tensor, up: Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """`up` comes with the run of ranks that each block of outputs uses: in a merged matrix, most of it is zeros."""
+    """Returns `down`, `up` transposed, and the spans of its blocks of outputs."""
     blocks = functional.pad(up, (0, 0, 0, -len(up) % WIDTH_BLOCK.value)).unflatten(0, (-1, WIDTH_BLOCK.value))
-    is_used = blocks.any(1).int()
-    spans = torch.stack([is_used.argmax(1), up.shape[1] - is_used.flip(1).argmax(1)], 1) * is_used.amax(1, True)
     factors = (each.to(dtype).contiguous().to(device, copy=True) for each in (down, up.T))
-    return *factors, spans.to(device, torch.int32)
+    return *factors, spans_of(blocks.any(1)).to(device, torch.int32)
 
 
 def add_low_rank(x: Tensor, slots: Tensor, bank: Bank, sums: Tensor) -> None:

@@ -182,9 +182,8 @@ def _rows_of(matrix: Matrix, rows: slice | Tensor, depth: int, dtype: torch.dtyp
     held = matrix.weights[rows]
     if matrix.scales is None:
         return held.to(dtype)
-    return torch.mul(held, matrix.scales[rows][..., None], out=torch.empty_like(held, dtype=dtype)).flatten(1)[
-        :, :depth
-    ]
+    groups = torch.mul(held, matrix.scales[rows][..., None], out=torch.empty_like(held, dtype=dtype))
+    return groups.flatten(1)[:, :depth]
 
 
 def _rows_by_slot(slots: Tensor) -> dict[int, Tensor]:
