@@ -96,7 +96,7 @@ def rehearse(loaded: ModelRunner | Stage, num_tokens: int, *, scored: bool = Fal
     decoding = Decoding(1, Stops(2), Sampling(), Wanted(num_top=1, prompt_log_probs=scored))
     starts = [RowStart(row, decoding, 0, [0]) for row in rows]
     step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, [*starts])
-    step.stretched = [False] * len(rows)
+    step.stretched, step.copies = [False] * len(rows), [(0, 0)]
     step.slots = [] if limits.has_sources else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
     if limits.has_sources:
         step.sources = [(limits.num_rows, 1)] * len(rows)

@@ -45,10 +45,12 @@ class Tile(NamedTuple):
             tile = cls(16, min(keys, 32), 4, 2)
         elif head_bytes > 256:
             tile = cls(32 if for_runs and not is_invariant else 16, keys, 4, 3)
-        elif is_invariant:
-            tile = cls(64, keys, 4, 3)
+        elif is_invariant:  # two softmaxes take registers, which leaves few for the scores of a wide head
+            tile = cls(64, keys if head_bytes <= 128 else 32, 4, 3)
+        elif for_runs:
+            tile = cls(128, keys, 8, 3 if target().shared_bytes >= 128 * 1024 else 2)
         else:
-            tile = cls(128, keys, 8, 3) if for_runs else cls(16, keys, 4, 3)
+            tile = cls(16, keys, 4, 3)
         return tile._replace(queries=max(tile.queries, triton.next_power_of_2(attention.group)))
 
 
