@@ -113,7 +113,7 @@ def batch_of(sequences, device):
     return Batch(rows, positions, rows, ints(range(2048), device).repeat(len(sequences), 1))
 
 
-@pytest.mark.parametrize(("name", "most_groups"), zip(LARGE_STEPS, (3, 16, 32), strict=True))
+@pytest.mark.parametrize(("name", "most_groups"), list(zip(LARGE_STEPS, (3, 16, 32), strict=True)))
 def test_a_large_step_is_a_few_groups_of_bounded_size(name, most_groups):
     batch = REFERENCE.plan(batch_of(LARGE_STEPS[name], "cpu"), LLAMA_8B)
     groups = batch.plan.groups(LLAMA_8B, 16)
@@ -163,7 +163,8 @@ def test_the_reference_kernels_may_be_asked_for_on_a_gpu_and_mean_the_cpu_otherw
 
 def test_the_check_command_names_the_kernels_and_measures_what_they_do_not_promise(tiny, monkeypatch, capsys):
     monkeypatch.setattr(check, "config_fields", lambda _: {"kernels": "reference"})
-    check.main(argparse.Namespace(model=tiny, quantization=None))
-    title, right, reproducible, *_ = capsys.readouterr().out.splitlines()
+    assert check.main(argparse.Namespace(model=tiny, quantization=None)) == 0
+    title, right, reproducible, _, verdict = capsys.readouterr().out.splitlines()
     assert title == f"{tiny} on cpu, computing in float32 with the reference kernels"
-    assert right.split()[:2] == ["Right", "ok"] and reproducible.startswith("Reproducible")
+    assert right.split()[:2] == ["Right", "ok"] and verdict.split() == ["Verdict", "PASSED"]
+    assert reproducible.split()[:2] in (["Reproducible", "no"], ["Reproducible", "ok"])

@@ -44,8 +44,12 @@ class Findings:
         return self.error <= self.limit
 
     @property
+    def promises_bits(self) -> bool:
+        return self.kernels != "reference"
+
+    @property
     def has_passed(self) -> bool:
-        return self.is_right and not self.unstable
+        return self.is_right and not (self.unstable and self.promises_bits)
 
 
 def examine(model: str, config: ExecutorConfig) -> Findings | None:

@@ -14,7 +14,8 @@ def main(args: argparse.Namespace) -> int:
         args.error("--quantization changes the model, so there would be nothing to compare it with")
     if (found := examine(args.model, ExecutorConfig(**config_fields(args)))) is None:
         return 0
-    changed = f"FAILED  the bits change when {' and when '.join(found.unstable)}"
+    change = f"the bits change when {' and when '.join(found.unstable)}"
+    changed = f"FAILED  {change}" if found.promises_bits else f"no      {change}, as the reference kernels allow"
     kernels = "" if found.kernels == "cpu" else f" with the {found.kernels} kernels"
     print(f"{args.model} on {found.device}, computing in {found.dtype}{kernels}")
     print(
