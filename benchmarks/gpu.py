@@ -63,6 +63,12 @@ def run_stage(name: str, models: Path, is_cpu: bool, env: dict[str, str], deadli
     return result
 
 
+def after_another_try(earlier: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    """A try that did not pass keeps the earlier figures that it did not get to."""
+    kept = {} if result["outcome"] == "passed" else earlier
+    return kept | result | {"tries": earlier.get("tries", 0) + 1}
+
+
 def still_to_run(results: Results) -> list[str]:
     """Those that have not passed. The least tried go first, so that one that never fits cannot block the others."""
     names = [name for name in DEADLINES_S if results.get(name, {}).get("outcome") != "passed"]
@@ -112,7 +118,7 @@ def main() -> int:
             if (left_s := end_s - time.monotonic()) < SHORTEST_STAGE_S:
                 break
             result = run_stage(name, args.models or Path(scratch), args.cpu, env, min(left_s, DEADLINES_S[name]))
-            results[name] = result | {"tries": results.get(name, {}).get("tries", 0) + 1}
+            results[name] = after_another_try(results.get(name, {}), result)
             write_results(args.out, args.cpu, results)
             print(name, json.dumps(result, indent=2), flush=True)
             is_cut_short = result["outcome"] == "out of time" and left_s < DEADLINES_S[name]

@@ -1,21 +1,33 @@
 """Runs one stage of `gpu.py`, as `gpu_stages.py NAME[:SHAPE] MODELS`. A stage prints its figures as lines of JSON."""
 
 import gc
+import logging
 import sys
 from pathlib import Path
 
 import gpu_checks
 import gpu_speeds
 import gpu_tuning
-from gpu_setting import DEVICE, IS_GPU
+from gpu_setting import DEVICE, IS_GPU, say
 from gpu_shapes import SHAPES, write_checkpoint
 
 STAGES = gpu_checks.STAGES | gpu_speeds.STAGES | gpu_tuning.STAGES
 
 
-def main() -> None:
-    gc.freeze()
-    (name, _, shape), models = sys.argv[1].partition(":"), Path(sys.argv[2])
+class Warnings(logging.Handler):
+    """Puts the executor's warnings among the figures. One means that graphs were dropped, or that a worker died."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.texts.append(record.getMessage())
+        say({"warnings": self.texts})
+
+
+def run_stage(stage: str, models: Path) -> None:
+    name, _, shape = stage.partition(":")
     if not shape:
         return STAGES[name]()
     folder = models / (shape := shape if IS_GPU else "tiny")
@@ -24,5 +36,12 @@ def main() -> None:
     return STAGES[name](str(folder))
 
 
+def main() -> int:
+    gc.freeze()
+    logging.getLogger("tokenloom").addHandler(warnings := Warnings())
+    run_stage(sys.argv[1], Path(sys.argv[2]))
+    return int(bool(warnings.texts))
+
+
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

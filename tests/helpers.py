@@ -1,6 +1,7 @@
 """What the tests share: tiny models, transformers as the reference, and waits that have deadlines."""
 
 import functools
+import logging
 import random
 import threading
 import time
@@ -159,6 +160,10 @@ def bits_together(executor, requests):
 
 def bits_alone(executor, requests):
     return [bits_together(executor, [each])[0] for each in requests]
+
+
+def warnings_in(caplog):
+    return [text for name, level, text in caplog.record_tuples if (name, level) == ("tokenloom", logging.WARNING)]
 
 
 def wait_until(condition, timeout_s=DEADLINE_S):

@@ -1,6 +1,7 @@
 """`benchmarks/gpu.py` in the simulator: its stages, its budget and its results file."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -74,6 +75,36 @@ def test_a_stage_that_runs_out_of_time_is_killed_and_keeps_its_figures(tmp_path,
     monkeypatch.setattr(gpu, "HERE", tmp_path)
     result = gpu.run_stage("machine", tmp_path, True, {"PYTHONPATH": ""}, 3)
     assert (result["outcome"], result["first"]) == ("out of time", 1)
+
+
+def test_a_shorter_try_loses_no_figure(main, monkeypatch, tmp_path):
+    tries = iter([{"outcome": "failed", "a": 1, "b": 2}, {"outcome": "out of time", "a": 3}, {"outcome": "passed"}])
+    monkeypatch.setattr(gpu, "run_stage", lambda *_: next(tries))
+    main("--stages", "machine", "machine")
+    assert gpu.read_results(tmp_path / "out.json", False)["machine"] == {
+        "outcome": "out of time",
+        "a": 3,
+        "b": 2,
+        "tries": 2,
+    }
+    main("--stages", "machine")
+    assert gpu.read_results(tmp_path / "out.json", False)["machine"] == {"outcome": "passed", "tries": 3}
+
+
+def test_a_stage_whose_graphs_were_dropped_fails_with_the_warning(tmp_path, monkeypatch):
+    (tmp_path / "gpu_stages.py").write_text(f"""
+import os, sys
+sys.path[0] = {str(SCRIPT.parent)!r}
+import gpu_stages, gpu_setting
+gpu_setting.spawn.RANK_MODULE = "planted_rank"
+os.environ.update(PLANTED="failed_capture", PLANTED_ON="0")
+sys.exit(gpu_stages.main())
+""")
+    monkeypatch.setattr(gpu, "HERE", tmp_path)
+    paths = os.pathsep.join(str(SCRIPT.parents[1] / folder) for folder in (".", "tests", "tests/cuda"))
+    result = gpu.run_stage("job:1B", tmp_path, True, os.environ | {"PYTHONPATH": paths}, 200)
+    assert result["error"] <= result["limit"]
+    assert result["outcome"] == "failed" and "without CUDA graphs" in result["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from helpers import (
     spread,
     tiny_model,
     wait_until,
+    warnings_in,
 )
 
 ON_HOST = {"device": "cpu", "kernels": "cuda"}
@@ -200,23 +201,25 @@ def lean_config(**fields):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_promises_1_and_2_on_a_gpu(tmp_path, dtype):
+def test_promises_1_and_2_on_a_gpu(tmp_path, dtype, caplog):
     shape = copy.deepcopy(SHAPES["1B"])
     shape.num_hidden_layers = 2
     write_checkpoint(shape, tmp_path, "cuda")
     findings = examine(str(tmp_path), lean_config(dtype=dtype))
     assert (findings.device, findings.dtype, findings.has_passed) == ("cuda:0", dtype, True), findings
+    assert (findings.kernels, warnings_in(caplog)) == ("cuda", [])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", [SMOL, DISTILGPT2])
-def test_real_models_on_a_gpu(model):
+def test_real_models_on_a_gpu(model, caplog):
     try:
         huggingface_hub.hf_hub_download(model, "model.safetensors", etag_timeout=HUB_TIMEOUT_S)
     except huggingface_hub.errors.LocalEntryNotFoundError:
         pytest.skip(f"{model} is not in the cache, and the hub is out of reach")
     findings = examine(model, lean_config(device="cuda"))
     assert findings.has_passed, findings
+    assert (findings.kernels, warnings_in(caplog)) == ("cuda", [])
 
 
 @pytest.mark.gpu
