@@ -36,9 +36,7 @@ class Graphs:
                 if isinstance(first, torch.OutOfMemoryError):
                     raise first from None
                 self._failure = f"a capture raised {summary_of(first)}"
-            # torch leaves its allocator waiting for the end of a capture that CUDA has spoilt.
-            with suppress(AttributeError, RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            self._end_spoilt_capture()
         raise CaptureError(self._failure)
 
     def close(self) -> None:
@@ -46,6 +44,13 @@ class Graphs:
         torch.cuda.current_stream().synchronize()
         for graph in self._graphs:
             graph.reset()
+
+    def _end_spoilt_capture(self) -> None:
+        """torch's allocator and its default generator are still waiting for that end. Any capture frees the second."""
+        with suppress(AttributeError, RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+        with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            torch.zeros(1, device="cuda")
 
     def _record(self, launch: Callable[[], None]) -> Callable[[], None]:
         self._graphs.append(graph := torch.cuda.CUDAGraph())
