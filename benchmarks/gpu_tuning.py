@@ -92,7 +92,7 @@ def tiles() -> None:
     matrix = kernels.pack(weights := kernels.zeros((width, width), DTYPE).normal_())
     for height in (1, 64, 256, 8192) if IS_GPU else (1,):
         x, out = kernels.activations(height, width).normal_(), kernels.activations(height, width)
-        times = time_tiles(variants(tile_for(x, matrix, False), "width"), partial(linear.multiply, x, matrix, out))
+        times = time_tiles(variants(tile_for(x, matrix, out, False), "width"), partial(linear.multiply, x, matrix, out))
         say({f"{height} rows": times | {"cuBLAS": microseconds(partial(torch.mm, x, weights.T, out=out))}})
 
     heads, length, num_rows = (Attention(32, 8, 128, 0.1), 4096, 64) if IS_GPU else (Attention(2, 1, 16, 0.1), 16, 2)

@@ -90,9 +90,10 @@ def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, gated=
     return guarded[:, :-1].float().cpu()
 
 
-def run_add_norm(kernels, updates, residual, norm):
+def run_add_norm(kernels, updates, residual, norm, update_norm=None):
     summed, out = given(kernels, residual, torch.float32), given(kernels, residual)
-    kernels.add_norm(None if updates is None else given(kernels, updates), summed, moved(kernels, norm), out)
+    addends = None if updates is None else given(kernels, updates)
+    kernels.add_norm(addends, summed, moved(kernels, norm), out, update_norm and moved(kernels, update_norm))
     return summed.cpu(), out.float().cpu()
 
 
@@ -196,9 +197,12 @@ def check_embedding(kernels):
     assert torch.equal(out.float().cpu(), weight[ids])
 
 
-def check_add_norm(kernels, width, centered, num_updates):
-    norm = Norm(torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered)
-    case = random_for(kernels, num_updates, 5, width) if num_updates else None, torch.randn(5, width) + 3, norm
+def check_add_norm(kernels, width, centered, num_updates, num_norms=1):
+    """A second norm is that of the updates."""
+    norms = [
+        Norm(torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered) for _ in range(num_norms)
+    ]
+    case = random_for(kernels, num_updates, 5, width) if num_updates else None, torch.randn(5, width) + 3, *norms
     assert_close(kernels, run_add_norm(kernels, *case), run_add_norm(REFERENCE, *case))
 
 
@@ -324,6 +328,8 @@ IN_ANY_TYPE = {
         f"norm of {width}, {count} updates": partial(check_add_norm, width=width, centered=centered, num_updates=count)
         for width, centered, count in [(5, True, 0), (64, False, 1), (100, True, 3), (4096, False, 2)]
     },
+    "norm of a normed update": partial(check_add_norm, width=1152, centered=False, num_updates=1, num_norms=2),
+    "norm of 3 normed updates": partial(check_add_norm, width=100, centered=True, num_updates=3, num_norms=2),
     **{
         f"attention, {feature}": partial(
             check_attention, feature=feature, heads=6, kv_heads=2, size=20, tokens_per_block=5, **SHORT

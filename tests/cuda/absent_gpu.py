@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -43,26 +43,35 @@ class TorchLaunches(TorchDispatchMode):
 
 
 @contextmanager
-def absent_gpu(shape, num_layers=None):
-    """Yields a maker of engines, and the list of read-backs, each of which gives zeros."""
-    config, read_backs = copy.deepcopy(SHAPES[shape]), []
-    config.num_hidden_layers = num_layers or config.num_hidden_layers
-    tensors = stand_ins(config)
+def absent_seat():
+    """Engines made within are on the absent GPU. Yields the list of read-backs, each of which gives zeros."""
+    read_backs = []
 
     def download(*on_device):
         read_backs.append(on_device)
         return lambda: [torch.zeros_like(each, device="cpu") for each in on_device]
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with (
+        patch("tokenloom.workers.loading.take_seat", lambda *_: AbsentSeat(META, "cuda", 1, 1, True, True)),
+        patch("tokenloom.sampling.sampler.download", download),
+        patch("tokenloom.workers.runner.download", download),
+    ):
+        yield read_backs
+
+
+@contextmanager
+def absent_gpu(shape, num_layers=None):
+    """Yields a maker of engines of a real model's shape, which need no checkpoint, and the list of read-backs."""
+    config = copy.deepcopy(SHAPES[shape])
+    config.num_hidden_layers = num_layers or config.num_hidden_layers
+    tensors = stand_ins(config)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(Checkpoint, "tensors", {name: (None, x) for name, x in tensors.items()}),
+        patch.object(Checkpoint, "read", lambda _, name, part: tensors[name][part]),
+        absent_seat() as read_backs,
+    ):
         config.save_pretrained(folder)
-        for each in [
-            patch.object(Checkpoint, "tensors", {name: (None, x) for name, x in tensors.items()}),
-            patch.object(Checkpoint, "read", lambda _, name, part: tensors[name][part]),
-            patch("tokenloom.workers.loading.take_seat", lambda *_: AbsentSeat(META, "cuda", 1, 1, True, True)),
-            patch("tokenloom.sampling.sampler.download", download),
-            patch("tokenloom.workers.runner.download", download),
-        ]:
-            stack.enter_context(each)
         yield lambda **fields: Engine(folder, **fields), read_backs
 
 

@@ -59,8 +59,12 @@ ATTENTIONS = {
         (F32, INVARIANT, 128, 16, "rope"),  # Llama-3.1-405B
         (F32, INVARIANT, 256, 2, "soft cap"),  # Gemma 2
     ],
-    # What needs the most shared memory, beside the 8B.
-    "widest attention": [(BF16, DEFAULT, 256, 2, "soft cap"), (F32, INVARIANT, 256, 2, "soft cap")],
+    # What needs the most shared memory or registers, beside the 8B.
+    "widest attention": [
+        (BF16, DEFAULT, 256, 2, "soft cap"),
+        (F32, INVARIANT, 256, 2, "soft cap"),
+        (BF16, INVARIANT, 128, 1, "distance bias"),  # T5-3B
+    ],
 }
 
 
@@ -91,6 +95,19 @@ def launch_products(dtypes):
         kernels.linear(x, replace(matrix, bank=bank), x, kernels.zeros((len(x),), torch.int32))
 
 
+def launch_odd_products():
+    """Widths that cannot be vectorised: GPT-2's head, and an MLP that ranks have split."""
+    kernels = CudaKernels(META, BF16, batch_invariant=True)
+    for pack, height in itertools.product([kernels.pack, kernels.pack_int8], [1, 50, 200, 1000]):
+        x, inner = kernels.activations(height, 768), kernels.activations(height, 1365)
+        yield f"{pack.__name__}, {height} rows, a head"
+        kernels.linear(x, pack(torch.empty(50_257, 768, device=META)), kernels.zeros((height, 50_257)))
+        yield f"{pack.__name__}, {height} rows, to an odd width"
+        kernels.linear(x, pack(torch.empty(2 * 1365, 768, device=META), None, Activation.GELU, gated=True), inner)
+        yield f"{pack.__name__}, {height} rows, from an odd width"
+        kernels.linear(inner, pack(torch.empty(768, 1365, device=META)), x)
+
+
 def launch_the_rest():
     """What Llama does not use."""
     kernels = CudaKernels(META, BF16)
@@ -102,8 +119,9 @@ def launch_the_rest():
     for dtype, width in (F16, 768), (F32, 16384):
         yield f"{dtype}, norms of {width}"
         x, bias = kernels.activations(3, width, dtype), kernels.zeros((width,))
-        for updates, norm in (None, Norm(bias, bias, 1e-5, centered=True, replaces_residual=True)), (x[None], None):
-            kernels.add_norm(updates, kernels.zeros((3, width)), norm, x)
+        norm = Norm(bias, bias, 1e-5, centered=True, replaces_residual=True)
+        for updates, own_norm, update_norm in (None, norm, None), (x[None], None, None), (x[None], norm, norm):
+            kernels.add_norm(updates, kernels.zeros((3, width)), own_norm, x, update_norm)
 
 
 def start_the_8b(is_invariant):
@@ -119,6 +137,7 @@ JOBS = {
     "8B, invariant": partial(start_the_8b, INVARIANT),
     "bfloat16 products": partial(launch_products, [BF16]),
     "other products": partial(launch_products, [F16, F32]),
+    "odd products": launch_odd_products,
     "the rest": launch_the_rest,
 }
 

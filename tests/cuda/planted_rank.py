@@ -28,8 +28,8 @@ def simulate_by_default(patch):
 
 
 def wrong_norm(patch):
-    def add_norm(kernels, updates, residual, norm, out, real=CudaKernels.add_norm):
-        real(kernels, updates, residual, norm and replace(norm, centered=not norm.centered), out)
+    def add_norm(kernels, updates, residual, norm, *rest, real=CudaKernels.add_norm):
+        real(kernels, updates, residual, norm and replace(norm, centered=not norm.centered), *rest)
 
     patch(CudaKernels, "add_norm", add_norm)
 
@@ -48,8 +48,8 @@ def stale_graph(patch):
 def failed_capture(patch):
     """On a GPU a pass waits for the device, which spoils a real capture."""
 
-    def add_norm(kernels, updates, residual, norm, out, real=CudaKernels.add_norm):
-        real(kernels, updates, residual, norm, out)
+    def add_norm(kernels, updates, residual, *rest, real=CudaKernels.add_norm):
+        real(kernels, updates, residual, *rest)
         residual[0, 0].item()
 
     def capture(kernels, launch):

@@ -7,10 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tokenloom as tl
+from tokenloom.models.families import FAMILIES
 from tokenloom.workers.stage import PassKind, Stage
 
-from absent_gpu import AbsentSeat, TorchLaunches, absent_gpu, add_traffic
-from helpers import prompt_of, request
+from absent_gpu import AbsentSeat, TorchLaunches, absent_gpu, absent_seat, add_traffic
+from helpers import Engine, prompt_of, request, tiny_model
 
 pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is like
 
@@ -82,24 +83,39 @@ def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, i
     assert ("_multiply" in dict(launches)) == (is_invariant or size == 1)
 
 
+def launches_of_decode_steps(engine, launches):
+    """torch's launches count too, and cuBLAS's products are among them."""
+    for num_streams in 1, 16, 40, 256:
+        for i in range(num_streams):
+            last = engine.add(request(prompt_of(3, seed=i), 2))
+        engine.step()
+        launches.clear()
+        with TorchLaunches() as by_torch:
+            assert len(engine.step().step.tokens) == num_streams
+        yield len(launches) + len(by_torch.seen)
+        engine.finish(last)
+
+
 @pytest.mark.parametrize("is_invariant", [False, True])
 def test_a_decode_layer_is_at_most_8_launches(launches, is_invariant):
-    """torch's launches count too, and cuBLAS's products are among them."""
-
     def count(num_layers):
         with absent_gpu("8B", num_layers) as (make_engine, _):
-            engine = make_engine(batch_invariant=is_invariant)
-            for num_streams in 1, 16, 40, 256:
-                for i in range(num_streams):
-                    last = engine.add(request(prompt_of(3, seed=i), 2))
-                engine.step()
-                launches.clear()
-                with TorchLaunches() as by_torch:
-                    assert len(engine.step().step.tokens) == num_streams
-                yield len(launches) + len(by_torch.seen)
-                engine.finish(last)
+            return list(launches_of_decode_steps(make_engine(batch_invariant=is_invariant), launches))
 
-    for of_one, of_two in zip(list(count(1)), list(count(2)), strict=True):
+    for of_one, of_two in zip(count(1), count(2), strict=True):
+        assert 0 < of_two - of_one <= 8
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"t5"}))
+def test_a_decode_layer_of_any_family_is_at_most_8_launches(launches, family, tmp_path):
+    """T5's layers attend twice."""
+
+    def count(num_layers):
+        tiny_model(family, num_hidden_layers=num_layers).save_pretrained(folder := tmp_path / str(num_layers))
+        with absent_seat():
+            return list(launches_of_decode_steps(Engine(folder, max_num_tokens=1024), launches))
+
+    for of_one, of_two in zip(count(1), count(2), strict=True):
         assert 0 < of_two - of_one <= 8
 
 

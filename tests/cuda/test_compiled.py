@@ -19,7 +19,7 @@ MAX_STACK_BYTES = 128
 SHARED_BYTES = {gpu.capability: gpu.max_shared_mem for gpu in GPUS}
 # Compiling is slow, so everything goes through one compiler for one GPU, and the other pairs get every kernel once.
 CASES = [
-    *(("oldest", 90, [job]) for job in JOBS if job != "widest attention"),
+    *(("oldest", 90, [job]) for job in JOBS),
     ("oldest", 80, ["8B, default", "8B, invariant", "widest attention"]),
     ("installed", 90, ["8B, default", "8B, invariant"]),
     ("installed", 80, ["8B, default"]),

@@ -1,7 +1,7 @@
 """The self-check at start: what it catches, what follows from a failure, and what it remembers."""
 
-import logging
 import pickle
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ from tokenloom.workers.self_check.row_trials import EmbedTrial, LinearTrial, Nor
 
 import planted_rank
 import ptxsim
-from helpers import Engine, assert_matches_reference, prompt_of, request, run, spread, tiny_model
+from helpers import Engine, assert_matches_reference, prompt_of, request, run, spread, tiny_model, warnings_in
 from variants import VARIANTS, sample_request
 
 DEVICE = "cuda" if torch.cuda.is_initialized() else "cpu"
@@ -73,10 +73,6 @@ def planted(monkeypatch, tmp_path):
             monkeypatch.setenv(variable, str(value))
 
     return plant
-
-
-def warnings_in(caplog):
-    return [text for name, level, text in caplog.record_tuples if (name, level) == ("tokenloom", logging.WARNING)]
 
 
 def assert_serves_right(executor, model):
@@ -138,8 +134,8 @@ def test_a_wrong_kernel_is_named(named):
 
 
 def test_a_last_bit_matters_only_in_invariant_mode():
-    def add_norm(real, updates, residual, norm, out):
-        real(updates, residual, norm, out)
+    def add_norm(real, updates, residual, norm, out, update_norm):
+        real(updates, residual, norm, out, update_norm)
         out.view(torch.int16)[:, 0] ^= len(out) == 1
 
     def write_and_attend(real, qkv, batch, attention, cache, out):
@@ -211,9 +207,10 @@ class Noting(ReferenceKernels):
         self.note("linear", x, out, matrix.bias, matrix.activation, matrix.gated, matrix.soft_cap, max_rank or 0)
         super().linear(x, matrix, out, slots)
 
-    def add_norm(self, updates, residual, norm, out):
-        self.note("add_norm", updates is not None and len(updates), residual, *vars(norm).values() if norm else ())
-        super().add_norm(updates, residual, norm, out)
+    def add_norm(self, updates, residual, norm, out, update_norm=None):
+        fields = [field for each in (norm, update_norm) for field in (vars(each).values() if each else [None])]
+        self.note("add_norm", updates is not None and len(updates), residual, *fields)
+        super().add_norm(updates, residual, norm, out, update_norm)
 
     def attend(self, qkv, batch, attention, cache, out):
         heads = attention.num_heads, attention.num_kv_heads, attention.head_size, attention.head_gains, attention.rope
@@ -367,6 +364,19 @@ def test_a_failed_graph_means_eager_steps_and_a_warning(planted, small, monkeypa
         assert_serves_right(executor, small)
     (warning,) = warnings_in(caplog)
     assert "without CUDA graphs" in warning and cause in warning
+
+
+@pytest.mark.gpu
+def test_a_spoilt_capture_leaves_torch_usable():
+    code = """
+import pytest, torch
+from tokenloom.kernels.cuda.graphs import CaptureError, Graphs
+torch.cuda.set_stream(torch.cuda.Stream())
+with pytest.raises(CaptureError):
+    Graphs().capture(torch.zeros(1, device="cuda").item)
+assert torch.randn(99, device="cuda").std() > 0
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
 @pytest.mark.simulated

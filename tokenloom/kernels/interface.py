@@ -194,8 +194,13 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
         """With `slots`, each row's update from the matrix's bank is added before the activation."""
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
-        """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual), or a copy."""
+    def add_norm(
+        self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
+    ) -> None:
+        """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual), or a copy.
+
+        With an `update_norm`, what is added is that norm of the updates' sum, and the first update may be overwritten.
+        """
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
         """The batch as `attend` takes it, for any attention that has heads like these."""

@@ -38,6 +38,7 @@ class Stream:
         self._exchange: Callable[[], object] | None
         self._exchange, self._addends = combine(updates) if len(updates) > 1 else (None, updates)
         self._pending: Tensor | None = None
+        self._pending_norm: Norm | None = None
 
     def add(self, x: Tensor, matrix: Matrix, norm: Norm | None = None) -> None:
         self.linear(x, matrix, self.update)
@@ -47,14 +48,11 @@ class Stream:
         """Each part has filled its own `update`. They are added in order, so every rank gets the same bits."""
         if self._exchange:
             self._kernels.call(self._exchange)
-        self._pending = addends = self._addends
-        if norm:
-            self._kernels.add_norm(addends[1:] if len(addends) > 1 else None, addends[0], norm, self._buffers.normed)
-            self._pending = self._buffers.normed[None]
+        self._pending, self._pending_norm = self._addends, norm
 
     def read(self, norm: Norm | None) -> Tensor:
-        self._kernels.add_norm(self._pending, self._buffers.residual, norm, self._buffers.normed)
-        self._pending = None
+        self._kernels.add_norm(self._pending, self._buffers.residual, norm, self._buffers.normed, self._pending_norm)
+        self._pending = self._pending_norm = None
         return self._buffers.normed
 
 

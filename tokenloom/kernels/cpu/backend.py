@@ -114,7 +114,12 @@ class CpuKernels:
             x = rounded
         self._launch(linear.linear(MULTIPLY[matrix.weights.dtype], x, matrix, out, self._team.size, slots, addends))
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
+    def add_norm(
+        self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
+    ) -> None:
+        if update_norm and updates is not None:
+            self._launch(add_norm(updates[1:] if len(updates) > 1 else None, updates[0], update_norm, out))
+            updates = out[None]
         self._launch(add_norm(updates, residual, norm, out))
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:

@@ -22,6 +22,7 @@ from tokenloom.kernels.interface import Attention, Batch
 SPLIT = tl.constexpr(256)  # positions; a span is a whole number of these
 MAX_PARTS_BYTES = 128 * 2**20
 PLAN_BLOCK = 256
+MAX_LANES = 65_535  # CUDA's limit on a grid's second side
 MAX_WAVES = 4  # of programs, where there are tokens enough
 
 # An item's fields: its tile's first token with its row and position, the start of its span, the end of all that the
@@ -46,7 +47,8 @@ class Tile(NamedTuple):
         elif head_bytes > 256:
             tile = cls(32 if for_runs and not is_invariant else 16, keys, 4, 3)
         elif is_invariant:  # two softmaxes take registers, which leaves few for the scores of a wide head
-            tile = cls(64, keys if head_bytes <= 128 else 32, 4, 3)
+            wide = cls(64 if attention.distance_bias is None else 32, 32, 4, 3)
+            tile = cls(64, keys, 4, 3) if head_bytes <= 128 else wide
         elif for_runs:
             tile = cls(128, keys, 8, 3 if target().shared_bytes >= 128 * 1024 else 2)
         else:
@@ -85,7 +87,7 @@ def _list_work(batch: Batch, attention: Attention, dtype: torch.dtype, for_runs:
     # A multiprocessor holds two programs. Several waves even out unequal lengths, and idle programs delay a small step.
     wave = triton.cdiv(2 * target().num_multiprocessors, attention.num_kv_heads)
     num_spans = wave if for_runs else wave * min(triton.cdiv(num_tokens, 4), MAX_WAVES)
-    num_lanes = num_spans + (num_tokens // tile_tokens if for_runs else num_sequences)
+    num_lanes = min(num_spans + (num_tokens // tile_tokens if for_runs else num_sequences), MAX_LANES)
 
     part_bytes = 4 * attention.num_heads * padded_head(attention)
     max_parts = MAX_PARTS_BYTES // part_bytes

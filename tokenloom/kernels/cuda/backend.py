@@ -30,6 +30,11 @@ ALIGNMENT = 16  # elements: Triton vectorises what it can divide by this
 ROWS_QUANTIZED_AT_ONCE = 8192
 
 
+def _has_ending(matrix: Matrix) -> bool:
+    """Whether anything is done to the sums after the product."""
+    return bool(matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None)
+
+
 class CudaKernels:
     buckets: tuple[int, ...] = BUCKETS
 
@@ -88,21 +93,23 @@ class CudaKernels:
         """Without adapters our own product does the whole layer. Otherwise the sums pass through memory."""
         bank, takes_cublas = None if slots is None else matrix.bank, self._takes_cublas(x, matrix, out)
         if not (takes_cublas or bank):
-            linear.multiply(x, matrix, out, tile_for(x, matrix, self.is_invariant))
+            linear.multiply(x, matrix, out, tile_for(x, matrix, out, self.is_invariant))
             return
         sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
         if takes_cublas:
             linear.multiply_with_cublas(x, matrix, sums)
         else:
             bare = Matrix(matrix.weights, None, Activation.NONE, gated=False, scales=matrix.scales)
-            linear.multiply(x, bare, sums, tile_for(x, bare, self.is_invariant))
+            linear.multiply(x, bare, sums, tile_for(x, bare, sums, self.is_invariant))
         if bank and slots is not None:
             low_rank.add_low_rank(x, slots, bank, sums)
-        if matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None:
+        if _has_ending(matrix):
             linear.finish(sums, matrix, out)
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
-        add_norm(updates, residual, norm, out)
+    def add_norm(
+        self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
+    ) -> None:
+        add_norm(updates, residual, norm, out, update_norm)
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
         return batch._replace(plan=plan(batch, attention, self.dtype, self.is_invariant))
@@ -136,10 +143,11 @@ class CudaKernels:
         return ranking.top_k(values, k)
 
     def _takes_cublas(self, x: Tensor, matrix: Matrix, out: Tensor) -> bool:
-        """Widening int8 weights for it pays only over many rows."""
+        """Widening int8 weights for it pays only over many rows. So does a second launch for a bias or the like."""
         if self.is_invariant or (x.is_cpu and out.dtype != x.dtype):  # torch gives a wider product on a GPU only
             return False
-        return len(x) > (FEW if matrix.scales is None else MANY)
+        is_plain = matrix.scales is None and (matrix.gated or not _has_ending(matrix))
+        return len(x) > (FEW if is_plain else MANY)
 
     def _floats(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.device, torch.float32, copy=True).contiguous()

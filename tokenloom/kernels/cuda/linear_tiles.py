@@ -29,11 +29,13 @@ class Tile(NamedTuple):
     prefetched: int = 0  # bytes of each row of weights, asked for before the kernel's inputs are ready
 
 
-def tile_for(x: Tensor, matrix: Matrix, is_invariant: bool) -> Tile:
+def tile_for(x: Tensor, matrix: Matrix, out: Tensor, is_invariant: bool) -> Tile:
     height, width = len(x), len(matrix.weights)
     if x.dtype == torch.float32:  # no tensor cores: every output is one chain of multiply-adds
         return Tile(16, 32, 32, 4, 3) if height <= SOME else Tile(64, 64, 32, 8, 3)
     tile = (_for_floats if matrix.scales is None else _for_int8)(height, width, is_invariant)
+    if out.dtype != x.dtype or out.shape[1] % 16:  # wide or single stores need registers that the widest tile lacks
+        tile = tile._replace(width=min(tile.width, 128))
     stage_bytes = (tile.height * x.itemsize + tile.width * matrix.weights.itemsize) * tile.depth
     num_stages = min(tile.num_stages, target().shared_bytes // stage_bytes)
     return tile._replace(num_stages=num_stages, prefetched=PREFETCHED if height <= FEW else 0)

@@ -1,7 +1,7 @@
 """The kernel interface in plain torch. It needs neither Triton nor a compiler, and its bits depend on the batch."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -113,7 +113,11 @@ class ReferenceKernels:
             y.div_(matrix.soft_cap).tanh_().mul_(matrix.soft_cap)
         out.copy_(y)
 
-    def add_norm(self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> None:
+    def add_norm(
+        self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
+    ) -> None:
+        if update_norm and updates is not None:
+            updates = _normalize(reduce(torch.add, updates.float()), update_norm)[None]
         summed = residual.float()
         for update in () if updates is None else updates:
             summed += update

@@ -78,10 +78,10 @@ class _Stack:
         shard, spec, names, addends = self.shard, self.shard.spec, self.shard.spec.names, self.num_addends
         has_bias = spec.norm.centered and spec.norm.is_learned
         within = NormKind(spec.norm.eps, spec.norm.centered, has_bias, spec.norm.replaces_residual)
-        pending = 1 if names.update_norms else addends  # what a sublayer leaves for the next norm to add
+        of_sublayers = within if names.update_norms else None
 
-        def trial(num_updates: int, kind: NormKind | None, of_update: bool = False) -> Trial:
-            return NormTrial(self.row_counts, spec.hidden_size, num_updates, kind, of_update)
+        def trial(num_updates: int, kind: NormKind | None, update_kind: NormKind | None = None) -> Trial:
+            return NormTrial(self.row_counts, spec.hidden_size, num_updates, kind, update_kind)
 
         if shard.is_first_stage and names.embedding_norm:
             yield trial(addends, replace(within, replaces_residual=True))
@@ -90,11 +90,9 @@ class _Stack:
         if spec.is_parallel:
             yield from [trial(0, within)] if names.mlp_norm else []
             yield trial(addends, None)
-        if names.update_norms:
-            yield trial(addends - 1, within, of_update=True)
-        yield trial(pending, within)
+        yield trial(addends, within, of_sublayers)
         is_final = shard.is_last_stage and names.final_norm
-        yield trial(pending, replace(within, replaces_residual=False) if is_final else None)
+        yield trial(addends, replace(within, replaces_residual=False) if is_final else None, of_sublayers)
 
     def _matrices(self) -> Iterator[Trial]:
         shard, spec, hidden = self.shard, self.shard.spec, self.shard.spec.hidden_size

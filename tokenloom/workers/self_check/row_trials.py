@@ -106,6 +106,10 @@ class NormKind:
     has_bias: bool
     replaces_residual: bool
 
+    def make(self, bench: Bench, width: int) -> Norm:
+        bias = bench.random(width, scale=0.5) if self.has_bias else None
+        return Norm(bench.random(width, scale=0.5) + 1, bias, self.eps, self.centered, self.replaces_residual)
+
 
 @dataclass(frozen=True)
 class NormTrial:
@@ -113,26 +117,24 @@ class NormTrial:
     width: int
     num_updates: int
     kind: NormKind | None
-    of_update: bool = False  # the sum is then kept in the activations' type
+    update_kind: NormKind | None = None
 
     @property
     def kernel(self) -> str:
         return "add_norm"
 
     def run(self, bench: Bench) -> None:
-        most, width, dtype, norm = max(self.row_counts), self.width, bench.kernels.dtype, None
-        if kind := self.kind:
-            bias = bench.random(width, scale=0.5) if kind.has_bias else None
-            norm = Norm(bench.random(width, scale=0.5) + 1, bias, kind.eps, kind.centered, kind.replaces_residual)
+        most, width, dtype = max(self.row_counts), self.width, bench.kernels.dtype
+        norm, update_norm = (kind.make(bench, width) if kind else None for kind in (self.kind, self.update_kind))
         residual = bench.random(most, width, dtype=dtype) + 0.5  # a mean, for a centred norm to remove
         updates = bench.random(self.num_updates, most, width, dtype=dtype)
 
         def run(kernels: Kernels, rows: slice) -> Tensor:
-            summed = given(kernels, residual[rows], None if self.of_update else torch.float32)
+            summed = given(kernels, residual[rows], torch.float32)
             out, addends = unwritten(kernels, len(summed), width), None
             if self.num_updates:
                 addends = given(kernels, updates[:, rows].flatten(0, 1)).unflatten(0, (self.num_updates, -1))
-            kernels.add_norm(addends, summed, norm, out)
+            kernels.add_norm(addends, summed, norm, out, update_norm)
             return torch.cat([out.float(), summed.float()], dim=1)
 
         bench.compare_rows(self.row_counts, run)
