@@ -330,6 +330,7 @@ IN_ANY_TYPE = {
     },
     "norm of a normed update": partial(check_add_norm, width=1152, centered=False, num_updates=1, num_norms=2),
     "norm of 3 normed updates": partial(check_add_norm, width=100, centered=True, num_updates=3, num_norms=2),
+    "norm of a wide row": partial(check_add_norm, width=12288, centered=True, num_updates=1, num_norms=2),
     **{
         f"attention, {feature}": partial(
             check_attention, feature=feature, heads=6, kv_heads=2, size=20, tokens_per_block=5, **SHORT

@@ -50,7 +50,9 @@ def _add_norm(
 ) -> None:
     await_inputs(is_light=True)
     row, i = own_row(0), tl.arange(0, block)
-    if weight is not None:  # asked for now, so that it arrives with the row
+    # The gains are asked for now, so that they arrive with the row, unless that takes too many registers.
+    is_wide: tl.constexpr = block > 8192
+    if weight is not None and not is_wide:
         gains = tl.load(weight + i, i < width, 0.0)
     x = tl.load(residual + row * residual_stride + i, i < width, 0.0).to(tl.float32)
     if num_updates:
@@ -67,6 +69,8 @@ def _add_norm(
     if num_updates > 0 and not replaces_residual:
         tl.store(residual + row * residual_stride + i, x, i < width)
     if weight is not None:
+        if is_wide:
+            gains = tl.load(weight + i, i < width, 0.0)
         x = _normalize(x, width, gains, bias, eps, centered)
     if replaces_residual:
         tl.store(residual + row * residual_stride + i, x, i < width)
