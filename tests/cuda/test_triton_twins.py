@@ -112,8 +112,8 @@ def test_on_an_ampere(ampere, name):
     [
         (
             norm.add_norm,
-            "tl.load(weight + i, i < width, 0.0)",
-            "tl.load(weight + i)",
+            "not is_wide:\n        gains = tl.load(weight + i, i < width, 0.0)",
+            "not is_wide:\n        gains = tl.load(weight + i)",
             "norm of 100, 3 updates",
             "_add_norm: a read out of bounds: byte 400 of `weight`",
         ),
