@@ -45,7 +45,7 @@ class Findings:
 
     @property
     def promises_bits(self) -> bool:
-        return self.kernels != "reference"
+        return _has_invariant_mode(self.kernels)
 
     @property
     def has_passed(self) -> bool:
@@ -61,8 +61,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
             speeds = _speed(executor, 1), _speed(executor, BATCH_SIZE)
 
     invariant = config.snapshot()
-    # The reference kernels have no invariant mode, so they are tried as they are.
-    invariant.batch_invariant, invariant.max_num_tokens = info.kernels != "reference", max(PROMPT_LENGTHS)
+    invariant.batch_invariant, invariant.max_num_tokens = _has_invariant_mode(info.kernels), max(PROMPT_LENGTHS)
     with Executor(model, invariant) as executor:
         if not is_leader:
             return None
@@ -74,6 +73,11 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
     logger.info("Running transformers")
     error, limit = compare(model, config.dtype or info.dtype, info.device, scored + alone)
     return Findings(info.device, info.dtype, error, limit, unstable, *speeds, info.kernels)
+
+
+def _has_invariant_mode(kernels: str) -> bool:
+    """The reference kernels have none, so they are tried as they are, and pass whatever their bits."""
+    return kernels != "reference"
 
 
 def _request(info: ModelInfo, length: int, seed: int, max_tokens: int, **fields: Any) -> Request:
