@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import tokenloom as tl
-from tokenloom.bindings.checkup import Scored, compare, examine
+from tokenloom.cli.checkup import Scored, compare, examine
 
 import twins
 from gpu_setting import DEVICE, DTYPE, IS_GPU, Worker, config_of, prompts_of, say

@@ -20,8 +20,8 @@ import uvloop
 import tokenloom as tl
 from tokenloom.bindings.ipc import frames
 from tokenloom.bindings.ipc.framing import READ_BYTES, Splitter, append_frame
-from tokenloom.executor import spawn
-from tokenloom.executor.front import Front
+from tokenloom.executor.base import ExecutorBase
+from tokenloom.executor.launch import spawn
 
 from workloads import DEFAULT_MODEL, WORKLOADS, Workload
 
@@ -29,7 +29,7 @@ STREAMS = Workload(256, 32, 600)
 NUM_ROUNDS = 7
 
 
-async def seconds_for(front: Front, workload: Workload, seed: int) -> float:
+async def seconds_for(front: ExecutorBase, workload: Workload, seed: int) -> float:
     requests = [tl.Request(prompt, workload.max_tokens, streaming=True) for prompt in workload.prompts(seed)]
     started_s, count = time.perf_counter(), 0
     await front.enqueue_requests(requests)

@@ -9,7 +9,7 @@ from unittest import mock
 import psutil
 
 import tokenloom as tl
-from tokenloom.executor import spawn
+from tokenloom.executor.launch import spawn
 
 from workloads import Workload
 

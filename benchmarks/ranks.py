@@ -21,10 +21,10 @@ from footprint import idle_percent, resident_mb
 from workloads import DEFAULT_MODEL
 
 
-def weight_bytes(model: str, num_parts: int, part: int) -> int:
+def weight_bytes(model: str, tp_size: int, tp_rank: int) -> int:
     """Of the packed matrices that a rank's own loader makes."""
     checkpoint = Checkpoint(model)
-    weights = WeightLoader(checkpoint, Shard(describe(checkpoint), num_parts, part), CpuKernels(1), None).load()
+    weights = WeightLoader(checkpoint, Shard(describe(checkpoint), tp_size, tp_rank), CpuKernels(1), None).load()
     held = [getattr(owner, field.name) for owner in (weights, *weights.layers) for field in fields(owner)]
     return sum({id(each): each.weights.nbytes for each in held if isinstance(each, Matrix)}.values())
 
@@ -73,7 +73,7 @@ def main() -> None:
             for rank in 0, 1:
                 print(f"stream resumes after SIGKILL of rank {rank}: {longest_gap_s(two, rank):.1f} s")
     whole = weight_bytes(args.model, 1, 0)
-    print("weights held by rank:", [f"{weight_bytes(args.model, 2, part) / whole:.0%}" for part in (0, 1)])
+    print("weights held by rank:", [f"{weight_bytes(args.model, 2, tp_rank) / whole:.0%}" for tp_rank in (0, 1)])
 
 
 if __name__ == "__main__":

@@ -22,9 +22,9 @@ import psutil
 import uvloop
 
 import tokenloom as tl
-from tokenloom.bindings.serving.server import NetworkServer
-from tokenloom.bindings.serving.service import Service
-from tokenloom.bindings.serving.settings import Settings
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.settings import Settings
+from tokenloom.serving.server import NetworkServer
 
 from soak_traffic import Case, ThroughFront, ThroughHttp
 from toys import EOS, save_adapters, save_tiny_model

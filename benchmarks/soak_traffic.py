@@ -10,8 +10,8 @@ from typing import Any
 import aiohttp
 
 import tokenloom as tl
-from tokenloom.bindings.serving.service import Service
-from tokenloom.executor.front import Front
+from tokenloom.executor.base import ExecutorBase
+from tokenloom.serving.common.service import Service
 
 from schemas import SCHEMAS
 from toys import EOS
@@ -46,7 +46,7 @@ class Case:
 class ThroughFront:
     """The Python API, or the IPC client."""
 
-    def __init__(self, front: Front, service: Service) -> None:
+    def __init__(self, front: ExecutorBase, service: Service) -> None:
         self._front, self._service = front, service
         self.faults = Counter[str]()
 

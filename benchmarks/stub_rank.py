@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.executor import spawned_rank
-from tokenloom.workers.step import Limits, Step, StepResult
-from tokenloom.workers.world import World
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.step import Step, StepResult
+from tokenloom.workers import spawned_rank
+from tokenloom.workers.distributed.process_group import ProcessGroup
 
 
 class StubRunner:
     compile = read_adapter = None
 
-    def __init__(self, model: str, config: ExecutorConfig, world: World, report: Callable[[str], None]) -> None:
+    def __init__(self, model: str, config: ExecutorConfig, world: ProcessGroup, report: Callable[[str], None]) -> None:
         rows = config.max_batch_size or 256
         self.limits = Limits(ModelInfo(30_000, 8192, []), rows, 8192, rows, num_blocks=200_000)
 

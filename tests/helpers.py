@@ -13,11 +13,11 @@ import transformers
 
 import tokenloom as tl
 from tokenloom.executor.intake import Intake
-from tokenloom.executor.protocol import BeamStep, Failed, Token
-from tokenloom.executor.scheduling.scheduler import Scheduler
 from tokenloom.executor.transcript import _trace
-from tokenloom.workers.loading import load_rank
-from tokenloom.workers.world import World
+from tokenloom.messages.events import BeamStep, Failed, Token
+from tokenloom.scheduler.scheduler import Scheduler
+from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.startup.loading import load_rank
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -217,7 +217,7 @@ class Engine:
 
     def __init__(self, model, world=None, **config):
         config = tl.ExecutorConfig(**{"device": "cpu"} | config)
-        self.runner = load_rank(str(model), config, world or World(), lambda *_: None)
+        self.runner = load_rank(str(model), config, world or ProcessGroup(), lambda *_: None)
         self.scheduler = Scheduler(config, self.runner.limits)
         self._intake, self._num_added = Intake(config, self.runner.limits), 0
 

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 import tokenloom as tl
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.executor.intake import Intake
-from tokenloom.executor.protocol import BeamStep, Failed, Token
-from tokenloom.executor.scheduling.scheduler import Scheduler
 from tokenloom.executor.transcript import Transcript
-from tokenloom.kernels.outcomes import NOT_YET_READ
-from tokenloom.sampling.settings import Details
-from tokenloom.workers.step import Limits, RowFork, StepResult
+from tokenloom.messages.decoding import SampleExtras
+from tokenloom.messages.events import BeamStep, Failed, Token
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.sentinels import NOT_YET_READ
+from tokenloom.messages.step import RowFork, StepResult
+from tokenloom.scheduler.scheduler import Scheduler
 
 VOCAB = 3  # so few that prefixes are shared all the time
 
@@ -68,7 +69,7 @@ class FakeModel:
         def draw(entry, num_unused):
             row, prefix = step.rows[entry], spans[entry][2][-1 - num_unused]
             rng = random.Random(hash((self.rows[row].sequence_index, prefix[1:])))
-            best = Details(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
+            best = SampleExtras(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
             self.drawn[row] = best.top_tokens[0]
             return StepResult([entry], best.top_tokens[:1], best.top_log_probs[:1], {0: best})
 

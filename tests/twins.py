@@ -8,20 +8,20 @@ from functools import partial
 
 import torch
 
-from tokenloom.kernels.bank import WIDTH, Bank
 from tokenloom.kernels.interface import (
     PADDING,
     SEEN,
     Activation,
     Attention,
     Batch,
-    Knobs,
     LayerCache,
     Norm,
+    SamplingRow,
     SamplingTable,
 )
-from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
+from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.messages.sentinels import ALL_BANNED, NOT_A_NUMBER
 
 REFERENCE = ReferenceKernels()
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -40,15 +40,15 @@ FEATURES = {
     },
 }
 KNOBS = [
-    Knobs(),
-    Knobs(top_k=1),
-    Knobs(top_k=7, temperature=3),
-    Knobs(top_k=500_000),
-    Knobs(top_p=0.8, temperature=0.7),
-    Knobs(top_p=1e-9),
-    Knobs(min_p=0.05),
-    Knobs(top_k=40, top_p=0.9, min_p=0.01),
-    Knobs(0.8, 20, 1, 0, 1.3, 0.5, -0.25, counts_row=1, bias_row=1),
+    SamplingRow(),
+    SamplingRow(top_k=1),
+    SamplingRow(top_k=7, temperature=3),
+    SamplingRow(top_k=500_000),
+    SamplingRow(top_p=0.8, temperature=0.7),
+    SamplingRow(top_p=1e-9),
+    SamplingRow(min_p=0.05),
+    SamplingRow(top_k=40, top_p=0.9, min_p=0.01),
+    SamplingRow(0.8, 20, 1, 0, 1.3, 0.5, -0.25, counts_row=1, bias_row=1),
 ]
 
 
@@ -125,7 +125,7 @@ def run_sample(kernels, logits, knobs, counts=None, bias=None, seed=-5):
     count, zeros = len(logits), torch.zeros(logits.shape[1])
     state = [torch.stack([zeros, zeros if x is None else x]) for x in (counts, bias)]
     table = (
-        torch.tensor([Knobs()] + [knobs] * count),
+        torch.tensor([SamplingRow()] + [knobs] * count),
         torch.tensor([0] + [seed] * count),
         *state,
         ints([7] * (count + 1)),
@@ -166,9 +166,9 @@ def check_low_rank(kernels, height, outputs, inputs, gated=False, int8=False):
     factors[2][1][: outputs // 2, :30] = factors[4][1][: outputs // 2] = 0
 
     def run(each, rows, slots):
-        bank = Bank(each.zeros((5, WIDTH), torch.int64), 40)
+        bank = LoraTable(each.zeros((5, WIDTH), torch.int64), 40)
         for slot, pair in factors.items():
-            bank.put(slot, ranks[slot], each.pack_low_rank(*pair))
+            bank.put(slot, ranks[slot], each.pack_lora(*pair))
         bank.put(3, 0, ())
         matrix = (each.pack_int8 if int8 else each.pack)(weight, None, Activation.SILU, gated)
         out = each.activations(len(rows), outputs // (1 + gated))
@@ -269,20 +269,20 @@ def check_sample(kernels, knobs, count, size):
 def check_logits_without_a_softmax(kernels, top_k):
     logits = torch.randn(4, 37)
     logits[0, 36], logits[1], logits[2, 9], logits[3] = torch.nan, -torch.inf, torch.inf, torch.nan
-    tokens, log_probs, *_ = run_sample(kernels, logits, Knobs(temperature=0.5, top_k=top_k))
+    tokens, log_probs, *_ = run_sample(kernels, logits, SamplingRow(temperature=0.5, top_k=top_k))
     assert tokens.tolist() == [NOT_A_NUMBER, ALL_BANNED, 9, NOT_A_NUMBER]
     assert log_probs[2] == 0
 
 
 def check_ties_at_the_boundary(kernels):
     logits = torch.tensor([1.0, 3, 2, 2, 0, 2, 3]).repeat(24, 1)
-    assert set(run_sample(kernels, logits, Knobs(top_k=1))[0].tolist()) == {1}
-    assert set(run_sample(kernels, logits, Knobs(top_k=3, temperature=9))[0].tolist()) == {1, 2, 3, 5, 6}
+    assert set(run_sample(kernels, logits, SamplingRow(top_k=1))[0].tolist()) == {1}
+    assert set(run_sample(kernels, logits, SamplingRow(top_k=3, temperature=9))[0].tolist()) == {1, 2, 3, 5, 6}
 
 
 def check_more_ties_than_a_shortlist_holds(kernels):
     logits = torch.randn(3, 9000).sign()
-    for knobs in Knobs(top_k=2), Knobs(top_k=2, top_p=0.5):
+    for knobs in SamplingRow(top_k=2), SamplingRow(top_k=2, top_p=0.5):
         torch.testing.assert_close(run_sample(kernels, logits, knobs), run_sample(REFERENCE, logits, knobs))
 
 
@@ -360,7 +360,7 @@ IN_ANY_TYPE = {
 IN_FLOAT32 = {
     **{f"sample {i}": partial(check_sample, knobs=knobs, count=12, size=1003) for i, knobs in enumerate(KNOBS)},
     **{f"sample {i}, several chunks": partial(check_sample, knobs=KNOBS[i], count=3, size=9011) for i in (1, 4, 7, 8)},
-    "sample, a wide top-k": partial(check_sample, knobs=Knobs(top_k=5000, top_p=0.3), count=3, size=9011),
+    "sample, a wide top-k": partial(check_sample, knobs=SamplingRow(top_k=5000, top_p=0.3), count=3, size=9011),
     "sample, many ties": check_more_ties_than_a_shortlist_holds,
     "sample, ties": check_ties_at_the_boundary,
     **{f"no softmax, top-k {k}": partial(check_logits_without_a_softmax, top_k=k) for k in (0, 1)},

@@ -17,11 +17,12 @@ from tokenloom.bindings.executor import *  # noqa: F403
 from tokenloom.bindings.executor import __all__ as _upstream_names
 from tokenloom.bindings.ipc.client import IpcClient
 from tokenloom.bindings.ipc.server import IpcServer
-from tokenloom.bindings.text.generation import Logprob
-from tokenloom.bindings.text.llm import LLM
-from tokenloom.bindings.text.params import SamplingParams
-from tokenloom.bindings.text.result import CompletionOutput, GenerationResult
 from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.moved import alias_moved_modules as _alias_moved_modules
+from tokenloom.text.generation import Logprob
+from tokenloom.text.llm import LLM
+from tokenloom.text.params import SamplingParams
+from tokenloom.text.result import CompletionOutput, GenerationResult
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,3 +47,5 @@ __all__ = [
     "WorkerError",
 ]
 __all__ += _upstream_names
+
+_alias_moved_modules()

@@ -1,3 +1,3 @@
-from tokenloom.bindings.cli import main
+from tokenloom.cli import main
 
 raise SystemExit(main())

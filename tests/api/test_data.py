@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import tokenloom as tl
-from tokenloom.api.checked import Checked
+from tokenloom.api.validation import Checked
 from tokenloom.bindings import executor as upstream
 
 Range = tl.KvCacheRetentionConfig.TokenRangeRetentionConfig

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tokenloom as tl
-from tokenloom.bindings.cli import check
+from tokenloom.cli import check
 
 from helpers import DISTILGPT2, SMOL, run, tiny_model
 

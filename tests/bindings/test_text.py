@@ -10,8 +10,8 @@ import transformers
 
 import tokenloom as tl
 from tokenloom import SamplingParams
-from tokenloom.bindings.text.codec import Codec
-from tokenloom.bindings.text.stream import TextStream
+from tokenloom.text.stream import TextStream
+from tokenloom.text.tokenizer import Codec
 
 from helpers import DEADLINE_S, SMOL, assert_blocks_come_back, reference_logits, reference_model, request, run
 

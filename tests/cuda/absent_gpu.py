@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.workers.seat import Seat
+from tokenloom.workers.startup.rank_device import RankDevice
 
 from gpu_shapes import SHAPES, stand_ins
 from helpers import Engine, prompt_of, request
@@ -18,7 +18,7 @@ from helpers import Engine, prompt_of, request
 META = torch.device("meta")
 
 
-class AbsentSeat(Seat):
+class AbsentDevice(RankDevice):
     is_gpu = True
     free = 60 * 10**9
 
@@ -52,7 +52,10 @@ def absent_seat():
         return lambda: [torch.zeros_like(each, device="cpu") for each in on_device]
 
     with (
-        patch("tokenloom.workers.loading.take_seat", lambda *_: AbsentSeat(META, "cuda", 1, 1, True, True)),
+        patch(
+            "tokenloom.workers.startup.loading.open_rank_device",
+            lambda *_: AbsentDevice(META, "cuda", 1, 1, True, True),
+        ),
         patch("tokenloom.sampling.sampler.download", download),
         patch("tokenloom.workers.runner.download", download),
     ):

@@ -18,9 +18,9 @@ import torch
 import triton
 
 import tokenloom as tl
-from tokenloom.kernels.bank import WIDTH, Bank
 from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.kernels.interface import Activation, Attention, Batch, LayerCache, Norm
+from tokenloom.kernels.lora_table import WIDTH, LoraTable
 
 import twins
 from absent_gpu import META, absent_gpu
@@ -91,7 +91,7 @@ def launch_products(dtypes):
             x, matrix = kernels.activations(height, 768), pack(weight, bias, Activation.GELU, gated=True)
             kernels.linear(x, matrix, x)
         yield f"{dtype}, adapters"
-        bank = Bank(kernels.zeros((5, WIDTH), torch.int64), 64)
+        bank = LoraTable(kernels.zeros((5, WIDTH), torch.int64), 64)
         kernels.linear(x, replace(matrix, bank=bank), x, kernels.zeros((len(x),), torch.int32))
 
 

@@ -10,21 +10,21 @@ import ptxsim
 if __name__ == "__main__" and not torch.cuda.is_available():
     ptxsim.install()
 
-from tokenloom.executor import spawned_rank
 from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.kernels.cuda.graphs import CaptureError
-from tokenloom.workers import loading
-from tokenloom.workers.launcher import current_launch
+from tokenloom.workers import spawned_rank
+from tokenloom.workers.distributed.launcher import current_launch
+from tokenloom.workers.startup import loading
 
 
 def simulate_by_default(patch):
     """Has the simulator chosen as a GPU would be: without `kernels="cuda"`, which forbids a fallback."""
 
-    def take_seat(config, world, real=loading.take_seat):
-        seat = real(config, world)
-        return seat if seat.is_gpu or config.kernels else replace(seat, kernels="cuda")
+    def open_rank_device(config, world, real=loading.open_rank_device):
+        rank_device = real(config, world)
+        return rank_device if rank_device.is_gpu or config.kernels else replace(rank_device, kernels="cuda")
 
-    patch(loading, "take_seat", take_seat)
+    patch(loading, "open_rank_device", open_rank_device)
 
 
 def wrong_norm(patch):
@@ -61,12 +61,12 @@ def failed_capture(patch):
 def failed_late_capture(patch):
     """Only passes with adapters fail, and those are captured while the rank serves."""
 
-    def capture_buckets(stage, is_adapted=False, real=loading.Stage.capture_buckets):
+    def capture_buckets(worker, is_adapted=False, real=loading.ModelWorker.capture_buckets):
         if is_adapted:
             failed_capture(patch)
-        real(stage, is_adapted)
+        real(worker, is_adapted)
 
-    patch(loading.Stage, "capture_buckets", capture_buckets)
+    patch(loading.ModelWorker, "capture_buckets", capture_buckets)
 
 
 def cuda_fault(patch):

@@ -1,6 +1,6 @@
 """A spawned rank whose kernels run in the simulator."""
 
-from tokenloom.executor import spawned_rank
+from tokenloom.workers import spawned_rank
 
 import ptxsim
 

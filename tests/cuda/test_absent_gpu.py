@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves
 
 import tokenloom as tl
 from tokenloom.models.families import FAMILIES
-from tokenloom.workers.stage import PassKind, Stage
+from tokenloom.workers.model_worker import ModelWorker, PassKind
 
-from absent_gpu import AbsentSeat, TorchLaunches, absent_gpu, absent_seat, add_traffic
+from absent_gpu import AbsentDevice, TorchLaunches, absent_gpu, absent_seat, add_traffic
 from helpers import Engine, prompt_of, request, tiny_model
 
 pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is like
@@ -73,7 +73,7 @@ class Crossings(TorchDispatchMode):
 @pytest.mark.parametrize(("size", "is_decoding"), [(1, True), (512, False)])
 def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, is_invariant):
     with absent_gpu("1B", num_layers=2) as (make_engine, _):
-        passes = make_engine(batch_invariant=is_invariant).runner.stage._passes[PassKind(False, is_decoding)]
+        passes = make_engine(batch_invariant=is_invariant).runner.worker._passes[PassKind(False, is_decoding)]
     launches.clear()
     with Crossings() as crossings:
         passes.run(size)
@@ -143,12 +143,12 @@ def test_the_pool_is_sized_from_free_gpu_memory(launches, monkeypatch):
         def tokens(**cache):
             return 16 * make_engine(kv_cache_config=tl.KvCacheConfig(**cache)).runner.limits.num_blocks
 
-        spare = AbsentSeat.free - 2**30
+        spare = AbsentDevice.free - 2**30
         assert tokens() == pytest.approx(0.9 * spare / 2**17, abs=16)
         assert tokens(free_gpu_memory_fraction=0.25) == pytest.approx(0.25 * spare / 2**17, abs=16)
         with_adapters = make_engine(peft_cache_config=tl.PeftCacheConfig(device_cache_percent=0.3)).runner.limits
         assert 16 * with_adapters.num_blocks == pytest.approx(0.7 * spare / 2**17, abs=16)
-        monkeypatch.setattr(AbsentSeat, "free", 15 * 10**9)
+        monkeypatch.setattr(AbsentDevice, "free", 15 * 10**9)
         with pytest.raises(tl.ModelError, match=r"at least 16.1GB, and 15.0GB is free.*tensor_parallel_size"):
             tokens()
 
@@ -158,9 +158,9 @@ def test_too_little_gpu_memory_names_the_sizes_and_the_setting(launches, monkeyp
         raise torch.OutOfMemoryError
 
     with absent_gpu("tiny") as (make_engine, _):
-        monkeypatch.setattr(AbsentSeat, "free", 10**9)
+        monkeypatch.setattr(AbsentDevice, "free", 10**9)
         with pytest.raises(tl.ModelError, match=r"0.00B of the 1.00GB.*2.05kB.*free_gpu_memory_fraction"):
             make_engine()
-        monkeypatch.setattr(Stage, "forward", run_out)
+        monkeypatch.setattr(ModelWorker, "forward", run_out)
         with pytest.raises(tl.ModelError, match=r"8192 tokens, with 17.0GB held and 1.00GB free: lower max_num_tokens"):
             make_engine()

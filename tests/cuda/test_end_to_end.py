@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import tokenloom as tl
-from tokenloom.bindings.checkup import examine
+from tokenloom.cli.checkup import examine
 
 from gpu_shapes import SHAPES, write_checkpoint
 from helpers import (
@@ -50,7 +50,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 def simulated_ranks(monkeypatch):
-    monkeypatch.setattr("tokenloom.executor.spawn.RANK_MODULE", "simulated_rank")
+    monkeypatch.setattr("tokenloom.executor.launch.spawn.RANK_MODULE", "simulated_rank")
 
 
 def few_requests():
@@ -264,18 +264,18 @@ if not torch.cuda.is_available():
     ptxsim.install()
 
 from tokenloom.executor import spawned_rank
-from tokenloom.workers.stage import Stage
+from tokenloom.workers.model_worker import ModelWorker
 
-def forward(stage, step, drawn, forward=Stage.forward):
+def forward(worker, step, drawn, forward=ModelWorker.forward):
     if step.starts == [5] and not os.path.exists(mark := __file__ + ".crashed"):
         open(mark, "x").close()
-        if not stage.keys.is_cuda:
+        if not worker.keys.is_cuda:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
-        stage.keys.view(-1)[torch.tensor([2**40], device="cuda")] = 0
+        worker.keys.view(-1)[torch.tensor([2**40], device="cuda")] = 0
         torch.cuda.synchronize()
-    return forward(stage, step, drawn)
+    return forward(worker, step, drawn)
 
-Stage.forward = forward
+ModelWorker.forward = forward
 spawned_rank.main()
 """
 
@@ -284,7 +284,7 @@ spawned_rank.main()
 def test_a_cuda_fault_restarts_the_worker(small, tmp_path, monkeypatch, caplog):
     (tmp_path / "faulty_rank.py").write_text(FAULTY_RANK)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("tokenloom.executor.spawn.RANK_MODULE", "faulty_rank")
+    monkeypatch.setattr("tokenloom.executor.launch.spawn.RANK_MODULE", "faulty_rank")
     with tl.Executor(small, lean_config(device=TRITON_DEVICE, kernels="cuda")) as executor:
         pids, result = executor.worker_pids, run(executor, request(PROMPT[:3], 6))
         assert executor.worker_pids != pids and "CUDA error" in caplog.text

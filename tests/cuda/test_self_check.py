@@ -11,14 +11,14 @@ import torch
 import tokenloom as tl
 from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.kernels.reference import ReferenceKernels
-from tokenloom.workers import backends
-from tokenloom.workers.seat import CPU, Seat
-from tokenloom.workers.self_check import kernel_check, passed
-from tokenloom.workers.self_check.bench import Bench
-from tokenloom.workers.self_check.cache_trials import AttentionTrial, CopyTrial
-from tokenloom.workers.self_check.kernel_check import check_kernels, run_trials
-from tokenloom.workers.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
-from tokenloom.workers.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial
+from tokenloom.workers.startup import backends
+from tokenloom.workers.startup.rank_device import CPU, RankDevice
+from tokenloom.workers.startup.self_check import kernel_check, passed
+from tokenloom.workers.startup.self_check.bench import Bench
+from tokenloom.workers.startup.self_check.cache_trials import AttentionTrial, CopyTrial
+from tokenloom.workers.startup.self_check.kernel_check import check_kernels, run_trials
+from tokenloom.workers.startup.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
+from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial
 
 import planted_rank
 import ptxsim
@@ -28,7 +28,7 @@ from variants import VARIANTS, sample_request
 DEVICE = "cuda" if torch.cuda.is_initialized() else "cpu"
 LEAN = {"max_num_tokens": 8, "max_batch_size": 2, "kv_cache_config": tl.KvCacheConfig(max_tokens=256)}
 PROMPT = prompt_of(11)
-SEAT = Seat(CPU, "cuda", 1, 1, True, True)
+SEAT = RankDevice(CPU, "cuda", 1, 1, True, True)
 COUNTS = (1, 17)
 TRIALS = [
     EmbedTrial(COUNTS, range(5, 60), 48, is_int8=False),
@@ -68,7 +68,7 @@ def planted(monkeypatch, tmp_path):
     """Plants a fault in a spawned rank. That changes no source, so an earlier pass must not be found."""
 
     def plant(name, rank=0):
-        monkeypatch.setattr("tokenloom.executor.spawn.RANK_MODULE", "planted_rank")
+        monkeypatch.setattr("tokenloom.executor.launch.spawn.RANK_MODULE", "planted_rank")
         for variable, value in {"PLANTED": name, "PLANTED_ON": rank, "TOKENLOOM_CACHE": tmp_path / "cache"}.items():
             monkeypatch.setenv(variable, str(value))
 
@@ -158,7 +158,7 @@ def test_an_error_is_a_failure_unless_it_has_spoilt_the_gpu(monkeypatch):
 
     failure = run_trials(bench_with(add_norm=fail), TRIALS, SEAT)
     assert failure == "the kernel add_norm does not compile or launch (RuntimeError: out of registers)"
-    monkeypatch.setattr(Seat, "has_faulted", lambda _: True)
+    monkeypatch.setattr(RankDevice, "has_faulted", lambda _: True)
     with pytest.raises(tl.WorkerError, match=r'add_norm caused a CUDA fault.*kernels="reference"'):
         run_trials(bench_with(add_norm=fail), TRIALS, SEAT)
 
@@ -225,11 +225,11 @@ def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monke
     (family, index), in_trials, in_model = name.split(), set(), set()
     tiny_model(family, **VARIANTS[family][int(index)]).save_pretrained(tmp_path)
 
-    def confirm_kernels(config, seat, world, dtype, trials, report):
-        assert run_trials(Bench(Noting(in_trials), is_invariant=False), trials, seat) is None
+    def confirm_kernels(config, rank_device, world, dtype, trials, report):
+        assert run_trials(Bench(Noting(in_trials), is_invariant=False), trials, rank_device) is None
         return "reference"
 
-    monkeypatch.setattr("tokenloom.workers.loading.confirm_kernels", confirm_kernels)
+    monkeypatch.setattr("tokenloom.workers.startup.loading.confirm_kernels", confirm_kernels)
     monkeypatch.setattr(backends, "ReferenceKernels", lambda *_: Noting(in_model))
     Engine(tmp_path, kernels="reference", **LEAN).run(sample_request(name, max_tokens=2))
     assert in_trials == in_model
@@ -257,7 +257,7 @@ def test_the_check_compiles_nothing_that_serving_does_not(small, records, monkey
         return name
 
     checked, small_blocks = set(), tl.KvCacheConfig(max_tokens=256)
-    monkeypatch.setattr("tokenloom.workers.loading.confirm_kernels", confirm_kernels)
+    monkeypatch.setattr("tokenloom.workers.startup.loading.confirm_kernels", confirm_kernels)
     options = LEAN | {"kernels": "cuda", "dtype": "bfloat16", "max_beam_width": 2, "kv_cache_config": small_blocks}
     Engine(small, **options)
     with ptxsim.record() as launches:
@@ -345,10 +345,10 @@ def test_right_graphs_are_kept_and_leave_no_trace(in_process, small, tmp_path, m
     model = small if family == "llama" else str(tmp_path)
     tiny_model("t5", num_heads=1, d_kv=16, num_layers=1).save_pretrained(tmp_path)
     engine = in_process(model, max_seq_len=16, kv_cache_config=tl.KvCacheConfig(max_tokens=max_tokens))
-    stage, sent = engine.runner.stage, sample_request(family, 5, 3)
-    assert warnings_in(caplog) == [] and any(passes.has_graphs for passes in stage.all_passes)
-    assert not any(passes.is_eager for passes in stage.all_passes)
-    assert not (stage.keys.any() or stage.values.any() or stage._inputs.block_table.any())
+    worker, sent = engine.runner.worker, sample_request(family, 5, 3)
+    assert warnings_in(caplog) == [] and any(passes.has_graphs for passes in worker.graph_runners)
+    assert not any(passes.is_eager for passes in worker.graph_runners)
+    assert not (worker.keys.any() or worker.values.any() or worker._inputs.block_table.any())
     assert_matches_reference(model, sent.input_token_ids, *engine.run(sent), source=sent.encoder_input_token_ids)
 
 

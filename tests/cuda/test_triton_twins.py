@@ -12,7 +12,7 @@ import torch
 
 from tokenloom.kernels.cuda import attention, backend, linear_tiles, norm, target
 from tokenloom.kernels.cuda.backend import CudaKernels
-from tokenloom.workers.self_check.inventory import ROW_COUNTS
+from tokenloom.workers.startup.self_check.inventory import ROW_COUNTS
 
 import ptxsim
 import twins

@@ -12,11 +12,13 @@ import jsonschema
 import pytest
 
 import tokenloom as tl
-from tokenloom.executor.batcher import Batcher
-from tokenloom.executor.channel import Channel
 from tokenloom.executor.intake import Intake
-from tokenloom.executor.preparation import NUM_THREADS, Preparation
-from tokenloom.executor.protocol import Cancel, Enqueue, Report, Token
+from tokenloom.messages.channel import Channel
+from tokenloom.messages.commands import Cancel, Enqueue
+from tokenloom.messages.events import Token
+from tokenloom.messages.reports import Report
+from tokenloom.workers.batcher import Batcher
+from tokenloom.workers.preparation import NUM_THREADS, Preparation
 
 from helpers import (
     DEADLINE_S,

@@ -57,7 +57,7 @@ def test_k7_nan_in_one_requests_cache_fails_only_that_request(tiny):
     victim = engine.add(request([*prefix, 7], 20))
     engine.step()
     blocks = engine.scheduler.requests[victim].sequences[0].table.blocks
-    engine.runner.stage.keys[:, :, blocks] = engine.runner.stage.values[:, :, blocks] = torch.nan
+    engine.runner.worker.keys[:, :, blocks] = engine.runner.worker.values[:, :, blocks] = torch.nan
 
     clean = Engine(tiny)
     assert engine.run(sharer) == clean.run(sharer)

@@ -31,7 +31,7 @@ def ranks_of(process, count=1):
     def find():
         with contextlib.suppress(psutil.Error):
             children = psutil.Process(process.pid).children(recursive=True)
-            ranks = [child for child in children if child.cmdline()[2:4] == ["-m", "tokenloom.executor.spawned_rank"]]
+            ranks = [child for child in children if child.cmdline()[2:4] == ["-m", "tokenloom.workers.spawned_rank"]]
             return len(ranks) >= count and ranks
 
     return wait_until(find)

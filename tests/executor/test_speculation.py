@@ -3,7 +3,7 @@
 import pytest
 
 import tokenloom as tl
-from tokenloom.sampling.lookup import PromptLookup
+from tokenloom.scheduler.prompt_lookup import PromptLookup
 
 from helpers import (
     assert_blocks_come_back,

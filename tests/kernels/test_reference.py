@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import tokenloom as tl
-from tokenloom.bindings.cli import check
-from tokenloom.kernels.interface import Attention, Batch, Knobs, LayerCache
+from tokenloom.cli import check
+from tokenloom.kernels.interface import Attention, Batch, LayerCache, SamplingRow
 from tokenloom.kernels.reference import ReferenceKernels, attention, backend, sampling
-from tokenloom.workers.backends import Precision
+from tokenloom.workers.startup.backends import Precision
 
 import twins
 from helpers import Engine, bits_together, mixed_requests, reference_logits, spread, tiny_model
@@ -56,11 +56,11 @@ def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_
     dtype = torch.float16 if family in ("gpt2", "opt", "bloom") else torch.bfloat16
     tiny_model(family, **VARIANTS[family][0]).to(dtype).save_pretrained(tmp_path)
     if device == "cpu":  # which would compute in float32
-        monkeypatch.setattr("tokenloom.workers.loading.choose_precision", lambda *_: Precision(dtype, dtype))
+        monkeypatch.setattr("tokenloom.workers.startup.loading.choose_precision", lambda *_: Precision(dtype, dtype))
     engine = Engine(tmp_path, device=device, kernels="reference", max_num_tokens=32, kv_cache_config=SMALL_POOL)
-    stage = engine.runner.stage
-    assert (stage.keys.dtype, stage.keys.device.type, stage.residual.dtype) == (dtype, device, torch.float32)
-    stage.keys.fill_(torch.nan), stage.values.fill_(torch.nan)
+    worker = engine.runner.worker
+    assert (worker.keys.dtype, worker.keys.device.type, worker.residual.dtype) == (dtype, device, torch.float32)
+    worker.keys.fill_(torch.nan), worker.values.fill_(torch.nan)
     requests = [sample_request(family, length, 16, top_p=0.9, seed=length) for length in (50, 9, 17, 30)]
     outcomes = list(map(engine.finish, list(map(engine.add, requests))))
 
@@ -91,7 +91,7 @@ def test_tight_bounds_on_memory_change_no_product_and_no_draw(monkeypatch):
     kernels, x, weight = kernels_on("cpu", torch.bfloat16), torch.randn(7, 100), torch.randn(50, 100) / 10
 
     def results():
-        draws = twins.run_sample(kernels, weight, Knobs(top_k=9, top_p=0.9))
+        draws = twins.run_sample(kernels, weight, SamplingRow(top_k=9, top_p=0.9))
         return twins.run_linear(kernels, x, weight, dtype=torch.float32, int8=True), draws, kernels.top_k(x, 3)
 
     expected = results()

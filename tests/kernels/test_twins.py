@@ -13,7 +13,7 @@ from torch.nn import functional
 from tokenloom.kernels.cpu.backend import CpuKernels
 from tokenloom.kernels.cpu.simd import LANES
 from tokenloom.kernels.int8 import GROUP, dequantize, quantize
-from tokenloom.kernels.interface import Activation, Knobs, Norm
+from tokenloom.kernels.interface import Activation, Norm, SamplingRow
 
 import twins
 from twins import FEATURES, KNOBS, REFERENCE, ints, run_add_norm, run_linear, run_sample
@@ -159,7 +159,8 @@ def test_ties_at_the_boundary_stay_in_the_draw(kernels):
 
 
 @pytest.mark.parametrize(
-    ("knobs", "kept"), [(Knobs(), 5), (Knobs(top_k=3), 3), (Knobs(top_p=0.6), 2), (Knobs(min_p=0.15), 4)]
+    ("knobs", "kept"),
+    [(SamplingRow(), 5), (SamplingRow(top_k=3), 3), (SamplingRow(top_p=0.6), 2), (SamplingRow(min_p=0.15), 4)],
 )
 def test_draws_follow_the_filtered_distribution(cpu, knobs, kept):
     probs = torch.tensor([0.5, 0.2, 0.15, 0.1, 0.05])

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tokenloom as tl
-from tokenloom.workers import host
+from tokenloom.workers.startup import resources
 
 from helpers import Engine, assert_matches_reference, prompt_of, reference_model, request, tiny_model
 
@@ -184,13 +184,13 @@ def test_cgroup_limits_size_the_cache(tiny, tmp_path, monkeypatch, membership, f
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
-    assert (host.free_memory(), host.num_cores()) == (3_000_000, 1)
+    monkeypatch.setattr(resources, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "membership")
+    assert (resources.free_memory(), resources.num_cores()) == (3_000_000, 1)
 
     def pool_bytes(**cache):
         runner = Engine(tiny, kv_cache_config=tl.KvCacheConfig(**cache)).runner
-        return runner.stage.keys.nbytes + runner.stage.values.nbytes
+        return runner.worker.keys.nbytes + runner.worker.values.nbytes
 
     assert 1_470_000 < pool_bytes() <= 1_500_000
     assert 270_000 < pool_bytes(free_gpu_memory_fraction=0.1, max_tokens=10**6) <= 300_000

@@ -7,8 +7,8 @@ import json
 import sys
 
 import tokenloom as tl
-from tokenloom.workers.launcher import current_launch
-from tokenloom.workers.world import World
+from tokenloom.workers.distributed.launcher import current_launch
+from tokenloom.workers.distributed.process_group import ProcessGroup
 
 from helpers import Engine, prompt_of, request
 
@@ -78,7 +78,7 @@ def sample_request(name, length=21, max_tokens=8, **options):
 
 
 def main():
-    world, (tensor, pipeline, *folders) = World(current_launch()), sys.argv[1:]
+    world, (tensor, pipeline, *folders) = ProcessGroup(current_launch()), sys.argv[1:]
     parallel = tl.ParallelConfig(tensor_parallel_size=int(tensor), pipeline_parallel_size=int(pipeline))
     for folder in folders:
         engine = Engine(folder, world, parallel_config=parallel, max_num_tokens=16, max_beam_width=2)

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import tokenloom as tl
-from tokenloom.executor import spawn
-from tokenloom.workers.launcher import current_launch
+from tokenloom.executor.launch import spawn
+from tokenloom.workers.distributed.launcher import current_launch
 
 from helpers import is_gone, run, spread, wait_until
 
@@ -42,7 +42,7 @@ def job(*command, **options):
 
 
 def script(launcher, num_ranks, code, *arguments):
-    prelude = "import json, os, sys, time; import tokenloom as tl; from tokenloom.workers import launcher\n"
+    prelude = "import json, os, sys, time; import tokenloom as tl; from tokenloom.workers.distributed import launcher\n"
     prelude += "rank = launcher.current_launch().rank; say = lambda *x: os.write(1, json.dumps(x).encode() + b'\\n')\n"
     status, out, err = job(*launcher, "-n", num_ranks, sys.executable, "-c", prelude + code, *arguments)
     return status, sorted(json.loads(line) for line in out.splitlines() if line.startswith("[")), err

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 import tokenloom as tl
-from tokenloom.workers.step import Limits
+from tokenloom.messages.limits import Limits
 
 from helpers import request
 from simulation import Simulation

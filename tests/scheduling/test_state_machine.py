@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import tokenloom as tl
-from tokenloom.kvcache.cache import KvCache, Owner, Retention
+from tokenloom.kvcache.cache import KvCache, Owner
+from tokenloom.messages.job import Retention
 
 from helpers import request
 from simulation import Simulation

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tokenloom as tl
-from tokenloom.bindings.serving.tool_calls import TaggedCalls, join
+from tokenloom.serving.openai.tool_calls import TaggedCalls, join
 
 from adapters import save_adapter
 from helpers import DEADLINE_S, DISTILGPT2, request, tiny_model

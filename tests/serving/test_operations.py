@@ -15,10 +15,10 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 import tokenloom as tl
-from tokenloom.bindings.serving import call
-from tokenloom.bindings.serving.service import Service
-from tokenloom.bindings.serving.settings import Settings
-from tokenloom.bindings.serving.triton.config import TritonConfig
+from tokenloom.serving.common import call
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.settings import Settings
+from tokenloom.serving.kserve.config import TritonConfig
 
 from helpers import DEADLINE_S, DISTILGPT2, wait_until
 from servers import PROMPT, greedy, serve, tokenizer

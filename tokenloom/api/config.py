@@ -6,7 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, field
 
-from tokenloom.api.checked import Checked, Count, Positive, ProperShare, RetentionPriority, Share, Size
+from tokenloom.api.compatibility import (
+    AdditionalModelOutput,
+    CacheTransceiverConfig,
+    DebugConfig,
+    DecodingConfig,
+    DynamicBatchConfig,
+    ExtendedRuntimePerfKnobConfig,
+)
 from tokenloom.api.enums import (
     BatchingType,
     CapacitySchedulerPolicy,
@@ -16,14 +23,7 @@ from tokenloom.api.enums import (
 )
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.extensions import GuidedDecodingConfig, PeftCacheConfig, SpeculativeDecodingConfig
-from tokenloom.api.inert import (
-    AdditionalModelOutput,
-    CacheTransceiverConfig,
-    DebugConfig,
-    DecodingConfig,
-    DynamicBatchConfig,
-    ExtendedRuntimePerfKnobConfig,
-)
+from tokenloom.api.validation import Checked, Count, Positive, ProperShare, RetentionPriority, Share, Size
 
 BeamWidth = Annotated[int, Meta(ge=1, le=1024)]
 Windows = Annotated[list[Positive], Meta(min_length=1)]

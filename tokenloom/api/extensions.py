@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from tokenloom.api.checked import Checked, Count, Positive, PositiveShare, Share, Size
 from tokenloom.api.enums import GuidedDecodingBackend, GuideType
+from tokenloom.api.validation import Checked, Count, Positive, PositiveShare, Share, Size
 
 
 class ExternalDraftTokensConfig(Checked):

@@ -7,16 +7,14 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, field
 
-from tokenloom.api.checked import (
-    Checked,
-    Count,
-    Factor,
-    Finite,
-    NonNegative,
-    Positive,
-    PositiveShare,
-    RetentionPriority,
-    Share,
+from tokenloom.api.compatibility import (
+    AdditionalModelOutput,
+    ContextPhaseParams,
+    EagleConfig,
+    LookaheadDecodingConfig,
+    MropeConfig,
+    MultimodalInput,
+    PromptTuningConfig,
 )
 from tokenloom.api.config import BeamWidth
 from tokenloom.api.enums import KvCacheTransferMode, RequestType
@@ -26,14 +24,16 @@ from tokenloom.api.extensions import (
     LoraConfig,
     SpeculativeDecodingConfig,
 )
-from tokenloom.api.inert import (
-    AdditionalModelOutput,
-    ContextPhaseParams,
-    EagleConfig,
-    LookaheadDecodingConfig,
-    MropeConfig,
-    MultimodalInput,
-    PromptTuningConfig,
+from tokenloom.api.validation import (
+    Checked,
+    Count,
+    Factor,
+    Finite,
+    NonNegative,
+    Positive,
+    PositiveShare,
+    RetentionPriority,
+    Share,
 )
 
 DEFAULT_RETENTION_PRIORITY = 35

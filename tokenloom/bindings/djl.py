@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenloom.api.config import ParallelConfig
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError, UnsupportedError
-from tokenloom.bindings.text.llm import LLM
-from tokenloom.bindings.text.params import SamplingParams
-from tokenloom.bindings.text.result import GenerationResult
+from tokenloom.text.llm import LLM
+from tokenloom.text.params import SamplingParams
+from tokenloom.text.result import GenerationResult
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 RENAMED = {

@@ -21,20 +21,20 @@ from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
 from tokenloom.api.response import Refusal, Response
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
+from tokenloom.executor.base import ExecutorBase, Respond
 from tokenloom.executor.callbacks import Processor
 from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit
-from tokenloom.executor.front import Front, Respond
 from tokenloom.executor.intake import Intake
+from tokenloom.executor.launch.placement import place
+from tokenloom.executor.launch.supervisor import Supervisor
 from tokenloom.executor.outbox import EventBuffer, drain
-from tokenloom.executor.placement import place
-from tokenloom.executor.protocol import Setup
-from tokenloom.executor.supervisor import Supervisor
 from tokenloom.executor.transcript import Transcript
+from tokenloom.messages.commands import Setup
 
 ModelPath = str | os.PathLike[str]
 
 
-class AsyncExecutor(Front):
+class AsyncExecutor(ExecutorBase):
     """Runs a Hugging Face model, named by a hub id or a folder, in worker processes.
 
     `async with` starts it and shuts it down. Otherwise the first call starts it.

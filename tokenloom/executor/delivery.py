@@ -18,27 +18,15 @@ from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.response import NextToken, Refusal, Response, Result
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import Call, CallbackThread, Processor
-from tokenloom.executor.channel import Channel
+from tokenloom.executor.lora_registry import RegisteredAdapter
 from tokenloom.executor.outbox import EventBuffer, Outbox
-from tokenloom.executor.protocol import (
-    BeamStep,
-    Blocks,
-    Cancel,
-    Drafted,
-    EditedLogits,
-    Encoded,
-    Enqueue,
-    Failed,
-    LogitsToEdit,
-    Message,
-    Outputs,
-    Scores,
-    Started,
-    Token,
-)
-from tokenloom.executor.tasks import Task
 from tokenloom.executor.transcript import Transcript
-from tokenloom.workers.step import Limits
+from tokenloom.messages.base import Message
+from tokenloom.messages.channel import Channel
+from tokenloom.messages.commands import Cancel, EditedLogits, Enqueue
+from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Failed, Scores, Started, Token
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.reports import LogitsToEdit, Outputs
 
 logger = logging.getLogger("tokenloom")
 
@@ -54,7 +42,7 @@ class OpenRequest:
     processor: Processor | None
     allotted_s: float | None
     respond: Callable[[Response], None]
-    task: Task | None
+    task: RegisteredAdapter | None
     timer: asyncio.TimerHandle | None = None
     is_running: bool = False
     num_crashes: int = 0

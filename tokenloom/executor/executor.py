@@ -16,7 +16,7 @@ from tokenloom.api.request import Request
 from tokenloom.api.response import Response, Result
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
-from tokenloom.executor.front import Timeout
+from tokenloom.executor.base import Timeout
 from tokenloom.executor.loop_thread import LoopThread, T
 from tokenloom.executor.outbox import EventBuffer
 

@@ -13,11 +13,10 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import InvalidRequestError, RequestError
 from tokenloom.api.extensions import GuidedDecodingParams
 from tokenloom.api.request import KvCacheRetentionConfig, Request, SamplingConfig
-from tokenloom.executor.protocol import Job
-from tokenloom.executor.tasks import Task, Tasks
-from tokenloom.kvcache.cache import Retention
-from tokenloom.sampling.settings import Beams, Decoding, Guide, Sampling, Stops, Wanted
-from tokenloom.workers.step import Limits
+from tokenloom.executor.lora_registry import LoraRegistry, RegisteredAdapter
+from tokenloom.messages.decoding import Beams, Decoding, Guide, OutputOptions, Sampling, Stops
+from tokenloom.messages.job import Job, Retention
+from tokenloom.messages.limits import Limits
 
 COLDEST = 1e-5  # a lower temperature is taken for 0: it would overflow the logits and pick the same token
 LAST_POSITION = 2**31
@@ -28,15 +27,17 @@ class Intake:
     def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
         self._config, self._limits = config, limits
         self._warned: set[str] = set()
-        self._tasks = Tasks(limits.adapter_host_bytes)
+        self._tasks = LoraRegistry(limits.adapter_host_bytes)
 
-    def find_task(self, request: Request) -> Task | None:
+    def find_task(self, request: Request) -> RegisteredAdapter | None:
         """The request must keep it for as long as it is open."""
         if request.lora_config and self._limits.has_sources:
             raise RequestError("lora_config is set, and a model with an encoder takes no adapters")
         return self._tasks.find(request.lora_config) if request.lora_config else None
 
-    def make_job(self, request_id: int, request: Request, has_callback: bool, task: Task | None = None) -> Job:
+    def make_job(
+        self, request_id: int, request: Request, has_callback: bool, task: RegisteredAdapter | None = None
+    ) -> Job:
         """Raises RequestError for what earns the request an error response."""
         self._check(request)
         prompt, sampling, output = request.input_token_ids, request.sampling_config, request.output_config
@@ -50,7 +51,7 @@ class Intake:
             prompt_len=len(prompt),
             stops=Stops(max_len, frozenset(self._ending_ids(request)), words),
             sampling=_sampling(sampling, request.bad_words or [], self._bias(request.embedding_bias)),
-            wanted=Wanted(
+            output=OutputOptions(
                 num_top=output.top_log_probs,
                 generation_logits=output.return_generation_logits and not (beams and request.streaming),
                 context_logits=output.return_context_logits,

@@ -11,10 +11,10 @@ from tokenloom.api.request import Request
 from tokenloom.api.response import EndToken, NextToken, RawLogits, Result, TopLogProbs
 from tokenloom.api.stats import KvCacheMetrics, RequestPerfMetrics, SpeculativeDecodingMetrics, TimingMetrics
 from tokenloom.executor.intake import num_returned
-from tokenloom.executor.protocol import BeamStep, Job, Token
-from tokenloom.sampling.beams import ROOT, BeamNode
-from tokenloom.sampling.settings import Details, Wanted
-from tokenloom.workers.step import PromptScores
+from tokenloom.messages.decoding import OutputOptions, SampleExtras
+from tokenloom.messages.events import ROOT, BeamNode, BeamStep, Token
+from tokenloom.messages.job import Job
+from tokenloom.messages.step import PromptScores
 
 NOT_FINISHED = FinishReason.NOT_FINISHED
 Moment = tuple[int, float]  # an iteration, and when it ended
@@ -37,10 +37,10 @@ class Track:
     def add(self, step: Token | BeamNode) -> None:
         log_prob, top = step.log_prob, None
         self.cum_log_prob += log_prob
-        if details := step.details:
-            log_prob, top = log_prob - details.top_k_log_mass, _top(details) or None
-            if details.logits:
-                self.logits.append(details.logits)
+        if extras := step.extras:
+            log_prob, top = log_prob - extras.top_k_log_mass, _top(extras) or None
+            if extras.logits:
+                self.logits.append(extras.logits)
         if step.reason:
             self.reason = step.reason
             if step.reason == FinishReason.END_ID:
@@ -70,7 +70,9 @@ class Transcript:
         self._first_token: Moment | None = None
         self._latest: Moment | None = None
         output = request.output_config
-        self._has_extras = output.return_log_probs or output.return_perf_metrics or job.decoding.wanted != Wanted()
+        self._has_extras = (
+            output.return_log_probs or output.return_perf_metrics or job.decoding.output != OutputOptions()
+        )
 
     def replay(self, *, alone: bool) -> Job:
         """The job that carries on from here."""
@@ -150,7 +152,7 @@ class Transcript:
         return result
 
     def _add_extras(self, result: Result, tracks: list[Track]) -> None:
-        output, wanted = self._request.output_config, self.job.decoding.wanted
+        output, wanted = self._request.output_config, self.job.decoding.output
         if output.return_log_probs:
             result.log_probs = [track.log_probs.copy() for track in tracks]
             result.cum_log_probs = [track.cum_log_prob for track in tracks]
@@ -189,8 +191,8 @@ class Transcript:
         return RequestPerfMetrics(timing, self.blocks, drafts, first_iter, last_iter, latest_iter)
 
 
-def _top(details: Details) -> TopLogProbs:
-    return dict(zip(details.top_tokens, details.top_log_probs, strict=True))
+def _top(extras: SampleExtras) -> TopLogProbs:
+    return dict(zip(extras.top_tokens, extras.top_log_probs, strict=True))
 
 
 def _trace(nodes: list[BeamNode], leaf: int) -> Track:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.bank import Bank
+from tokenloom.kernels.lora_table import LoraTable
 
 
 class Activation(IntEnum):
@@ -43,7 +43,7 @@ class Matrix:
     gated: bool
     soft_cap: float = 0.0  # if set, each output y becomes cap * tanh(y / cap)
     scales: Tensor | None = None  # of int8 weights
-    bank: Bank | None = None
+    bank: LoraTable | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class LayerCache(NamedTuple):
     tokens_per_block: int
 
 
-class Knobs(NamedTuple):
+class SamplingRow(NamedTuple):
     """One row's sampling settings, as stored in `SamplingTable.knobs`. The defaults change nothing."""
 
     temperature: float = 1.0
@@ -176,8 +176,8 @@ class Kernels(Protocol):
     ) -> Matrix:
         """The same, with the weights rounded by `int8.quantize`."""
 
-    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        """For a `Bank`: the update `up @ down`, from float32 [rank, inputs] and [outputs, rank]."""
+    def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        """For a `LoraTable`: the update `up @ down`, from float32 [rank, inputs] and [outputs, rank]."""
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a call that repeats the kernel calls of `launch` on whatever its tensors hold by then."""

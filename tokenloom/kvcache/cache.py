@@ -7,22 +7,12 @@ handed on as soon as its last reader has been scheduled.
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from msgspec import Struct
-
 from tokenloom.api.config import KvCacheConfig
 from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
 from tokenloom.api.stats import KvCacheMetrics, KvCacheStats
 from tokenloom.kvcache.pool import BlockPool
 from tokenloom.kvcache.prefix_tree import Node
-
-
-class Retention(Struct, array_like=True):
-    """The priority of the blocks that begin in a range of positions."""
-
-    start: int
-    end: int
-    priority: int
-    duration_s: float | None
+from tokenloom.messages.job import Retention
 
 
 @dataclass(slots=True)

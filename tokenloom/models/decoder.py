@@ -89,15 +89,15 @@ class Decoder:
         widths = spec.hidden_size, queries + 2 * keys, queries, len(shard.mlp), spec.embedding_size or 1
         self.residual = kernels.activations(max_num_tokens, spec.hidden_size, torch.float32)  # goes to the next stage
         self._buffers = Buffers(self.residual, *(kernels.activations(max_num_tokens, width) for width in widths))
-        self._updates = kernels.activations(shard.num_parts * max_num_tokens, spec.hidden_size)
+        self._updates = kernels.activations(shard.tp_size * max_num_tokens, spec.hidden_size)
         self.hidden = self._buffers.narrow if weights.project_out else self._buffers.normed  # the last stage's result
 
     def forward(self, batch: Batch, caches: list[LayerCache], combine: Combine, source: Batch | None = None) -> None:
         """`source` is the same tokens as they look at their encoder's output."""
-        kernels, weights, num_parts, count = self._kernels, self.weights, self.shard.num_parts, len(batch.tokens)
+        kernels, weights, tp_size, count = self._kernels, self.weights, self.shard.tp_size, len(batch.tokens)
         buffers = Buffers(*(buffer[:count] for buffer in self._buffers))
-        updates = self._updates[: num_parts * count].unflatten(0, (num_parts, count))
-        stream = Stream(kernels, buffers, updates, self.shard.part, combine, batch.slots)
+        updates = self._updates[: tp_size * count].unflatten(0, (tp_size, count))
+        stream = Stream(kernels, buffers, updates, self.shard.tp_rank, combine, batch.slots)
         qkv, attended = buffers.qkv, buffers.attended
         batch = kernels.plan(batch, self._attentions[0])
         source = source and kernels.plan(source, self._cross_attention)

@@ -129,7 +129,7 @@ class WeightLoader:
 
         def matrix(field: str, activation: Activation = Activation.NONE, gated: bool = False) -> Matrix:
             """Where the parts' outputs are summed, only one brings the bias."""
-            has_bias = field in spec.biased and not (field.endswith("_out") and self._shard.part)
+            has_bias = field in spec.biased and not (field.endswith("_out") and self._shard.tp_rank)
             return self._pack(*self._read(layouts[field], has_bias), activation, gated)
 
         gains = [self._gain(module.format(number), spec.head_size) for module in names.head_norms or ()]

@@ -17,8 +17,8 @@ from tokenizers import Tokenizer
 from tokenloom.api.enums import GuideType
 from tokenloom.api.errors import RequestError
 from tokenloom.api.model_info import ModelInfo
+from tokenloom.messages.decoding import JSON_STYLE, Guide
 from tokenloom.sampling import grammar_trial
-from tokenloom.sampling.settings import JSON_STYLE, Guide
 
 FORMS = {GuideType.REGEX: "regex", GuideType.EBNF_GRAMMAR: "ebnf"}
 TRIAL_DEADLINE_S = 60

@@ -3,8 +3,8 @@
 from copy import copy
 from typing import Self
 
+from tokenloom.messages.decoding import Decoding, ends_with
 from tokenloom.sampling.grammars import Cursor
-from tokenloom.sampling.settings import Decoding, ends_with
 
 
 class History:

@@ -9,27 +9,27 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from tokenloom.kernels.interface import SEEN, Kernels, Knobs, SamplingTable
-from tokenloom.kernels.outcomes import NOT_YET_READ
+from tokenloom.kernels.interface import SEEN, Kernels, SamplingRow, SamplingTable
 from tokenloom.kernels.transfer import download, upload
+from tokenloom.messages.decoding import Decoding, OutputOptions, SampleExtras, Sampling
+from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.sampling.grammars import Cursor, allowed_tokens
 from tokenloom.sampling.history import History
-from tokenloom.sampling.settings import Decoding, Details, Sampling, Wanted
 from tokenloom.sampling.vocab_rows import VocabRows
 
-TOP_P = Knobs._fields.index("top_p")
+TOP_P = SamplingRow._fields.index("top_p")
 
 
 class Samples(NamedTuple):
     tokens: list[int]
     log_probs: list[float]
-    details: dict[int, Details]  # by index, for the rows that want any
+    extras: dict[int, SampleExtras]  # by index, for the rows that want any
 
 
 class Sampler:
     def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, num_threads: int) -> None:
         self._kernels, self._vocab_size, self._num_threads = kernels, vocab_size, num_threads
-        self._knobs = kernels.zeros((num_rows, len(Knobs._fields)))
+        self._knobs = kernels.zeros((num_rows, len(SamplingRow._fields)))
         self._seeds = kernels.zeros((num_rows,), torch.int64)
         self._counts, self._biases = (VocabRows(kernels, num_rows, vocab_size) for _ in range(2))
         self.drawn = kernels.zeros((num_rows,), torch.int32)
@@ -37,7 +37,7 @@ class Sampler:
         self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)  # by byte of a mask: its 8 tokens'
         self.decodings: dict[int, Decoding] = {}
         self._histories: dict[int, History | None] = {}
-        self._has_details: dict[int, bool] = {}
+        self._has_extras: dict[int, bool] = {}
 
     def start(self, row: int, decoding: Decoding, sequence_index: int, tokens: list[int]) -> None:
         """Gives a row to a sequence, new or resumed, that has these tokens so far."""
@@ -78,7 +78,7 @@ class Sampler:
         table = SamplingTable(self._knobs, self._seeds, self._counts.table, self._biases.table, self.drawn)
         tensors = [self._kernels.sample(logits, row_numbers, position_numbers, table).words]
 
-        detailed = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_details[row]}
+        detailed = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_extras[row]}
         if sizes := {i: k for i, decoding in detailed.items() if (k := decoding.num_candidates)}:
             chosen = logits if len(sizes) == len(logits) else logits[self._upload(list(sizes))]
             tensors += self._kernels.top_k(chosen, max(sizes.values()))
@@ -88,17 +88,17 @@ class Sampler:
             words, *tops = wait()
             numbers = words.numpy()  # whose views cost a fraction of torch's
             log_probs, top_k_log_masses = numbers[1:].view(np.float32).tolist()
-            details = {
-                i: Details(top_k_log_mass=top_k_log_masses[i] if decoding.wanted.top_k_log_mass else 0.0)
+            extras = {
+                i: SampleExtras(top_k_log_mass=top_k_log_masses[i] if decoding.output.top_k_log_mass else 0.0)
                 for i, decoding in detailed.items()
             }
             for (i, k), top in zip(sizes.items(), _likeliest(*tops) if tops else (), strict=True):
-                details[i].top_tokens, details[i].top_log_probs = top.top_tokens[:k], top.top_log_probs[:k]
-            return Samples(numbers[0].tolist(), log_probs, details)
+                extras[i].top_tokens, extras[i].top_log_probs = top.top_tokens[:k], top.top_log_probs[:k]
+            return Samples(numbers[0].tolist(), log_probs, extras)
 
         return read
 
-    def score(self, logits: Tensor, next_tokens: list[int], num_top: int) -> tuple[list[float], list[Details]]:
+    def score(self, logits: Tensor, next_tokens: list[int], num_top: int) -> tuple[list[float], list[SampleExtras]]:
         """The model's own log probs of the tokens that followed, and its best guesses. Overwrites the logits."""
         self._kernels.log_softmax(logits)
         chosen = logits.gather(1, self._upload(next_tokens)[:, None]).flatten()
@@ -106,7 +106,7 @@ class Sampler:
         return log_probs.tolist(), _likeliest(*tops) if tops else []
 
     def _set_knobs(self, row: int, sampling: Sampling) -> None:
-        knobs = Knobs(
+        knobs = SamplingRow(
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
@@ -121,7 +121,7 @@ class Sampler:
 
     def _assign(self, row: int, decoding: Decoding, history: History | None) -> None:
         self.decodings[row], self._histories[row] = decoding, history
-        self._has_details[row] = decoding.beams is not None or decoding.wanted != Wanted()
+        self._has_extras[row] = decoding.beams is not None or decoding.output != OutputOptions()
 
     def _apply_histories(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> None:
         counted: list[tuple[int, int, int]] = []
@@ -168,7 +168,7 @@ def _count(counts: Tensor, places: Tensor) -> None:
     counts.index_add_(0, places, counts.new_ones(len(places)))
 
 
-def _likeliest(log_probs: Tensor, tokens: Tensor) -> list[Details]:
+def _likeliest(log_probs: Tensor, tokens: Tensor) -> list[SampleExtras]:
     rows = log_probs.tolist()
     counts = (sum(value > -math.inf for value in row) for row in rows)
-    return [Details(ids[:n], row[:n]) for ids, row, n in zip(tokens.tolist(), rows, counts, strict=True)]
+    return [SampleExtras(ids[:n], row[:n]) for ids, row, n in zip(tokens.tolist(), rows, counts, strict=True)]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tokenloom.kernels.interface import Batch, Kernels, LayerCache
 from tokenloom.kernels.transfer import upload
+from tokenloom.messages.step import Source
 from tokenloom.models.decoder import Combine, Decoder
-from tokenloom.workers.passes import Passes
-from tokenloom.workers.step import Source
+from tokenloom.workers.graph_runner import GraphRunner
 
 
 class Encoding:
@@ -33,7 +33,7 @@ class Encoding:
             encoder.forward(batch, caches[:1] * encoder.shard.spec.num_layers, combine)
             decoder.store_source(encoder, batch, caches)
 
-        self._passes = Passes(kernels, launch)
+        self._passes = GraphRunner(kernels, launch)
 
     def run(self, sources: list[Source]) -> dict[int, Tensor]:
         """Returns the encoder's output, [tokens, hidden size] in float32, for the requests that want it."""

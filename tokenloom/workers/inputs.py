@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from tokenloom.kernels.interface import PADDING, Batch, Kernels
-from tokenloom.kernels.outcomes import NO_SLOT
 from tokenloom.kernels.transfer import upload
-from tokenloom.workers.step import Limits, Step
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.sentinels import NO_SLOT
+from tokenloom.messages.step import Step
 
 
 class Inputs:

@@ -11,31 +11,32 @@ from torch import Tensor
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.kernels.transfer import download, upload
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.step import PromptScores, RowFork, RowStart, Step, StepResult
 from tokenloom.models.lora.reading import read_adapter
 from tokenloom.models.spec import DecoderSpec
 from tokenloom.sampling.grammars import Grammars
 from tokenloom.sampling.sampler import Sampler
-from tokenloom.workers.stage import Stage
-from tokenloom.workers.step import Limits, PromptScores, RowFork, RowStart, Step, StepResult
+from tokenloom.workers.model_worker import ModelWorker
 
 Pending = Callable[[], StepResult]  # waits for the device
 
 
 class ModelRunner:
-    def __init__(self, stage: Stage, spec: DecoderSpec, config: ExecutorConfig, num_threads: int) -> None:
-        self.stage, self._device = stage, stage.kernels.device
-        self._sampler = Sampler(stage.kernels, stage.limits.num_rows, stage.limits.model.vocab_size, num_threads)
+    def __init__(self, worker: ModelWorker, spec: DecoderSpec, config: ExecutorConfig, num_threads: int) -> None:
+        self.worker, self._device = worker, worker.kernels.device
+        self._sampler = Sampler(worker.kernels, worker.limits.num_rows, worker.limits.model.vocab_size, num_threads)
         guidance = config.guided_decoding_config
-        self.compile = Grammars(stage.limits.model, guidance.tokenizer_str if guidance else None).compile
+        self.compile = Grammars(worker.limits.model, guidance.tokenizer_str if guidance else None).compile
         self.read_adapter = partial(read_adapter, spec=spec, max_rank=config.peft_cache_config.max_adapter_size)
 
     @property
     def limits(self) -> Limits:
-        return self.stage.limits
+        return self.worker.limits
 
     def launch(self, step: Step) -> Pending:
         """Starts as much of a step as takes no waiting. Results must be asked for in the order of their launches."""
-        world = self.stage.world
+        world = self.worker.world
         sent = world.announce(msgspec.msgpack.encode(replace(step, row_changes=[])) if world.size > 1 else b"")
 
         def start() -> Pending:
@@ -46,7 +47,7 @@ class ModelRunner:
 
     def queue(self, step: Step) -> Pending:
         """This rank's own work. Only a prompt's scores make it wait for the device."""
-        encoded = self.stage.forward(step, self._sampler.drawn)
+        encoded = self.worker.forward(step, self._sampler.drawn)
         read_encoded = download(*encoded.values()) if encoded else list
         for change in step.row_changes:
             match change:
@@ -57,8 +58,8 @@ class ModelRunner:
         scores = [(entry, self._score(step, entry, following)) for entry, following in step.scored]
 
         entries = step.sampled
-        logits, after_drafts = self.stage.sampled_logits(step).tensor_split([len(entries)])
-        wanted = [self._sampler.decodings[step.rows[entry]].wanted for entry in entries]
+        logits, after_drafts = self.worker.sampled_logits(step).tensor_split([len(entries)])
+        wanted = [self._sampler.decodings[step.rows[entry]].output for entry in entries]
         shown = [i for i, each in enumerate(wanted) if each.callback or each.generation_logits]
         read_raw = download(logits[upload(shown, self._device)]) if shown else None
         now = [i for i, each in enumerate(wanted) if not each.callback]
@@ -84,8 +85,8 @@ class ModelRunner:
 
     def close(self) -> None:
         """Releases the other ranks. Every step that was launched must have been finished."""
-        self.stage.world.announce(b"")()
-        self.stage.close()
+        self.worker.world.announce(b"")()
+        self.worker.close()
 
     def _follow_drafts(self, step: Step, logits: Tensor, result: StepResult) -> None:
         """Draws on, a position at a time, while the draws are what was drafted: just as without a draft, but sooner."""
@@ -114,20 +115,20 @@ class ModelRunner:
         last_tokens = [step.tokens[firsts[entry] + counts[entry] + num_accepted - 1] for entry in entries]
         read = self._sampler.sample(logits, rows, positions, last_tokens)
         # Looked up now: by the time of the read, the next step may have given these rows to others.
-        shown = [i for i, row in enumerate(rows) if self._sampler.decodings[row].wanted.generation_logits]
+        shown = [i for i, row in enumerate(rows) if self._sampler.decodings[row].output.generation_logits]
 
         def finish(raw: dict[int, bytes]) -> StepResult:
             samples = read()
             for i in shown:
-                samples.details[i].logits = raw[entries[i]]
+                samples.extras[i].logits = raw[entries[i]]
             return StepResult(entries, *samples)
 
         return finish
 
     def _score(self, step: Step, entry: int, following: list[int]) -> PromptScores:
-        wanted = self._sampler.decodings[step.rows[entry]].wanted
+        wanted = self._sampler.decodings[step.rows[entry]].output
         scores, parts = PromptScores(step.starts[entry]), []
-        for logits in self.stage.prompt_logits(step, entry):
+        for logits in self.worker.prompt_logits(step, entry):
             if wanted.context_logits:
                 parts.append(_to_bytes(logits))
             if wanted.prompt_log_probs and (targets := following[len(scores.log_probs) :][: len(logits)]):

@@ -1,5 +1,20 @@
 """The names of `tensorrt_llm.bindings.executor`."""
 
+from tokenloom.api.compatibility import (
+    AdditionalModelOutput,
+    CacheTransceiverConfig,
+    ContextPhaseParams,
+    DebugConfig,
+    DecodingConfig,
+    DecodingMode,
+    DynamicBatchConfig,
+    EagleConfig,
+    ExtendedRuntimePerfKnobConfig,
+    LookaheadDecodingConfig,
+    MropeConfig,
+    MultimodalInput,
+    PromptTuningConfig,
+)
 from tokenloom.api.config import (
     ExecutorConfig,
     KvCacheConfig,
@@ -28,21 +43,6 @@ from tokenloom.api.extensions import (
     LoraConfig,
     PeftCacheConfig,
     SpeculativeDecodingConfig,
-)
-from tokenloom.api.inert import (
-    AdditionalModelOutput,
-    CacheTransceiverConfig,
-    ContextPhaseParams,
-    DebugConfig,
-    DecodingConfig,
-    DecodingMode,
-    DynamicBatchConfig,
-    EagleConfig,
-    ExtendedRuntimePerfKnobConfig,
-    LookaheadDecodingConfig,
-    MropeConfig,
-    MultimodalInput,
-    PromptTuningConfig,
 )
 from tokenloom.api.request import KvCacheRetentionConfig, OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Response, Result

@@ -16,13 +16,13 @@ from tokenloom.api.response import Response
 from tokenloom.api.stats import IterationStats
 from tokenloom.bindings.ipc import frames, translate
 from tokenloom.bindings.ipc.framing import HEADER, MAX_FRAME_BYTES, READ_BYTES, Splitter, append_frame
-from tokenloom.executor.front import Front, Respond
+from tokenloom.executor.base import ExecutorBase, Respond
 from tokenloom.executor.outbox import Outbox
 
 _decoder = msgspec.msgpack.Decoder(frames.FromServer)
 
 
-class IpcClient(Front):
+class IpcClient(ExecutorBase):
     """`async with` connects and disconnects. If the server goes away, each open request gets an error response."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

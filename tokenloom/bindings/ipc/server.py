@@ -12,8 +12,8 @@ from tokenloom.bindings.ipc import frames
 from tokenloom.bindings.ipc.connection import MAX_OPEN_SEQUENCES, Connection
 from tokenloom.bindings.ipc.framing import MAX_FRAME_BYTES
 from tokenloom.bindings.ipc.listener import BACKLOG, listening
-from tokenloom.bindings.text.codec import Codec
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
+from tokenloom.text.tokenizer import Codec
 
 DRAIN_POLL_S = 0.02
 

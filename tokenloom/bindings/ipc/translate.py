@@ -4,7 +4,6 @@ from datetime import timedelta
 from operator import attrgetter
 from typing import Any, cast, get_args
 
-from tokenloom.api.checked import Checked
 from tokenloom.api.enums import FinishReason, GuideType
 from tokenloom.api.errors import (
     InvalidArgumentError,
@@ -16,6 +15,7 @@ from tokenloom.api.errors import (
 from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingParams, LoraConfig
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Result
+from tokenloom.api.validation import Checked
 from tokenloom.bindings.ipc.frames import Error, ErrorKind, Guide, Outcome, Reason, Submission, Token
 from tokenloom.bindings.ipc.framing import ProtocolError
 

@@ -24,7 +24,7 @@ from tokenloom.kernels.cpu.simd import (
     store,
     store_first,
 )
-from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile, stack_tile
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
-from tokenloom.kernels.cpu import embedding, linear, low_rank, paging, quantized, rounding, sampling
+from tokenloom.kernels.cpu import embedding, linear, lora, paging, quantized, rounding, sampling
 from tokenloom.kernels.cpu.integer_tile import HAS_VNNI
 from tokenloom.kernels.cpu.norm import add_norm
-from tokenloom.kernels.cpu.team import Operation, Program, Team
+from tokenloom.kernels.cpu.thread_pool import Operation, Program, ThreadPool
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
-from tokenloom.kernels.host_memory import Arena, lazy_zeros
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -26,6 +25,7 @@ from tokenloom.kernels.interface import (
     SamplingTable,
     Weights,
 )
+from tokenloom.kernels.mapped_memory import Arena, lazy_zeros
 
 CACHE_LINE = 16  # floats
 MULTIPLY = linear.MULTIPLY | quantized.MULTIPLY
@@ -43,7 +43,7 @@ class CpuKernels:
     in_quads = HAS_VNNI  # whether int8 weights meet 8-bit activations, or 16-bit ones
 
     def __init__(self, num_threads: int) -> None:
-        self._team, self._arena, self._adapter_arena = Team(num_threads), Arena(2**28), Arena(2**23)
+        self._team, self._arena, self._adapter_arena = ThreadPool(num_threads), Arena(2**28), Arena(2**23)
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
         self._handovers: dict[str, Tensor] = {}
@@ -67,8 +67,8 @@ class CpuKernels:
     ) -> Matrix:
         return quantized.pack(self._arena.zeros, weight, bias, activation, gated, self.in_quads)
 
-    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        return low_rank.pack(self._adapter_arena.zeros, down, up)
+    def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        return lora.pack(self._adapter_arena.zeros, down, up)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """The operations between two host calls make one program."""
@@ -105,8 +105,8 @@ class CpuKernels:
         addends = None
         if matrix.bank and slots is not None:
             addends = self._rows("addends", len(x), -(-out.shape[1] * (1 + matrix.gated) // PANEL) * PANEL)
-            scratch = self._scratch(TILE_ROWS, _stride(low_rank.scratch_width(x.shape[1], matrix.bank)))
-            self._launch(low_rank.low_rank(x, slots, matrix.bank, addends, scratch))
+            scratch = self._scratch(TILE_ROWS, _stride(lora.scratch_width(x.shape[1], matrix.bank)))
+            self._launch(lora.low_rank(x, slots, matrix.bank, addends, scratch))
         if matrix.scales is not None:
             per_word = matrix.weights.shape[-1]
             rounded = self._rows("rounded", *rounding.rounded_shape(x, per_word))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, inline, view_as
 from tokenloom.kernels.cpu.simd import LANES, store
-from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
     FLOAT16,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.kernels import bank
+from tokenloom.kernels import lora_table
 from tokenloom.kernels.cpu.functions import activate, tanh
 from tokenloom.kernels.cpu.jit import (
     Floats,
@@ -27,7 +27,7 @@ from tokenloom.kernels.cpu.jit import (
     view_as,
 )
 from tokenloom.kernels.cpu.simd import LANES, Vector, load, load_first, store_first
-from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import (
     BFLOAT16_PAIR,
     FLOAT16,
@@ -38,8 +38,8 @@ from tokenloom.kernels.cpu.tile import (
     prefetch,
     stack_tile,
 )
-from tokenloom.kernels.host_memory import Allocate
 from tokenloom.kernels.interface import Activation, Matrix, Weights
+from tokenloom.kernels.mapped_memory import Allocate
 
 BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 while its panels stream past
 PAGE_BYTES = 4096
@@ -230,7 +230,7 @@ def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> 
 @inline
 def _has_update(a: Linear, row: int) -> bool:
     slot = a.slots[row]
-    return bool(slot >= 0 and a.bank[slot * bank.WIDTH] > 0)
+    return bool(slot >= 0 and a.bank[slot * lora_table.WIDTH] > 0)
 
 
 @inline

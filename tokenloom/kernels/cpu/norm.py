@@ -8,7 +8,7 @@ from torch import Tensor
 from tokenloom.kernels.cpu.functions import copy
 from tokenloom.kernels.cpu.jit import Floats, Longs, Operator, arguments, given
 from tokenloom.kernels.cpu.simd import LANES, fma, lane_sum, load_first, splat, store_first
-from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.interface import Norm
 
 ROWS_PER_PIECE = 8

@@ -19,7 +19,7 @@ from tokenloom.kernels.cpu.simd import (
     splat,
     store_first,
 )
-from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import PANEL
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 

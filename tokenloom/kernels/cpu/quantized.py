@@ -17,9 +17,9 @@ from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, rows_of, til
 from tokenloom.kernels.cpu.rounding import EXCESS, counter_rotate
 from tokenloom.kernels.cpu.simd import LANES, hadamard, load, store_first
 from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, PLANES, TILE_ROWS, stack_tile
-from tokenloom.kernels.host_memory import Allocate
 from tokenloom.kernels.int8 import GROUP, quantize
 from tokenloom.kernels.interface import Activation, Matrix, Weights
+from tokenloom.kernels.mapped_memory import Allocate
 
 
 def pack(

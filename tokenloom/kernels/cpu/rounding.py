@@ -27,7 +27,7 @@ from tokenloom.kernels.cpu.simd import (
     store,
     store_low_bits,
 )
-from tokenloom.kernels.cpu.team import Operation
+from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import stack_tile
 from tokenloom.kernels.int8 import GROUP
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from tokenloom.kernels.cpu.functions import exp, largest, minimum
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, inline, view_as
 from tokenloom.kernels.cpu.simd import LANES, all_less, floor, if_less, lane_sum, load_first, splat, store_first
-from tokenloom.kernels.cpu.team import Operation
-from tokenloom.kernels.interface import GOLDEN, MIX_1, MIX_2, Draws, Knobs, SamplingTable
-from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
+from tokenloom.kernels.cpu.thread_pool import Operation
+from tokenloom.kernels.interface import GOLDEN, MIX_1, MIX_2, Draws, SamplingRow, SamplingTable
+from tokenloom.messages.sentinels import ALL_BANNED, NOT_A_NUMBER
 
 LARGEST = float(np.finfo(np.float32).max)
 SMALLEST = float(np.finfo(np.float32).smallest_normal)
-NUM_KNOBS = len(Knobs._fields)
+NUM_KNOBS = len(SamplingRow._fields)
 
 
 class Sample(NamedTuple):
@@ -47,7 +47,7 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
     a = arguments(frame, Sample)
     x, row, size = a.logits + i * a.stride, a.rows[i], a.vocab_size
     k = a.knobs + row * NUM_KNOBS
-    knobs = Knobs(k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8])
+    knobs = SamplingRow(k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8])
     weights = a.scratch + thread * 2 * size
     ids = view_as(weights + size, np.int32)
 
@@ -71,7 +71,7 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
 
 
 @function
-def _adjust(logits: Floats, size: int, knobs: Knobs, counts: Floats, biases: Floats) -> None:
+def _adjust(logits: Floats, size: int, knobs: SamplingRow, counts: Floats, biases: Floats) -> None:
     """Bias, temperature and penalties. The largest float stands in for infinity, which has no softmax."""
     for i in range(0, size, LANES):
         x = minimum(load_first(logits + i, size - i, 0.0), LARGEST)
@@ -121,7 +121,7 @@ def _all_below(values: Floats, size: int, bound: float) -> bool:
 
 
 @function
-def _filter(weights: Floats, ids: Ints, size: int, total: float, knobs: Knobs) -> tuple[int, float]:
+def _filter(weights: Floats, ids: Ints, size: int, total: float, knobs: SamplingRow) -> tuple[int, float]:
     """Leaves the tokens that min-p, top-k and top-p keep at the front. Returns their number and top-k's mass."""
     for i in range(size):
         ids[i] = i

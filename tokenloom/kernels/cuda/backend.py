@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels import int8
-from tokenloom.kernels.cuda import linear, low_rank, paging, ranking, sampling
+from tokenloom.kernels.cuda import linear, lora, paging, ranking, sampling
 from tokenloom.kernels.cuda.attention import attend
 from tokenloom.kernels.cuda.attention_plan import plan
 from tokenloom.kernels.cuda.embedding import embed
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
 from tokenloom.kernels.cuda.linear_tiles import FEW, MANY, tile_for
 from tokenloom.kernels.cuda.norm import add_norm
-from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -25,6 +24,7 @@ from tokenloom.kernels.interface import (
     SamplingTable,
     Weights,
 )
+from tokenloom.kernels.mapped_memory import lazy_zeros
 
 ALIGNMENT = 16  # elements: Triton vectorises what it can divide by this
 ROWS_QUANTIZED_AT_ONCE = 8192
@@ -69,8 +69,8 @@ class CudaKernels:
         integers, scales = map(torch.cat, zip(*slabs, strict=True))
         return Matrix(integers.flatten(1), self._floats(bias), activation, gated, scales=self._floats(scales))
 
-    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        return low_rank.pack(down, up, self.device, self.dtype)
+    def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        return lora.pack(down, up, self.device, self.dtype)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         if self._graphs:
@@ -102,7 +102,7 @@ class CudaKernels:
             bare = Matrix(matrix.weights, None, Activation.NONE, gated=False, scales=matrix.scales)
             linear.multiply(x, bare, sums, tile_for(x, bare, sums, self.is_invariant))
         if bank and slots is not None:
-            low_rank.add_low_rank(x, slots, bank, sums)
+            lora.add_low_rank(x, slots, bank, sums)
         if _has_ending(matrix):
             linear.finish(sums, matrix, out)
 

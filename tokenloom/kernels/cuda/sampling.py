@@ -14,10 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels import interface, outcomes
+from tokenloom.kernels import interface
 from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs, own_row, sum_in_pairs
 from tokenloom.kernels.cuda.target import launch_options
-from tokenloom.kernels.interface import Draws, Knobs, SamplingTable
+from tokenloom.kernels.interface import Draws, SamplingRow, SamplingTable
+from tokenloom.messages import sentinels
 
 CHUNK = tl.constexpr(2048)  # tokens
 GROUPS_PER_CHUNK = tl.constexpr(16)  # the peak of each is kept, to bound top-k
@@ -27,10 +28,10 @@ RANGE = tl.constexpr(87.0)  # a token this far below the best weighs less than a
 WHOLE_MASS = tl.constexpr(2.0**60)
 NO_TOKEN = tl.constexpr(2**30)
 GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (interface.GOLDEN, interface.MIX_1, interface.MIX_2))
-NOT_A_NUMBER, ALL_BANNED = tl.constexpr(outcomes.NOT_A_NUMBER), tl.constexpr(outcomes.ALL_BANNED)
-NUM_KNOBS = tl.constexpr(len(Knobs._fields))
+NOT_A_NUMBER, ALL_BANNED = tl.constexpr(sentinels.NOT_A_NUMBER), tl.constexpr(sentinels.ALL_BANNED)
+NUM_KNOBS = tl.constexpr(len(SamplingRow._fields))
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, COUNTS_ROW, BIAS_ROW = map(
-    tl.constexpr, range(len(Knobs._fields))
+    tl.constexpr, range(len(SamplingRow._fields))
 )
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.kernels import int8
-from tokenloom.kernels.host_memory import lazy_zeros
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -21,10 +20,11 @@ from tokenloom.kernels.interface import (
     SamplingTable,
     Weights,
 )
-from tokenloom.kernels.outcomes import NO_SLOT
+from tokenloom.kernels.mapped_memory import lazy_zeros
 from tokenloom.kernels.reference import sampling
 from tokenloom.kernels.reference.attention import Plan, attend, write_kv
 from tokenloom.kernels.transfer import upload
+from tokenloom.messages.sentinels import NO_SLOT
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -79,7 +79,7 @@ class ReferenceKernels:
             return self.pack(int8.dequantize(integers, scales, weight.shape[1]), bias, activation, gated)
         return Matrix(integers, None if bias is None else self._own(bias), activation, gated, scales=scales.float())
 
-    def pack_low_rank(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return self._own(down, self.dtype), self._own(up, self.dtype)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:

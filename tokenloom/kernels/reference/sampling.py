@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import GOLDEN, MIX_1, MIX_2, Draws, Knobs, SamplingTable
-from tokenloom.kernels.outcomes import ALL_BANNED, NOT_A_NUMBER
+from tokenloom.kernels.interface import GOLDEN, MIX_1, MIX_2, Draws, SamplingRow, SamplingTable
+from tokenloom.messages.sentinels import ALL_BANNED, NOT_A_NUMBER
 
 LARGEST = torch.finfo(torch.float32).max
 MAX_LOGITS = 2**22  # at one time: sorting them and making their noise take some twenty times their memory
 
-Columns = dict[str, Tensor]  # by field of `Knobs`: [rows, 1]
+Columns = dict[str, Tensor]  # by field of `SamplingRow`: [rows, 1]
 
 
 def sample(logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
@@ -35,7 +35,7 @@ def _rows_at_once(logits: Tensor) -> int:
 
 def _sample_rows(logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> tuple[Tensor, ...]:
     """Returns the parts of `Draws`, each [rows, 1]. A row without a softmax keeps its logits."""
-    knobs = dict(zip(Knobs._fields, table.knobs[rows].split(1, dim=1), strict=True))
+    knobs = dict(zip(SamplingRow._fields, table.knobs[rows].split(1, dim=1), strict=True))
     x = _adjust(logits, knobs, table)
     peaks, tokens = x.max(1, keepdim=True)
     log_probs = x.log_softmax(1)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.bank import WIDTH, Bank
 from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.lora_table import WIDTH, LoraTable
+from tokenloom.messages.adapter import Adapter
 from tokenloom.models.layout import Layout, layer_layouts
-from tokenloom.models.lora.adapter import Adapter
 from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import DecoderWeights
 
@@ -19,10 +19,10 @@ MATRICES = "qkv", "attention_out", "mlp_in", "mlp_out"
 MODULES_PER_MATRIX = 3  # queries, keys and values may each bring the largest rank to their one matrix
 
 
-def add_banks(kernels: Kernels, weights: DecoderWeights, num_slots: int, max_rank: int) -> None:
+def add_lora_tables(kernels: Kernels, weights: DecoderWeights, num_slots: int, max_rank: int) -> None:
     tables = kernels.zeros((len(weights.layers), len(MATRICES), num_slots, WIDTH), torch.int64)
     for i, layer in enumerate(weights.layers):
-        banks = zip(MATRICES, (Bank(table, MODULES_PER_MATRIX * max_rank) for table in tables[i]), strict=True)
+        banks = zip(MATRICES, (LoraTable(table, MODULES_PER_MATRIX * max_rank) for table in tables[i]), strict=True)
         matrices: dict[str, Any] = {field: replace(getattr(layer, field), bank=bank) for field, bank in banks}
         weights.layers[i] = replace(layer, **matrices)
 
@@ -31,7 +31,7 @@ def install(kernels: Kernels, shard: Shard, weights: DecoderWeights, slot: int, 
     for number, layer in zip(shard.layers, weights.layers, strict=True):
         for field, layout in layer_layouts(shard, number).items():
             factors = adapter and _factors(layout, adapter)
-            rank, packed = (len(factors[0]), kernels.pack_low_rank(*factors)) if factors else (0, ())
+            rank, packed = (len(factors[0]), kernels.pack_lora(*factors)) if factors else (0, ())
             getattr(layer, field).bank.put(slot, rank, packed)
 
 

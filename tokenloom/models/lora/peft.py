@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
+from tokenloom.messages.adapter import PEFT_CONFIG, PEFT_WEIGHTS
 from tokenloom.models.files import read_json, read_tensors
-from tokenloom.models.lora.adapter import PEFT_CONFIG, PEFT_WEIGHTS
 
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
 # Any other option must be off, so that one which PEFT adds later is refused and not ignored.

@@ -6,9 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
+from tokenloom.messages.adapter import Adapter, AdapterFile, Update
 from tokenloom.models.layout import Layout, layer_layouts
 from tokenloom.models.lora import peft, tensorrt_llm
-from tokenloom.models.lora.adapter import Adapter, AdapterFile, Update
 from tokenloom.models.sharding import Shard
 from tokenloom.models.spec import DecoderSpec
 

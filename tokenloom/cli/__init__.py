@@ -1,0 +1,47 @@
+"""The `tokenloom` command."""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+
+from tokenloom import __version__
+from tokenloom.api.errors import TokenloomError
+from tokenloom.cli import bench, check, generate, run, serve
+from tokenloom.cli.options import positive
+from tokenloom.executor.launch.placement import default_sizes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tokenloom", description="Run Hugging Face language models.")
+    parser.add_argument("--version", action="version", version=f"tokenloom {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in generate, serve, run, check, bench:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        command.add_arguments(subparser := commands.add_parser(name, help=summary, description=summary))
+        subparser.add_argument("--tp", metavar="N", type=positive, help="tensor-parallel ranks")
+        subparser.add_argument("--pp", metavar="N", type=positive, help="pipeline stages")
+        subparser.set_defaults(command=command, error=subparser.error)
+    # Only a subcommand's own parser takes options between its positional arguments.
+    is_generate = sys.argv[1:2] == ["generate"]
+    args = commands.choices["generate"].parse_intermixed_args(sys.argv[2:]) if is_generate else parser.parse_args()
+    default_sizes.tensor_parallel_size, default_sizes.pipeline_parallel_size = args.tp, args.pp
+    if args.command is run:  # the script's own errors are for its author to see in full
+        return run.main(args)
+
+    gc.set_threshold(50_000)  # importing a tokenizer brings in torch, and collecting would take a fifth of that time
+    logger = logging.getLogger("tokenloom")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        return int(args.command.main(args))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        return 141
+    except (TokenloomError, OSError) as error:
+        print(f"tokenloom: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130

@@ -1,0 +1,93 @@
+"""Answers a JSON Lines file of prompts, in order. A bad line is reported with its number, and the rest go on."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import msgspec
+from tqdm import tqdm
+
+from tokenloom.api.errors import InvalidArgumentError, RequestError
+from tokenloom.text.llm import LLM, PROGRESS_DELAY_S
+from tokenloom.text.params import SamplingParams
+from tokenloom.text.result import GenerationResult
+
+MAX_IN_FLIGHT = 1024
+
+Record = dict[str, Any]
+
+
+def params_of(flags: Record, line: Record | None = None) -> SamplingParams:
+    """Greedy, unless a temperature or a filter that only sampling has says otherwise. A line overrides the flags."""
+    given = {name: value for name, value in flags.items() if value is not None} | (line or {})
+    settings = {name: given[name] for name in SamplingParams.__struct_fields__ if name in given}
+    settings.setdefault("temperature", 1 if settings.keys() & {"top_k", "top_p", "min_p"} else 0)
+    return SamplingParams(**settings)
+
+
+def answer_file(llm: LLM, lines: list[str], output: BinaryIO, flags: Record, as_chat: bool) -> int:
+    """Returns the exit status: 1 if any line failed."""
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    started_s, num_failed, num_tokens = time.perf_counter(), 0, 0
+    records = _answer(llm, numbered, flags, as_chat)
+    for record in tqdm(records, total=len(numbered), unit="prompt", delay=PROGRESS_DELAY_S):
+        output.write(msgspec.json.encode(record) + b"\n")
+        output.flush()
+        num_tokens += sum(len(each["token_ids"]) for each in record.get("outputs", []))
+        if "error" in record:
+            num_failed += 1
+            tqdm.write(f"line {record['line']}: {record['error']}", file=sys.stderr)
+    speed = num_tokens / (time.perf_counter() - started_s)
+    print(f"{len(numbered) - num_failed} answered, {num_failed} failed: {speed:.1f} tokens/s", file=sys.stderr)
+    return int(num_failed > 0)
+
+
+def _answer(llm: LLM, lines: list[tuple[int, str]], flags: Record, as_chat: bool) -> Iterator[Record]:
+    in_flight = deque[tuple[Record, GenerationResult | None]]()
+    for number, line in lines:
+        record: Record = {"line": number}
+        try:
+            record["input"] = _parse(line)
+            in_flight.append((record, _start(llm, record["input"], flags, as_chat)))
+        except InvalidArgumentError as error:
+            in_flight.append((record | {"error": str(error)}, None))
+        if len(in_flight) > MAX_IN_FLIGHT:
+            yield _complete(*in_flight.popleft())
+    while in_flight:
+        yield _complete(*in_flight.popleft())
+
+
+def _parse(line: str) -> Any:
+    try:
+        return msgspec.json.decode(line.encode())
+    except (UnicodeError, msgspec.DecodeError, RecursionError) as error:
+        is_text = not isinstance(error, UnicodeError) and "\0" not in line
+        raise InvalidArgumentError(f"not JSON: {error}" if is_text else "not UTF-8: save the file as UTF-8") from None
+
+
+def _start(llm: LLM, given: Any, flags: Record, as_chat: bool) -> GenerationResult:
+    fields = {"prompt": given} if isinstance(given, str) else given
+    if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
+        raise InvalidArgumentError('expected a string, or an object with either "prompt" or "messages"')
+    if not isinstance(fields.get("prompt", ""), str) or not isinstance(fields.get("messages", []), list):
+        raise InvalidArgumentError('"prompt" must be a string, and "messages" a list')
+    if "messages" in fields or as_chat:
+        prompt = llm.codec.encode_chat(fields.get("messages", [{"role": "user", "content": fields.get("prompt")}]))
+    else:
+        prompt = fields["prompt"]
+    return llm.generate_async(prompt, params_of(flags, fields))
+
+
+def _complete(record: Record, result: GenerationResult | None) -> Record:
+    if result is None:
+        return record
+    try:
+        outputs = result.result().outputs
+    except RequestError as error:
+        return record | {"error": str(error)}
+    names = "text", "token_ids", "finish_reason", "stop_reason", "logprobs"
+    record["text"] = outputs[0].text
+    record["outputs"] = [{name: x for name in names if (x := getattr(output, name)) is not None} for output in outputs]
+    return record | ({"prompt_logprobs": result.prompt_logprobs} if result.prompt_logprobs else {})

@@ -1,0 +1,62 @@
+"""Answer a prompt, or a JSON Lines file of prompts."""
+
+import argparse
+import logging
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from tokenloom.cli.batch import answer_file, params_of
+from tokenloom.cli.options import add_model_arguments, config_fields
+from tokenloom.text.llm import LLM
+from tokenloom.text.params import SamplingParams
+
+logger = logging.getLogger("tokenloom")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?")
+    parser.add_argument("--input", metavar="FILE", type=Path, help='one {"prompt": ...} or {"messages": ...} a line')
+    parser.add_argument("--output", metavar="FILE", type=Path, help="for the answers to --input (default: stdout)")
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
+    parser.add_argument("--temperature", metavar="T", type=float, help="(default: 0, or 1 with --top-k or --top-p)")
+    parser.add_argument("--top-k", metavar="K", type=int)
+    parser.add_argument("--top-p", metavar="P", type=float)
+    parser.add_argument("--seed", metavar="N", type=int)
+    parser.add_argument("--stop", metavar="TEXT", action="append", help="end at this text; may be repeated")
+
+
+def main(args: argparse.Namespace) -> int:
+    if (args.prompt is None) == (args.input is None):
+        args.error("give either PROMPT or --input")
+    if args.output and not args.input:
+        args.error("--output goes with --input")
+    if args.output and args.output.exists() and args.output.samefile(args.input):
+        args.error("--output would overwrite --input")
+    params = params_of(flags := vars(args))
+    with ExitStack() as stack:
+        # Bytes that are not UTF-8 survive the read, to be reported with their line's number.
+        lines = args.input and args.input.read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
+        logger.info("Starting %s", args.model)
+        llm = stack.enter_context(LLM(args.model, **config_fields(args)))
+        if not llm.executor.can_enqueue_requests():  # under mpirun, the other ranks only serve
+            return 0
+        as_chat = llm.codec.has_chat_template and not args.raw
+        if not args.input:
+            return _stream(llm, args.prompt, params, as_chat)
+        output = stack.enter_context(args.output.open("wb")) if args.output else sys.stdout.buffer
+        return answer_file(llm, lines, output, flags, as_chat)
+
+
+def _stream(llm: LLM, text: str, params: SamplingParams, as_chat: bool) -> int:
+    prompt = llm.codec.encode_chat([{"role": "user", "content": text}]) if as_chat else text
+    started_s = time.perf_counter()
+    for result in llm.generate_async(prompt, params, streaming=True):
+        print(result.outputs[0].text_diff, end="", flush=True)
+    elapsed_s, count = time.perf_counter() - started_s, len(result.outputs[0].token_ids)
+    print(flush=True)
+    print(f"{count} tokens in {elapsed_s:.2f} s: {count / elapsed_s:.1f} tokens/s", file=sys.stderr)
+    return 0

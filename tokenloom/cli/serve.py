@@ -1,0 +1,146 @@
+"""Serve a model to Triton, TGI and OpenAI clients, or to a router over IPC."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig
+from tokenloom.api.errors import TokenloomError
+from tokenloom.api.extensions import LoraConfig, PeftCacheConfig
+from tokenloom.bindings.ipc.server import IpcServer
+from tokenloom.cli.options import add_model_arguments, config_fields, positive
+from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.serving.common.adapters import load_adapters
+from tokenloom.serving.common.settings import MAX_BODY_BYTES, MAX_ROWS, Settings
+from tokenloom.text.llm import DEFAULT_MAX_BEAM_WIDTH, use_tokenizer
+from tokenloom.text.tokenizer import Codec
+
+logger = logging.getLogger("tokenloom")
+
+SIZES = {
+    "max_batch_size": None,
+    "max_num_tokens": None,
+    "max_seq_len": None,
+    "max_beam_width": DEFAULT_MAX_BEAM_WIDTH,
+    "max_queue_size": 1024,
+}
+LAST_WORDS_S = 2.0  # for the errors of lost workers to reach the clients
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--tokenizer", metavar="NAME", help="a hub id or a folder (default: the model's)")
+    parser.add_argument(
+        "--lora", metavar="NAME=PATH", action="append", default=[], help="offer a PEFT adapter; may be repeated"
+    )
+
+    add = parser.add_argument_group("where", "With none of the three, HTTP is on 8000 and gRPC on 8001.").add_argument
+    add("--port", metavar="N", type=int, help="for HTTP")
+    add("--grpc-port", metavar="N", type=int)
+    add("--ipc", metavar="PATH", type=Path, help="a Unix socket for a router")
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--api-key", metavar="KEY", default=os.environ.get("TOKENLOOM_API_KEY"), help="(default: $TOKENLOOM_API_KEY)")
+
+    add = parser.add_argument_group("defaults", "For what an HTTP or gRPC request leaves unset.").add_argument
+    add("--top-k", metavar="K", type=int)
+    add("--top-p", metavar="P", type=float)
+    add("--temperature", metavar="T", type=float)
+    add("--triton-config", metavar="FILE", type=Path, help="a FasterTransformer config.pbtxt; flags override it")
+
+    add = parser.add_argument_group("limits").add_argument
+    for name, size in SIZES.items():
+        meaning = f"(default: {size})" if size else "as in ExecutorConfig"
+        add(f"--{name.replace('_', '-')}", metavar="N", type=positive, default=size, help=meaning)
+    add("--max-body-bytes", metavar="N", type=positive, default=MAX_BODY_BYTES, help="(default: %(default)s)")
+    add("--max-rows", metavar="N", type=positive, default=MAX_ROWS, help="sequences in a call (default: %(default)s)")
+    add("--kv-cache-tokens", metavar="N", type=positive, help="(default: from the free memory)")
+    add("--max-lora-rank", metavar="N", type=positive, default=64, help="(default: %(default)s)")
+    add("--max-restarts", metavar="N", type=int, default=3, help="(default: %(default)s)")
+    add("--drain-seconds", metavar="S", type=float, default=30, help="after SIGTERM (default: %(default)s)")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.api_key == "":
+        args.error("the API key is empty")
+    if args.port is None and args.grpc_port is None and args.ipc is None:
+        args.port, args.grpc_port = 8000, 8001
+    fields = config_fields(args) | {name: getattr(args, name) for name in (*SIZES, "max_restarts")}
+    config = ExecutorConfig(kv_cache_config=KvCacheConfig(max_tokens=args.kv_cache_tokens), **fields)
+    config.peft_cache_config = PeftCacheConfig(max_adapter_size=args.max_lora_rank)
+    try:
+        uvloop.run(_serve(args, config, _settings(args, config)))
+    except ModuleNotFoundError as error:
+        raise TokenloomError(f'{error}. HTTP and gRPC need the extra "serve": pip install "tokenloom[serve]"') from None
+    return 0
+
+
+def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
+    """Also gives the config the parallel sizes of a Triton config."""
+    defaults = {name: value for name in ("top_k", "top_p", "temperature") if (value := vars(args)[name]) is not None}
+    triton_name = None
+    if args.triton_config:
+        from tokenloom.serving.kserve.config import TritonConfig
+
+        triton_name, tensor, pipeline, theirs = TritonConfig.read(args.triton_config)
+        defaults = theirs | defaults
+        tensor, pipeline = args.tp or tensor, args.pp or pipeline
+        config.parallel_config = ParallelConfig(tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
+    tokenizer, limits = os.path.expanduser(args.tokenizer or args.model), (args.max_body_bytes, args.max_rows)  # noqa: PTH111
+    if args.tokenizer:
+        use_tokenizer(config, Codec.load(tokenizer))
+    return Settings(
+        args.model, tokenizer, triton_name, defaults, args.api_key, args.max_queue_size, *limits, _adapters(args)
+    )
+
+
+def _adapters(args: argparse.Namespace) -> dict[str, LoraConfig]:
+    adapters: dict[str, LoraConfig] = {}
+    for task_id, text in enumerate(args.lora, 1):
+        name, _, path = text.partition("=")
+        if not (name and path) or name in (args.model, *adapters):
+            args.error(f"argument --lora: expected NAME=PATH with a name of its own, not {text!r}")
+        adapters[name] = LoraConfig(task_id, path=path)
+    return adapters
+
+
+async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -> None:
+    logger.info("Starting %s", args.model)
+    executor, servers = AsyncExecutor(args.model, config), list[Any]()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(executor.shutdown)
+        if not executor.is_leader:  # under mpirun, the other ranks only follow
+            return await executor.start()
+
+        start, addresses = partial(load_adapters, executor, settings.adapters), []
+        if args.port is not None or args.grpc_port is not None:
+            from tokenloom.serving.common.service import Service
+            from tokenloom.serving.server import NetworkServer
+
+            service = Service(executor, settings)
+            servers.append(
+                await stack.enter_async_context(NetworkServer(service, args.host, args.port, args.grpc_port))
+            )
+            start, addresses = partial(service.start), servers[0].addresses
+            logger.info("Listening for %s", ", ".join(addresses))
+        if args.ipc:
+            servers.append(await stack.enter_async_context(IpcServer(executor, args.ipc, tokenizer=args.tokenizer)))
+            addresses = [*addresses, f"IPC on {args.ipc}"]
+        await start()
+        logger.info("Serving %s", ", ".join(addresses))
+
+        stopped = asyncio.ensure_future(executor.wait_stopped())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.cancel)
+        await asyncio.wait([stopped])
+        logger.info("Finishing the open requests")
+        await asyncio.gather(
+            *(each.drain(args.drain_seconds if stopped.cancelled() else LAST_WORDS_S) for each in servers)
+        )
+        return None if stopped.cancelled() else stopped.result()

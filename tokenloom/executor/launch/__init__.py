@@ -1,0 +1,1 @@
+"""Starts the ranks and keeps them running. It is the only part of the caller that imports from `workers`."""

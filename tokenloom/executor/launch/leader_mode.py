@@ -1,0 +1,84 @@
+"""Leader mode: a launcher has started the ranks, and each runs its worker on a thread of the program's own process."""
+
+import asyncio
+import atexit
+import gc
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from tokenloom.api.errors import TokenloomError
+from tokenloom.workers import rank
+from tokenloom.workers.distributed.process_group import ProcessGroup
+
+POLL_S = 0.02
+
+
+class LaunchedRank:
+    can_restart = False
+    shares_process = True
+    num_connections = 1
+
+    def __init__(self, world: ProcessGroup) -> None:
+        self._world, self.is_leader = world, world.rank == 0
+
+    def start(self, socket_path: Path) -> None:
+        self._connection = rank.connect(str(socket_path), self._world.rank)
+        self._is_serving = self._is_exiting = False
+        self._thread = threading.Thread(target=self._run, name="tokenloom-rank", daemon=True)
+        self._thread.start()
+        atexit.register(self._finish)
+
+    def register(self, rank: int, pid: int) -> None:
+        pass
+
+    def has_ended(self) -> bool:
+        return not self._thread.is_alive()
+
+    async def cause_of_death(self) -> str:
+        if self._is_exiting:  # no death at all, and the executor's own shutdown is next
+            await asyncio.Future()
+        return "has ended"
+
+    def frozen_rank(self) -> int | None:
+        return None
+
+    async def stop(self, *, is_healthy: bool) -> None:
+        """On any rank but the leader this lasts until the leader stops."""
+        if not is_healthy and self._is_serving:
+            self._world.abort()
+        while not self.has_ended():
+            await asyncio.sleep(POLL_S)
+        atexit.unregister(self._finish)
+
+    def _run(self) -> None:
+        with self._connection:
+            try:
+                self._serve()
+            except Exception as error:
+                rank.report_failure(self._connection, error)
+                if self._is_serving or not isinstance(error, TokenloomError):  # the others know nothing, and wait
+                    self._world.abort()
+            self._is_serving = False
+        _give_back_memory()
+
+    def _serve(self) -> None:
+        serve = rank.prepare(self._connection, self._world, rank.load_model, is_spawned=False)
+        self._is_serving = True
+        serve()
+
+    def _finish(self) -> None:
+        """At the end of a script that never shut down. MPI is finalised after this."""
+        self._is_exiting = True
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+
+
+def _give_back_memory() -> None:
+    """The program goes on, and its next executor sizes its pool from what the driver calls free."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

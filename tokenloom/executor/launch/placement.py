@@ -1,0 +1,30 @@
+"""Where the ranks are. The launch decides that, whatever `communication_mode` says."""
+
+from tokenloom.api.config import ExecutorConfig, ParallelConfig
+from tokenloom.executor.launch.leader_mode import LaunchedRank
+from tokenloom.executor.launch.spawn import SpawnedRanks
+from tokenloom.workers.distributed.launcher import current_launch, start_mpi
+from tokenloom.workers.distributed.process_group import ProcessGroup
+
+Ranks = SpawnedRanks | LaunchedRank
+
+# For the sizes that a program leaves unset: what the command line's --tp and --pp say.
+default_sizes = ParallelConfig()
+
+
+def place(config: ExecutorConfig) -> Ranks | None:
+    """Fills in the config's sizes. None for a rank of a launch that is not among the participants."""
+    parallel = config.parallel_config or ParallelConfig()
+    parallel.tensor_parallel_size = parallel.tensor_parallel_size or default_sizes.tensor_parallel_size
+    parallel.pipeline_parallel_size = parallel.pipeline_parallel_size or default_sizes.pipeline_parallel_size
+    config.parallel_config, launch = parallel, current_launch()
+
+    num_launched = launch.size if launch else 1
+    if max(parallel.participant_ids or [0]) >= num_launched:
+        raise parallel.invalid("participant_ids", f"this job has {num_launched} rank(s); start it with mpirun -n N")
+    if launch is None or launch.size == 1:
+        return SpawnedRanks((parallel.tensor_parallel_size or 1) * (parallel.pipeline_parallel_size or 1))
+    if parallel.participant_ids and launch.rank not in parallel.participant_ids:
+        start_mpi(launch)  # which the others cannot finish starting without this rank
+        return None
+    return LaunchedRank(ProcessGroup(launch, parallel.participant_ids))

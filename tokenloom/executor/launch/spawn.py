@@ -1,0 +1,128 @@
+"""Ranks as child processes. Nothing of the caller's program runs in them, and the caller never joins their MPI."""
+
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from tokenloom.api.errors import WorkerError
+from tokenloom.workers.distributed.launcher import NO_MPI
+
+RANK_MODULE = "tokenloom.workers.spawned_rank"
+POLL_S = 0.005
+PATIENCE_S = 2.0  # for mpiexec to end by itself, which lets it remove its shared memory
+
+# With these a new mpiexec would take itself for part of the caller's job, or start its ranks on other hosts.
+JOB_VARIABLES = ("PMI_", "PMIX_", "HYDRA_", "HYDI_", "MPI_LOCAL", "OMPI_", "PRTE_", "SLURM_", "PBS_", "LSB_")
+# Unasked, Open MPI refuses root and more ranks than cores, and binds each rank to one core.
+OPEN_MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+class SpawnedRanks:
+    is_leader = True
+    can_restart = True
+    shares_process = False
+
+    def __init__(self, num_ranks: int) -> None:
+        self.num_connections = num_ranks
+        self._launcher = [_find_mpiexec(), "-n", str(num_ranks)] if num_ranks > 1 else []
+
+    def start(self, socket_path: Path) -> None:
+        self._ranks: dict[int, psutil.Process] = {}
+        # A session of their own keeps the terminal's Ctrl-C for the caller.
+        self._process = subprocess.Popen(
+            [*self._launcher, sys.executable, "-P", "-m", RANK_MODULE, str(socket_path), str(os.getpid())],
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def register(self, rank: int, pid: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._ranks[rank] = psutil.Process(pid)
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    async def cause_of_death(self) -> str:
+        await self._wait(PATIENCE_S)
+        code = self._process.returncode
+        if self._launcher:
+            return "was killed or crashed" + (f" (mpiexec exited with status {code})" if code else "")
+        return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
+
+    def frozen_rank(self) -> int | None:
+        """One that the system is not running. The others look just as silent, because they are waiting for it."""
+        for rank, process in sorted(self._ranks.items()):
+            with suppress(psutil.NoSuchProcess):
+                if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_DISK_SLEEP):
+                    return rank
+        return None if self._launcher else 0
+
+    async def stop(self, *, is_healthy: bool) -> None:
+        """Call after hanging up. A rank holds nothing that would need saving."""
+        if self._launcher and is_healthy:
+            await self._wait(PATIENCE_S)
+        family = list(self._ranks.values())
+        with suppress(psutil.NoSuchProcess):
+            family += [] if self.has_ended() else psutil.Process(self._process.pid).children(recursive=True)
+        if self._launcher and len(self._ranks) == self.num_connections:
+            _kill(self._ranks.values())
+            await self._wait(PATIENCE_S)
+        _kill(family)
+        self._process.kill()
+        while not self.has_ended() or any(map(_is_alive, family)):
+            await asyncio.sleep(POLL_S)
+
+    async def _wait(self, timeout_s: float) -> None:
+        """Polls, because asyncio's child watchers belong to the caller's event loop policy."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not self.has_ended():
+                    await asyncio.sleep(POLL_S)
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # which psutil also raises where the pid has passed to a stranger
+            process.kill()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _find_mpiexec() -> str:
+    """The MPICH wheel puts it beside the interpreter, which is not on PATH unless the environment is activated."""
+    found = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    if found is None or find_spec("mpi4py") is None:
+        raise WorkerError(NO_MPI)
+    return found
+
+
+def _environment() -> dict[str, str]:
+    """Ranks import from where the caller does, less its script's folder, whose files could shadow a library."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    own = {Path.cwd(), Path(script).resolve().parent if script else None} - {Path(__file__).resolve().parents[2]}
+    paths = [str(path) for entry in sys.path if (path := Path(entry).resolve()) not in own]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(JOB_VARIABLES)}
+    # NumPy's BLAS is never used, and would start a spinning thread for each core.
+    return inherited | OPEN_MPI_SETTINGS | {"PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"}

@@ -1,0 +1,160 @@
+"""The supervisor actor: starts the ranks, notices one that dies or freezes, and starts them again."""
+
+import asyncio
+import logging
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+from tokenloom.api.errors import TokenloomError, WorkerError, from_rank
+from tokenloom.executor.delivery import Delivery, Down, Lost, Up
+from tokenloom.executor.launch.placement import Ranks
+from tokenloom.executor.launch.progress import ProgressDisplay
+from tokenloom.messages.channel import Channel, Closed
+from tokenloom.messages.commands import Ping, Setup
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.reports import Fatal, Hello, LogitsToEdit, Notice, Outputs, Progress, Ready, Report
+
+logger = logging.getLogger("tokenloom")
+
+PINGS_PER_TIMEOUT = 4
+STARTUP_POLL_S = 0.1
+MAX_SOCKET_FOLDER = 70  # characters; the whole path must fit in about 100
+
+
+class Supervisor:
+    def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
+        self._setup, self._ranks, self._delivery = setup, ranks, delivery
+        self.pids: list[int] = []
+        self.num_restarts = 0
+        self.started: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        """Ends when it is cancelled, or when the ranks cannot be kept running. No process is left either way."""
+        max_restarts, num_failures = self._setup.config.max_restarts, 0
+        while True:
+            num_finished = self._delivery.num_finished
+            if (error := await self._run_ranks()) is None:
+                return None
+            if not self.started.done():
+                return self.started.set_exception(error)
+            num_failures = 1 if self._delivery.num_finished > num_finished else num_failures + 1
+            if num_failures > max_restarts or not self._ranks.can_restart:
+                return self._delivery.tell(Lost(f"{error}, and max_restarts={max_restarts} is spent"))
+            self.num_restarts += 1
+            self._delivery.tell(Down(str(error)))
+
+    async def _run_ranks(self) -> Exception | None:
+        """Returns what went wrong. Only a follower in leader mode comes to an end without that."""
+        generation, failure = _Generation(self._setup, self._ranks, self._delivery), None
+        try:
+            ready = await generation.start(self.pids)
+            self.pids[:] = ready.pids
+            if not self.started.done():
+                self.started.set_result(ready.limits)
+            elif ready.limits.model.max_seq_len < self.started.result().model.max_seq_len:
+                raise WorkerError("Too little memory is free for the KV cache to hold the longest sequence again")
+            if self._ranks.is_leader:
+                device = ready.limits.model.device if self._ranks.shares_process else "cpu"
+                self._delivery.tell(Up(generation.leader, ready.limits, device))
+                await generation.watch()
+        except (TokenloomError, OSError) as error:
+            failure = error
+            if self.started.done():
+                logger.warning("%s", error)
+        finally:
+            # A shutdown that comes in the middle of this must not leave processes behind.
+            stopping = asyncio.ensure_future(generation.stop(is_healthy=failure is None))
+            try:
+                await asyncio.shield(stopping)
+            finally:
+                await stopping
+        return failure
+
+
+class _Generation:
+    """One start of the ranks. Each connects on its own, so the first connection to break names the culprit."""
+
+    def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
+        self._setup, self._ranks, self._delivery = setup, ranks, delivery
+        self._mailbox = asyncio.Queue[tuple[Channel, Report | Closed]]()
+        self._greetings: dict[Channel, Hello] = {}
+        self._has_started = self._is_ready = False
+        self._num_silent_pings = 0
+
+    async def start(self, pids: list[int]) -> Ready:
+        parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as folder:  # only its owner can enter
+            path = Path(folder) / "ranks"
+            server = await asyncio.get_running_loop().create_unix_server(lambda: Channel(Report, self._route), path)
+            with closing(server):
+                self._ranks.start(path)
+                self._has_started = True
+                await self._gather_greetings()
+        in_order = sorted(self._greetings, key=lambda channel: self._greetings[channel].rank)
+        self.leader, pids[:] = in_order[0], [self._greetings[channel].pid for channel in in_order]
+        for channel in in_order:
+            channel.send(self._setup)
+        with closing(ProgressDisplay()) as display:
+            while True:
+                channel, message = await self._receive()
+                if isinstance(message, Progress):
+                    display.show(message)
+                elif isinstance(message, Ready) and channel is self.leader:
+                    self._is_ready = True
+                    return message
+
+    async def watch(self) -> None:
+        """Counts silent intervals instead of reading a clock, so a caller that blocks its own loop blames no rank."""
+        timeout_s = self._setup.config.stall_timeout_s
+        while self._num_silent_pings <= PINGS_PER_TIMEOUT:
+            self.leader.send(Ping())
+            self._num_silent_pings += 1
+            await self._read_mail(min(timeout_s, 1e6) / PINGS_PER_TIMEOUT)
+        rank = self._ranks.frozen_rank()
+        raise WorkerError(
+            f"{'A rank' if rank is None else f'Rank {rank}'} has not answered for stall_timeout_s={timeout_s}"
+        )
+
+    async def stop(self, *, is_healthy: bool) -> None:
+        for channel in self._greetings:
+            channel.close()
+        if self._has_started:
+            await self._ranks.stop(is_healthy=is_healthy and self._is_ready)
+
+    async def _gather_greetings(self) -> None:
+        while len(self._greetings) < self._ranks.num_connections:
+            has_ended = self._ranks.has_ended()
+            await self._read_mail(STARTUP_POLL_S)
+            if has_ended:
+                who = "Rank 0" if self._ranks.is_leader and self._ranks.num_connections == 1 else "A rank"
+                raise WorkerError(f"{who} {await self._ranks.cause_of_death()} as it started")
+
+    async def _read_mail(self, duration_s: float) -> None:
+        """Raises on bad news. The timeout covers only the wait, so it cannot cut short the finding of a cause."""
+        deadline = asyncio.get_running_loop().time() + duration_s
+        with suppress(TimeoutError):
+            while True:
+                await self._receive(deadline)
+
+    def _route(self, channel: Channel, message: Report | Closed) -> None:
+        self._num_silent_pings = 0
+        if isinstance(message, Outputs | LogitsToEdit):
+            self._delivery.tell(message)
+        elif isinstance(message, Notice):
+            logger.warning("%s", message.text)
+        elif isinstance(message, Hello):
+            self._greetings[channel] = message
+            self._ranks.register(message.rank, message.pid)
+        elif channel in self._greetings:
+            self._mailbox.put_nowait((channel, message))
+
+    async def _receive(self, deadline: float | None = None) -> tuple[Channel, Report]:
+        async with asyncio.timeout_at(deadline):
+            channel, message = await self._mailbox.get()
+        rank = self._greetings[channel].rank
+        if isinstance(message, Closed):
+            raise WorkerError(f"Rank {rank} {await self._ranks.cause_of_death()}")
+        if isinstance(message, Fatal):
+            raise from_rank(rank, message.kind, message.message)
+        return channel, message

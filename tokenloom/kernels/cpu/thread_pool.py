@@ -1,0 +1,142 @@
+"""The thread pool. A program is a table of operations, which the threads work through without the GIL.
+
+Pieces are claimed one at a time, and only once everything before their operation is done. A thread that the system
+takes off its core while it waits therefore holds nobody up. Between programs the helpers sleep.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cache
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tokenloom.kernels.cpu.jit import Longs, Operator, call_operator, compile_c_function, inline, to_frame
+from tokenloom.kernels.cpu.simd import IS_X86
+
+# A row of a program: the operator's address, its first piece, the piece after its last, then its frame.
+ADDRESS, FIRST, END, FRAME, ROW = 0, 1, 2, 3, 40
+CLAIMED, DONE = 0, 16  # counters, on cache lines of their own
+NUM_SPINS, NUM_YIELDS = 2000, 2000  # a waiting thread spins, then yields its core, then naps
+
+Words = ctypes.Array[ctypes.c_int64]
+
+sched_yield = types.ExternalFunction("sched_yield", types.int32())
+usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+
+
+@intrinsic
+def _read(_: Any, counter: Any) -> Any:
+    return types.int64(counter), lambda context, builder, _, args: builder.load_atomic(args[0], "acquire", 8)
+
+
+@intrinsic
+def _increment(_: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "acq_rel")
+
+    return types.int64(counter), emit
+
+
+@intrinsic
+def _increment_from(_: Any, counter: Any, expected: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        successor = builder.add(args[1], args[1].type(1))
+        return builder.extract_value(builder.cmpxchg(args[0], args[1], successor, "acq_rel", "acquire"), 1)
+
+    return types.boolean(counter, types.int64), emit
+
+
+@intrinsic
+def _pause(_: Any) -> Any:
+    def emit(context: Any, builder: Any, *_: Any) -> None:
+        if IS_X86:
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+
+    return types.void(), emit
+
+
+@inline
+def _wait_for(counter: Longs, value: int) -> None:
+    tries = 0
+    while _read(counter) < value:
+        tries += 1
+        if tries < NUM_SPINS:
+            _pause()
+        elif tries < NUM_SPINS + NUM_YIELDS:
+            sched_yield()
+        else:
+            usleep(50)
+
+
+def _work(row: Longs, num_pieces: int, counters: Longs, thread: int) -> None:
+    piece = _read(counters + CLAIMED)
+    while piece < num_pieces:
+        while piece >= row[END]:
+            row = row + ROW
+        _wait_for(counters + DONE, row[FIRST])
+        if _increment_from(counters + CLAIMED, piece):
+            call_operator(row[ADDRESS], row + FRAME, piece - row[FIRST], thread)
+            _increment(counters + DONE)
+        piece = _read(counters + CLAIMED)
+    if thread == 0:
+        _wait_for(counters + DONE, num_pieces)
+
+
+@cache
+def _compiled_work() -> tuple[Any, Callable[[Words, int, Words, int], None]]:
+    """The compiled function, which must be kept, and a call into it. ctypes releases the GIL."""
+    longs = types.CPointer(types.int64)
+    compiled = compile_c_function(_work, types.void(longs, types.intp, longs, types.intp))
+    return compiled, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p, ctypes.c_ssize_t] * 2)(compiled.address)
+
+
+class Operation(NamedTuple):
+    operator: Operator
+    num_pieces: int
+    arguments: tuple[Any, ...]
+
+
+class Program:
+    def __init__(self, operations: list[Operation]) -> None:
+        self._operations = operations  # keeps alive the tensors that the table points into
+        self.table, self.num_pieces = (ctypes.c_int64 * (len(operations) * ROW))(), 0
+        for i, (operator, num_pieces, arguments) in enumerate(operations):
+            words = [operator.compiled.address, self.num_pieces, self.num_pieces + num_pieces, *to_frame(arguments)]
+            self.table[i * ROW : i * ROW + len(words)] = words
+            self.num_pieces += num_pieces
+
+
+# A helper gets the table and never the tensors: one that freed a tensor while Python finalises would abort the process.
+_Inbox = SimpleQueue[tuple[Words, int, Words] | None]
+
+
+def _help(inbox: _Inbox, thread: int) -> None:
+    for run in iter(inbox.get, None):
+        _compiled_work()[1](*run, thread)
+
+
+class ThreadPool:
+    """The calling thread and `size - 1` helpers."""
+
+    def __init__(self, size: int) -> None:
+        _compiled_work()
+        self.size = size
+        self._inboxes = [_Inbox() for _ in range(1, size)]
+        for thread, inbox in enumerate(self._inboxes, 1):
+            threading.Thread(target=_help, args=(inbox, thread), name=f"kernels-{thread}", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def run(self, program: Program) -> None:
+        # Each run has counters of its own, so a helper that wakes up late finds only finished work.
+        run = program.table, program.num_pieces, (ctypes.c_int64 * (2 * DONE))()
+        for inbox in self._inboxes[: max(0, program.num_pieces - 1)]:
+            inbox.put(run)
+        _compiled_work()[1](*run, 0)

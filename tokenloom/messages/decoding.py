@@ -1,0 +1,109 @@
+"""How one request is decoded, with every default filled in. Plain data, for the wire."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tokenloom.api.enums import FinishReason, GuideType
+
+# Free whitespace would let a model pad for ever. A schema's "x-guidance" overrides this.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Sampling(Struct, omit_defaults=True):
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int = 1  # 0 keeps all; 1 is greedy
+    top_p: float = 1.0
+    top_p_decay: float = 1.0
+    top_p_min: float = 1e-6
+    top_p_reset_id: int | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    prompt_ignore_length: int = 0
+    min_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    bad_words: list[list[int]] = []
+    bias: bytes | None = None  # [vocab] float32
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether the host must know the last token to set up the next draw. Penalties are counted on the device."""
+        return bool(self.no_repeat_ngram_size or self.top_p_decay != 1 or any(word[1:] for word in self.bad_words))
+
+
+class Stops(Struct, omit_defaults=True):
+    max_len: int  # prompt and output
+    end_ids: frozenset[int] = frozenset()
+    words: dict[int, list[list[int]]] = {}  # by last token: what comes before it
+
+    def reason(self, tokens: list[int], token: int) -> FinishReason | None:
+        """Why the sequence ends if `token` follows `tokens`."""
+        if token in self.end_ids:
+            return FinishReason.END_ID
+        if token in self.words and any(ends_with(tokens, start) for start in self.words[token]):
+            return FinishReason.STOP_WORDS
+        return FinishReason.LENGTH if len(tokens) + 1 >= self.max_len else None
+
+
+class Beams(Struct, omit_defaults=True):
+    width: int
+    length_penalty: float = 0.0
+    diversity_rate: float = 0.0
+    early_stopping: int = 1
+
+
+class OutputOptions(Struct, omit_defaults=True):
+    """What the request wants besides its tokens and their log probs."""
+
+    num_top: int = 0
+    generation_logits: bool = False
+    context_logits: bool = False
+    prompt_log_probs: bool = False
+    top_k_log_mass: bool = False
+    encoder_output: bool = False
+    callback: bool = False  # its logits go to the caller before they are sampled
+
+    @property
+    def prompt_scores(self) -> bool:
+        return self.context_logits or self.prompt_log_probs
+
+
+class Guide(Struct, frozen=True):
+    kind: GuideType
+    text: str
+
+
+class Decoding(Struct, omit_defaults=True):
+    prompt_len: int
+    stops: Stops
+    sampling: Sampling
+    output: OutputOptions
+    beams: Beams | None = None
+    guide: Guide | None = None
+    grammar: Any = None  # the `Cursor` at the guide's start, which rank 0 adds and never sends
+
+    @property
+    def num_candidates(self) -> int:
+        """How many of a row's best tokens are needed. A beam's must include `width` that do not end it."""
+        for_beams = self.beams.width + len(self.stops.end_ids) + len(self.stops.words) if self.beams else 0
+        return max(self.output.num_top, for_beams)
+
+
+class SampleExtras(Struct, omit_defaults=True):
+    """The optional part of one row's sample."""
+
+    top_tokens: list[int] = []  # likeliest first; banned tokens are left out
+    top_log_probs: list[float] = []
+    top_k_log_mass: float = 0.0
+    logits: bytes | None = None  # [vocab] float32, as the model gave them
+
+
+def ends_with(tokens: list[int], tail: list[int]) -> bool:
+    return not tail or tokens[-len(tail) :] == tail

@@ -1,0 +1,74 @@
+"""What the ranks send to the caller."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from tokenloom.api.kv_events import KVCacheEventData
+from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
+from tokenloom.messages.base import Message
+from tokenloom.messages.events import Event
+from tokenloom.messages.limits import Limits
+
+
+class Hello(Message):
+    rank: int
+    pid: int
+
+
+class Progress(Message):
+    text: str
+    done: int = 0
+    total: int = 0
+
+
+class ReportProgress(Protocol):
+    """Tells the caller what a rank is busy with as it starts, or how far it has come with that."""
+
+    def __call__(self, text: str, done: int = 0, total: int = 0, /) -> None: ...
+
+
+class Notice(Message):
+    """A warning for the caller's log."""
+
+    text: str
+
+
+class Ready(Message):
+    limits: Limits
+    pids: list[int]
+
+
+class Fatal(Message):
+    kind: str  # the name of an error class
+    message: str
+
+
+class Outputs(Message):
+    iter: int
+    time_s: float
+    events: list[Event]
+    cache_events: list[KVCacheEventData]
+    stats: IterationStats | None = None
+    request_stats: RequestStatsPerIteration | None = None
+
+
+class LogitsRow(Struct, array_like=True):
+    entry: int
+    request_id: int
+    sequence_index: int
+    logits: bytes
+
+
+class LogitsToEdit(Message):
+    """The beams of a request are adjacent, best first."""
+
+    ticket: int
+    rows: list[LogitsRow]
+
+
+class Pong(Message):
+    pass
+
+
+Report = Hello | Progress | Notice | Ready | Fatal | Outputs | LogitsToEdit | Pong

@@ -1,0 +1,339 @@
+"""The in-flight batcher's decisions: `schedule` plans a step, `commit` takes its result.
+
+Several plans may be in flight at once, as long as they are committed in order.
+"""
+
+from array import array
+from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import accumulate
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.enums import CapacitySchedulerPolicy, ContextChunkingPolicy
+from tokenloom.kvcache.cache import KvCache, Owner
+from tokenloom.messages.decoding import SampleExtras
+from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Scores, Started, Token
+from tokenloom.messages.job import Job
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.sentinels import ALL_BANNED, NOT_YET_READ
+from tokenloom.messages.step import Step, StepResult
+from tokenloom.scheduler.beams import BeamSearch
+from tokenloom.scheduler.capacity import Capacity
+from tokenloom.scheduler.chunking import divide
+from tokenloom.scheduler.drafts import Drafts
+from tokenloom.scheduler.encoder_inputs import Sources
+from tokenloom.scheduler.plan import Plan, Tally
+from tokenloom.scheduler.rows import Rows
+from tokenloom.scheduler.state import CLOSED, RequestState, Sequence
+
+NO_CHOICE = (
+    "No token can be chosen: the bias, bad words, min_tokens, no_repeat_ngram_size, a guide or a callback ban them "
+    "all, or the guide is too complex to follow here"
+)
+
+
+class Scheduler:
+    def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
+        self.limits = limits
+        self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.window)
+        self.capacity = Capacity(limits, self.cache, config.scheduler_config.capacity_scheduler_policy)
+        self.requests: dict[int, RequestState] = {}
+        self.events: list[Event] = []
+        self.tally = Tally()
+        self._rows = Rows(limits, self.cache)
+        self._drafts = Drafts(limits, self._rows, config.prompt_lookup_tokens)
+        self._sources = Sources(limits.num_rows, self.cache)
+        self._is_static = config.scheduler_config.capacity_scheduler_policy == CapacitySchedulerPolicy.STATIC_BATCH
+        self._chunking = config.scheduler_config.context_chunking_policy
+        self._may_chunk = config.enable_chunked_context
+        self._measured: set[RequestState] = set()  # the running requests that want perf metrics
+
+    def add(self, job: Job) -> None:
+        request = RequestState(job, Owner(_scope(job), job.retention), dict(job.outputs))
+        decoding = job.decoding
+        request.needs_scores = decoding.output.prompt_scores and not job.has_scores
+        needs_host = decoding.beams or decoding.guide or decoding.output.callback or decoding.sampling.reads_tokens
+        request.may_draft = self._drafts.may_draft(job)
+        request.runs_ahead = self.limits.runs_ahead and not (needs_host or request.may_draft)
+        if refusal := self.capacity.refusal(request):
+            self.events.append(Failed(job.id, refusal))
+        else:
+            self.requests[job.id] = request
+            self.capacity.enqueue(request)
+
+    def cancel(self, request_id: int, sequence_index: int | None = None) -> None:
+        """Sends no event: the caller has answered already."""
+        if (request := self.requests.get(request_id)) is None:
+            return
+        if sequence_index is None or (request.job.decoding.beams and sequence_index == 0):
+            self._end(request)
+        elif running := [sequence for sequence in request.sequences if sequence.index == sequence_index]:
+            self._finish(running[0])
+        elif request.dormant.pop(sequence_index, None) is not None:
+            request.followers = [index for index in request.followers if index != sequence_index]
+            if not request.sequences:
+                self._requeue(request)
+
+    def schedule(self, now_s: float) -> Plan | None:
+        """The next step, or None if nothing can run until a result or a request arrives."""
+        self.cache.pool.set_time(now_s)
+        decoding, contexts = self._schedule_decoding()
+        budget = self.limits.max_num_tokens - len(decoding)
+        self._admit(contexts, budget, now_s)
+
+        step = Step(
+            rows=[sequence.row for sequence in decoding],
+            starts=[sequence.num_scheduled - 1 for sequence in decoding],
+            counts=[1] * len(decoding),
+            tokens=[s.tokens[-1] if s.num_scheduled == len(s.tokens) else NOT_YET_READ for s in decoding],
+            sampled=list(range(len(decoding))),
+        )
+        step.runs_ahead = self.limits.runs_ahead and NOT_YET_READ in step.tokens
+        plan = Plan(step, decoding, len(decoding))
+        for sequence, count in zip(contexts, self._divide(contexts, budget), strict=True):
+            if (
+                count
+                and sequence.row != CLOSED
+                and self._make_room(sequence, count)
+                and self._has_source(sequence, step)
+            ):
+                self._add_chunk(plan, sequence, count)
+        if not plan.sequences:
+            return None
+        self._drafts.add_to(step, plan.sequences)
+        self._describe(step, plan.sequences)
+        return plan
+
+    def commit(self, plan: Plan, result: StepResult) -> None:
+        block_size = self.cache.tokens_per_block
+        for sequence, count in zip(plan.sequences, plan.step.sure_counts, strict=True):
+            sequence.num_computed = num_computed = sequence.num_computed + count
+            if (num_computed <= sequence.context_len or not num_computed % block_size) and sequence.row != CLOSED:
+                if sequence.request.followers and num_computed >= len(sequence.request.job.prompt):
+                    self._rows.open_followers(sequence)
+                self._rows.settle(sequence)
+        for entry, scores in result.prompt_scores:
+            if (sequence := plan.sequences[entry]).row != CLOSED:
+                sequence.request.needs_scores = sequence.num_computed < len(sequence.request.job.prompt)
+                self.events.append(Scores(sequence.request.job.id, scores))
+        self.events += [Encoded(each, output) for each, output in result.encoded.items() if each in self.requests]
+        self.accept(plan, result)
+
+    def accept(self, plan: Plan, result: StepResult) -> None:
+        """Takes the samples of a committed step. Those that wait for a callback come in a later call."""
+        emit, extras_of, sequences = self.events.append, result.extras.get, plan.sequences
+        first_extra = len(result.entries) - result.num_extra
+        for i, (entry, token, log_prob) in enumerate(zip(result.entries, result.tokens, result.log_probs, strict=True)):
+            sequence = sequences[entry]
+            if sequence.row == CLOSED:
+                continue
+            request = sequence.request
+            if token < 0 and not (request.search and token == ALL_BANNED):
+                self._reject_logits(request, token)
+            elif request.search:
+                sequence.candidates = extras_of(i) if token >= 0 else SampleExtras()
+                self._advance_beams(request, request.search)
+            else:
+                job, is_extra = request.job, i >= first_extra
+                if is_extra:
+                    self._keep_draft_token(sequence)
+                reason = job.decoding.stops.reason(sequence.tokens, token)
+                sequence.tokens.append(token)
+                emit(Token(job.id, sequence.index, token, log_prob, reason, extras_of(i), is_extra))
+                if reason:
+                    self._finish(sequence)
+
+    def _describe(self, step: Step, sequences: list[Sequence]) -> None:
+        """Adds all that the ranks must know besides the tokens, and tells the requests that want metrics."""
+        self._rows.flush_into(step)
+        step.adapters, self.capacity.slots.changes = self.capacity.slots.changes, {}
+        if any(sequence.request.job.adapter for sequence in sequences):
+            step.slots = [sequence.request.slot for sequence in sequences]
+        if self.limits.stretch_after:
+            step.stretched = [self._rows.is_stretched(sequence.context_len) for sequence in sequences]
+        if self.limits.has_sources:
+            step.sources = [(s.request.source_row, len(s.request.job.source)) for s in sequences]
+        drafted = ((sequences[entry].request.job, count) for entry, count in step.drafts.items())
+        self.events += [Drafted(job.id, count) for job, count in drafted if job.wants_metrics]
+        self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
+
+    def _keep_draft_token(self, sequence: Sequence) -> None:
+        """The sequence's last token is the one that was drafted, so the step has computed it already."""
+        sequence.num_computed = sequence.num_scheduled = len(sequence.tokens)
+        self._rows.settle(sequence)
+        sequence.request.num_accepted += 1
+        self.tally.num_accepted += 1
+
+    def _schedule_decoding(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Streams go first, a token each. Returns them, and the contexts that share what is left."""
+        decoding: list[Sequence] = []
+        contexts: list[Sequence] = []
+        # A pipeline gets a micro-batch for each stage: those left out now go in the next, while this is in flight.
+        budget = min(self.limits.max_num_tokens, -(-self.capacity.num_rows // self.limits.pp_size))
+        stretch_after = self.limits.stretch_after
+        for request in list(self.capacity.running):
+            if stretch_after:
+                for sequence in request.sequences:
+                    if sequence.context_len <= sequence.num_computed == stretch_after < len(sequence.tokens):
+                        self._rows.rewind(sequence)
+            if request.search:
+                if not decoding:  # a search may be wider than a micro-batch
+                    budget = max(budget, request.width)
+                if not self._beams_can_run(request, budget):
+                    continue
+            for sequence in request.sequences:
+                position = sequence.num_scheduled
+                if position < sequence.context_len:
+                    contexts.append(sequence)
+                elif budget and (
+                    (position < sequence.table.num_writable or self._make_room(sequence, 1))
+                    if position < len(sequence.tokens)
+                    else request.runs_ahead and self._can_run_ahead(sequence)
+                ):
+                    sequence.num_scheduled, budget = position + 1, budget - 1
+                    decoding.append(sequence)
+        return decoding, contexts
+
+    def _can_run_ahead(self, sequence: Sequence) -> bool:
+        """The token on its way may end the sequence and waste the step, so this pauses nobody."""
+        position, max_len = sequence.num_scheduled, sequence.request.job.decoding.stops.max_len
+        is_next = position == len(sequence.tokens) and position + 1 < max_len and position != self.limits.stretch_after
+        return is_next and (position < sequence.table.num_writable or self._rows.reserve(sequence, 1))
+
+    def _beams_can_run(self, request: RequestState, budget: int) -> bool:
+        """They step together or not at all."""
+        ready = [s for s in request.sequences if s.context_len <= s.num_scheduled < len(s.tokens)]
+        return len(ready) <= budget and all(self._make_room(beam, 1) for beam in ready)
+
+    def _admit(self, contexts: list[Sequence], budget: int, now_s: float) -> None:
+        """Admits only what could get tokens in this step, so a later request of higher priority can still go first."""
+        if self._is_static and self.capacity.running:
+            return
+        equal = self._chunking == ContextChunkingPolicy.EQUAL_PROGRESS and self._may_chunk
+        claim = self.cache.tokens_per_block if equal else budget
+        budget -= sum(min(claim, self._pending(sequence)) for sequence in contexts)
+        while (budget > 0 or self._is_static) and (request := self.capacity.admit()):
+            job = request.job
+            leader, *request.followers = list(request.dormant)[: request.width]
+            if job.decoding.beams:
+                request.search = BeamSearch(job.decoding)
+                self.events.append(BeamStep(job.id, 0, [], request.search.leaves, is_last=False))
+            self._rows.open(request, leader)
+            contexts += request.sequences
+            budget -= min(claim, self._pending(contexts[-1])) + len(job.source)
+            if job.wants_metrics:
+                self._measured.add(request)
+            if not request.has_started:
+                request.has_started = True
+                self.events.append(Started(job.id, now_s))
+                self.tally.num_started += 1
+                self.tally.queue_time_s += now_s - job.arrival_s
+
+    def _pending(self, sequence: Sequence) -> int:
+        """A chunk is no longer than the window, which bounds the blocks that a sliding sequence holds."""
+        return min(len(sequence.tokens) - sequence.num_scheduled, self.cache.window or len(sequence.tokens))
+
+    def _divide(self, contexts: list[Sequence], budget: int) -> list[int]:
+        # Without chunking a context waits for a step that has room for it, unless a pause has let it outgrow all steps.
+        pending = [self._pending(sequence) for sequence in contexts]
+        if self._may_chunk or max(pending, default=0) > self.limits.max_num_tokens:
+            return divide(pending, budget, self.cache.tokens_per_block, self._chunking)
+        return [count if total <= budget else 0 for count, total in zip(pending, accumulate(pending), strict=True)]
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence, count: int) -> None:
+        step, start, entry = plan.step, sequence.num_scheduled, len(plan.sequences)
+        sequence.num_scheduled = end = start + count
+        plan.sequences.append(sequence)
+        step.rows.append(sequence.row)
+        step.starts.append(start)
+        step.counts.append(count)
+        step.tokens += sequence.tokens[start:end]
+        if end == len(sequence.tokens):
+            step.sampled.append(entry)
+        if sequence.request.needs_scores:
+            step.scored.append((entry, sequence.tokens[start + 1 : end + 1]))
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        return self._pause_others_until(partial(self._rows.reserve, sequence, count), sequence.request)
+
+    def _has_source(self, sequence: Sequence, step: Step) -> bool:
+        """The last condition of a first chunk, so that no source is encoded for a step that is then not run."""
+        request = sequence.request
+        if request.source or not request.job.source:
+            return True
+        return self._pause_others_until(partial(self._sources.open, request, step), request)
+
+    def _pause_others_until(self, take_blocks: Callable[[], bool], request: RequestState) -> bool:
+        while not take_blocks():
+            if (victim := self.capacity.victim_for(request)) is None:
+                assert len(self.capacity.running) > 1 or request.is_in_flight, "it would wait for ever"
+                return False
+            self._requeue(victim)
+            self.tally.num_paused += 1
+        return True
+
+    def _advance_beams(self, request: RequestState, search: BeamSearch) -> None:
+        parents = request.sequences
+        candidates = [parent.candidates for parent in parents if parent.candidates is not None]
+        if len(candidates) < len(parents):
+            return None
+        nodes = search.advance([parent.tokens for parent in parents], candidates)
+        if not search.leaves:
+            return self._fail(request, NO_CHOICE)
+        self.events.append(BeamStep(request.job.id, search.num_steps, nodes, search.leaves, not search.beams))
+        if not search.beams:
+            request.longest_finished = search.num_steps
+            return self._end(request)
+        return self._rows.branch(request, search)
+
+    def _reject_logits(self, request: RequestState, outcome: int) -> None:
+        """A NaN may have come from a cached block, so a request that read any gets a second try without them."""
+        if outcome == ALL_BANNED:
+            self._fail(request, NO_CHOICE)
+        elif request.has_reused and request.may_reuse:
+            request.may_reuse = False
+            self._requeue(request, is_sound=False)
+        else:
+            self._fail(request, "The logits are not a number (NaN)", is_sound=False)
+
+    def _finish(self, sequence: Sequence) -> None:
+        request = sequence.request
+        request.longest_finished = max(request.longest_finished, len(sequence.tokens) - len(request.job.prompt))
+        self._rows.close(sequence)
+        request.sequences.remove(sequence)
+        if not request.sequences:
+            self._requeue(request)
+
+    def _fail(self, request: RequestState, message: str, *, is_sound: bool = True) -> None:
+        self.events.append(Failed(request.job.id, message, is_refusal=is_sound))
+        self._end(request, is_sound=is_sound)
+
+    def _requeue(self, request: RequestState, *, is_sound: bool = True) -> None:
+        """Puts its unfinished sequences back in the queue, to resume from their tokens. Beams start over."""
+        if not request.sequences and not request.dormant:
+            return self._end(request)
+        for sequence in request.sequences:
+            request.dormant[sequence.index] = [] if request.search else sequence.tokens[len(request.job.prompt) :]
+        self._withdraw(request, is_sound)
+        return self.capacity.enqueue(request)
+
+    def _end(self, request: RequestState, *, is_sound: bool = True) -> None:
+        self._withdraw(request, is_sound)
+        del self.requests[request.job.id]
+        self.tally.num_completed += 1
+
+    def _withdraw(self, request: RequestState, is_sound: bool) -> None:
+        """Takes back its place, rows and blocks."""
+        self.capacity.remove(request)
+        self._measured.discard(request)
+        for sequence in request.sequences:
+            self._rows.close(sequence, is_sound=is_sound)
+        self._sources.close(request, is_sound)
+        request.sequences, request.followers, request.search = [], [], None
+
+
+def _scope(job: Job) -> Hashable:
+    """All besides its own tokens that decides what a sequence's blocks hold, or who may reuse them."""
+    if job.adapter:
+        return job.cache_salt, job.adapter.identity
+    return (job.cache_salt, array("i", job.source).tobytes()) if job.source else job.cache_salt

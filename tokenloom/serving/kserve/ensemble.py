@@ -1,0 +1,107 @@
+"""FasterTransformer's `preprocessing` and `postprocessing`, and the `ensemble` that has its model between them."""
+
+import csv
+from collections.abc import AsyncIterator
+from itertools import accumulate, chain
+
+import numpy as np
+
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.kserve.fastertransformer import LENGTHS, OPTIONS, SCORES, Batch
+from tokenloom.serving.kserve.forms import Form, Reply, check_words, fields
+from tokenloom.serving.kserve.tensors import Array, Tensors, of_texts, padded, texts_of
+
+
+async def _tokenize(service: Service, name: str, texts: Array) -> tuple[Array, Array]:
+    """Ids padded with EOS, and their lengths."""
+    service.check_rows(f"input {name!r}", len(texts))
+    prompts = await service.encode(texts_of(name, texts))
+    for prompt in prompts:
+        service.check_prompt(f"input {name!r}", prompt, "", None)
+    fill = next(iter(service.model.eos_token_ids), 0)
+    return padded(prompts, fill, np.uint32), np.array([[len(prompt)] for prompt in prompts], np.uint32)
+
+
+async def _word_lists(service: Service, name: str, lines: Array) -> Array:
+    """From a line of CSV a row, whose fields are tokenized as they stand: "Hawks, Hawks" is two different words."""
+    try:
+        rows = [[word for fields in csv.reader([line]) for word in fields if word] for line in texts_of(name, lines)]
+    except csv.Error as error:
+        raise InvalidArgumentError(f"input {name!r} is not a line of CSV: {error}") from None
+    for row in rows:
+        check_words(name, row)
+
+    def tokenize() -> Array:
+        words = [list(map(service.codec.encode_plainly, row)) for row in rows]
+        ids = padded([list(chain.from_iterable(row)) for row in words], 0, np.int32, 1)
+        ends = padded([list(accumulate(map(len, filter(None, row)))) for row in words], -1, np.int32, ids.shape[1])
+        return np.stack([ids, ends], axis=1)
+
+    return await service.compute(sum(len(word) + 100 for row in rows for word in row), tokenize)
+
+
+async def _detokenize(service: Service, name: str, ids: Array) -> Array:
+    """Whole rows, with their prompts and padding, and flat."""
+    rows = ids.reshape(-1, ids.shape[-1]) if ids.size else ids.flatten()
+    service.check_rows(f"input {name!r}", len(rows))
+    service.check_ids(f"input {name!r}", [int(rows.min()), int(rows.max())])
+    return await service.compute(
+        ids.size, lambda: of_texts([service.codec.decode_prompt(row) for row in rows.tolist()])
+    )
+
+
+async def _preprocess(service: Service, given: Tensors, _: bool) -> AsyncIterator[Reply]:
+    ids, lengths = await _tokenize(service, "QUERY", given["QUERY"])
+    outputs = {"INPUT_ID": ids, "REQUEST_INPUT_LEN": lengths, "REQUEST_OUTPUT_LEN": given["REQUEST_OUTPUT_LEN"]}
+    for kind in "BAD_WORDS", "STOP_WORDS":
+        lines = given.get(f"{kind}_DICT", of_texts([""] * len(ids)))
+        outputs[f"{kind}_IDS"] = await _word_lists(service, f"{kind}_DICT", lines)
+    yield Reply(outputs)
+
+
+async def _postprocess(service: Service, given: Tensors, _: bool) -> AsyncIterator[Reply]:
+    yield Reply({"OUTPUT": await _detokenize(service, "TOKENS_BATCH", given["TOKENS_BATCH"])})
+
+
+async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+    ids, lengths = await _tokenize(service, "INPUT_0", given["INPUT_0"])
+    inputs = given | {"INPUT_0": ids, "input_lengths": lengths}
+    for name, target in ("INPUT_2", "bad_words_list"), ("INPUT_3", "stop_words_list"):
+        if name in given:
+            inputs[target] = await _word_lists(service, name, inputs.pop(name))
+    async for outputs, is_final in Batch(service, inputs, ("INPUT_0", "input_lengths", "INPUT_1")).run(is_decoupled):
+        yield Reply(outputs | {"OUTPUT_0": await _detokenize(service, "INPUT_0", outputs["output_ids"])}, is_final)
+
+
+PREPROCESSING = Form(
+    [
+        *fields("BYTES", "QUERY"),
+        *fields("BYTES", "BAD_WORDS_DICT STOP_WORDS_DICT", optional=True),
+        *fields("UINT32", "REQUEST_OUTPUT_LEN"),
+    ],
+    [
+        *fields("UINT32", "INPUT_ID", (-1,)),
+        *fields("UINT32", "REQUEST_INPUT_LEN REQUEST_OUTPUT_LEN"),
+        *fields("INT32", "BAD_WORDS_IDS STOP_WORDS_IDS", (2, -1)),
+    ],
+    _preprocess,
+)
+POSTPROCESSING = Form(
+    [
+        *fields("UINT32", "TOKENS_BATCH", (-1, -1)),
+        *fields("INT32", "RESPONSE_INPUT_LENGTHS sequence_length", (-1,), optional=True),
+    ],
+    fields("BYTES", "OUTPUT", (-1, -1)),
+    _postprocess,
+)
+ENSEMBLE = Form(
+    [
+        *fields("BYTES", "INPUT_0"),
+        *fields("UINT32", "INPUT_1"),
+        *fields("BYTES", "INPUT_2 INPUT_3", optional=True),
+        *OPTIONS,
+    ],
+    [*fields("BYTES", "OUTPUT_0", (-1, -1)), *LENGTHS, *SCORES],
+    _run,
+)

@@ -1,0 +1,202 @@
+"""The `fastertransformer` model: token ids in, and for each step one cumulative reply for the whole batch."""
+
+import math
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.request import OutputConfig, Request
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.kserve.forms import Form, Reply, check_words, fields, row_of, sampling_of
+from tokenloom.serving.kserve.tensors import Array, Tensors
+from tokenloom.text.generation import Delta, Generation, Update
+from tokenloom.text.params import SamplingParams
+
+OPTIONS = [
+    *fields("UINT32", "runtime_top_k beam_width start_id end_id top_p_reset_ids", optional=True),
+    *fields("FP32", "runtime_top_p temperature repetition_penalty presence_penalty len_penalty", optional=True),
+    *fields("FP32", "beam_search_diversity_rate top_p_decay top_p_min", optional=True),
+    *fields("INT32", "min_length", optional=True),
+    *fields("UINT64", "random_seed", optional=True),
+    *fields("BOOL", "is_return_log_probs", optional=True),
+]
+WORD_LISTS = fields("INT32", "bad_words_list stop_words_list", (2, -1), optional=True)
+SCORES = [*fields("FP32", "cum_log_probs", (-1,)), *fields("FP32", "output_log_probs", (-1, -1))]
+LENGTHS = fields("INT32", "sequence_length", (-1,))
+
+# By input: the field of SamplingConfig.
+SAMPLING = {
+    "runtime_top_k": "top_k",
+    "runtime_top_p": "top_p",
+    "len_penalty": "length_penalty",
+    "random_seed": "seed",
+    "min_length": "min_tokens",
+    **{name: name for name in ("temperature", "repetition_penalty", "presence_penalty", "beam_search_diversity_rate")},
+    **{name: name for name in ("top_p_decay", "top_p_min", "top_p_reset_ids")},
+}
+
+
+@dataclass
+class Row:
+    """What one row has generated up to the step that is being replied, and its updates past that."""
+
+    prompt: list[int]
+    end_id: int
+    beams: list[list[tuple[int, float]]] = field(default_factory=list)  # tokens with their log probs
+    ahead: deque[Update] = field(default_factory=deque)
+    is_finished: bool = False
+
+    def advance(self, has_beams: bool) -> None:
+        if self.ahead:
+            update = self.ahead.popleft()
+            if has_beams or not self.beams:
+                self.beams = list(map(_steps, update.deltas))
+            else:
+                self.beams[0] += _steps(update.deltas[0])
+            self.is_finished = update.is_final
+
+
+def _steps(delta: Delta) -> list[tuple[int, float]]:
+    return [(token, scores[token].logprob if scores else 0.0) for token, scores in delta.scored_tokens]
+
+
+class Batch:
+    """`names` are those of the inputs that hold the ids, their lengths and the lengths to generate."""
+
+    def __init__(self, service: Service, given: Tensors, names: tuple[str, str, str]) -> None:
+        self._service, self._given, self._names = service, given, names
+        ids, first = given[names[0]], row_of(given, 0) if len(given[names[0]]) else {}
+        self._width, self._has_scores = first.get("beam_width") or 1, bool(first.get("is_return_log_probs"))
+        service.check_rows(f"input {names[0]!r}, times beam_width,", len(ids) * self._width)
+        self._ids = ids.reshape(len(ids), ids.size // len(ids))
+        self._is_t5 = service.model.decoder_start_token_id is not None
+        self._rows: list[Row] = []
+        self._generations = [self._add_row(row, row_of(given, row)) for row in range(len(ids))]
+        self._num_steps = max(generation.request.max_tokens for generation in self._generations)
+
+    async def run(self, is_decoupled: bool) -> AsyncIterator[Reply]:
+        """The rows go their own ways through the executor, and a step is replied once all have made it."""
+        for generation in self._generations:
+            generation.request.streaming = is_decoupled or self._width == 1  # each step repeats the beams whole
+        async for index, update in await self._service.call("triton", self._generations):
+            self._rows[index].ahead.append(update)
+            while any(row.ahead for row in self._rows) and all(row.ahead or row.is_finished for row in self._rows):
+                for row in self._rows:
+                    row.advance(self._width > 1)
+                if (is_final := all(row.is_finished for row in self._rows)) or is_decoupled:
+                    size = len(self._rows) * self._width * self._num_steps // 10
+                    yield Reply(await self._service.compute(size, self._outputs), is_final)
+
+    def _add_row(self, row: int, values: dict[str, Any]) -> Generation:
+        service, (ids_name, length_name, new_name), model = self._service, self._names, self._service.model
+        if not 0 <= (length := values[length_name]) <= self._ids.shape[1]:
+            raise InvalidArgumentError(f"input {length_name!r} holds {length}, and a row has {self._ids.shape[1]} ids")
+        prompt = self._ids[row, :length].tolist()
+        service.check_prompt(f"input {ids_name!r}", prompt, new_name, values[new_name])
+        for name in {"end_id", "start_id"} & values.keys():
+            service.check_ids(f"input {name!r}", [values[name]])
+
+        sampling = sampling_of(
+            service, ((name, to, _mended(name, values[name])) for name, to in SAMPLING.items() if name in values)
+        )
+        sampling.beam_width = self._width
+        end_ids = [values["end_id"]] if "end_id" in values else model.eos_token_ids
+        request = Request(
+            [values.get("start_id", model.decoder_start_token_id or 0)] if self._is_t5 else prompt,
+            values[new_name],
+            sampling_config=sampling,
+            output_config=OutputConfig(return_log_probs=self._has_scores, exclude_input_from_output=True),
+            end_id=end_ids,
+            encoder_input_token_ids=prompt if self._is_t5 else None,
+            bad_words=self._words("bad_words_list", row),
+            stop_words=self._words("stop_words_list", row),
+        )
+        self._rows.append(Row(prompt, end_ids[0] if end_ids else 0))
+        return Generation(service.codec, request, SamplingParams(beam_width=self._width, logprobs=0, detokenize=False))
+
+    def _words(self, name: str, row: int) -> list[list[int]]:
+        """The first plane has the words' ids end to end, and the second where each word ends, then -1."""
+        if name not in self._given:
+            return []
+        if (planes := self._given[name][row]).ndim != 2 or len(planes) != 2:
+            raise InvalidArgumentError(
+                f"input {name!r} has the shape {list(self._given[name].shape)}, not [rows, 2, n]"
+            )
+        ids, ends = planes[0].tolist(), [end for end in planes[1].astype(np.int32).tolist() if end >= 0]
+        if ends != sorted(ends) or max(ends, default=0) > len(ids):
+            raise InvalidArgumentError(f"input {name!r} has the offsets {ends!r:.100} for {len(ids)} ids")
+        self._service.check_ids(f"input {name!r}", ids[: max(ends, default=0)])
+        check_words(name, words := [ids[start:end] for start, end in pairwise([0, *ends]) if start < end])
+        return words
+
+    def _outputs(self) -> Tensors:
+        """Always in their final shapes. As in FasterTransformer, a sequence's length counts the input's padding."""
+        shape, input_width = (len(self._rows), self._width), 0 if self._is_t5 else self._ids.shape[1]
+        ids = np.empty((*shape, input_width + self._num_steps), np.int32 if self._is_t5 else np.uint32)
+        lengths, log_probs = np.full(shape, input_width, np.int32), np.zeros((*shape, self._num_steps), np.float32)
+        for i, row in enumerate(self._rows):
+            start = 0 if self._is_t5 else len(row.prompt)
+            ids[i], ids[i, :, :start] = row.end_id, row.prompt[:start]
+            for beam, steps in enumerate(row.beams):
+                ids[i, beam, start : start + len(steps)], log_probs[i, beam, : len(steps)] = zip(*steps, strict=True)
+                lengths[i, beam] += len(steps)
+        prompt_lengths: Array = np.array([[len(row.prompt)] * self._width for row in self._rows], np.int32)
+        outputs = {"output_ids": ids, "sequence_length": lengths, "response_input_lengths": prompt_lengths}
+        return outputs | (
+            {"cum_log_probs": log_probs.sum(2), "output_log_probs": log_probs} if self._has_scores else {}
+        )
+
+
+def _mended(name: str, value: Any) -> Any:
+    """FasterTransformer takes 0 for off, and replaces some values that are out of range."""
+    if not math.isfinite(value):
+        return value
+    if name == "runtime_top_k":
+        return min(value, 2**31 - 1) or None
+    if name == "runtime_top_p":
+        return min(value, 1.0) if value > 0 else None
+    if name in ("top_p_decay", "top_p_min") and not 0 < value <= 1:
+        return 1.0 if name == "top_p_decay" else 0.5
+    return value
+
+
+def _run_gpt(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+    return Batch(service, given, ("input_ids", "input_lengths", "request_output_len")).run(is_decoupled)
+
+
+def _run_t5(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+    return Batch(service, given, ("input_ids", "sequence_length", "max_output_len")).run(is_decoupled)
+
+
+async def _run_old(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+    async for outputs, is_final in Batch(service, given, ("INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN")).run(
+        is_decoupled
+    ):
+        yield Reply({"OUTPUT0": outputs["output_ids"].astype(np.uint32)}, is_final)
+
+
+GPT = Form(
+    [
+        *fields("UINT32", "input_ids", (-1,)),
+        *fields("UINT32", "input_lengths request_output_len"),
+        *OPTIONS,
+        *WORD_LISTS,
+    ],
+    [*fields("UINT32", "output_ids", (-1, -1)), *LENGTHS, *fields("INT32", "response_input_lengths", (-1,)), *SCORES],
+    _run_gpt,
+)
+T5 = Form(
+    [*fields("UINT32", "input_ids", (-1,)), *fields("UINT32", "sequence_length max_output_len"), *OPTIONS, *WORD_LISTS],
+    [*fields("INT32", "output_ids", (-1, -1)), *LENGTHS, *SCORES],
+    _run_t5,
+)
+OLD = Form(
+    [*fields("UINT32", "INPUT_ID", (-1, -1)), *fields("UINT32", "REQUEST_INPUT_LEN REQUEST_OUTPUT_LEN")],
+    fields("UINT32", "OUTPUT0", (-1, -1)),
+    _run_old,
+)

@@ -1,0 +1,82 @@
+"""A form is one set of tensors that a model can be called with, and what it does with them."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.request import SamplingConfig
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.kserve.tensors import Tensors, datatype_of
+
+MAX_WORDS, MAX_WORDS_SIZE = 1024, 8192  # of one row's list; every step tries them all
+
+
+class Field(NamedTuple):
+    name: str
+    datatype: str
+    dims: tuple[int, ...] = (1,)  # after the batch's
+    optional: bool = False
+
+
+def fields(datatype: str, names: str, dims: tuple[int, ...] = (1,), optional: bool = False) -> list[Field]:
+    return [Field(name, datatype, dims, optional) for name in names.split()]
+
+
+class Reply(NamedTuple):
+    outputs: Tensors
+    is_final: bool = True
+
+
+@dataclass(frozen=True)
+class Form:
+    inputs: list[Field]  # the first tells this form from the model's others, and has the batch's size
+    outputs: list[Field]
+    run: Callable[[Service, Tensors, bool], AsyncIterator[Reply]]  # a call that is not decoupled gets one reply
+
+    def check(self, given: Tensors) -> None:
+        known = {field.name: field for field in self.inputs}
+        if missing := [field.name for field in self.inputs if not field.optional and field.name not in given]:
+            raise InvalidArgumentError(f"input {missing[0]!r} is missing")
+        num_rows = len(given[self.inputs[0].name])
+        for name, array in given.items():
+            if name not in known:
+                raise InvalidArgumentError(f"input {name!r:.100} is unexpected; these are known: {', '.join(known)}")
+            # Upstream's configs differ among themselves on the sign of their 32-bit integers.
+            if (datatype := datatype_of(array)).replace("UINT32", "INT32") != known[name].datatype.replace(
+                "UINT32", "INT32"
+            ):
+                raise InvalidArgumentError(f"input {name!r} is {datatype}, and must be {known[name].datatype}")
+            if len(array) != num_rows or (known[name].dims == (1,) and array.size != num_rows):
+                wanted = [num_rows, *known[name].dims]
+                raise InvalidArgumentError(f"input {name!r} has the shape {list(array.shape)}, and must have {wanted}")
+
+
+def row_of(given: Tensors, row: int) -> dict[str, Any]:
+    """This row's value of each input that has just one."""
+    return {
+        name: array[row].item() if array.ndim > 1 else array.item(row)
+        for name, array in given.items()
+        if array.size == len(array)
+    }
+
+
+def sampling_of(service: Service, options: Iterable[tuple[str, str, Any]]) -> SamplingConfig:
+    """Takes (input, field, value). A value of None turns off what the server's defaults would set."""
+    defaults = {name: value for name, value in service.settings.defaults.items() if name != "top_k" or value > 0}
+    config = SamplingConfig(**defaults)
+    for name, field, value in options:
+        try:
+            setattr(config, field, value)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"input {name!r}: {error}") from None
+    return config
+
+
+def check_words(name: str, words: Sequence[Sized]) -> None:
+    """Takes texts or token ids."""
+    if len(words) > MAX_WORDS or sum(map(len, words)) > MAX_WORDS_SIZE:
+        raise InvalidArgumentError(
+            f"input {name!r} has {len(words)} words in a row, {sum(map(len, words))} long in all; "
+            f"the limits are {MAX_WORDS} and {MAX_WORDS_SIZE}"
+        )

@@ -1,0 +1,168 @@
+"""KServe v2 over HTTP, with Triton's extensions for binary tensors and `generate`."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenloom.api.errors import InvalidArgumentError, TokenloomError
+from tokenloom.serving.common import web
+from tokenloom.serving.common.errors import NotFoundError, status_of
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.kserve import tensors
+from tokenloom.serving.kserve.models import VERSION, Json, Model, server_metadata
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+
+
+class Parameters(Struct):
+    binary_data_size: Annotated[int, Meta(ge=0)] | None = None  # of an input
+    binary_data: bool | None = None  # of an output
+    binary_data_output: bool = False  # of the request
+
+
+class Output(Struct):
+    name: str
+    parameters: Parameters = field(default_factory=Parameters)
+
+
+class Input(Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: Any = None
+    parameters: Parameters = field(default_factory=Parameters)
+
+
+class Infer(Struct):
+    inputs: Annotated[list[Input], Meta(max_length=100)]
+    outputs: Annotated[list[Output], Meta(max_length=100)] = []
+    id: str = ""
+    parameters: Parameters = field(default_factory=Parameters)
+
+
+def routes(service: Service) -> list[Route]:
+    of_model: dict[str, web.Handler] = {
+        "GET ": partial(_describe, Model.metadata),
+        "GET /config": partial(_describe, Model.config),
+        "GET /ready": _model_ready,
+        "POST /infer": _infer,
+        "POST /generate": _generate,
+        "POST /generate_stream": _generate_stream,
+    }
+    handlers: dict[str, web.Handler] = {
+        name.replace(" ", f" /v2/models/{{name}}{version}"): handler
+        for name, handler in of_model.items()
+        for version in ("", "/versions/{version}")
+    }
+    probes: dict[str, web.Handler] = {"GET /v2/health/live": _live, "GET /v2/health/ready": _ready}
+    return web.routes(service, explain, handlers | {"GET /v2": _metadata}) + web.routes(service, explain, probes, True)
+
+
+def explain(error: TokenloomError) -> tuple[int, Json]:
+    return status_of(error), {"error": str(error)}
+
+
+def _model(service: Service, request: Request) -> Model:
+    return Model.find(service, request.path_params["name"], request.path_params.get("version", ""))
+
+
+async def _live(*_: object) -> Response:
+    return Response()
+
+
+async def _ready(service: Service, *_: object) -> Response:
+    return Response(status_code=200 if await service.is_ready() else 503)
+
+
+async def _metadata(*_: object) -> Response:
+    return web.json_response(server_metadata())
+
+
+async def _model_ready(service: Service, request: Request, _: bytes) -> Response:
+    try:
+        _model(service, request)
+    except NotFoundError as error:
+        raise InvalidArgumentError(str(error)) from None
+    return await _ready(service)
+
+
+async def _describe(describe: Any, service: Service, request: Request, _: bytes) -> Response:
+    return web.json_response(describe(_model(service, request)))
+
+
+async def _infer(service: Service, request: Request, data: bytes) -> Response:
+    model, length = _model(service, request), request.headers.get(HEADER_LENGTH, str(len(data)))
+    if not (length.isdecimal() and len(length) < 20 and int(length) <= len(data)):
+        raise InvalidArgumentError(f"{HEADER_LENGTH}={length!r:.100}: the body has {len(data)} bytes")
+    body = web.parse(data[: int(length)], Infer)
+    given = await service.compute(len(data) // 4, partial(_read_inputs, body, data[int(length) :]))
+    (reply,) = [each async for each in model.infer(given, [each.name for each in body.outputs], is_decoupled=False)]
+
+    choices = {each.name: each.parameters.binary_data for each in body.outputs}
+    outputs, raw = list[Json](), list[bytes]()
+    for name, array in reply.outputs.items():
+        outputs.append({"name": name, "datatype": tensors.datatype_of(array), "shape": array.shape})
+        if body.parameters.binary_data_output if choices.get(name) is None else choices[name]:
+            raw.append(tensors.to_bytes(array))
+            outputs[-1]["parameters"] = {"binary_data_size": len(raw[-1])}
+        else:
+            outputs[-1]["data"] = tensors.to_values(array)
+    if not raw:
+        return web.json_response(_head(model, body.id) | {"outputs": outputs})
+    header = msgspec.json.encode(_head(model, body.id) | {"outputs": outputs})
+    return Response(b"".join([header, *raw]), 200, {HEADER_LENGTH: str(len(header))}, "application/octet-stream")
+
+
+def _read_inputs(body: Infer, raw: bytes) -> tensors.Tensors:
+    given, at = {}, 0
+    for each in body.inputs:
+        if each.name in given:
+            raise InvalidArgumentError(f"input {each.name!r:.100} is given twice")
+        if (size := each.parameters.binary_data_size) is None:
+            given[each.name] = tensors.from_values(each.name, each.datatype, each.shape, each.data)
+        else:
+            given[each.name], at = (
+                tensors.from_bytes(each.name, each.datatype, each.shape, raw[at : at + size]),
+                at + size,
+            )
+    if at != len(raw):
+        raise InvalidArgumentError(f"binary_data_size adds up to {at}, and {len(raw)} bytes follow the JSON")
+    return given
+
+
+async def _generate(service: Service, request: Request, data: bytes) -> Response:
+    (reply,) = [each async for each in _flat_replies(service, request, data, is_decoupled=False)]
+    return web.json_response(reply)
+
+
+async def _generate_stream(service: Service, request: Request, data: bytes) -> Response:
+    replies = _flat_replies(service, request, data, is_decoupled=True)
+    first = await anext(replies)  # so that a refusal still has its status
+
+    async def events() -> AsyncIterator[Json]:
+        yield first
+        async for reply in replies:
+            yield reply
+
+    return web.event_stream(events(), explain)
+
+
+async def _flat_replies(service: Service, request: Request, data: bytes, *, is_decoupled: bool) -> AsyncIterator[Json]:
+    """Keys that name inputs are a batch of one, and as in Triton others are ignored. A lone value has no list."""
+    model, body = _model(service, request), web.parse(data, Json)
+    values = parameters | body if isinstance(parameters := body.get("parameters"), dict) else body
+    inputs = [each for each in model.form_for(values).inputs if values.get(each.name) is not None]
+    given = {each.name: tensors.from_values(each.name, each.datatype, None, values[each.name]) for each in inputs}
+    async for outputs, _ in model.infer(given, [], is_decoupled=is_decoupled):
+        flat = {name: tensors.to_values(array) for name, array in outputs.items()}
+        yield _head(model, str(body.get("id") or "")) | {name: x[0] if len(x) == 1 else x for name, x in flat.items()}
+
+
+def _head(model: Model, request_id: str) -> Json:
+    return ({"id": request_id} if request_id else {}) | {"model_name": model.name, "model_version": VERSION}

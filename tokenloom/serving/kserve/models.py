@@ -1,0 +1,85 @@
+"""The model repository, as HTTP and gRPC both show it."""
+
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.serving.common.errors import NotFoundError
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.kserve import ensemble, fastertransformer, tensorrt_llm
+from tokenloom.serving.kserve.forms import Field, Form, Reply
+from tokenloom.serving.kserve.tensors import Tensors
+
+VERSION = "1"
+
+Json = dict[str, Any]
+
+
+def server_metadata() -> Json:
+    extensions = ["binary_tensor_data", "model_configuration", "generate"]
+    return {"name": "tokenloom", "version": import_module("tokenloom").__version__, "extensions": extensions}
+
+
+@dataclass(frozen=True)
+class Model:
+    service: Service
+    name: str
+    forms: list[Form]
+
+    @classmethod
+    def find(cls, service: Service, name: str, version: str) -> "Model":
+        main = fastertransformer.GPT if service.model.decoder_start_token_id is None else fastertransformer.T5
+        models = {
+            "preprocessing": [ensemble.PREPROCESSING],
+            "postprocessing": [ensemble.POSTPROCESSING],
+            "ensemble": [ensemble.ENSEMBLE, tensorrt_llm.FORM],
+            "tensorrt_llm_bls": [tensorrt_llm.FORM],
+        }
+        for alias in {"fastertransformer", service.settings.triton_name or "fastertransformer"}:
+            models[alias] = [*models.get(alias, []), main, fastertransformer.OLD]
+        if name not in models or version not in ("", VERSION):
+            asked = f"{name!r:.200}" + (f" version {version!r:.20}" if version else "")
+            raise NotFoundError(f"Request for unknown model: {asked} is not found; these are: {', '.join(models)}")
+        return cls(service, name, models[name])
+
+    def form_for(self, names: Collection[str]) -> Form:
+        return next((form for form in self.forms if form.inputs[0].name in names), self.forms[0])
+
+    async def infer(self, given: Tensors, wanted: list[str], *, is_decoupled: bool) -> AsyncIterator[Reply]:
+        """With no outputs named, all are wanted."""
+        form = self.form_for(given)
+        form.check(given)
+        known = [field.name for field in form.outputs]
+        if unknown := [name for name in wanted if name not in known]:
+            raise InvalidArgumentError(f"output {unknown[0]!r:.100} is unexpected; these are known: {', '.join(known)}")
+        async for outputs, is_final in form.run(self.service, given, is_decoupled):
+            yield Reply({name: outputs[name] for name in dict.fromkeys(wanted or known) if name in outputs}, is_final)
+
+    def metadata(self) -> Json:
+        def tensor(field: Field) -> Json:
+            return {"name": field.name, "datatype": field.datatype, "shape": [-1, *field.dims]}
+
+        tensors = {side: list(map(tensor, self._fields(side))) for side in ("inputs", "outputs")}
+        return {"name": self.name, "versions": [VERSION], "platform": "tokenloom"} | tensors
+
+    def config(self) -> Json:
+        def tensor(field: Field) -> Json:
+            data_type = f"TYPE_{field.datatype.replace('BYTES', 'STRING')}"
+            return {"name": field.name, "data_type": data_type, "dims": list(field.dims)}
+
+        return {
+            "name": self.name,
+            "platform": "tokenloom",
+            "max_batch_size": self.service.settings.max_rows,
+            "input": [tensor(field) | {"optional": field.optional} for field in self._fields("inputs")],
+            "output": list(map(tensor, self._fields("outputs"))),
+            "model_transaction_policy": {"decoupled": not self.name.endswith("processing")},
+        }
+
+    def _fields(self, side: str) -> list[Field]:
+        """Of all forms. Only the first form's can be required."""
+        found: dict[str, Field] = {field.name: field for field in getattr(self.forms[0], side)}
+        others = (field._replace(optional=True) for form in self.forms[1:] for field in getattr(form, side))
+        return [*found.values(), *(field for field in others if field.name not in found)]

@@ -1,0 +1,147 @@
+"""TensorRT-LLM's `ensemble` and `tensorrt_llm_bls`: text in, and each sequence's text, or its deltas, out."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokenloom.api.errors import UnsupportedError
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.kserve.forms import Form, Reply, check_words, fields, row_of, sampling_of
+from tokenloom.serving.kserve.tensors import Tensors, of_texts, padded, texts_of
+from tokenloom.text.generation import Delta, Generation
+from tokenloom.text.params import SamplingParams
+
+COUNTS = "top_k beam_width num_return_sequences min_length min_tokens"
+FACTORS = (
+    "top_p temperature length_penalty repetition_penalty presence_penalty frequency_penalty beam_search_diversity_rate"
+)
+SEEDS = "random_seed seed"
+LOGITS = "return_context_logits return_generation_logits"
+
+
+@dataclass
+class Output:
+    """Of one sequence or beam, since it was last replied."""
+
+    row: int
+    sequence: int
+    text: str = ""
+    log_probs: list[float] = field(default_factory=list)
+    cum_log_prob: float = 0.0
+
+    def add(self, delta: Delta) -> None:
+        self.text, self.cum_log_prob = self.text + delta.text, delta.cumulative_logprob or 0.0
+        self.log_probs += (scores[token].logprob for token, scores in zip(delta.token_ids, delta.logprobs, strict=True))
+
+
+async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+    """A decoupled call gets a reply for each sequence, or for each of its steps. Any other gets all in one."""
+    service.check_rows("input 'text_input'", len(given["text_input"]))
+    texts = texts_of("text_input", given["text_input"])
+    prompts = await service.encode(texts)
+    words = (word for name in ("bad_words", "stop_words") if name in given for word in given[name].flat)
+    size = sum(len(word) + 400 for word in words) + 100 * len(texts)
+    generations = await service.compute(
+        size, lambda: [_generation(service, given, *each) for each in enumerate(prompts)]
+    )
+    service.check_rows(
+        "input 'text_input', times its beams,", sum(max(g.params.n, g.params.beam_width) for g in generations)
+    )
+    options = [row_of(given, row) for row in range(len(texts))]
+    growing: dict[tuple[int, int], Output] = {}
+    finished: list[Output] = []
+    num_open = sum(1 if each.params.beam_width > 1 else each.params.n for each in generations)
+
+    async for row, update in await service.call("triton", generations):
+        is_streamed, has_beams = is_decoupled and options[row].get("stream"), generations[row].params.beam_width > 1
+        echoes = not (
+            is_streamed
+            or options[row].get("exclude_input_in_output")
+            or generations[row].request.encoder_input_token_ids
+        )
+        outputs = []
+        for delta in update.deltas:
+            output = growing.pop((row, delta.index), None) or Output(
+                row, 0 if has_beams else delta.index, texts[row] * echoes
+            )
+            output.add(delta)
+            if is_streamed or delta.finish_reason:
+                outputs.append(output)
+            elif not has_beams:
+                growing[row, delta.index] = output
+        num_open -= bool(update.deltas and update.deltas[0].finish_reason)
+        if outputs and is_decoupled:
+            yield Reply(_tensors([outputs]), is_final=not num_open)
+        else:
+            finished += outputs
+    if not is_decoupled:
+        by_sequence: dict[tuple[int, int], list[Output]] = {}
+        for output in sorted(finished, key=lambda each: (each.row, each.sequence)):
+            by_sequence.setdefault((output.row, output.sequence), []).append(output)
+        yield Reply(_tensors(list(by_sequence.values())))
+
+
+def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -> Generation:
+    """The text layer's request, with the executor's own sampling: greedy unless top_k or top_p is set."""
+    values, words = row_of(given, row), dict[str, list[str]]()
+    service.check_prompt("input 'text_input'", prompt, "max_tokens", values["max_tokens"])
+    for name in LOGITS.split():
+        if values.get(name):
+            raise UnsupportedError(f"input {name!r}: logits are not sent")
+    for name in "stop_words", "bad_words":
+        words[name] = list(filter(None, texts_of(name, given[name][row : row + 1]))) if name in given else []
+        check_words(name, words[name])
+
+    names = (name for name in f"{COUNTS} {FACTORS} {SEEDS}".split() if name in values)
+    sampling = sampling_of(
+        service, ((x, x, values[x] or None if x in ("top_k", "top_p") else values[x]) for x in names)
+    )
+    params = SamplingParams(
+        max_tokens=values["max_tokens"],
+        beam_width=sampling.beam_width,
+        n=sampling.num_return_sequences or sampling.beam_width,
+        stop=words["stop_words"],
+        bad_words=words["bad_words"],
+        include_stop_str_in_output=True,
+        logprobs=0,
+    )
+    generation = service.generation(prompt, params)
+    generation.request.sampling_config = sampling
+    generation.request.streaming |= bool(values.get("stream"))
+    generation.request.end_id = values.get("end_id", generation.request.end_id)
+    return generation
+
+
+def _tensors(sequences: list[list[Output]]) -> Tensors:
+    """Takes each sequence's beams."""
+    width, outputs = max(map(len, sequences)), [output for beams in sequences for output in beams]
+    steps = max(len(output.log_probs) for output in outputs)
+    by_beam = ([beam.log_probs for beam in beams] + [[]] * (width - len(beams)) for beams in sequences)
+    return {
+        "text_output": of_texts([output.text for output in outputs]),
+        "cum_log_probs": padded([[beam.cum_log_prob for beam in beams] for beams in sequences], 0, np.float32),
+        "output_log_probs": np.stack([padded(beams, 0, np.float32, steps) for beams in by_beam]),
+        "batch_index": np.array([[beams[0].row] for beams in sequences], np.int32),
+        "sequence_index": np.array([[beams[0].sequence] for beams in sequences], np.int32),
+    }
+
+
+FORM = Form(
+    [
+        *fields("BYTES", "text_input"),
+        *fields("INT32", "max_tokens"),
+        *fields("BYTES", "bad_words stop_words", (-1,), optional=True),
+        *fields("INT32", f"{COUNTS} end_id pad_id", optional=True),
+        *fields("FP32", FACTORS, optional=True),
+        *fields("UINT64", SEEDS, optional=True),
+        *fields("BOOL", f"stream exclude_input_in_output return_log_probs {LOGITS}", optional=True),
+    ],
+    [
+        *fields("BYTES", "text_output", (-1,)),
+        *fields("FP32", "cum_log_probs", (-1,)),
+        *fields("FP32", "output_log_probs", (-1, -1)),
+        *fields("INT32", "batch_index sequence_index"),
+    ],
+    _run,
+)

@@ -1,0 +1,90 @@
+"""The tools that an OpenAI chat offers: what the template is shown, and how a call is forced."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
+from tokenloom.messages.decoding import JSON_STYLE
+from tokenloom.serving.openai.tool_calls import OPENING_TAG, ForcedCall, Parser, TaggedCalls, head_of
+from tokenloom.text.params import GUIDES, SamplingParams
+from tokenloom.text.tokenizer import Codec
+
+NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"\A[\w.:-]{1,128}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class Invocation(Struct):
+    name: str
+    arguments: str = "{}"
+
+
+class PastCall(Struct):
+    function: Invocation
+    id: str = ""
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates take the arguments as an object."""
+        try:
+            arguments = msgspec.json.decode(self.function.arguments or "{}")
+        except (msgspec.DecodeError, RecursionError):
+            arguments = self.function.arguments  # a call that was cut short
+        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+
+
+@dataclass(frozen=True)
+class Offer:
+    tools: list[Tool]
+    is_forced: bool
+
+    @classmethod
+    def of(cls, tools: list[Tool], choice: str | Tool | None, codec: Codec, params: SamplingParams) -> "Offer | None":
+        """Changes the params to suit."""
+        if choice == "none" or (not tools and choice in (None, "auto")):
+            return None
+        if choice in (None, "auto"):
+            if OPENING_TAG not in str(codec.tokenizer.chat_template):
+                raise UnsupportedError(
+                    f'tool_choice="auto" needs a chat template that uses {OPENING_TAG} tags, and this model\'s does '
+                    'not: with these tools, set it to "required", "none" or a function'
+                )
+            params.skip_special_tokens = False  # the tags may be among them
+            return cls(tools, is_forced=False)
+        chosen = [tool for tool in tools if isinstance(choice, str) or tool.function.name == choice.function.name]
+        if not chosen:
+            raise InvalidArgumentError("tool_choice asks for a function that is not among the tools")
+        if any(getattr(params, name) is not None for name in GUIDES):
+            raise InvalidArgumentError("tool_choice forces a call, so response_format cannot shape the reply too")
+        params.guided_grammar = _grammar([tool.function for tool in chosen])
+        return cls(tools, is_forced=True)
+
+    def for_template(self) -> Any:
+        return msgspec.to_builtins(self.tools)
+
+    def new_parser(self) -> Parser:
+        return ForcedCall() if self.is_forced else TaggedCalls()
+
+
+def _grammar(functions: list[Function]) -> str:
+    """In Lark, where each schema stays the root of its own `$ref`s."""
+    rules = ["start: " + " | ".join(f'{json.dumps(head_of(x.name))} f{i} "}}"' for i, x in enumerate(functions))]
+    for i, function in enumerate(functions):
+        schema = {"type": "object", "x-guidance": JSON_STYLE, **(function.parameters or NO_PARAMETERS)}
+        try:
+            rules.append(f"f{i}: %json {json.dumps(schema)}")
+        except RecursionError:
+            raise InvalidArgumentError(f"tools: the parameters of {function.name} are nested too deeply") from None
+    return "\n".join(rules)

@@ -1,0 +1,174 @@
+"""The routes of Hugging Face's Text Generation Inference."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from functools import partial
+from http import HTTPStatus
+from importlib import import_module
+from statistics import fmean
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenloom.api.errors import TokenloomError
+from tokenloom.serving.common import web
+from tokenloom.serving.common.errors import status_of
+from tokenloom.serving.common.service import Service
+from tokenloom.serving.tgi.requests import MAX_BEST_OF, MAX_STOP_SEQUENCES, Body
+from tokenloom.text.generation import Logprobs, likeliest
+
+Json = dict[str, Any]
+
+ERRORS = {
+    HTTPStatus.BAD_REQUEST: (422, "validation"),
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: (413, "validation"),
+    HTTPStatus.UNAUTHORIZED: (401, "unauthorized"),
+    HTTPStatus.TOO_MANY_REQUESTS: (429, "overloaded"),
+    HTTPStatus.SERVICE_UNAVAILABLE: (503, "healthcheck"),
+}
+
+
+def routes(service: Service) -> list[Route]:
+    handlers: dict[str, web.Handler] = {
+        "POST /": _either,
+        "POST /generate": _generate,
+        "POST /generate_stream": _generate_stream,
+        "POST /tokenize": _tokenize,
+        "GET /info": _info,
+    }
+    probes: dict[str, web.Handler] = dict.fromkeys(["GET /", "GET /health", "GET /ping"], _health)
+    return web.routes(service, _explain, handlers) + web.routes(service, _explain, probes, is_open=True)
+
+
+def _explain(error: TokenloomError) -> tuple[int, Json]:
+    status, kind = ERRORS.get(status_of(error), (424, "generation"))
+    return status, {"error": f"{'Input validation error: ' * (status == 422)}{error}", "error_type": kind}
+
+
+async def _health(service: Service, *_: object) -> Response:
+    unhealthy = {"error": "unhealthy", "error_type": "healthcheck"}
+    return Response() if await service.is_ready() else web.json_response(unhealthy, 503)
+
+
+async def _info(service: Service, *_: object) -> Response:
+    model = service.model
+    info = {
+        "model_id": service.settings.name,
+        "model_pipeline_tag": "text-generation" if model.decoder_start_token_id is None else "text2text-generation",
+        "max_concurrent_requests": service.settings.max_queue_size,
+        "max_best_of": MAX_BEST_OF,
+        "max_stop_sequences": MAX_STOP_SEQUENCES,
+        "max_input_tokens": model.max_seq_len - 1,
+        "max_total_tokens": model.max_seq_len,
+        "router": "tokenloom",
+        "version": import_module("tokenloom").__version__,
+    }
+    return web.json_response(info)
+
+
+async def _tokenize(service: Service, _: Request, data: bytes) -> Response:
+    service.require_ready()
+    text = web.parse(data, Body).inputs
+
+    def tokenize() -> Response:
+        spans = service.codec.spans(text)
+        return web.json_response([{"id": x, "text": text[a:b], "start": a, "stop": b} for x, (a, b) in spans])
+
+    return await service.compute(len(text), tokenize)
+
+
+async def _generate(service: Service, _: Request, data: bytes) -> Response:
+    return web.json_response(await _whole(service, web.parse(data, Body)))
+
+
+async def _generate_stream(service: Service, _: Request, data: bytes) -> Response:
+    """As in TGI, even a refusal is an event under status 200."""
+
+    async def events() -> AsyncIterator[Json]:
+        async for event in _events(service, web.parse(data, Body)):
+            yield event
+
+    return web.event_stream(events(), _explain)
+
+
+async def _either(service: Service, _: Request, data: bytes) -> Response:
+    """The route of Hugging Face's inference API, which replies with an array. A decoder alone echoes its input too."""
+    body = web.parse(data, Body)
+    if body.parameters.return_full_text is None:
+        body.parameters.return_full_text = service.model.decoder_start_token_id is None
+    if body.stream:
+        return web.event_stream(_events(service, body), _explain)
+    return web.json_response([await _whole(service, body)])
+
+
+@dataclass
+class Sequence:
+    generated_text: str
+    seed: int | None
+    input_length: int
+    finish_reason: str | None = None
+    generated_tokens: int = 0
+    prefill: list[Json] = field(default_factory=list)
+    tokens: list[Json] = field(default_factory=list)
+    top_tokens: list[list[Json]] = field(default_factory=list)
+
+    def to_json(self, *names: str) -> Json:
+        names = ("finish_reason", "generated_tokens", "seed", *names)
+        return {name: getattr(self, name) for name in names if name != "top_tokens" or self.top_tokens}
+
+
+async def _whole(service: Service, body: Body) -> Json:
+    finished = [sequence async for sequence in _steps(service, body, is_streamed=False) if sequence.finish_reason]
+    best, *others = sorted(finished, key=lambda sequence: -fmean(token["logprob"] for token in sequence.tokens))
+    reply: Json = {"generated_text": best.generated_text}
+    if body.parameters.details or body.parameters.decoder_input_details:
+        reply["details"] = best.to_json(*(names := ("prefill", "tokens", "top_tokens")))
+        if others:
+            reply["details"]["best_of_sequences"] = [other.to_json("generated_text", *names) for other in others]
+    return reply
+
+
+async def _events(service: Service, body: Body) -> AsyncIterator[Json]:
+    async for sequence in _steps(service, body, is_streamed=True):
+        is_last = sequence.finish_reason is not None
+        yield {
+            "index": sequence.generated_tokens,
+            "token": sequence.tokens[-1],
+            **({"top_tokens": sequence.top_tokens[-1]} if sequence.top_tokens else {}),
+            "generated_text": sequence.generated_text if is_last else None,
+            "details": sequence.to_json("input_length") if is_last and body.parameters.details else None,
+        }
+
+
+async def _steps(service: Service, body: Body, *, is_streamed: bool) -> AsyncIterator[Sequence]:
+    """Yields a sequence each time that it has grown by a token, the end token too."""
+    given, params = body.parameters, body.parameters.to_params(service, is_streamed=is_streamed)
+    prompt = (await service.encode([body.inputs]))[0][-(given.truncate or 0) :]
+    service.check_prompt("`inputs`", prompt, "`max_new_tokens`", given.max_new_tokens)
+    seeds = [params.seed + i if params.temperature and params.seed is not None else None for i in range(params.n)]
+    sequences = [Sequence(body.inputs if given.return_full_text else "", seed, len(prompt)) for seed in seeds]
+    token_of = partial(_token, service)
+
+    async for _, update in await service.call("tgi", [service.generation(prompt, params, given.adapter_id)]):
+        for delta in update.deltas:
+            sequence, ((token, scores),) = sequences[delta.index], delta.scored_tokens
+            if update.prompt_logprobs and not sequence.prefill:
+                sequence.prefill = list(map(token_of, prompt, update.prompt_logprobs))
+            sequence.tokens.append(token_of(token, scores, delta.text))
+            if scores and given.top_n_tokens:
+                sequence.top_tokens.append([token_of(each, scores) for each in likeliest(scores)])
+            sequence.generated_text += delta.text
+            sequence.generated_tokens += 1
+            if delta.finish_reason == "length" or sequence.generated_tokens == given.max_new_tokens:
+                sequence.finish_reason = "length"
+            elif delta.finish_reason:
+                sequence.finish_reason = "stop_sequence" if delta.end_token is None else "eos_token"
+            yield sequence
+
+
+def _token(service: Service, token: int, scores: Logprobs | None, text: str | None = None) -> Json:
+    is_special = token in service.codec.special_ids
+    text = service.codec.spell(token) if text is None or is_special else text
+    return {"id": token, "text": text, "logprob": scores and scores[token].logprob, "special": is_special}

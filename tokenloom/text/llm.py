@@ -1,0 +1,172 @@
+"""`LLM`: prompts and conversations in, text out."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from functools import partial
+from numbers import Integral
+from typing import Any, Self, cast
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.enums import GuidedDecodingBackend
+from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError
+from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
+from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
+from tokenloom.executor.executor import Executor
+from tokenloom.text.generation import Generation
+from tokenloom.text.params import SamplingParams
+from tokenloom.text.result import GenerationResult, Link
+from tokenloom.text.tokenizer import Codec, Conversation
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoraConfig | Sequence[LoraConfig | None] | None
+
+DEFAULT_MAX_BEAM_WIDTH = 16
+PROGRESS_DELAY_S = 2.0
+
+
+class LLM:
+    """A model with its tokenizer. Keywords besides these are fields of `ExecutorConfig`."""
+
+    def __init__(
+        self,
+        model: ModelPath,
+        executor_config: ExecutorConfig | None = None,
+        *,
+        tokenizer: ModelPath | None = None,
+        **config_fields: Any,
+    ) -> None:
+        config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH))
+        for name, value in config_fields.items():
+            setattr(config, name, value)
+        with ThreadPoolExecutor(1) as pool:  # each takes seconds, mostly in imports, and in different processes
+            codec = pool.submit(Codec.load, os.path.expanduser(tokenizer or model))  # noqa: PTH111
+            if tokenizer:
+                use_tokenizer(config, codec.result())
+            self.executor = Executor(model, executor_config=config)
+        try:
+            self.codec = codec.result()
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        self.executor.shutdown()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.codec.tokenizer
+
+    def generate_async(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        lora_request: LoraConfig | None = None,
+    ) -> GenerationResult:
+        """Returns at once. The result can be awaited, iterated or waited for."""
+        return self._start(prompt, sampling_params, streaming, lora_request)[0]
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
+    ) -> Any:
+        """One finished result for one prompt, or a list for a list. If one fails, the rest are cancelled."""
+        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        if not isinstance(prompts, Sequence):
+            raise InvalidArgumentError(f"prompts={reprlib.repr(prompts)}: expected text, token ids, or a list of those")
+        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
+            return self.generate([cast(Prompt, prompts)], sampling_params, False, lora_request=lora_request)[0]
+        params, adapters = (
+            _each("sampling_params", sampling_params, prompts),
+            _each("lora_request", lora_request, prompts),
+        )
+        return self._generate_all(zip(prompts, params, adapters, strict=True), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
+        **template_arguments: Any,
+    ) -> Any:
+        """Like `generate`, for one conversation or a list of them, through the model's chat template."""
+        is_one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
+        conversations = cast(Sequence[Conversation], [messages] if is_one else messages)
+        prompts = [self.codec.encode_chat(each, **template_arguments) for each in conversations]
+        return self.generate(prompts[0] if is_one else prompts, sampling_params, use_tqdm, lora_request=lora_request)
+
+    def _generate_all(self, calls: Iterable[tuple[Any, Any, Any]], use_tqdm: bool) -> list[GenerationResult]:
+        from tqdm import tqdm
+
+        results: dict[Future[None], GenerationResult] = {}
+        try:
+            for prompt, params, lora in calls:
+                result, done = self._start(prompt, params, False, lora)
+                results[done] = result
+            finished = as_completed(results)
+            for done in tqdm(finished, total=len(results), unit="prompt", delay=PROGRESS_DELAY_S, disable=not use_tqdm):
+                results[done].result()
+        except BaseException:
+            for result in results.values():
+                result.abort()
+            raise
+        return list(results.values())
+
+    def _start(
+        self, prompt: Prompt, params: SamplingParams | None, streaming: bool, lora: LoraConfig | None
+    ) -> tuple[GenerationResult, Future[None]]:
+        text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)
+        if text is not None and not ids:
+            raise InvalidArgumentError(f"prompt={text!r} has no tokens")
+        params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
+        generation = Generation.of_prompt(
+            self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming, lora=lora
+        )
+        request_id, first = self.executor.enqueue_request(generation.request), Link()
+        done = self.executor.run_task(partial(_relay, generation, request_id, first))
+        return GenerationResult(request_id, text, generation, first, partial(self._cancel, request_id)), done
+
+    def _cancel(self, request_id: int) -> None:
+        with suppress(ShutdownError):
+            self.executor.cancel_request(request_id)
+
+
+def use_tokenizer(config: ExecutorConfig, codec: Codec) -> None:
+    """Has guides read this tokenizer, and not the model's own."""
+    guidance = config.guided_decoding_config or GuidedDecodingConfig(GuidedDecodingBackend.LLGUIDANCE)
+    with suppress(ModelError):  # then only a guided request fails
+        guidance.tokenizer_str = guidance.tokenizer_str or codec.to_json()
+    config.guided_decoding_config = guidance
+
+
+def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
+    if isinstance(given, Sequence) and len(given) != len(prompts):
+        raise InvalidArgumentError(f"{name} has {len(given)} entries for {len(prompts)} prompts")
+    return given if isinstance(given, Sequence) else [given] * len(prompts)
+
+
+async def _relay(generation: Generation, request_id: int, link: Link, executor: AsyncExecutor) -> None:
+    """Runs on the executor's loop, so a stop string ends its sequence whether or not anybody is reading."""
+    try:
+        async for update in generation.updates(executor, request_id):
+            link.set_result((update, following := Link()))
+            link = following
+    except Exception as error:
+        link.set_exception(error)

@@ -1,0 +1,65 @@
+"""Sampling settings with vLLM's names and meanings."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from tokenloom.api.config import BeamWidth
+from tokenloom.api.enums import GuideType
+from tokenloom.api.request import NumSequences, NumTopLogProbs
+from tokenloom.api.validation import INT32_MAX, Checked, Count, Factor, Finite, NonNegative, PositiveShare, Share
+
+GUIDES = {
+    "guided_json": GuideType.JSON_SCHEMA,
+    "guided_regex": GuideType.REGEX,
+    "guided_grammar": GuideType.EBNF_GRAMMAR,
+}
+
+Word = Annotated[str, Meta(min_length=1)]
+
+
+class SamplingParams(Checked):
+    max_tokens: Annotated[int, Meta(ge=1)] | None = 16  # None runs to the model's limit
+    temperature: NonNegative = 1.0  # 0 is greedy
+    top_k: Annotated[int, Meta(ge=-1, le=INT32_MAX)] = 0  # 0 and -1 keep all
+    top_p: PositiveShare = 1.0
+    min_p: Share = 0.0
+    seed: int | None = None
+    n: NumSequences = 1
+    repetition_penalty: Factor = 1.0  # counts the prompt too
+    presence_penalty: Finite = 0.0  # this and the next count the output only
+    frequency_penalty: Finite = 0.0
+    stop: Word | list[Word] | None = None
+    stop_token_ids: list[int] | None = None
+    bad_words: list[Word] | None = None
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    logprobs: NumTopLogProbs | None = None  # how many of the likeliest tokens to report beside the chosen one
+    prompt_logprobs: NumTopLogProbs | None = None
+    beam_width: BeamWidth = 1  # above 1, a beam search that returns its best `n`
+    length_penalty: NonNegative = 1.0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    logit_bias: dict[int, Finite] | None = None  # by token id
+    guided_json: dict[str, Any] | str | None = None  # a JSON schema
+    guided_regex: str | None = None
+    guided_grammar: str | None = None  # GBNF or Lark
+
+    def __post_init__(self) -> None:
+        self._check_uint64("seed")
+        if 1 < self.beam_width < self.n:
+            raise self.invalid("n", f"more than beam_width={self.beam_width}")
+        if self.beam_width > 1 and self.stop and self.min_tokens:
+            raise self.invalid("min_tokens", "it cannot hold off the stop strings of a beam search")
+        if self.stop and not self.detokenize:
+            raise self.invalid("stop", "strings cannot be matched with detokenize=False")
+        guides = [name for name in GUIDES if getattr(self, name) is not None]
+        if len(guides) + (self.beam_width > 1) > 1:
+            raise self.invalid(guides[-1], f"does not go with {guides[0] if guides[1:] else 'beam_width'}")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise self.invalid("min_tokens", f"more than max_tokens={self.max_tokens}")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []

@@ -1,0 +1,1 @@
+"""How ranks find and talk to each other: launchers, MPI and NCCL."""

@@ -1,0 +1,115 @@
+"""The ranks of one executor, and what passes between them.
+
+Rank r is part r % parts of its stage, and the stages run from the highest ranks down, so that rank 0 ends each step.
+MPI's blocking calls spin, so every wait here is a poll that first yields its core and then sleeps.
+"""
+
+import os
+import time
+import traceback
+from array import array
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokenloom.api.errors import TokenloomError, from_rank
+from tokenloom.workers.distributed.launcher import Launch, start_mpi
+
+T = TypeVar("T")
+
+STEP_TAG, TENSOR_TAG = 1, 2
+SPIN_S = 0.003
+LONGEST_NAP_S = 0.01
+
+
+def wait_until(is_done: Callable[[], Any]) -> Any:
+    """Naps for a small share of the time already waited, so a wait grows by no more than that share."""
+    started_s = time.monotonic()
+    while not (outcome := is_done()):
+        if (waited_s := time.monotonic() - started_s) < SPIN_S:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited_s / 32, LONGEST_NAP_S))
+    return outcome
+
+
+class ProcessGroup:
+    def __init__(self, launch: Launch | None = None, members: list[int] | None = None) -> None:
+        """`members` are ranks of the launch, the leader first. Without a launch: one rank, and no MPI."""
+        self.rank, self.size = 0, 1
+        if launch:
+            self._mpi = start_mpi(launch)
+            everyone = self._mpi.COMM_WORLD
+            self._all = everyone.Create_group(everyone.group.Incl(members or range(launch.size)))
+            self.rank, self.size = self._all.rank, self._all.size
+
+    def arrange(self, tp_size: int) -> None:
+        if tp_size > 1:
+            self._stage = self._all.Split(self.rank // tp_size, self.rank)
+
+    def exchange(self, value: T, kind: Any) -> list[T]:
+        """Every rank's value, in rank order."""
+        if self.size == 1:
+            return [value]
+        data = msgspec.msgpack.encode(value)
+        sizes = array("q", [len(data)] * self.size)
+        wait_until(self._all.Iallgather(self._mpi.IN_PLACE, sizes).Test)
+        joined = bytearray(sum(sizes))
+        wait_until(self._all.Iallgatherv(data, (joined, list(sizes))).Test)
+        return [msgspec.msgpack.decode(joined[a:b], type=kind) for a, b in pairwise(accumulate(sizes, initial=0))]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Runs `work` on every rank. If it fails on one, it raises on all, so that none is left waiting."""
+        if self.size == 1:
+            return work()
+        failure = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = type(error).__name__, str(error)
+            if not isinstance(error, TokenloomError):
+                traceback.print_exc()
+        failures = self.exchange(failure, tuple[str, str] | None)
+        for rank, reported in enumerate(failures):
+            if reported:
+                kind, message = reported
+                raise from_rank(rank, kind, message if all(failures) else f"{message} (on rank {rank})")
+        return result
+
+    def first_failure(self, failure: str | None) -> str | None:
+        """Returns the same to every rank: what went wrong on the lowest that has something to tell."""
+        failures = self.exchange(failure, str | None)
+        told = (each if all(failures) else f"{each} (on rank {rank})" for rank, each in enumerate(failures) if each)
+        return next(told, None)
+
+    def announce(self, message: bytes) -> Callable[[], None]:
+        """From rank 0 to all others. Returns the call that waits until it has left: a long one moves only if polled."""
+        requests = [self._all.Isend(message, rank, STEP_TAG) for rank in reversed(range(1, self.size))]
+        return lambda: wait_until(lambda: all(request.Test() for request in requests))
+
+    def listen(self) -> bytearray:
+        status = self._mpi.Status()
+        arrival = wait_until(lambda: self._all.Improbe(0, STEP_TAG, status))
+        arrival.Recv(message := bytearray(status.count))
+        return message
+
+    def all_gather(self, buffer: Any) -> Callable[[], None]:
+        """Returns the call that fills each part of a buffer from that part of this stage."""
+        start = partial(self._stage.Iallgather, self._mpi.IN_PLACE, buffer)
+        return lambda: wait_until(start().Test)
+
+    def broadcast(self, buffer: Any) -> None:
+        wait_until(self._all.Ibcast(buffer).Test)
+
+    def send(self, buffer: Any, rank: int) -> None:
+        wait_until(self._all.Isend(buffer, rank, TENSOR_TAG).Test)
+
+    def receive(self, buffer: Any, rank: int) -> None:
+        wait_until(self._all.Irecv(buffer, rank, TENSOR_TAG).Test)
+
+    def abort(self) -> None:
+        """Ends the whole job with a failure."""
+        self._mpi.COMM_WORLD.Abort(1)

@@ -1,0 +1,47 @@
+"""A forward pass for any number of tokens, captured wherever the back end gains by that."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from tokenloom.kernels.cuda.graphs import CaptureError
+from tokenloom.kernels.interface import Kernels
+
+NUM_KEPT = 64  # captures, where each token count has its own
+
+
+class GraphRunner:
+    def __init__(self, kernels: Kernels, launch: Callable[[int], None]) -> None:
+        self._kernels, self._launch = kernels, launch
+        self._buckets: list[int] = []
+        self._replay_of = lru_cache(None if kernels.buckets else NUM_KEPT)(self._capture)
+        self.is_eager = False  # captures are neither made nor replayed
+        self.has_graphs = False
+        self.failure: str | None = None  # of a capture
+
+    def capture_buckets(self, max_num_tokens: int) -> None:
+        """Largest first, so that the others fit into its memory. The inputs must be all padding."""
+        self._buckets = sorted({min(size, max_num_tokens) for size in self._kernels.buckets})
+        for size in () if self.is_eager else reversed(self._buckets):
+            self._replay_of(size)
+
+    def padded(self, num_tokens: int) -> int:
+        at = bisect_left(self._buckets, num_tokens)
+        return self._buckets[at] if at < len(self._buckets) else num_tokens
+
+    def run(self, size: int) -> None:
+        if self.is_eager or (self._kernels.buckets and size not in self._buckets):
+            self._launch(size)
+        else:
+            self._replay_of(size)()
+
+    def _capture(self, size: int) -> Callable[[], None]:
+        """A failure is only noted, because the other ranks need this one in the trial run of every later capture."""
+        launch = partial(self._launch, size)
+        try:
+            replay = self._kernels.capture(launch)
+        except CaptureError as error:
+            self.failure = self.failure or str(error)
+            return launch
+        self.has_graphs |= replay is not launch
+        return replay

@@ -1,0 +1,225 @@
+"""One rank's share of a step. It owns the tensors; the scheduler owns the numbers that index them.
+
+Nothing here reads from the device, and only a new adapter waits for it.
+"""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate, product
+from typing import NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.interface import Kernels, LayerCache
+from tokenloom.kernels.transfer import upload
+from tokenloom.messages.adapter import Adapter
+from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
+from tokenloom.messages.sentinels import NOT_YET_READ
+from tokenloom.messages.step import Step
+from tokenloom.models.decoder import Decoder
+from tokenloom.models.lora.install import install
+from tokenloom.models.sharding import share
+from tokenloom.workers.distributed.communicator import Communicator
+from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.encoding import Encoding
+from tokenloom.workers.graph_runner import GraphRunner
+from tokenloom.workers.inputs import Inputs
+
+logger = logging.getLogger("tokenloom")
+
+NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
+
+
+def max_num_logits(limits: Limits) -> int:
+    """The most tokens that go through the head at one time."""
+    return limits.num_rows + max(MAX_DRAFT_TOKENS, NUM_SCORED_AT_ONCE)
+
+
+class PassKind(NamedTuple):
+    """Steps of one kind call the same kernels, so they can share a capture."""
+
+    is_adapted: bool
+    is_decoding: bool  # each sequence has one token
+
+
+class ModelWorker:
+    def __init__(
+        self,
+        decoder: Decoder,
+        encoder: Decoder | None,
+        kernels: Kernels,
+        world: ProcessGroup,
+        communicator: Communicator,
+        limits: Limits,
+        tokens_per_block: int,
+    ) -> None:
+        self.kernels, self.world, self._communicator, self._tokens_per_block = (
+            kernels,
+            world,
+            communicator,
+            tokens_per_block,
+        )
+        self._decoder, self.shard, shard, spec = decoder, decoder.shard, decoder.shard, decoder.shard.spec
+        self._encoder, self._inputs = encoder, Inputs(kernels, limits, tokens_per_block)
+
+        num_logits = max_num_logits(limits) if shard.is_last_stage else 1
+        self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
+        self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
+        widest_part = -(-spec.vocab_size // shard.tp_size) if shard.tp_size > 1 else 1
+        self._in_transit = kernels.zeros((num_logits * widest_part,))
+        self._head_of_leading, self._head_of_selected = (
+            GraphRunner(kernels, partial(self._launch_head, hidden)) for hidden in (decoder.hidden, self._selected)
+        )
+        self.allocate_pool(limits)
+
+    def allocate_pool(self, limits: Limits) -> None:
+        """Replaces the pool, and with it whatever was captured."""
+        shard, kernels, self.limits = self.shard, self.kernels, limits
+        self.keys, self.values = (
+            kernels.zeros((len(shard.layers), len(shard.kv_heads), limits.num_blocks, *shape), kernels.dtype)
+            for shape in kernels.kv_block_shapes(shard.spec.head_size, self._tokens_per_block)
+        )
+        layers = zip(self.keys, self.values, strict=True)
+        self._caches = [LayerCache(*layer, self._tokens_per_block) for layer in layers]
+        kinds = map(PassKind._make, product((False, True), repeat=2))
+        self._passes = {kind: GraphRunner(kernels, partial(self._launch, kind)) for kind in kinds}
+        self._has_had_adapters = False
+        shared = self._decoder, kernels, self._communicator.combine, self._inputs.block_table, self._caches
+        self._encoding = self._encoder and Encoding(self._encoder, *shared)
+
+    @property
+    def graph_runners(self) -> list[GraphRunner]:
+        return [*self._passes.values(), self._head_of_leading, self._head_of_selected]
+
+    @property
+    def residual(self) -> Tensor:
+        """What the last pass made of each token."""
+        return self._decoder.residual
+
+    def capture_buckets(self, is_adapted: bool = False) -> None:
+        """Captures the passes of every bucket. All ranks call this together."""
+        most = self.limits.max_num_tokens
+        self._inputs.fill(Step([], [], [], [], []), most)
+        self._passes[PassKind(is_adapted, is_decoding=False)].capture_buckets(most)
+        self._passes[PassKind(is_adapted, is_decoding=True)].capture_buckets(min(most, self.limits.num_rows))
+        if self.shard.is_last_stage and not is_adapted:
+            for head in self._head_of_leading, self._head_of_selected:
+                head.capture_buckets(min(most, len(self._selected)))
+        if self.kernels.buckets:
+            self.drop_graphs_on(next((passes.failure for passes in self.graph_runners if passes.failure), None))
+
+    def drop_graphs_on(self, failure: str | None) -> None:
+        """Makes all ranks run their steps eagerly from now on, if any has a failure. They call this together."""
+        if (cause := self.world.first_failure(failure)) is None:
+            return
+        if not self.world.rank:
+            logger.warning("Steps run without CUDA graphs, which is slower, because %s", cause)
+        for passes in self.graph_runners:
+            passes.is_eager, passes.has_graphs, passes.failure = True, False, None
+        self.kernels.close()
+
+    def clear_blocks(self, num_blocks: int) -> None:
+        """Leaves the first blocks of the pool, and the block table, as they were before any step."""
+        for tensor in self.keys[:, :, :num_blocks], self.values[:, :, :num_blocks], self._inputs.block_table:
+            tensor.zero_()
+
+    def follow(self) -> None:
+        """The life of every rank but 0: runs the steps that rank 0 announces, up to an empty message."""
+        while message := self.world.listen():
+            self.run_unsampled(msgspec.msgpack.decode(message, type=Step))
+        self.close()
+
+    def close(self) -> None:
+        self.kernels.close()
+        self._communicator.close()
+
+    def run_unsampled(self, step: Step) -> None:
+        self.forward(step)
+        if self.shard.is_last_stage:
+            for entry, _ in step.scored:
+                for _ in self.prompt_logits(step, entry):
+                    pass
+            self.sampled_logits(step)
+
+    def forward(self, step: Step, drawn: Tensor | None = None) -> dict[int, Tensor]:
+        """Rank 0 gives the token that each row drew last, for a step that runs ahead. Returns encoder outputs."""
+        if step.adapters:
+            self._install(step.adapters)
+        if step.copies:
+            self.kernels.copy_blocks(self.keys, step.copies)
+            self.kernels.copy_blocks(self.values, step.copies)
+        self._inputs.update_blocks(step)
+        encoded = self._encoding.run(step.encodes) if self._encoding else {}
+
+        shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank
+        passes = self._passes[PassKind(bool(step.slots), num_tokens == len(step.rows))]
+        self._inputs.fill(step, size := passes.padded(num_tokens))
+        if step.runs_ahead:
+            tokens, _, rows, *_ = self._inputs.batch(num_tokens)
+            if drawn is not None:
+                torch.where(tokens == NOT_YET_READ, drawn.index_select(0, rows), tokens, out=tokens)
+            if shard.tp_size > 1:
+                self._communicator.broadcast(tokens)
+
+        if not shard.is_first_stage:
+            self._communicator.receive(self._decoder.residual[:num_tokens], rank + shard.tp_size)
+        passes.run(size)
+        if not shard.is_last_stage:
+            self._communicator.send(self._decoder.residual[:num_tokens], rank - shard.tp_size)
+        return encoded
+
+    def prompt_logits(self, step: Step, entry: int) -> Iterator[Tensor]:
+        """Those of every token of an entry, a few at a time."""
+        first = sum(step.counts[:entry])
+        indexes = list(range(first, first + step.counts[entry]))
+        for start in range(0, len(indexes), NUM_SCORED_AT_ONCE):
+            yield self._logits_at(indexes[start : start + NUM_SCORED_AT_ONCE])
+
+    def sampled_logits(self, step: Step) -> Tensor:
+        """A row for each sampled entry's last sure token, then one for each draft token."""
+        ends, drafts = list(accumulate(step.counts)), step.drafts
+        guessed = [i for entry, count in drafts.items() for i in range(ends[entry] - count, ends[entry])]
+        return self._logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
+
+    def _install(self, adapters: dict[int, Adapter | None]) -> None:
+        """Passes with adapters are captured only now, since most executors never see one."""
+        if not self._has_had_adapters:
+            self._has_had_adapters = True
+            self.capture_buckets(is_adapted=True)
+        for slot, adapter in sorted(adapters.items(), key=lambda change: change[1] is not None):
+            install(self.kernels, self.shard, self._decoder.weights, slot, adapter)
+
+    def _launch(self, kind: PassKind, size: int) -> None:
+        batch = self._inputs.batch(size, *kind)
+        self._decoder.forward(batch, self._caches, self._communicator.combine, self._inputs.sources(size))
+
+    def _launch_head(self, hidden: Tensor, count: int) -> None:
+        vocab = self.shard.vocab
+        out = self._transit_rows(count, vocab) if self.shard.tp_rank else self._logits[:count, : len(vocab)]
+        self._decoder.logits(hidden[:count], out)
+
+    def _transit_rows(self, count: int, columns: range) -> Tensor:
+        return self._in_transit[: count * len(columns)].view(count, -1)
+
+    def _logits_at(self, indexes: list[int]) -> Tensor:
+        """Of these tokens of the batch: whole on rank 0 alone, and valid until the next call."""
+        shard, count = self.shard, len(indexes)
+        logits = self._logits[:count]
+        if not indexes:
+            return logits
+        if indexes == list(range(count)):  # as in a step that only decodes
+            self._head_of_leading.run(self._head_of_leading.padded(count))
+        else:
+            self._selected[:count] = self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device))
+            self._head_of_selected.run(self._head_of_selected.padded(count))
+        if shard.tp_rank:
+            self._communicator.send(self._transit_rows(count, shard.vocab), 0)
+            return logits
+        for part in range(1, shard.tp_size):
+            columns = share(shard.spec.vocab_size, shard.tp_size, part)
+            self._communicator.receive(received := self._transit_rows(count, columns), part)
+            logits[:, columns.start : columns.stop] = received
+        return logits

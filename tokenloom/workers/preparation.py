@@ -1,0 +1,110 @@
+"""What a job needs before it can be scheduled: its grammar compiled and its adapter read, both off the step loop."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from cachetools import LRUCache
+
+from tokenloom.api.errors import TokenloomError
+from tokenloom.messages.adapter import Adapter, AdapterFile
+from tokenloom.messages.decoding import Guide
+from tokenloom.messages.events import Failed
+from tokenloom.messages.job import Job
+from tokenloom.messages.limits import Limits
+
+NUM_THREADS = 4
+NUM_GRAMMARS = 64
+
+
+class Preparer(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+    @property
+    def compile(self) -> Callable[[Guide], Any]: ...
+    @property
+    def read_adapter(self) -> Callable[[AdapterFile], Adapter]: ...
+
+
+class Shelf:
+    """Makes a thing once, on threads of its own, and keeps those that were last asked for."""
+
+    def __init__(self, make: Callable[[Any], Any], kept: LRUCache[Hashable, Any]) -> None:
+        self._make, self._kept = make, kept
+        self._making: dict[Hashable, asyncio.Future[Any]] = {}
+        self.threads = ThreadPoolExecutor(NUM_THREADS, "tokenloom-prepare")
+
+    def fetch(self, key: Hashable) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
+        if key in self._kept:
+            (ready := loop.create_future()).set_result(self._kept[key])
+            return ready
+        if key not in self._making or self._making[key].cancelled():
+            self._making[key] = loop.run_in_executor(self.threads, self._make, key)
+            self._making[key].add_done_callback(partial(self._keep, key))
+        return self._making[key]
+
+    def _keep(self, key: Hashable, made: asyncio.Future[Any]) -> None:
+        if self._making.get(key) is made:
+            del self._making[key]
+        if not (made.cancelled() or made.exception()) and self._kept.getsizeof(made.result()) <= self._kept.maxsize:
+            self._kept[key] = made.result()
+
+
+@dataclass
+class Prepared:
+    request_id: int
+
+
+class Preparation:
+    def __init__(self, workshop: Preparer, tell: Callable[[Prepared], None]) -> None:
+        self._tell = tell
+        self._grammars = Shelf(workshop.compile, LRUCache(NUM_GRAMMARS))
+        adapters = LRUCache[Hashable, Any](workshop.limits.adapter_host_bytes, lambda adapter: adapter.num_bytes)
+        self._adapters = Shelf(workshop.read_adapter, adapters)
+        self._waiting: dict[int, tuple[Job, dict[str, asyncio.Future[Any]]]] = {}
+
+    def begin(self, job: Job) -> Job | Failed | None:
+        """Gives None if the job has to wait. `Prepared` then says when to call `finish`."""
+        needs = {}
+        if job.decoding.guide:
+            needs["guided_decoding_params"] = self._grammars.fetch(job.decoding.guide)
+        if job.adapter_file:
+            needs["lora_config"] = self._adapters.fetch(job.adapter_file)
+        if all(need.done() for need in needs.values()):
+            return _equip(job, needs)
+        self._waiting[job.id] = job, needs
+        asyncio.gather(*needs.values(), return_exceptions=True).add_done_callback(
+            lambda _: self._tell(Prepared(job.id))
+        )
+        return None
+
+    def finish(self, request_id: int) -> Job | Failed | None:
+        return _equip(*self._waiting.pop(request_id)) if request_id in self._waiting else None
+
+    def cancel(self, request_id: int, sequence_index: int | None) -> None:
+        if request_id in self._waiting:
+            job, needs = self._waiting[request_id]
+            job.outputs = {i: tokens for i, tokens in job.outputs.items() if sequence_index not in (None, i)}
+            if not job.outputs:
+                del self._waiting[request_id]
+                for need in set(needs.values()).difference(*(others.values() for _, others in self._waiting.values())):
+                    need.cancel()  # or work that nobody waits for could pile up without bound
+
+    def close(self) -> None:
+        for shelf in self._grammars, self._adapters:
+            shelf.threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _equip(job: Job, needs: dict[str, asyncio.Future[Any]]) -> Job | Failed:
+    for field, need in needs.items():
+        if error := need.exception():
+            return Failed(job.id, f"{field}: {error if isinstance(error, TokenloomError) else repr(error)}")
+    if job.decoding.guide:
+        job.decoding.grammar = needs["guided_decoding_params"].result()
+    if job.adapter_file:
+        job.adapter = needs["lora_config"].result()
+    return job

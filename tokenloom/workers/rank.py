@@ -1,0 +1,72 @@
+"""The life of a rank, whether it is a process that was spawned or a thread of a launched program."""
+
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Protocol, cast
+
+import uvloop
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.errors import TokenloomError
+from tokenloom.messages.channel import frame, read_blocking
+from tokenloom.messages.commands import Setup
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.reports import Fatal, Hello, Notice, Progress, Ready, ReportProgress
+from tokenloom.workers.batcher import Batcher, Runner
+from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.relay import relaying_warnings
+
+
+class Follower(Protocol):
+    limits: Limits
+
+    def follow(self) -> None: ...
+
+
+Load = Callable[[str, ExecutorConfig, ProcessGroup, ReportProgress], Runner | Follower]
+
+
+def load_model(model: str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress) -> Runner | Follower:
+    from tokenloom.workers.startup.loading import load_rank  # takes seconds, so it waits until the rank has said hello
+
+    return load_rank(model, config, world, report)
+
+
+def connect(path: str, rank: int) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(path)
+    connection.sendall(frame(Hello(rank, os.getpid())))
+    return connection
+
+
+def prepare(connection: socket.socket, world: ProcessGroup, load: Load, *, is_spawned: bool) -> Callable[[], None]:
+    """Loads the model, and returns the call that serves. Rank 0's set-up holds for all, so they cannot disagree."""
+    relaying = relaying_warnings if is_spawned else nullcontext  # a thread has the caller's own log
+
+    def tell(message: Progress | Notice | Ready) -> None:
+        with suppress(OSError):  # a supervisor that has given up must not make this rank leave the others waiting
+            connection.sendall(frame(message))
+
+    def lead() -> None:
+        batcher = Batcher(cast(Runner, loaded), setup.config)
+        with relaying(batcher.tell):
+            uvloop.run(batcher.run(connection.dup()))
+
+    setup = world.exchange(read_blocking(connection, Setup), Setup)[0]
+    with relaying(tell):
+        loaded = load(setup.model, setup.config, world, lambda *news: None if world.rank else tell(Progress(*news)))
+    tell(Ready(loaded.limits, world.exchange(os.getpid(), int)))
+    return cast(Follower, loaded).follow if world.rank else lead
+
+
+def report_failure(connection: socket.socket, error: Exception) -> None:
+    if type(error).__module__.startswith("mpi4py"):
+        time.sleep(1)  # most likely another rank has died, and that should be the first news
+    if not isinstance(error, TokenloomError):
+        traceback.print_exception(error)
+    with suppress(OSError):
+        connection.sendall(frame(Fatal(type(error).__name__, str(error))))

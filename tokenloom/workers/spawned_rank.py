@@ -1,0 +1,62 @@
+"""The main program of a spawned rank: `python -m tokenloom.workers.spawned_rank SOCKET OWNER_PID`."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tokenloom.workers.distributed.launcher import current_launch
+from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.rank import Load, connect, load_model, prepare, report_failure
+
+OWNER_POLL_S = 0.5
+
+
+def _die_with(owner_pid: int) -> None:
+    """The socket alone would not do: nobody reads it during a load, and the owner's forks keep it open."""
+    with suppress(psutil.NoSuchProcess):
+        owner = psutil.Process(owner_pid)
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(OWNER_POLL_S)
+    os._exit(1)
+
+
+def _unlink_shared_memory(world: ProcessGroup) -> None:
+    """MPICH removes its file only at a clean exit, so every killed job would leave a few megabytes behind."""
+    world.exchange(None, None)  # by now all have mapped it
+    for mapping in psutil.Process().memory_maps():
+        if mapping.path.startswith("/dev/shm/mpich_shm_"):
+            Path(mapping.path).unlink(missing_ok=True)
+
+
+def main(load: Load = load_model) -> None:
+    path, owner_pid = sys.argv[1:]
+    threading.Thread(target=_die_with, args=(int(owner_pid),), daemon=True).start()
+    launch = current_launch()
+    connection = connect(path, launch.rank if launch else 0)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # collecting at the usual rate takes a fifth of the time of the imports
+    try:
+        world = ProcessGroup(launch)
+        if launch:
+            _unlink_shared_memory(world)
+        serve = prepare(connection, world, load, is_spawned=True)
+        gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a stream
+        gc.set_threshold(*thresholds)
+        serve()
+    except Exception as error:
+        report_failure(connection, error)
+        time.sleep(10)  # for the supervisor to read that and end this, before a launcher kills the innocent
+        os._exit(1)
+    if launch:
+        sys.modules["mpi4py.MPI"].Finalize()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Chooses a rank's kernels and their types. CUDA kernels are used only once they have passed the self-check."""
+
+import logging
+import os
+from typing import NamedTuple
+
+import torch
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.errors import WorkerError
+from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.messages.reports import ReportProgress
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.startup import sizing
+from tokenloom.workers.startup.rank_device import RankDevice
+from tokenloom.workers.startup.self_check.bench import Bench, Trial
+from tokenloom.workers.startup.self_check.kernel_check import check_kernels
+from tokenloom.workers.startup.self_check.toolchain import find_obstacle
+
+logger = logging.getLogger("tokenloom")
+
+
+class Precision(NamedTuple):
+    activations: torch.dtype
+    matrices: torch.dtype | None  # None lets each keep the type that it is stored in
+
+
+def choose_precision(config: ExecutorConfig, rank_device: RankDevice, checkpoint: Checkpoint) -> Precision:
+    asked: torch.dtype | None = getattr(torch, config.dtype) if config.dtype else None
+    if rank_device.is_like_gpu:
+        dtype = asked or checkpoint.dtype
+        if dtype == torch.bfloat16 and _is_interpreted(rank_device):
+            if asked:
+                raise config.invalid("dtype", "Triton's interpreter cannot multiply it")
+            dtype = torch.float32
+        return Precision(dtype, torch.int8 if config.quantization else dtype)
+    narrowed = None if asked == torch.float32 else asked  # the host widens in registers, so storing more gains nothing
+    return Precision(torch.float32, torch.int8 if config.quantization else narrowed)
+
+
+def confirm_kernels(
+    config: ExecutorConfig,
+    rank_device: RankDevice,
+    world: ProcessGroup,
+    dtype: torch.dtype,
+    trials: list[Trial],
+    report: ReportProgress,
+) -> str:
+    """Returns the name of the kernels to use, which is the same on all ranks. They call this together."""
+    if rank_device.kernels != "cuda" or rank_device.device.type == "meta" or _is_interpreted(rank_device):
+        return rank_device.kernels
+
+    @sizing.needing_memory("the self-check", "free some memory, or raise tensor_parallel_size", rank_device)
+    def check() -> str | None:
+        if obstacle := find_obstacle():
+            return obstacle
+        kernels = _cuda_kernels(config, rank_device, dtype, use_graphs=False)
+        return check_kernels(Bench(kernels, is_invariant=config.batch_invariant), trials, rank_device, report)
+
+    failure = world.first_failure(world.together(check))
+    torch.cuda.empty_cache()
+    if failure is None:
+        return "cuda"
+    if config.kernels == "cuda" or config.batch_invariant:
+        setting = 'kernels="cuda"' if config.kernels == "cuda" else "batch_invariant=True"
+        raise WorkerError(f"{setting} needs the CUDA kernels, but {failure}. Without it, slower torch kernels are used")
+    if not world.rank:
+        logger.warning("Using the slower plain-torch kernels on %s, because %s", rank_device.device, failure)
+    return "reference"
+
+
+def make_kernels(
+    name: str, config: ExecutorConfig, rank_device: RankDevice, world: ProcessGroup, dtype: torch.dtype
+) -> Kernels:
+    # Beside our own kernels torch only moves data, and a pool of its own would spin on their cores.
+    torch.set_num_threads(rank_device.num_threads if name == "reference" and not rank_device.is_gpu else 1)
+    if name == "cuda":
+        use_graphs = (rank_device.has_own_device or world.size == 1) and os.environ.get("TOKENLOOM_CUDA_GRAPHS") != "0"
+        return _cuda_kernels(config, rank_device, dtype, use_graphs=use_graphs)
+    if name == "reference":
+        return ReferenceKernels(rank_device.device, dtype)
+    from tokenloom.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(rank_device.num_threads)
+
+
+def _cuda_kernels(config: ExecutorConfig, rank_device: RankDevice, dtype: torch.dtype, *, use_graphs: bool) -> Kernels:
+    from tokenloom.kernels.cuda.backend import CudaKernels
+
+    return CudaKernels(rank_device.device, dtype, batch_invariant=config.batch_invariant, use_graphs=use_graphs)
+
+
+def _is_interpreted(rank_device: RankDevice) -> bool:
+    if rank_device.kernels != "cuda" or rank_device.device.type == "meta":  # where nothing is launched
+        return False
+    try:
+        import triton
+    except ImportError:
+        return False
+    return bool(triton.knobs.runtime.interpret)

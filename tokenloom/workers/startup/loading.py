@@ -1,0 +1,154 @@
+"""From a model's name and a config to a rank that is sized for its machine and warmed up.
+
+Whatever can fail on one rank alone runs under `ProcessGroup.together`, so the ranks either all come up or all raise.
+"""
+
+from itertools import count
+
+import torch
+from msgspec.structs import replace
+
+from tokenloom.api.config import ExecutorConfig, ParallelConfig
+from tokenloom.api.errors import ModelError
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.messages.decoding import Decoding, OutputOptions, Sampling, Stops
+from tokenloom.messages.limits import NUM_ADAPTER_SLOTS, Limits
+from tokenloom.messages.reports import ReportProgress
+from tokenloom.messages.sentinels import NO_SLOT
+from tokenloom.messages.step import RowStart, Source, Step
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.decoder import Decoder
+from tokenloom.models.lora.install import add_lora_tables
+from tokenloom.models.sharding import Shard, share
+from tokenloom.models.spec_cache import cached_spec
+from tokenloom.models.weights import WeightLoader
+from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
+from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.model_worker import ModelWorker
+from tokenloom.workers.runner import ModelRunner
+from tokenloom.workers.startup import resources, sizing
+from tokenloom.workers.startup.backends import Precision, choose_precision, confirm_kernels, make_kernels
+from tokenloom.workers.startup.rank_device import RankDevice, open_rank_device
+from tokenloom.workers.startup.self_check.graph_check import check_graphs
+from tokenloom.workers.startup.self_check.inventory import list_trials
+
+SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
+
+
+def load_rank(
+    model: str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress
+) -> ModelRunner | ModelWorker:
+    """Rank 0 gets a runner, and every other rank a stage to follow it with."""
+    tp_size, _ = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
+    world.arrange(tp_size)
+    rank_device, cache = open_rank_device(config, world), config.kv_cache_config
+    torch.set_num_threads(1)  # until the kernels are chosen
+
+    checkpoint, shard, precision, limits = world.together(lambda: _inspect(model, config, world, rank_device, report))
+    communicator = _make_communicator(config, rank_device, world, tp_size)
+    trials = list_trials(shard, config, limits, communicator.num_addends(tp_size))
+    name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
+    limits = sizing.with_kernels(limits, name)
+    kernels = world.together(lambda: make_kernels(name, config, rank_device, world, precision.activations))
+    loader = WeightLoader(checkpoint, shard, kernels, precision.matrices)
+    world.together(lambda: sizing.check_fit(model, loader.num_bytes() // world.size, rank_device))
+    report(f"Loading {model}")
+
+    @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, rank_device)
+    def allocate() -> tuple[ModelWorker, ModelRunner | ModelWorker]:
+        sizes = limits.max_num_tokens, limits.model.max_seq_len
+        num_layers, done = len(shard.layers) + (shard.spec.encoder.num_layers if shard.spec.encoder else 0), count(1)
+        weights = loader.load(lambda: report("Layers", next(done), num_layers))
+        add_lora_tables(kernels, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
+        encoder = None
+        if weights.encoder:
+            encoder = Decoder(shard.of_encoder(), weights.encoder, kernels, max(sizes), max(sizes))
+        worker = ModelWorker(
+            Decoder(shard, weights, kernels, *sizes),
+            encoder,
+            kernels,
+            world,
+            communicator,
+            limits,
+            cache.tokens_per_block,
+        )
+        return worker, worker if world.rank else ModelRunner(worker, shard.spec, config, rank_device.num_threads)
+
+    worker, loaded = world.together(allocate)
+    report("Preparing kernels; the first run on a machine compiles them")
+    # Within a step the others wait for this rank, and only an error that is not one of ours ends them too.
+    alone = ModelError if world.size == 1 else MemoryError
+    with sizing.needing_memory(f"a step of {limits.max_num_tokens} tokens", SMALLER_STEPS, rank_device, alone):
+        warm_up(loaded, 1, scored=True)
+        if rank_device.is_gpu:  # torch keeps the memory that the largest step needs, so the pool cannot take it
+            warm_up(loaded, limits.max_num_tokens)
+    resources.return_freed_memory()
+
+    world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
+    limits = sizing.with_adapters(limits, shard.spec, config.peft_cache_config, rank_device)
+    affordable = world.together(lambda: sizing.affordable_blocks(shard, cache, kernels, rank_device, limits))
+    num_blocks = min(world.exchange(affordable, int))
+    smaller_pool = "lower KvCacheConfig.free_gpu_memory_fraction"
+    allocate_pool = sizing.needing_memory("the KV cache", smaller_pool, rank_device)(worker.allocate_pool)
+    world.together(lambda: allocate_pool(sizing.with_pool(limits, config, num_blocks)))
+    with sizing.needing_memory("the CUDA graphs", smaller_pool, rank_device, alone):
+        worker.capture_buckets()
+        check_graphs(worker, rank_device, cache.tokens_per_block)
+    worker.limits = replace(worker.limits, gpu_memory=rank_device.gpu_memory_held())
+    return loaded
+
+
+def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool = False) -> None:
+    """Runs the kernels of such a step, so that none compiles during a request. Every row writes to block 0."""
+    limits = loaded.limits
+    rows = list(range(min(num_tokens, limits.num_rows)))
+    counts = [min(len(share(num_tokens, len(rows), row)), limits.model.max_seq_len) for row in rows]
+    decoding = Decoding(1, Stops(2), Sampling(), OutputOptions(num_top=1, prompt_log_probs=scored))
+    starts = [RowStart(row, decoding, 0, [0]) for row in rows]
+    step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, [*starts])
+    step.stretched, step.copies = [False] * len(rows), [(0, 0)]
+    step.slots = [] if limits.has_sources else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
+    if limits.has_sources:
+        step.sources = [(limits.num_rows, 1)] * len(rows)
+        step.encodes = [Source(limits.num_rows, [0] * min(num_tokens, limits.model.max_seq_len))]
+    if isinstance(loaded, ModelWorker):
+        loaded.run_unsampled(step)
+    else:
+        loaded.queue(step)()
+
+
+def _inspect(
+    model: str, config: ExecutorConfig, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress
+) -> tuple[Checkpoint, Shard, Precision, Limits]:
+    """Finds out all that can be known without reading a weight."""
+    tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
+    checkpoint = Checkpoint(model, report)
+    spec, max_seq_len = sizing.within_config(cached_spec(checkpoint), config, model)
+    shard = Shard(spec, tp_size, world.rank % tp_size, pp_size, pp_size - 1 - world.rank // tp_size)
+    # The first check comes before a download that would be in vain.
+    least = spec.num_matrix_weights * (1 if config.quantization else 2)
+    sizing.check_fit(model, least // world.size, rank_device, "at least ")
+    precision = choose_precision(config, rank_device, checkpoint)
+    info = ModelInfo(
+        spec.vocab_size,
+        max_seq_len,
+        checkpoint.eos_token_ids,
+        str(rank_device.device),
+        str(precision.activations).removeprefix("torch."),
+        model,
+        config.max_beam_width,
+        spec.start_token_id,
+    )
+    return checkpoint, shard, precision, sizing.first_limits(shard, config, rank_device, info)
+
+
+def _make_communicator(
+    config: ExecutorConfig, rank_device: RankDevice, world: ProcessGroup, tp_size: int
+) -> Communicator:
+    if world.size == 1 or not rank_device.is_like_gpu:
+        return HostCommunicator(world)
+    if not rank_device.has_own_device:
+        return StagedCommunicator(world)
+    from tokenloom.workers.distributed.nccl import NcclCommunicator
+
+    return NcclCommunicator(world, rank_device, tp_size, in_rank_order=config.batch_invariant)

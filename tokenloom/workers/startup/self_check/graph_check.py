@@ -1,0 +1,78 @@
+"""Compares replayed graphs with eager passes, on the real model and a few made-up sequences."""
+
+from torch import Tensor
+
+from tokenloom.api.errors import summary_of
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.step import Source, Step
+from tokenloom.workers.model_worker import ModelWorker
+from tokenloom.workers.startup.rank_device import RankDevice
+from tokenloom.workers.startup.self_check.bench import relative_error, tolerance_of
+
+MAX_SEQUENCES, MAX_LENGTH = 3, 7
+
+
+def check_graphs(worker: ModelWorker, rank_device: RankDevice, tokens_per_block: int) -> None:
+    """Leaves all ranks with eager steps if any finds a difference. They call this together, before any request."""
+    if not any(worker.world.exchange(any(passes.has_graphs for passes in worker.graph_runners), bool)):
+        return
+    steps, num_blocks = _made_up_steps(worker.limits, tokens_per_block)
+    try:
+        # Graphs go first: after the eager passes, one that did nothing would find the right results in place.
+        replayed, eager = (_run(worker, steps, num_blocks, is_eager) for is_eager in (False, True))
+        errors = {what: relative_error(replayed[what], eager[what]) for what in eager}
+    except RuntimeError as error:
+        if not rank_device.has_faulted():
+            raise
+        # Not an error of ours, so that it also ends the ranks that are waiting for this one.
+        raise RuntimeError(
+            f"A CUDA fault came in the check of the graphs ({summary_of(error)}): "
+            'set TOKENLOOM_CUDA_GRAPHS=0, or kernels="reference" with device="cuda"'
+        ) from error
+    tolerance = tolerance_of(worker.kernels.dtype)
+    failures = (
+        f"a replayed graph differs from an eager pass in {what}: a row is off by {error:.2g} of its norm"
+        for what, error in errors.items()
+        if not error <= tolerance
+    )
+    worker.drop_graphs_on(next(failures, None))
+
+
+def _made_up_steps(limits: Limits, tokens_per_block: int) -> tuple[dict[str, Step], int]:
+    """Returns steps that fit the smallest pool, and how many of its first blocks they use."""
+    count = min(MAX_SEQUENCES, limits.num_rows, limits.max_num_tokens, limits.num_blocks - limits.has_sources)
+    if not count:
+        return {}, 0
+    room = limits.num_blocks // (count + limits.has_sources) * tokens_per_block
+    length = min(MAX_LENGTH, room, limits.max_num_tokens // count, limits.model.max_seq_len)
+    rows, width = list(range(count)), -(-length // tokens_per_block)
+    tokens = [(3 + 7 * i) % limits.model.vocab_size for i in range(count * length)]
+
+    prompts = Step(rows, [0] * count, [length] * count, tokens, rows)
+    decoding = Step(rows, [length - 1] * count, [1] * count, tokens[:count], rows)  # other last tokens
+    table_rows = rows + [limits.num_rows] * limits.has_sources
+    prompts.new_blocks = [(row, 0, list(range(i * width, (i + 1) * width))) for i, row in enumerate(table_rows)]
+    prompts.stretched = decoding.stretched = [False] * count
+    if limits.has_sources:
+        prompts.encodes = [Source(limits.num_rows, tokens[:length])]
+        prompts.sources = decoding.sources = [(limits.num_rows, length)] * count
+    return {"a step of prompts": prompts, "a decoding step": decoding}, len(table_rows) * width
+
+
+def _run(worker: ModelWorker, steps: dict[str, Step], num_blocks: int, is_eager: bool) -> dict[str, Tensor]:
+    """Returns what this rank holds after each step. The sampler takes no part, and the cache is left empty."""
+    for passes in worker.graph_runners:
+        passes.is_eager = is_eager
+    results = {}
+    for name, step in steps.items():
+        worker.forward(step)
+        # A model may well give NaN, as long as it does so both ways.
+        results[f"the residual of {name}"] = worker.residual[: len(step.tokens)].nan_to_num(0, 0, 0)
+        if worker.shard.is_last_stage:
+            logits = worker.sampled_logits(step)
+            if not worker.world.rank:
+                results[f"the logits of {name}"] = logits.nan_to_num(0, 0, 0)
+    worker.clear_blocks(num_blocks)
+    for passes in worker.graph_runners:
+        passes.is_eager = False
+    return results

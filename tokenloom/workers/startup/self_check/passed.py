@@ -1,0 +1,59 @@
+"""Remembers on disk which checks have passed. A file that is missing, damaged or unwritable only costs a check."""
+
+import hashlib
+import os
+import re
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+import tokenloom.kernels
+from tokenloom.kernels.disk_cache import cache_folder
+from tokenloom.workers.startup.self_check.bench import Bench, Trial
+
+
+class Record:
+    """The file of one check. It holds all that the outcome depends on, and counts only if it holds just that."""
+
+    def __init__(self, bench: Bench, trials: list[Trial]) -> None:
+        facts = [*describe_machine(bench.device), bench.kernels.dtype, f"invariant: {bench.is_invariant}", *trials]
+        self._content = "".join(f"{fact}\n" for fact in facts).encode()
+        kernels = Path(tokenloom.kernels.__file__).parent
+        sources = [*kernels.rglob("*.py"), *Path(__file__).parent.glob("*.py")]
+        self._path = cache_folder("self-checks", sources) / hashlib.sha256(self._content).hexdigest()
+
+    def exists(self) -> bool:
+        with suppress(OSError):
+            return self._path.read_bytes() == self._content
+        return False
+
+    def write(self) -> None:
+        unfinished = self._path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                unfinished.write_bytes(self._content)
+                unfinished.replace(self._path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+
+
+def describe_machine(device: torch.device) -> list[str]:
+    import triton
+
+    from tokenloom.kernels.cuda.target import target
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return [name, str(target()), *_driver_versions(), f"torch {torch.__version__}", f"Triton {triton.__version__}"]
+
+
+def _driver_versions() -> list[str]:
+    """torch does not tell. The library's path has its version in it, and a container may hide the kernel module's."""
+    versions = []
+    with suppress(OSError):
+        versions += sorted(set(re.findall(r"\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text(errors="replace"))))
+    with suppress(OSError):
+        versions += Path("/proc/driver/nvidia/version").read_text().splitlines()[:1]
+    return versions

@@ -1,0 +1,146 @@
+"""How much a rank takes on: whether the weights fit, and the size of the batch and of the KV pool."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from msgspec.structs import replace
+from tqdm import tqdm
+
+from tokenloom.api.config import ExecutorConfig, KvCacheConfig
+from tokenloom.api.errors import ModelError
+from tokenloom.api.extensions import PeftCacheConfig
+from tokenloom.api.model_info import ModelInfo
+from tokenloom.kernels.interface import Kernels
+from tokenloom.messages.limits import Limits
+from tokenloom.models.sharding import Shard
+from tokenloom.models.spec import DecoderSpec
+from tokenloom.workers.startup.rank_device import RankDevice
+
+DEFAULT_MAX_BATCH_SIZE = 256
+DEFAULT_MAX_SEQ_LEN = 2048  # of a model that has no limit of its own
+DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
+# Enough to keep the device busy, and few enough that streams do not stall for long.
+HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
+HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with its caller and everything else
+HOST_CHEAP_TOKENS = 12
+ADAPTER_HOST_BYTES, ADAPTER_FRACTION = 2**30, 0.02
+GRAPH_BYTES = 2**30  # left free on a GPU
+
+
+def check_fit(model: str, num_bytes: int, rank_device: RankDevice, qualifier: str = "") -> None:
+    """`num_bytes` is one rank's share."""
+    if (needed := num_bytes * rank_device.num_sharers) > (free := rank_device.free_memory()):
+        remedy = (
+            f' on {rank_device.device}: raise tensor_parallel_size, or set device="cpu"' if rank_device.is_gpu else ""
+        )
+        raise ModelError(
+            f"{model} is too large for memory: its weights take {qualifier}{_size(needed)}, and {_size(free)} is free"
+            f"{remedy}"
+        )
+
+
+@contextmanager
+def needing_memory(
+    what: str, remedy: str, rank_device: RankDevice, kind: type[Exception] = ModelError
+) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        held, free = _size(rank_device.gpu_memory_held()), _size(rank_device.free_memory())
+        raise kind(f"{rank_device.device} has no room for {what}, with {held} held and {free} free: {remedy}") from None
+
+
+def within_config(spec: DecoderSpec, config: ExecutorConfig, model: str) -> tuple[DecoderSpec, int]:
+    """The model with the narrower of its own windows and the config's, and the length of its longest sequence."""
+    cache, max_seq_len = config.kv_cache_config, config.max_seq_len or spec.max_positions or DEFAULT_MAX_SEQ_LEN
+    reach = min(layer.rope.reach if layer.rope else 0 for layer in spec.layers)
+    if spec.max_positions and max_seq_len > (limit := max(spec.max_positions, reach)):
+        raise config.invalid("max_seq_len", f"{model} has only {limit} positions")
+    if spec.encoder and cache.max_attention_window:
+        raise cache.invalid("max_attention_window", "a model with an encoder takes no window")
+    layers = []
+    for number, layer in enumerate(spec.layers):
+        windows = [each for each in (layer.window, cache.window_of(number)) if each and each < max_seq_len]
+        layers.append(dataclasses.replace(layer, window=min(windows, default=None)))
+    return dataclasses.replace(spec, layers=tuple(layers)), max_seq_len
+
+
+def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, model: ModelInfo) -> Limits:
+    """With a pool of one block, since the pool gets the memory that all else leaves."""
+    max_batch_size = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
+    chunk = max(GPU_MAX_NUM_TOKENS if rank_device.is_gpu else HOST_MAX_NUM_TOKENS, config.max_beam_width)
+    max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
+    beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
+    num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
+    windows = [layer.window or 0 for layer in shard.spec.layers]
+    window = max(windows) if all(windows) else None
+    sizes = max_batch_size, max_num_tokens, num_rows
+    limits = Limits(model, *sizes, 1, window, shard.pp_size, stretch_after=shard.spec.stretch_after)
+    return limits if rank_device.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
+
+
+def with_kernels(limits: Limits, name: str) -> Limits:
+    """The reference kernels read each batch back from the device, so by running ahead they would only deliver later."""
+    runs_ahead = name == "cuda" and limits.pp_size == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
+    return replace(limits, model=replace(limits.model, kernels=name), runs_ahead=runs_ahead)
+
+
+def with_adapters(limits: Limits, spec: DecoderSpec, config: PeftCacheConfig, rank_device: RankDevice) -> Limits:
+    """Once the weights are loaded. A "module layer" is the widest module at the optimal rank."""
+    widest = max(spec.mlp_size, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
+    module_layer = 4 * config.optimal_adapter_size * (spec.hidden_size + widest)
+    spare = _spare_bytes(rank_device)
+    in_use = config.num_device_module_layer * module_layer or (config.device_cache_percent or ADAPTER_FRACTION) * spare
+    kept = config.num_host_module_layer * module_layer or config.host_cache_size or ADAPTER_HOST_BYTES
+    return replace(limits, adapter_host_bytes=kept, adapter_device_bytes=int(min(in_use, spare / 2)))
+
+
+def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:
+    """`num_blocks` is what every rank can afford."""
+    max_seq_len, block_size = limits.model.max_seq_len, config.kv_cache_config.tokens_per_block
+    num_tables = 1 + limits.has_sources  # of a request, each as long as a sequence may be
+    if config.kv_cache_config.max_tokens is None:
+        most = max(limits.num_rows, DEFAULT_MAX_BATCH_SIZE) * num_tables * math.ceil(max_seq_len / block_size)
+        num_blocks = min(num_blocks, most)
+
+    slides = limits.window and Limits.window_blocks(limits.window, limits.max_num_tokens, block_size) <= num_blocks
+    if not slides and (room := num_blocks // num_tables * block_size) < max_seq_len:
+        if config.fail_fast_on_attention_window_too_large:
+            why = f"the KV cache holds {room} tokens, and a sequence may have {max_seq_len}"
+            raise config.invalid("fail_fast_on_attention_window_too_large", why)
+        max_seq_len = room
+    return replace(limits, model=replace(limits.model, max_seq_len=max_seq_len), num_blocks=num_blocks)
+
+
+def affordable_blocks(
+    shard: Shard, config: KvCacheConfig, kernels: Kernels, rank_device: RankDevice, limits: Limits
+) -> int:
+    """The smallest of the sizes that are set. Only `max_tokens` alone may go past the default share of memory."""
+    per_head = sum(map(math.prod, kernels.kv_block_shapes(shard.spec.head_size, config.tokens_per_block)))
+    bytes_per_block = kernels.dtype.itemsize * len(shard.layers) * len(shard.kv_heads) * per_head
+    fraction = config.free_gpu_memory_fraction or (
+        GPU_FRACTION if rank_device.is_gpu or config.max_tokens else HOST_FRACTION
+    )
+    free, spare = rank_device.free_memory(), _spare_bytes(rank_device)
+    budget = min(
+        int(spare * fraction), max(0, spare - limits.adapter_device_bytes), config.max_gpu_total_bytes or 2**63
+    )
+    if budget < bytes_per_block:
+        raise ModelError(
+            f"The KV cache may take {_size(budget)} of the {_size(free)} that is free, and one block needs "
+            f"{_size(bytes_per_block)}: free some memory, lower max_num_tokens or max_batch_size, "
+            "or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
+        )
+    return min(budget // bytes_per_block, math.ceil((config.max_tokens or 2**31) / config.tokens_per_block))
+
+
+def _spare_bytes(rank_device: RankDevice) -> int:
+    return max(0, rank_device.free_memory() // rank_device.num_sharers - (GRAPH_BYTES if rank_device.is_gpu else 0))
+
+
+def _size(num_bytes: int) -> str:
+    return tqdm.format_sizeof(num_bytes, "B")
