@@ -121,7 +121,7 @@ def _find_mpiexec() -> str:
 def _environment() -> dict[str, str]:
     """Ranks import from where the caller does, less its script's folder, whose files could shadow a library."""
     script = getattr(sys.modules["__main__"], "__file__", None)
-    own = {Path.cwd(), Path(script).resolve().parent if script else None} - {Path(__file__).resolve().parents[2]}
+    own = {Path.cwd(), Path(script).resolve().parent if script else None} - {Path(__file__).resolve().parents[3]}
     paths = [str(path) for entry in sys.path if (path := Path(entry).resolve()) not in own]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(JOB_VARIABLES)}
     # NumPy's BLAS is never used, and would start a spinning thread for each core.
