@@ -131,7 +131,7 @@ FLOATS = (
     + [("beam_width", 0), ("beam_width", 1025), ("repetition_penalty", 0), ("top_p_decay", 0), ("min_tokens", -1)]
     + [("num_return_sequences", 0)],
 )
-def test_s3_s6_poison_values_are_refused_by_name(name, value):
+def test_poison_values_are_refused_by_name(name, value):
     with pytest.raises(tl.InvalidArgumentError, match=re.escape(f"SamplingConfig.{name}={value!r}")):
         tl.SamplingConfig(**{name: value})
     config = tl.SamplingConfig()

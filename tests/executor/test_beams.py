@@ -24,7 +24,7 @@ from helpers import (
 PROMPT = prompt_of(14)
 
 
-def test_b1_widths_mix_in_a_batch(executor, solo):
+def test_widths_mix_in_a_batch(executor, solo):
     requests = [request(PROMPT, 20, beam_width=width) for width in (1, 2, 4, 16)]
     assert "beam_width=17 is more than max_beam_width=16" in error_of(executor, request(PROMPT, beam_width=17))
     assert bits_together(executor, requests) == bits_alone(solo, requests)
@@ -45,7 +45,7 @@ def test_each_beam_has_its_own_history_logits_and_penalties(executor, tiny):
     assert result.cum_log_probs == sorted(result.cum_log_probs, reverse=True)
 
 
-def test_b3_streamed_beams_are_whole(executor):
+def test_streamed_beams_are_whole(executor):
     streamed = list(executor.stream(request(PROMPT, 12, beam_width=2)))
     assert [[len(beam) for beam in result.output_token_ids] for result in streamed] == [[n, n] for n in range(1, 13)]
     leaders = [result.output_token_ids[0] for result in streamed]
@@ -53,7 +53,7 @@ def test_b3_streamed_beams_are_whole(executor):
     assert bits(streamed) == bits([run(executor, request(PROMPT, 12, beam_width=2))])
 
 
-def test_b4_a_wide_search_ends_in_time_and_frees_its_blocks(executor):
+def test_a_wide_search_ends_in_time_and_frees_its_blocks(executor):
     stops = {"end_id": list(range(20, 26)), "stop_words": [[token] for token in range(40, 46)]}
     result = run(executor, request(PROMPT, 8, beam_width=16, early_stopping=2, length_penalty=1, **stops))
     assert result.decoding_iter <= 8

@@ -21,17 +21,17 @@ def blocks_reused(executor, solo, prompt, **options):
 
 
 @pytest.mark.parametrize(("length", "expected"), [(15, 1), (16, 1), (17, 1), (32, 2)])
-def test_k4_a_prompt_sent_twice(executor, solo, length, expected):
+def test_a_prompt_sent_twice(executor, solo, length, expected):
     sent_twice = [blocks_reused(executor, solo, prompt_of(length), cache_salt_id=length) for _ in range(2)]
     assert sent_twice == [0, expected]
 
 
-def test_k4_an_equal_block_after_a_different_one_is_no_hit(executor, solo):
+def test_an_equal_block_after_a_different_one_is_no_hit(executor, solo):
     tail = prompt_of(17)
     assert [blocks_reused(executor, solo, [token] * 16 + tail, cache_salt_id=1) for token in (3, 4, 3)] == [0, 0, 2]
 
 
-def test_k5_only_computed_blocks_are_reused(tiny):
+def test_only_computed_blocks_are_reused(tiny):
     engine, sent = Engine(tiny, max_num_tokens=16), request(prompt_of(64))
     cancelled = engine.add(sent)
     engine.step()
@@ -40,7 +40,7 @@ def test_k5_only_computed_blocks_are_reused(tiny):
     assert engine.scheduler.cache.stats().reused_blocks == 1
 
 
-def test_k6_context_logits_are_whole_under_reuse(executor, solo):
+def test_context_logits_are_whole_under_reuse(executor, solo):
     run(executor, request(prompt_of(40)))
     logits, expected = (
         run(each, request(prompt_of(40), return_context_logits=True)).context_logits for each in (executor, solo)
@@ -49,7 +49,7 @@ def test_k6_context_logits_are_whole_under_reuse(executor, solo):
     assert torch.equal(logits, expected)
 
 
-def test_k7_nan_in_one_requests_cache_fails_only_that_request(tiny):
+def test_nan_in_one_requests_cache_fails_only_that_request(tiny):
     prefix = prompt_of(32)
     sharer, later = request([*prefix, 5]), request([*prefix, 6])
     strangers = [request(prompt_of(length), 20) for length in (3, 18, 40)]

@@ -51,14 +51,14 @@ def test_a_length_past_the_models_is_refused(tiny):
         tl.Executor(tiny, tl.ExecutorConfig(max_seq_len=40_000))
 
 
-def test_p3_a_rank_killed_while_it_loads(tiny):
+def test_a_rank_killed_while_it_loads(tiny):
     code = f"import tokenloom as tl\ntry: tl.Executor({tiny!r})\nexcept tl.WorkerError as error: print(error)"
     with program("-c", code) as process:
         ranks_of(process)[0].kill()
         assert "Rank 0 was killed by SIGKILL" in process.communicate(timeout=DEADLINE_S)[0]
 
 
-def test_p4_shutdown_wakes_waiters_and_later_calls_raise(tiny):
+def test_shutdown_wakes_waiters_and_later_calls_raise(tiny):
     with tl.Executor(tiny) as executor, ThreadPoolExecutor(2) as threads:
         request_id = executor.enqueue_request(request(prompt_of(5), ENDLESS))
         for_one = threads.submit(executor.await_responses, request_id)
@@ -117,7 +117,7 @@ print(*executor.worker_pids, bystander.pid)
 
 
 @pytest.mark.parametrize(("kind", "count"), [("file", 2), ("-c", 1)])
-def test_p4_p6_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind, count):
+def test_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind, count):
     """The script is named after a module that the worker imports, and must not be taken for it."""
     (tmp_path / "numba.py").write_text(SCRIPT)
     with program(
@@ -139,7 +139,7 @@ def test_p4_p6_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind,
 
 
 @pytest.mark.parametrize(("state", "count"), [("loading", 1), ("busy", 1), ("loading", 2), ("idle", 2), ("busy", 2)])
-def test_p5_workers_die_with_their_owner(tiny, state, count):
+def test_workers_die_with_their_owner(tiny, state, count):
     work = f"executor.enqueue_request(tl.Request([1], {ENDLESS}))" if state == "busy" else "pass"
     config = f"tl.ExecutorConfig(parallel_config=tl.ParallelConfig(tensor_parallel_size={count}))"
     code = f"import time, tokenloom as tl; executor = tl.Executor({tiny!r}, {config}); "
@@ -151,7 +151,7 @@ def test_p5_workers_die_with_their_owner(tiny, state, count):
     wait_until(lambda: all(is_gone(member.pid) for member in family), timeout_s=15)
 
 
-def test_p9_ten_thousand_requests_leave_no_record(tiny):
+def test_ten_thousand_requests_leave_no_record(tiny):
     """CPU time and memory are measured by the footprint benchmark; here, that nothing is kept."""
     with tl.Executor(tiny, tl.ExecutorConfig(kv_cache_config=tl.KvCacheConfig(max_tokens=4096))) as executor:
         requests = [tl.Request(prompt_of(3, i), 2, stop_words=[[5, 6]], allotted_time_ms=1e6) for i in range(10_000)]

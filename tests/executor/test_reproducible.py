@@ -46,7 +46,7 @@ def num_pauses(executor):
     return sum(stats.inflight_batching_stats.num_paused_requests for stats in executor.get_latest_iteration_stats())
 
 
-def test_s1_crowded_in_any_order_and_from_reused_prefixes(executor, expected):
+def test_crowded_in_any_order_and_from_reused_prefixes(executor, expected):
     requests, rng = mixed_requests(), random.Random(0)
     for _ in range(6):
         order = rng.sample(range(len(requests)), len(requests))
@@ -82,14 +82,14 @@ def test_paused(tiny, expected):
         assert num_pauses(executor) > 2
 
 
-def test_k3_paused_streams_resume_where_they_were(cramped, solo):
+def test_paused_streams_resume_where_they_were(cramped, solo):
     requests = [request(prompt_of(8, seed), 40, top_k=30, seed=seed, streaming=True) for seed in range(4)]
     num_pauses(cramped)
     assert bits_together(cramped, requests) == bits_alone(solo, requests)
     assert 0 < num_pauses(cramped) <= 12
 
 
-def test_k1_cancel_while_paused(cramped, solo):
+def test_cancel_while_paused(cramped, solo):
     cramped.get_latest_request_stats()
     second = request(prompt_of(8, seed=9), 50)
     with Gate(num_free=45) as gate:
@@ -106,7 +106,7 @@ def test_k1_cancel_while_paused(cramped, solo):
     assert_blocks_come_back(cramped)
 
 
-def test_k2_what_can_never_fit_is_refused_and_holds_nobody_up(cramped):
+def test_what_can_never_fit_is_refused_and_holds_nobody_up(cramped):
     too_long, short = cramped.enqueue_requests([request(prompt_of(100)), request(prompt_of(5), 200)])
     assert "Prompt length (100)" in cramped.await_responses(too_long, DEADLINE_S)[0].error_msg
     assert len(results_of(cramped, short)[0].output_token_ids[0]) == 64 - 5

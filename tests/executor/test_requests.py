@@ -108,7 +108,7 @@ def test_polling_a_list_of_ids_gives_no_error_but_already_processed(executor):
     assert errors <= {f"ReqId {ids[0]} has already been processed and was terminated."}
 
 
-def test_p1_a_timeout_loses_nothing_and_a_spent_or_unknown_id_does_not_wait(executor):
+def test_a_timeout_loses_nothing_and_a_spent_or_unknown_id_does_not_wait(executor):
     with Gate() as gate:
         request_id = executor.enqueue_request(request(PROMPT, logits_post_processor=gate))
         assert executor.await_responses(request_id, 0.01) == []
@@ -228,7 +228,7 @@ def test_one_request_can_be_enqueued_again_and_is_copied(executor):
 
 
 @pytest.mark.parametrize("bad", [VOCAB, -5, 2**70])
-def test_s7_bad_ids_are_refused_and_harm_no_other(executor, solo, bad):
+def test_bad_ids_are_refused_and_harm_no_other(executor, solo, bad):
     bystander = request(PROMPT, 200, streaming=True)
     request_id = executor.enqueue_request(bystander)
     assert f"input_token_ids holds {bad}" in error_of(executor, request([1, bad]))
@@ -256,7 +256,7 @@ def test_a_batch_with_an_option_that_cannot_be_honoured_is_refused_whole(executo
     assert executor.await_responses(0.05) == []
 
 
-def test_s9_the_length_limit(narrow):
+def test_the_length_limit(narrow):
     result = run(narrow, request(prompt_of(31), 5))
     assert (len(result.output_token_ids[0]), result.finish_reasons) == (1, [FinishReason.LENGTH])
     for length in 32, 33:
@@ -273,7 +273,7 @@ def test_normalized_log_probs_are_over_the_top_k(narrow):
     assert result.cum_log_probs == [top[token]]
 
 
-def test_k1_cancel_keeps_the_tokens_made_and_answers_once(executor):
+def test_cancel_keeps_the_tokens_made_and_answers_once(executor):
     expected = run(executor, request(PROMPT, 5))
     with Gate(num_free=5) as gate, ThreadPoolExecutor(8) as threads:
         request_id = executor.enqueue_request(request(PROMPT, ENDLESS, logits_post_processor=gate))
@@ -286,7 +286,7 @@ def test_k1_cancel_keeps_the_tokens_made_and_answers_once(executor):
     assert_blocks_come_back(executor)
 
 
-def test_k1_cancel_in_prefill_ends_every_sequence(executor):
+def test_cancel_in_prefill_ends_every_sequence(executor):
     request_id = executor.enqueue_request(request(prompt_of(20_000), num_return_sequences=2))
     wait_until(executor.get_latest_iteration_stats)
     executor.cancel_request(request_id)
@@ -303,7 +303,7 @@ def test_one_sequence_can_be_cancelled_alone(executor):
     assert reasons == [FinishReason.CANCELLED, FinishReason.LENGTH]
 
 
-def test_k1_queued_requests_are_bounded_and_can_be_cancelled_or_time_out(narrow):
+def test_queued_requests_are_bounded_and_can_be_cancelled_or_time_out(narrow):
     with Gate() as gate:
         running = narrow.enqueue_request(request(PROMPT, logits_post_processor=gate))
         gate.wait()

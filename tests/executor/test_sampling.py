@@ -42,7 +42,7 @@ def test_log_probs_follow_bias_temperature_and_penalties_in_that_order(executor,
         assert result.log_probs[0][step] == pytest.approx(float(x.log_softmax(0)[tokens[step]]), abs=1e-4)
 
 
-def test_s2_unseeded_requests_differ_and_sequence_i_uses_seed_plus_i(executor):
+def test_unseeded_requests_differ_and_sequence_i_uses_seed_plus_i(executor):
     unseeded = bits_together(executor, [request(PROMPT, 16, top_k=50)] * 10)
     assert len({tuple(tokens[0][0]) for tokens, _ in unseeded}) == 10
 
@@ -53,19 +53,19 @@ def test_s2_unseeded_requests_differ_and_sequence_i_uses_seed_plus_i(executor):
         assert all(first[0][i] == [tokens_of(executor, 16, top_k=50, seed=(seed + i) % 2**64)] for i in range(4))
 
 
-def test_s3_neutral_values_change_nothing(executor):
+def test_neutral_values_change_nothing(executor):
     neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "no_repeat_ngram_size": 0}
     unset, given = bits_alone(executor, [request(PROMPT, top_k=9, seed=1, **each) for each in ({}, neutral)])
     assert unset == given
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1e-40}, {"top_p": 1e-9}, {"min_p": 1}])
-def test_s5_extremes_that_are_greedy(executor, options):
+def test_extremes_that_are_greedy(executor, options):
     extreme, greedy = bits_alone(executor, [request(PROMPT, 20, **{"top_p": 1} | options), request(PROMPT, 20)])
     assert extreme == greedy
 
 
-def test_s5_extremes_that_filter_nothing(executor):
+def test_extremes_that_filter_nothing(executor):
     hot = {"temperature": 50, "seed": 3}
     tokens = tokens_of(executor, 1500, top_p=1, **hot)
     assert (
@@ -81,7 +81,7 @@ def test_without_top_k_or_top_p_decoding_is_greedy_and_says_so_once(solo):
     assert len(warnings) == 1
 
 
-def test_s8_log_probs_are_the_models_and_precede_the_filters(executor, tiny):
+def test_log_probs_are_the_models_and_precede_the_filters(executor, tiny):
     expected = reference_logits(tiny, PROMPT)[-1].log_softmax(0).topk(5).values.tolist()
     result = run(executor, request(PROMPT, 1, top_p=0.01, top_log_probs=5))
     assert list(result.top_log_probs[0][0].values()) == pytest.approx(expected, abs=1e-3)
@@ -106,7 +106,7 @@ def test_top_p_decays_to_its_floor_and_resets(executor):
     assert {token for token, rank in zip(tokens, after_reset[1:], strict=False) if rank} == {reset_id}
 
 
-def test_t2_min_tokens_counts_only_the_output(executor):
+def test_min_tokens_counts_only_the_output(executor):
     eager = {"prompt": prompt_of(20), "end_id": 2, "embedding_bias": bias(t2=100)}
     assert [len(tokens_of(executor, min_tokens=n, **eager)) for n in (None, 0, 1, 10)] == [0, 0, 1, 10]
 

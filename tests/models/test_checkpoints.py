@@ -42,7 +42,7 @@ def test_16_bit_weights_are_exact_and_narrowing_must_be_asked_for(tiny, tmp_path
     assert narrowed[1][0] != whole[1][0] == pytest.approx(narrowed[1][0], abs=0.2)
 
 
-def test_c1_shards_follow_their_index(tiny, tmp_path):
+def test_shards_follow_their_index(tiny, tmp_path):
     tiny_model().save_pretrained(tmp_path, max_shard_size="50KB")
     save_file({"lm_head.weight": torch.zeros(101, 48)}, tmp_path / "consolidated.safetensors")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
@@ -52,13 +52,13 @@ def test_c1_shards_follow_their_index(tiny, tmp_path):
         generate(tmp_path)
 
 
-def test_c1_pytorch_bin(tiny, folder):
+def test_pytorch_bin(tiny, folder):
     (folder / "model.safetensors").unlink()
     torch.save(tiny_model().state_dict(), folder / "pytorch_model.bin")
     assert generate(folder) == generate(tiny)
 
 
-def test_c1_eos_falls_back_to_the_config(folder):
+def test_eos_falls_back_to_the_config(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}', encoding="utf-8-sig")
     assert Engine(folder).runner.limits.model.eos_token_ids == [2, 7]
     (folder / "generation_config.json").unlink()
@@ -77,7 +77,7 @@ def test_no_code_runs_from_a_checkpoint(folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_c2_tied_heads(tmp_path):
+def test_tied_heads(tmp_path):
     model = tiny_model(tie_word_embeddings=True)
     model.save_pretrained(tmp_path)
     assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
@@ -107,7 +107,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
         {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}},
     ],
 )
-def test_c3_rope_spellings(tiny, folder, rope):
+def test_rope_spellings(tiny, folder, rope):
     edit_config(folder, remove={"rope_parameters"} - rope.keys(), **rope)
     prompt = prompt_of(200)
     tokens, log_probs = generate(folder, prompt)
@@ -116,7 +116,7 @@ def test_c3_rope_spellings(tiny, folder, rope):
     assert (log_probs != pytest.approx(generate(tiny, prompt)[1], abs=1e-3)) == is_scaled
 
 
-def test_c5_old_gpt2_names_and_mask_buffers(tmp_path):
+def test_old_gpt2_names_and_mask_buffers(tmp_path):
     tiny_model("gpt2").save_pretrained(tmp_path)
     expected = generate(tmp_path)
     masks = {"h.0.attn.bias": torch.ones(1, 1, 256, 256, dtype=torch.uint8), "h.0.attn.masked_bias": torch.tensor(-1e4)}

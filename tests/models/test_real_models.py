@@ -65,7 +65,7 @@ def test_ten_seeds_give_ten_texts_each_equal_to_its_solo_run(smol):
 
 @pytest.mark.parametrize("early_stopping", [1, 0, 2])
 @pytest.mark.parametrize(("width", "length_penalty"), [(3, 0.0), (3, 1.0), (3, 2.0), (4, 1.0)])
-def test_b2_beams_equal_transformers(gpt2, width, length_penalty, early_stopping):
+def test_beams_equal_transformers(gpt2, width, length_penalty, early_stopping):
     """A full stop is the end token, so that hypotheses finish at many lengths."""
     name, executor, tokenizer = gpt2
     prompt, full_stop = tokenizer.encode("The weather today is very"), tokenizer.encode(".")[0]

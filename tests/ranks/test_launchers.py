@@ -55,7 +55,7 @@ def tokens_of(executor, prompt, max_tokens=8, **options):
 @pytest.mark.parametrize(
     ("launcher", "arguments"), [(MPICH, ["--pp", 2]), pytest.param(OPEN_MPI, [], marks=needs_open_mpi)]
 )
-def test_p7_the_example_job_on_more_ranks_than_cores(tiny, executor, launcher, arguments):
+def test_the_example_job_on_more_ranks_than_cores(tiny, executor, launcher, arguments):
     status, out, err = job(
         *launcher, "-n", 4 if arguments else 3, sys.executable, EXAMPLES / "mpi_job.py", tiny, *arguments
     )
@@ -63,7 +63,7 @@ def test_p7_the_example_job_on_more_ranks_than_cores(tiny, executor, launcher, a
 
 
 @either_launcher
-def test_p8_participants_a_callback_on_the_leader_alone_and_no_shutdown(tiny, executor, launcher):
+def test_participants_a_callback_on_the_leader_alone_and_no_shutdown(tiny, executor, launcher):
     """Rank 2 leads, rank 0 follows although its script ends at once, and rank 1 takes no part."""
     code = """
 def ban(request_id, logits, *rest):
@@ -87,7 +87,7 @@ except tl.WorkerError as error:
     assert (status, said) == (0, [[0, False, True], [1, False, True], [2, True, expected, True]]), err
 
 
-def test_p8_sizes_that_disagree_with_the_world_raise_on_every_rank(tiny):
+def test_sizes_that_disagree_with_the_world_raise_on_every_rank(tiny):
     code = """
 try:
     tl.Executor(sys.argv[1], tl.ExecutorConfig(parallel_config=tl.ParallelConfig(tensor_parallel_size=2)))
@@ -117,14 +117,14 @@ with tl.Executor(sys.argv[1], tl.ExecutorConfig(stall_timeout_s=3)) as executor:
 
 
 @needs_open_mpi
-def test_p7_a_library_that_is_not_the_launchers_is_refused(tiny):
+def test_a_library_that_is_not_the_launchers_is_refused(tiny):
     wrong = os.environ | {"MPI4PY_LIBMPI": "libmpi.so.40"}
     status, _, err = job(*MPICH, "-n", 2, sys.executable, EXAMPLES / "mpi_job.py", tiny, env=wrong)
     assert status != 0
     assert "The launcher started 2 ranks, but Open MPI sees 1" in err
 
 
-def test_p6_p7_run_spawns_ranks_from_inside_a_job_of_one_with_nothing_activated(tiny, executor):
+def test_run_spawns_ranks_from_inside_a_job_of_one_with_nothing_activated(tiny, executor):
     environment = os.environ | {"PATH": "/usr/bin:/bin"}
     command = BIN / "tokenloom", "run", "--tp", 2, EXAMPLES / "trtllm_program.py", tiny
     status, out, err = job(*MPICH, "-n", 1, *command, env=environment)
@@ -132,7 +132,7 @@ def test_p6_p7_run_spawns_ranks_from_inside_a_job_of_one_with_nothing_activated(
 
 
 @needs_open_mpi
-def test_p7_spawning_with_the_sites_mpi_inside_a_slurm_allocation(tiny, executor, monkeypatch):
+def test_spawning_with_the_sites_mpi_inside_a_slurm_allocation(tiny, executor, monkeypatch):
     leftovers = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "PMIX_RANK": "0", "PMI_RANK": "1"}
     for name, value in (leftovers | {"PMI_SIZE": "4", "PMI_FD": "999"}).items():
         monkeypatch.setenv(name, value)
@@ -143,7 +143,7 @@ def test_p7_spawning_with_the_sites_mpi_inside_a_slurm_allocation(tiny, executor
     assert all(map(is_gone, spawned.worker_pids))
 
 
-def test_p7_one_rank_needs_no_mpi_and_more_say_how_to_get_it(tiny, executor, monkeypatch):
+def test_one_rank_needs_no_mpi_and_more_say_how_to_get_it(tiny, executor, monkeypatch):
     assert not [each.path for each in psutil.Process(*executor.worker_pids).memory_maps() if "mpi4py" in each.path]
     monkeypatch.setattr(spawn.shutil, "which", lambda *_, **__: None)
     with pytest.raises(tl.WorkerError, match=r"pip install .tokenloom\[mpich"):

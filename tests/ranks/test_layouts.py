@@ -39,7 +39,7 @@ def ranks(request, tiny):
     assert all(map(is_gone, executor.worker_pids))
 
 
-def test_c4_logits_match_transformers_over_an_odd_vocabulary(ranks, tiny):
+def test_logits_match_transformers_over_an_odd_vocabulary(ranks, tiny):
     result = run(ranks, request(PROMPT, 20, return_context_logits=True))
     assert_matches_reference(tiny, PROMPT, result.output_token_ids[0], result.log_probs[0])
     torch.testing.assert_close(result.context_logits, reference_logits(tiny, PROMPT), atol=1e-3, rtol=0)

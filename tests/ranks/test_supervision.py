@@ -67,7 +67,7 @@ def undisturbed(pair):
         (1, "decoding", "STOP"),
     ],
 )
-def test_p2_streams_go_on_unchanged(pair, undisturbed, caplog, rank, phase, how):
+def test_streams_go_on_unchanged(pair, undisturbed, caplog, rank, phase, how):
     def is_in_phase():
         steps = [stats.inflight_batching_stats for stats in pair.get_latest_iteration_stats()]
         is_prompt = phase == "prompt"
@@ -99,7 +99,7 @@ def test_a_pipeline_restarts_too(tiny):
         assert executor.worker_pids != pids
 
 
-def test_p2_p4_with_no_restarts_left_everything_says_which_rank(tiny):
+def test_with_no_restarts_left_everything_says_which_rank(tiny):
     with tl.Executor(tiny, spread(2, 1, max_restarts=0, max_batch_size=1)) as executor:
         mapped = {each.path for pid in executor.worker_pids for each in psutil.Process(pid).memory_maps()}
         shared_memory = [Path(path) for path in mapped if path.startswith("/dev/shm/")]  # other jobs have their own
@@ -137,7 +137,7 @@ def test_only_the_request_that_keeps_crashing_its_worker_fails(tiny, solo):
         assert run(executor, request(prompt_of(5))).is_final
 
 
-def test_p3_a_rank_that_fails_to_load_is_named(tiny, tmp_path):
+def test_a_rank_that_fails_to_load_is_named(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     del weights["model.layers.0.mlp.up_proj.weight"]
@@ -146,7 +146,7 @@ def test_p3_a_rank_that_fails_to_load_is_named(tiny, tmp_path):
         tl.Executor(folder, spread(1, 2))
 
 
-async def test_p3_a_rank_killed_while_it_loads_is_named(tiny):
+async def test_a_rank_killed_while_it_loads_is_named(tiny):
     executor = tl.AsyncExecutor(tiny, spread(2, 1))
     starting = asyncio.create_task(executor.start())
     pids = await asyncio.to_thread(wait_until, lambda: executor.worker_pids)

@@ -88,11 +88,11 @@ def test_seeds_repeat_and_eos_can_be_ignored(client):
         assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ending
 
 
-def test_s3_neutral_penalties_change_nothing(client):
+def test_neutral_penalties_change_nothing(client):
     assert text_of(client, presence_penalty=0, frequency_penalty=0, extra_body={"repetition_penalty": 1}) == greedy()
 
 
-def test_s4_only_the_repetition_penalty_counts_the_prompt(client):
+def test_only_the_repetition_penalty_counts_the_prompt(client):
     def first(**options):
         return (
             complete(client, "no no no no no no", max_tokens=1, logprobs=5, **options)
@@ -104,7 +104,7 @@ def test_s4_only_the_repetition_penalty_counts_the_prompt(client):
     assert " no" in first().keys() - first(extra_body={"repetition_penalty": 2})
 
 
-def test_s8_log_probs_are_the_models_in_strict_json(gpt2_server):
+def test_log_probs_are_the_models_in_strict_json(gpt2_server):
     body = {"prompt": PROMPT, "max_tokens": 2, "top_p": 0.01, "logprobs": 5}
     scores = json.loads(gpt2_server.post("/v1/completions", body).text, parse_constant=pytest.fail)["choices"][0][
         "logprobs"
@@ -113,7 +113,7 @@ def test_s8_log_probs_are_the_models_in_strict_json(gpt2_server):
     assert sorted(scores["top_logprobs"][0].values(), reverse=True) == pytest.approx(expected, abs=1e-3)
 
 
-def test_t4_t5_stop_strings_off_token_borders(client):
+def test_stop_strings_off_token_borders(client):
     first, second, third = (tokenizer().decode(token) for token in greedy_ids(PROMPT, 3))
     for stop in first[1:-1], first[-2:] + second[:1]:
         chunks = [chunk.choices[0] for chunk in complete(client, stop=[stop], stream=True)]
@@ -123,7 +123,7 @@ def test_t4_t5_stop_strings_off_token_borders(client):
     assert [(each.text, each.finish_reason) for each in chunks] == [(first, None), (second + third, "length")]
 
 
-def test_f5_stream_endings(gpt2_server):
+def test_stream_endings(gpt2_server):
     body = {
         "prompt": PROMPT,
         "n": 2,
@@ -171,7 +171,7 @@ BAD = [
 ]
 
 
-def test_f4_s6_s7_bad_input_gets_a_400_that_names_it_and_harms_no_stream(gpt2_server, client):
+def test_bad_input_gets_a_400_that_names_it_and_harms_no_stream(gpt2_server, client):
     beside = complete(client, max_tokens=60, stream=True)
     for fields in BAD:
         route = "/v1/chat/completions" if "messages" in fields else "/v1/completions"

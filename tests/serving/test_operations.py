@@ -117,7 +117,7 @@ def test_bodies_past_the_limit_are_refused(guarded):
         infer(guarded, "postprocessing", {"TOKENS_BATCH": np.zeros((1, 1, 13_000), np.uint32)}, tritonclient.grpc)
 
 
-def test_f1_f3_the_surplus_is_refused_and_hang_ups_free_everything(guarded):
+def test_the_surplus_is_refused_and_hang_ups_free_everything(guarded):
     cancelled = guarded.metric("calls_total", outcome="cancelled")
     with ExitStack() as stack:
         for count, is_streamed in enumerate([True, False], 1):
@@ -137,7 +137,7 @@ def test_f1_f3_the_surplus_is_refused_and_hang_ups_free_everything(guarded):
     assert guarded.metric("time_to_first_token_seconds_count") > 0 < guarded.metric("time_per_token_seconds_sum")
 
 
-def test_p2_f4_a_stream_survives_one_dead_rank_and_ends_in_an_error_at_the_next(guarded):
+def test_a_stream_survives_one_dead_rank_and_ends_in_an_error_at_the_next(guarded):
     lines = guarded.post("/v1/completions", LONG | {"stream": True}, stream=True).iter_lines()
     events = (json.loads(line.removeprefix(b"data: ")) for line in lines if line)
     text = next(events)["choices"][0]["text"]
@@ -152,7 +152,7 @@ def test_p2_f4_a_stream_survives_one_dead_rank_and_ends_in_an_error_at_the_next(
     assert guarded.process.wait(DEADLINE_S) == 1
 
 
-def test_f2_a_stalled_reader_and_a_megabyte_of_text_hold_nobody_up(gpt2_server):
+def test_a_stalled_reader_and_a_megabyte_of_text_hold_nobody_up(gpt2_server):
     with open_call(gpt2_server, LONG | {"stream": True, "logprobs": 20}), ThreadPoolExecutor(1) as thread:
         huge = thread.submit(gpt2_server.post, "/v1/completions", {"prompt": "many words " * 100_000})
         assert gpt2_server.get("/health").ok
@@ -161,7 +161,7 @@ def test_f2_a_stalled_reader_and_a_megabyte_of_text_hold_nobody_up(gpt2_server):
     gpt2_server.wait_until_idle()
 
 
-def test_f2_what_a_client_leaves_unread_is_bounded(executor, monkeypatch):
+def test_what_a_client_leaves_unread_is_bounded(executor, monkeypatch):
     async def stall(core):
         await (service := Service(core, Settings("tiny", DISTILGPT2))).start()
         params = tl.SamplingParams(max_tokens=None, ignore_eos=True)

@@ -124,7 +124,7 @@ def test_end_to_end_test_calls_the_four_models_in_turn_unary(gpt2_server, module
     assert texts[2].decode() == PROMPTS[2] + greedy(PROMPTS[2], 24)
 
 
-def test_f6_options_are_per_row(gpt2_server):
+def test_options_are_per_row(gpt2_server):
     prompts = [PROMPT, "Hello", "Hello", "Hello", PROMPT]
     given = gpt_inputs(prompts, 8) | {
         "request_output_len": column([8, 8, 8, 8, 3], np.uint32),
@@ -154,7 +154,7 @@ def test_beams_requests_side_by_side_and_an_error_share_a_stream(gpt2_server):
     assert replies[-1].as_numpy("output_ids")[0, 0, 5:].tolist() == greedy_ids(PROMPT, 6, num_beams=3)
 
 
-def test_f1_cancelling_a_stream_frees_its_blocks(gpt2_server):
+def test_cancelling_a_stream_frees_its_blocks(gpt2_server):
     replies, cancelled = queue.Queue(), gpt2_server.metric("calls_total", outcome="cancelled")
     with connect(gpt2_server, tritonclient.grpc) as client:
         client.start_stream(lambda result, error: replies.put(error or result))
@@ -240,7 +240,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(**either_protocol)
-def test_s3_s6_s7_bad_input_is_refused_by_name(gpt2_server, module):
+def test_bad_input_is_refused_by_name(gpt2_server, module):
     for change in BAD:
         given = {name: array for name, array in (gpt_inputs([PROMPT], 2) | change).items() if array is not None}
         with pytest.raises(InferenceServerException, match=next(iter(change))) as error:

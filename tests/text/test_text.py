@@ -57,19 +57,19 @@ def ids_of(codec, *pieces):
 
 @pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])
 @pytest.mark.parametrize("text", [" is the 聪明 😊", "  two spaces , and .", "नमस्ते 👩‍👩‍👧\n\tशांति", "a \ufffd b"])
-def test_t6_chunks_join_to_the_text(byte_level, kind, text):
+def test_chunks_join_to_the_text(byte_level, kind, text):
     codec = byte_level if kind == "byte level" else Codec(llama_tokenizer())
     tokens = ids_of(codec, f"Lon.{text}")[len(ids_of(codec, "Lon.")) :]
     assert "".join(chunks(codec, tokens)) == text
     assert all(text.startswith("".join(chunks(codec, tokens[:cut]))) for cut in range(len(tokens)))
 
 
-def test_t6_a_real_sentencepiece_model_keeps_the_first_space():
+def test_a_real_sentencepiece_model_keeps_the_first_space():
     codec = Codec.load("google-t5/t5-small")
     assert chunks(codec, ids_of(codec, "is the house")) == [" is", " the", " house", ""]
 
 
-def test_t4_stops_off_a_token_border(byte_level):
+def test_stops_off_a_token_border(byte_level):
     assert chunks(byte_level, ids_of(byte_level, " is", " Paris", "."), stop="Pari") == [" is", " "]
     assert chunks(byte_level, ids_of(byte_level, "x", "DE", "F", "y"), stop=["zz", "DEF"]) == ["x", "", ""]
     assert (
@@ -78,13 +78,13 @@ def test_t4_stops_off_a_token_border(byte_level):
     )
 
 
-def test_t5_held_text_arrives_in_the_end(byte_level, llm):
+def test_held_text_arrives_in_the_end(byte_level, llm):
     assert chunks(byte_level, ids_of(byte_level, "x", "EN"), stop="END") == ["x", "", "EN"]
     (output,) = llm.generate(CAPITAL, greedy(1, stop="Paris!")).outputs
     assert (output.text, output.finish_reason) == (" Paris", "length")
 
 
-def test_t3_words_are_banned_with_and_without_their_space(llm):
+def test_words_are_banned_with_and_without_their_space(llm):
     codec = Codec(llama_tokenizer())
     spellings = [codec.tokenizer.convert_ids_to_tokens(ids) for ids in codec.spellings("London")]
     assert sorted(spellings) == [["Lon", "don"], ["▁London"]]
@@ -94,7 +94,7 @@ def test_t3_words_are_banned_with_and_without_their_space(llm):
     assert llm.generate(CAPITAL, greedy(4, stop="Paris")).outputs[0].text == " "
 
 
-def test_t1_t7_eos_list_and_template_file(tiny, tmp_path, executor):
+def test_eos_list_and_template_file(tiny, tmp_path, executor):
     folder = shutil.copytree(tiny, tmp_path / "model")
     with pytest.raises(tl.ModelError, match="tokenizer"):
         Codec.load(str(folder))
@@ -169,7 +169,7 @@ def test_stop_token_ids_and_min_tokens(llm):
     assert len(llm.generate(CAPITAL, greedy(6, stop="Paris", min_tokens=2)).outputs[0].token_ids) > 2
 
 
-def test_s4_penalty_scope_and_prompt_logprobs(llm):
+def test_penalty_scope_and_prompt_logprobs(llm):
     prompt = llm.tokenizer.encode("go stop go stop go stop go stop go")
 
     def scores(**options):
