@@ -127,4 +127,4 @@ def test_what_does_not_go_with_a_model_is_refused_by_name(t5, executor):
     with pytest.raises(tl.InvalidArgumentError, match="max_attention_window"):
         Engine(t5, kv_cache_config=tl.KvCacheConfig(max_attention_window=9))
     with pytest.raises(tl.InvalidArgumentError, match="pipeline_parallel_size=2"):
-        Shard(describe(Checkpoint(t5)), num_stages=2)
+        Shard(describe(Checkpoint(t5)), pp_size=2)

@@ -18,8 +18,8 @@ class Rope:
     frequencies: Tensor  # [pairs] float32
     magnitude: float = 1.0
     is_interleaved: bool = False  # the checkpoint pairs neighbours; loading reorders them into halves
-    stretched: Tensor | None = None  # LongRoPE's frequencies for all of a sequence that is longer than `stretch_after`
-    stretch_after: int | None = None
+    long_frequencies: Tensor | None = None  # LongRoPE's, for all of a sequence longer than `long_rope_after`
+    long_rope_after: int | None = None
     reach: int = 0  # the length that its scaling is for, which a config often does not give as its own
 
     @classmethod
@@ -43,15 +43,15 @@ class Rope:
                 frequencies, magnitude, reach=int(unscaled * (given.get("factor") or 1)) * (kind in ("linear", "yarn"))
             )
         length = given["original_max_position_embeddings"]
-        stretched, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1, layer_type=layer_type)
-        return cls(frequencies, magnitude, stretched=stretched, stretch_after=length)
+        long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1, layer_type=layer_type)
+        return cls(frequencies, magnitude, long_frequencies=long_frequencies, long_rope_after=length)
 
-    def table(self, num_positions: int, stretch_after: int | None) -> Tensor:
+    def table(self, num_positions: int, long_rope_after: int | None) -> Tensor:
         """[positions, 2, pairs]. In a model that stretches, a long sequence's rows follow those of a short one."""
-        if stretch_after is None:
+        if long_rope_after is None:
             return self._rows(self.frequencies, num_positions)
-        long = self.frequencies if self.stretched is None else self.stretched
-        return torch.cat([self._rows(self.frequencies, stretch_after), self._rows(long, num_positions)])
+        long = self.frequencies if self.long_frequencies is None else self.long_frequencies
+        return torch.cat([self._rows(self.frequencies, long_rope_after), self._rows(long, num_positions)])
 
     def _rows(self, frequencies: Tensor, count: int) -> Tensor:
         """Angles round to float32, as in training; float64 keeps the rest independent of the table's length."""

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.cache import CacheSpec
+from tokenloom.models.spec import ModelSpec
 
 
 def share(size: int, count: int, index: int) -> range:
@@ -15,7 +16,7 @@ def share(size: int, count: int, index: int) -> range:
 class Shard:
     """A pipeline stage has a run of the layers. Its parts divide their heads and MLPs, and the vocabulary."""
 
-    spec: DecoderSpec
+    spec: ModelSpec
     tp_size: int = 1
     tp_rank: int = 0
     pp_size: int = 1
@@ -45,6 +46,16 @@ class Shard:
     @property
     def layers(self) -> range:
         return share(self.spec.num_layers, self.pp_size, self.pp_rank)
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """What this rank's layers need of the KV cache, in the order in which they run."""
+        spec, specs = self.spec, []
+        for number in self.layers:
+            specs.append(CacheSpec(len(self.kv_heads), spec.head_size, spec.layers[number].window))
+            if spec.names.cross:
+                specs.append(CacheSpec(len(self.kv_heads), spec.head_size, holds_encoder_input=True))
+        return specs
 
     @property
     def vocab(self) -> range:

@@ -1,6 +1,7 @@
 """What tells one stack of layers from another. A family's file translates its config into this."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -71,7 +72,7 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
-class DecoderSpec:
+class ModelSpec:
     names: WeightNames
     vocab_size: int
     max_positions: int | None  # None where the weights set no limit
@@ -94,7 +95,7 @@ class DecoderSpec:
     logit_cap: float | None = None
     alibi_slopes: Tensor | None = None
     buckets: Buckets | None = None
-    encoder: "DecoderSpec | None" = None  # the same stack with no head, run on the whole source at once
+    encoder: "ModelSpec | None" = None  # the same stack with no head, run on the whole source at once
     start_token_id: int | None = None  # of a decoder that has an encoder
 
     def __post_init__(self) -> None:
@@ -108,11 +109,30 @@ class DecoderSpec:
         return len(self.layers)
 
     @property
-    def stretch_after(self) -> int | None:
+    def long_rope_after(self) -> int | None:
         """The length past which a sequence has other RoPE angles."""
         return next(
-            (layer.rope.stretch_after for layer in self.layers if layer.rope and layer.rope.stretch_after), None
+            (layer.rope.long_rope_after for layer in self.layers if layer.rope and layer.rope.long_rope_after), None
         )
+
+    @property
+    def max_reach(self) -> int | None:
+        """The longest sequence that the model can take, with RoPE's scaling. None where the weights set no limit."""
+        reach = min(layer.rope.reach if layer.rope else 0 for layer in self.layers)
+        return max(self.max_positions, reach) if self.max_positions else None
+
+    @property
+    def widest_lora_module(self) -> int:
+        """The largest sum of inputs and outputs among the modules that an adapter can change."""
+        return self.hidden_size + max(self.mlp_size, (self.num_heads + 2 * self.num_kv_heads) * self.head_size)
+
+    def with_windows(self, window_of: Callable[[int], int | None], max_seq_len: int) -> "ModelSpec":
+        """Gives each layer the narrower of its own window and `window_of(its number)`, unless no sequence fills it."""
+        layers = []
+        for number, layer in enumerate(self.layers):
+            windows = [each for each in (layer.window, window_of(number)) if each and each < max_seq_len]
+            layers.append(replace(layer, window=min(windows, default=None)))
+        return replace(self, layers=tuple(layers))
 
     @property
     def num_matrix_weights(self) -> int:

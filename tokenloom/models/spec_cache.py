@@ -12,16 +12,16 @@ from tokenloom.kernels import interface
 from tokenloom.kernels.disk_cache import cache_folder
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import describe
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.spec import ModelSpec
 
 
-def cached_spec(checkpoint: Checkpoint) -> DecoderSpec:
+def cached_spec(checkpoint: Checkpoint) -> ModelSpec:
     """Only this module writes these pickles, into the folder whose compiled kernels are trusted too."""
     folder = cache_folder("specs", [*Path(__file__).parent.rglob("*.py"), Path(interface.__file__)])
     key = json.dumps([checkpoint.config, version("transformers"), version("torch")])
     path = folder / hashlib.sha256(key.encode()).hexdigest()
     with suppress(OSError, EOFError, pickle.UnpicklingError):
-        spec: DecoderSpec = pickle.loads(path.read_bytes())
+        spec: ModelSpec = pickle.loads(path.read_bytes())
         return spec
     spec = describe(checkpoint)
     with suppress(OSError):

@@ -38,7 +38,7 @@ class LayerWeights:
 
 
 @dataclass
-class DecoderWeights:
+class StackWeights:
     """Only the first stage has what comes before the layers, and only the last what comes after."""
 
     layers: list[LayerWeights]
@@ -50,7 +50,7 @@ class DecoderWeights:
     final_norm: Norm | None = None
     project_out: Matrix | None = None
     head: Matrix | None = None
-    encoder: "DecoderWeights | None" = None
+    encoder: "StackWeights | None" = None
 
 
 class WeightLoader:
@@ -65,7 +65,7 @@ class WeightLoader:
         """Of the whole model."""
         return self._spec.num_matrix_weights * (self._held or self._checkpoint.dtype).itemsize
 
-    def load(self, on_layer: Callable[[], None] = lambda: None) -> DecoderWeights:
+    def load(self, on_layer: Callable[[], None] = lambda: None) -> StackWeights:
         weights = self._load_stack(on_layer)
         weights.embedding, weights.head = self._embedding_and_head()
         if self._spec.encoder:
@@ -73,8 +73,8 @@ class WeightLoader:
             weights.encoder = replace(loader._load_stack(on_layer), embedding=weights.embedding)
         return weights
 
-    def _load_stack(self, on_layer: Callable[[], None]) -> DecoderWeights:
-        spec, shard, names, weights = self._spec, self._shard, self._names, DecoderWeights([])
+    def _load_stack(self, on_layer: Callable[[], None]) -> StackWeights:
+        spec, shard, names, weights = self._spec, self._shard, self._names, StackWeights([])
         for number in shard.layers:
             weights.layers.append(self._layer(number))
             on_layer()

@@ -6,22 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Batch, Kernels, LayerCache
+from tokenloom.kernels.interface import Batch, Kernels
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.step import Source
-from tokenloom.models.decoder import Combine, Decoder
+from tokenloom.models.cache import PagedCache
+from tokenloom.models.stack import Combine, Stack
 from tokenloom.workers.graph_runner import GraphRunner
 
 
 class Encoding:
     def __init__(
         self,
-        encoder: Decoder,
-        decoder: Decoder,
+        encoder: Stack,
+        decoder: Stack,
         kernels: Kernels,
         combine: Combine,
         block_table: Tensor,
-        caches: list[LayerCache],
+        caches: list[PagedCache],
     ) -> None:
         self._encoder, self._device, self._capacity = encoder, kernels.device, len(encoder.hidden)
         self._columns = kernels.zeros((4, self._capacity), torch.int32)
@@ -31,7 +32,7 @@ class Encoding:
             batch = Batch(tokens, positions, rows, block_table, lengths)
             # An encoder layer's keys are spent once it has run, so all borrow the room of the decoder's first layer.
             encoder.forward(batch, caches[:1] * encoder.shard.spec.num_layers, combine)
-            decoder.store_source(encoder, batch, caches)
+            decoder.store_encoder_output(encoder, batch, caches)
 
         self._passes = GraphRunner(kernels, launch)
 

@@ -19,9 +19,10 @@ from tokenloom.messages.adapter import Adapter
 from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
 from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import Step
-from tokenloom.models.decoder import Decoder
+from tokenloom.models.cache import PagedCache
 from tokenloom.models.lora.install import install
 from tokenloom.models.sharding import share
+from tokenloom.models.stack import Stack
 from tokenloom.workers.distributed.communicator import Communicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.encoding import Encoding
@@ -48,8 +49,8 @@ class PassKind(NamedTuple):
 class ModelWorker:
     def __init__(
         self,
-        decoder: Decoder,
-        encoder: Decoder | None,
+        decoder: Stack,
+        encoder: Stack | None,
         kernels: Kernels,
         world: ProcessGroup,
         communicator: Communicator,
@@ -83,7 +84,8 @@ class ModelWorker:
             for shape in kernels.kv_block_shapes(shard.spec.head_size, self._tokens_per_block)
         )
         layers = zip(self.keys, self.values, strict=True)
-        self._caches = [LayerCache(*layer, self._tokens_per_block) for layer in layers]
+        caches = [PagedCache(LayerCache(*layer, self._tokens_per_block), self._inputs.block_table) for layer in layers]
+        self._caches = [cache for cache in caches for _ in range(len(shard.cache_specs) // len(caches))]
         kinds = map(PassKind._make, product((False, True), repeat=2))
         self._passes = {kind: GraphRunner(kernels, partial(self._launch, kind)) for kind in kinds}
         self._has_had_adapters = False

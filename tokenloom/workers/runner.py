@@ -14,7 +14,7 @@ from tokenloom.kernels.transfer import download, upload
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.step import PromptScores, RowFork, RowStart, Step, StepResult
 from tokenloom.models.lora.reading import read_adapter
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.spec import ModelSpec
 from tokenloom.sampling.grammars import Grammars
 from tokenloom.sampling.sampler import Sampler
 from tokenloom.workers.model_worker import ModelWorker
@@ -23,7 +23,7 @@ Pending = Callable[[], StepResult]  # waits for the device
 
 
 class ModelRunner:
-    def __init__(self, worker: ModelWorker, spec: DecoderSpec, config: ExecutorConfig, num_threads: int) -> None:
+    def __init__(self, worker: ModelWorker, spec: ModelSpec, config: ExecutorConfig, num_threads: int) -> None:
         self.worker, self._device = worker, worker.kernels.device
         self._sampler = Sampler(worker.kernels, worker.limits.num_rows, worker.limits.model.vocab_size, num_threads)
         guidance = config.guided_decoding_config

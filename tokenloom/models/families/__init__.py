@@ -3,7 +3,7 @@
 from tokenloom.api.errors import ModelError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import bloom, gemma, gpt2, gpt_neox, gptj, llama, mistral, opt, phi3, qwen, t5
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.spec import ModelSpec
 
 FAMILIES = {
     "bloom": bloom.describe,
@@ -23,7 +23,7 @@ FAMILIES = {
 REFUSED = {"add_cross_attention": True, "use_bidirectional_attention": True, "is_causal": False}
 
 
-def describe(checkpoint: Checkpoint) -> DecoderSpec:
+def describe(checkpoint: Checkpoint) -> ModelSpec:
     from transformers import CONFIG_MAPPING
 
     model_type = checkpoint.config.get("model_type")

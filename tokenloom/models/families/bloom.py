@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenloom.kernels.interface import Activation
 from tokenloom.models.positions import alibi_slopes
-from tokenloom.models.spec import ATTENTION, MLP, DecoderSpec, LayerSpec, NormSpec, WeightNames
+from tokenloom.models.spec import ATTENTION, MLP, LayerSpec, ModelSpec, NormSpec, WeightNames
 
 NAMES = WeightNames(
     prefix="transformer.",
@@ -21,10 +21,10 @@ NAMES = WeightNames(
 )
 
 
-def describe(config: Any) -> DecoderSpec:
+def describe(config: Any) -> ModelSpec:
     head_size, replaces_residual = config.hidden_size // config.n_head, config.apply_residual_connection_post_layernorm
     drops_biases = config.slow_but_exact and config.pretraining_tp > 1  # as transformers' sliced products do
-    return DecoderSpec(
+    return ModelSpec(
         names=NAMES,
         vocab_size=config.vocab_size,
         max_positions=None,

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenloom.models.families import llama
 from tokenloom.models.positions import Rope
-from tokenloom.models.spec import DecoderSpec, LayerSpec, NormSpec
+from tokenloom.models.spec import LayerSpec, ModelSpec, NormSpec
 
 NAMES = replace(
     llama.NAMES,
@@ -14,18 +14,18 @@ NAMES = replace(
 )
 
 
-def describe_2(config: Any) -> DecoderSpec:
+def describe_2(config: Any) -> ModelSpec:
     ropes = dict.fromkeys(config.layer_types, Rope.of(config, config.head_dim))
     return _describe(config, ropes, names=NAMES, attention_cap=config.attn_logit_softcapping)
 
 
-def describe_3(config: Any) -> DecoderSpec:
+def describe_3(config: Any) -> ModelSpec:
     """transformers does not apply this family's `attn_logit_softcapping`."""
     ropes = {kind: Rope.of(config, config.head_dim, layer_type=kind) for kind in set(config.layer_types)}
     return _describe(config, ropes, names=replace(NAMES, head_norms=llama.HEAD_NORMS))
 
 
-def _describe(config: Any, ropes: dict[str, Rope], **changes: Any) -> DecoderSpec:
+def _describe(config: Any, ropes: dict[str, Rope], **changes: Any) -> ModelSpec:
     layers = zip(config.layer_types, llama.windows_by_type(config), strict=True)
     return llama.like_llama(
         config,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenloom.models.spec import ATTENTION, MLP, DecoderSpec, LayerSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import ATTENTION, MLP, LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
 
 NAMES = WeightNames(
     prefix="transformer.",
@@ -19,11 +19,11 @@ NAMES = WeightNames(
 )
 
 
-def describe(config: Any) -> DecoderSpec:
+def describe(config: Any) -> ModelSpec:
     head_size = config.n_embd // config.n_head
     scale = head_size**-0.5 if config.scale_attn_weights else 1.0
     by_layer = config.scale_attn_by_inverse_layer_idx
-    return DecoderSpec(
+    return ModelSpec(
         names=NAMES,
         vocab_size=config.vocab_size,
         max_positions=config.n_positions,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenloom.models.positions import Rope
-from tokenloom.models.spec import ATTENTION, MLP, DecoderSpec, LayerSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import ATTENTION, MLP, LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
 
 NAMES = WeightNames(
     prefix="gpt_neox.",
@@ -21,9 +21,9 @@ NAMES = WeightNames(
 )
 
 
-def describe(config: Any) -> DecoderSpec:
+def describe(config: Any) -> ModelSpec:
     head_size = config.hidden_size // config.num_attention_heads
-    return DecoderSpec(
+    return ModelSpec(
         names=NAMES,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenloom.models.positions import Rope
-from tokenloom.models.spec import MLP, DecoderSpec, LayerSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import MLP, LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
 
 NAMES = WeightNames(
     prefix="transformer.",
@@ -18,10 +18,10 @@ NAMES = WeightNames(
 )
 
 
-def describe(config: Any) -> DecoderSpec:
+def describe(config: Any) -> ModelSpec:
     head_size = config.n_embd // config.n_head
     rope = Rope.plain(10_000, config.rotary_dim or head_size, is_interleaved=True)
-    return DecoderSpec(
+    return ModelSpec(
         names=NAMES,
         vocab_size=config.vocab_size,
         max_positions=config.n_positions,

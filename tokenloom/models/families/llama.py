@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenloom.models.positions import Rope
-from tokenloom.models.spec import ATTENTION, MLP, DecoderSpec, LayerSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import ATTENTION, MLP, LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
 
 NAMES = WeightNames(
     prefix="model.",
@@ -19,7 +19,7 @@ NAMES = WeightNames(
 HEAD_NORMS = "layers.{}.self_attn.q_norm", "layers.{}.self_attn.k_norm"
 
 
-def describe(config: Any) -> DecoderSpec:
+def describe(config: Any) -> ModelSpec:
     return like_llama(config, biased=attention_biases(config) | (MLP if config.mlp_bias else set()))
 
 
@@ -29,14 +29,14 @@ def like_llama(
     activation_field: str = "hidden_act",
     has_partial_rope: bool = False,
     **changes: Any,
-) -> DecoderSpec:
+) -> ModelSpec:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if "layers" not in changes:
         rope = Rope.of(config, head_size, is_partial=has_partial_rope)
         windows = windows or [None] * config.num_hidden_layers
         changes["layers"] = tuple(LayerSpec(head_size**-0.5, rope, window) for window in windows)
     changes = {"names": NAMES, "norm": NormSpec(config.rms_norm_eps), **changes}
-    return DecoderSpec(
+    return ModelSpec(
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,
         hidden_size=config.hidden_size,

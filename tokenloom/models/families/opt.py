@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tokenloom.models.spec import ATTENTION, MLP, DecoderSpec, LayerSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import ATTENTION, MLP, LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
 
 FIRST_NORM, SECOND_NORM = "decoder.layers.{}.self_attn_layer_norm", "decoder.layers.{}.final_layer_norm"
 NAMES = WeightNames(
@@ -21,7 +21,7 @@ NAMES = WeightNames(
 )
 
 
-def describe(config: Any) -> DecoderSpec:
+def describe(config: Any) -> ModelSpec:
     names, norm = NAMES, NormSpec(1e-5, centered=True, is_learned=config.layer_norm_elementwise_affine)
     if not config.do_layer_norm_before:
         last = SECOND_NORM.format(config.num_hidden_layers - 1)
@@ -32,7 +32,7 @@ def describe(config: Any) -> DecoderSpec:
     if is_projected := config.word_embed_proj_dim != config.hidden_size:
         names = replace(names, projections=("decoder.project_in", "decoder.project_out"))
     head_size = config.hidden_size // config.num_attention_heads
-    return DecoderSpec(
+    return ModelSpec(
         names=names,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,

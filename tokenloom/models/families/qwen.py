@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.models.families.llama import HEAD_NORMS, NAMES, attention_biases, like_llama, windows_by_type
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.spec import ModelSpec
 
 
-def describe_2(config: Any) -> DecoderSpec:
+def describe_2(config: Any) -> ModelSpec:
     return like_llama(config, windows_by_type(config), biased=frozenset({"qkv"}))
 
 
-def describe_3(config: Any) -> DecoderSpec:
+def describe_3(config: Any) -> ModelSpec:
     names = replace(NAMES, head_norms=HEAD_NORMS)
     return like_llama(config, windows_by_type(config), names=names, biased=attention_biases(config))

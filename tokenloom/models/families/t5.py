@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.models.positions import Buckets
-from tokenloom.models.spec import DecoderSpec, LayerSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
 
 CROSS = "layer_norm", *(f"EncDecAttention.{name}" for name in "qkvo")
 
 
-def describe(config: Any) -> DecoderSpec:
+def describe(config: Any) -> ModelSpec:
     decoder = _stack(config, "decoder", config.num_decoder_layers)
     start = getattr(config, "decoder_start_token_id", None)
     return replace(
@@ -23,7 +23,7 @@ def describe(config: Any) -> DecoderSpec:
     )
 
 
-def _stack(config: Any, side: str, num_layers: int) -> DecoderSpec:
+def _stack(config: Any, side: str, num_layers: int) -> ModelSpec:
     attention, mlp = f"{side}.block.{{}}.layer.0", f"{side}.block.{{}}.layer.{1 if side == 'encoder' else 2}"
     names = WeightNames(
         prefix="",
@@ -39,7 +39,7 @@ def _stack(config: Any, side: str, num_layers: int) -> DecoderSpec:
         head=None,
         aliases={"shared": ("encoder.embed_tokens", "decoder.embed_tokens")},
     )
-    return DecoderSpec(
+    return ModelSpec(
         names=names,
         vocab_size=config.vocab_size,
         max_positions=None,

@@ -13,13 +13,13 @@ from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.messages.adapter import Adapter
 from tokenloom.models.layout import Layout, layer_layouts
 from tokenloom.models.sharding import Shard
-from tokenloom.models.weights import DecoderWeights
+from tokenloom.models.weights import StackWeights
 
 MATRICES = "qkv", "attention_out", "mlp_in", "mlp_out"
 MODULES_PER_MATRIX = 3  # queries, keys and values may each bring the largest rank to their one matrix
 
 
-def add_lora_tables(kernels: Kernels, weights: DecoderWeights, num_slots: int, max_rank: int) -> None:
+def add_lora_tables(kernels: Kernels, weights: StackWeights, num_slots: int, max_rank: int) -> None:
     tables = kernels.zeros((len(weights.layers), len(MATRICES), num_slots, WIDTH), torch.int64)
     for i, layer in enumerate(weights.layers):
         banks = zip(MATRICES, (LoraTable(table, MODULES_PER_MATRIX * max_rank) for table in tables[i]), strict=True)
@@ -27,7 +27,7 @@ def add_lora_tables(kernels: Kernels, weights: DecoderWeights, num_slots: int, m
         weights.layers[i] = replace(layer, **matrices)
 
 
-def install(kernels: Kernels, shard: Shard, weights: DecoderWeights, slot: int, adapter: Adapter | None) -> None:
+def install(kernels: Kernels, shard: Shard, weights: StackWeights, slot: int, adapter: Adapter | None) -> None:
     for number, layer in zip(shard.layers, weights.layers, strict=True):
         for field, layout in layer_layouts(shard, number).items():
             factors = adapter and _factors(layout, adapter)

@@ -10,10 +10,10 @@ from tokenloom.messages.adapter import Adapter, AdapterFile, Update
 from tokenloom.models.layout import Layout, layer_layouts
 from tokenloom.models.lora import peft, tensorrt_llm
 from tokenloom.models.sharding import Shard
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.spec import ModelSpec
 
 
-def read_adapter(file: AdapterFile, spec: DecoderSpec, max_rank: int) -> Adapter:
+def read_adapter(file: AdapterFile, spec: ModelSpec, max_rank: int) -> Adapter:
     layers = [layer_layouts(Shard(spec), number) for number in range(spec.num_layers)]
     layouts = [layout for layer in layers for layout in layer.values()]
     shapes = {module: [size, layout.inputs[0]] for layout in layouts for module, size in layout.modules.items()}

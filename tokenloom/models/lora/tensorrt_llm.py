@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from tokenloom.api.errors import ModelError
 from tokenloom.models.layout import Layout
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.spec import ModelSpec
 
 
-def read(path: Path, spec: DecoderSpec, layers: list[dict[str, Layout]]) -> Iterator[tuple[str, Tensor, Tensor]]:
+def read(path: Path, spec: ModelSpec, layers: list[dict[str, Layout]]) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each stored module's name, A and B. An id may stand for several modules, or for a part of one."""
     with np.load(path) as arrays:
         weights, config = torch.from_numpy(arrays["weights"]), arrays["config"].tolist()
@@ -43,7 +43,7 @@ def read(path: Path, spec: DecoderSpec, layers: list[dict[str, Layout]]) -> Iter
                 yield module, row[:split].view(rank, -1), part
 
 
-def _places(spec: DecoderSpec) -> dict[int, tuple[str, int, int]]:
+def _places(spec: ModelSpec) -> dict[int, tuple[str, int, int]]:
     """By module id: the matrix, and the first and the number of its outputs."""
     queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
     places = {

@@ -17,10 +17,10 @@ from tokenloom.messages.reports import ReportProgress
 from tokenloom.messages.sentinels import NO_SLOT
 from tokenloom.messages.step import RowStart, Source, Step
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.decoder import Decoder
 from tokenloom.models.lora.install import add_lora_tables
 from tokenloom.models.sharding import Shard, share
 from tokenloom.models.spec_cache import cached_spec
+from tokenloom.models.stack import Stack
 from tokenloom.models.weights import WeightLoader
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
@@ -62,9 +62,9 @@ def load_rank(
         add_lora_tables(kernels, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
         encoder = None
         if weights.encoder:
-            encoder = Decoder(shard.of_encoder(), weights.encoder, kernels, max(sizes), max(sizes))
+            encoder = Stack(shard.of_encoder(), weights.encoder, kernels, max(sizes), max(sizes))
         worker = ModelWorker(
-            Decoder(shard, weights, kernels, *sizes),
+            Stack(shard, weights, kernels, *sizes),
             encoder,
             kernels,
             world,

@@ -1,6 +1,5 @@
 """How much a rank takes on: whether the weights fit, and the size of the batch and of the KV pool."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from tokenloom.api.model_info import ModelInfo
 from tokenloom.kernels.interface import Kernels
 from tokenloom.messages.limits import Limits
 from tokenloom.models.sharding import Shard
-from tokenloom.models.spec import DecoderSpec
+from tokenloom.models.spec import ModelSpec
 from tokenloom.workers.startup.rank_device import RankDevice
 
 DEFAULT_MAX_BATCH_SIZE = 256
@@ -54,19 +53,14 @@ def needing_memory(
         raise kind(f"{rank_device.device} has no room for {what}, with {held} held and {free} free: {remedy}") from None
 
 
-def within_config(spec: DecoderSpec, config: ExecutorConfig, model: str) -> tuple[DecoderSpec, int]:
+def within_config(spec: ModelSpec, config: ExecutorConfig, model: str) -> tuple[ModelSpec, int]:
     """The model with the narrower of its own windows and the config's, and the length of its longest sequence."""
     cache, max_seq_len = config.kv_cache_config, config.max_seq_len or spec.max_positions or DEFAULT_MAX_SEQ_LEN
-    reach = min(layer.rope.reach if layer.rope else 0 for layer in spec.layers)
-    if spec.max_positions and max_seq_len > (limit := max(spec.max_positions, reach)):
+    if (limit := spec.max_reach) and max_seq_len > limit:
         raise config.invalid("max_seq_len", f"{model} has only {limit} positions")
     if spec.encoder and cache.max_attention_window:
         raise cache.invalid("max_attention_window", "a model with an encoder takes no window")
-    layers = []
-    for number, layer in enumerate(spec.layers):
-        windows = [each for each in (layer.window, cache.window_of(number)) if each and each < max_seq_len]
-        layers.append(dataclasses.replace(layer, window=min(windows, default=None)))
-    return dataclasses.replace(spec, layers=tuple(layers)), max_seq_len
+    return spec.with_windows(cache.window_of, max_seq_len), max_seq_len
 
 
 def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, model: ModelInfo) -> Limits:
@@ -76,10 +70,10 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
     max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
     beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
     num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
-    windows = [layer.window or 0 for layer in shard.spec.layers]
+    windows = [cache.window or 0 for cache in Shard(shard.spec).cache_specs]
     window = max(windows) if all(windows) else None
     sizes = max_batch_size, max_num_tokens, num_rows
-    limits = Limits(model, *sizes, 1, window, shard.pp_size, stretch_after=shard.spec.stretch_after)
+    limits = Limits(model, *sizes, 1, window, shard.pp_size, stretch_after=shard.spec.long_rope_after)
     return limits if rank_device.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
 
 
@@ -89,10 +83,9 @@ def with_kernels(limits: Limits, name: str) -> Limits:
     return replace(limits, model=replace(limits.model, kernels=name), runs_ahead=runs_ahead)
 
 
-def with_adapters(limits: Limits, spec: DecoderSpec, config: PeftCacheConfig, rank_device: RankDevice) -> Limits:
+def with_adapters(limits: Limits, spec: ModelSpec, config: PeftCacheConfig, rank_device: RankDevice) -> Limits:
     """Once the weights are loaded. A "module layer" is the widest module at the optimal rank."""
-    widest = max(spec.mlp_size, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
-    module_layer = 4 * config.optimal_adapter_size * (spec.hidden_size + widest)
+    module_layer = 4 * config.optimal_adapter_size * spec.widest_lora_module
     spare = _spare_bytes(rank_device)
     in_use = config.num_device_module_layer * module_layer or (config.device_cache_percent or ADAPTER_FRACTION) * spare
     kept = config.num_host_module_layer * module_layer or config.host_cache_size or ADAPTER_HOST_BYTES

@@ -1,6 +1,6 @@
 """Lists how a rank's share of a model will use each kernel, before any weight is read.
 
-Types and constants are those of `WeightLoader` and `Decoder`, so that Triton compiles only what serving needs.
+Types and constants are those of `WeightLoader` and `Stack`, so that Triton compiles only what serving needs.
 """
 
 from collections.abc import Iterator
@@ -127,7 +127,7 @@ class _Stack:
                 has_alibi=spec.alibi_slopes is not None,
                 num_distances=2 * spec.buckets.max_distance + 1 if spec.buckets else 0,
                 num_rope_pairs=len(layer.rope.frequencies) if layer.rope else 0,
-                has_angles=bool(spec.stretch_after),
+                has_angles=bool(spec.long_rope_after),
                 head_eps=spec.norm.eps if spec.names.head_norms else None,
             )
         if spec.names.cross:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Attention, Batch, Kernels, LayerCache, Matrix, Norm
+from tokenloom.kernels.interface import Attention, Batch, Kernels, Matrix, Norm
+from tokenloom.models.cache import PagedCache
 from tokenloom.models.positions import Rope
 from tokenloom.models.sharding import Shard
-from tokenloom.models.weights import DecoderWeights, LayerWeights
+from tokenloom.models.weights import LayerWeights, StackWeights
 
 # Takes [parts, tokens, width]. Returns the call that shares each part's own slice, and the slices to add up after it.
 Combine = Callable[[Tensor], tuple[Callable[[], object], Tensor]]
@@ -56,18 +57,18 @@ class Stream:
         return self._buffers.normed
 
 
-class Decoder:
+class Stack:
     """`forward` only calls kernels, on buffers made once, and never looks at a value: a back end can capture it."""
 
     def __init__(
-        self, shard: Shard, weights: DecoderWeights, kernels: Kernels, max_num_tokens: int, max_seq_len: int
+        self, shard: Shard, weights: StackWeights, kernels: Kernels, max_num_tokens: int, max_seq_len: int
     ) -> None:
         self.shard, self.weights, self._kernels, spec = shard, weights, kernels, shard.spec
         heads, slopes = (len(shard.heads), len(shard.kv_heads), spec.head_size), spec.alibi_slopes
 
         @cache
         def table_of(rope: Rope | None) -> Tensor | None:
-            return rope.table(max_seq_len, spec.stretch_after).to(kernels.device) if rope else None
+            return rope.table(max_seq_len, spec.long_rope_after).to(kernels.device) if rope else None
 
         self._cross_attention = Attention(*heads, spec.layers[0].scale)
         self._attentions = [
@@ -92,29 +93,36 @@ class Decoder:
         self._updates = kernels.activations(shard.tp_size * max_num_tokens, spec.hidden_size)
         self.hidden = self._buffers.narrow if weights.project_out else self._buffers.normed  # the last stage's result
 
-    def forward(self, batch: Batch, caches: list[LayerCache], combine: Combine, source: Batch | None = None) -> None:
-        """`source` is the same tokens as they look at their encoder's output."""
+    def forward(
+        self, batch: Batch, caches: list[PagedCache], combine: Combine, cross_batch: Batch | None = None
+    ) -> None:
+        """Takes a cache for each of `Shard.cache_specs`. `cross_batch` is the tokens as cross-attention sees them."""
         kernels, weights, tp_size, count = self._kernels, self.weights, self.shard.tp_size, len(batch.tokens)
         buffers = Buffers(*(buffer[:count] for buffer in self._buffers))
         updates = self._updates[: tp_size * count].unflatten(0, (tp_size, count))
         stream = Stream(kernels, buffers, updates, self.shard.tp_rank, combine, batch.slots)
         qkv, attended = buffers.qkv, buffers.attended
         batch = kernels.plan(batch, self._attentions[0])
-        source = source and kernels.plan(source, self._cross_attention)
+        cross_batch = cross_batch and kernels.plan(cross_batch, self._cross_attention)
 
         if weights.embedding:
             self._embed(batch, weights.embedding, buffers, stream)
-        for layer, attention, layer_cache in zip(weights.layers, self._attentions, caches, strict=True):
+        remaining = iter(caches)
+        for layer, attention in zip(weights.layers, self._attentions, strict=True):
+            layer_cache, table = next(remaining)
             stream.linear(stream.read(layer.attention_norm), layer.qkv, qkv)
-            kernels.write_and_attend(qkv, batch, attention, layer_cache, attended)
+            kernels.write_and_attend(qkv, batch._replace(block_table=table), attention, layer_cache, attended)
             if self.shard.spec.is_parallel:
                 self._finish_in_parallel(layer, buffers, stream)
                 continue
             stream.add(attended, layer.attention_out, layer.attention_update_norm)
 
-            if layer.cross and source:
+            if layer.cross and cross_batch:
+                layer_cache, table = next(remaining)
                 kernels.linear(stream.read(layer.cross.norm), layer.cross.query, queries := qkv[:, : attended.shape[1]])
-                kernels.attend(queries, source, self._cross_attention, layer_cache, attended)
+                kernels.attend(
+                    queries, cross_batch._replace(block_table=table), self._cross_attention, layer_cache, attended
+                )
                 stream.add(attended, layer.cross.out)
 
             stream.linear(stream.read(layer.mlp_norm), layer.mlp_in, buffers.inner)
@@ -124,13 +132,13 @@ class Decoder:
         if weights.project_out:
             kernels.linear(normed, weights.project_out, buffers.narrow)
 
-    def store_source(self, encoder: "Decoder", batch: Batch, caches: list[LayerCache]) -> None:
+    def store_encoder_output(self, encoder: "Stack", batch: Batch, caches: list[PagedCache]) -> None:
         """Turns what the encoder has just made of this batch into each layer's keys and values."""
         encoded, _, qkv, attended, *_ = (x[: len(batch.tokens)] for x in (encoder.hidden, *encoder._buffers[1:]))
-        for layer, layer_cache in zip(self.weights.layers, caches, strict=True):
+        for layer, (layer_cache, table) in zip(self.weights.layers, caches[1::2], strict=True):
             assert layer.cross is not None
             self._kernels.linear(encoded, layer.cross.keys_and_values, qkv[:, attended.shape[1] :])
-            self._kernels.write_kv(qkv, batch, self._cross_attention, layer_cache)
+            self._kernels.write_kv(qkv, batch._replace(block_table=table), self._cross_attention, layer_cache)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """For this shard's run of the vocabulary."""

@@ -1,0 +1,25 @@
+"""What a layer asks of the KV cache, and what it is given."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tokenloom.kernels.interface import LayerCache
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """The keys and values that one block of a layer keeps on one rank."""
+
+    num_kv_heads: int
+    head_size: int
+    window: int | None = None  # how many of the latest positions are read; None for all
+    holds_encoder_input: bool = False  # they are made once from the encoder's output, not from the generated tokens
+
+
+class PagedCache(NamedTuple):
+    """The memory that meets one `CacheSpec`, and the block table that leads into it."""
+
+    layer: LayerCache
+    block_table: Tensor
