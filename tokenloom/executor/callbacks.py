@@ -44,7 +44,7 @@ class Processor:
 
 
 @dataclass
-class Call:
+class ProcessorCall:
     """One sequence's logits, or those of a request's beams, on their way through a processor."""
 
     processor: Processor
@@ -65,10 +65,10 @@ class CallbackThread:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._inbox = SimpleQueue[tuple[list[Call], Callable[[], None]] | None]()
+        self._inbox = SimpleQueue[tuple[list[ProcessorCall], Callable[[], None]] | None]()
         threading.Thread(target=self._serve, name="tokenloom-callbacks", daemon=True).start()
 
-    def submit(self, calls: list[Call], when_done: Callable[[], None]) -> None:
+    def submit(self, calls: list[ProcessorCall], when_done: Callable[[], None]) -> None:
         self._inbox.put((calls, when_done))
 
     def close(self) -> None:
@@ -82,7 +82,7 @@ class CallbackThread:
             when_done()
 
 
-def _invoke(calls: list[Call], device: str) -> None:
+def _invoke(calls: list[ProcessorCall], device: str) -> None:
     processor = calls[0].processor
     try:
         with _logits_on(device, calls) as (logits, stream):
@@ -97,7 +97,7 @@ def _invoke(calls: list[Call], device: str) -> None:
 
 
 @contextmanager
-def _logits_on(device: str, calls: list[Call]) -> Iterator[tuple[list[Any], int]]:
+def _logits_on(device: str, calls: list[ProcessorCall]) -> Iterator[tuple[list[Any], int]]:
     """Tensors whose edits end up in the calls, and the stream to make those on."""
     import torch
 

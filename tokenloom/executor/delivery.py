@@ -17,7 +17,7 @@ from tokenloom.api.errors import QueueFullError, TokenloomError, WorkerError
 from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.response import NextToken, Refusal, Response, Result
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
-from tokenloom.executor.callbacks import Call, CallbackThread, Processor
+from tokenloom.executor.callbacks import CallbackThread, Processor, ProcessorCall
 from tokenloom.executor.lora_registry import RegisteredAdapter
 from tokenloom.executor.outbox import EventBuffer, Outbox
 from tokenloom.executor.transcript import Transcript
@@ -65,7 +65,7 @@ class Stop:
 class Edited:
     channel: Channel
     ticket: int
-    calls: list[Call]
+    calls: list[ProcessorCall]
 
 
 @dataclass
@@ -252,7 +252,7 @@ class Delivery:
             request, rows = self._requests.get(request_id), list(group)
             if request and request.processor and (ids := request.transcript.ids_of(index)):
                 entries, logits = [row.entry for row in rows], bytearray().join(row.logits for row in rows)
-                calls.append(Call(request.processor, request_id, request.client_id, ids, entries, logits))
+                calls.append(ProcessorCall(request.processor, request_id, request.client_id, ids, entries, logits))
         if self._channel is None:
             return
         loop, edited = asyncio.get_running_loop(), Edited(self._channel, message.ticket, calls)
