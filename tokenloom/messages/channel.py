@@ -1,4 +1,4 @@
-"""Length-prefixed MessagePack over a stream socket."""
+"""The connection between the caller and a rank, which carries messages as frames over a stream socket."""
 
 import asyncio
 import socket
@@ -9,20 +9,18 @@ from typing import Any, cast
 import msgspec
 
 from tokenloom.messages.base import Message
+from tokenloom.messages.framing import FrameSplitter, append_frame
 
-HEADER = struct.Struct("<Q")
-_encoder = msgspec.msgpack.Encoder()
+HEADER = struct.Struct("<Q")  # 64 bits, since a message may hold all of a prompt's logits
 
 
 class Closed(Message):
-    """The last thing that a channel delivers."""
+    """Tells a channel's owner that the connection has ended. It is the last message that a channel delivers."""
 
 
 def frame(message: Message) -> bytearray:
-    data = bytearray(HEADER.size)
-    _encoder.encode_into(message, data, HEADER.size)
-    HEADER.pack_into(data, 0, len(data) - HEADER.size)
-    return data
+    """Returns the bytes to send for a message."""
+    return append_frame(HEADER, bytearray(), message)
 
 
 def read_blocking(connection: socket.socket, kind: Any) -> Any:
@@ -32,20 +30,24 @@ def read_blocking(connection: socket.socket, kind: Any) -> Any:
 
 
 class Channel(asyncio.Protocol):
+    """Sends messages, and passes each that arrives to `deliver`, decoded as `kind`, a union of message classes."""
+
     def __init__(self, kind: Any, deliver: Callable[["Channel", Any], None]) -> None:
         self._decode, self._deliver = msgspec.msgpack.Decoder(kind).decode, deliver
-        self._buffer = bytearray()
+        self._splitter = FrameSplitter(HEADER)
         self._writable = asyncio.Event()
 
     def send(self, message: Message) -> None:
-        """Does nothing once the channel has closed: its owner hears of that from `Closed`."""
+        """Sends a message. On a closed channel it does nothing, since the owner learns of that from `Closed`."""
         if not self._transport.is_closing():
             self._transport.write(frame(message))
 
     async def drain(self) -> None:
+        """Waits until the transport's write buffer has room, or the connection has ended."""
         await self._writable.wait()
 
     def set_reading(self, is_reading: bool) -> None:
+        """Pauses or resumes reading. A pause holds the sender back once the socket's buffer is full."""
         if not self._transport.is_closing():
             (self._transport.resume_reading if is_reading else self._transport.pause_reading)()
 
@@ -57,12 +59,8 @@ class Channel(asyncio.Protocol):
         self._writable.set()
 
     def data_received(self, data: bytes) -> None:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= HEADER.size and len(buffer) >= (end := HEADER.size + HEADER.unpack_from(buffer)[0]):
-            message = self._decode(buffer[HEADER.size : end])
-            del buffer[:end]
-            self._deliver(self, message)
+        for body in self._splitter.feed(data):
+            self._deliver(self, self._decode(body))
 
     def pause_writing(self) -> None:
         self._writable.clear()

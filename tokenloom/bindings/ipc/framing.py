@@ -1,56 +1,42 @@
-"""Frames on a byte stream: a 32-bit big-endian length, then that many bytes of MessagePack."""
+"""The IPC protocol's framing: a 32-bit big-endian length, a limit on a client's frames, and wary decoding."""
 
 import struct
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from tokenloom.api.errors import InvalidArgumentError, TokenloomError
+from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.bindings.ipc.frames import Frame
+from tokenloom.messages import framing
+from tokenloom.messages.framing import ProtocolError as ProtocolError
 
 HEADER = struct.Struct(">I")
 MAX_FRAME_BYTES = 8 * 2**20  # from a client
 READ_BYTES = 2**16
 
-_encoder = msgspec.msgpack.Encoder()
 _skipper = msgspec.msgpack.Decoder(msgspec.Raw)
 
 
-class ProtocolError(TokenloomError):
-    """The other end is not speaking this protocol, and the connection cannot go on."""
-
-
 def append_frame(buffer: bytearray, frame: Frame) -> bytearray:
-    start = len(buffer)
-    _encoder.encode_into(frame, buffer, start + HEADER.size)
-    HEADER.pack_into(buffer, start, len(buffer) - start - HEADER.size)
-    return buffer
+    """Encodes a frame at the end of the buffer, and returns the buffer."""
+    return framing.append_frame(HEADER, buffer, frame)
 
 
-class Splitter:
-    """Holds no more than one frame and one read, and refuses an oversized frame on seeing its length."""
+class Splitter(framing.FrameSplitter):
+    """Cuts a stream of this protocol into the bodies of its frames."""
 
     def __init__(self, max_bytes: int = 2**32) -> None:
-        self._buffer, self._max_bytes = bytearray(), max_bytes
-
-    def feed(self, data: bytes) -> Iterator[bytearray]:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= HEADER.size:
-            if (size := HEADER.unpack_from(buffer)[0]) > self._max_bytes:
-                raise ProtocolError(f"A frame of {size} bytes is over the limit of {self._max_bytes}")
-            if len(buffer) < HEADER.size + size:
-                return
-            body = buffer[HEADER.size : HEADER.size + size]
-            del buffer[: HEADER.size + size]
-            yield body
+        super().__init__(HEADER, max_bytes)
 
 
 def decode_untrusted(decoder: "msgspec.msgpack.Decoder[Any]", body: bytes | bytearray) -> Any:
-    """Raises InvalidArgumentError for sound MessagePack of the wrong shape, after which the stream is still in step."""
+    """Decodes the body of a client's frame.
+
+    Sound MessagePack of the wrong shape raises InvalidArgumentError, after which the connection can go on. Anything
+    else that cannot be decoded raises ProtocolError.
+    """
     try:
-        _skipper.decode(body)  # which allocates nothing, so an array cannot claim more items than it has
+        _skipper.decode(body)  # A first pass that allocates nothing, so an array cannot claim more items than it has.
         return decoder.decode(body)
     except msgspec.ValidationError as error:
         raise InvalidArgumentError(str(error)[:1000]) from None
