@@ -1,6 +1,7 @@
 """The base of every config and request: a struct that checks each value against its annotation as it is set."""
 
 import reprlib
+from collections.abc import Collection
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
@@ -23,6 +24,14 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 PositiveShare = Annotated[float, Meta(gt=0, le=1)]
 ProperShare = Annotated[float, Meta(gt=0, lt=1)]
 RetentionPriority = Annotated[int, Meta(ge=0, le=100)]
+
+
+def describe_bad_token_id(ids: Collection[int] | None, vocab_size: int) -> str | None:
+    """Names an id that is outside the vocabulary, in words to follow a field's name. Returns None if there is none."""
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            return f"holds {token}; token ids run from 0 to {vocab_size - 1}"
+    return None
 
 
 class _CheckedMeta(msgspec.StructMeta):

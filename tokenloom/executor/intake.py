@@ -13,6 +13,7 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import InvalidRequestError, RequestError
 from tokenloom.api.extensions import GuidedDecodingParams
 from tokenloom.api.request import KvCacheRetentionConfig, Request, SamplingConfig
+from tokenloom.api.validation import describe_bad_token_id
 from tokenloom.executor.lora_registry import LoraRegistry, RegisteredAdapter
 from tokenloom.messages.decoding import Beams, Decoding, Guide, OutputOptions, Sampling, Stops
 from tokenloom.messages.job import Job, Retention
@@ -102,9 +103,8 @@ class Intake:
             "bad_words": list(chain.from_iterable(request.bad_words or [])),
             "top_p_reset_ids": [request.sampling_config.top_p_reset_ids or 0],
         }.items():
-            for token in (min(ids), max(ids)) if ids else ():
-                if not 0 <= token < limits.model.vocab_size:
-                    raise RequestError(f"{field} holds {token}; token ids run from 0 to {limits.model.vocab_size - 1}")
+            if fault := describe_bad_token_id(ids, limits.model.vocab_size):
+                raise RequestError(f"{field} {fault}")
 
     def _ending_ids(self, request: Request) -> list[int]:
         """A guided request must be able to end where its grammar does."""

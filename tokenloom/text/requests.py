@@ -6,7 +6,7 @@ from array import array
 from tokenloom.api.extensions import GuidedDecodingParams, LoraConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
-from tokenloom.api.validation import FLOAT32_MAX
+from tokenloom.api.validation import FLOAT32_MAX, describe_bad_token_id
 from tokenloom.executor.intake import COLDEST
 from tokenloom.messages.decoding import ends_with
 from tokenloom.text.params import GUIDES, SamplingParams
@@ -57,10 +57,10 @@ def _guide(params: SamplingParams) -> GuidedDecodingParams | None:
 def _bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":
     if not params.logit_bias:
         return None
+    if fault := describe_bad_token_id(params.logit_bias, vocab_size):
+        raise params.invalid("logit_bias", f"it {fault}")
     bias = array("f", bytes(4 * vocab_size))
     for token, value in params.logit_bias.items():
-        if not 0 <= token < vocab_size:
-            raise params.invalid("logit_bias", f"it holds {token}; token ids run from 0 to {vocab_size - 1}")
         bias[token] = value
     return bias
 

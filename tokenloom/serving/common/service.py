@@ -9,6 +9,7 @@ from typing import TypeVar
 from tokenloom.api.errors import InvalidArgumentError, WorkerError
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
+from tokenloom.api.validation import describe_bad_token_id
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.intake import guide_of
 from tokenloom.serving.common.adapters import load_adapters
@@ -79,10 +80,8 @@ class Service:
             )
 
     def check_ids(self, field: str, ids: Sequence[int]) -> None:
-        size = self.executor.model_info.vocab_size
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < size:
-                raise InvalidArgumentError(f"{field} holds {token}; token ids run from 0 to {size - 1}")
+        if fault := describe_bad_token_id(ids, self.executor.model_info.vocab_size):
+            raise InvalidArgumentError(f"{field} {fault}")
 
     def check_prompt(self, field: str, prompt: Sequence[int], length_field: str, max_tokens: int | None) -> None:
         """A prompt is never cut, and over the network neither is what is asked for."""
