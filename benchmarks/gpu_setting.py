@@ -58,11 +58,11 @@ class Worker:
         for i, request in enumerate(requests):
             scheduler.add(intake.make_job(i, request, False))
         while scheduler.requests:
-            while len(in_flight) <= limits.runs_ahead and (plan := scheduler.schedule(0.0)):
+            while len(in_flight) <= limits.can_overlap and (plan := scheduler.schedule(0.0)):
                 yield plan
                 in_flight.append((plan, self._runner.launch(plan.step)))
-            plan, finish = in_flight.popleft()
-            scheduler.commit(plan, finish())
+            plan, launched = in_flight.popleft()
+            scheduler.commit(plan, launched.wait())
 
     def run(self, workload: Workload, before_step: Callable[[], object] = lambda: None) -> list[tuple[int, int, float]]:
         """Returns each token with its request and log prob. The requests end one by one, so the batch shrinks."""

@@ -1,13 +1,23 @@
 """A rank with everything real but the model, which takes no time and always says 0."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.model_info import ModelInfo
+from tokenloom.messages.control import ControlRequest
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.step import Step, StepResult
 from tokenloom.workers import spawned_rank
 from tokenloom.workers.distributed.process_group import ProcessGroup
+
+
+@dataclass
+class StubStep:
+    sampled: list[int]
+
+    def wait(self) -> StepResult:
+        return StepResult(self.sampled, [0] * len(self.sampled), [-1.0] * len(self.sampled))
 
 
 class StubRunner:
@@ -17,8 +27,11 @@ class StubRunner:
         rows = config.max_batch_size or 256
         self.limits = Limits(ModelInfo(30_000, 8192, []), rows, 8192, rows, num_blocks=200_000)
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        return lambda: StepResult(step.sampled, [0] * len(step.sampled), [-1.0] * len(step.sampled))
+    def launch(self, step: Step) -> StubStep:
+        return StubStep(step.sampled)
+
+    def control(self, request: ControlRequest) -> None:
+        pass
 
     def close(self) -> None:
         pass

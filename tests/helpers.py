@@ -194,7 +194,7 @@ class Engine:
 
     def step(self):
         if plan := self.scheduler.schedule(0.0):
-            self.scheduler.commit(plan, self.runner.launch(plan.step)())
+            self.scheduler.commit(plan, self.runner.launch(plan.step).wait())
         return plan
 
     def finish(self, request_id):

@@ -47,13 +47,13 @@ class FakeModel:
             if entry in step.drafts:
                 tokens = tokens + given[-step.drafts[entry] :]
             if given == [NOT_YET_READ]:
-                assert step.runs_ahead and start == len(tokens)
+                assert step.has_unread_tokens and start == len(tokens)
                 tokens = [*tokens, self.drawn[row]]
             else:
                 assert given == tokens[start : start + count]
             job, is_long = sequence.request.job, bool(step.stretched and step.stretched[entry])
             assert is_long == bool(step.stretched and len(tokens) > 7)
-            prefixes = [((job.cache_salt, is_long, job.source), *tokens[: p + 1]) for p in range(start + count)]
+            prefixes = [((job.cache_salt, is_long, job.encoder_input), *tokens[: p + 1]) for p in range(start + count)]
             spans.append((self.tables[row], start, prefixes))
             for position in range(start, start + count):
                 block = self.tables[row][position // self.size]
@@ -64,7 +64,9 @@ class FakeModel:
 
         for sequence, (row, length) in zip(plan.sequences, step.sources, strict=False):
             seen = [self.slots[self.tables[row][p // self.size]][p % self.size] for p in range(length)]
-            assert seen == [(p, sequence.request.job.source) for p in range(len(sequence.request.job.source))]
+            assert seen == [
+                (p, sequence.request.job.encoder_input) for p in range(len(sequence.request.job.encoder_input))
+            ]
 
         def draw(entry, num_unused):
             row, prefix = step.rows[entry], spans[entry][2][-1 - num_unused]

@@ -57,7 +57,7 @@ def absent_seat():
             lambda *_: AbsentDevice(META, "cuda", 1, 1, True, True),
         ),
         patch("tokenloom.sampling.sampler.download", download),
-        patch("tokenloom.workers.runner.download", download),
+        patch("tokenloom.workers.step_in_flight.download", download),
     ):
         yield read_backs
 

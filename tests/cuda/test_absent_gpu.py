@@ -130,10 +130,10 @@ def test_a_step_is_queued_without_a_wait_and_read_back_once(launches):
                     in_flight.append((plan, engine.runner.launch(plan.step)))
                 assert (crossings.blocking, len(read_backs)) == ([], bool(plan.step.sampled))
                 sizes.add(len(plan.step.tokens))
-                num_ahead += plan.step.runs_ahead
+                num_ahead += plan.step.has_unread_tokens
             if len(in_flight) == 2 or not plan:
-                earlier, finish = in_flight.pop(0)
-                engine.scheduler.commit(earlier, finish())
+                earlier, launched = in_flight.pop(0)
+                engine.scheduler.commit(earlier, launched.wait())
     assert (min(sizes), max(sizes), num_ahead) == (1, 8192, 19)
 
 

@@ -23,13 +23,14 @@ from tokenloom.api.response import Refusal, Response
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.base import ExecutorBase, Respond
 from tokenloom.executor.callbacks import Processor
-from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit
+from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit, SubmitControl
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.launch.placement import place
 from tokenloom.executor.launch.supervisor import Supervisor
 from tokenloom.executor.outbox import EventBuffer, drain
 from tokenloom.executor.transcript import Transcript
 from tokenloom.messages.commands import Setup
+from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 
 ModelPath = str | os.PathLike[str]
 
@@ -162,6 +163,21 @@ class AsyncExecutor(ExecutorBase):
     async def get_kv_cache_event_manager(self) -> EventBuffer:
         await self._lead()
         return self._delivery.cache_events
+
+    async def reset_prefix_cache(self) -> None:
+        """Empties the prefix cache: once this returns, no request reuses anything that was computed before the call.
+
+        Running requests go on unchanged.
+        """
+        await self._control(ResetPrefixCache())
+
+    async def _control(self, request: ControlRequest) -> None:
+        """Has the ranks carry out a control request between two steps, and returns when they have."""
+        await self._lead()
+        reply = asyncio.get_running_loop().create_future()
+        self._delivery.tell(SubmitControl(request, reply))
+        if error := await reply:
+            raise error
 
     async def _lead(self) -> None:
         await self.start()

@@ -13,17 +13,19 @@ from itertools import count, groupby
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import FinishReason
-from tokenloom.api.errors import QueueFullError, TokenloomError, WorkerError
+from tokenloom.api.errors import QueueFullError, ShutdownError, TokenloomError, WorkerError
 from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.response import NextToken, Refusal, Response, Result
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import CallbackThread, Processor, ProcessorCall
+from tokenloom.executor.control_calls import ControlCalls
 from tokenloom.executor.lora_registry import RegisteredAdapter
 from tokenloom.executor.outbox import EventBuffer, Outbox
 from tokenloom.executor.transcript import Transcript
 from tokenloom.messages.base import Message
 from tokenloom.messages.channel import Channel
 from tokenloom.messages.commands import Cancel, EditedLogits, Enqueue
+from tokenloom.messages.control import ControlDone, ControlRequest
 from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Failed, Scores, Started, Token
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.reports import LogitsToEdit, Outputs
@@ -62,6 +64,14 @@ class Stop:
 
 
 @dataclass
+class SubmitControl:
+    """Asks for a control call. The reply is None once the ranks have carried it out, or else an error."""
+
+    request: ControlRequest
+    reply: asyncio.Future[TokenloomError | None]
+
+
+@dataclass
 class Edited:
     channel: Channel
     ticket: int
@@ -93,7 +103,8 @@ class Shutdown:
     pass
 
 
-Mail = Submit | Stop | Edited | Up | Down | Lost | Marker | Shutdown | Outputs | LogitsToEdit
+FromRanks = Outputs | LogitsToEdit | ControlDone
+Mail = Submit | SubmitControl | Stop | Edited | Up | Down | Lost | Marker | Shutdown | FromRanks
 
 
 class Delivery:
@@ -108,6 +119,7 @@ class Delivery:
         self._mailbox = asyncio.Queue[Mail]()
         self._requests: dict[int, OpenRequest] = {}
         self._queued: set[int] = set()
+        self._control_calls = ControlCalls()
         self._channel: Channel | None = None
         self._callbacks: CallbackThread | None = None
         self._callback_device = "cpu"
@@ -140,6 +152,7 @@ class Delivery:
         finally:
             for request_id in list(self._requests):
                 self._stop(Stop(request_id))
+            self._control_calls.fail_all(ShutdownError("Shutdown called: the executor takes no more calls"))
             self._close_buffers()
             self._has_ended = True
             while not self._mailbox.empty():
@@ -157,6 +170,12 @@ class Delivery:
                     if (refusal := self._refusal(len(requests))) is None:
                         self._open(requests)
                     reply.set_result(refusal)
+            case SubmitControl(request, reply):
+                self._send(self._control_calls.open(request, reply))
+                if self.outbox.failure:
+                    self._control_calls.fail_all(WorkerError(self.outbox.failure))
+            case ControlDone(call_id):
+                self._control_calls.answer(call_id)
             case Stop():
                 self._stop(message)
             case LogitsToEdit():
@@ -166,6 +185,8 @@ class Delivery:
             case Up(channel, limits, callback_device):
                 self._callback_device = callback_device
                 self._channel, self._window_size = channel, limits.window or limits.model.max_seq_len
+                for control in self._control_calls.unanswered:
+                    self._send(control)
                 replays = self._requests.values()
                 self._send(Enqueue([r.transcript.replay(alone=r.num_crashes >= CRASHES_TO_ISOLATE) for r in replays]))
             case Down(cause):
@@ -284,6 +305,7 @@ class Delivery:
 
     def _give_up(self, cause: str) -> None:
         self.outbox.failure = cause
+        self._control_calls.fail_all(WorkerError(cause))
         for request in list(self._requests.values()):
             self._respond(request, cause)
             self._send(Cancel(request.id))

@@ -113,6 +113,9 @@ class Executor:
     def cancel_request(self, id: int, sequence_index: int | None = None) -> None:
         self._loop.call(self._core.cancel_request(id, sequence_index))
 
+    def reset_prefix_cache(self) -> None:
+        self._loop.call(self._core.reset_prefix_cache())
+
     def get_latest_iteration_stats(self) -> list[IterationStats]:
         return self._loop.call(self._core.get_latest_iteration_stats())
 

@@ -32,7 +32,7 @@ class Intake:
 
     def find_task(self, request: Request) -> RegisteredAdapter | None:
         """The request must keep it for as long as it is open."""
-        if request.lora_config and self._limits.has_sources:
+        if request.lora_config and self._limits.has_encoder:
             raise RequestError("lora_config is set, and a model with an encoder takes no adapters")
         return self._tasks.find(request.lora_config) if request.lora_config else None
 
@@ -69,7 +69,7 @@ class Intake:
             prompt=prompt,
             decoding=decoding,
             outputs={index: [] for index in range(1 if beams else num_returned(request))},
-            source=request.encoder_input_token_ids or [],
+            encoder_input=request.encoder_input_token_ids or [],
             draft=_draft(request),
             adapter_file=task.file if task else None,
             arrival_s=time.monotonic(),
@@ -117,10 +117,10 @@ class Intake:
 
     def _check_source(self, request: Request) -> None:
         limits, length = self._limits, len(request.encoder_input_token_ids or [])
-        if not limits.has_sources and (length or request.output_config.return_encoder_output):
+        if not limits.has_encoder and (length or request.output_config.return_encoder_output):
             name = "encoder_input_token_ids" if length else "return_encoder_output"
             raise RequestError(f"{name} is set, and this model has no encoder")
-        if limits.has_sources and not length:
+        if limits.has_encoder and not length:
             raise RequestError(
                 "encoder_input_token_ids is empty: this model takes its input there, and in input_token_ids the start "
                 f"of its output, which is usually [{limits.model.decoder_start_token_id}]"

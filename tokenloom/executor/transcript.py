@@ -167,7 +167,7 @@ class Transcript:
         if wanted.generation_logits:
             result.generation_logits = self._generation_logits(tracks)
         if self.encoder_output:
-            shape = len(self.job.source), len(self.encoder_output) // (4 * len(self.job.source))
+            shape = len(self.job.encoder_input), len(self.encoder_output) // (4 * len(self.job.encoder_input))
             result.encoder_output = RawLogits([[self.encoder_output]], shape)
         if output.return_perf_metrics:
             result.request_perf_metrics = self._perf_metrics(result.is_final)

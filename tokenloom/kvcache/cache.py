@@ -33,6 +33,7 @@ class Owner:
 @dataclass(slots=True, eq=False)
 class BlockTable:
     owner: Owner
+    epoch: int
     blocks: list[int] = field(default_factory=list)
     num_dropped: int = 0  # leading blocks that have left the window, and are no longer held
     num_writable: int = 0  # writing below this position takes no `reserve`
@@ -54,13 +55,17 @@ class KvCache:
         self.copies: list[tuple[int, int]] = []  # (source, target), for the next step to make in order
         self._config = config
         self._totals = KvCacheMetrics()
+        self._num_resets = 0
 
     def num_blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)
 
+    def new_table(self, owner: Owner) -> BlockTable:
+        return BlockTable(owner, self._num_resets)
+
     def open(self, owner: Owner, tokens: list[int], max_reused: int) -> tuple[BlockTable, int]:
         """A table that starts with the longest cached prefix of `tokens[:max_reused]`, and that prefix's length."""
-        table, size = BlockTable(owner), self.tokens_per_block
+        table, size = self.new_table(owner), self.tokens_per_block
         path, partial, num_partial = self._match(owner.scope, tokens, max_reused)
         num_reused = len(path) * size
         table.blocks = [node.block for node in path]
@@ -87,7 +92,7 @@ class KvCache:
 
     def fork(self, table: BlockTable, num_tokens: int) -> BlockTable:
         """A table that shares the first `num_tokens` positions."""
-        child = BlockTable(table.owner, table.blocks[: self.num_blocks_for(num_tokens)], table.num_dropped)
+        child = BlockTable(table.owner, table.epoch, table.blocks[: self.num_blocks_for(num_tokens)], table.num_dropped)
         child.num_published, child.node = table.num_published, table.node
         while child.num_published > num_tokens // self.tokens_per_block:
             child.num_published -= 1
@@ -145,6 +150,11 @@ class KvCache:
         for block in table.blocks:
             self.pool.forget_block(block)
 
+    def reset(self) -> None:
+        """Forgets every cached prefix. Open tables keep their blocks, but none of them is offered for reuse."""
+        self._num_resets += 1
+        self.pool.forget_all()
+
     def stats(self) -> KvCacheStats:
         pool, totals = self.pool, self._totals
         return KvCacheStats(
@@ -197,7 +207,12 @@ class KvCache:
         """Returns the node that has these tokens after the table's last: its own block's, or an earlier twin."""
         parent, scope, block = table.node if index else None, table.owner.scope, table.blocks[index]
         is_orphan = index and (parent is None or parent.removed)
-        if is_orphan or index < table.num_dropped or not self._config.enable_block_reuse:
+        if (
+            is_orphan
+            or table.epoch != self._num_resets
+            or index < table.num_dropped
+            or not self._config.enable_block_reuse
+        ):
             return None
         known = parent or self.pool.tree.roots.get(scope)
         twin, length = known.closest_child(tokens) if known else (None, 0)

@@ -128,6 +128,10 @@ class BlockPool:
         if node := self._nodes.get(block):
             self.forget(node)
 
+    def forget_all(self) -> None:
+        for node in [node for root in self.tree.roots.values() for node in root.children]:
+            self.forget(node)
+
     def set_priority(self, node: Node, priority: int, duration_s: float | None) -> None:
         if priority != node.priority and self._record_events:
             self.events.append(KVCacheUpdatedData(node.hash, KVCacheEventDiffInt(node.priority, priority)))

@@ -2,6 +2,7 @@
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.messages.base import Message
+from tokenloom.messages.control import Control
 from tokenloom.messages.job import Job
 
 
@@ -28,4 +29,4 @@ class Ping(Message):
     pass
 
 
-Command = Enqueue | Cancel | EditedLogits | Ping
+Command = Enqueue | Cancel | EditedLogits | Control | Ping

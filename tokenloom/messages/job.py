@@ -22,7 +22,7 @@ class Job(Struct, omit_defaults=True):
     prompt: list[int]
     decoding: Decoding
     outputs: dict[int, list[int]]  # by unfinished sequence: its tokens so far
-    source: list[int] = []  # the encoder's input
+    encoder_input: list[int] = []  # the encoder's input
     draft: list[int] = []  # the caller's guess at the output
     adapter_file: AdapterFile | None = None
     adapter: Adapter | None = None  # which rank 0 reads from that

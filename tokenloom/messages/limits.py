@@ -20,7 +20,7 @@ class Limits(Struct, frozen=True):
     num_blocks: int
     window: int | None = None  # the widest attention window, if every layer has one
     pp_size: int = 1  # how many steps it takes to keep them all busy
-    runs_ahead: bool = False  # a step may be launched before the tokens of the last have been read
+    can_overlap: bool = False  # a step may be launched before the tokens of the last have been read
     gpu_memory: int = 0  # bytes that rank 0 holds
     stretch_after: int | None = None  # a longer sequence has other RoPE angles, from its first token on
     num_cheap_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step mostly waits for the weights
@@ -28,7 +28,7 @@ class Limits(Struct, frozen=True):
     adapter_device_bytes: int = 2**30
 
     @property
-    def has_sources(self) -> bool:
+    def has_encoder(self) -> bool:
         return self.model.decoder_start_token_id is not None
 
     @staticmethod

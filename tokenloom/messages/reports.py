@@ -7,6 +7,7 @@ from msgspec import Struct
 from tokenloom.api.kv_events import KVCacheEventData
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.messages.base import Message
+from tokenloom.messages.control import ControlDone
 from tokenloom.messages.events import Event
 from tokenloom.messages.limits import Limits
 
@@ -71,4 +72,4 @@ class Pong(Message):
     pass
 
 
-Report = Hello | Progress | Notice | Ready | Fatal | Outputs | LogitsToEdit | Pong
+Report = Hello | Progress | Notice | Ready | Fatal | Outputs | LogitsToEdit | ControlDone | Pong

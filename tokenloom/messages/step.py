@@ -29,7 +29,7 @@ class Source(Struct, array_like=True):
     wanted_by: int | None = None  # the request that is to get the encoder's output
 
 
-class Step(Struct, array_like=True):
+class Step(Struct, array_like=True, tag=True):
     """A ragged batch: entry i runs counts[i] tokens of row rows[i], from position starts[i]."""
 
     rows: list[int]
@@ -41,7 +41,7 @@ class Step(Struct, array_like=True):
     row_changes: list[RowStart | RowFork] = []  # in order
     new_blocks: list[tuple[int, int, list[int]]] = []  # (row, first index, blocks)
     copies: list[tuple[int, int]] = []  # (source block, target block), in order
-    runs_ahead: bool = False  # some of the tokens are NOT_YET_READ
+    has_unread_tokens: bool = False  # some of the tokens are NOT_YET_READ
     stretched: list[bool] = []  # by entry, in a model that stretches
     sources: list[tuple[int, int]] = []  # by entry, in a model with an encoder: (row, length)
     encodes: list[Source] = []  # after the copies, and before the batch
@@ -72,7 +72,7 @@ class StepResult(Struct):
     extras: dict[int, SampleExtras] = {}  # by index into `entries`
     prompt_scores: list[tuple[int, PromptScores]] = []
     deferred: dict[int, bytes] = {}
-    encoded: dict[int, bytes] = {}  # by request
+    encoder_outputs: dict[int, bytes] = {}  # by request
     num_extra: int = 0  # so many of the last samples repeat an entry: each follows a token that its draft had right
 
     def extend(self, extra: "StepResult") -> None:

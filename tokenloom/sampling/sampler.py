@@ -1,7 +1,6 @@
 """Samples a batch of rows, each with its own settings, in one kernel call."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,26 @@ class Samples(NamedTuple):
     tokens: list[int]
     log_probs: list[float]
     extras: dict[int, SampleExtras]  # by index, for the rows that want any
+
+
+class PendingSamples:
+    """Samples on their way from the device to the host. `wait` returns them."""
+
+    def __init__(self, tensors: list[Tensor], with_extras: dict[int, Decoding], top_sizes: dict[int, int]) -> None:
+        """Takes the draws, then any top log probs and tokens. Both dicts are by index into the batch."""
+        self._download, self._with_extras, self._top_sizes = download(*tensors), with_extras, top_sizes
+
+    def wait(self) -> Samples:
+        words, *tops = self._download()
+        numbers = words.numpy()  # whose views cost a fraction of torch's
+        log_probs, top_k_log_masses = numbers[1:].view(np.float32).tolist()
+        extras = {
+            i: SampleExtras(top_k_log_mass=top_k_log_masses[i] if decoding.output.top_k_log_mass else 0.0)
+            for i, decoding in self._with_extras.items()
+        }
+        for (i, k), top in zip(self._top_sizes.items(), _likeliest(*tops) if tops else (), strict=True):
+            extras[i].top_tokens, extras[i].top_log_probs = top.top_tokens[:k], top.top_log_probs[:k]
+        return Samples(numbers[0].tolist(), log_probs, extras)
 
 
 class Sampler:
@@ -65,12 +84,10 @@ class Sampler:
                 vocab_rows.of(row).copy_(vocab_rows.of(source))
         self._assign(row, decoding, history and history.fork())
 
-    def sample(
-        self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]
-    ) -> Callable[[], Samples]:
+    def sample(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> PendingSamples:
         """Draws the token at positions[i], which follows last_tokens[i]. Overwrites the logits.
 
-        Only the call that it returns waits for the device.
+        It only queues the work, and never waits for the device.
         """
         if any(map(self._histories.get, rows)):
             self._apply_histories(logits, rows, positions, last_tokens)
@@ -82,21 +99,7 @@ class Sampler:
         if sizes := {i: k for i, decoding in detailed.items() if (k := decoding.num_candidates)}:
             chosen = logits if len(sizes) == len(logits) else logits[self._upload(list(sizes))]
             tensors += self._kernels.top_k(chosen, max(sizes.values()))
-        wait = download(*tensors)
-
-        def read() -> Samples:
-            words, *tops = wait()
-            numbers = words.numpy()  # whose views cost a fraction of torch's
-            log_probs, top_k_log_masses = numbers[1:].view(np.float32).tolist()
-            extras = {
-                i: SampleExtras(top_k_log_mass=top_k_log_masses[i] if decoding.output.top_k_log_mass else 0.0)
-                for i, decoding in detailed.items()
-            }
-            for (i, k), top in zip(sizes.items(), _likeliest(*tops) if tops else (), strict=True):
-                extras[i].top_tokens, extras[i].top_log_probs = top.top_tokens[:k], top.top_log_probs[:k]
-            return Samples(numbers[0].tolist(), log_probs, extras)
-
-        return read
+        return PendingSamples(tensors, detailed, sizes)
 
     def score(self, logits: Tensor, next_tokens: list[int], num_top: int) -> tuple[list[float], list[SampleExtras]]:
         """The model's own log probs of the tokens that followed, and its best guesses. Overwrites the logits."""

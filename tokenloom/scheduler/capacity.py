@@ -120,7 +120,7 @@ class Capacity:
         is_rewound = len(request.job.prompt) <= (self._limits.stretch_after or 0) < longest  # each on its own
         shared = 0 if is_rewound else (len(request.job.prompt) - 1) // cache.tokens_per_block
         peak = shared + width * (cache.num_blocks_for(min(length or longest, longest)) - shared)
-        peak += cache.num_blocks_for(len(request.job.source))
+        peak += cache.num_blocks_for(len(request.job.encoder_input))
         if cache.window:
             return min(
                 peak, width * Limits.window_blocks(cache.window, self._limits.max_num_tokens, cache.tokens_per_block)

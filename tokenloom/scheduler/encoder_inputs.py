@@ -12,7 +12,7 @@ class Sources:
 
     def open(self, request: RequestState, step: Step) -> bool:
         """Has this step encode the source, unless that is cached. Changes nothing if blocks are short."""
-        cache, job, tokens = self._cache, request.job, request.job.source
+        cache, job, tokens = self._cache, request.job, request.job.encoder_input
         if cache.num_blocks_for(len(tokens)) > cache.pool.num_free:
             return False
         # Every token of a source shapes every key, so only the whole of it can be reused.
@@ -32,6 +32,6 @@ class Sources:
         if table := request.source:
             if not is_sound:
                 self._cache.distrust(table)
-            self._cache.free(table, request.job.source, len(request.job.source) if is_sound else 0)
+            self._cache.free(table, request.job.encoder_input, len(request.job.encoder_input) if is_sound else 0)
             self._free.append(request.source_row)
             request.source = None

@@ -13,10 +13,10 @@ class Plan:
     num_decoding: int
 
     @property
-    def must_be_read_first(self) -> bool:
+    def can_be_overlapped(self) -> bool:
         """Whether running ahead would leave some of its sequences out of every other step. Callbacks only lag."""
         requests = (self.sequences[entry].request for entry in self.step.sampled)
-        return not all(request.runs_ahead or request.job.decoding.output.callback for request in requests)
+        return all(request.can_overlap or request.job.decoding.output.callback for request in requests)
 
 
 @dataclass(slots=True)

@@ -35,7 +35,7 @@ class Rows:
             if self.is_stretched(len(tokens)) == self.is_stretched(leader.context_len):
                 self._start(request, index, tokens, self._cache.fork(leader.table, num_shared), num_shared)
             else:
-                self._start(request, index, tokens, BlockTable(self._owner(request, len(tokens))), 0)
+                self._start(request, index, tokens, self._cache.new_table(self._owner(request, len(tokens))), 0)
         request.followers = []
 
     def is_stretched(self, length: int) -> bool:
@@ -44,7 +44,7 @@ class Rows:
     def rewind(self, sequence: Sequence) -> None:
         """For a sequence that has just grown long: LongRoPE gives all of it other angles, so it is computed anew."""
         self._cache.free(sequence.table, sequence.tokens, _num_reusable(sequence))
-        sequence.table = BlockTable(self._owner(sequence.request, len(sequence.tokens)))
+        sequence.table = self._cache.new_table(self._owner(sequence.request, len(sequence.tokens)))
         sequence.num_computed, sequence.num_scheduled, sequence.context_len = 0, 0, len(sequence.tokens)
 
     def branch(self, request: RequestState, search: BeamSearch) -> None:

@@ -7,10 +7,12 @@ from array import array
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import accumulate
+from typing import assert_never
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import CapacitySchedulerPolicy, ContextChunkingPolicy
 from tokenloom.kvcache.cache import KvCache, Owner
+from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Scores, Started, Token
 from tokenloom.messages.job import Job
@@ -54,7 +56,7 @@ class Scheduler:
         request.needs_scores = decoding.output.prompt_scores and not job.has_scores
         needs_host = decoding.beams or decoding.guide or decoding.output.callback or decoding.sampling.reads_tokens
         request.may_draft = self._drafts.may_draft(job)
-        request.runs_ahead = self.limits.runs_ahead and not (needs_host or request.may_draft)
+        request.can_overlap = self.limits.can_overlap and not (needs_host or request.may_draft)
         if refusal := self.capacity.refusal(request):
             self.events.append(Failed(job.id, refusal))
         else:
@@ -74,6 +76,14 @@ class Scheduler:
             if not request.sequences:
                 self._requeue(request)
 
+    def control(self, request: ControlRequest) -> None:
+        """Does the scheduler's part of a control request."""
+        match request:
+            case ResetPrefixCache():
+                self.cache.reset()
+            case _:
+                assert_never(request)
+
     def schedule(self, now_s: float) -> Plan | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         self.cache.pool.set_time(now_s)
@@ -88,7 +98,7 @@ class Scheduler:
             tokens=[s.tokens[-1] if s.num_scheduled == len(s.tokens) else NOT_YET_READ for s in decoding],
             sampled=list(range(len(decoding))),
         )
-        step.runs_ahead = self.limits.runs_ahead and NOT_YET_READ in step.tokens
+        step.has_unread_tokens = self.limits.can_overlap and NOT_YET_READ in step.tokens
         plan = Plan(step, decoding, len(decoding))
         for sequence, count in zip(contexts, self._divide(contexts, budget), strict=True):
             if (
@@ -116,7 +126,9 @@ class Scheduler:
             if (sequence := plan.sequences[entry]).row != CLOSED:
                 sequence.request.needs_scores = sequence.num_computed < len(sequence.request.job.prompt)
                 self.events.append(Scores(sequence.request.job.id, scores))
-        self.events += [Encoded(each, output) for each, output in result.encoded.items() if each in self.requests]
+        self.events += [
+            Encoded(each, output) for each, output in result.encoder_outputs.items() if each in self.requests
+        ]
         self.accept(plan, result)
 
     def accept(self, plan: Plan, result: StepResult) -> None:
@@ -151,8 +163,8 @@ class Scheduler:
             step.slots = [sequence.request.slot for sequence in sequences]
         if self.limits.stretch_after:
             step.stretched = [self._rows.is_stretched(sequence.context_len) for sequence in sequences]
-        if self.limits.has_sources:
-            step.sources = [(s.request.source_row, len(s.request.job.source)) for s in sequences]
+        if self.limits.has_encoder:
+            step.sources = [(s.request.source_row, len(s.request.job.encoder_input)) for s in sequences]
         drafted = ((sequences[entry].request.job, count) for entry, count in step.drafts.items())
         self.events += [Drafted(job.id, count) for job, count in drafted if job.wants_metrics]
         self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
@@ -188,7 +200,7 @@ class Scheduler:
                 elif budget and (
                     (position < sequence.table.num_writable or self._make_room(sequence, 1))
                     if position < len(sequence.tokens)
-                    else request.runs_ahead and self._can_run_ahead(sequence)
+                    else request.can_overlap and self._can_run_ahead(sequence)
                 ):
                     sequence.num_scheduled, budget = position + 1, budget - 1
                     decoding.append(sequence)
@@ -220,7 +232,7 @@ class Scheduler:
                 self.events.append(BeamStep(job.id, 0, [], request.search.leaves, is_last=False))
             self._rows.open(request, leader)
             contexts += request.sequences
-            budget -= min(claim, self._pending(contexts[-1])) + len(job.source)
+            budget -= min(claim, self._pending(contexts[-1])) + len(job.encoder_input)
             if job.wants_metrics:
                 self._measured.add(request)
             if not request.has_started:
@@ -259,7 +271,7 @@ class Scheduler:
     def _has_source(self, sequence: Sequence, step: Step) -> bool:
         """The last condition of a first chunk, so that no source is encoded for a step that is then not run."""
         request = sequence.request
-        if request.source or not request.job.source:
+        if request.source or not request.job.encoder_input:
             return True
         return self._pause_others_until(partial(self._sources.open, request, step), request)
 
@@ -336,4 +348,4 @@ def _scope(job: Job) -> Hashable:
     """All besides its own tokens that decides what a sequence's blocks hold, or who may reuse them."""
     if job.adapter:
         return job.cache_salt, job.adapter.identity
-    return (job.cache_salt, array("i", job.source).tobytes()) if job.source else job.cache_salt
+    return (job.cache_salt, array("i", job.encoder_input).tobytes()) if job.encoder_input else job.cache_salt

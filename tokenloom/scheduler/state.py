@@ -48,7 +48,7 @@ class RequestState:
     num_accepted: int = 0  # draft tokens
     needs_scores: bool = False
     may_draft: bool = False
-    runs_ahead: bool = False
+    can_overlap: bool = False
     has_started: bool = False
     has_reused: bool = False
     may_reuse: bool = True

@@ -62,6 +62,10 @@ class LLM:
     def shutdown(self) -> None:
         self.executor.shutdown()
 
+    def reset_prefix_cache(self) -> None:
+        """Empties the prefix cache, so that later prompts are computed afresh. Running generations go on unchanged."""
+        self.executor.reset_prefix_cache()
+
     @property
     def tokenizer(self) -> Any:
         return self.codec.tokenizer

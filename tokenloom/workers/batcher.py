@@ -1,16 +1,16 @@
-"""The batcher actor, in rank 0: reads its mailbox, then plans, runs and commits a step."""
+"""The batcher actor, in rank 0. It reads its mailbox, then plans, runs and commits a step, over and over."""
 
 import asyncio
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.messages.channel import Channel, Closed
 from tokenloom.messages.commands import Cancel, Command, EditedLogits, Enqueue, Ping
+from tokenloom.messages.control import Control, ControlDone, ControlRequest
 from tokenloom.messages.events import Failed
 from tokenloom.messages.job import Job
 from tokenloom.messages.reports import LogitsRow, LogitsToEdit, Notice, Outputs, Pong
@@ -22,13 +22,22 @@ from tokenloom.workers import stats
 from tokenloom.workers.preparation import Preparation, Prepared, Preparer
 
 
+class LaunchedStep(Protocol):
+    def wait(self) -> StepResult: ...
+
+
 class Runner(Preparer, Protocol):
-    def launch(self, step: Step) -> Callable[[], StepResult]: ...
+    """What the batcher needs of `ModelRunner`, which documents each call. Naming that class would import torch."""
+
+    def launch(self, step: Step) -> LaunchedStep: ...
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult: ...
+    def control(self, request: ControlRequest) -> None: ...
     def close(self) -> None: ...
 
 
 class Batcher:
+    """Joins the scheduler, which decides, to the runner, which computes, and to the caller's socket."""
+
     def __init__(self, runner: Runner, config: ExecutorConfig) -> None:
         self._runner, self._config = runner, config
         self._scheduler = Scheduler(config, runner.limits)
@@ -37,34 +46,34 @@ class Batcher:
         self._channel = Channel(Command, lambda _, message: self._mailbox.put_nowait(message))
         self._parked: dict[int, tuple[Plan, dict[int, bytes]]] = {}  # by ticket: rows whose logits the caller has
         self._tickets = count()
-        self._in_flight = deque[tuple[Plan, Callable[[], StepResult]]]()
+        self._in_flight = deque[tuple[Plan, LaunchedStep]]()
         self._num_steps = 0
 
     async def run(self, connection: socket.socket) -> None:
-        """Serves until the caller closes the connection."""
+        """Serves until the caller closes the connection. With no step to run, it sleeps until mail comes."""
         await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, sock=connection)
         while True:
-            has_stepped = self._step()
+            may_have_work = self._step()
             await self._channel.drain()
-            if has_stepped:
+            if may_have_work:
                 await asyncio.sleep(0)  # lets the loop read the socket
-            while not has_stepped or not self._mailbox.empty():
+            while not may_have_work or not self._mailbox.empty():
                 if isinstance(message := await self._mailbox.get(), Closed):
                     return self._close()
                 self._receive(message)
-                has_stepped = True
+                may_have_work = True
 
     def tell(self, notice: Notice) -> None:
-        """Sends a warning to the caller, from within `run`."""
+        """Sends a warning to the caller. It may be called only while `run` is running."""
         self._channel.send(notice)
 
     def _receive(self, message: Command | Prepared) -> None:
         match message:
             case Enqueue(jobs):
                 for job in jobs:
-                    self._admit(self._preparation.begin(job))
+                    self._hand_to_scheduler(self._preparation.begin(job))
             case Prepared(request_id):
-                self._admit(self._preparation.finish(request_id))
+                self._hand_to_scheduler(self._preparation.finish(request_id))
             case Cancel(request_id, sequence_index):
                 self._preparation.cancel(request_id, sequence_index)
                 self._scheduler.cancel(request_id, sequence_index)
@@ -72,45 +81,62 @@ class Batcher:
                 plan, raw = self._parked.pop(ticket)
                 still_open = {entry: data for entry, data in logits.items() if plan.sequences[entry].row != CLOSED}
                 self._scheduler.accept(plan, self._runner.sample_deferred(plan.step, raw, still_open))
+            case Control(call_id, request):
+                self._control(request)
+                self._channel.send(ControlDone(call_id))
             case Ping():
                 self._channel.send(Pong())
 
-    def _admit(self, outcome: Job | Failed | None) -> None:
+    def _hand_to_scheduler(self, outcome: Job | Failed | None) -> None:
         if isinstance(outcome, Job):
             self._scheduler.add(outcome)
         elif outcome:
             self._scheduler.events.append(outcome)
 
     def _step(self) -> bool:
+        """Launches as many steps as may be in flight, and commits the oldest. Returns whether there was one."""
         started_s = time.monotonic()
-        while self._has_room() and (plan := self._scheduler.schedule(started_s)):
+        while self._can_launch() and (plan := self._scheduler.schedule(started_s)):
             if self._scheduler.tally.num_started:  # should this step crash, the caller must know who was in it
                 self._channel.send(self._take_outputs())
             self._in_flight.append((plan, self._runner.launch(plan.step)))
         if not self._in_flight:
             self._report(None, started_s)
             return False
-        plan, finish = self._in_flight.popleft()
-        self._scheduler.commit(plan, result := finish())
+        self._commit_oldest(started_s)
+        return True
+
+    def _can_launch(self) -> bool:
+        """Whether another step may be in flight: one for each pipeline stage, or a second where steps overlap."""
+        limits = self._runner.limits
+        if limits.can_overlap and len(self._in_flight) == 1:
+            plan, _ = self._in_flight[0]
+            return plan.can_be_overlapped
+        return len(self._in_flight) < limits.pp_size
+
+    def _commit_oldest(self, started_s: float) -> None:
+        plan, launched = self._in_flight.popleft()
+        self._scheduler.commit(plan, result := launched.wait())
         self._report(plan, started_s)
         if result.deferred:
             self._park(plan, result.deferred)
-        return True
 
-    def _has_room(self) -> bool:
-        """For a step in each pipeline stage, or for one that waits on the device behind the one that is running."""
-        limits = self._runner.limits
-        if limits.runs_ahead and len(self._in_flight) == 1:
-            return not self._in_flight[0][0].must_be_read_first
-        return len(self._in_flight) < limits.pp_size
+    def _control(self, request: ControlRequest) -> None:
+        """Carries out a control request with no step in flight, so that every step is wholly before it or after."""
+        while self._in_flight:
+            self._commit_oldest(time.monotonic())
+        self._runner.control(request)
+        self._scheduler.control(request)
+        self._report(None, time.monotonic())  # the caller has its cache events by the time that the call returns
 
     def _close(self) -> None:
-        for _, finish in self._in_flight:  # the other ranks are waiting to hand these on
-            finish()
+        for _, launched in self._in_flight:  # the other ranks are waiting to hand these on
+            launched.wait()
         self._preparation.close()
         self._runner.close()
 
     def _park(self, plan: Plan, logits: dict[int, bytes]) -> None:
+        """Sends logits to the caller's callbacks. Their rows sit out the steps until `EditedLogits` comes back."""
         ticket = next(self._tickets)
         self._parked[ticket] = plan, logits
         sequences = plan.sequences
@@ -118,7 +144,10 @@ class Batcher:
         self._channel.send(LogitsToEdit(ticket, rows))
 
     def _report(self, plan: Plan | None, started_s: float) -> None:
-        """A request that ends between steps also makes an iteration, so the last stats show the state as it is."""
+        """Sends the caller the events so far, with the stats of the step that was just committed, if any.
+
+        A request that ends between steps also counts as an iteration, so that the last stats show the state as it is.
+        """
         scheduler, outputs = self._scheduler, self._take_outputs()
         if plan or scheduler.tally.num_completed:
             if self._config.iter_stats_max_iterations:

@@ -16,8 +16,8 @@ class Inputs:
     """Tokens, positions and rows; then a stretching model's angles, or the positions, rows and lengths of sources."""
 
     def __init__(self, kernels: Kernels, limits: Limits, tokens_per_block: int) -> None:
-        self._device, self._stretch_after, self._has_sources = kernels.device, limits.stretch_after, limits.has_sources
-        shape = (1 + limits.has_sources) * limits.num_rows, -(-limits.model.max_seq_len // tokens_per_block)
+        self._device, self._stretch_after, self._has_sources = kernels.device, limits.stretch_after, limits.has_encoder
+        shape = (1 + limits.has_encoder) * limits.num_rows, -(-limits.model.max_seq_len // tokens_per_block)
         self.block_table = kernels.zeros(shape, torch.int32)
         self._columns = kernels.zeros((6, limits.max_num_tokens), torch.int32)
         self._slots = kernels.zeros((limits.max_num_tokens,), torch.int32).fill_(NO_SLOT)

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import msgspec
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from tokenloom.kernels.interface import Kernels, LayerCache
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.adapter import Adapter
+from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
 from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import Step
@@ -30,6 +31,9 @@ from tokenloom.workers.graph_runner import GraphRunner
 from tokenloom.workers.inputs import Inputs
 
 logger = logging.getLogger("tokenloom")
+
+# What rank 0 sends to the other ranks. None tells them to stop.
+Announcement = Step | ControlRequest | None
 
 NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
@@ -130,9 +134,22 @@ class ModelWorker:
 
     def follow(self) -> None:
         """The life of every rank but 0: runs the steps that rank 0 announces, up to an empty message."""
-        while message := self.world.listen():
-            self.run_unsampled(msgspec.msgpack.decode(message, type=Step))
+        decode = msgspec.msgpack.Decoder(Announcement).decode
+        while (announcement := decode(self.world.listen())) is not None:
+            if isinstance(announcement, Step):
+                self.run_unsampled(announcement)
+            else:
+                self.control(announcement)
         self.close()
+
+    def control(self, request: ControlRequest) -> None:
+        """Does this rank's part of a control request, and waits for the others to do theirs."""
+        match request:
+            case ResetPrefixCache():
+                pass  # a rank does not know which of its blocks are cached: the scheduler does
+            case _:
+                assert_never(request)
+        self.world.exchange(None, None)
 
     def close(self) -> None:
         self.kernels.close()
@@ -159,7 +176,7 @@ class ModelWorker:
         shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank
         passes = self._passes[PassKind(bool(step.slots), num_tokens == len(step.rows))]
         self._inputs.fill(step, size := passes.padded(num_tokens))
-        if step.runs_ahead:
+        if step.has_unread_tokens:
             tokens, _, rows, *_ = self._inputs.batch(num_tokens)
             if drawn is not None:
                 torch.where(tokens == NOT_YET_READ, drawn.index_select(0, rows), tokens, out=tokens)

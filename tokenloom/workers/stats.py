@@ -76,7 +76,7 @@ def _stats_of(scheduler: Scheduler, request: RequestState, is_scheduled: bool) -
         stage, num_computed = RequestStage.GENERATION_COMPLETE, len(job.prompt)
     elif not request.sequences:
         stage = RequestStage.QUEUED
-    elif job.source and not request.source:
+    elif job.encoder_input and not request.source:
         stage = RequestStage.ENCODER_IN_PROGRESS
     elif num_computed < request.sequences[0].context_len:
         stage = RequestStage.CONTEXT_IN_PROGRESS

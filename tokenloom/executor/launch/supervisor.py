@@ -12,6 +12,7 @@ from tokenloom.executor.launch.placement import Ranks
 from tokenloom.executor.launch.progress import ProgressDisplay
 from tokenloom.messages.channel import Channel, Closed
 from tokenloom.messages.commands import Ping, Setup
+from tokenloom.messages.control import ControlDone
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.reports import Fatal, Hello, LogitsToEdit, Notice, Outputs, Progress, Ready, Report
 
@@ -139,7 +140,7 @@ class _Generation:
 
     def _route(self, channel: Channel, message: Report | Closed) -> None:
         self._num_silent_pings = 0
-        if isinstance(message, Outputs | LogitsToEdit):
+        if isinstance(message, Outputs | LogitsToEdit | ControlDone):
             self._delivery.tell(message)
         elif isinstance(message, Notice):
             logger.warning("%s", message.text)

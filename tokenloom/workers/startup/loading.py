@@ -72,7 +72,7 @@ def load_rank(
             limits,
             cache.tokens_per_block,
         )
-        return worker, worker if world.rank else ModelRunner(worker, shard.spec, config, rank_device.num_threads)
+        return worker, worker if world.rank else ModelRunner(worker, config, rank_device.num_threads)
 
     worker, loaded = world.together(allocate)
     report("Preparing kernels; the first run on a machine compiles them")
@@ -107,14 +107,14 @@ def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool 
     starts = [RowStart(row, decoding, 0, [0]) for row in rows]
     step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, [*starts])
     step.stretched, step.copies = [False] * len(rows), [(0, 0)]
-    step.slots = [] if limits.has_sources else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
-    if limits.has_sources:
+    step.slots = [] if limits.has_encoder else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
+    if limits.has_encoder:
         step.sources = [(limits.num_rows, 1)] * len(rows)
         step.encodes = [Source(limits.num_rows, [0] * min(num_tokens, limits.model.max_seq_len))]
     if isinstance(loaded, ModelWorker):
         loaded.run_unsampled(step)
     else:
-        loaded.queue(step)()
+        loaded.warm_up(step)
 
 
 def _inspect(

@@ -79,8 +79,8 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
 
 def with_kernels(limits: Limits, name: str) -> Limits:
     """The reference kernels read each batch back from the device, so by running ahead they would only deliver later."""
-    runs_ahead = name == "cuda" and limits.pp_size == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
-    return replace(limits, model=replace(limits.model, kernels=name), runs_ahead=runs_ahead)
+    can_overlap = name == "cuda" and limits.pp_size == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
+    return replace(limits, model=replace(limits.model, kernels=name), can_overlap=can_overlap)
 
 
 def with_adapters(limits: Limits, spec: ModelSpec, config: PeftCacheConfig, rank_device: RankDevice) -> Limits:
@@ -95,7 +95,7 @@ def with_adapters(limits: Limits, spec: ModelSpec, config: PeftCacheConfig, rank
 def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:
     """`num_blocks` is what every rank can afford."""
     max_seq_len, block_size = limits.model.max_seq_len, config.kv_cache_config.tokens_per_block
-    num_tables = 1 + limits.has_sources  # of a request, each as long as a sequence may be
+    num_tables = 1 + limits.has_encoder  # of a request, each as long as a sequence may be
     if config.kv_cache_config.max_tokens is None:
         most = max(limits.num_rows, DEFAULT_MAX_BATCH_SIZE) * num_tables * math.ceil(max_seq_len / block_size)
         num_blocks = min(num_blocks, most)

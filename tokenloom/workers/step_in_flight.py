@@ -1,0 +1,133 @@
+"""A step on rank 0, from its launch until its result is read.
+
+All work is first queued on the device and read back later, so that a GPU can be given the next step in between.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+from torch import Tensor
+
+from tokenloom.kernels.transfer import download, upload
+from tokenloom.messages.step import PromptScores, RowFork, RowStart, Step, StepResult
+from tokenloom.sampling.sampler import Sampler
+from tokenloom.workers.model_worker import ModelWorker
+
+
+class StepInFlight:
+    """A step that the other ranks have been told of. `wait` returns its result."""
+
+    def __init__(self, step: Step, worker: ModelWorker, sampler: Sampler, wait_until_sent: Callable[[], None]) -> None:
+        self._step, self._worker, self._sampler, self._wait_until_sent = step, worker, sampler, wait_until_sent
+        self._device = worker.kernels.device
+        self._has_started = False
+
+    def start(self) -> None:
+        """Queues the forward pass and the sampling. It waits for the device only if a prompt's scores are wanted."""
+        step, sampler, self._has_started = self._step, self._sampler, True
+        self._wait_until_sent()
+        self._encoder_outputs = _Downloads(self._worker.forward(step, sampler.drawn))
+        for change in step.row_changes:
+            match change:
+                case RowStart(row, decoding, sequence_index, tokens):
+                    sampler.start(row, decoding, sequence_index, tokens)
+                case RowFork(source, row):
+                    sampler.fork(source, row)
+        self._prompt_scores = [(entry, self._score(entry, following)) for entry, following in step.scored]
+
+        entries = step.sampled
+        logits, self._draft_logits = self._worker.sampled_logits(step).tensor_split([len(entries)])
+        options = [sampler.decodings[step.rows[entry]].output for entry in entries]
+        # The sampler overwrites the logits, so those that the caller is to see are copied first.
+        shown = [i for i, each in enumerate(options) if each.callback or each.generation_logits]
+        copies = logits[upload(shown, self._device)] if shown else ()
+        self._raw_logits = _Downloads({entries[i]: row for i, row in zip(shown, copies, strict=True)})
+        self._deferred = [entries[i] for i in shown if options[i].callback]
+        now = [i for i, each in enumerate(options) if not each.callback]
+        chosen = logits if len(now) == len(logits) else logits[upload(now, self._device)]
+        self._samples = SamplesInFlight(sampler, step, [entries[i] for i in now], chosen)
+
+    def wait(self) -> StepResult:
+        """Returns the step's result, after starting the step if that has not been done."""
+        if not self._has_started:
+            self.start()
+        raw = self._raw_logits.wait()
+        result = self._samples.wait(raw)
+        if self._step.drafts:
+            self._check_drafts(result)
+        result.prompt_scores, result.encoder_outputs = self._prompt_scores, self._encoder_outputs.wait()
+        result.deferred = {entry: raw[entry] for entry in self._deferred}
+        return result
+
+    def _check_drafts(self, result: StepResult) -> None:
+        """Adds further samples to the result, a position at a time, for as long as a row samples what was drafted.
+
+        Each is sampled exactly as a later step would have, so a draft changes no token.
+        """
+        step, latest = self._step, result
+        ends = list(accumulate(step.counts))
+        first_rows = dict(zip(step.drafts, accumulate(step.drafts.values(), initial=0), strict=False))
+        for offset in range(max(step.drafts.values())):
+            agreeing = [
+                entry
+                for entry, token in zip(latest.entries, latest.tokens, strict=True)
+                if offset < (count := step.drafts.get(entry, 0)) and token == step.tokens[ends[entry] - count + offset]
+            ]
+            if not agreeing:
+                return
+            logits = self._draft_logits[upload([first_rows[entry] + offset for entry in agreeing], self._device)]
+            latest = SamplesInFlight(self._sampler, step, agreeing, logits, num_accepted=offset + 1).wait({})
+            result.extend(latest)
+
+    def _score(self, entry: int, following: list[int]) -> PromptScores:
+        """Returns the logits or log probs that a request wants for this step's chunk of its prompt."""
+        step = self._step
+        options = self._sampler.decodings[step.rows[entry]].output
+        scores, parts = PromptScores(step.starts[entry]), []
+        for logits in self._worker.prompt_logits(step, entry):
+            if options.context_logits:
+                parts.append(_to_bytes(logits))
+            if options.prompt_log_probs and (targets := following[len(scores.log_probs) :][: len(logits)]):
+                log_probs, tops = self._sampler.score(logits[: len(targets)], targets, options.num_top)
+                scores.log_probs += log_probs
+                scores.tops += tops
+        scores.logits = b"".join(parts)
+        return scores
+
+
+class SamplesInFlight:
+    """The next token of some of a step's entries, queued on the device. `wait` reads them."""
+
+    def __init__(self, sampler: Sampler, step: Step, entries: list[int], logits: Tensor, num_accepted: int = 0) -> None:
+        """Takes a row of `logits` for each entry. They follow the first `num_accepted` tokens of its draft."""
+        firsts, counts = list(accumulate(step.counts, initial=0)), step.sure_counts
+        rows = [step.rows[entry] for entry in entries]
+        positions = [step.starts[entry] + counts[entry] + num_accepted for entry in entries]
+        last_tokens = [step.tokens[firsts[entry] + counts[entry] + num_accepted - 1] for entry in entries]
+        self._entries = entries
+        self._pending = sampler.sample(logits, rows, positions, last_tokens) if entries else None
+        # Looked up now: by the time of the wait, the next step may have given these rows to others.
+        self._wanting_logits = [i for i, row in enumerate(rows) if sampler.decodings[row].output.generation_logits]
+
+    def wait(self, raw_logits: dict[int, bytes]) -> StepResult:
+        """Returns the samples. `raw_logits` has the model's own logits, by entry, for the requests that want them."""
+        if self._pending is None:
+            return StepResult([], [], [])
+        samples = self._pending.wait()
+        for i in self._wanting_logits:
+            samples.extras[i].logits = raw_logits[self._entries[i]]
+        return StepResult(self._entries, *samples)
+
+
+class _Downloads:
+    """Tensors on their way to the host. `wait` returns their bytes, under the same keys."""
+
+    def __init__(self, tensors: dict[int, Tensor]) -> None:
+        self._keys, self._wait = list(tensors), download(*tensors.values()) if tensors else list
+
+    def wait(self) -> dict[int, bytes]:
+        return dict(zip(self._keys, map(_to_bytes, self._wait()), strict=True))
+
+
+def _to_bytes(tensor: Tensor) -> bytes:
+    return tensor.cpu().numpy().tobytes()
