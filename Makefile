@@ -2,24 +2,38 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CARGO := $(shell command -v cargo)
-# One stamp for each checkout, since the install is editable and a venv may be shared.
-INSTALLED := $(VENV)/installed-$(shell { pwd; cat pyproject.toml; } | cksum | cut -d' ' -f1)
+# The stamps are named after the checkout, since the install is editable and a venv may be shared.
+CHECKOUT := $(shell { pwd; cat pyproject.toml; } | cksum | cut -d' ' -f1)
+PACKAGE := $(VENV)/installed-$(CHECKOUT)-package
+DEV_TOOLS := $(VENV)/installed-$(CHECKOUT)
+OLDEST_TRITON := $(VENV)/oldest-triton
+# Tests of one file share their executors, so a file stays on one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow test-setup lint bench
 
-demo: $(INSTALLED)
+demo: $(PACKAGE)
 	$(BIN)/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sea salty?"
 
-test: $(INSTALLED) $(VENV)/oldest-triton
+test: test-setup
 ifdef CARGO
-	cd router && cargo test --locked && cargo build --locked
+	cd router && cargo test --locked
+endif
+	$(PYTEST) -m "not slow"
+
+test-slow: test-setup
+	$(PYTEST) -m slow
+
+# Bytecode is written here because under PYTHONDONTWRITEBYTECODE every new process would compile the sources again.
+test-setup: $(DEV_TOOLS) $(OLDEST_TRITON)
+	$(BIN)/python -m compileall -q tokenloom benchmarks tests
+ifdef CARGO
+	cd router && cargo build --locked
 else
 	@echo "cargo is not installed, so the Rust tests and those through the router are skipped"
 endif
-	$(BIN)/python -m compileall -q tokenloom benchmarks tests  # or under PYTHONDONTWRITEBYTECODE, every worker would
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-lint: $(INSTALLED)
+lint: $(DEV_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -28,16 +42,23 @@ ifdef CARGO
 	cd router && cargo fmt --check && cargo clippy --locked --all-targets -- --deny warnings
 endif
 
-bench: $(INSTALLED)
+bench: $(PACKAGE)
 	$(BIN)/python benchmarks/compare.py
 
-$(INSTALLED):
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(PACKAGE): | $(BIN)/pip
+	$(BIN)/pip install -e .
+	rm -f $(filter-out $(DEV_TOOLS),$(wildcard $(VENV)/installed-*))
+	touch $@
+
+$(DEV_TOOLS): | $(BIN)/pip
 	$(BIN)/pip install -e ".[all,dev]"
 	$(BIN)/pip install --no-deps text-generation  # TGI's client, whose pin of huggingface-hub shuts out transformers
 	rm -f $(VENV)/installed-*
-	touch $@
+	touch $@ $(PACKAGE)
 
-# The one that comes with the oldest torch that we support. The tests simulate the PTX that it compiles.
-$(VENV)/oldest-triton: | $(INSTALLED)
+# The Triton that comes with the oldest torch that we support. The tests simulate the PTX that it compiles.
+$(OLDEST_TRITON): | $(DEV_TOOLS)
 	$(BIN)/pip install --no-deps --target $@ "triton==3.6.*"
