@@ -1,0 +1,141 @@
+"""Today's code still has all that each release had, by the samples that `record_samples.py` took of it.
+
+Additions pass. If one of these fails, mend the code and leave the samples as they are.
+"""
+
+import base64
+import gc
+import json
+import logging
+import pickle
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from tokenloom.bindings.cli import main
+from tokenloom.bindings.ipc import frames
+
+import wire
+from helpers import DEADLINE_S
+from surface import describe_commands, describe_name, describe_value, losses
+
+RELEASES = sorted((Path(__file__).parent / "samples").iterdir())
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
+def samples(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(samples):
+    with wire.serving(samples) as addresses:
+        yield addresses
+
+
+def read(samples, name):
+    return json.loads((samples / f"{name}.json").read_text())
+
+
+def stored_pickles(samples):
+    return {name: base64.b64decode(each["pickle"]) for name, each in read(samples, "pickles").items()}
+
+
+def assert_nothing_is_lost(released, today, **options):
+    lost = losses(released, today, **options)
+    assert not lost, "\n".join(lost)
+
+
+def assert_same_replies(released, replies):
+    assert_nothing_is_lost({name: each["reply"] for name, each in released.items()}, replies)
+
+
+def test_names_keep_their_members_parameters_and_defaults(samples):
+    released, today = read(samples, "names"), {}
+    for name, described in released.items():
+        try:
+            value = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            continue
+        is_alias = "same_as" in described and value is pkgutil.resolve_name(described["same_as"])
+        today[name] = described if is_alias else describe_name(value)
+    assert_nothing_is_lost(released, today, tolerance=0)
+
+
+def test_commands_keep_their_flags(samples, monkeypatch):
+    monkeypatch.delenv("TOKENLOOM_API_KEY", raising=False)
+    assert_nothing_is_lost(read(samples, "commands"), describe_commands(), tolerance=0)
+
+
+def test_pickled_classes_load_as_todays(samples):
+    for name, data in read(samples, "class_pickles").items():
+        assert pickle.loads(base64.b64decode(data)) is pkgutil.resolve_name(name)
+
+
+def test_pickles_load_to_equal_values(samples):
+    released = {name: each["value"] for name, each in read(samples, "pickles").items()}
+    today = {name: describe_value(pickle.loads(data)) for name, data in stored_pickles(samples).items()}
+    assert_nothing_is_lost(released, today, tolerance=0)
+
+
+def test_pickles_load_in_a_process_that_has_not_imported_tokenloom(samples):
+    """The first pickle names a module that has moved, whose alias then has to appear during its own import."""
+    pickles = {name: data for name, data in stored_pickles(samples).items() if b"torch" not in data}
+    released = {name: each["value"] for name, each in read(samples, "pickles").items() if name in pickles}
+    program = (
+        "import pickle, sys; given = pickle.load(sys.stdin.buffer);"
+        "pickle.dump({name: pickle.loads(data) for name, data in given.items()}, sys.stdout.buffer)"
+    )
+    for class_name in "DebugConfig", "SamplingParams":
+        first = next(name for name in pickles if name.endswith(f":{class_name}"))
+        given = pickle.dumps({first: pickles[first]} | pickles)
+        loaded = pickle.loads(subprocess.check_output([sys.executable, "-c", program], input=given, timeout=DEADLINE_S))
+        assert_nothing_is_lost(released, {name: describe_value(x) for name, x in loaded.items()}, tolerance=0)
+
+
+def test_frames_are_read_and_written_as_they_were(samples):
+    for name, text in read(samples, "frames").items():
+        body = bytes.fromhex(text)[4:]  # the length before it is checked by the calls to a server
+        written = msgspec.msgpack.encode(msgspec.msgpack.decode(body, type=getattr(frames, name)))
+        assert_nothing_is_lost(msgspec.msgpack.decode(body), msgspec.msgpack.decode(written), where=name, tolerance=0)
+
+
+def test_http_routes_give_the_same_replies(samples, server):
+    released = read(samples, "http")
+    assert_same_replies(released, {route: wire.call_http(server, route, x["sent"]) for route, x in released.items()})
+
+
+def test_grpc_methods_give_the_same_replies(samples, server):
+    released = read(samples, "grpc")
+    assert_same_replies(released, {name: wire.call_grpc(server, name, x["sent"]) for name, x in released.items()})
+
+
+def test_ipc_calls_give_the_same_replies(samples, server):
+    released = read(samples, "ipc")
+    replies = wire.call_ipc(server, [bytes.fromhex(each["sent"]) for each in released.values()])
+    assert_same_replies(released, dict(zip(released, replies, strict=True)))
+
+
+def test_a_batch_file_gets_the_same_answers(samples, tmp_path, monkeypatch, caplog):
+    # The command runs in this process, which saves importing transformers. These three undo what it sets up.
+    caplog.set_level(logging.INFO, "tokenloom")
+    monkeypatch.setattr(logging.getLogger("tokenloom"), "handlers", [])
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
+    files = ["--input", samples / "batch_input.jsonl", "--output", tmp_path / "batch_output.jsonl"]
+    monkeypatch.setattr(
+        sys, "argv", list(map(str, ["tokenloom", "generate", samples / "model", *files, "--max-tokens=4"]))
+    )
+    assert main() == 1  # two of the lines are bad
+    released, today = ((folder / "batch_output.jsonl").read_text().splitlines() for folder in (samples, tmp_path))
+    assert_nothing_is_lost(list(map(json.loads, released)), list(map(json.loads, today)))
+
+
+def test_losses_are_noticed_and_additions_are_not():
+    released = {"kept": [1, {"x": 0.5}], "gone": 1, "changed": "a", "shorter": [1, 2]}
+    today = {"kept": [1, {"x": 0.5001, "new": 0}], "changed": "b", "shorter": [1]}
+    assert [re.match(r"/(\w+)", loss)[1] for loss in losses(released, today)] == ["gone", "changed", "shorter"]
