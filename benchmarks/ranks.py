@@ -4,7 +4,6 @@ import argparse
 import os
 import signal
 import time
-from dataclasses import fields
 from itertools import pairwise
 
 import tokenloom as tl
@@ -25,7 +24,7 @@ def weight_bytes(model: str, tp_size: int, tp_rank: int) -> int:
     """Of the packed matrices that a rank's own loader makes."""
     checkpoint = Checkpoint(model)
     weights = WeightLoader(checkpoint, Shard(describe(checkpoint), tp_size, tp_rank), CpuKernels(1), None).load()
-    held = [getattr(owner, field.name) for owner in (weights, *weights.layers) for field in fields(owner)]
+    held = [*vars(weights).values(), *(matrix for block in weights.blocks for matrix in block.matrices.values())]
     return sum({id(each): each.weights.nbytes for each in held if isinstance(each, Matrix)}.values())
 
 

@@ -18,13 +18,14 @@ from engines import llama, through
 from workloads import DEFAULT_MODEL, WORKLOADS, Workload, seconds
 
 SPEC = describe(Checkpoint(DEFAULT_MODEL))
-KV_BYTES = 4 * 2 * SPEC.num_layers * SPEC.num_kv_heads * SPEC.head_size  # a token
+HEADS = SPEC.blocks[0].heads
+KV_BYTES = 4 * 2 * SPEC.num_layers * HEADS.num_kv_heads * HEADS.size  # a token
 LONG = Workload(1, 8000, 65)
 
 
 def operations(workload: Workload) -> int:
     length, head = workload.prompt_len + workload.max_tokens - 1, SPEC.vocab_size * SPEC.hidden_size
-    attention = SPEC.num_layers * SPEC.num_heads * SPEC.head_size * length**2
+    attention = SPEC.num_layers * HEADS.num_heads * HEADS.size * length**2
     each = length * (SPEC.num_matrix_weights - head) + workload.max_tokens * head + attention
     return 2 * workload.num_requests * each
 

@@ -12,8 +12,8 @@ import transformers
 
 import tokenloom as tl
 from tokenloom.kernels.reference import ACTIVATIONS as TWINS
+from tokenloom.models.blocks.mlp import ACTIVATIONS
 from tokenloom.models.families import FAMILIES
-from tokenloom.models.spec import ACTIVATIONS
 
 from helpers import Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
 from variants import VARIANTS, YARN, long_rope, sample_request

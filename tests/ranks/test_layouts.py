@@ -112,9 +112,9 @@ def test_a_real_models_three_kv_heads_over_two_ranks():
 def test_shards_cover_every_head_once_with_its_kv_head():
     spec = describe(Checkpoint(SMOL))
     for tp_size in range(1, 10):
-        shards = [Shard(spec, tp_size, tp_rank) for tp_rank in range(tp_size)]
-        assert [head for shard in shards for head in shard.heads] == list(range(9))
-        assert all({head // 3 for head in shard.heads} == set(shard.kv_heads) for shard in shards)
+        cuts = [spec.blocks[0].heads.cut(Shard(spec, tp_size, tp_rank).split) for tp_rank in range(tp_size)]
+        assert [head for heads, _ in cuts for head in heads.held] == list(range(9))
+        assert all({head // 3 for head in heads.held} == set(kv_heads.held) for heads, kv_heads in cuts)
     with pytest.raises(tl.InvalidArgumentError, match="tensor_parallel_size=10: the model has 9 heads"):
         Shard(spec, 10)
     with pytest.raises(tl.InvalidArgumentError, match="pipeline_parallel_size=31: the model has 30 layers"):

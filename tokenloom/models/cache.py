@@ -1,4 +1,4 @@
-"""What a layer asks of the KV cache, and what it is given."""
+"""Describes what a block asks of the KV cache, and what it is given."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Keeps what a config was translated into. Importing transformers to read it takes a third of a worker's start."""
+"""Caches each config's `ModelSpec` on disk, because importing transformers to make it is a third of a rank's start."""
 
 import hashlib
 import json
@@ -14,10 +14,16 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import describe
 from tokenloom.models.spec import ModelSpec
 
+# The cache's folder is named after these files, so a spec that other code made, in another shape, is never read.
+SOURCES = [*Path(__file__).parent.rglob("*.py"), Path(interface.__file__)]
+
 
 def cached_spec(checkpoint: Checkpoint) -> ModelSpec:
-    """Only this module writes these pickles, into the folder whose compiled kernels are trusted too."""
-    folder = cache_folder("specs", [*Path(__file__).parent.rglob("*.py"), Path(interface.__file__)])
+    """Returns the checkpoint's spec from the cache, or describes the checkpoint and caches the result.
+
+    The pickles can be trusted as the compiled kernels beside them are, since only this function writes them.
+    """
+    folder = cache_folder("specs", SOURCES)
     key = json.dumps([checkpoint.config, version("transformers"), version("torch")])
     path = folder / hashlib.sha256(key.encode()).hexdigest()
     with suppress(OSError, EOFError, pickle.UnpicklingError):

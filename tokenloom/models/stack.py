@@ -1,166 +1,125 @@
-"""The one stack of layers that every family runs on. An encoder is the same, on a batch that gives its lengths."""
+"""Runs a rank's layers. Every family uses this one stack, and so does an encoder."""
 
-from collections.abc import Callable
-from functools import cache, partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Attention, Batch, Kernels, Matrix, Norm
+from tokenloom.kernels.interface import Batch, Kernels, Matrix
+from tokenloom.models.blocks.base import Block, Buffer, BuildContext, ForwardPass
 from tokenloom.models.cache import PagedCache
-from tokenloom.models.positions import Rope
+from tokenloom.models.residual import Combine, Residual
 from tokenloom.models.sharding import Shard
-from tokenloom.models.weights import LayerWeights, StackWeights
+from tokenloom.models.weights import StackWeights
 
-# Takes [parts, tokens, width]. Returns the call that shares each part's own slice, and the slices to add up after it.
-Combine = Callable[[Tensor], tuple[Callable[[], object], Tensor]]
-
-
-class Buffers(NamedTuple):
-    """Each is [tokens, its width]."""
-
-    residual: Tensor
-    normed: Tensor
-    qkv: Tensor
-    attended: Tensor
-    inner: Tensor
-    narrow: Tensor  # at the embedding's width, where that is projected
-
-
-class Stream:
-    """The residual during one pass. What a sublayer adds to it waits for the next norm, which is fused with the sum."""
-
-    def __init__(
-        self, kernels: Kernels, buffers: Buffers, updates: Tensor, part: int, combine: Combine, slots: Tensor | None
-    ) -> None:
-        self._kernels, self._buffers, self.update = kernels, buffers, updates[part]
-        self.linear = partial(kernels.linear, slots=slots)
-        self._exchange: Callable[[], object] | None
-        self._exchange, self._addends = combine(updates) if len(updates) > 1 else (None, updates)
-        self._pending: Tensor | None = None
-        self._pending_norm: Norm | None = None
-
-    def add(self, x: Tensor, matrix: Matrix, norm: Norm | None = None) -> None:
-        self.linear(x, matrix, self.update)
-        self.add_update(norm)
-
-    def add_update(self, norm: Norm | None = None) -> None:
-        """Each part has filled its own `update`. They are added in order, so every rank gets the same bits."""
-        if self._exchange:
-            self._kernels.call(self._exchange)
-        self._pending, self._pending_norm = self._addends, norm
-
-    def read(self, norm: Norm | None) -> Tensor:
-        self._kernels.add_norm(self._pending, self._buffers.residual, norm, self._buffers.normed, self._pending_norm)
-        self._pending = self._pending_norm = None
-        return self._buffers.normed
+BlockAndCache = tuple[Block, PagedCache | None]
 
 
 class Stack:
-    """`forward` only calls kernels, on buffers made once, and never looks at a value: a back end can capture it."""
+    """The forward pass of one rank: the embedding, the blocks of each layer, the final norm and the head.
+
+    It only calls kernels, on buffers that are made once, and never looks at a value, so a back end can capture it.
+    """
 
     def __init__(
         self, shard: Shard, weights: StackWeights, kernels: Kernels, max_num_tokens: int, max_seq_len: int
     ) -> None:
-        self.shard, self.weights, self._kernels, spec = shard, weights, kernels, shard.spec
-        heads, slopes = (len(shard.heads), len(shard.kv_heads), spec.head_size), spec.alibi_slopes
+        self.shard, self.weights, self._kernels = shard, weights, kernels
+        spec, split, block_specs = shard.spec, shard.split, [block for _, block in shard.blocks]
+        context = BuildContext(kernels, split, spec.norm, max_seq_len, spec.long_rope_after)
+        self._blocks = [block.build(own, context) for block, own in zip(block_specs, weights.blocks, strict=True)]
+        self._has_cache = [block.cache_spec(split) is not None for block in block_specs]
 
-        @cache
-        def table_of(rope: Rope | None) -> Tensor | None:
-            return rope.table(max_seq_len, spec.long_rope_after).to(kernels.device) if rope else None
-
-        self._cross_attention = Attention(*heads, spec.layers[0].scale)
-        self._attentions = [
-            Attention(
-                *heads,
-                scale=spec.layers[number].scale,
-                window=spec.layers[number].window,
-                soft_cap=spec.attention_cap,
-                alibi_slopes=None if slopes is None else slopes[shard.heads].to(kernels.device),
-                distance_bias=weights.distance_bias,
-                rope=table_of(spec.layers[number].rope),
-                head_gains=layer.head_gains,
-                head_eps=spec.norm.eps,
-            )
-            for number, layer in zip(shard.layers, weights.layers, strict=True)
-        ]
-
-        queries, keys = len(shard.heads) * spec.head_size, len(shard.kv_heads) * spec.head_size
-        widths = spec.hidden_size, queries + 2 * keys, queries, len(shard.mlp), spec.embedding_size or 1
+        widths = _widest_by_name([buffer for block in block_specs for buffer in block.buffers(split)])
+        self._memory = {name: kernels.activations(max_num_tokens, width) for name, width in widths.items()}
         self.residual = kernels.activations(max_num_tokens, spec.hidden_size, torch.float32)  # goes to the next stage
-        self._buffers = Buffers(self.residual, *(kernels.activations(max_num_tokens, width) for width in widths))
+        self._normed = kernels.activations(max_num_tokens, spec.hidden_size)
         self._updates = kernels.activations(shard.tp_size * max_num_tokens, spec.hidden_size)
-        self.hidden = self._buffers.narrow if weights.project_out else self._buffers.normed  # the last stage's result
+        self._embedded = kernels.activations(max_num_tokens, spec.embedding_size or 1)  # for a projected embedding
+        self.hidden = self._embedded if weights.project_out else self._normed  # the last stage's input to the head
 
     def forward(
         self, batch: Batch, caches: list[PagedCache], combine: Combine, cross_batch: Batch | None = None
     ) -> None:
-        """Takes a cache for each of `Shard.cache_specs`. `cross_batch` is the tokens as cross-attention sees them."""
-        kernels, weights, tp_size, count = self._kernels, self.weights, self.shard.tp_size, len(batch.tokens)
-        buffers = Buffers(*(buffer[:count] for buffer in self._buffers))
-        updates = self._updates[: tp_size * count].unflatten(0, (tp_size, count))
-        stream = Stream(kernels, buffers, updates, self.shard.tp_rank, combine, batch.slots)
-        qkv, attended = buffers.qkv, buffers.attended
-        batch = kernels.plan(batch, self._attentions[0])
-        cross_batch = cross_batch and kernels.plan(cross_batch, self._cross_attention)
+        """Runs this rank's layers on a batch, and leaves the result in `residual` and `hidden`.
+
+        `caches` has one cache for each of `Shard.cache_specs`. A decoder that has an encoder also needs `cross_batch`.
+        """
+        kernels, weights, shard, count = self._kernels, self.weights, self.shard, len(batch.tokens)
+        updates = self._updates[: shard.tp_size * count].unflatten(0, (shard.tp_size, count))
+        residual = Residual(kernels, self.residual[:count], self._normed[:count], updates, shard.tp_rank, combine)
+        step = ForwardPass(kernels, batch, cross_batch, self._memory)
+        for block in self._blocks:
+            block.plan(step)
 
         if weights.embedding:
-            self._embed(batch, weights.embedding, buffers, stream)
-        remaining = iter(caches)
-        for layer, attention in zip(weights.layers, self._attentions, strict=True):
-            layer_cache, table = next(remaining)
-            stream.linear(stream.read(layer.attention_norm), layer.qkv, qkv)
-            kernels.write_and_attend(qkv, batch._replace(block_table=table), attention, layer_cache, attended)
-            if self.shard.spec.is_parallel:
-                self._finish_in_parallel(layer, buffers, stream)
-                continue
-            stream.add(attended, layer.attention_out, layer.attention_update_norm)
+            self._embed(step, weights.embedding, residual)
+        blocks = self._blocks_with(caches)
+        for layer in (shard.spec.layers[number] for number in shard.layers):
+            run = _run_in_parallel if layer.is_parallel else _run_in_sequence
+            run(list(islice(blocks, len(layer.blocks))), step, residual)
 
-            if layer.cross and cross_batch:
-                layer_cache, table = next(remaining)
-                kernels.linear(stream.read(layer.cross.norm), layer.cross.query, queries := qkv[:, : attended.shape[1]])
-                kernels.attend(
-                    queries, cross_batch._replace(block_table=table), self._cross_attention, layer_cache, attended
-                )
-                stream.add(attended, layer.cross.out)
-
-            stream.linear(stream.read(layer.mlp_norm), layer.mlp_in, buffers.inner)
-            stream.add(buffers.inner, layer.mlp_out, layer.mlp_update_norm)
-
-        normed = stream.read(weights.final_norm)
+        normed = residual.read(weights.final_norm)
         if weights.project_out:
-            kernels.linear(normed, weights.project_out, buffers.narrow)
+            kernels.linear(normed, weights.project_out, self._embedded[:count])
 
     def store_encoder_output(self, encoder: "Stack", batch: Batch, caches: list[PagedCache]) -> None:
-        """Turns what the encoder has just made of this batch into each layer's keys and values."""
-        encoded, _, qkv, attended, *_ = (x[: len(batch.tokens)] for x in (encoder.hidden, *encoder._buffers[1:]))
-        for layer, (layer_cache, table) in zip(self.weights.layers, caches[1::2], strict=True):
-            assert layer.cross is not None
-            self._kernels.linear(encoded, layer.cross.keys_and_values, qkv[:, attended.shape[1] :])
-            self._kernels.write_kv(qkv, batch._replace(block_table=table), self._cross_attention, layer_cache)
+        """Lets each block cache what it needs of the output that the encoder has just computed for this batch."""
+        step = ForwardPass(self._kernels, batch, None, encoder._memory)  # only the encoder's buffers are long enough
+        encoded = encoder.hidden[: len(batch.tokens)]
+        for block, cache in self._blocks_with(caches):
+            block.store_encoder_output(encoded, step, cache)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        """For this shard's run of the vocabulary."""
+        """Computes the logits of this rank's run of the vocabulary."""
         assert self.weights.head is not None
         self._kernels.linear(hidden, self.weights.head, out)
 
-    def _embed(self, batch: Batch, table: Matrix, buffers: Buffers, stream: Stream) -> None:
-        kernels, weights, shard = self._kernels, self.weights, self.shard
-        known = range(shard.spec.max_positions or 0 if weights.positions else 0)  # with none, the residual starts at 0
-        kernels.embed(batch.positions, weights.positions or table, known, buffers.residual)
-        if weights.project_in:
-            kernels.embed(batch.tokens, table, shard.vocab, buffers.narrow)
-            stream.add(buffers.narrow, weights.project_in)
-        else:
-            kernels.embed(batch.tokens, table, shard.vocab, stream.update, shard.spec.embedding_scale)
-            stream.add_update()
-        if weights.embedding_norm:
-            stream.read(weights.embedding_norm)
+    def _blocks_with(self, caches: list[PagedCache]) -> Iterator[BlockAndCache]:
+        remaining = iter(caches)
+        for block, has_cache in zip(self._blocks, self._has_cache, strict=True):
+            yield block, next(remaining) if has_cache else None
 
-    def _finish_in_parallel(self, layer: LayerWeights, buffers: Buffers, stream: Stream) -> None:
-        """The MLP reads the residual before attention is added to it."""
-        stream.linear(stream.read(layer.mlp_norm) if layer.mlp_norm else buffers.normed, layer.mlp_in, buffers.inner)
-        stream.add(buffers.attended, layer.attention_out)
-        stream.read(None)
-        stream.add(buffers.inner, layer.mlp_out)
+    def _embed(self, step: ForwardPass, table: Matrix, residual: Residual) -> None:
+        """Starts the residual as the embedding of the positions, and adds that of the tokens as its first update."""
+        kernels, weights, shard, batch = self._kernels, self.weights, self.shard, step.batch
+        # Without a table of positions, looking up an empty range of any table clears the residual.
+        held = range(shard.spec.max_positions or 0 if weights.positions else 0)
+        kernels.embed(batch.positions, weights.positions or table, held, residual.values)
+        if weights.project_in:
+            kernels.embed(batch.tokens, table, shard.vocab, embedded := self._embedded[: len(batch.tokens)])
+            step.linear(embedded, weights.project_in, residual.update)
+        else:
+            kernels.embed(batch.tokens, table, shard.vocab, residual.update, shard.spec.embedding_scale)
+        residual.add_update()
+        if weights.embedding_norm:
+            residual.read(weights.embedding_norm)
+
+
+def _run_in_sequence(blocks: list[BlockAndCache], step: ForwardPass, residual: Residual) -> None:
+    """Runs a layer in which each block sees the updates of those before it."""
+    for block, cache in blocks:
+        inner = block.forward(residual.read(block.weights.norm), step, cache)
+        block.project(inner, step, residual.update)
+        residual.add_update(block.weights.update_norm)
+
+
+def _run_in_parallel(blocks: list[BlockAndCache], step: ForwardPass, residual: Residual) -> None:
+    """Runs a layer in which every block reads the residual before any adds to it."""
+    inners = []
+    for i, (block, cache) in enumerate(blocks):
+        x = residual.read(block.weights.norm) if i == 0 or block.weights.norm else residual.normed
+        inners.append(block.forward(x, step, cache))
+    for i, ((block, _), inner) in enumerate(zip(blocks, inners, strict=True)):
+        if i:
+            residual.read(None)  # adds the update of the block before, whose room this one needs
+        block.project(inner, step, residual.update)
+        residual.add_update(block.weights.update_norm)
+
+
+def _widest_by_name(buffers: list[Buffer]) -> dict[str, int]:
+    widths: dict[str, int] = {}
+    for name, width in buffers:
+        widths[name] = max(width, widths.get(name, 0))
+    return widths

@@ -10,7 +10,8 @@ from tokenloom.kernels.interface import Batch, Kernels
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.step import Source
 from tokenloom.models.cache import PagedCache
-from tokenloom.models.stack import Combine, Stack
+from tokenloom.models.residual import Combine
+from tokenloom.models.stack import Stack
 from tokenloom.workers.graph_runner import GraphRunner
 
 

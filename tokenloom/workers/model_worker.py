@@ -22,7 +22,7 @@ from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import Step
 from tokenloom.models.cache import PagedCache
 from tokenloom.models.lora.install import install
-from tokenloom.models.sharding import share
+from tokenloom.models.split import share
 from tokenloom.models.stack import Stack
 from tokenloom.workers.distributed.communicator import Communicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
@@ -83,9 +83,10 @@ class ModelWorker:
     def allocate_pool(self, limits: Limits) -> None:
         """Replaces the pool, and with it whatever was captured."""
         shard, kernels, self.limits = self.shard, self.kernels, limits
+        cache = shard.cache_specs[0]
         self.keys, self.values = (
-            kernels.zeros((len(shard.layers), len(shard.kv_heads), limits.num_blocks, *shape), kernels.dtype)
-            for shape in kernels.kv_block_shapes(shard.spec.head_size, self._tokens_per_block)
+            kernels.zeros((len(shard.layers), cache.num_kv_heads, limits.num_blocks, *shape), kernels.dtype)
+            for shape in kernels.kv_block_shapes(cache.head_size, self._tokens_per_block)
         )
         layers = zip(self.keys, self.values, strict=True)
         caches = [PagedCache(LayerCache(*layer, self._tokens_per_block), self._inputs.block_table) for layer in layers]

@@ -27,7 +27,7 @@ class ModelRunner:
         self._sampler = Sampler(worker.kernels, worker.limits.num_rows, model.vocab_size, num_threads)
         guidance, max_lora_rank = config.guided_decoding_config, config.peft_cache_config.max_adapter_size
         self.compile = Grammars(model, guidance.tokenizer_str if guidance else None).compile
-        self.read_adapter = partial(read_adapter, spec=worker.shard.spec, max_rank=max_lora_rank)
+        self.read_adapter = partial(read_adapter, spec=worker.shard.spec, max_lora_rank=max_lora_rank)
 
     @property
     def limits(self) -> Limits:

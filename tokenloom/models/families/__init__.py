@@ -20,10 +20,12 @@ FAMILIES = {
     "qwen3": qwen.describe_3,
     "t5": t5.describe,
 }
+# Config values that change the arithmetic in ways that no family supports.
 REFUSED = {"add_cross_attention": True, "use_bidirectional_attention": True, "is_causal": False}
 
 
 def describe(checkpoint: Checkpoint) -> ModelSpec:
+    """Translates a checkpoint's config with its family's function, or raises a ModelError that says why it cannot."""
     from transformers import CONFIG_MAPPING
 
     model_type = checkpoint.config.get("model_type")

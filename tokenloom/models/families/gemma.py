@@ -1,39 +1,46 @@
-"""Gemma 2, and the text-only Gemma 3: norms on both sides of each sublayer, and windows on most layers."""
+"""Gemma 2, and the text-only Gemma 3: norms on both sides of each block, and windows on most layers."""
 
 from dataclasses import replace
 from typing import Any
 
+from tokenloom.models.blocks.base import NormSpec
 from tokenloom.models.families import llama
 from tokenloom.models.positions import Rope
-from tokenloom.models.spec import LayerSpec, ModelSpec, NormSpec
+from tokenloom.models.spec import LayerSpec, ModelSpec
 
-NAMES = replace(
-    llama.NAMES,
-    mlp_norm="layers.{}.pre_feedforward_layernorm",
-    update_norms=("layers.{}.post_attention_layernorm", "layers.{}.post_feedforward_layernorm"),
-)
+ATTENTION = replace(llama.ATTENTION, update_norm="layers.{}.post_attention_layernorm")
+MLP = replace(llama.MLP, norm="layers.{}.pre_feedforward_layernorm", update_norm="layers.{}.post_feedforward_layernorm")
 
 
 def describe_2(config: Any) -> ModelSpec:
     ropes = dict.fromkeys(config.layer_types, Rope.of(config, config.head_dim))
-    return _describe(config, ropes, names=NAMES, attention_cap=config.attn_logit_softcapping)
+    return _describe(config, ropes, names=ATTENTION, soft_cap=config.attn_logit_softcapping)
 
 
 def describe_3(config: Any) -> ModelSpec:
-    """transformers does not apply this family's `attn_logit_softcapping`."""
+    # transformers does not apply this family's `attn_logit_softcapping`.
     ropes = {kind: Rope.of(config, config.head_dim, layer_type=kind) for kind in set(config.layer_types)}
-    return _describe(config, ropes, names=replace(NAMES, head_norms=llama.HEAD_NORMS))
+    return _describe(config, ropes, names=replace(ATTENTION, head_norms=llama.HEAD_NORMS))
 
 
-def _describe(config: Any, ropes: dict[str, Rope], **changes: Any) -> ModelSpec:
-    layers = zip(config.layer_types, llama.windows_by_type(config), strict=True)
-    return llama.like_llama(
+def _describe(config: Any, ropes: dict[str, Rope], **attention_fields: Any) -> ModelSpec:
+    attentions = {
+        layer_type: llama.attention_of(
+            config,
+            rope=rope,
+            scale=config.query_pre_attn_scalar**-0.5,
+            window=llama.window_of(config, layer_type),
+            has_qkv_bias=config.attention_bias,
+            has_out_bias=config.attention_bias,
+            **attention_fields,
+        )
+        for layer_type, rope in ropes.items()
+    }
+    mlp = llama.mlp_of(config, "hidden_activation", names=MLP)
+    return llama.model_of(
         config,
-        activation_field="hidden_activation",
-        layers=tuple(LayerSpec(config.query_pre_attn_scalar**-0.5, ropes[kind], window) for kind, window in layers),
+        [LayerSpec((attentions[layer_type], mlp)) for layer_type in config.layer_types],
         norm=NormSpec(config.rms_norm_eps, gain_offset=1.0),
-        biased=llama.attention_biases(config),
         embedding_scale=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
-        **changes,
     )

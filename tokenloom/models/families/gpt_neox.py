@@ -1,41 +1,56 @@
-"""GPT-NeoX, Pythia and their kin."""
+"""GPT-NeoX and Pythia: RoPE on a part of each head, and usually attention and the MLP in parallel."""
 
 from typing import Any
 
+from tokenloom.models.blocks.attention import AttentionNames, AttentionSpec, Heads
+from tokenloom.models.blocks.base import NormSpec
+from tokenloom.models.blocks.mlp import MlpNames, MlpSpec, activation_of
 from tokenloom.models.positions import Rope
-from tokenloom.models.spec import ATTENTION, MLP, LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import LayerSpec, ModelSpec, StackNames
 
-NAMES = WeightNames(
+STACK = StackNames(
     prefix="gpt_neox.",
     embedding="embed_in",
-    attention_norm="layers.{}.input_layernorm",
-    qkv=("layers.{}.attention.query_key_value",),
-    attention_out="layers.{}.attention.dense",
-    mlp_norm="layers.{}.post_attention_layernorm",
-    mlp_in=("layers.{}.mlp.dense_h_to_4h",),
-    mlp_out="layers.{}.mlp.dense_4h_to_h",
     final_norm="final_layer_norm",
     head="embed_out",
     aliases={"embed_out": ("lm_head",)},
-    qkv_by_head=True,
+)
+ATTENTION = AttentionNames(
+    norm="layers.{}.input_layernorm",
+    qkv=("layers.{}.attention.query_key_value",),
+    out="layers.{}.attention.dense",
+    is_qkv_by_head=True,
+)
+MLP = MlpNames(
+    norm="layers.{}.post_attention_layernorm", up=("layers.{}.mlp.dense_h_to_4h",), out="layers.{}.mlp.dense_4h_to_h"
 )
 
 
 def describe(config: Any) -> ModelSpec:
-    head_size = config.hidden_size // config.num_attention_heads
+    num_heads = config.num_attention_heads
+    heads = Heads(num_heads, num_heads, config.hidden_size // num_heads)
+    attention = AttentionSpec(
+        names=ATTENTION,
+        hidden_size=config.hidden_size,
+        heads=heads,
+        rope=Rope.of(config, heads.size, is_partial=True),
+        has_qkv_bias=config.attention_bias,
+        has_out_bias=config.attention_bias,
+    )
+    mlp = MlpSpec(
+        names=MLP,
+        hidden_size=config.hidden_size,
+        inner_size=config.intermediate_size,
+        activation=activation_of(config, "hidden_act"),
+        has_up_bias=True,
+        has_out_bias=True,
+    )
     return ModelSpec(
-        names=NAMES,
+        names=STACK,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_attention_heads,
-        head_size=head_size,
-        layers=(LayerSpec(head_size**-0.5, Rope.of(config, head_size, is_partial=True)),) * config.num_hidden_layers,
-        activation=activation_of(config, "hidden_act"),
+        layers=(LayerSpec((attention, mlp), is_parallel=config.use_parallel_residual),) * config.num_hidden_layers,
         norm=NormSpec(config.layer_norm_eps, centered=True),
         tied_head=config.tie_word_embeddings,
-        biased=MLP | ATTENTION if config.attention_bias else MLP,
-        is_parallel=config.use_parallel_residual,
     )

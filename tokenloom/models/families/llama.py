@@ -1,59 +1,75 @@
-"""Llama 2 and 3, and SmolLM. Most newer families are variations on it."""
+"""Llama 2 and 3, and SmolLM. Most newer families are variations on it, and reuse the functions here."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+from tokenloom.models.blocks.attention import AttentionNames, AttentionSpec, Heads
+from tokenloom.models.blocks.base import NormSpec
+from tokenloom.models.blocks.mlp import MlpNames, MlpSpec, activation_of
 from tokenloom.models.positions import Rope
-from tokenloom.models.spec import ATTENTION, MLP, LayerSpec, ModelSpec, NormSpec, WeightNames, activation_of
+from tokenloom.models.spec import LayerSpec, ModelSpec, StackNames
 
-NAMES = WeightNames(
-    prefix="model.",
-    embedding="embed_tokens",
-    attention_norm="layers.{}.input_layernorm",
+STACK = StackNames(prefix="model.", embedding="embed_tokens", final_norm="norm")
+ATTENTION = AttentionNames(
+    norm="layers.{}.input_layernorm",
     qkv=("layers.{}.self_attn.q_proj", "layers.{}.self_attn.k_proj", "layers.{}.self_attn.v_proj"),
-    attention_out="layers.{}.self_attn.o_proj",
-    mlp_norm="layers.{}.post_attention_layernorm",
-    mlp_in=("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
-    mlp_out="layers.{}.mlp.down_proj",
-    final_norm="norm",
+    out="layers.{}.self_attn.o_proj",
+)
+MLP = MlpNames(
+    norm="layers.{}.post_attention_layernorm",
+    up=("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
+    out="layers.{}.mlp.down_proj",
 )
 HEAD_NORMS = "layers.{}.self_attn.q_norm", "layers.{}.self_attn.k_norm"
 
 
 def describe(config: Any) -> ModelSpec:
-    return like_llama(config, biased=attention_biases(config) | (MLP if config.mlp_bias else set()))
+    attention = attention_of(config, has_qkv_bias=config.attention_bias, has_out_bias=config.attention_bias)
+    mlp = mlp_of(config, has_up_bias=config.mlp_bias, has_out_bias=config.mlp_bias)
+    return model_of(config, [LayerSpec((attention, mlp))] * config.num_hidden_layers)
 
 
-def like_llama(
-    config: Any,
-    windows: list[int | None] | None = None,
-    activation_field: str = "hidden_act",
-    has_partial_rope: bool = False,
-    **changes: Any,
-) -> ModelSpec:
+def attention_of(config: Any, has_partial_rope: bool = False, **changes: Any) -> AttentionSpec:
+    """Returns Llama's attention at the config's sizes, with any of its fields changed."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if "layers" not in changes:
-        rope = Rope.of(config, head_size, is_partial=has_partial_rope)
-        windows = windows or [None] * config.num_hidden_layers
-        changes["layers"] = tuple(LayerSpec(head_size**-0.5, rope, window) for window in windows)
-    changes = {"names": NAMES, "norm": NormSpec(config.rms_norm_eps), **changes}
-    return ModelSpec(
+    if "rope" not in changes:
+        changes["rope"] = Rope.of(config, head_size, is_partial=has_partial_rope)
+    heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
+    return replace(AttentionSpec(names=ATTENTION, hidden_size=config.hidden_size, heads=heads), **changes)
+
+
+def mlp_of(config: Any, activation_field: str = "hidden_act", **changes: Any) -> MlpSpec:
+    """Returns Llama's gated MLP at the config's sizes, with any of its fields changed."""
+    mlp = MlpSpec(
+        names=MLP,
+        hidden_size=config.hidden_size,
+        inner_size=config.intermediate_size,
+        activation=activation_of(config, activation_field),
+        gated=True,
+    )
+    return replace(mlp, **changes)
+
+
+def model_of(config: Any, layers: Iterable[LayerSpec], **changes: Any) -> ModelSpec:
+    """Returns these layers with Llama's embedding, norms and head, and with any of the model's fields changed."""
+    model = ModelSpec(
+        names=STACK,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_size=head_size,
-        activation=activation_of(config, activation_field),
+        layers=tuple(layers),
+        norm=NormSpec(config.rms_norm_eps),
         tied_head=config.tie_word_embeddings,
-        gated=True,
-        **changes,
     )
+    return replace(model, **changes)
 
 
-def attention_biases(config: Any) -> frozenset[str]:
-    return ATTENTION if config.attention_bias else frozenset()
+def layers_by_type(config: Any, layer_types: list[str], attention: AttentionSpec) -> list[LayerSpec]:
+    """Returns layers of this attention and Llama's MLP, of which the sliding ones have the config's window."""
+    mlp = mlp_of(config)
+    return [LayerSpec((replace(attention, window=window_of(config, kind)), mlp)) for kind in layer_types]
 
 
-def windows_by_type(config: Any) -> list[int | None]:
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+def window_of(config: Any, layer_type: str) -> int | None:
+    return config.sliding_window if layer_type == "sliding_attention" else None

@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.models.families import llama
-from tokenloom.models.spec import ModelSpec
+from tokenloom.models.spec import LayerSpec, ModelSpec
 
-NAMES = replace(llama.NAMES, qkv=("layers.{}.self_attn.qkv_proj",), mlp_in=("layers.{}.mlp.gate_up_proj",))
+ATTENTION = replace(llama.ATTENTION, qkv=("layers.{}.self_attn.qkv_proj",))
+MLP = replace(llama.MLP, up=("layers.{}.mlp.gate_up_proj",))
 
 
 def describe(config: Any) -> ModelSpec:
-    windows = [config.sliding_window] * config.num_hidden_layers
-    return llama.like_llama(config, windows, has_partial_rope=True, names=NAMES)
+    attention = llama.attention_of(config, has_partial_rope=True, names=ATTENTION, window=config.sliding_window)
+    layer = LayerSpec((attention, llama.mlp_of(config, names=MLP)))
+    return llama.model_of(config, [layer] * config.num_hidden_layers)

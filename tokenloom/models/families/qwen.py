@@ -3,14 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from tokenloom.models.families.llama import HEAD_NORMS, NAMES, attention_biases, like_llama, windows_by_type
+from tokenloom.models.families.llama import ATTENTION, HEAD_NORMS, attention_of, layers_by_type, model_of
 from tokenloom.models.spec import ModelSpec
 
 
 def describe_2(config: Any) -> ModelSpec:
-    return like_llama(config, windows_by_type(config), biased=frozenset({"qkv"}))
+    attention = attention_of(config, has_qkv_bias=True)
+    return model_of(config, layers_by_type(config, config.layer_types, attention))
 
 
 def describe_3(config: Any) -> ModelSpec:
-    names = replace(NAMES, head_norms=HEAD_NORMS)
-    return like_llama(config, windows_by_type(config), names=names, biased=attention_biases(config))
+    names, has_bias = replace(ATTENTION, head_norms=HEAD_NORMS), config.attention_bias
+    attention = attention_of(config, names=names, has_qkv_bias=has_bias, has_out_bias=has_bias)
+    return model_of(config, layers_by_type(config, config.layer_types, attention))

@@ -1,1 +1,1 @@
-"""LoRA adapters: their data, the two forms that they come in, and their place beside the weights."""
+"""Reads LoRA adapters in PEFT's and TensorRT-LLM's forms, and installs them beside a rank's weights."""

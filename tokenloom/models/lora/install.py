@@ -1,54 +1,63 @@
-"""Puts a rank's share of an adapter into a slot beside its weights."""
+"""Puts a rank's share of an adapter into a LoRA slot beside its weights."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.interface import Kernels, Matrix
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.messages.adapter import Adapter
-from tokenloom.models.layout import Layout, layer_layouts
+from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import StackWeights
 
-MATRICES = "qkv", "attention_out", "mlp_in", "mlp_out"
-MODULES_PER_MATRIX = 3  # queries, keys and values may each bring the largest rank to their one matrix
+# A matrix may merge this many modules (queries, keys and values), and each may have an update of the largest LoRA rank.
+MODULES_PER_MATRIX = 3
 
 
-def add_lora_tables(kernels: Kernels, weights: StackWeights, num_slots: int, max_rank: int) -> None:
-    tables = kernels.zeros((len(weights.layers), len(MATRICES), num_slots, WIDTH), torch.int64)
-    for i, layer in enumerate(weights.layers):
-        banks = zip(MATRICES, (LoraTable(table, MODULES_PER_MATRIX * max_rank) for table in tables[i]), strict=True)
-        matrices: dict[str, Any] = {field: replace(getattr(layer, field), bank=bank) for field, bank in banks}
-        weights.layers[i] = replace(layer, **matrices)
+def add_lora_tables(kernels: Kernels, shard: Shard, weights: StackWeights, num_slots: int, max_lora_rank: int) -> None:
+    """Gives every matrix that adapters may change an empty table of LoRA slots."""
+    targets = list(_targets(shard, weights))
+    tables = kernels.zeros((len(targets), num_slots, WIDTH), torch.int64)
+    for (_, matrices, key), table in zip(targets, tables, strict=True):
+        matrices[key] = replace(matrices[key], bank=LoraTable(table, MODULES_PER_MATRIX * max_lora_rank))
 
 
 def install(kernels: Kernels, shard: Shard, weights: StackWeights, slot: int, adapter: Adapter | None) -> None:
-    for number, layer in zip(shard.layers, weights.layers, strict=True):
-        for field, layout in layer_layouts(shard, number).items():
-            factors = adapter and _factors(layout, adapter)
-            rank, packed = (len(factors[0]), kernels.pack_lora(*factors)) if factors else (0, ())
-            getattr(layer, field).bank.put(slot, rank, packed)
+    """Fills one slot of every LoRA table with the adapter's update, or empties the slot if `adapter` is None."""
+    for spec, matrices, key in _targets(shard, weights):
+        factors, table = adapter and _factors(spec, adapter), matrices[key].bank
+        assert table is not None
+        lora_rank, packed = (len(factors[0]), kernels.pack_lora(*factors)) if factors else (0, ())
+        table.put(slot, lora_rank, packed)
 
 
-def _factors(layout: Layout, adapter: Adapter) -> tuple[Tensor, Tensor] | None:
-    """The updates of a matrix's modules as one pair, whose rank is the sum of theirs.
+def _targets(shard: Shard, weights: StackWeights) -> Iterator[tuple[MatrixSpec, dict[str, Matrix], str]]:
+    """Yields the spec of each matrix that adapters may change, with its block's loaded matrices and its key in them."""
+    for (number, block), loaded in zip(shard.blocks, weights.blocks, strict=True):
+        for key, spec in block.matrices(shard.split).items():
+            if spec.lora:
+                yield spec.in_layer(number), loaded.matrices, key
 
-    Parts that divide the inputs each multiply their own, and their outputs are summed anyway.
+
+def _factors(matrix: MatrixSpec, adapter: Adapter) -> tuple[Tensor, Tensor] | None:
+    """Merges the updates of a matrix's modules into one pair (down, up), whose LoRA rank is the sum of theirs.
+
+    Where ranks divide the matrix's inputs, each takes its own columns of `down`, since their outputs are summed anyway.
     """
-    updates = [(module, update) for module in layout.modules for update in adapter.updates.get(module, ())]
+    updates = [(module, update) for module in matrix.modules for update in adapter.updates.get(module, ())]
     if not updates:
         return None
-    *starts, rank = accumulate((update.rank for _, update in updates), initial=0)
-    ups = {module: torch.zeros(size, rank) for module, size in layout.modules.items()}
+    *starts, lora_rank = accumulate((update.rank for _, update in updates), initial=0)
+    ups = {module: torch.zeros(size, lora_rank) for module, size in matrix.modules.items()}
     for start, (module, update) in zip(starts, updates, strict=True):
         ups[module][:, start : start + update.rank] = _floats(update.up).view(-1, update.rank)
-    down, inputs = torch.cat([_floats(update.down) for _, update in updates]).view(rank, -1), layout.inputs[1]
-    up = layout.join([ups[module][held.start : held.stop] for module, (_, held) in layout.runs])
+    down, inputs = torch.cat([_floats(update.down) for _, update in updates]).view(lora_rank, -1), matrix.inputs.held
+    up = matrix.join([ups[module][axis.held.start : axis.held.stop] for module, axis in matrix.outputs])
     return down[:, inputs.start : inputs.stop], up
 
 

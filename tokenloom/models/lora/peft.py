@@ -1,4 +1,4 @@
-"""A folder that PEFT has saved."""
+"""Reads an adapter from a folder that PEFT has saved."""
 
 import math
 import re
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.messages.adapter import PEFT_CONFIG, PEFT_WEIGHTS
-from tokenloom.models.files import read_json, read_tensors
+from tokenloom.models.checkpoint.files import read_json, read_tensors
 
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
-# Any other option must be off, so that one which PEFT adds later is refused and not ignored.
+# An option in none of these three sets must be off, so that one which PEFT adds later is refused and not ignored.
 HONOURED = {"peft_type", "r", "lora_alpha", "alpha_pattern", "use_rslora", "bias", "init_lora_weights"}
 SHOWN_BY_THE_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern"}
 OF_NO_EFFECT = {
@@ -29,7 +29,7 @@ ALLOWED_VALUES: dict[str, list[Any]] = {
 
 
 def read(folder: Path) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each module's name, A, and B scaled."""
+    """Yields the name of each module that the adapter changes, its A, and its B with the scale applied."""
     weights = next((folder / name for name in PEFT_WEIGHTS if (folder / name).is_file()), None)
     if weights is None or not (folder / PEFT_CONFIG).is_file():
         raise ModelError(f"{folder} is not a folder with {PEFT_CONFIG} and {PEFT_WEIGHTS[0]}")
@@ -50,7 +50,9 @@ def read(folder: Path) -> Iterator[tuple[str, Tensor, Tensor]]:
         yield module, down, up.float() * _scale(config, module, len(down))
 
 
-def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+def _scale(config: dict[str, Any], module: str, lora_rank: int) -> float:
+    """Returns the factor by which PEFT multiplies a module's update."""
     patterns = (config.get("alpha_pattern") or {}).items()
     alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return float(next(alphas, config.get("lora_alpha", 8))) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    divisor = math.sqrt(lora_rank) if config.get("use_rslora") else lora_rank
+    return float(next(alphas, config.get("lora_alpha", 8))) / divisor

@@ -1,4 +1,4 @@
-"""Reads an adapter, and holds it to the model: the kernels trust its shapes."""
+"""Reads an adapter in either form, and checks it against the model, because the kernels trust its shapes."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -7,18 +7,19 @@ from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.messages.adapter import Adapter, AdapterFile, Update
-from tokenloom.models.layout import Layout, layer_layouts
 from tokenloom.models.lora import peft, tensorrt_llm
-from tokenloom.models.sharding import Shard
+from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.spec import ModelSpec
+from tokenloom.models.split import Split
 
 
-def read_adapter(file: AdapterFile, spec: ModelSpec, max_rank: int) -> Adapter:
-    layers = [layer_layouts(Shard(spec), number) for number in range(spec.num_layers)]
-    layouts = [layout for layer in layers for layout in layer.values()]
-    shapes = {module: [size, layout.inputs[0]] for layout in layouts for module, size in layout.modules.items()}
+def read_adapter(file: AdapterFile, spec: ModelSpec, max_lora_rank: int) -> Adapter:
+    """Returns an adapter's updates by module, whole and not yet divided among ranks, or raises ModelError."""
+    layers = [_lora_targets(spec, number) for number in range(spec.num_layers)]
+    matrices = [matrix for layer in layers for matrix in layer]
+    shapes = {module: [size, matrix.inputs.size] for matrix in matrices for module, size in matrix.modules.items()}
     if not file.is_peft:
-        pairs = tensorrt_llm.read(Path(file.path), spec, layers)
+        pairs = tensorrt_llm.read(Path(file.path), layers)
     elif AdapterFile.of_folder(Path(file.path)) == file:
         pairs = peft.read(Path(file.path))
     else:
@@ -26,7 +27,7 @@ def read_adapter(file: AdapterFile, spec: ModelSpec, max_rank: int) -> Adapter:
 
     updates = defaultdict[str, list[Update]](list)
     for name, down, up in pairs:
-        module, rank = name.removeprefix(spec.names.prefix), len(down)
+        module, lora_rank = name.removeprefix(spec.names.prefix), len(down)
         if module not in shapes:
             raise ModelError(
                 f"the adapter changes {name}, which is not a linear module of one of this model's layers: "
@@ -36,20 +37,28 @@ def read_adapter(file: AdapterFile, spec: ModelSpec, max_rank: int) -> Adapter:
             raise ModelError(
                 f"the adapter is for another model: its {name} is {shape}, and here it is {shapes[module]}"
             )
-        if rank > max_rank:
-            raise ModelError(f"the adapter's {name} has rank {rank}, and PeftCacheConfig.max_adapter_size={max_rank}")
+        if lora_rank > max_lora_rank:
+            raise ModelError(
+                f"the adapter's {name} has rank {lora_rank}, and PeftCacheConfig.max_adapter_size={max_lora_rank}"
+            )
         if not (down.isfinite().all() and up.isfinite().all()):
             raise ModelError(f"the adapter's {name} holds NaN or infinity")
-        updates[module].append(Update(rank, _to_bytes(down), _to_bytes(up)))
+        updates[module].append(Update(lora_rank, _to_bytes(down), _to_bytes(up)))
     if not updates:
         raise ModelError("the adapter has no weights")
-    return Adapter(file.identity, dict(updates), sum(_installed_bytes(layout, updates) for layout in layouts))
+    return Adapter(file.identity, dict(updates), sum(_installed_bytes(matrix, updates) for matrix in matrices))
 
 
-def _installed_bytes(layout: Layout, updates: dict[str, list[Update]]) -> int:
-    """A matrix holds its modules' updates as one, zeros and all."""
-    rank = sum(update.rank for module in layout.modules for update in updates.get(module, ()))
-    return 4 * rank * (layout.inputs[0] + sum(layout.modules.values()))
+def _lora_targets(spec: ModelSpec, number: int) -> list[MatrixSpec]:
+    """Returns the whole matrices of one layer that adapters may change."""
+    matrices = (matrix for block in spec.layers[number].blocks for matrix in block.matrices(Split()).values())
+    return [matrix.in_layer(number) for matrix in matrices if matrix.lora]
+
+
+def _installed_bytes(matrix: MatrixSpec, updates: dict[str, list[Update]]) -> int:
+    """Returns the memory of a matrix's updates once they are merged into one, which includes the zeros between them."""
+    lora_rank = sum(update.rank for module in matrix.modules for update in updates.get(module, ()))
+    return 4 * lora_rank * sum(matrix.shape)
 
 
 def _to_bytes(matrix: Tensor) -> bytes:

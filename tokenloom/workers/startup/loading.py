@@ -18,8 +18,9 @@ from tokenloom.messages.sentinels import NO_SLOT
 from tokenloom.messages.step import RowStart, Source, Step
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.lora.install import add_lora_tables
-from tokenloom.models.sharding import Shard, share
+from tokenloom.models.sharding import Shard
 from tokenloom.models.spec_cache import cached_spec
+from tokenloom.models.split import share
 from tokenloom.models.stack import Stack
 from tokenloom.models.weights import WeightLoader
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
@@ -59,7 +60,7 @@ def load_rank(
         sizes = limits.max_num_tokens, limits.model.max_seq_len
         num_layers, done = len(shard.layers) + (shard.spec.encoder.num_layers if shard.spec.encoder else 0), count(1)
         weights = loader.load(lambda: report("Layers", next(done), num_layers))
-        add_lora_tables(kernels, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
+        add_lora_tables(kernels, shard, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
         encoder = None
         if weights.encoder:
             encoder = Stack(shard.of_encoder(), weights.encoder, kernels, max(sizes), max(sizes))

@@ -56,7 +56,7 @@ def needing_memory(
 def within_config(spec: ModelSpec, config: ExecutorConfig, model: str) -> tuple[ModelSpec, int]:
     """The model with the narrower of its own windows and the config's, and the length of its longest sequence."""
     cache, max_seq_len = config.kv_cache_config, config.max_seq_len or spec.max_positions or DEFAULT_MAX_SEQ_LEN
-    if (limit := spec.max_reach) and max_seq_len > limit:
+    if (limit := spec.max_scaled_positions) and max_seq_len > limit:
         raise config.invalid("max_seq_len", f"{model} has only {limit} positions")
     if spec.encoder and cache.max_attention_window:
         raise cache.invalid("max_attention_window", "a model with an encoder takes no window")
@@ -113,8 +113,9 @@ def affordable_blocks(
     shard: Shard, config: KvCacheConfig, kernels: Kernels, rank_device: RankDevice, limits: Limits
 ) -> int:
     """The smallest of the sizes that are set. Only `max_tokens` alone may go past the default share of memory."""
-    per_head = sum(map(math.prod, kernels.kv_block_shapes(shard.spec.head_size, config.tokens_per_block)))
-    bytes_per_block = kernels.dtype.itemsize * len(shard.layers) * len(shard.kv_heads) * per_head
+    cache = shard.cache_specs[0]
+    per_head = sum(map(math.prod, kernels.kv_block_shapes(cache.head_size, config.tokens_per_block)))
+    bytes_per_block = kernels.dtype.itemsize * len(shard.layers) * cache.num_kv_heads * per_head
     fraction = config.free_gpu_memory_fraction or (
         GPU_FRACTION if rank_device.is_gpu or config.max_tokens else HOST_FRACTION
     )

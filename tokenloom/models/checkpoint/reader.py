@@ -1,4 +1,4 @@
-"""Reads a rank's part of a checkpoint's tensors, and holds each to the shape that the config implies."""
+"""Reads a rank's part of a checkpoint's tensors, and checks each against the shape that the config implies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,32 +7,30 @@ import torch
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
-from tokenloom.models.checkpoint import DTYPES, Checkpoint
-from tokenloom.models.spec import WeightNames
-
-Axis = tuple[int, range]  # its whole length, and the run of it that this rank holds
+from tokenloom.models.checkpoint.checkpoint import DTYPES, Checkpoint
+from tokenloom.models.spec import StackNames
+from tokenloom.models.split import Axis
 
 ROWS_COMPARED_AT_ONCE = 2048
 
 
-def whole(size: int) -> Axis:
-    return size, range(size)
-
-
 class Reader:
-    def __init__(self, checkpoint: Checkpoint, names: WeightNames) -> None:
+    """Finds tensors by the names that a family gives their modules."""
+
+    def __init__(self, checkpoint: Checkpoint, names: StackNames) -> None:
         self._checkpoint, self._names = checkpoint, names
 
-    def find(self, module: str, part: str = "weight") -> str | None:
-        names = (f"{each}.{part}" for each in (module, *self._names.aliases.get(module, ())))
+    def find(self, module: str, parameter: str = "weight") -> str | None:
+        """Returns the name under which a parameter is stored, trying aliases with and without the prefix, or None."""
+        names = (f"{each}.{parameter}" for each in (module, *self._names.aliases.get(module, ())))
         keys = (prefix + name for name in names for prefix in (self._names.prefix, ""))
         return next((key for key in keys if key in self._checkpoint.tensors), None)
 
-    def read(self, module: str, *axes: Axis, part: str = "weight") -> Tensor:
-        """The kernels trust their shapes, so nothing reaches them but through here."""
+    def read(self, module: str, *axes: Axis, parameter: str = "weight") -> Tensor:
+        """Returns the held runs of a parameter. Every weight is checked here, because the kernels trust its shape."""
         model, shape = self._checkpoint.name, [size for size, _ in axes]
-        if (key := self.find(module, part)) is None:
-            raise ModelError(f"{model} has no tensor {module}.{part}")
+        if (key := self.find(module, parameter)) is None:
+            raise ModelError(f"{model} has no tensor {module}.{parameter}")
         _, stored = self._checkpoint.tensors[key]
         if list(stored.shape) != shape:
             raise ModelError(f"{key} in {model} has the shape {list(stored.shape)}; its config implies {shape}")
@@ -41,16 +39,18 @@ class Reader:
         return self._checkpoint.read(key, tuple(slice(held.start, held.stop) for _, held in axes))
 
     def table(self, module: str, rows: Axis, columns: Axis, dtype: torch.dtype | None) -> "Table":
-        def read(part: slice) -> Tensor:
-            tensor = self.read(module, (rows[0], rows[1][part]), columns)
+        """Returns a table, such as an embedding, whose rows are read and converted to `dtype` only on demand."""
+
+        def read(run: slice) -> Tensor:
+            tensor = self.read(module, Axis(rows.size, rows.held[run]), columns)
             return tensor.to(dtype or tensor.dtype)
 
-        return Table((len(rows[1]), len(columns[1])), read(slice(1)).dtype, read)
+        return Table((len(rows.held), len(columns.held)), read(slice(1)).dtype, read)
 
 
 @dataclass(frozen=True)
 class Table:
-    """An embedding can be most of a model, so it is read a run of rows at a time."""
+    """A matrix that is read a run of rows at a time, because an embedding can be most of a model's memory."""
 
     shape: tuple[int, int]
     dtype: torch.dtype

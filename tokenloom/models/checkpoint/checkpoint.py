@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint, in a folder or on the hub. Nothing in it is ever run as code."""
+"""Opens a Hugging Face checkpoint, in a folder or on the hub. Nothing in it is ever run as code."""
 
 import zipfile
 from collections.abc import Callable, Iterator
@@ -12,16 +12,20 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
-from tokenloom.models.files import read_json, reading, unpickle
+from tokenloom.models.checkpoint.files import read_json, reading, unpickle
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may have an index
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-MAPPINGS_PER_FILE = 16  # what has been read of a pickle stays resident until the whole file is mapped anew
+# What has been read of a mapped .bin file stays resident, so the file is mapped anew after each sixteenth of it.
+MAPPINGS_PER_FILE = 16
 CONVERTED = "pass the Hugging Face model that it was built from"
 
 
 class Checkpoint:
-    """Files come from the hub one by one as they are needed, all from one revision, and the cache is asked first."""
+    """A model's config and stored tensors.
+
+    Files come from the hub one by one as they are needed, all from one revision, and the local cache is asked first.
+    """
 
     def __init__(self, model: str, report: Callable[[str], None] = lambda _: None) -> None:
         self.name = model
@@ -43,6 +47,7 @@ class Checkpoint:
 
     @cached_property
     def eos_token_ids(self) -> list[int]:
+        """The end tokens that generation_config.json names, or else those of config.json."""
         path = self._file("generation_config.json")
         ids = read_json(path).get("eos_token_id") if path else None
         ids = self.config.get("eos_token_id") if ids is None else ids
@@ -50,7 +55,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, Tensor]]:
-        """Each tensor's file, and a stand-in with its shape and dtype."""
+        """The stored tensors by name, each as its file and a meta tensor that has its shape and dtype."""
         found: dict[str, tuple[Path, Tensor]] = {}
         for path in self._weight_files():
             with reading(path):
@@ -63,19 +68,22 @@ class Checkpoint:
         stored = {tensor.dtype for _, tensor in self.tensors.values() if tensor.ndim == 2 and tensor.dtype in DTYPES}
         return reduce(torch.promote_types, stored or {torch.float32})
 
-    def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        """A view of the mapped file, so only this part is read. The mapping goes soon after the view does."""
+    def read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
+        """Returns slices of a tensor as a view of the mapped file, so that the rest is never read.
+
+        The file is unmapped soon after the view is dropped.
+        """
         path = self.tensors[name][0]
         with reading(path):
             if path.suffix != ".safetensors":
-                tensor = self._unpickle(path)[name][part]
+                tensor = self._unpickle(path)[name][slices]
                 self._num_mapped += tensor.nbytes
                 if self._num_mapped > path.stat().st_size // MAPPINGS_PER_FILE and zipfile.is_zipfile(path):
                     self._num_mapped = 0
                     self._unpickle.cache_clear()
                 return tensor
             with safe_open(path, "pt") as file:
-                return file.get_tensor(name)[part]  # type: ignore[no-any-return]
+                return file.get_tensor(name)[slices]  # type: ignore[no-any-return]
 
     def _list(self, path: Path) -> Iterator[tuple[str, Tensor]]:
         if path.suffix != ".safetensors":
@@ -99,6 +107,7 @@ class Checkpoint:
         raise ModelError(f"File does not exist: {self.name} has no {name}")
 
     def _file(self, name: str) -> Path | None:
+        """Returns the local path of a file, downloading it if need be, or None if it has none."""
         if self._is_local:
             return self._folder / name if (self._folder / name).is_file() else None
         try:
@@ -113,9 +122,9 @@ class Checkpoint:
             raise ModelError(f"File does not exist: {self.name} is neither a folder nor a hub id") from None
         except OSError as error:
             origin = error.__cause__ or error
-            is_absent = isinstance(origin, HfHubHTTPError) and origin.response.status_code == 404  # as a mirror says it
+            is_absent = isinstance(origin, HfHubHTTPError) and origin.response.status_code == 404  # from a mirror
             if self._revision and (is_absent or huggingface_hub.is_offline_mode()):
-                return None  # offline it may well not exist, and the cache is all there is
+                return None  # offline, a file that is not in the cache counts as one that the model lacks
             cause = str(origin).strip().partition("\n")[0]
             raise ModelError(
                 f"File does not exist: {self.name} is not a folder, and the hub did not give its {name} ({cause}). "

@@ -1,4 +1,4 @@
-"""Reads the files of checkpoints and adapters, running nothing in them, and names a file that is damaged."""
+"""Reads the files of checkpoints and adapters without running code from them, and names any that is damaged."""
 
 import json
 import zipfile
@@ -26,7 +26,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def unpickle(path: Path) -> dict[str, Tensor]:
-    """`weights_only` admits tensors and plain containers alone. Newer torch refuses the format from before 1.6."""
+    """Loads a file of torch's own format, admitting only tensors and plain containers.
+
+    With that limit, recent versions of torch refuse the format from before torch 1.6.
+    """
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
     except UnpicklingError:
@@ -38,6 +41,7 @@ def unpickle(path: Path) -> dict[str, Tensor]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns any exception within into a ModelError that names the file."""
     try:
         yield
     except ModelError:

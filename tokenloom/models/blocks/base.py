@@ -1,0 +1,191 @@
+"""What every kind of block provides, and what the stack gives it in return.
+
+A block reads the normed residual and computes an update to it. The stack applies the norms and sums the ranks' updates;
+all that happens in between belongs to the block. (A block of a layer has nothing to do with a block of the KV cache.)
+
+A kind of block is two classes. Its `BlockSpec` is plain data that a family makes from a config, and that answers all
+questions which come up before a weight is read. Its `Block` holds one rank's weights and calls the kernels.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from tokenloom.kernels.interface import Batch, Kernels, Matrix, Norm
+from tokenloom.models.cache import CacheSpec, PagedCache
+from tokenloom.models.matrix import MatrixSpec
+from tokenloom.models.positions import Rope
+from tokenloom.models.split import Axis, Split
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockNames:
+    """The names of a block's modules in a checkpoint, without `.weight` or `.bias`. `{}` is the layer's number."""
+
+    norm: str | None  # of the block's input
+    update_norm: str | None = None  # of its update, before that is added to the residual
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """The kind of norm that a model uses throughout."""
+
+    eps: float
+    centered: bool = False  # LayerNorm, which has a bias, and not RMSNorm
+    is_learned: bool = True
+    gain_offset: float = 0.0  # added to the stored gains
+    replaces_residual: bool = False  # a block's update is added to its normed input, not to the residual before it
+
+
+class TensorSpec(NamedTuple):
+    """A small stored tensor that is not a linear layer's, such as a gain. It is loaded as float32."""
+
+    module: str
+    axes: tuple[Axis, ...]
+    parameter: str = "weight"
+
+
+class Buffer(NamedTuple):
+    """Room for activations [tokens, width].
+
+    All buffers of one name share their memory, so the blocks of a parallel layer must use different names.
+    """
+
+    name: str
+    width: int
+
+
+class AttentionUse(NamedTuple):
+    """How a block calls the attention kernels, so that the start-up check can try them in just that way."""
+
+    num_heads: int  # of the queries; the KV heads and the window are those of the `CacheSpec`
+    soft_cap: float | None = None
+    has_alibi: bool = False
+    num_distances: int = 0
+    has_head_norms: bool = False
+
+
+@dataclass(frozen=True)
+class BlockWeights:
+    """One rank's loaded weights of a block, under the keys that its spec gave them."""
+
+    norm: Norm | None
+    matrices: dict[str, Matrix]
+    tensors: dict[str, Tensor]
+    update_norm: Norm | None
+
+
+class Memo:
+    """Holds values that several blocks need and only the first should make."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._values:
+            self._values[key] = make()
+        value: T = self._values[key]
+        return value
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """What the blocks of one stack are built with, besides their own weights."""
+
+    kernels: Kernels
+    split: Split
+    norm: NormSpec
+    max_seq_len: int
+    long_rope_after: int | None
+    shared: Memo = field(default_factory=Memo)
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """What the blocks of one stack run with, for one batch."""
+
+    kernels: Kernels
+    batch: Batch
+    cross_batch: Batch | None  # the same tokens, with the rows and lengths of their encoder inputs
+    memory: dict[str, Tensor]  # by `Buffer.name`, large enough for any batch
+    shared: Memo = field(default_factory=Memo)
+
+    def buffer(self, buffer: Buffer) -> Tensor:
+        """Returns the buffer's rows for this batch."""
+        return self.shared.once(buffer, lambda: self.memory[buffer.name][: len(self.batch.tokens), : buffer.width])
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """Applies a matrix, with each token's LoRA adapter if it is a LoRA target."""
+        self.kernels.linear(x, matrix, out, self.batch.slots)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(ABC):
+    """Describes a block of the whole model. A method that takes a `Split` answers for that rank's part of it."""
+
+    names: BlockNames
+    hidden_size: int
+    rope: Rope | None = None  # of a block that rotates by position, which sets limits to the model's length
+
+    @abstractmethod
+    def matrices(self, split: Split) -> dict[str, MatrixSpec]:
+        """Returns the linear layers to load, under keys of the block's own choice."""
+
+    @abstractmethod
+    def buffers(self, split: Split) -> list[Buffer]:
+        """Returns the buffers that a forward pass writes."""
+
+    @abstractmethod
+    def build(self, weights: BlockWeights, context: BuildContext) -> "Block":
+        """Makes the block that runs on these weights."""
+
+    def tensors(self, split: Split) -> dict[str, TensorSpec]:
+        """Returns the tensors to load besides the linear layers and the norms in `names`."""
+        return {}
+
+    def cache_spec(self, split: Split) -> CacheSpec | None:
+        """Returns what the block keeps from one step to the next, if anything."""
+        return None
+
+    def attention_use(self, split: Split) -> AttentionUse | None:
+        """Returns how the block calls the attention kernels on its cache, if it does."""
+        return None
+
+    def check_tp_size(self, tp_size: int) -> None:  # noqa: B027
+        """Raises InvalidArgumentError if the block cannot be divided among this many ranks."""
+
+    def with_window(self, window: int | None, max_seq_len: int) -> "BlockSpec":
+        """Returns the block limited to the latest `window` positions. One that has no window returns itself."""
+        return self
+
+
+class Block(ABC):
+    """Runs one rank's part of a block.
+
+    Its methods only call kernels on the pass's buffers, and never look at a value, so that a back end can capture them.
+    """
+
+    def __init__(self, weights: BlockWeights) -> None:
+        self.weights = weights
+
+    def plan(self, step: ForwardPass) -> None:  # noqa: B027
+        """Prepares what depends on the batch alone. The stack calls this on every block before the first one runs."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, step: ForwardPass, cache: PagedCache | None) -> Tensor:
+        """Computes the block's inner activations from the normed residual x [tokens, hidden size]."""
+
+    def project(self, inner: Tensor, step: ForwardPass, update: Tensor) -> None:
+        """Turns the result of `forward` into this rank's addend of the update [tokens, hidden size].
+
+        It is a step of its own because, in a parallel layer, every block reads the residual before any writes to it.
+        """
+        step.linear(inner, self.weights.matrices["out"], update)
+
+    def store_encoder_output(self, encoded: Tensor, step: ForwardPass, cache: PagedCache | None) -> None:  # noqa: B027
+        """Caches what the block needs of the encoder's output [tokens, hidden size]. `step` is the encoder's."""

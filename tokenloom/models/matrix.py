@@ -1,0 +1,62 @@
+"""Describes one of a rank's matrices: which runs of which stored modules make it up, and what it computes."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.interface import Activation
+from tokenloom.models.split import Axis
+
+
+@dataclass(frozen=True)
+class LoraTarget:
+    """Marks a matrix that LoRA adapters may change, and says how TensorRT-LLM's adapters name its outputs."""
+
+    module_ids: dict[int, range]  # by TensorRT-LLM's module id: its run of the whole matrix's outputs
+    stored_order: Tensor | None = None  # of those outputs, where the checkpoint keeps them in another order
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """A linear layer as one rank holds it. Weights and LoRA adapters are both cut by this one description."""
+
+    outputs: list[tuple[str, Axis]]  # runs of stored modules' outputs, which are joined end to end
+    inputs: Axis
+    has_bias: bool = False
+    activation: Activation = Activation.NONE
+    gated: bool = False  # the first half of the outputs is activated, and multiplies the second half
+    order: Tensor | None = None  # of the joined outputs, where the kernels need another order than the stored one
+    lora: LoraTarget | None = None
+
+    @property
+    def modules(self) -> dict[str, int]:
+        """The stored modules by name, each with its whole number of outputs."""
+        return {module: axis.size for module, axis in self.outputs}
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of outputs and inputs that this rank holds."""
+        return sum(len(axis.held) for _, axis in self.outputs), len(self.inputs.held)
+
+    def in_layer(self, number: int) -> "MatrixSpec":
+        """Returns a copy in whose module names `{}` is replaced by the layer's number."""
+        return replace(self, outputs=[(module.format(number), axis) for module, axis in self.outputs])
+
+    def join(self, runs: list[Tensor]) -> Tensor:
+        """Joins the rows that were read for each of `outputs`, and puts them in the kernels' order."""
+        rows = torch.cat(runs) if len(runs) > 1 else runs[0]
+        return rows if self.order is None else rows[self.order]
+
+
+def merged_outputs(modules: tuple[str, ...], axes: list[Axis]) -> list[tuple[str, Axis]]:
+    """Returns the `outputs` of a matrix that computes several projections, such as queries, keys and values.
+
+    The checkpoint has either a module for each projection, or a single module that holds them all end to end.
+    """
+    if len(modules) == len(axes):
+        return list(zip(modules, axes, strict=True))
+    (module,), (*starts, total) = modules, accumulate((axis.size for axis in axes), initial=0)
+    runs = (range(start + axis.held.start, start + axis.held.stop) for start, axis in zip(starts, axes, strict=True))
+    return [(module, Axis(total, run)) for run in runs]
