@@ -1,4 +1,4 @@
-"""The residual of a forward pass, to which every block adds its update."""
+"""Keeps the residual of a forward pass, to which every block adds its update."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,7 @@
 """Says which part of a model a rank holds."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.models.blocks.base import BlockSpec
@@ -27,10 +28,24 @@ class Shard:
         spec = self.spec
         for block in spec.blocks:
             block.check_tp_size(self.tp_size)
+        if spec.scale_group > 1:
+            self._check_whole_groups()
         if self.pp_size > spec.num_layers:
             raise InvalidArgumentError(f"pipeline_parallel_size={self.pp_size}: the model has {spec.num_layers} layers")
         if self.pp_size > 1 and spec.encoder:
             raise InvalidArgumentError(f"pipeline_parallel_size={self.pp_size}: a model with an encoder takes only 1")
+
+    def _check_whole_groups(self) -> None:
+        """Refuses a layout in which a rank would get no inputs of a matrix, or part of a group that shares a scale."""
+        group = self.spec.scale_group
+        splits = [Split(self.tp_size, tp_rank, group) for tp_rank in range(self.tp_size)]
+        for block, split in product(self.spec.blocks, splits):
+            for size, held in (matrix.inputs for matrix in block.matrices(split).values()):
+                if not held or held.start % group:
+                    raise InvalidArgumentError(
+                        f"tensor_parallel_size={self.tp_size}: a matrix's {size} inputs cannot be divided among "
+                        f"that many ranks in whole groups of {group}"
+                    )
 
     def of_encoder(self) -> "Shard":
         """Returns the same rank's part of the model's encoder."""
@@ -39,7 +54,7 @@ class Shard:
 
     @property
     def split(self) -> Split:
-        return Split(self.tp_size, self.tp_rank)
+        return Split(self.tp_size, self.tp_rank, self.spec.scale_group)
 
     @property
     def is_first_stage(self) -> bool:
@@ -56,7 +71,7 @@ class Shard:
 
     @property
     def blocks(self) -> list[tuple[int, BlockSpec]]:
-        """This rank's blocks in the order in which they run, each after the number of its layer."""
+        """This rank's blocks in the order in which they run, each with the number of its layer."""
         return [(number, block) for number in self.layers for block in self.spec.layers[number].blocks]
 
     @property

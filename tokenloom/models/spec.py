@@ -31,7 +31,7 @@ class LayerSpec:
     """A layer is a sequence of blocks: usually a mixer, such as attention, and then a feed-forward block."""
 
     blocks: tuple[BlockSpec, ...]
-    # If so, all read the residual as the layer found it, and a block with no norm shares that of the one before.
+    # In a parallel layer all blocks read the layer's input, and one that has no norm shares that of the block before.
     is_parallel: bool = False
 
 
@@ -51,6 +51,9 @@ class ModelSpec:
     embedding_scale: float = 1.0
     output_scale: float = 1.0  # of the final norm's result
     logit_cap: float | None = None
+    # How many adjacent inputs of a stored matrix share a scale; ranks cut only between such groups. It is 1 for float
+    # weights, even if they are quantised at load, since each rank then makes groups of its own part.
+    scale_group: int = 1
     encoder: "ModelSpec | None" = None  # a stack with no head, which takes a whole encoder input at once
     start_token_id: int | None = None  # of a decoder that has an encoder
 

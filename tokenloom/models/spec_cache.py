@@ -14,8 +14,10 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import describe
 from tokenloom.models.spec import ModelSpec
 
-# The cache's folder is named after these files, so a spec that other code made, in another shape, is never read.
+# The folder is named after the sources that shape a spec, so one that other code has made is never read. They are read
+# at import, because an upgrade may replace them while this process still runs the old ones.
 SOURCES = [*Path(__file__).parent.rglob("*.py"), Path(interface.__file__)]
+FOLDER = cache_folder("specs", SOURCES)
 
 
 def cached_spec(checkpoint: Checkpoint) -> ModelSpec:
@@ -23,15 +25,14 @@ def cached_spec(checkpoint: Checkpoint) -> ModelSpec:
 
     The pickles can be trusted as the compiled kernels beside them are, since only this function writes them.
     """
-    folder = cache_folder("specs", SOURCES)
     key = json.dumps([checkpoint.config, version("transformers"), version("torch")])
-    path = folder / hashlib.sha256(key.encode()).hexdigest()
-    with suppress(OSError, EOFError, pickle.UnpicklingError):
-        spec: ModelSpec = pickle.loads(path.read_bytes())
-        return spec
+    path = FOLDER / hashlib.sha256(key.encode()).hexdigest()
+    with suppress(Exception):  # a missing or damaged file; unpickling one can raise nearly anything
+        if isinstance(spec := pickle.loads(path.read_bytes()), ModelSpec):
+            return spec
     spec = describe(checkpoint)
     with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        FOLDER.mkdir(parents=True, exist_ok=True)
         (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(spec))
         unfinished.replace(path)
     return spec

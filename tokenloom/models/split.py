@@ -1,5 +1,6 @@
-"""How the ranks of a tensor-parallel group divide the axes of a tensor."""
+"""Divides the axes of a tensor among the ranks of a tensor-parallel group."""
 
+from math import gcd
 from typing import NamedTuple
 
 
@@ -29,7 +30,13 @@ class Split(NamedTuple):
 
     tp_size: int = 1
     tp_rank: int = 0
+    scale_group: int = 1  # see `ModelSpec.scale_group`
 
-    def cut(self, size: int) -> Axis:
-        """Divides an axis among the ranks as evenly as possible."""
-        return Axis(size, share(size, self.tp_size, self.tp_rank))
+    def cut(self, size: int, features_each: int = 1) -> Axis:
+        """Divides an axis among the ranks as evenly as it can without cutting a group of inputs that share a scale.
+
+        `features_each` is the number of a matrix's inputs that one element stands for, such as the size of a head.
+        """
+        unit = self.scale_group // gcd(self.scale_group, features_each)
+        units = share(-(-size // unit), self.tp_size, self.tp_rank)
+        return Axis(size, range(units.start * unit, min(units.stop * unit, size)))

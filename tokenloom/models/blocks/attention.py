@@ -39,6 +39,7 @@ class Heads:
             raise ModelError(f"num_key_value_heads={self.num_kv_heads} does not divide the {self.num_heads} heads")
 
     def check_tp_size(self, tp_size: int) -> None:
+        """Raises InvalidArgumentError if some rank would be left without a head."""
         if tp_size > self.num_heads:
             raise InvalidArgumentError(f"tensor_parallel_size={tp_size}: the model has {self.num_heads} heads")
 
@@ -47,16 +48,15 @@ class Heads:
 
         With more ranks than KV heads, several ranks each keep a copy of one KV head, and divide its query heads.
         """
-        count, group = self.num_kv_heads, self.num_heads // self.num_kv_heads
+        count, heads_each = self.num_kv_heads, self.num_heads // self.num_kv_heads
         if split.tp_size <= count:
-            kv_heads = split.cut(count)
-            return kv_heads.scaled(group), kv_heads
+            kv_heads = split.cut(count, heads_each * self.size)
+            return kv_heads.scaled(heads_each), kv_heads
         kv_head = next(head for head in range(count) if split.tp_rank in share(split.tp_size, count, head))
         ranks = share(split.tp_size, count, kv_head)
-        own, first = share(group, len(ranks), ranks.index(split.tp_rank)), kv_head * group
-        return Axis(self.num_heads, range(first + own.start, first + own.stop)), Axis(
-            count, range(kv_head, kv_head + 1)
-        )
+        own = Split(len(ranks), ranks.index(split.tp_rank), split.scale_group).cut(heads_each, self.size).held
+        heads = range(kv_head * heads_each + own.start, kv_head * heads_each + own.stop)
+        return Axis(self.num_heads, heads), Axis(count, range(kv_head, kv_head + 1))
 
     def counts(self, split: Split) -> tuple[int, int]:
         """Returns how many query heads and KV heads a rank holds."""
@@ -76,6 +76,8 @@ class Heads:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionNames(BlockNames):
+    """The names of an attention's modules in a checkpoint."""
+
     qkv: tuple[str, ...]  # three modules, or one that holds all three
     out: str
     head_norms: tuple[str, str] | None = None  # of each query head and each key head
@@ -85,6 +87,8 @@ class AttentionNames(BlockNames):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(BlockSpec):
+    """Describes multi-head or grouped-query attention, with RoPE, ALiBi, a learned bias by distance, or none."""
+
     names: AttentionNames
     heads: Heads
     scale: float | None = None  # of the scores; None for one over the root of the head size
@@ -198,6 +202,7 @@ class AttentionSpec(BlockSpec):
         return order.flatten()
 
     def _qkv_lora_target(self, query_width: int, key_width: int) -> LoraTarget:
+        """Maps TensorRT-LLM's module ids to the outputs, which it orders as all queries, all keys, all values."""
         values_start, total = query_width + key_width, query_width + 2 * key_width
         module_ids = {
             ATTN_QKV: range(total),
@@ -211,6 +216,8 @@ class AttentionSpec(BlockSpec):
 
 
 class AttentionBlock(Block):
+    """Projects to queries, keys and values, writes the keys and values to the cache, and attends."""
+
     def __init__(self, weights: BlockWeights, attention: Attention, qkv: Buffer, attended: Buffer) -> None:
         super().__init__(weights)
         self._attention, self._qkv, self._attended = attention, qkv, attended

@@ -1,4 +1,4 @@
-"""What every kind of block provides, and what the stack gives it in return.
+"""Defines what every kind of block provides, and what the stack gives it in return.
 
 A block reads the normed residual and computes an update to it. The stack applies the norms and sums the ranks' updates;
 all that happens in between belongs to the block. (A block of a layer has nothing to do with a block of the KV cache.)
@@ -87,6 +87,7 @@ class Memo:
         self._values: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns the value under `key`, and calls `make` for it if there is none yet."""
         if key not in self._values:
             self._values[key] = make()
         value: T = self._values[key]
@@ -102,7 +103,7 @@ class BuildContext:
     norm: NormSpec
     max_seq_len: int
     long_rope_after: int | None
-    shared: Memo = field(default_factory=Memo)
+    shared: Memo = field(default_factory=Memo)  # for what outlives a pass, such as a RoPE table
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class ForwardPass:
     batch: Batch
     cross_batch: Batch | None  # the same tokens, with the rows and lengths of their encoder inputs
     memory: dict[str, Tensor]  # by `Buffer.name`, large enough for any batch
-    shared: Memo = field(default_factory=Memo)
+    shared: Memo = field(default_factory=Memo)  # for what depends on this batch, such as attention's plan
 
     def buffer(self, buffer: Buffer) -> Tensor:
         """Returns the buffer's rows for this batch."""
@@ -134,7 +135,7 @@ class BlockSpec(ABC):
 
     @abstractmethod
     def matrices(self, split: Split) -> dict[str, MatrixSpec]:
-        """Returns the linear layers to load, under keys of the block's own choice."""
+        """Returns the linear layers to load, by keys of the block's choice. `Block.project` applies "out"."""
 
     @abstractmethod
     def buffers(self, split: Split) -> list[Buffer]:

@@ -23,6 +23,8 @@ from tokenloom.models.split import Split, whole
 
 @dataclass(frozen=True, kw_only=True)
 class CrossAttentionNames(BlockNames):
+    """The names of a cross-attention's modules in a checkpoint."""
+
     query: str
     key: str
     value: str
@@ -31,6 +33,8 @@ class CrossAttentionNames(BlockNames):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossAttentionSpec(BlockSpec):
+    """Describes attention from the decoder's tokens to all of the encoder's. It has no biases and no LoRA targets."""
+
     names: CrossAttentionNames
     heads: Heads  # the same as the encoder's, whose buffer takes the keys and values on their way to the cache
     scale: float
@@ -63,6 +67,8 @@ class CrossAttentionSpec(BlockSpec):
 
 
 class CrossAttentionBlock(Block):
+    """Caches keys and values when the encoder has run, and attends to them in each later step."""
+
     def __init__(self, weights: BlockWeights, attention: Attention, qkv: Buffer, attended: Buffer) -> None:
         super().__init__(weights)
         self._attention, self._qkv, self._attended = attention, qkv, attended

@@ -40,12 +40,16 @@ def activation_of(config: Any, field: str) -> Activation:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpNames(BlockNames):
+    """The names of an MLP's modules in a checkpoint."""
+
     up: tuple[str, ...]  # the gate and then the up projection, or one module
     out: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec(BlockSpec):
+    """Describes `out(activation(up(x)))`, or with a gate `out(activation(gate(x)) * up(x))`."""
+
     names: MlpNames
     inner_size: int
     activation: Activation
@@ -81,6 +85,8 @@ class MlpSpec(BlockSpec):
 
 
 class MlpBlock(Block):
+    """Runs the MLP. The activation and the gate are part of the first matrix's kernel."""
+
     def __init__(self, weights: BlockWeights, inner: Buffer) -> None:
         super().__init__(weights)
         self._inner = inner

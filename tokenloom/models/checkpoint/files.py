@@ -16,6 +16,7 @@ from tokenloom.api.errors import ModelError
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Loads all tensors of a file, which is in the safetensors format or in torch's own."""
     with reading(path):
         return load_file(path) if path.suffix == ".safetensors" else unpickle(path)
 

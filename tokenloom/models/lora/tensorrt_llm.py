@@ -1,6 +1,6 @@
 """Reads an adapter that is given as TensorRT-LLM's two tensors.
 
-A row of `config` is a module id, a layer and a LoRA rank. The same row of `weights` is A, then B with its scale applied.
+A row of `config` is a module id, a layer and a LoRA rank. That row of `weights` is A, then B with its scale applied.
 """
 
 from collections.abc import Iterator
