@@ -86,13 +86,18 @@ def tiles() -> None:
     """Microseconds at the 8B shapes. The first figure of each line is that of the tile in use."""
     from tokenloom.kernels.cuda import attention_plan, linear
     from tokenloom.kernels.cuda.backend import CudaKernels
+    from tokenloom.kernels.cuda.formats import FORMATS
     from tokenloom.kernels.cuda.linear_tiles import tile_for
+    from tokenloom.kernels.formats import StoredMatrix
 
     kernels, width = CudaKernels(DEVICE, DTYPE), 4096 if IS_GPU else 64
-    matrix = kernels.pack(weights := kernels.zeros((width, width), DTYPE).normal_())
+    matrix = kernels.pack(StoredMatrix.from_floats(weights := kernels.zeros((width, width), DTYPE).normal_()))
     for height in (1, 64, 256, 8192) if IS_GPU else (1,):
         x, out = kernels.activations(height, width).normal_(), kernels.activations(height, width)
-        times = time_tiles(variants(tile_for(x, matrix, out, False), "width"), partial(linear.multiply, x, matrix, out))
+        times = time_tiles(
+            variants(tile_for(FORMATS[matrix.format].tiles, x, matrix, out, False), "width"),
+            partial(linear.multiply, x, matrix, out),
+        )
         say({f"{height} rows": times | {"cuBLAS": microseconds(partial(torch.mm, x, weights.T, out=out))}})
 
     heads, length, num_rows = (Attention(32, 8, 128, 0.1), 4096, 64) if IS_GPU else (Attention(2, 1, 16, 0.1), 16, 2)

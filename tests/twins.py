@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from tokenloom.kernels.formats import INT8, StoredMatrix
 from tokenloom.kernels.interface import (
     PADDING,
     SEEN,
@@ -39,7 +40,7 @@ FEATURES = {
         "rope": torch.rand(600, 2, 3),
     },
 }
-KNOBS = [
+SAMPLING_ROWS = [
     SamplingRow(),
     SamplingRow(top_k=1),
     SamplingRow(top_k=7, temperature=3),
@@ -58,6 +59,10 @@ def ints(values, device="cpu"):
 
 def given(kernels, x, dtype=None):
     return x.to(kernels.device, dtype or kernels.dtype, copy=True)
+
+
+def stored(weight, int8=False):
+    return StoredMatrix.from_floats(weight, INT8 if int8 else None)
 
 
 def moved(kernels, settings):
@@ -84,7 +89,7 @@ def assert_same(kernels, actual, expected):
 
 def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, gated=False, dtype=None, int8=False):
     guarded = given(kernels, torch.full((len(x), len(weight) // (1 + gated) + 1), 7.0), dtype)
-    matrix = (kernels.pack_int8 if int8 else kernels.pack)(weight, bias, activation, gated)
+    matrix = kernels.pack(stored(weight, int8), bias, activation, gated)
     kernels.linear(given(kernels, x), matrix, guarded[:, :-1])
     assert (guarded[:, -1] == 7).all(), "wrote past the end of a row"
     return guarded[:, :-1].float().cpu()
@@ -120,12 +125,12 @@ def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blo
     return torch.stack([outputs[key] for key in sorted(outputs)])
 
 
-def run_sample(kernels, logits, knobs, counts=None, bias=None, seed=-5):
+def run_sample(kernels, logits, settings, counts=None, bias=None, seed=-5):
     """Row i of the logits is drawn at position i. Returns the tokens, two figures for each, and the log probs."""
     count, zeros = len(logits), torch.zeros(logits.shape[1])
     state = [torch.stack([zeros, zeros if x is None else x]) for x in (counts, bias)]
     table = (
-        torch.tensor([SamplingRow()] + [knobs] * count),
+        torch.tensor([SamplingRow()] + [settings] * count),
         torch.tensor([0] + [seed] * count),
         *state,
         ints([7] * (count + 1)),
@@ -153,12 +158,24 @@ def check_int8(kernels, height, outputs, inputs, gated=False):
     assert_same(kernels, run_linear(kernels, x[-1:], *case[1:], int8=True), actual[-1:])
 
     ids, rows = ints([outputs - 1, 1, outputs], kernels.device), kernels.activations(3, inputs).fill_(7)
-    kernels.embed(ids, kernels.pack_int8(weight), range(outputs), rows, 2.0)
-    expected = 2 * REFERENCE.pack_int8(weight).weights[[-1, 1, 0]]
+    kernels.embed(ids, kernels.pack(stored(weight, int8=True)), range(outputs), rows, 2.0)
+    expected = 2 * REFERENCE.pack(stored(weight, int8=True)).weights[[-1, 1, 0]]
     assert torch.equal(rows.cpu(), expected.to(kernels.dtype))
 
 
-def check_low_rank(kernels, height, outputs, inputs, gated=False, int8=False):
+def check_stored_int8(kernels, group=64):
+    """Integers that come with their scales, as from a quantised checkpoint, are not rounded again."""
+    matrix = INT8.quantize(torch.randn(70, 200) * 200**-0.5, group)
+    weight, x = INT8.dequantize(matrix), random_for(kernels, 3, 200)
+    packed, out, rows = kernels.pack(matrix), kernels.activations(3, 70), kernels.activations(70, 200)
+    kernels.linear(given(kernels, x), packed, out)
+    tolerance = max(5e-4, 3 * TOLERANCES[kernels.dtype])
+    torch.testing.assert_close(out.float().cpu(), x @ weight.T, atol=tolerance, rtol=tolerance)
+    kernels.embed(ints(range(70), kernels.device), packed, range(70), rows)
+    assert torch.equal(rows.cpu(), weight.to(kernels.dtype))
+
+
+def check_lora(kernels, height, outputs, inputs, gated=False, int8=False):
     """Rows of three adapters, of an emptied slot and of none. Each has the bits that it has alone."""
     x, weight = random_for(kernels, height, inputs), random_for(kernels, outputs, inputs, scale=inputs**-0.5)
     ranks, slots = {0: 1, 2: 40, 4: 17, 3: 2}, ints([0, 4, -1, 2, 3, 4, 4] * height)[:height]
@@ -166,14 +183,17 @@ def check_low_rank(kernels, height, outputs, inputs, gated=False, int8=False):
     factors[2][1][: outputs // 2, :30] = factors[4][1][: outputs // 2] = 0
 
     def run(each, rows, slots):
-        bank = LoraTable(each.zeros((5, WIDTH), torch.int64), 40)
+        lora_table = LoraTable(each.zeros((5, WIDTH), torch.int64), 40)
         for slot, pair in factors.items():
-            bank.put(slot, ranks[slot], each.pack_lora(*pair))
-        bank.put(3, 0, ())
-        matrix = (each.pack_int8 if int8 else each.pack)(weight, None, Activation.SILU, gated)
+            lora_table.put(slot, ranks[slot], each.pack_lora(*pair))
+        lora_table.put(3, 0, ())
+        matrix = each.pack(stored(weight, int8), None, Activation.SILU, gated)
         out = each.activations(len(rows), outputs // (1 + gated))
         each.linear(
-            given(each, rows), replace(matrix, bank=bank), out, None if slots is None else slots.to(each.device)
+            given(each, rows),
+            replace(matrix, lora_table=lora_table),
+            out,
+            None if slots is None else slots.to(each.device),
         )
         return out.float().cpu()
 
@@ -192,7 +212,7 @@ def check_activation(kernels, activation, gated):
 
 def check_embedding(kernels):
     weight, ids, out = random_for(kernels, 21, 1030), torch.randperm(21), kernels.activations(21, 1030).fill_(7)
-    kernels.embed(ints(ids, kernels.device), kernels.pack(weight[5:15]), range(5, 15), out)
+    kernels.embed(ints(ids, kernels.device), kernels.pack(stored(weight[5:15])), range(5, 15), out)
     weight[:5] = weight[15:] = 0
     assert torch.equal(out.float().cpu(), weight[ids])
 
@@ -259,10 +279,10 @@ def check_block_copies(kernels):
     assert torch.equal(copied.float().cpu(), pool[:, :, [4, 0, 2, 3, 2, 0]])
 
 
-def check_sample(kernels, knobs, count, size):
+def check_sample(kernels, settings, count, size):
     logits = torch.randn(count, size) * 2
     logits[:, ::5] = -torch.inf
-    case = logits, knobs, torch.randint(3, (size,)) + SEEN * torch.randint(2, (size,)), torch.randn(size)
+    case = logits, settings, torch.randint(3, (size,)) + SEEN * torch.randint(2, (size,)), torch.randn(size)
     torch.testing.assert_close(run_sample(kernels, *case), run_sample(REFERENCE, *case), atol=3e-5, rtol=1e-5)
 
 
@@ -282,8 +302,8 @@ def check_ties_at_the_boundary(kernels):
 
 def check_more_ties_than_a_shortlist_holds(kernels):
     logits = torch.randn(3, 9000).sign()
-    for knobs in SamplingRow(top_k=2), SamplingRow(top_k=2, top_p=0.5):
-        torch.testing.assert_close(run_sample(kernels, logits, knobs), run_sample(REFERENCE, logits, knobs))
+    for settings in SamplingRow(top_k=2), SamplingRow(top_k=2, top_p=0.5):
+        torch.testing.assert_close(run_sample(kernels, logits, settings), run_sample(REFERENCE, logits, settings))
 
 
 def check_log_softmax_and_top_k(kernels, k, size=203):
@@ -306,9 +326,10 @@ IN_ANY_TYPE = {
     "int8": partial(check_int8, height=70, outputs=101, inputs=200),
     "int8, many rows": partial(check_int8, height=600, outputs=70, inputs=130),
     "int8, gated": partial(check_int8, height=3, outputs=70, inputs=64, gated=True),
-    "low rank": partial(check_low_rank, height=5, outputs=270, inputs=1030),
-    "low rank, gated int8": partial(check_low_rank, height=5, outputs=70, inputs=20, gated=True, int8=True),
-    "low rank, several tiles": partial(check_low_rank, height=300, outputs=270, inputs=48),
+    "int8, stored": check_stored_int8,
+    "LoRA": partial(check_lora, height=5, outputs=270, inputs=1030),
+    "LoRA, gated int8": partial(check_lora, height=5, outputs=70, inputs=20, gated=True, int8=True),
+    "LoRA, several tiles": partial(check_lora, height=300, outputs=270, inputs=48),
     "embedding": check_embedding,
     "block copies": check_block_copies,
     **{
@@ -358,9 +379,15 @@ IN_ANY_TYPE = {
     },
 }
 IN_FLOAT32 = {
-    **{f"sample {i}": partial(check_sample, knobs=knobs, count=12, size=1003) for i, knobs in enumerate(KNOBS)},
-    **{f"sample {i}, several chunks": partial(check_sample, knobs=KNOBS[i], count=3, size=9011) for i in (1, 4, 7, 8)},
-    "sample, a wide top-k": partial(check_sample, knobs=SamplingRow(top_k=5000, top_p=0.3), count=3, size=9011),
+    **{
+        f"sample {i}": partial(check_sample, settings=settings, count=12, size=1003)
+        for i, settings in enumerate(SAMPLING_ROWS)
+    },
+    **{
+        f"sample {i}, several chunks": partial(check_sample, settings=SAMPLING_ROWS[i], count=3, size=9011)
+        for i in (1, 4, 7, 8)
+    },
+    "sample, a wide top-k": partial(check_sample, settings=SamplingRow(top_k=5000, top_p=0.3), count=3, size=9011),
     "sample, many ties": check_more_ties_than_a_shortlist_holds,
     "sample, ties": check_ties_at_the_boundary,
     **{f"no softmax, top-k {k}": partial(check_logits_without_a_softmax, top_k=k) for k in (0, 1)},
@@ -384,6 +411,9 @@ AT_FULL_SIZE = {
     "long contexts, 8B heads": partial(
         check_long_contexts, heads=32, kv_heads=8, size=128, contexts=(32_768, *range(100, 140)), counts=(1,) * 41
     ),
-    **{f"sample {i}, 8B": partial(check_sample, knobs=KNOBS[i], count=8, size=128_256) for i in (0, 1, 4, 7, 8)},
+    **{
+        f"sample {i}, 8B": partial(check_sample, settings=SAMPLING_ROWS[i], count=8, size=128_256)
+        for i in (0, 1, 4, 7, 8)
+    },
 }
 CHECKS = IN_ANY_TYPE | IN_FLOAT32 | AT_FULL_SIZE

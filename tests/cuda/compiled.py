@@ -82,30 +82,41 @@ def launch_attentions(rows):
 
 
 def launch_products(dtypes):
-    """Each tile, with the ending that takes the most registers, for plain weights and for int8."""
+    """Each tile, with the epilogue that takes the most registers, for plain weights and for int8."""
     for dtype in dtypes:
         kernels = CudaKernels(META, dtype, batch_invariant=True)
         weight, bias = torch.empty(1536, 768, device=META), torch.empty(1536, device=META)
-        for pack, height in itertools.product([kernels.pack, kernels.pack_int8], [1, 100, 200, 1000]):
-            yield f"{dtype}, {pack.__name__}, {height} rows"
-            x, matrix = kernels.activations(height, 768), pack(weight, bias, Activation.GELU, gated=True)
+        for int8, height in itertools.product([False, True], [1, 100, 200, 1000]):
+            yield f"{dtype}, {int8=}, {height} rows"
+            x, matrix = (
+                kernels.activations(height, 768),
+                kernels.pack(twins.stored(weight, int8), bias, Activation.GELU, gated=True),
+            )
             kernels.linear(x, matrix, x)
         yield f"{dtype}, adapters"
-        bank = LoraTable(kernels.zeros((5, WIDTH), torch.int64), 64)
-        kernels.linear(x, replace(matrix, bank=bank), x, kernels.zeros((len(x),), torch.int32))
+        lora_table = LoraTable(kernels.zeros((5, WIDTH), torch.int64), 64)
+        kernels.linear(x, replace(matrix, lora_table=lora_table), x, kernels.zeros((len(x),), torch.int32))
 
 
 def launch_odd_products():
     """Widths that cannot be vectorised: GPT-2's head, and an MLP that ranks have split."""
     kernels = CudaKernels(META, BF16, batch_invariant=True)
-    for pack, height in itertools.product([kernels.pack, kernels.pack_int8], [1, 50, 200, 1000]):
+    for int8, height in itertools.product([False, True], [1, 50, 200, 1000]):
         x, inner = kernels.activations(height, 768), kernels.activations(height, 1365)
-        yield f"{pack.__name__}, {height} rows, a head"
-        kernels.linear(x, pack(torch.empty(50_257, 768, device=META)), kernels.zeros((height, 50_257)))
-        yield f"{pack.__name__}, {height} rows, to an odd width"
-        kernels.linear(x, pack(torch.empty(2 * 1365, 768, device=META), None, Activation.GELU, gated=True), inner)
-        yield f"{pack.__name__}, {height} rows, from an odd width"
-        kernels.linear(inner, pack(torch.empty(768, 1365, device=META)), x)
+        yield f"{int8=}, {height} rows, a head"
+        kernels.linear(
+            x, kernels.pack(twins.stored(torch.empty(50_257, 768, device=META), int8)), kernels.zeros((height, 50_257))
+        )
+        yield f"{int8=}, {height} rows, to an odd width"
+        kernels.linear(
+            x,
+            kernels.pack(
+                twins.stored(torch.empty(2 * 1365, 768, device=META), int8), None, Activation.GELU, gated=True
+            ),
+            inner,
+        )
+        yield f"{int8=}, {height} rows, from an odd width"
+        kernels.linear(inner, kernels.pack(twins.stored(torch.empty(768, 1365, device=META), int8)), x)
 
 
 def launch_the_rest():
@@ -114,7 +125,7 @@ def launch_the_rest():
     x, bias = kernels.activations(300, 768), kernels.zeros((768,))
     for activation in Activation:
         yield activation.name
-        matrix = kernels.pack(torch.empty(1536, 768), torch.empty(1536), activation, gated=True)
+        matrix = kernels.pack(twins.stored(torch.empty(1536, 768)), torch.empty(1536), activation, gated=True)
         kernels.linear(x, replace(matrix, soft_cap=30.0), x)
     for dtype, width in (F16, 768), (F32, 16384):
         yield f"{dtype}, norms of {width}"

@@ -13,9 +13,9 @@ from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.workers.startup import backends
 from tokenloom.workers.startup.rank_device import CPU, RankDevice
-from tokenloom.workers.startup.self_check import kernel_check, passed
-from tokenloom.workers.startup.self_check.bench import Bench
+from tokenloom.workers.startup.self_check import kernel_check, pass_record
 from tokenloom.workers.startup.self_check.cache_trials import AttentionTrial, CopyTrial
+from tokenloom.workers.startup.self_check.harness import Harness
 from tokenloom.workers.startup.self_check.kernel_check import check_kernels, run_trials
 from tokenloom.workers.startup.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
 from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial
@@ -28,13 +28,13 @@ from variants import VARIANTS, sample_request
 DEVICE = "cuda" if torch.cuda.is_initialized() else "cpu"
 LEAN = {"max_num_tokens": 8, "max_batch_size": 2, "kv_cache_config": tl.KvCacheConfig(max_tokens=256)}
 PROMPT = prompt_of(11)
-SEAT = RankDevice(CPU, "cuda", 1, 1, True, True)
+RANK_DEVICE = RankDevice(CPU, "cuda", 1, 1, True, True)
 COUNTS = (1, 17)
 TRIALS = [
-    EmbedTrial(COUNTS, range(5, 60), 48, is_int8=False),
+    EmbedTrial(COUNTS, range(5, 60), 48, quantization=None),
     NormTrial(COUNTS, 48, 2, NormKind(1e-5, centered=False, has_bias=False, replaces_residual=False)),
-    LinearTrial(COUNTS, 70, 48, is_int8=True, has_bias=True),
-    LinearTrial(COUNTS, 70, 48, is_int8=False, max_rank=24),
+    LinearTrial(COUNTS, 70, 48, quantization="int8", has_bias=True),
+    LinearTrial(COUNTS, 70, 48, quantization=None, max_lora_rank=24),
     AttentionTrial("decoder", 4, 2, 16, 16, window=300, num_rope_pairs=8),
     AttentionTrial("cross", 2, 2, 16, 16),
     CopyTrial(2, 16, 16),
@@ -53,7 +53,7 @@ def small(tmp_path_factory):
 @pytest.fixture
 def records(tmp_path, monkeypatch):
     """The folder of passed checks, which starts empty. Other caches stay as they are."""
-    monkeypatch.setattr(passed, "cache_folder", lambda *_: tmp_path / "records")
+    monkeypatch.setattr(pass_record, "cache_folder", lambda *_: tmp_path / "records")
     return tmp_path / "records"
 
 
@@ -83,16 +83,16 @@ def assert_serves_right(executor, model):
 # The trials themselves, with 16-bit torch kernels in place of the CUDA ones.
 
 
-def bench_with(is_invariant=False, **wrappers):
+def harness_with(is_invariant=False, **wrappers):
     """Each wrapper takes the right kernel, and then its arguments."""
     kernels = ReferenceKernels(CPU, torch.bfloat16)
     for name, wrapper in wrappers.items():
         setattr(kernels, name, lambda *args, real=getattr(kernels, name), wrapper=wrapper: wrapper(real, *args))  # noqa: B008
-    return Bench(kernels, is_invariant=is_invariant)
+    return Harness(kernels, is_invariant=is_invariant)
 
 
 def without_top_p(real, logits, rows, positions, table):
-    return real(logits, rows, positions, table._replace(knobs=table.knobs.index_fill(1, torch.tensor(2), 1)))
+    return real(logits, rows, positions, table._replace(settings=table.settings.index_fill(1, torch.tensor(2), 1)))
 
 
 def forgetting_what_it_decodes(real, qkv, batch, attention, cache, out):
@@ -103,8 +103,8 @@ def forgetting_what_it_decodes(real, qkv, batch, attention, cache, out):
 WRONG = {
     "embed": ("embed", lambda real, ids, table, held, *rest: real(ids, table, range(held.start, held.stop - 1), *rest)),
     "add_norm": ("add_norm", lambda real, updates, *rest: real(updates[:1], *rest)),
-    "linear (48 to 70)": ("linear", lambda real, x, matrix, out, slots: real(x[:16], matrix, out[:16], None)),
-    "linear (48 to 70, with low-rank updates)": ("linear", lambda real, x, matrix, out, _: real(x, matrix, out)),
+    "linear (48 to 70)": ("linear", lambda real, x, matrix, out, lora_slots: real(x[:16], matrix, out[:16], None)),
+    "linear (48 to 70, with LoRA updates)": ("linear", lambda real, x, matrix, out, _: real(x, matrix, out)),
     "write_and_attend differs from its torch twin in a prompt": (
         "write_and_attend",
         lambda real, qkv, batch, attention, *rest: real(qkv, batch, replace(attention, window=None), *rest),
@@ -124,13 +124,13 @@ WRONG = {
 def test_right_kernels_pass_and_leave_torchs_own_generator_alone():
     before = torch.get_rng_state()
     with torch.device("meta"):  # where a tensor would land that is made without naming its device
-        assert run_trials(bench_with(), TRIALS, SEAT) is None
+        assert run_trials(harness_with(), TRIALS, RANK_DEVICE) is None
     assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize("named", WRONG)
 def test_a_wrong_kernel_is_named(named):
-    assert run_trials(bench_with(**dict([WRONG[named]])), TRIALS, SEAT).startswith(f"the kernel {named}")
+    assert run_trials(harness_with(**dict([WRONG[named]])), TRIALS, RANK_DEVICE).startswith(f"the kernel {named}")
 
 
 def test_a_last_bit_matters_only_in_invariant_mode():
@@ -147,44 +147,46 @@ def test_a_last_bit_matters_only_in_invariant_mode():
         (TRIALS[1], add_norm, "among 1 than among 17"),
         (attention, write_and_attend, "in a decoding batch than in a prompt"),
     ]:
-        lenient, strict = (bench_with(each, **{trial.kernel: wrapper}) for each in (False, True))
-        assert run_trials(lenient, [trial], SEAT) is None
-        assert run_trials(strict, [trial], SEAT).endswith(f"is not batch invariant: a row has other bits {where}")
+        lenient, strict = (harness_with(each, **{trial.kernel: wrapper}) for each in (False, True))
+        assert run_trials(lenient, [trial], RANK_DEVICE) is None
+        assert run_trials(strict, [trial], RANK_DEVICE).endswith(
+            f"is not batch invariant: a row has other bits {where}"
+        )
 
 
 def test_an_error_is_a_failure_unless_it_has_spoilt_the_gpu(monkeypatch):
     def fail(*_):
         raise RuntimeError("out of registers\nand much else")
 
-    failure = run_trials(bench_with(add_norm=fail), TRIALS, SEAT)
+    failure = run_trials(harness_with(add_norm=fail), TRIALS, RANK_DEVICE)
     assert failure == "the kernel add_norm does not compile or launch (RuntimeError: out of registers)"
     monkeypatch.setattr(RankDevice, "has_faulted", lambda _: True)
     with pytest.raises(tl.WorkerError, match=r'add_norm caused a CUDA fault.*kernels="reference"'):
-        run_trials(bench_with(add_norm=fail), TRIALS, SEAT)
+        run_trials(harness_with(add_norm=fail), TRIALS, RANK_DEVICE)
 
 
 @pytest.mark.gpu_or_simulated
 def test_only_a_pass_is_remembered_and_only_for_the_same_check(records, monkeypatch):
-    def is_run(trials=TRIALS[:2], bench=None):
+    def is_run(trials=TRIALS[:2], harness=None):
         news = []
-        check_kernels(bench or bench_with(), trials, SEAT, news.append)
+        check_kernels(harness or harness_with(), trials, RANK_DEVICE, news.append)
         return bool(news)
 
-    assert is_run(bench=bench_with(**dict([WRONG["add_norm"]]))) and not records.exists()
+    assert is_run(harness=harness_with(**dict([WRONG["add_norm"]]))) and not records.exists()
     assert is_run() and not is_run()
     (record,) = records.iterdir()
     for damage in b"", b"\xff" * 99, record.read_bytes()[:-9]:
         record.write_bytes(damage)
         assert is_run() and not is_run()
 
-    assert is_run([replace(TRIALS[0], width=64), TRIALS[1]]) and is_run(bench=bench_with(is_invariant=True))
-    assert is_run(bench=Bench(ReferenceKernels(CPU, torch.float16), is_invariant=False))
-    monkeypatch.setattr(passed, "_driver_versions", lambda: ["a newer one"])
+    assert is_run([replace(TRIALS[0], width=64), TRIALS[1]]) and is_run(harness=harness_with(is_invariant=True))
+    assert is_run(harness=Harness(ReferenceKernels(CPU, torch.float16), is_invariant=False))
+    monkeypatch.setattr(pass_record, "_driver_versions", lambda: ["a newer one"])
     assert is_run() and not is_run()
     monkeypatch.setattr("triton.__version__", "3.6.99")
     assert is_run()
 
-    monkeypatch.setattr(passed, "cache_folder", lambda *_: record / "below a file")
+    monkeypatch.setattr(pass_record, "cache_folder", lambda *_: record / "below a file")
     assert is_run() and is_run()
 
 
@@ -202,10 +204,10 @@ class Noting(ReferenceKernels):
         self.note("embed", table.weights.shape, out)
         super().embed(ids, table, held, out, scale)
 
-    def linear(self, x, matrix, out, slots=None):
-        max_rank = slots is not None and matrix.bank and matrix.bank.max_rank
-        self.note("linear", x, out, matrix.bias, matrix.activation, matrix.gated, matrix.soft_cap, max_rank or 0)
-        super().linear(x, matrix, out, slots)
+    def linear(self, x, matrix, out, lora_slots=None):
+        max_lora_rank = lora_slots is not None and matrix.lora_table and matrix.lora_table.max_lora_rank
+        self.note("linear", x, out, matrix.bias, matrix.activation, matrix.gated, matrix.soft_cap, max_lora_rank or 0)
+        super().linear(x, matrix, out, lora_slots)
 
     def add_norm(self, updates, residual, norm, out, update_norm=None):
         fields = [field for each in (norm, update_norm) for field in (vars(each).values() if each else [None])]
@@ -215,7 +217,9 @@ class Noting(ReferenceKernels):
     def attend(self, qkv, batch, attention, cache, out):
         heads = attention.num_heads, attention.num_kv_heads, attention.head_size, attention.head_gains, attention.rope
         scores = bool(attention.window), attention.soft_cap, attention.alibi_slopes, attention.distance_bias
-        self.note("attend", qkv, batch.lengths is None, batch.angles is None, batch.is_decoding, *heads, *scores)
+        self.note(
+            "attend", qkv, batch.lengths is None, batch.rope_positions is None, batch.is_decoding, *heads, *scores
+        )
         super().attend(qkv, batch, attention, cache, out)
 
 
@@ -226,7 +230,7 @@ def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monke
     tiny_model(family, **VARIANTS[family][int(index)]).save_pretrained(tmp_path)
 
     def confirm_kernels(config, rank_device, world, dtype, trials, report):
-        assert run_trials(Bench(Noting(in_trials), is_invariant=False), trials, rank_device) is None
+        assert run_trials(Harness(Noting(in_trials), is_invariant=False), trials, rank_device) is None
         return "reference"
 
     monkeypatch.setattr("tokenloom.workers.startup.loading.confirm_kernels", confirm_kernels)

@@ -20,14 +20,14 @@ import twins
 DEVICE = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 MODES = {"default": False, "invariant": True}
-HAVE_TWO_MODES = ("linear", "int8", "low rank", "attention", "long contexts")
+HAVE_TWO_MODES = ("linear", "int8", "LoRA", "attention", "long contexts")
 # Compiling takes most of the time. So the simulator runs every check in bfloat16, and these, which reach every kernel,
 # in the other types and on an Ampere too.
 FEW = [
     "linear, few rows",
     "linear, several bands",
     "int8, gated",
-    "low rank",
+    "LoRA",
     "embedding",
     "block copies",
     "norm of 100, 3 updates",

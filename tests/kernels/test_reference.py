@@ -8,8 +8,9 @@ import transformers
 
 import tokenloom as tl
 from tokenloom.cli import check
+from tokenloom.kernels.formats import FLOAT_FORMATS
 from tokenloom.kernels.interface import Attention, Batch, LayerCache, SamplingRow
-from tokenloom.kernels.reference import ReferenceKernels, attention, backend, sampling
+from tokenloom.kernels.reference import ReferenceKernels, attention, formats, sampling
 from tokenloom.workers.startup.backends import Precision
 
 import twins
@@ -56,7 +57,9 @@ def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_
     dtype = torch.float16 if family in ("gpt2", "opt", "bloom") else torch.bfloat16
     tiny_model(family, **VARIANTS[family][0]).to(dtype).save_pretrained(tmp_path)
     if device == "cpu":  # which would compute in float32
-        monkeypatch.setattr("tokenloom.workers.startup.loading.choose_precision", lambda *_: Precision(dtype, dtype))
+        monkeypatch.setattr(
+            "tokenloom.workers.startup.loading.choose_precision", lambda *_: Precision(dtype, FLOAT_FORMATS[dtype])
+        )
     engine = Engine(tmp_path, device=device, kernels="reference", max_num_tokens=32, kv_cache_config=SMALL_POOL)
     worker = engine.runner.worker
     assert (worker.keys.dtype, worker.keys.device.type, worker.residual.dtype) == (dtype, device, torch.float32)
@@ -95,14 +98,14 @@ def test_tight_bounds_on_memory_change_no_product_and_no_draw(monkeypatch):
         return twins.run_linear(kernels, x, weight, dtype=torch.float32, int8=True), draws, kernels.top_k(x, 3)
 
     expected = results()
-    monkeypatch.setattr(backend, "MAX_CONVERTED", 700)
+    monkeypatch.setattr(formats, "MAX_CONVERTED", 700)
     monkeypatch.setattr(sampling, "MAX_LOGITS", 300)
     torch.testing.assert_close(results(), expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_int8_keeps_its_size(device):
-    matrix = kernels_on(device, torch.bfloat16).pack_int8(torch.randn(32, 256))
+    matrix = kernels_on(device, torch.bfloat16).pack(twins.stored(torch.randn(32, 256), int8=True))
     assert matrix.weights.nbytes + matrix.scales.nbytes < 1.1 * 32 * 256
 
 
@@ -119,8 +122,8 @@ def test_a_large_step_is_a_few_groups_of_bounded_size(name, most_groups):
     groups = batch.plan.groups(LLAMA_8B, 16)
     assert len(groups) <= most_groups and batch.plan.groups(LLAMA_8B, 16) is groups
     assert torch.cat([group.tokens.unique() for group in groups]).sort().values.tolist() == [*range(len(batch.rows))]
-    assert max(group.slots.numel() * 8 * 128 for group in groups) <= attention.MAX_GATHERED
-    assert max(group.positions.numel() * group.slots.shape[1] for group in groups) <= attention.MAX_SCORES
+    assert max(group.cache_slots.numel() * 8 * 128 for group in groups) <= attention.MAX_GATHERED
+    assert max(group.positions.numel() * group.cache_slots.shape[1] for group in groups) <= attention.MAX_SCORES
 
 
 @pytest.mark.gpu

@@ -11,12 +11,13 @@ import torch
 from torch.nn import functional
 
 from tokenloom.kernels.cpu.backend import CpuKernels
+from tokenloom.kernels.cpu.integer_tile import GROUP
 from tokenloom.kernels.cpu.simd import LANES
-from tokenloom.kernels.int8 import GROUP, dequantize, quantize
+from tokenloom.kernels.formats import INT8
 from tokenloom.kernels.interface import Activation, Norm, SamplingRow
 
 import twins
-from twins import FEATURES, KNOBS, REFERENCE, ints, run_add_norm, run_linear, run_sample
+from twins import FEATURES, REFERENCE, SAMPLING_ROWS, ints, run_add_norm, run_linear, run_sample, stored
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -75,7 +76,7 @@ def test_8_bit_activations_at_every_tile_height(quads, outputs, inputs, gated):
     groups = rotated(x).unflatten(1, (-1, GROUP))
     peaks = groups.abs().amax(2, keepdim=True)
     rounded_x = ((groups * (torch.tensor(127) / peaks)).round() * peaks / 127).flatten(1)
-    rounded_weight = dequantize(*quantize(rotated(weight) / LANES), rounded_x.shape[1])
+    rounded_weight = INT8.dequantize(INT8.quantize(rotated(weight) / LANES, GROUP))
 
     whole = run_linear(quads, x, weight, *rest, int8=True)
     torch.testing.assert_close(whole, run_linear(REFERENCE, rounded_x, rounded_weight, *rest), atol=2e-5, rtol=2e-5)
@@ -84,7 +85,7 @@ def test_8_bit_activations_at_every_tile_height(quads, outputs, inputs, gated):
         assert torch.equal(run_linear(quads, x[40 : 40 + height], weight, *rest, int8=True), whole[40 : 40 + height])
 
     rows = torch.full((3, inputs), 7.0)
-    quads.embed(ints([outputs - 1, 0, outputs]), quads.pack_int8(weight), range(outputs), rows, 2.0)
+    quads.embed(ints([outputs - 1, 0, outputs]), quads.pack(stored(weight, int8=True)), range(outputs), rows, 2.0)
     torch.testing.assert_close(rows[:2], 2 * rotated(rounded_weight)[[-1, 0], :inputs], atol=1e-6, rtol=1e-6)
     assert not rows[2].any()
 
@@ -99,8 +100,8 @@ def test_an_outlier_does_not_drown_the_8_bit_activations_beside_it(quads):
 
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs", "gated"), [(101, 37, False), (70, 200, True)])
-def test_low_rank_updates(cpu, outputs, inputs, gated, int8):
-    twins.check_low_rank(cpu, 110, outputs, inputs, gated, int8)
+def test_lora_updates(cpu, outputs, inputs, gated, int8):
+    twins.check_lora(cpu, 110, outputs, inputs, gated, int8)
 
 
 @pytest.mark.parametrize("in_quads", [False, True])
@@ -122,7 +123,7 @@ def test_bias_and_activation(cpu, activation, gated):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embedding_reads_packed_weights_exactly(kernels, dtype):
     weight, ids, out = torch.randn(101, 24).to(dtype), torch.randperm(101), torch.empty(101, 24)
-    kernels.embed(ints(ids), kernels.pack(weight[30:80]), range(30, 80), out)
+    kernels.embed(ints(ids), kernels.pack(stored(weight[30:80])), range(30, 80), out)
     weight[:30] = weight[80:] = 0
     assert torch.equal(out, weight[ids].float())
 
@@ -149,9 +150,9 @@ def test_attention_that_sees_both_ways(cpu):
     twins.check_encoder_attention(cpu, (33, 1, 16, 70))
 
 
-@pytest.mark.parametrize("knobs", KNOBS)
-def test_sample(cpu, knobs):
-    twins.check_sample(cpu, knobs, 60, 1003)
+@pytest.mark.parametrize("settings", SAMPLING_ROWS)
+def test_sample(cpu, settings):
+    twins.check_sample(cpu, settings, 60, 1003)
 
 
 def test_ties_at_the_boundary_stay_in_the_draw(kernels):
@@ -159,12 +160,12 @@ def test_ties_at_the_boundary_stay_in_the_draw(kernels):
 
 
 @pytest.mark.parametrize(
-    ("knobs", "kept"),
+    ("settings", "kept"),
     [(SamplingRow(), 5), (SamplingRow(top_k=3), 3), (SamplingRow(top_p=0.6), 2), (SamplingRow(min_p=0.15), 4)],
 )
-def test_draws_follow_the_filtered_distribution(cpu, knobs, kept):
+def test_draws_follow_the_filtered_distribution(cpu, settings, kept):
     probs = torch.tensor([0.5, 0.2, 0.15, 0.1, 0.05])
-    shares = run_sample(cpu, probs.log().repeat(20_000, 1), knobs)[0].bincount() / 20_000
+    shares = run_sample(cpu, probs.log().repeat(20_000, 1), settings)[0].bincount() / 20_000
     torch.testing.assert_close(shares, probs[:kept] / probs[:kept].sum(), atol=0.012, rtol=0)
 
 
@@ -180,7 +181,7 @@ def test_log_softmax_and_top_k(cpu, k):
 
 def test_a_capture_reads_its_tensors_when_it_is_replayed(kernels):
     weight, x, middle, out = torch.randn(64, 64), torch.zeros(30, 64), torch.empty(30, 64), torch.empty(30, 64)
-    matrix = kernels.pack(weight)
+    matrix = kernels.pack(stored(weight))
 
     def launch():
         kernels.linear(x, matrix, middle)

@@ -1,7 +1,7 @@
-"""What a model and the sampler may ask of a back end.
+"""The kernel interface: everything that a model and the sampler may ask of a back end.
 
-Kernels write into buffers that the caller owns and read the batch from tensors, so a back end can record a
-forward pass once and replay it. Activations are [tokens, width], with contiguous rows and any row stride.
+Kernels write into buffers that the caller owns, and read the batch from tensors. So a back end can record a forward
+pass once and replay it. Activations are [tokens, width], with contiguous rows and any row stride.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.formats import StoredMatrix, WeightFormat, shape_of
 from tokenloom.kernels.lora_table import LoraTable
 
 
@@ -35,29 +36,49 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer in its back end's own layout. A gated one computes `activation(gate) * up`."""
+    """A linear layer, packed in its back end's own layout. A gated one computes `activation(gate) * up`."""
 
+    format: WeightFormat  # by which the back end finds its kernel
+    shape: tuple[int, ...]  # (outputs, inputs) before packing, with both the gate's rows and the up rows
     weights: Tensor
     bias: Tensor | None
     activation: Activation
     gated: bool
     soft_cap: float = 0.0  # if set, each output y becomes cap * tanh(y / cap)
-    scales: Tensor | None = None  # of int8 weights
-    bank: LoraTable | None = None
+    scales: Tensor | None = None  # if the format has them
+    lora_table: LoraTable | None = None
+
+    def overwrite(self, new: "Matrix") -> "Matrix":
+        """Copies another matrix's weights into this one's memory, and returns this one."""
+        if new._description() != self._description():
+            raise ValueError(f"Cannot pack {new._description()} into {self._description()}")
+        for target, source in (self.weights, new.weights), (self.scales, new.scales), (self.bias, new.bias):
+            if target is not None and source is not None:
+                target.copy_(source)
+        return self
+
+    def _description(self) -> str:
+        """Names all that two matrices must share for one to replace the other."""
+        return (
+            f"a {'gated ' * self.gated}matrix {tuple(self.shape)} of {self.format.name} (activation "
+            f"{self.activation.name}, packed bias {shape_of(self.bias)}, packed scales {shape_of(self.scales)})"
+        )
 
 
 @dataclass(frozen=True)
 class Norm:
+    """The parameters of a LayerNorm or an RMSNorm."""
+
     weight: Tensor  # [width] float32
     bias: Tensor | None
     eps: float
     centered: bool  # LayerNorm subtracts the mean; RMSNorm does not
-    replaces_residual: bool = False
+    replaces_residual: bool = False  # the normed value becomes the residual, as in a post-norm model
 
 
 @dataclass(frozen=True)
 class Attention:
-    """A score is scaled, then capped, then biased."""
+    """The shape and options of one attention layer. A score is first scaled, then capped, then biased."""
 
     num_heads: int
     num_kv_heads: int
@@ -77,31 +98,33 @@ class Attention:
         return self.num_heads // self.num_kv_heads
 
 
-PADDING = -1  # the position of a token that only fills a bucket: it writes no cache, and its results are rubbish
+PADDING = -1  # the position of a token that only pads a batch: it writes no cache, and its results are garbage
 
 
 class Batch(NamedTuple):
-    """A ragged batch, all int32. The tokens of one sequence are adjacent and in order."""
+    """The tokens of one step, as int32 tensors. The tokens of one sequence are adjacent and in order."""
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: each token's row of the block table
     block_table: Tensor  # [rows, blocks]
     lengths: Tensor | None = None  # [tokens]: if given, a token sees this many positions, not those up to its own
-    angles: Tensor | None = None  # [tokens]: each token's row of the RoPE table, if that is not its position
-    slots: Tensor | None = None  # [tokens]: each token's adapter, or NO_SLOT
+    rope_positions: Tensor | None = None  # [tokens]: each token's row of the RoPE table, if that is not its position
+    lora_slots: Tensor | None = None  # [tokens]: the slot of each token's LoRA adapter, or NO_SLOT
     is_decoding: bool = False  # no sequence has more than one token
-    plan: Any = None  # the back end's own, from `plan`
+    plan: Any = None  # whatever the back end's `plan` method has prepared for attention
 
 
 class LayerCache(NamedTuple):
+    """One layer's view of the paged KV cache. `Kernels.kv_block_shapes` gives the shapes of its blocks."""
+
     keys: Tensor  # [kv heads, blocks, *key block shape]
     values: Tensor  # [kv heads, blocks, *value block shape]
     tokens_per_block: int
 
 
 class SamplingRow(NamedTuple):
-    """One row's sampling settings, as stored in `SamplingTable.knobs`. The defaults change nothing."""
+    """One row's sampling settings, as stored in `SamplingTable.settings`. The defaults change nothing."""
 
     temperature: float = 1.0
     top_k: float = 0  # 0 keeps all; 1 is greedy
@@ -110,14 +133,18 @@ class SamplingRow(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    counts_row: float = 0  # of `SamplingTable.counts`; 0 for none
-    bias_row: float = 0  # of `SamplingTable.biases`; 0 for none
+    counts_row: float = 0  # its row of `SamplingTable.counts`; 0 for none
+    bias_row: float = 0  # its row of `SamplingTable.biases`; 0 for none
 
 
 class SamplingTable(NamedTuple):
-    """Sampling state by stable row. Few rows have counts or a bias, so their knobs say where those are."""
+    """The sampling state of all sequences, each in the row that it keeps while it runs.
 
-    knobs: Tensor  # [rows, len(Knobs)] float32
+    Few sequences have penalties or a bias. So `counts` and `biases` have rows only for those, and their settings say
+    which.
+    """
+
+    settings: Tensor  # [rows, len(SamplingRow)] float32
     seeds: Tensor  # [rows] int64, holding the bits of a uint64
     counts: Tensor  # [any, vocab] float32: occurrences, plus SEEN if some count for the repetition penalty only
     biases: Tensor  # [any, vocab] float32
@@ -125,6 +152,8 @@ class SamplingTable(NamedTuple):
 
 
 class Draws(NamedTuple):
+    """The results of `Kernels.sample` for n rows."""
+
     words: Tensor  # [3, n] int32, so that one copy reads all
 
     @classmethod
@@ -132,52 +161,53 @@ class Draws(NamedTuple):
         return cls(torch.zeros((3, count), dtype=torch.int32, device=device))
 
     def split(self) -> tuple[Tensor, ...]:
-        """Tokens (one of `outcomes` where none could be drawn), their log probs, and the log of what top-k kept."""
+        """Returns the tokens, their log probs, and the log of the probability mass that top-k kept.
+
+        Where no token could be drawn, the token is `ALL_BANNED` or `NOT_A_NUMBER` from `messages.sentinels`.
+        """
         return self.words[0], *self.words[1:].view(torch.float32)
 
 
-SEEN = 0.5
+SEEN = 0.5  # added to a count, it triggers the repetition penalty but not the presence or frequency penalty
 
 # SplitMix64. The noise of a token is mix(mix(mix(seed) + GOLDEN * (position + 1)) + GOLDEN * (token + 1)).
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-class Weights(Protocol):
-    """A tensor, or what reads runs of one's rows on demand, so that a large one need never be in memory twice."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> torch.dtype: ...
-    def __getitem__(self, rows: slice, /) -> Tensor: ...
-
-
 class Kernels(Protocol):
+    """A back end. There are three: `reference` (plain torch), `cpu` (Numba) and `cuda` (Triton and cuBLAS)."""
+
     device: torch.device
     dtype: torch.dtype  # of activations and the KV cache; the residual and the logits are always float32
     buckets: tuple[int, ...]  # the token counts to capture, and to pad steps to; with none, each count is captured
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        """A contiguous tensor. On the host, a page of it takes memory only once it is written."""
+        """Allocates a contiguous tensor of zeros. On the host, a page takes memory only once it is written."""
 
     def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """A buffer for activations, with the row stride that suits this back end."""
+        """Allocates a buffer for activations, with the row stride that suits this back end."""
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """The shapes of one head's keys and values in one block."""
+        """Returns the shapes of one head's keys and of its values in one block."""
 
     def pack(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self,
+        stored: StoredMatrix,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        gated: bool = False,
+        *,
+        into: Matrix | None = None,
     ) -> Matrix:
-        """Takes [outputs, inputs], gate rows before up rows. On the host, each matrix keeps its own dtype."""
+        """Copies a matrix [outputs, inputs] into this back end's layout. Gate rows come before up rows.
 
-    def pack_int8(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
-    ) -> Matrix:
-        """The same, with the weights rounded by `int8.quantize`."""
+        It raises `ModelError` for a format or a group size that the back end lacks. With `into`, the new weights
+        replace those of a matrix that was packed with the same format, shape and options, so captured passes see
+        them. They pass through a temporary copy of that one matrix.
+        """
 
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        """For a `LoraTable`: the update `up @ down`, from float32 [rank, inputs] and [outputs, rank]."""
+        """Packs `up @ down` for a `LoraTable`, from float32 [LoRA rank, inputs] and [outputs, LoRA rank]."""
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a call that repeats the kernel calls of `launch` on whatever its tensors hold by then."""
@@ -186,33 +216,37 @@ class Kernels(Protocol):
         """Runs a host function, such as a collective, in its place among the kernels. A capture repeats it too."""
 
     def close(self) -> None:
-        """Ends the captures."""
+        """Frees what the captures hold. They cannot be replayed afterwards."""
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        """Looks ids up in a table that has a row for each of those `held`. Any other id gives zeros."""
+        """Looks ids up in a table that has one row for each id in `held`. Any other id gives zeros."""
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
-        """With `slots`, each row's update from the matrix's bank is added before the activation."""
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
+        """Computes a linear layer, with its bias, activation, gate and soft cap.
+
+        With `lora_slots` [tokens], each token's LoRA update is added before the activation.
+        """
 
     def add_norm(
         self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
     ) -> None:
-        """Adds each of updates [n, tokens, width] to the residual in turn; out = norm(residual), or a copy.
+        """Adds each of `updates` [n, tokens, width] to the residual in turn, and writes its norm to `out`.
 
-        With an `update_norm`, what is added is that norm of the updates' sum, and the first update may be overwritten.
+        Without a `norm`, `out` gets a copy of the residual. With an `update_norm`, the updates are summed and normed
+        before they are added, and the first update may be overwritten.
         """
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
-        """The batch as `attend` takes it, for any attention that has heads like these."""
+        """Prepares a batch for `attend`. All layers with the same head counts and head size can share the result."""
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
         """Norms and rotates the queries and keys of qkv [tokens, q | k | v] in place, and stores keys and values."""
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        """Reads only the queries of qkv."""
+        """Writes the attention of the queries in `qkv` over the cache to `out`. It ignores qkv's keys and values."""
 
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        """Leaves the cache and `out` as `write_kv` and then `attend` do. It may leave qkv as it was."""
+        """Does `write_kv` and then `attend`, perhaps in one kernel. It need not write the rotated heads to `qkv`."""
 
     def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
         """Copies (source, target) blocks, in order, within a pool [layers, kv heads, blocks, *block shape]."""
@@ -225,7 +259,7 @@ class Kernels(Protocol):
         """
 
     def log_softmax(self, logits: Tensor) -> None:
-        """In place."""
+        """Replaces each row of logits with its log probs."""
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The k largest of each row and their int32 columns: largest first, the lower column first in a tie."""
+        """Returns each row's k largest values, largest first, and their int32 columns. The lower column wins a tie."""

@@ -1,4 +1,4 @@
-"""Host tensors backed by their own mappings, so that the kernel decides when pages exist, not malloc."""
+"""Host tensors in their own memory mappings, so that pages come when written and go when freed, unlike malloc's."""
 
 import math
 import mmap
@@ -14,7 +14,7 @@ CACHE_LINE_BYTES = 64
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32, *, huge_pages: bool = False) -> Tensor:
-    """Zeros that take memory page by page as they are written."""
+    """Returns zeros that take memory page by page as they are written."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):  # only Linux has this advice, and not every build of it
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
@@ -22,9 +22,9 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32, *, hu
 
 
 class Arena:
-    """Tensors end to end, so that they fill huge pages and a prefetch runs on into the next.
+    """Allocates tensors end to end, so that they fill huge pages and a prefetch runs on into the next tensor.
 
-    A chunk goes when its last tensor does.
+    A chunk of memory is freed when the last tensor in it is.
     """
 
     def __init__(self, chunk_bytes: int) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.formats import StoredMatrix, WeightFormat, Weights
 from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
 from tokenloom.models.blocks.base import BlockSpec, BlockWeights, TensorSpec
 from tokenloom.models.checkpoint import Checkpoint
@@ -33,24 +34,24 @@ class StackWeights:
 class WeightLoader:
     """Reads what the shard's spec asks for, and no more of a tensor than the rank holds."""
 
-    def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, dtype: torch.dtype | None) -> None:
-        """Without a `dtype`, each matrix keeps its stored type. With int8, a table of positions does."""
-        self._checkpoint, self._shard, self._kernels, self._held = checkpoint, shard, kernels, dtype
-        self._dtype, self._packer = (None, kernels.pack_int8) if dtype == torch.int8 else (dtype, kernels.pack)
+    def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, format: WeightFormat | None) -> None:
+        """Without a `format`, each matrix keeps its stored type. A table of positions is never quantised."""
+        self._checkpoint, self._shard, self._kernels, self._format = checkpoint, shard, kernels, format
+        self._dtype = format.dtype if format and not format.is_quantized else None
         self._spec, self._names, self._reader = shard.spec, shard.spec.names, Reader(checkpoint, shard.spec.names)
         self._hidden = whole(shard.spec.hidden_size)
         self._tensors: dict[TensorSpec, Tensor] = {}
 
     def num_bytes(self) -> int:
         """Returns the memory that the whole model's matrices take once loaded."""
-        return self._spec.num_matrix_weights * (self._held or self._checkpoint.dtype).itemsize
+        return self._spec.num_matrix_weights * (self._format or self._checkpoint).dtype.itemsize
 
     def load(self, on_layer: Callable[[], None] = lambda: None) -> StackWeights:
         """Loads the shard, with its part of the encoder, and calls `on_layer` after each layer."""
         weights = self._load_stack(on_layer)
         weights.embedding, weights.head = self._embedding_and_head()
         if self._spec.encoder:
-            loader = WeightLoader(self._checkpoint, self._shard.of_encoder(), self._kernels, self._held)
+            loader = WeightLoader(self._checkpoint, self._shard.of_encoder(), self._kernels, self._format)
             weights.encoder = replace(loader._load_stack(on_layer), embedding=weights.embedding)
         return weights
 
@@ -66,9 +67,8 @@ class WeightLoader:
             if names.positions and spec.max_positions:
                 end = names.first_position + spec.max_positions
                 rows = Axis(end, range(names.first_position, end))
-                weights.positions = self._kernels.pack(
-                    self._reader.table(names.positions, rows, self._hidden, self._dtype)
-                )
+                table = self._reader.table(names.positions, rows, self._hidden, self._dtype)
+                weights.positions = self._kernels.pack(StoredMatrix.from_floats(table))
             if names.projections:
                 weights.project_in = self._pack(self._reader.read(names.projections[0], self._hidden, embedded))
             if names.embedding_norm:
@@ -90,13 +90,13 @@ class WeightLoader:
             modules = [module for module in modules if reader.find(module)] or modules
         width = whole(spec.embedding_size or spec.hidden_size)
         first, last = (reader.table(module, vocab, width, self._dtype) for module in (modules[0], modules[-1]))
-        embedding = self._packer(first) if shard.is_first_stage else None
+        embedding = self._pack(first) if shard.is_first_stage else None
         if not shard.is_last_stage:
             return embedding, None
         bias = reader.read(self._names.head, vocab, parameter="bias") if spec.has_head_bias else None
         # Like transformers, trust a saved head that differs over a config that calls it tied.
         is_shared = spec.tied_head and bias is None and (len(modules) == 1 or first.equals(last))
-        head = embedding if embedding and is_shared else self._packer(last, bias)
+        head = embedding if embedding and is_shared else self._pack(last, bias)
         return embedding, replace(head, soft_cap=spec.logit_cap or 0.0)
 
     def _block(self, block: BlockSpec, number: int) -> BlockWeights:
@@ -124,9 +124,9 @@ class WeightLoader:
         return self._pack(matrix.join(runs), bias, matrix.activation, matrix.gated)
 
     def _pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Matrix:
-        return self._packer(weight.to(self._dtype or weight.dtype), bias, activation, gated)
+        return self._kernels.pack(StoredMatrix.from_floats(weight, self._format), bias, activation, gated)
 
     def _tensor(self, tensor: TensorSpec, number: int) -> Tensor:
         """Loads a block's small tensor. Layers that name the same one share it, as T5's do their position biases."""

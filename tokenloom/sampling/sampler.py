@@ -48,7 +48,7 @@ class PendingSamples:
 class Sampler:
     def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, num_threads: int) -> None:
         self._kernels, self._vocab_size, self._num_threads = kernels, vocab_size, num_threads
-        self._knobs = kernels.zeros((num_rows, len(SamplingRow._fields)))
+        self._settings = kernels.zeros((num_rows, len(SamplingRow._fields)))
         self._seeds = kernels.zeros((num_rows,), torch.int64)
         self._counts, self._biases = (VocabRows(kernels, num_rows, vocab_size) for _ in range(2))
         self.drawn = kernels.zeros((num_rows,), torch.int32)
@@ -61,7 +61,7 @@ class Sampler:
     def start(self, row: int, decoding: Decoding, sequence_index: int, tokens: list[int]) -> None:
         """Gives a row to a sequence, new or resumed, that has these tokens so far."""
         sampling = decoding.sampling
-        self._set_knobs(row, sampling)
+        self._set_settings(row, sampling)
         self._seeds[row].fill_((sampling.seed + sequence_index + 2**63) % 2**64 - 2**63)
         if sampling.bias is not None:
             self._biases.of(row)[:] = self._upload(np.frombuffer(sampling.bias, np.float32), np.float32)
@@ -77,7 +77,7 @@ class Sampler:
 
     def fork(self, source: int, row: int) -> None:
         decoding, history = self.decodings[source], self._histories[source]
-        self._set_knobs(row, decoding.sampling)
+        self._set_settings(row, decoding.sampling)
         self._seeds[row] = self._seeds[source]
         for vocab_rows in self._counts, self._biases:
             if source in vocab_rows.index:
@@ -92,7 +92,7 @@ class Sampler:
         if any(map(self._histories.get, rows)):
             self._apply_histories(logits, rows, positions, last_tokens)
         row_numbers, position_numbers = self._upload([rows, positions], np.int32).unbind()
-        table = SamplingTable(self._knobs, self._seeds, self._counts.table, self._biases.table, self.drawn)
+        table = SamplingTable(self._settings, self._seeds, self._counts.table, self._biases.table, self.drawn)
         tensors = [self._kernels.sample(logits, row_numbers, position_numbers, table).words]
 
         detailed = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_extras[row]}
@@ -108,8 +108,8 @@ class Sampler:
         log_probs, *tops = download(chosen, *self._kernels.top_k(logits, num_top) if num_top else ())()
         return log_probs.tolist(), _likeliest(*tops) if tops else []
 
-    def _set_knobs(self, row: int, sampling: Sampling) -> None:
-        knobs = SamplingRow(
+    def _set_settings(self, row: int, sampling: Sampling) -> None:
+        settings = SamplingRow(
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
@@ -120,7 +120,7 @@ class Sampler:
             counts_row=self._counts.assign(row, sampling.has_penalties),
             bias_row=self._biases.assign(row, sampling.bias is not None),
         )
-        self._knobs[row] = self._upload(knobs, np.float32)
+        self._settings[row] = self._upload(settings, np.float32)
 
     def _assign(self, row: int, decoding: Decoding, history: History | None) -> None:
         self.decodings[row], self._histories[row] = decoding, history
@@ -155,7 +155,7 @@ class Sampler:
             self._apply_guides(logits, guided)
         if top_ps:
             values = self._upload(list(top_ps.values()), np.float32)
-            self._knobs[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
+            self._settings[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
 
     def _apply_guides(self, logits: Tensor, guided: dict[int, tuple[Cursor, frozenset[int]]]) -> None:
         """A row at a time, so that its ceilings stay in the CPU's cache."""

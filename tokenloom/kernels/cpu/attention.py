@@ -28,12 +28,12 @@ from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS, multiply_tile, stack_tile
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 
-QUERIES_AT_ONCE = 24  # their tiles take turns at each block, while it is in L1
+QUERIES_AT_ONCE = 24  # these share each read of a block, while it is in L1
 FEW_TOKENS = 64  # up to here, pieces are small so that every thread gets some
 
 
 def scratch_width(batch: Batch, cache: LayerCache) -> int:
-    """Floats that a query needs: itself, its output and its scores."""
+    """Returns how many floats of working memory a query needs, for itself, its output and its scores."""
     return 2 * cache.values.shape[3] + batch.block_table.shape[1] * cache.tokens_per_block + PANEL
 
 
@@ -64,12 +64,13 @@ def _attend(frame: Longs, piece: int, thread: int) -> None:
 
 @inline
 def _end_of(a: Paged, token: int) -> int:
-    """The position after the last that a token sees."""
+    """Returns the position after the last one that a token sees."""
     return a.lengths[token] if given(a.lengths) else a.positions[token] + 1
 
 
 @spliced
 def _attend_queries(a: Paged, kv_head: int, first_query: int, height: int, scratch: Floats) -> None:
+    """Computes attention for `height` queries of one sequence that share a KV head."""
     queries, outputs, scores = scratch, scratch + a.value_width, scratch + 2 * a.value_width
     first_token, last_token = first_query // a.group, (first_query + height - 1) // a.group
     blocks = a.block_table + a.rows[first_token] * a.blocks_per_row
@@ -99,22 +100,22 @@ def _attend_queries(a: Paged, kv_head: int, first_query: int, height: int, scrat
 def _score(
     a: Paged, kv_head: int, blocks: Ints, start: int, end: int, height: int, queries: Floats, scores: Floats
 ) -> None:
-    """scores[query, position] for start <= position < end; the slots around them get rubbish."""
+    """Writes scores[query, position] for start <= position < end. The entries around those get garbage."""
     size, stride = a.tokens_per_block, a.scratch_stride
     last = (end - 1) // size
-    index, slot = start // size, 0
-    while index * size + slot < end:
-        position = index * size + slot
-        left = right = key_block(a, kv_head, blocks[index]) + slot
-        whole = slot + LANES <= size
-        index, slot = (index, slot + LANES) if slot + LANES < size else (index + 1, 0)
+    index, offset = start // size, 0
+    while index * size + offset < end:
+        position = index * size + offset
+        left = right = key_block(a, kv_head, blocks[index]) + offset
+        whole = offset + LANES <= size
+        index, offset = (index, offset + LANES) if offset + LANES < size else (index + 1, 0)
         if whole and index <= last:  # the next vector of keys follows without a gap, so it can share the tile
-            right = key_block(a, kv_head, blocks[index]) + slot
-            index, slot = (index, slot + LANES) if slot + LANES < size else (index + 1, 0)
-        ahead = (blocks[min(index, last)] - blocks[position // size]) * a.head_size * a.key_slots
+            right = key_block(a, kv_head, blocks[index]) + offset
+            index, offset = (index, offset + LANES) if offset + LANES < size else (index + 1, 0)
+        ahead = (blocks[min(index, last)] - blocks[position // size]) * a.head_size * a.key_width
         for row in range(0, height, TILE_ROWS):
             rows, x, out = min(TILE_ROWS, height - row), queries + row * stride, scores + (row * stride + position)
-            multiply_tile(rows, out, stride, x, stride, left, right, a.head_size, False, (a.key_slots, ahead))
+            multiply_tile(rows, out, stride, x, stride, left, right, a.head_size, False, (a.key_width, ahead))
 
 
 @function
@@ -152,7 +153,7 @@ def _exponentiate(a: Paged, scores: Floats, start: int, end: int, head: int, tok
 def _weigh_values(
     a: Paged, kv_head: int, blocks: Ints, start: int, end: int, height: int, weights: Floats, outputs: Floats
 ) -> None:
-    """Reads only the slots from start to end: the others may hold another request's NaN."""
+    """Sums the weighted values from `start` to `end`. It reads no others, which may hold another request's NaN."""
     size, stride, width = a.tokens_per_block, a.scratch_stride, a.value_width
     last = (end - 1) // size
     position = start

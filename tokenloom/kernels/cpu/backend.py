@@ -1,6 +1,7 @@
-"""The kernel interface on Numba: each call becomes an operation for the thread team."""
+"""The kernel interface on Numba: each call becomes an operation for the thread pool."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
 from tokenloom.kernels.cpu import embedding, linear, lora, paging, quantized, rounding, sampling
+from tokenloom.kernels.cpu.formats import FORMATS
 from tokenloom.kernels.cpu.integer_tile import HAS_VNNI
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.thread_pool import Operation, Program, ThreadPool
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
+from tokenloom.kernels.formats import INT8, StoredMatrix, find_support
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -23,30 +26,32 @@ from tokenloom.kernels.interface import (
     Matrix,
     Norm,
     SamplingTable,
-    Weights,
 )
-from tokenloom.kernels.mapped_memory import Arena, lazy_zeros
+from tokenloom.kernels.mapped_memory import Allocate, Arena, lazy_zeros
 
 CACHE_LINE = 16  # floats
-MULTIPLY = linear.MULTIPLY | quantized.MULTIPLY
-EMBED = embedding.EMBED | quantized.EMBED
 
 
 def _stride(width: int) -> int:
-    """Rows an odd number of cache lines apart fall into different cache sets; a tile reads a dozen at once."""
+    """Returns a row stride, in floats, of an odd number of cache lines.
+
+    Such rows fall into different cache sets, which matters because a tile reads a dozen rows at once.
+    """
     return (-(-width // CACHE_LINE) | 1) * CACHE_LINE
 
 
 class CpuKernels:
+    """The back end for CPUs. `interface.Kernels` describes its methods."""
+
     device, dtype = torch.device("cpu"), torch.float32
     buckets: tuple[int, ...] = ()
-    in_quads = HAS_VNNI  # whether int8 weights meet 8-bit activations, or 16-bit ones
+    in_quads = HAS_VNNI  # whether weights quantised at load are multiplied by 8-bit activations, not 16-bit ones
 
     def __init__(self, num_threads: int) -> None:
-        self._team, self._arena, self._adapter_arena = ThreadPool(num_threads), Arena(2**28), Arena(2**23)
+        self._pool, self._arena, self._adapter_arena = ThreadPool(num_threads), Arena(2**28), Arena(2**23)
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
-        self._handovers: dict[str, Tensor] = {}
+        self._intermediates: dict[str, Tensor] = {}
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return lazy_zeros(shape, dtype)
@@ -58,20 +63,27 @@ class CpuKernels:
         return paging.block_shapes(head_size, tokens_per_block)
 
     def pack(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self,
+        stored: StoredMatrix,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        gated: bool = False,
+        *,
+        into: Matrix | None = None,
     ) -> Matrix:
-        return linear.pack(self._arena.zeros, weight, bias, activation, gated)
-
-    def pack_int8(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
-    ) -> Matrix:
-        return quantized.pack(self._arena.zeros, weight, bias, activation, gated, self.in_quads)
+        if self.in_quads and stored.format == INT8 and not stored.is_encoded:  # stored integers must keep their grid
+            stored = replace(stored, format=quantized.ROTATED_INT8)
+        zeros: Allocate = lazy_zeros if into else self._arena.zeros  # the arena would never free a temporary
+        weights, scales = find_support(FORMATS, stored, "cpu").pack(zeros, stored, gated)
+        bias = linear.pack_bias(bias, gated)
+        matrix = Matrix(stored.format, stored.shape, weights, bias, activation, gated, scales=scales)
+        return into.overwrite(matrix) if into else matrix
 
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return lora.pack(self._adapter_arena.zeros, down, up)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """The operations between two host calls make one program."""
+        """Records the operations of `launch`. Those between two host calls are replayed as one program."""
         captured: list[Operation | Callable[[], object]] = []
         self._captured = captured
         try:
@@ -81,7 +93,7 @@ class CpuKernels:
         calls: list[Callable[[], None]] = []
         for is_host, run in groupby(captured, key=callable):
             items: list[Any] = list(run)
-            calls += items if is_host else [partial(self._team.run, Program(items))]
+            calls += items if is_host else [partial(self._pool.run, Program(items))]
 
         def replay() -> None:
             for call in calls:
@@ -99,20 +111,19 @@ class CpuKernels:
         pass
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        self._launch(embedding.embed(EMBED[table.weights.dtype], ids, table, held, out, scale))
+        self._launch(embedding.embed(FORMATS[table.format].embed, ids, table, held, out, scale))
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
-        addends = None
-        if matrix.bank and slots is not None:
-            addends = self._rows("addends", len(x), -(-out.shape[1] * (1 + matrix.gated) // PANEL) * PANEL)
-            scratch = self._scratch(TILE_ROWS, _stride(lora.scratch_width(x.shape[1], matrix.bank)))
-            self._launch(lora.low_rank(x, slots, matrix.bank, addends, scratch))
-        if matrix.scales is not None:
-            per_word = matrix.weights.shape[-1]
-            rounded = self._rows("rounded", *rounding.rounded_shape(x, per_word))
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
+        support, addends = FORMATS[matrix.format], None
+        if matrix.lora_table and lora_slots is not None:
+            addends = self._intermediate("addends", len(x), -(-out.shape[1] * (1 + matrix.gated) // PANEL) * PANEL)
+            scratch = self._scratch(TILE_ROWS, _stride(lora.scratch_width(x.shape[1], matrix.lora_table)))
+            self._launch(lora.compute_updates(x, lora_slots, matrix.lora_table, addends, scratch))
+        if per_word := support.inputs_per_word:
+            rounded = self._intermediate("rounded", *rounding.rounded_shape(x, per_word))
             self._launch(rounding.round_rows(x, rounded, per_word))
             x = rounded
-        self._launch(linear.linear(MULTIPLY[matrix.weights.dtype], x, matrix, out, self._team.size, slots, addends))
+        self._launch(linear.linear(support.multiply, x, matrix, out, self._pool.size, lora_slots, addends))
 
     def add_norm(
         self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
@@ -155,19 +166,20 @@ class CpuKernels:
         return best, columns
 
     def _launch(self, operation: Operation) -> None:
+        """Runs an operation now, or records it if a capture is in progress."""
         if self._captured is None:
-            self._team.run(Program([operation]))
+            self._pool.run(Program([operation]))
         else:
             self._captured.append(operation)
 
-    def _rows(self, purpose: str, count: int, width: int) -> Tensor:
-        """Room for what one operation hands to the next. A capture keeps alive the buffer that it was given."""
-        if len(self._handovers.get(purpose, ())) < (size := count * _stride(width)):
-            self._handovers[purpose] = lazy_zeros((2 * size,))
-        return self._handovers[purpose][:size].view(count, -1)[:, :width]
+    def _intermediate(self, purpose: str, count: int, width: int) -> Tensor:
+        """Returns a buffer that one operation fills for the next. A capture keeps its buffer alive if this grows."""
+        if len(self._intermediates.get(purpose, ())) < (size := count * _stride(width)):
+            self._intermediates[purpose] = lazy_zeros((2 * size,))
+        return self._intermediates[purpose][:size].view(count, -1)[:, :width]
 
     def _scratch(self, *shape: int) -> Tensor:
-        """[threads, *shape], shared by all operations that ask for this shape."""
+        """Returns working memory [threads, *shape], shared by all operations that ask for this shape."""
         if shape not in self._scratches:
-            self._scratches[shape] = lazy_zeros((self._team.size, *shape))
+            self._scratches[shape] = lazy_zeros((self._pool.size, *shape))
         return self._scratches[shape]

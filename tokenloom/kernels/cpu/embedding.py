@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, inline, view_as
@@ -34,7 +33,7 @@ class Embed(NamedTuple):
 
 
 def embed(operator: Operator, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
-    """Reads a packed matrix, so that a tied output layer needs no second copy."""
+    """Returns the lookup's operation. It reads `linear`'s layout, so a tied output layer needs no second copy."""
     packed = table.weights, table.scales, table.weights.shape[2], table.weights.stride(0) // table.weights.stride(2)
     operands = Embed(ids, held.start, len(held), out, out.stride(0), *packed, out.shape[1], scale)
     return Operation(operator, len(ids), operands)
@@ -42,11 +41,13 @@ def embed(operator: Operator, ids: Tensor, table: Matrix, held: range, out: Tens
 
 @inline
 def row_of(a: Embed, panel: int, k: int) -> int:
+    """Returns where a panel's weights for input k lie, counted in panel rows."""
     return k % PLANES * a.plane_step + panel * a.plane_rows + k // PLANES
 
 
 @function
 def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
+    """Writes one token's row of the table. `step` is the length of a panel row in elements of `weights`."""
     index, out = a.ids[token] - a.first_id, a.out + token * a.out_stride
     if not 0 <= index < a.num_ids:
         for k in range(a.width):
@@ -62,21 +63,18 @@ def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
 
 
 @Operator
-def _embed_float32(frame: Longs, token: int, _: int) -> None:
+def embed_float32(frame: Longs, token: int, _: int) -> None:
     a = arguments(frame, Embed)
     _look_up(a, a.weights, PANEL, token)
 
 
 @Operator
-def _embed_float16(frame: Longs, token: int, _: int) -> None:
+def embed_float16(frame: Longs, token: int, _: int) -> None:
     a = arguments(frame, Embed)
     _look_up(a, view_as(a.weights, FLOAT16), PANEL, token)
 
 
 @Operator
-def _embed_bfloat16(frame: Longs, token: int, _: int) -> None:
+def embed_bfloat16(frame: Longs, token: int, _: int) -> None:
     a = arguments(frame, Embed)
     _look_up(a, view_as(a.weights, BFLOAT16_PAIR), LANES, token)
-
-
-EMBED = {torch.float32: _embed_float32, torch.float16: _embed_float16, torch.bfloat16: _embed_bfloat16}

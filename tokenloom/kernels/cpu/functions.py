@@ -24,19 +24,19 @@ LN2_LOW = math.log(2) - LN2_HIGH
 
 @inline
 def maximum(a: Vector, b: Vector) -> Vector:
-    """`a` where either is NaN."""
+    """Returns the larger value in each lane, or `a` where either is NaN."""
     return if_less(a, b, b, a)
 
 
 @inline
 def minimum(a: Vector, b: Vector) -> Vector:
-    """`a` where either is NaN."""
+    """Returns the smaller value in each lane, or `a` where either is NaN."""
     return if_less(b, a, b, a)
 
 
 @inline
 def exp(x: Vector) -> Vector:
-    """Exactly 0 below -87, so never subnormal; saturates above 88."""
+    """Returns e ** x. It is exactly 0 below -87, so never subnormal, and it saturates above 88."""
     clamped = minimum(maximum(x, -87.0), 88.0)
     n = floor(fma(clamped, 1 / math.log(2), 0.5))
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, clamped))
@@ -52,7 +52,7 @@ def tanh(x: Vector) -> Vector:
 
 @inline
 def normal_cdf(x: Vector) -> Vector:
-    """From the erfc of Abramowitz and Stegun, 7.1.26."""
+    """Returns the standard normal CDF, by the approximation of erfc in Abramowitz and Stegun, 7.1.26."""
     z = maximum(x, 0.0 - x) * math.sqrt(0.5)
     t = 1.0 / fma(z, 0.3275911, 1.0)
     series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
@@ -62,6 +62,7 @@ def normal_cdf(x: Vector) -> Vector:
 
 @function
 def _activate_rarely(x: Vector, activation: int) -> Vector:
+    """Computes the uncommon activations. They are not inlined, to keep `activate` small."""
     if activation == Activation.GELU_QUICK:
         return x / (1.0 + exp(-1.702 * x))
     if activation == Activation.GELU_CLIPPED:
@@ -99,7 +100,7 @@ def activate(x: Vector, activation: int) -> Vector:
 
 @function
 def largest(values: Floats, count: int) -> float:
-    """Ignores NaN."""
+    """Returns the largest of `count` values, and ignores NaN."""
     top = splat(-math.inf)
     for i in range(0, count, LANES):
         top = maximum(top, load_first(values + i, count - i, -math.inf))

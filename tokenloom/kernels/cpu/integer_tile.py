@@ -1,8 +1,10 @@
 """The inner loop of a product of integer activations and 8-bit weights.
 
-One instruction multiplies a word of inputs for every output of a vector. A group's sum is exact, and the groups are
-added in order, so a row's bits do not depend on the other rows. The weights' type names the format: int8 weights meet
-two int16 a word, and uint8 weights, which are 128 too large, meet four int8.
+One instruction multiplies a 32-bit word of inputs for every output of a vector. A group's sum is exact, and the groups
+are added in order, so a row's bits do not depend on the other rows.
+
+The weights' type selects one of two layouts. Int8 weights multiply "pairs": two int16 activations to a word. Uint8
+weights, which are stored 128 too large, multiply "quads": four int8 activations to a word.
 """
 
 from typing import Any
@@ -33,9 +35,9 @@ from tokenloom.kernels.cpu.tile import (
     emit_walk,
     emit_weights,
 )
-from tokenloom.kernels.int8 import GROUP
 
 HAS_VNNI = LANES == 16 and "+avx512vnni" in FEATURES
+GROUP = 64  # these kernels are compiled for this many inputs to a scale
 TRAILER = 2  # words after a group of activations: the integer that its sums start from, and its scale
 PAIRS, QUADS = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
 X86_PAIR_SUMS = {
@@ -109,7 +111,11 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
 
 @intrinsic
 def multiply_integers(_: Any, height: Any, operands: Any) -> Any:
-    """Fills out [height, PANEL]. Operands: out, x as words, a group's stride, weights, scales, groups, walk."""
+    """Multiplies one tile into out [height, PANEL].
+
+    The operands are `out`, x as words, the stride between x's groups, the weights, their scales, the number of groups,
+    and a `walk` as for `multiply_tile`.
+    """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         kind, values = QUADS if operands[3].dtype == types.uint8 else PAIRS, cgutils.unpack_tuple(builder, args[1])

@@ -29,7 +29,8 @@ Longs = Annotated[Any, types.CPointer(types.int64)]
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 function = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 inline = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
-# For all between an operator and a tile. Numba optimises any other function once more in each caller above it.
+# Inlined before typing. Use it for functions between an operator and a tile: Numba would otherwise optimise the tile's
+# large loop again in every caller above it, which makes compiling slow.
 spliced = numba.njit(inline="always", **_OPTIONS)
 
 _FRAME = types.CPointer(types.int64)
@@ -38,12 +39,13 @@ _OPERATOR = types.void(_FRAME, types.intp, types.intp)
 
 @cache
 def _folder() -> Path:
-    """Numba itself notices edits only in a function's own file."""
+    """Returns a cache folder that depends on all kernel sources. Numba alone checks only a function's own file."""
     here = Path(__file__).parent
     return cache_folder("kernels", [*here.parent.glob("*.py"), *here.glob("*.py")])
 
 
 def compile_c_function(body: Callable[..., None], signature: Any) -> Any:
+    """Compiles `body` as a C function, or loads it from the disk cache. An unwritable cache is not used."""
     folder = _folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -69,6 +71,7 @@ class Operator:
 
 
 def to_frame(values: tuple[Any, ...]) -> list[int]:
+    """Encodes a NamedTuple of arguments as 64-bit words. A tensor becomes its address, and None becomes 0."""
     words = []
     for value, kind in zip(values, type(values).__annotations__.values(), strict=True):
         if kind is float:
@@ -80,7 +83,7 @@ def to_frame(values: tuple[Any, ...]) -> list[int]:
 
 @intrinsic
 def arguments(_: Any, frame: Any, tuple_class: Any) -> Any:
-    """The inverse of `to_frame`. A `float` is a float32."""
+    """Decodes a frame that `to_frame` wrote. A field annotated `float` is a float32."""
     scalars = {int: types.int64, bool: types.int64, float: types.float32}
     kinds = [scalars.get(kind) or kind.__metadata__[0] for kind in tuple_class.instance_class.__annotations__.values()]
     result = types.BaseTuple.from_types(kinds, tuple_class.instance_class)
@@ -96,6 +99,8 @@ def arguments(_: Any, frame: Any, tuple_class: Any) -> Any:
 
 @intrinsic
 def call_operator(_: Any, address: Any, frame: Any, piece: Any, thread: Any) -> Any:
+    """Calls the compiled operator at `address`."""
+
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args[1:]])
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
@@ -115,7 +120,7 @@ def given(_: Any, pointer: Any) -> Any:
 
 @intrinsic
 def view_as(_: Any, pointer: Any, dtype: Any) -> Any:
-    """Takes a pointer or an address."""
+    """Casts a pointer or an integer address to a pointer to `dtype`."""
     result = types.CPointer(dtype.dtype)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:

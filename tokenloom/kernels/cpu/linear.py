@@ -1,7 +1,9 @@
 """Linear layers on packed weights.
 
-A packed matrix is [PLANES, panels, inputs / PLANES, PANEL]: the weights of PANEL outputs lie together for each input,
-and the inputs go to each plane in turn. A gated panel holds LANES gate columns, then their up columns.
+A panel is the weights of PANEL outputs, which lie together for each input. A packed matrix is [PLANES, panels, inputs /
+PLANES, PANEL], where input k is in plane k % PLANES. A gated panel holds LANES gate columns, then their up columns.
+
+The rows of x are divided into bands. One piece of work multiplies a band by a run of panels, tile by tile.
 """
 
 import math
@@ -38,7 +40,8 @@ from tokenloom.kernels.cpu.tile import (
     prefetch,
     stack_tile,
 )
-from tokenloom.kernels.interface import Activation, Matrix, Weights
+from tokenloom.kernels.formats import StoredMatrix
+from tokenloom.kernels.interface import Matrix
 from tokenloom.kernels.mapped_memory import Allocate
 
 BAND_BYTES = 256 * 1024  # the rows of x that one piece takes; they stay in L2 while its panels stream past
@@ -48,43 +51,47 @@ ROWS_PACKED_AT_ONCE = 2048
 PREFETCH_ROWS = 64 // PLANES  # how far ahead a lone tile fetches in each plane
 
 
-def pack(zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool) -> Matrix:
-    return Matrix(pack_panels(zeros, weight, gated, PLANES), pack_bias(bias, gated), activation, gated)
+def pack(zeros: Allocate, stored: StoredMatrix, gated: bool) -> tuple[Tensor, None]:
+    """Packs a matrix of floats, which has no scales."""
+    return pack_panels(zeros, stored, gated, PLANES), None
 
 
-def pack_panels(zeros: Allocate, weight: Weights, gated: bool, num_planes: int = 1) -> Tensor:
-    num_rows, depth = weight.shape
-    order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    packed = planes(zeros, (num_planes, -(-num_rows // PANEL), -(-depth // num_planes), PANEL), weight.dtype)
-    for start, slab in slabs(weight, gated):
-        deal(by_panel(slab, gated).permute(order), packed[:, start // PANEL :])  # from [panels, 2, LANES, inputs]
+def pack_panels(zeros: Allocate, stored: StoredMatrix, gated: bool, num_planes: int = 1) -> Tensor:
+    """Lays floats out as [planes, panels, inputs / planes, PANEL]. In bfloat16, a panel's two halves alternate."""
+    (num_rows, depth), dtype = stored.shape, stored.format.dtype
+    order = (0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2)  # from [panels, 2, LANES, inputs]
+    packed = planes(zeros, (num_planes, -(-num_rows // PANEL), -(-depth // num_planes), PANEL), dtype)
+    for start, slab in slabs(stored, gated):
+        copy_to_planes(by_panel(slab.values[:], gated).permute(order), packed[:, start // PANEL :])
     return packed
 
 
 def pack_bias(bias: Tensor | None, gated: bool) -> Tensor | None:
+    """Returns the bias as float32, in the order of the panels' columns."""
     return None if bias is None else by_panel(bias.float()[:, None], gated).flatten().clone()
 
 
 def planes(zeros: Allocate, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Each starts at another place in its page, so that a panel spreads over all the sets of the L1 cache."""
+    """Allocates [planes, ...]. Each plane starts at another offset in its page, to spread a panel over L1's sets."""
     count, size, page = shape[0], math.prod(shape[1:]), PAGE_BYTES // dtype.itemsize
     return zeros((count, size + (page // count - size) % page * (count > 1)), dtype)[:, :size].view(shape)
 
 
-def deal(panels: Tensor, packed: Tensor) -> None:
-    """Copies [panels, inputs, ...] to the start of each plane, an input to each in turn."""
+def copy_to_planes(panels: Tensor, packed: Tensor) -> None:
+    """Copies [panels, inputs, ...] to the start of the planes, input k to plane k % planes."""
     for i, plane in enumerate(packed):
         rows = panels[:, i :: len(packed)]
         plane[: len(rows), : rows.shape[1]].view(rows.shape).copy_(rows)
 
 
-def slabs(weight: Weights, gated: bool) -> Iterator[tuple[int, Tensor]]:
-    """Runs of rows that make whole panels, each with the number of its first."""
-    size = weight.shape[0] if gated else ROWS_PACKED_AT_ONCE
-    return ((start, weight[start : start + size]) for start in range(0, weight.shape[0], size))
+def slabs(stored: StoredMatrix, gated: bool) -> Iterator[tuple[int, StoredMatrix]]:
+    """Yields encoded slabs of whole panels, each with the number of its first row. A gated matrix is one slab."""
+    size = stored.shape[0] if gated else ROWS_PACKED_AT_ONCE
+    return ((i * size, slab.encoded()) for i, slab in enumerate(stored.slabs(size)))
 
 
 def by_panel(weight: Tensor, gated: bool) -> Tensor:
+    """Reshapes [outputs, inputs] to [panels, 2, LANES, inputs], and pads the last panel with zeros."""
     parts = weight.unflatten(0, (2 if gated else 1, -1))
     if padding := -parts.shape[1] % (LANES if gated else PANEL):
         parts = functional.pad(parts, (0, 0, 0, padding))
@@ -92,6 +99,8 @@ def by_panel(weight: Tensor, gated: bool) -> Tensor:
 
 
 class Linear(NamedTuple):
+    """The arguments of every format's product operator. `depth` counts inputs, and `width` outputs."""
+
     x: Floats
     x_stride: int
     out: Floats
@@ -104,15 +113,15 @@ class Linear(NamedTuple):
     soft_cap: float
     num_rows: int
     depth: int
-    plane_rows: int  # of a panel
-    plane_step: int  # in panel rows
+    plane_rows: int  # how many rows a panel has in each plane
+    plane_step: int  # the distance between planes, in panel rows
     width: int
     num_panels: int
     band_rows: int
     num_threads: int
     pieces_per_band: int
-    slots: Ints
-    bank: Longs
+    lora_slots: Ints
+    lora_table: Longs
     addends: Floats  # [rows, outputs], for the rows whose slot has an update
     addend_stride: int
 
@@ -123,9 +132,10 @@ def linear(
     matrix: Matrix,
     out: Tensor,
     num_threads: int,
-    slots: Tensor | None,
+    lora_slots: Tensor | None,
     addends: Tensor | None,
 ) -> Operation:
+    """Returns the operation that runs a format's product operator, divided into pieces for this many threads."""
     num_panels, plane_rows = matrix.weights.shape[1:3]
     band_rows = TILE_ROWS * max(4, BAND_BYTES * len(out) // (x.nbytes * TILE_ROWS))
     num_bands = -(-len(out) // band_rows)
@@ -151,8 +161,8 @@ def linear(
         band_rows=band_rows,
         num_threads=num_threads,
         pieces_per_band=pieces_per_band,
-        slots=slots,
-        bank=matrix.bank and matrix.bank.table,
+        lora_slots=lora_slots,
+        lora_table=matrix.lora_table and matrix.lora_table.table,
         addends=addends,
         addend_stride=0 if addends is None else addends.stride(0),
     )
@@ -161,14 +171,18 @@ def linear(
 
 @inline
 def rows_of(a: Linear, piece: int) -> tuple[int, int]:
-    """The first row of a piece's band, and how many it has."""
+    """Returns the first row of a piece's band, and how many rows the band has."""
     first_row = piece // a.pieces_per_band * a.band_rows
     return first_row, min(a.band_rows, a.num_rows - first_row)
 
 
 @inline
 def panels_of(a: Linear, piece: int) -> tuple[int, int]:
-    """Threads claim pieces in turn, so each mostly goes on where it left off, with panels that it has prefetched."""
+    """Returns the start and stop of a piece's panels.
+
+    Threads claim pieces in turn. With this order each mostly goes on where it left off, with panels that it has already
+    prefetched.
+    """
     turn, thread = divmod(piece % a.pieces_per_band, a.num_threads)
     part = thread * (a.pieces_per_band // a.num_threads) + turn
     return part * a.num_panels // a.pieces_per_band, (part + 1) * a.num_panels // a.pieces_per_band
@@ -176,14 +190,14 @@ def panels_of(a: Linear, piece: int) -> tuple[int, int]:
 
 @inline
 def tile_of(first_row: int, num_rows: int, num_tiles: int, tile: int) -> tuple[int, int]:
-    """Its first row and its height. Heights are even, because a short tile would wait for its own sums."""
+    """Returns a tile's first row and its height. Heights are nearly equal, as a short tile stalls on its own sums."""
     row = tile * num_rows // num_tiles
     return first_row + row, (tile + 1) * num_rows // num_tiles - row
 
 
 @inline
 def walk_of(a: Linear, step: int, num_tiles: int, tile: int) -> tuple[int, int, int, int]:
-    """Each tile prefetches its share of the next panel, so that memory is never idle."""
+    """Returns a tile's `walk` for `multiply_tile`. Each prefetches a share of the next panel, to keep memory busy."""
     size = a.plane_rows * step
     if num_tiles == 1:
         return step, PREFETCH_ROWS * step, step, a.plane_step * step
@@ -192,7 +206,7 @@ def walk_of(a: Linear, step: int, num_tiles: int, tile: int) -> tuple[int, int, 
 
 @spliced
 def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
-    """One band of rows times a run of panels. `step` is the length of a panel row in elements of `weights`."""
+    """Multiplies a band of rows by a run of panels. `step` is the length of a panel row in elements of `weights`."""
     first_row, num_rows = rows_of(a, piece)
     num_tiles = -(-num_rows // TILE_ROWS)
     sums = stack_tile()
@@ -207,6 +221,7 @@ def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
 
 @function
 def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> None:
+    """Applies the LoRA updates, the bias, the activation, the gate and the cap to a tile's sums, and stores them."""
     column = panel * (LANES if a.gated else PANEL)
     for row in range(height):
         left, right = load(sums + row * PANEL), load(sums + row * PANEL + LANES)
@@ -229,8 +244,8 @@ def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> 
 
 @inline
 def _has_update(a: Linear, row: int) -> bool:
-    slot = a.slots[row]
-    return bool(slot >= 0 and a.bank[slot * lora_table.WIDTH] > 0)
+    slot = a.lora_slots[row]
+    return bool(slot >= 0 and a.lora_table[slot * lora_table.WIDTH] > 0)
 
 
 @inline
@@ -239,21 +254,18 @@ def _cap(a: Linear, x: Vector) -> Vector:
 
 
 @Operator
-def _linear_float32(frame: Longs, piece: int, _: int) -> None:
+def linear_float32(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
     _multiply(a, a.weights, PANEL, piece)
 
 
 @Operator
-def _linear_float16(frame: Longs, piece: int, _: int) -> None:
+def linear_float16(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
     _multiply(a, view_as(a.weights, FLOAT16), PANEL, piece)
 
 
 @Operator
-def _linear_bfloat16(frame: Longs, piece: int, _: int) -> None:
+def linear_bfloat16(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
     _multiply(a, view_as(a.weights, BFLOAT16_PAIR), LANES, piece)
-
-
-MULTIPLY = {torch.float32: _linear_float32, torch.float16: _linear_float16, torch.bfloat16: _linear_bfloat16}

@@ -33,6 +33,7 @@ class AddNorm(NamedTuple):
 
 
 def add_norm(updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor) -> Operation:
+    """Returns the operation that adds the updates to the residual in order, and writes its norm to `out`."""
     operands = AddNorm(
         updates=updates,
         num_updates=0 if updates is None else len(updates),

@@ -1,7 +1,7 @@
 """The KV cache's layout, and the write into it, with head norms and RoPE.
 
-In a block, one head's keys are [head size, slots] and its values [tokens, width], with slots and width padded to
-whole vectors and panels. Both of attention's products are then tiles.
+In a block, one head's keys are [head size, tokens padded to whole vectors], and its values [tokens, head size padded to
+whole panels]. Both of attention's products can then use `multiply_tile`.
 """
 
 import math
@@ -35,19 +35,21 @@ def block_shapes(head_size: int, tokens_per_block: int) -> tuple[tuple[int, int]
 
 
 class Paged(NamedTuple):
+    """The arguments of the operators that write the cache and that attend."""
+
     qkv: Floats
     qkv_stride: int
     positions: Ints
     rows: Ints
     lengths: Ints
-    angles: Ints
+    rope_positions: Ints
     block_table: Ints
     blocks_per_row: int
     keys: Floats
     values: Floats
     num_blocks: int
     tokens_per_block: int
-    key_slots: int
+    key_width: int
     value_width: int
     num_tokens: int
     tokens_per_piece: int
@@ -77,14 +79,14 @@ def paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, to
         positions=batch.positions,
         rows=batch.rows,
         lengths=batch.lengths,
-        angles=batch.positions if batch.angles is None else batch.angles,
+        rope_positions=batch.positions if batch.rope_positions is None else batch.rope_positions,
         block_table=batch.block_table,
         blocks_per_row=batch.block_table.stride(0),
         keys=cache.keys,
         values=cache.values,
         num_blocks=cache.keys.shape[1],
         tokens_per_block=cache.tokens_per_block,
-        key_slots=cache.keys.shape[3],
+        key_width=cache.keys.shape[3],
         value_width=cache.values.shape[3],
         num_tokens=len(qkv),
         tokens_per_piece=tokens_per_piece,
@@ -115,14 +117,17 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
 
 @inline
 def head_and_tokens(a: Paged, piece: int) -> tuple[int, int, int]:
-    """Pieces go head by head, so that a head's keys and values stay in the CPU's cache."""
+    """Returns a piece's KV head, and the start and stop of its tokens.
+
+    Pieces go head by head, so that a head's keys and values stay in the CPU's cache.
+    """
     kv_head, part = divmod(piece, -(-a.num_tokens // a.tokens_per_piece))
     return kv_head, part * a.tokens_per_piece, min(a.num_tokens, (part + 1) * a.tokens_per_piece)
 
 
 @inline
 def key_block(a: Paged, kv_head: int, block: int) -> Floats:
-    return a.keys + (kv_head * a.num_blocks + block) * a.head_size * a.key_slots
+    return a.keys + (kv_head * a.num_blocks + block) * a.head_size * a.key_width
 
 
 @inline
@@ -132,6 +137,7 @@ def value_block(a: Paged, kv_head: int, block: int) -> Floats:
 
 @function
 def _rotate(x: Floats, cosines: Floats, pairs: int) -> None:
+    """Applies RoPE to one head in place. The sines follow the cosines."""
     for i in range(0, pairs, LANES):
         n = pairs - i
         cos, sin = load_first(cosines + i, n, 0.0), load_first(cosines + pairs + i, n, 0.0)
@@ -142,6 +148,7 @@ def _rotate(x: Floats, cosines: Floats, pairs: int) -> None:
 
 @function
 def _normalize(x: Floats, gains: Floats, size: int, eps: float) -> None:
+    """Applies an RMSNorm to one head in place."""
     squares = splat(0.0)
     for i in range(0, size, LANES):
         squares = fma(load_first(x + i, size - i, 0.0), load_first(x + i, size - i, 0.0), squares)
@@ -162,14 +169,14 @@ def _write_kv(frame: Longs, piece: int, _: int) -> None:
             for head in range(kv_head * a.group, (kv_head + 1) * a.group):
                 _normalize(heads + head * a.head_size, a.head_gains, a.head_size, a.head_eps)
         if given(a.rope):
-            cosines = a.rope + a.angles[token] * 2 * a.rope_pairs
+            cosines = a.rope + a.rope_positions[token] * 2 * a.rope_pairs
             _rotate(key, cosines, a.rope_pairs)
             for head in range(kv_head * a.group, (kv_head + 1) * a.group):
                 _rotate(heads + head * a.head_size, cosines, a.rope_pairs)
-        index, slot = divmod(position, a.tokens_per_block)
+        index, offset = divmod(position, a.tokens_per_block)
         block = a.block_table[a.rows[token] * a.blocks_per_row + index]
-        column = key_block(a, kv_head, block) + slot
+        column = key_block(a, kv_head, block) + offset
         for i in range(a.head_size):
-            column[i * a.key_slots] = key[i]
+            column[i * a.key_width] = key[i]
         value = key + a.num_kv_heads * a.head_size
-        copy(value, value_block(a, kv_head, block) + slot * a.value_width, a.head_size)
+        copy(value, value_block(a, kv_head, block) + offset * a.value_width, a.head_size)

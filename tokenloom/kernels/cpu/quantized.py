@@ -1,6 +1,7 @@
-"""Linear layers and embeddings on 8-bit weights, in the two formats of `integer_tile`.
+"""Linear layers and embeddings on 8-bit weights, in the two layouts of `integer_tile`: pairs and quads.
 
-A matrix is packed as `linear` does it, with a word of inputs in place of one. Its scales are bfloat16, in one plane.
+A matrix is packed as in `linear`, but each element is a word of two or four inputs. Its scales are bfloat16, in one
+plane.
 """
 
 from typing import Any
@@ -11,37 +12,60 @@ from torch import Tensor
 
 from tokenloom.kernels.cpu import linear
 from tokenloom.kernels.cpu.embedding import Embed, row_of
-from tokenloom.kernels.cpu.integer_tile import TRAILER, multiply_integers
+from tokenloom.kernels.cpu.integer_tile import GROUP, TRAILER, multiply_integers
 from tokenloom.kernels.cpu.jit import Longs, Operator, arguments, inline, spliced, view_as
 from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, rows_of, tile_of, walk_of
 from tokenloom.kernels.cpu.rounding import EXCESS, counter_rotate
 from tokenloom.kernels.cpu.simd import LANES, hadamard, load, store_first
 from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, PLANES, TILE_ROWS, stack_tile
-from tokenloom.kernels.int8 import GROUP, quantize
-from tokenloom.kernels.interface import Activation, Matrix, Weights
+from tokenloom.kernels.formats import StoredMatrix, SymmetricInt8, in_groups
 from tokenloom.kernels.mapped_memory import Allocate
 
 
-def pack(
-    zeros: Allocate, weight: Weights, bias: Tensor | None, activation: Activation, gated: bool, in_quads: bool
-) -> Matrix:
+class RotatedInt8(SymmetricInt8):
+    """Int8 weights that were multiplied by the inverse of the Hadamard matrix in `rounding` before they were rounded.
+
+    Only these kernels use it: `CpuKernels.pack` picks it for weights that are quantised at load, if the CPU has VNNI.
+    """
+
+    def quantize(self, weight: Tensor, group: int) -> StoredMatrix:
+        return super().quantize(counter_rotate(weight), group)
+
+    def dequantize(self, stored: StoredMatrix) -> Tensor:
+        return counter_rotate(super().dequantize(stored)) * LANES
+
+
+ROTATED_INT8 = RotatedInt8("rotated int8", torch.int8, scale_dtype=torch.bfloat16, default_group=GROUP)
+
+
+def pack_pairs(zeros: Allocate, stored: StoredMatrix, gated: bool) -> tuple[Tensor, Tensor]:
+    """Packs int8 weights two inputs to a word, for 16-bit activations."""
+    return _pack(zeros, stored, gated, in_quads=False)
+
+
+def pack_quads(zeros: Allocate, stored: StoredMatrix, gated: bool) -> tuple[Tensor, Tensor]:
+    """Packs int8 weights four inputs to a word, for 8-bit activations. VNNI needs them unsigned."""
+    return _pack(zeros, stored, gated, in_quads=True)
+
+
+def _pack(zeros: Allocate, stored: StoredMatrix, gated: bool, in_quads: bool) -> tuple[Tensor, Tensor]:
     dtype, word = (torch.uint8, torch.int32) if in_quads else (torch.int8, torch.int16)
-    num_panels, num_groups = -(-weight.shape[0] // PANEL), -(-weight.shape[1] // GROUP)
+    num_panels, num_groups = -(-stored.shape[0] // PANEL), -(-stored.shape[1] // GROUP)
     shape = PLANES, num_panels, num_groups * GROUP // word.itemsize // PLANES, PANEL
     packed, scales = linear.planes(zeros, shape, word), []
-    for start, slab in linear.slabs(weight, gated):
-        integers, slab_scales = quantize(counter_rotate(slab) if in_quads else slab)
-        stored = integers.view(dtype) + EXCESS if in_quads else integers
-        panels = linear.by_panel(stored.flatten(1).view(word), gated).flatten(1, 2).transpose(1, 2)
-        linear.deal(panels, packed[:, start // PANEL :])
-        scales.append(slab_scales)
-    factors = linear.pack_panels(zeros, torch.cat(scales), gated)
-    return Matrix(packed[..., None].view(dtype), linear.pack_bias(bias, gated), activation, gated, scales=factors)
+    for start, slab in linear.slabs(stored, gated):
+        assert slab.scales is not None
+        integers = in_groups(slab.values[:], GROUP).flatten(1).contiguous()
+        words = (integers.view(dtype) + EXCESS if in_quads else integers).view(word)
+        panels = linear.by_panel(words, gated).flatten(1, 2).transpose(1, 2)
+        linear.copy_to_planes(panels, packed[:, start // PANEL :])
+        scales.append(slab.scales)
+    return packed[..., None].view(dtype), linear.pack_panels(zeros, StoredMatrix.from_floats(torch.cat(scales)), gated)
 
 
 @spliced
 def _multiply(a: Linear, weights: Any, per_word: int, piece: int) -> None:
-    """Here `x` is as `rounding` leaves it."""
+    """Multiplies a band of rows by a run of panels. `a.x` holds the integers that `rounding` wrote."""
     first_row, num_rows = rows_of(a, piece)
     num_tiles, num_groups = -(-num_rows // TILE_ROWS), a.plane_rows * PLANES * per_word // GROUP
     step, sums = per_word * PANEL, stack_tile()
@@ -56,6 +80,7 @@ def _multiply(a: Linear, weights: Any, per_word: int, piece: int) -> None:
 
 @inline
 def _look_up(a: Embed, weights: Any, per_word: int, token: int) -> None:
+    """Writes one token's row of the table as floats, and undoes the rotation of quads."""
     index, out, num_groups = a.ids[token] - a.first_id, a.out + token * a.out_stride, -(-a.width // GROUP)
     if not 0 <= index < a.num_ids:
         for k in range(a.width):
@@ -73,28 +98,24 @@ def _look_up(a: Embed, weights: Any, per_word: int, token: int) -> None:
 
 
 @Operator
-def _linear_pairs(frame: Longs, piece: int, _: int) -> None:
+def linear_pairs(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
     _multiply(a, view_as(a.weights, np.int8), 2, piece)
 
 
 @Operator
-def _linear_quads(frame: Longs, piece: int, _: int) -> None:
+def linear_quads(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
     _multiply(a, view_as(a.weights, np.uint8), 4, piece)
 
 
 @Operator
-def _embed_pairs(frame: Longs, token: int, _: int) -> None:
+def embed_pairs(frame: Longs, token: int, _: int) -> None:
     a = arguments(frame, Embed)
     _look_up(a, view_as(a.weights, np.int8), 2, token)
 
 
 @Operator
-def _embed_quads(frame: Longs, token: int, _: int) -> None:
+def embed_quads(frame: Longs, token: int, _: int) -> None:
     a = arguments(frame, Embed)
     _look_up(a, view_as(a.weights, np.uint8), 4, token)
-
-
-MULTIPLY = {torch.int8: _linear_pairs, torch.uint8: _linear_quads}
-EMBED = {torch.int8: _embed_pairs, torch.uint8: _embed_quads}

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.kernels.cpu.functions import maximum
-from tokenloom.kernels.cpu.integer_tile import TRAILER
+from tokenloom.kernels.cpu.integer_tile import GROUP, TRAILER
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, inline, view_as
 from tokenloom.kernels.cpu.simd import (
     LANES,
@@ -29,21 +29,24 @@ from tokenloom.kernels.cpu.simd import (
 )
 from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import stack_tile
-from tokenloom.kernels.int8 import GROUP
 
 ROWS_PER_PIECE = 8
-EXCESS = 128  # of a uint8 weight over its value
+EXCESS = 128  # added to an int8 weight to make it unsigned
 HADAMARD = reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]], dtype=torch.float64)] * (LANES.bit_length() - 1))
 
 
 def counter_rotate(weight: Tensor) -> Tensor:
-    """In float64, where the sums are exact, and so the same in any order."""
+    """Multiplies weights by the inverse Hadamard matrix. In float64 the sums are exact, whatever their order."""
     vectors = functional.pad(weight, (0, -weight.shape[1] % LANES)).unflatten(1, (-1, LANES))
     return torch.cat([(part.double() @ (HADAMARD / LANES)).float() for part in vectors.split(256)]).flatten(1)
 
 
 def rounded_shape(x: Tensor, per_word: int) -> tuple[int, int]:
-    """For each group, every row's words and trailer in turn, so that a tile reads one run of memory."""
+    """Returns the shape of rounded activations, in 32-bit words.
+
+    There is one row for each group. It holds every token's words and trailer in turn, so that a tile reads one run of
+    memory.
+    """
     return -(-x.shape[1] // GROUP), len(x) * (GROUP // per_word + TRAILER)
 
 
@@ -57,6 +60,7 @@ class Round(NamedTuple):
 
 
 def round_rows(x: Tensor, out: Tensor, per_word: int) -> Operation:
+    """Returns the operation that rounds x to integers, `per_word` of which fit into 32 bits."""
     operands = Round(x, x.stride(0), out, out.stride(0), *x.shape)
     return Operation(_to_quads if per_word == 4 else _to_pairs, -(-len(x) // ROWS_PER_PIECE), operands)
 

@@ -1,4 +1,4 @@
-"""From logits to tokens, one row a piece, with no sort over the vocabulary."""
+"""Sampling on the CPU. Each row is one piece of work, and the vocabulary is never sorted."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from tokenloom.messages.sentinels import ALL_BANNED, NOT_A_NUMBER
 
 LARGEST = float(np.finfo(np.float32).max)
 SMALLEST = float(np.finfo(np.float32).smallest_normal)
-NUM_KNOBS = len(SamplingRow._fields)
+NUM_SETTINGS = len(SamplingRow._fields)
 
 
 class Sample(NamedTuple):
@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     rows: Ints
     positions: Ints
     scratch: Floats  # [threads, 2, vocab]: the weights of the tokens still in the draw, and their ids
-    knobs: Floats
+    settings: Floats
     seeds: Longs
     counts: Floats
     biases: Floats
@@ -46,22 +46,22 @@ def sample(
 def _sample(frame: Longs, i: int, thread: int) -> None:
     a = arguments(frame, Sample)
     x, row, size = a.logits + i * a.stride, a.rows[i], a.vocab_size
-    k = a.knobs + row * NUM_KNOBS
-    knobs = SamplingRow(k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8])
+    k = a.settings + row * NUM_SETTINGS
+    settings = SamplingRow(k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8])
     weights = a.scratch + thread * 2 * size
     ids = view_as(weights + size, np.int32)
 
-    _adjust(x, size, knobs, a.counts + int(knobs.counts_row) * size, a.biases + int(knobs.bias_row) * size)
+    _adjust(x, size, settings, a.counts + int(settings.counts_row) * size, a.biases + int(settings.bias_row) * size)
     peak = largest(x, size)
     total = _weigh(x, size, peak, weights)
     if math.isnan(total):
         a.drawn[row] = a.draws[i] = ALL_BANNED if _all_below(x, size, -LARGEST) else NOT_A_NUMBER
         return
 
-    if knobs.top_k == 1:
+    if settings.top_k == 1:
         token, top_k_mass = _first_at_least(x, size, peak), 1.0
     else:
-        count, top_k_mass = _filter(weights, ids, size, total, knobs)
+        count, top_k_mass = _filter(weights, ids, size, total, settings)
         token = _race(weights, ids, count, a.seeds[row], a.positions[i])
     _normalize(x, size, peak, total)
     a.drawn[row] = a.draws[i] = token
@@ -71,18 +71,20 @@ def _sample(frame: Longs, i: int, thread: int) -> None:
 
 
 @function
-def _adjust(logits: Floats, size: int, knobs: SamplingRow, counts: Floats, biases: Floats) -> None:
-    """Bias, temperature and penalties. The largest float stands in for infinity, which has no softmax."""
+def _adjust(logits: Floats, size: int, settings: SamplingRow, counts: Floats, biases: Floats) -> None:
+    """Applies the bias, temperature and penalties. Infinity has no softmax, so the largest float replaces it."""
     for i in range(0, size, LANES):
         x = minimum(load_first(logits + i, size - i, 0.0), LARGEST)
-        if knobs.bias_row:
+        if settings.bias_row:
             x = x + load_first(biases + i, size - i, 0.0)
-        if knobs.temperature != 1:
-            x = x / knobs.temperature
-        if knobs.counts_row:
+        if settings.temperature != 1:
+            x = x / settings.temperature
+        if settings.counts_row:
             count = load_first(counts + i, size - i, 0.0)
-            x = if_less(0.0, count, if_less(x, 0.0, x * knobs.repetition_penalty, x / knobs.repetition_penalty), x)
-            x = if_less(count, 1.0, x, x - knobs.presence_penalty - knobs.frequency_penalty * floor(count))
+            x = if_less(
+                0.0, count, if_less(x, 0.0, x * settings.repetition_penalty, x / settings.repetition_penalty), x
+            )
+            x = if_less(count, 1.0, x, x - settings.presence_penalty - settings.frequency_penalty * floor(count))
         store_first(logits + i, size - i, minimum(x, LARGEST))
 
 
@@ -99,6 +101,7 @@ def _weigh(logits: Floats, size: int, peak: float, weights: Floats) -> float:
 
 @function
 def _normalize(logits: Floats, size: int, peak: float, total: float) -> None:
+    """Turns logits into log probs in place."""
     log_total = np.log(total)
     for i in range(0, size, LANES):
         store_first(logits + i, size - i, load_first(logits + i, size - i, 0.0) - peak - log_total)
@@ -106,7 +109,7 @@ def _normalize(logits: Floats, size: int, peak: float, total: float) -> None:
 
 @function
 def _first_at_least(values: Floats, size: int, bound: float) -> int:
-    """The index of the first value that is not below the bound, or `size`."""
+    """Returns the index of the first value that is not below the bound, or `size` if there is none."""
     for start in range(0, size, LANES):
         if not all_less(load_first(values + start, size - start, -math.inf), bound):
             for i in range(start, min(size, start + LANES)):
@@ -121,25 +124,25 @@ def _all_below(values: Floats, size: int, bound: float) -> bool:
 
 
 @function
-def _filter(weights: Floats, ids: Ints, size: int, total: float, knobs: SamplingRow) -> tuple[int, float]:
-    """Leaves the tokens that min-p, top-k and top-p keep at the front. Returns their number and top-k's mass."""
+def _filter(weights: Floats, ids: Ints, size: int, total: float, settings: SamplingRow) -> tuple[int, float]:
+    """Moves the tokens that min-p, top-k and top-p keep to the front. Returns their number and top-k's mass."""
     for i in range(size):
         ids[i] = i
     count, mass = size, total
-    if knobs.min_p:
-        count = _keep(weights, ids, count, knobs.min_p)
-    if 0 < knobs.top_k < count:
-        count = _keep_heaviest(weights, ids, count, knobs.top_k, False)
+    if settings.min_p:
+        count = _keep(weights, ids, count, settings.min_p)
+    if 0 < settings.top_k < count:
+        count = _keep_heaviest(weights, ids, count, settings.top_k, False)
     if count < size:
         mass = _tally(weights, count, np.float32(SMALLEST))[1]
-    if knobs.top_p < 1:
-        count = _keep_heaviest(weights, ids, count, knobs.top_p * mass, True)
-    return count, mass if knobs.top_k else total
+    if settings.top_p < 1:
+        count = _keep_heaviest(weights, ids, count, settings.top_p * mass, True)
+    return count, mass if settings.top_k else total
 
 
 @function
 def _tally(weights: Floats, count: int, bound: float) -> tuple[float, float]:
-    """The number and the sum of the weights that reach a positive bound."""
+    """Returns the number and the sum of the weights that reach a positive bound."""
     number = mass = splat(0.0)
     for i in range(0, count, LANES):
         weight = load_first(weights + i, count - i, 0.0)
@@ -149,6 +152,7 @@ def _tally(weights: Floats, count: int, bound: float) -> tuple[float, float]:
 
 @function
 def _keep(weights: Floats, ids: Ints, count: int, bound: float) -> int:
+    """Moves the tokens whose weights reach the bound to the front, and returns their number."""
     kept = 0
     for start in range(0, count, LANES):
         if not all_less(load_first(weights + start, count - start, 0.0), bound):
@@ -187,12 +191,12 @@ def _mix(z: np.uint64) -> np.uint64:
 
 @function
 def _race(weights: Floats, ids: Ints, count: int, seed: int, position: int) -> int:
-    """Gumbel-max in its other form: the largest weight over an exponential draw wins."""
+    """Draws the token with the largest weight divided by exponential noise, which is equivalent to Gumbel-max."""
     key = _mix(_mix(np.uint64(seed)) + np.uint64(GOLDEN) * np.uint64(position + 1))
     winner, best = ids[0], 0.0
     for i in range(count):
         uniform = (np.int64(_mix(key + np.uint64(GOLDEN) * np.uint64(ids[i] + 1)) >> np.uint64(12)) + 0.5) * 2.0**-52
-        # The draw, -log(1 - u), is at least u, which rules most tokens out without a logarithm.
+        # The noise, -log(1 - u), is at least u, which rules most tokens out without a logarithm.
         if weights[i] > best * uniform:
             score = weights[i] / -math.log1p(-uniform)
             if score > best:
@@ -234,7 +238,7 @@ def top_k(values: Tensor, best: Tensor, columns: Tensor) -> Operation:
 
 @Operator
 def _top_k(frame: Longs, row: int, _: int) -> None:
-    """An insertion sort that skips whole vectors below the k-th best so far."""
+    """Finds a row's best values by an insertion sort that skips whole vectors below the k-th best so far."""
     a = arguments(frame, TopK)
     values, best, columns = a.values + row * a.stride, a.best + row * a.k, a.columns + row * a.k
     column = 0

@@ -16,12 +16,13 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 Vector: TypeAlias = Any
 
 
-# Of the CPU that Numba compiles for, which NUMBA_CPU_FEATURES may narrow.
+# These describe the CPU that Numba compiles for. NUMBA_CPU_FEATURES can switch features off.
 _triple, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _triple.startswith("x86")
 FEATURES = {*_features.split(","), *["+sse2"] * IS_X86}
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4  # SSE, NEON
-DISTANCES = [LANES >> level for level in range(1, LANES.bit_length())]  # between the lanes that a tree joins
+# How far apart the lanes are that a tree over all lanes joins at each of its levels.
+DISTANCES = [LANES >> level for level in range(1, LANES.bit_length())]
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which the low bits then hold
 I32 = ir.IntType(32)
@@ -88,7 +89,7 @@ def lane_numbers(_: Any) -> Any:
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, rounded once."""
+    """Returns a * b + c, rounded once."""
     return vector(a, b, c), _lanewise(lambda builder, *xs: emit_call(builder, "fma", *xs))
 
 
@@ -99,7 +100,7 @@ def floor(_: Any, x: Any) -> Any:
 
 @intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    """`then if a < b else otherwise`; a NaN is not less."""
+    """Returns `then if a < b else otherwise` for each lane. A comparison with NaN is false."""
 
     def emit(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
@@ -118,7 +119,7 @@ def all_less(_: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def power_of_two(_: Any, n: Any) -> Any:
-    """2 ** n for whole n from -126 to 127."""
+    """Returns 2 ** n for whole n from -126 to 127."""
 
     def emit(builder: Any, n: Any) -> Any:
         # The addition leaves n + 127 in the low bits; the shift makes those the exponent.
@@ -134,7 +135,7 @@ def _emit_swap(builder: Any, x: Any, distance: int) -> Any:
 
 @intrinsic
 def hadamard(_: Any, x: Any) -> Any:
-    """The product with Sylvester's matrix of ones and minus ones. Twice over, it multiplies by LANES."""
+    """Multiplies a vector by Sylvester's Hadamard matrix. Applying it twice multiplies by LANES."""
 
     def emit(builder: Any, x: Any) -> Any:
         for distance in DISTANCES:
@@ -186,7 +187,7 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
 
 @intrinsic
 def store_low_bits(_: Any, pointer: Any, value: Any) -> Any:
-    """As many of each lane's as the pointer's integers have."""
+    """Stores the low bits of each lane, as many as the pointer's integer type has."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         kind = ir.VectorType(ir.IntType(pointer.dtype.bitwidth), LANES)
@@ -197,7 +198,7 @@ def store_low_bits(_: Any, pointer: Any, value: Any) -> Any:
 
 
 def _if_whole(builder: Any, count: Any) -> Any:
-    """A masked store takes twenty cycles on AMD's AVX2, and NEON has none."""
+    """Branches on whether a whole vector fits, to avoid masked access: it is slow on AMD's AVX2, and NEON has none."""
     return builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True)
 
 

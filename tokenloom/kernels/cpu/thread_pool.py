@@ -1,7 +1,8 @@
-"""The thread pool. A program is a table of operations, which the threads work through without the GIL.
+"""The thread pool. It runs programs, which are tables of operations, without the GIL.
 
-Pieces are claimed one at a time, and only once everything before their operation is done. A thread that the system
-takes off its core while it waits therefore holds nobody up. Between programs the helpers sleep.
+An operation is divided into independent pieces. A thread claims one piece at a time, and only once all earlier
+operations are done. So if the system takes a waiting thread off its core, it holds nobody up. Between programs the
+pool's threads sleep.
 """
 
 import ctypes
@@ -20,10 +21,11 @@ from numba.extending import intrinsic
 from tokenloom.kernels.cpu.jit import Longs, Operator, call_operator, compile_c_function, inline, to_frame
 from tokenloom.kernels.cpu.simd import IS_X86
 
-# A row of a program: the operator's address, its first piece, the piece after its last, then its frame.
+# A row of a program holds the operator's address, its first piece, the piece after its last, and then its arguments.
 ADDRESS, FIRST, END, FRAME, ROW = 0, 1, 2, 3, 40
-CLAIMED, DONE = 0, 16  # counters, on cache lines of their own
-NUM_SPINS, NUM_YIELDS = 2000, 2000  # a waiting thread spins, then yields its core, then naps
+MAX_ARGUMENTS = ROW - FRAME
+CLAIMED, DONE = 0, 16  # the counts of claimed and of finished pieces, on separate cache lines
+NUM_SPINS, NUM_YIELDS = 2000, 2000  # a waiting thread spins, then yields its core, then sleeps
 
 Words = ctypes.Array[ctypes.c_int64]
 
@@ -46,6 +48,8 @@ def _increment(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def _increment_from(_: Any, counter: Any, expected: Any) -> Any:
+    """Atomically increments the counter if it equals `expected`, and returns whether it did."""
+
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         successor = builder.add(args[1], args[1].type(1))
         return builder.extract_value(builder.cmpxchg(args[0], args[1], successor, "acq_rel", "acquire"), 1)
@@ -77,6 +81,7 @@ def _wait_for(counter: Longs, value: int) -> None:
 
 
 def _work(row: Longs, num_pieces: int, counters: Longs, thread: int) -> None:
+    """Claims and runs a program's pieces until none is left. Thread 0, the caller, then waits for the others."""
     piece = _read(counters + CLAIMED)
     while piece < num_pieces:
         while piece >= row[END]:
@@ -92,50 +97,57 @@ def _work(row: Longs, num_pieces: int, counters: Longs, thread: int) -> None:
 
 @cache
 def _compiled_work() -> tuple[Any, Callable[[Words, int, Words, int], None]]:
-    """The compiled function, which must be kept, and a call into it. ctypes releases the GIL."""
+    """Returns the compiled `_work`, which must be kept alive, and a ctypes call into it, which releases the GIL."""
     longs = types.CPointer(types.int64)
     compiled = compile_c_function(_work, types.void(longs, types.intp, longs, types.intp))
     return compiled, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p, ctypes.c_ssize_t] * 2)(compiled.address)
 
 
 class Operation(NamedTuple):
+    """One call of an operator: how many pieces it has, and its arguments as a NamedTuple."""
+
     operator: Operator
     num_pieces: int
     arguments: tuple[Any, ...]
 
 
 class Program:
+    """A list of operations, encoded as the table that the threads read."""
+
     def __init__(self, operations: list[Operation]) -> None:
         self._operations = operations  # keeps alive the tensors that the table points into
         self.table, self.num_pieces = (ctypes.c_int64 * (len(operations) * ROW))(), 0
         for i, (operator, num_pieces, arguments) in enumerate(operations):
+            if len(arguments) > MAX_ARGUMENTS:  # the rest would overwrite the next row
+                name = type(arguments).__name__
+                raise ValueError(f"{name} has {len(arguments)} arguments, but a row holds {MAX_ARGUMENTS}")
             words = [operator.compiled.address, self.num_pieces, self.num_pieces + num_pieces, *to_frame(arguments)]
             self.table[i * ROW : i * ROW + len(words)] = words
             self.num_pieces += num_pieces
 
 
-# A helper gets the table and never the tensors: one that freed a tensor while Python finalises would abort the process.
+# A pool thread gets the table but never the tensors: freeing one there while Python shuts down aborts the process.
 _Inbox = SimpleQueue[tuple[Words, int, Words] | None]
 
 
-def _help(inbox: _Inbox, thread: int) -> None:
+def _serve(inbox: _Inbox, thread: int) -> None:
     for run in iter(inbox.get, None):
         _compiled_work()[1](*run, thread)
 
 
 class ThreadPool:
-    """The calling thread and `size - 1` helpers."""
+    """Runs programs on the calling thread and on `size - 1` threads of its own."""
 
     def __init__(self, size: int) -> None:
         _compiled_work()
         self.size = size
         self._inboxes = [_Inbox() for _ in range(1, size)]
         for thread, inbox in enumerate(self._inboxes, 1):
-            threading.Thread(target=_help, args=(inbox, thread), name=f"kernels-{thread}", daemon=True).start()
+            threading.Thread(target=_serve, args=(inbox, thread), name=f"kernels-{thread}", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
     def run(self, program: Program) -> None:
-        # Each run has counters of its own, so a helper that wakes up late finds only finished work.
+        # Each run has counters of its own, so a thread that wakes up late finds only finished work.
         run = program.table, program.num_pieces, (ctypes.c_int64 * (2 * DONE))()
         for inbox in self._inboxes[: max(0, program.num_pieces - 1)]:
             inbox.put(run)

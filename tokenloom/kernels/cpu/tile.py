@@ -28,9 +28,10 @@ from tokenloom.kernels.cpu.simd import (
     vector,
 )
 
-PANEL = 2 * LANES
+PANEL = 2 * LANES  # the width of a tile, in outputs
 TILE_ROWS = 12 if REGISTERS == 32 else 6  # two sums a row, beside two weight vectors and a broadcast
-# A packed matrix deals its rows out to planes. Intel cores read eight streams faster than one, and AMD cores slower.
+# A packed matrix is spread over planes, which are read side by side. Intel cores read eight streams of memory faster
+# than one, and AMD cores slower.
 PLANES = 8 if IS_X86 and not CPU_NAME.startswith("znver") else 1
 
 # Numba has no 16-bit floats, so the type of a pointer names the format behind it.
@@ -41,6 +42,7 @@ I64 = ir.IntType(64)
 
 
 def emit_weights(builder: Any, kind: Any, left: Any, right: Any) -> list[Any]:
+    """Loads the two halves of a panel row, and widens them to float32."""
     if kind == BFLOAT16_PAIR:
         words = emit_load(builder, left, I32V)
         halves = builder.shl(words, I32V([16] * LANES)), builder.and_(words, I32V([-0x10000] * LANES))
@@ -65,22 +67,26 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 
 def emit_in_order(builder: Any, *in_memory: Any) -> None:
-    """No load moves across this. Left alone, LLVM loads all rows' inputs first, and spills the sums to make room.
+    """Emits a barrier that no load moves across.
 
-    Nor does it try to keep in registers what the given pointers point to.
+    Without it, LLVM loads all rows' inputs first, and spills the sums to make room. The barrier also stops LLVM from
+    keeping in registers what the given pointers point to.
     """
     kind = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in in_memory])
     builder.asm(kind, "", "r," * len(in_memory) + "~{memory}", in_memory, side_effect=True)
 
 
 def emit_now(builder: Any, value: Any) -> Any:
-    """The vector is computed by here. LLVM would put it off, and keep its operands waiting."""
+    """Forces a vector to be computed here. LLVM would delay it, and keep its operands in registers meanwhile."""
     in_register = "=vw,0"  # x86 calls a vector register v, and ARM w
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", in_register, [value], side_effect=True)
 
 
 def emit_walk(builder: Any, rows: tuple[Any, Any], walk: Any, unroll: int, emit_row: Callable[..., None]) -> None:
-    """From a start in plane 0 to an end. Gives each row's number, its offset, and the offset to prefetch."""
+    """Emits the loop over a range of panel rows, which must start in plane 0. `multiply_tile` describes `walk`.
+
+    For each row it calls `emit_row` with the row's number, its offset, and the offset to prefetch.
+    """
     (start, end), (step, ahead, *in_planes) = rows, cgutils.unpack_tuple(builder, walk)
 
     def emit_turn(first: Any, length: int) -> None:
@@ -132,7 +138,7 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
 
 
 def emit_by_height(builder: Any, height: Any, emit: Callable[[int], None]) -> None:
-    """One unrolled loop for each height."""
+    """Emits a switch on `height`, with a separately unrolled loop for each height."""
     done = builder.append_basic_block()
     switch = builder.switch(height, done)
     for rows in range(1, TILE_ROWS + 1):
@@ -166,7 +172,7 @@ def multiply_tile(
     resume: bool,
     walk: tuple[int, ...],
 ) -> None:
-    """out[row, :PANEL] = sum over k < depth of x[row, k] * w[k], added to what `out` holds if `resume`.
+    """Sets out[row, :PANEL] to the sum over k < depth of x[row, k] * w[k], added to what `out` holds if `resume`.
 
     The halves of w[k] lie at one offset from `left` and `right`. With a walk of (step, ahead), it is `k * step`, and
     what lies `ahead` of it is prefetched. With (step, ahead, pace, plane size), it is `k // PLANES * step` into the
@@ -177,7 +183,7 @@ def multiply_tile(
 
 @intrinsic
 def load_weights(_: Any, pointer: Any) -> Any:
-    """The two halves of the panel row at `pointer`."""
+    """Returns the two halves of the panel row at `pointer`, as float32."""
     result = types.UniTuple(vector, 2)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -189,7 +195,7 @@ def load_weights(_: Any, pointer: Any) -> Any:
 
 @intrinsic
 def stack_tile(_: Any) -> Any:
-    """Room for [TILE_ROWS, PANEL] floats in the calling function's frame."""
+    """Allocates [TILE_ROWS, PANEL] floats on the calling function's stack."""
 
     def emit(context: Any, builder: Any, *_: Any) -> Any:
         return builder.bitcast(cgutils.alloca_once(builder, F32V, 2 * TILE_ROWS), ir.FloatType().as_pointer())

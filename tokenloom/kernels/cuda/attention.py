@@ -33,7 +33,7 @@ Softmax: TypeAlias = Bundle
 def attend(
     qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor, work: Work, *, writes: bool
 ) -> None:
-    """If it `writes`, every token must be alone in its sequence, and this does the work of `write_kv` too."""
+    """Runs attention for one list of work. With `writes` it also does `write_kv`, which needs one token a sequence."""
     tile, bias, block_size = work.tile, attention.distance_bias, padded_head(attention)
     totals, stats = (
         qkv.new_empty((work.max_parts, attention.num_heads, last), dtype=torch.float32) for last in (block_size, 2)
@@ -77,7 +77,7 @@ def _attend(
     gains: Pointer,
     eps: float,
     rope: Pointer,
-    angles: Pointer,
+    rope_positions: Pointer,
     pairs: tl.constexpr,
     scale: float,
     is_causal: tl.constexpr,
@@ -116,13 +116,13 @@ def _attend(
             offset, head, is_real = _queries_of(kv_head, count, group, num_queries)
             own_qkv, own_out = qkv + first.to(tl.int64) * qkv_stride, out + first.to(tl.int64) * out_stride
             queries_at = own_qkv + (offset * qkv_stride + head * head_size)[:, None]
-            angle = tl.load(angles + first) if writes else 0
+            rope_position = tl.load(rope_positions + first) if writes else 0
             queries = load_rotated(
-                queries_at, is_real[:, None], QUERY, gains, eps, rope, angle, pairs, head_size, block_size
+                queries_at, is_real[:, None], QUERY, gains, eps, rope, rope_position, pairs, head_size, block_size
             )
             if writes:
                 key_at = own_qkv + (num_heads + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
-                new_key = load_rotated(key_at, True, KEY, gains, eps, rope, angle, pairs, head_size, block_size)
+                new_key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
                 value_at = key_at + num_kv_heads * head_size
                 store_token(new_key, value_at, pool, blocks, first_position, stop == end, tokens_per_block, head_size)
                 tl.debug_barrier()
@@ -179,7 +179,7 @@ def _count_tokens(
     tile_tokens: tl.constexpr,
     block: tl.constexpr,
 ) -> Block:
-    """How many tokens a tile has."""
+    """Returns how many tokens a tile has."""
     count = 1
     if tile_tokens > 1:
         offset = tl.arange(0, block)
@@ -192,7 +192,7 @@ def _count_tokens(
 
 @triton.jit
 def _queries_of(kv_head: Block, count: Block, group: tl.constexpr, block: tl.constexpr) -> tuple[Block, Block, Block]:
-    """For each query of a tile: its token's offset in the tile, its head, and whether it exists."""
+    """Returns, for each query of a tile, its token's offset in the tile, its head, and whether it exists."""
     query = tl.arange(0, block)
     return query // group, kv_head * group + query % group, query // group < count
 
@@ -207,7 +207,7 @@ def _load_cached(
     head_size: tl.constexpr,
     block_size: tl.constexpr,
 ) -> tuple[Block, Block]:
-    """Loads keys and values. A slot not written may hold another's NaN, which a weight of zero would not cancel."""
+    """Loads keys and values. Unwritten ones are masked: they may hold NaN, which a weight of zero would not cancel."""
     keys, values = pool
     i = tl.arange(0, block_size)[None, :]
     places = locate(block_ids, positions[:, None], tokens_per_block, head_size) + i
@@ -227,7 +227,7 @@ def _score(
     head: Block,
     distance: Block,
 ) -> tuple[Block, Block]:
-    """Returns scores, and the factor that makes them powers of 2. Plain ones leave their scale to that factor."""
+    """Returns the scores, and the factor that makes them base-2 exponents. For plain scores it has the scale too."""
     scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
     if soft_cap is not None or alibi_slopes is not None or distance_bias is not None:
         scores, scale = scores * scale, 1.0
@@ -258,6 +258,7 @@ def _add_scores(softmax: Softmax, scores: Block, to_bits: Block, value: Block) -
 
 @triton.jit
 def _fold(earlier: Softmax, later: Softmax) -> Softmax:
+    """Merges the softmaxes of two runs of positions."""
     total, peak, mass = earlier
     later_total, later_peak, later_mass = later
     new_peak = tl.maximum(peak, later_peak)
@@ -267,7 +268,10 @@ def _fold(earlier: Softmax, later: Softmax) -> Softmax:
 
 @triton.jit
 def _store_part(softmax: Softmax, parts: Bundle, number: Block) -> None:
-    """`parts` is the two buffers, each query's row of them in the first part, the stride of parts, and a mask."""
+    """Stores a partial softmax for another program to fold.
+
+    `parts` holds the two buffers, each query's row of them in the first part, the stride between parts, and a mask.
+    """
     total, peak, mass = softmax
     totals, stats, first_rows, stride, is_real = parts
     rows, i = first_rows + number * stride, tl.arange(0, total.shape[1])[None, :]
@@ -287,7 +291,10 @@ def _arrive(counter: Pointer, num_expected: Block) -> Block:
 
 @triton.jit
 def _fold_parts(parts: Bundle, start: Block, stop: Block, block_size: tl.constexpr) -> Softmax:
-    """Other multiprocessors wrote these, so the loads go past L1. Small parts are fetched several at a time."""
+    """Folds a tile's partial softmaxes in order.
+
+    Other multiprocessors wrote them, so the loads bypass L1. Small parts are fetched several at a time.
+    """
     totals, stats, first_rows, stride, is_real = parts
     folded, i = _empty(is_real.shape[0], block_size), tl.arange(0, block_size)[None, :]
     at_once: tl.constexpr = 8 if is_real.shape[0] * block_size <= 1024 else 1

@@ -23,7 +23,7 @@ SPLIT = tl.constexpr(256)  # positions; a span is a whole number of these
 MAX_PARTS_BYTES = 128 * 2**20
 PLAN_BLOCK = 256
 MAX_LANES = 65_535  # CUDA's limit on a grid's second side
-MAX_WAVES = 4  # of programs, where there are tokens enough
+MAX_WAVES = 4  # a large batch gets this many times the programs that the GPU can run at once
 
 # An item's fields: its tile's first token with its row and position, the start of its span, the end of all that the
 # tile sees, and the tile's first part and first item. FIRST_PART is -1 if the tile is not spread.
@@ -32,6 +32,8 @@ NUM_FIELDS = tl.constexpr(8)
 
 
 class Tile(NamedTuple):
+    """How many queries and keys a program handles at once, and how that program is compiled."""
+
     queries: int
     keys: int
     num_warps: int
@@ -39,7 +41,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def of(cls, attention: Attention, dtype: torch.dtype, for_runs: bool, is_invariant: bool) -> "Tile":
-        """An invariant tile is the same for both lists, so that a token meets the same instructions in either."""
+        """Chooses a tile. In invariant mode both lists get the same one, so a token meets the same instructions."""
         head_bytes = padded_head(attention) * dtype.itemsize
         keys = min(max(16384 // head_bytes, 16), 64)
         if dtype == torch.float32:  # no tensor cores, so the operands take registers too
@@ -61,6 +63,8 @@ def padded_head(attention: Attention) -> int:
 
 
 class Work(NamedTuple):
+    """One list of attention's work, for single tokens or for runs, and the buffers that its programs share."""
+
     tile: Tile
     tile_tokens: int
     is_invariant: bool  # a part is then one split, and not one span

@@ -1,18 +1,19 @@
-"""The kernel interface on a GPU. In a simulator or Triton's interpreter the same code runs on the CPU, graphs apart."""
+"""The kernel interface on a GPU. Apart from graphs, it also runs on the CPU, in a simulator or Triton's interpreter."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tokenloom.kernels import int8
 from tokenloom.kernels.cuda import linear, lora, paging, ranking, sampling
 from tokenloom.kernels.cuda.attention import attend
 from tokenloom.kernels.cuda.attention_plan import plan
-from tokenloom.kernels.cuda.embedding import embed
+from tokenloom.kernels.cuda.formats import FORMATS
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
 from tokenloom.kernels.cuda.linear_tiles import FEW, MANY, tile_for
 from tokenloom.kernels.cuda.norm import add_norm
+from tokenloom.kernels.formats import StoredMatrix, find_support
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -22,16 +23,14 @@ from tokenloom.kernels.interface import (
     Matrix,
     Norm,
     SamplingTable,
-    Weights,
 )
 from tokenloom.kernels.mapped_memory import lazy_zeros
 
-ALIGNMENT = 16  # elements: Triton vectorises what it can divide by this
-ROWS_QUANTIZED_AT_ONCE = 8192
+ALIGNMENT = 16  # elements: Triton vectorises loads only if it knows that strides are multiples of this
 
 
-def _has_ending(matrix: Matrix) -> bool:
-    """Whether anything is done to the sums after the product."""
+def _has_epilogue(matrix: Matrix) -> bool:
+    """Whether a bias, an activation, a gate or a cap follows the product."""
     return bool(matrix.gated or matrix.activation or matrix.soft_cap or matrix.bias is not None)
 
 
@@ -56,18 +55,17 @@ class CudaKernels:
         return (tokens_per_block, head_size), (tokens_per_block, head_size)
 
     def pack(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self,
+        stored: StoredMatrix,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        gated: bool = False,
+        *,
+        into: Matrix | None = None,
     ) -> Matrix:
-        held = self.activations(weight.shape[0], weight.shape[1]).copy_(weight[:])
-        return Matrix(held, self._floats(bias), activation, gated)
-
-    def pack_int8(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
-    ) -> Matrix:
-        starts = range(0, weight.shape[0], ROWS_QUANTIZED_AT_ONCE)
-        slabs = (int8.quantize(weight[i : i + ROWS_QUANTIZED_AT_ONCE].to(self.device)) for i in starts)
-        integers, scales = map(torch.cat, zip(*slabs, strict=True))
-        return Matrix(integers.flatten(1), self._floats(bias), activation, gated, scales=self._floats(scales))
+        weights, scales = find_support(FORMATS, stored, "cuda").pack(self, stored)
+        matrix = Matrix(stored.format, stored.shape, weights, self._floats(bias), activation, gated, scales=scales)
+        return into.overwrite(matrix) if into else matrix
 
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return lora.pack(down, up, self.device, self.dtype)
@@ -75,7 +73,7 @@ class CudaKernels:
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         if self._graphs:
             return self._graphs.capture(launch)
-        if self.device.type != "cpu":  # so that a step compiles nothing; a simulated one would only waste the time
+        if self.device.type != "cpu":  # compile now and not during a step; the simulator is too slow for this
             launch()
         return launch
 
@@ -87,23 +85,24 @@ class CudaKernels:
             self._graphs.close()
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        embed(ids, table, held, out, scale)
+        FORMATS[table.format].embed(ids, table, held, out, scale)
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
-        """Without adapters our own product does the whole layer. Otherwise the sums pass through memory."""
-        bank, takes_cublas = None if slots is None else matrix.bank, self._takes_cublas(x, matrix, out)
-        if not (takes_cublas or bank):
-            linear.multiply(x, matrix, out, tile_for(x, matrix, out, self.is_invariant))
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
+        """Runs the whole layer in one kernel if it can. With cuBLAS or LoRA, the sums pass through memory."""
+        support, lora_table = FORMATS[matrix.format], None if lora_slots is None else matrix.lora_table
+        uses_cublas = self._uses_cublas(x, matrix, out)
+        if not (uses_cublas or lora_table):
+            support.multiply(x, matrix, out, tile_for(support.tiles, x, matrix, out, self.is_invariant))
             return
         sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
-        if takes_cublas:
-            linear.multiply_with_cublas(x, matrix, sums)
+        if uses_cublas:
+            linear.multiply_with_cublas(x, matrix, sums, support.embed)
         else:
-            bare = Matrix(matrix.weights, None, Activation.NONE, gated=False, scales=matrix.scales)
-            linear.multiply(x, bare, sums, tile_for(x, bare, sums, self.is_invariant))
-        if bank and slots is not None:
-            lora.add_low_rank(x, slots, bank, sums)
-        if _has_ending(matrix):
+            bare = replace(matrix, bias=None, activation=Activation.NONE, gated=False, soft_cap=0.0)
+            support.multiply(x, bare, sums, tile_for(support.tiles, x, bare, sums, self.is_invariant))
+        if lora_table and lora_slots is not None:
+            lora.add_updates(x, lora_slots, lora_table, sums)
+        if _has_epilogue(matrix):
             linear.finish(sums, matrix, out)
 
     def add_norm(
@@ -122,7 +121,7 @@ class CudaKernels:
             attend(qkv, batch, attention, cache, out, work, writes=False)
 
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        """In a run, a token sees keys that other programs write, so those need a kernel of their own."""
+        """Uses one kernel for decoding. A prompt's tokens see each other's keys, so those must be written first."""
         if batch.is_decoding:
             attend(qkv, batch, attention, cache, out, *batch.plan, writes=True)
         else:
@@ -142,11 +141,15 @@ class CudaKernels:
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return ranking.top_k(values, k)
 
-    def _takes_cublas(self, x: Tensor, matrix: Matrix, out: Tensor) -> bool:
-        """Widening int8 weights for it pays only over many rows. So does a second launch for a bias or the like."""
+    def _uses_cublas(self, x: Tensor, matrix: Matrix, out: Tensor) -> bool:
+        """Whether cuBLAS should compute this product.
+
+        It is faster for many rows. The threshold is higher where it needs another launch, to dequantise the weights or
+        for an epilogue.
+        """
         if self.is_invariant or (x.is_cpu and out.dtype != x.dtype):  # torch gives a wider product on a GPU only
             return False
-        is_plain = matrix.scales is None and (matrix.gated or not _has_ending(matrix))
+        is_plain = not matrix.format.is_quantized and (matrix.gated or not _has_epilogue(matrix))
         return len(x) > (FEW if is_plain else MANY)
 
     def _floats(self, tensor: Tensor | None) -> Tensor | None:

@@ -4,18 +4,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels import int8
 from tokenloom.kernels.cuda.functions import Pointer, await_inputs, own_row
 from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Matrix
 
-GROUP = tl.constexpr(int8.GROUP)
+GROUP = tl.constexpr(64)  # the int8 kernels are compiled for this many inputs to a scale
 GROUPS_AT_ONCE = 32
 
 
 def embed(ids: Tensor | None, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-    """Without `ids`, row i of `out` is that of id i."""
-    _embed[len(out), triton.cdiv(out.shape[1], GROUPS_AT_ONCE * int8.GROUP)](
+    """Writes the table's row for each id to `out`. Without `ids`, row i of `out` gets the row of id i."""
+    _embed[len(out), triton.cdiv(out.shape[1], GROUPS_AT_ONCE * GROUP.value)](
         *(ids, held.start, held.stop, table.weights, table.weights.stride(0), table.scales, scale),
         *(out, out.stride(0), out.shape[1], GROUPS_AT_ONCE),
         **launch_options(),

@@ -44,7 +44,7 @@ def prefetch(starts: Pointer, num_bytes: Block) -> None:
 
 @triton.jit
 def own_row(axis: tl.constexpr) -> Block:
-    """This program's number, wide enough to multiply by any stride."""
+    """Returns this program's index along an axis as int64, so that it can be multiplied by any stride."""
     return tl.program_id(axis).to(tl.int64)
 
 
@@ -73,13 +73,13 @@ def normal_cdf(x: Block) -> Block:
 
 @triton.jit
 def clip(x: Block, low: tl.constexpr, high: tl.constexpr) -> Block:
-    """Passes NaN on."""
+    """Clamps x to a range, and passes NaN on."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
 @triton.jit
 def activate(x: Block, name: tl.constexpr) -> Block:
-    """Takes the name of an `Activation`."""
+    """Applies the `Activation` that has this name."""
     if name == "SILU":
         x *= logistic(x)
     elif name == "GELU":

@@ -13,7 +13,7 @@ BUCKETS = (1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, 1024, 6
 
 
 class CaptureError(Exception):
-    """A pass that has just run eagerly could not be captured."""
+    """Raised when a pass that has just run eagerly cannot be captured."""
 
 
 class Graphs:
@@ -23,20 +23,21 @@ class Graphs:
         self._failure: str | None = None
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Runs `launch` once first, since nothing may be compiled or loaded during a capture.
+        """Records `launch` as a graph, and returns the call that replays it.
 
-        A failure can leave the pool unusable, so every later call fails too, after that first run.
+        It runs `launch` once first, since nothing may be compiled or loaded during a capture. A failure can leave the
+        pool unusable, so after one, every call runs `launch` and then raises `CaptureError`.
         """
         launch()
         if self._failure is None:
             try:
                 return self._record(launch)
             except Exception as error:
-                first = error.__context__ or error  # ending a spoilt capture raises anew
+                first = error.__context__ or error  # ending a failed capture raises a second error
                 if isinstance(first, torch.OutOfMemoryError):
                     raise first from None
                 self._failure = f"a capture raised {summary_of(first)}"
-            self._end_spoilt_capture()
+            self._end_failed_capture()
         raise CaptureError(self._failure)
 
     def close(self) -> None:
@@ -45,8 +46,8 @@ class Graphs:
         for graph in self._graphs:
             graph.reset()
 
-    def _end_spoilt_capture(self) -> None:
-        """torch's allocator and its default generator are still waiting for that end. Any capture frees the second."""
+    def _end_failed_capture(self) -> None:
+        """Takes torch's allocator and default generator out of capture mode. An empty capture resets the generator."""
         with suppress(AttributeError, RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
         with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
@@ -55,7 +56,7 @@ class Graphs:
     def _record(self, launch: Callable[[], None]) -> Callable[[], None]:
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         was_collecting = gc.isenabled()
-        gc.disable()  # a collection could free another graph, which would spoil this one
+        gc.disable()  # a collection could free another graph, which would invalidate this capture
         try:
             # In leader mode the program's own threads may be using CUDA meanwhile.
             with torch.cuda.graph(graph, self._pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):

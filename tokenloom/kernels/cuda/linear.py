@@ -1,12 +1,13 @@
 """Linear layers, on weights that stay [outputs, inputs]."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels import int8
-from tokenloom.kernels.cuda.embedding import embed
+from tokenloom.kernels.cuda.embedding import GROUP
 from tokenloom.kernels.cuda.functions import Block, Pointer, activate, await_inputs, own_row, prefetch, tanh
 from tokenloom.kernels.cuda.linear_tiles import Tile
 from tokenloom.kernels.cuda.target import launch_options
@@ -14,20 +15,19 @@ from tokenloom.kernels.interface import Matrix
 
 ROW_BLOCK = 2048
 SLAB_BYTES = 2**28
-GROUP = tl.constexpr(int8.GROUP)
 BAND = tl.constexpr(8)  # rows of tiles that run together, so that the weights they share stay in L2
 
 
-def multiply_with_cublas(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """The bare product. Int8 weights are widened for it, a slab of rows at a time."""
-    if matrix.scales is None:
+def multiply_with_cublas(x: Tensor, matrix: Matrix, out: Tensor, read_rows: Callable[..., None]) -> None:
+    """Computes the product alone, without an epilogue. `read_rows` dequantises weights for it, a slab at a time."""
+    if not matrix.format.is_quantized:
         _product(x, matrix.weights, out)
         return
     height, stride = matrix.weights.shape
     step = max(1, SLAB_BYTES // (stride * x.itemsize) // 256) * 256
     slab = x.new_empty((min(step, height), stride))[:, : x.shape[1]]
     for start in range(0, height, step):
-        embed(None, matrix, range(-start, height - start), widened := slab[: height - start])
+        read_rows(None, matrix, range(-start, height - start), widened := slab[: height - start])
         _product(x, widened, out[:, start : start + step])
 
 
@@ -39,7 +39,7 @@ def _product(x: Tensor, weights: Tensor, out: Tensor) -> None:
 
 
 def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> None:
-    """The whole layer but its adapters. One program sums all of k for an output, so rows do not affect each other."""
+    """Computes the whole layer except LoRA. One program sums all inputs of an output, so rows stay independent."""
     depth = x.shape[1]
     _multiply[(triton.cdiv(len(x), tile.height) * triton.cdiv(len(matrix.weights), tile.width),)](
         *(x, x.stride(0), matrix.weights, matrix.weights.stride(0), matrix.scales, matrix.bias, out, out.stride(0)),
@@ -113,7 +113,7 @@ def _multiply(
 
 @triton.jit
 def _weight_rows(first_column: Block, i: Block, width: int, gated: tl.constexpr) -> tuple[Block, Block]:
-    """The matrix's rows for a tile's rows i, and whether they exist. Each gate is followed by its up."""
+    """Returns the matrix's rows for a tile's rows i, and whether they exist. A gate row precedes its up row."""
     column = first_column + (i // 2 if gated else i)
     return (column + i % 2 * width if gated else column).to(tl.int64), column < width
 
@@ -128,7 +128,7 @@ def _prefetch_rows(
     gated: tl.constexpr,
     tile_width: tl.constexpr,
 ) -> None:
-    """Weights do not depend on the kernel before, so they can be on their way while it runs."""
+    """Prefetches a tile's weights. They do not depend on the previous kernel, so this can overlap with it."""
     i = tl.arange(0, 256)  # at least one for each thread, or several would ask for the same
     rows, is_held = _weight_rows(first_column, i, width, gated)
     row_bytes = stride * (weights.dtype.element_ty.primitive_bitwidth // 8)
@@ -137,7 +137,11 @@ def _prefetch_rows(
 
 @triton.jit
 def _widen(integers: Block, scales: Block, dtype: tl.constexpr) -> Block:
-    """Scales int8 weights. Both are exact in bfloat16, so its product rounds as float32's does, and takes pairs."""
+    """Dequantises int8 weights to `dtype`.
+
+    Integers and scales are both exact in bfloat16, so a bfloat16 product rounds as a float32 one would, and it handles
+    two weights with each instruction.
+    """
     if dtype == tl.bfloat16:
         product: tl.constexpr = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }"
         factors = tl.inline_asm_elementwise(
@@ -174,7 +178,7 @@ def _activate_sums(
 
 
 def finish(sums: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """Does what `multiply` does after its product. `sums` may be `out`."""
+    """Applies the epilogue (bias, activation, gate and cap) to sums that are in memory. `sums` may be `out`."""
     _finish[len(out), triton.cdiv(out.shape[1], ROW_BLOCK)](
         *(sums, sums.stride(0), matrix.bias, out, out.stride(0), out.shape[1]),
         *(matrix.activation.name, matrix.gated, matrix.soft_cap, ROW_BLOCK),

@@ -7,6 +7,7 @@ A row has the same bits in two tiles if both run the same tensor-core instructio
 that takes a left operand of at least 64 rows, so invariant mode has no smaller one.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,10 +17,12 @@ from tokenloom.kernels.cuda.target import target
 from tokenloom.kernels.interface import Matrix
 
 FEW, SOME, MANY = 16, 64, 512  # rows; the self-check tries a count from each class
-PREFETCHED = 2048
+PREFETCHED = 2048  # bytes of each row of weights
 
 
 class Tile(NamedTuple):
+    """The block of a product that one program computes, and how that program is compiled."""
+
     height: int  # rows of x
     width: int  # rows of the weights
     depth: int
@@ -29,11 +32,15 @@ class Tile(NamedTuple):
     prefetched: int = 0  # bytes of each row of weights, asked for before the kernel's inputs are ready
 
 
-def tile_for(x: Tensor, matrix: Matrix, out: Tensor, is_invariant: bool) -> Tile:
+Tiles = Callable[[int, int, bool], Tile]  # a format's best tile for (rows of x, rows of the weights, is_invariant)
+
+
+def tile_for(tiles: Tiles, x: Tensor, matrix: Matrix, out: Tensor, is_invariant: bool) -> Tile:
+    """Takes the format's best tile for this product, and fits it to the GPU's registers and shared memory."""
     height, width = len(x), len(matrix.weights)
     if x.dtype == torch.float32:  # no tensor cores: every output is one chain of multiply-adds
         return Tile(16, 32, 32, 4, 3) if height <= SOME else Tile(64, 64, 32, 8, 3)
-    tile = (_for_floats if matrix.scales is None else _for_int8)(height, width, is_invariant)
+    tile = tiles(height, width, is_invariant)
     if out.dtype != x.dtype or out.shape[1] % 16:  # wide or single stores need registers that the widest tile lacks
         tile = tile._replace(width=min(tile.width, 128))
     stage_bytes = (tile.height * x.itemsize + tile.width * matrix.weights.itemsize) * tile.depth
@@ -41,7 +48,7 @@ def tile_for(x: Tensor, matrix: Matrix, out: Tensor, is_invariant: bool) -> Tile
     return tile._replace(num_stages=num_stages, prefetched=PREFETCHED if height <= FEW else 0)
 
 
-def _for_floats(height: int, width: int, is_invariant: bool) -> Tile:
+def float_tiles(height: int, width: int, is_invariant: bool) -> Tile:
     is_narrow, is_wide = width <= 2048, width > 8192
     if height <= FEW and not is_invariant:
         return Tile(16, 16, 256, 2, 6) if is_narrow else Tile(16, 32, 256, 4, 4)
@@ -52,8 +59,8 @@ def _for_floats(height: int, width: int, is_invariant: bool) -> Tile:
     return Tile(128, 256, 64, 8, 4)
 
 
-def _for_int8(height: int, width: int, is_invariant: bool) -> Tile:
-    """The weights are widened in registers, and go from there straight to the tensor cores."""
+def int8_tiles(height: int, width: int, is_invariant: bool) -> Tile:
+    """Chooses a transposed tile, so that weights are dequantised in registers and go straight to the tensor cores."""
     if height <= FEW:
         is_split_finer = width <= 8192 and not is_invariant
         return Tile(16, 32 if is_split_finer else 64, 256, 4, 4, is_transposed=True)

@@ -79,7 +79,7 @@ def _add_norm(
 
 @triton.jit
 def _normalize(x: Block, width: int, gains: Block, bias: Pointer, eps: float, centered: tl.constexpr) -> Block:
-    """Past the width, x and the result are zero."""
+    """Returns the norm of one row. Past `width`, x must be zero, and so is the result."""
     i = tl.arange(0, x.shape[0])
     if centered:
         x = tl.where(i < width, x - tl.sum(x) / width, 0.0)

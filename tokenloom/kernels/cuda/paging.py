@@ -22,9 +22,9 @@ def find_blocks(blocks: Pointer, positions: Block, wanted: Block, tokens_per_blo
 
 @triton.jit
 def locate(block: Block, position: Block, tokens_per_block: tl.constexpr, head_size: tl.constexpr) -> Block:
-    """Where a position's key or value starts, counted from the start of its head."""
-    slot = block.to(tl.uint32) * tokens_per_block + position.to(tl.uint32) % tokens_per_block
-    return slot.to(tl.int64) * head_size
+    """Returns where a position's key or value starts, counted from the start of its head."""
+    cache_slot = block.to(tl.uint32) * tokens_per_block + position.to(tl.uint32) % tokens_per_block
+    return cache_slot.to(tl.int64) * head_size
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def load_rotated(
     gains: Pointer,
     eps: float,
     rope: Pointer,
-    angle: Block,  # the token's row of `rope`
+    rope_position: Block,  # the token's row of `rope`
     pairs: tl.constexpr,
     head_size: tl.constexpr,
     block_size: tl.constexpr,
@@ -52,7 +52,7 @@ def load_rotated(
         partner = tl.load(heads + other, is_real & turns, 0.0).to(tl.float32)
         if gains is not None:
             partner = partner * scale * tl.load(own_gains + other, turns, 0.0)
-        cosines = rope + angle.to(tl.int64) * 2 * pairs + i % pairs
+        cosines = rope + rope_position.to(tl.int64) * 2 * pairs + i % pairs
         cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + pairs, turns, 0.0)
         x = x * cos + tl.where(i < pairs, -partner, partner) * sin
     return x.to(heads.dtype.element_ty)
@@ -79,10 +79,10 @@ def store_token(
 
 
 def rotation_of(attention: Attention, batch: Batch) -> tuple[object, ...]:
-    """What a kernel needs for `load_rotated`: the gains, their epsilon, the table, each token's angle, the pairs."""
-    angles = batch.positions if batch.angles is None else batch.angles
+    """Returns the arguments for `load_rotated`: head gains, their epsilon, the RoPE table, positions and pairs."""
+    rope_positions = batch.positions if batch.rope_positions is None else batch.rope_positions
     pairs = 0 if attention.rope is None else attention.rope.shape[2]
-    return attention.head_gains, attention.head_eps, attention.rope, angles, pairs
+    return attention.head_gains, attention.head_eps, attention.rope, rope_positions, pairs
 
 
 def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
@@ -111,17 +111,17 @@ def _write_kv(
     gains: Pointer,
     eps: float,
     rope: Pointer,
-    angles: Pointer,
+    rope_positions: Pointer,
     pairs: tl.constexpr,
     group: tl.constexpr,
     head_size: tl.constexpr,
     block_heads: tl.constexpr,
     block_size: tl.constexpr,
 ) -> None:
-    """A program has one token's key and value of one KV head, and the queries that share them."""
+    """Rotates and stores one token's key and value for one KV head, and rotates the queries that share them."""
     await_inputs()
     token, kv_head, num_kv_heads = own_row(0), own_row(1), tl.num_programs(1)
-    position, angle = tl.load(positions + token), tl.load(angles + token)
+    position, rope_position = tl.load(positions + token), tl.load(rope_positions + token)
     if position < 0:
         return
     blocks = block_table + tl.load(rows + token).to(tl.int64) * blocks_per_row
@@ -131,8 +131,10 @@ def _write_kv(
     own = qkv + token * qkv_stride
     queries_at = own + (kv_head * group + member) * head_size
     key_at = own + (num_kv_heads * group + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
-    queries = load_rotated(queries_at, member < group, QUERY, gains, eps, rope, angle, pairs, head_size, block_size)
-    key = load_rotated(key_at, True, KEY, gains, eps, rope, angle, pairs, head_size, block_size)
+    queries = load_rotated(
+        queries_at, member < group, QUERY, gains, eps, rope, rope_position, pairs, head_size, block_size
+    )
+    key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
     pool, value_at = (keys + head_start, values + head_start), key_at + num_kv_heads * head_size
     store_token(key, value_at, pool, blocks, position, True, tokens_per_block, head_size)
     if gains is not None or rope is not None:
@@ -153,7 +155,7 @@ def copy_blocks(pool: Tensor, copies: list[tuple[int, int]]) -> None:
 def _copy_blocks(
     pool: Pointer, num_blocks: int, size: int, pairs: Pointer, num_copies: int, block: tl.constexpr
 ) -> None:
-    """A program has the same elements of every block of one head, so it can make the copies in order."""
+    """Copies the same few elements of every block of one head, so that one program can make the copies in order."""
     await_inputs()
     i = tl.program_id(1) * block + tl.arange(0, block)
     first_block = own_row(0) * num_blocks

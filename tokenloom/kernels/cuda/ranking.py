@@ -9,7 +9,7 @@ from tokenloom.kernels.cuda.functions import Pointer, await_inputs, own_row
 from tokenloom.kernels.cuda.target import launch_options
 
 MAX_BLOCK = 8192
-NUM_RANKED_AT_ONCE = 64  # rows, whose keys take several times their own memory
+NUM_RANKED_AT_ONCE = 64  # rows: their sort keys take several times the memory of the logits
 INF = tl.constexpr(float("inf"))
 
 
@@ -37,13 +37,14 @@ def _log_softmax(logits: Pointer, stride: int, size: int, block: tl.constexpr) -
 
 
 def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """torch's radix selection breaks ties as it likes, so it is given keys that have none."""
+    """Returns each row's k best values and their columns. torch breaks ties in any order, so it gets unique keys."""
     k = min(k, values.shape[1])
     columns = torch.cat([_keys(rows).topk(k).indices for rows in values.split(NUM_RANKED_AT_ONCE)])
     return values.gather(1, columns), columns.int()
 
 
 def _keys(values: Tensor) -> Tensor:
+    """Returns int64 keys that sort as the values do, with the lower column larger in a tie."""
     bits, size = (values + 0.0).view(torch.int32), values.shape[1]  # the sum has no negative zero
     in_order = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     return in_order.long().mul_(size).sub_(torch.arange(size, device=values.device))

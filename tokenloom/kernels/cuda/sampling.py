@@ -1,12 +1,15 @@
-"""From logits to tokens, in three kernels and with no sort. The first two split the vocabulary over programs.
+"""Sampling in three kernels, with no sort. The first two split the vocabulary into chunks, one for each program.
 
-1. `_adjust` applies the bias, the temperature and the penalties, and sums up each chunk.
+A "race" is a Gumbel-max draw: the token with the largest log prob plus noise wins.
+
+1. `_adjust` applies the bias, the temperature and the penalties, and finds each chunk's peak and sum.
 2. `_shortlist` turns the logits into log probs, and lists the few tokens that the draw has to look at. Under top-k,
    those lie above a bound that k tokens are known to reach. Otherwise each chunk lists its winner of the race.
-3. `_draw` finishes a row. Top-p never looks for its boundary: if the winner of the race turns out to lie outside the
-   nucleus, the race is run again among the likelier tokens, with the same noise. That ends at the nucleus's winner.
+3. `_draw` finishes a row. Top-p never looks for its boundary: if the winner turns out to lie outside the nucleus, the
+   race is run again among the likelier tokens, with the same noise. That ends at the nucleus's winner.
 
-A greedy row needs only the sums of the first. A shortlist comes in any order, so masses are added as integers.
+A greedy row needs only the results of `_adjust`. A shortlist comes in any order, so probability masses are added as
+integers, whose sum does not depend on the order.
 """
 
 import torch
@@ -24,12 +27,12 @@ CHUNK = tl.constexpr(2048)  # tokens
 GROUPS_PER_CHUNK = tl.constexpr(16)  # the peak of each is kept, to bound top-k
 MAX_LISTED = tl.constexpr(4096)  # a row with more than this is drawn from its whole vocabulary
 INF, LARGEST = tl.constexpr(float("inf")), tl.constexpr(torch.finfo(torch.float32).max)
-RANGE = tl.constexpr(87.0)  # a token this far below the best weighs less than a float32 can say
-WHOLE_MASS = tl.constexpr(2.0**60)
+RANGE = tl.constexpr(87.0)  # the probability of a token this far below the best underflows in float32
+WHOLE_MASS = tl.constexpr(2.0**60)  # a probability of 1, in fixed point
 NO_TOKEN = tl.constexpr(2**30)
 GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (interface.GOLDEN, interface.MIX_1, interface.MIX_2))
 NOT_A_NUMBER, ALL_BANNED = tl.constexpr(sentinels.NOT_A_NUMBER), tl.constexpr(sentinels.ALL_BANNED)
-NUM_KNOBS = tl.constexpr(len(SamplingRow._fields))
+NUM_SETTINGS = tl.constexpr(len(SamplingRow._fields))
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, COUNTS_ROW, BIAS_ROW = map(
     tl.constexpr, range(len(SamplingRow._fields))
 )
@@ -43,7 +46,7 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable
     group_peaks = logits.new_empty((count, max_chunks * GROUPS_PER_CHUNK.value))
     listed, num_listed = logits.new_empty((count, 2, MAX_LISTED.value)), rows.new_empty(count)  # log probs, tokens
 
-    row = logits, logits.stride(0), size, rows, table.knobs, sums, num_listed, max_chunks
+    row = logits, logits.stride(0), size, rows, table.settings, sums, num_listed, max_chunks
     _adjust[count, num_chunks](*row, table.counts, table.biases, group_peaks, **options)
     _shortlist[count, num_chunks](*row, positions, table.seeds, group_peaks, listed, **options)
     block = min(max(triton.next_power_of_2(size), 128), 4096)
@@ -58,7 +61,7 @@ def _adjust(
     stride: int,
     size: int,
     rows: Pointer,
-    all_knobs: Pointer,
+    all_settings: Pointer,
     sums: Pointer,
     num_listed: Pointer,
     max_chunks: tl.constexpr,
@@ -70,17 +73,17 @@ def _adjust(
     entry, chunk = own_row(0), tl.program_id(1)
     i, own = chunk * CHUNK + tl.arange(0, CHUNK), logits + entry * stride
     given = tl.load(own + i, i < size, -INF)
-    knobs = all_knobs + tl.load(rows + entry) * NUM_KNOBS
-    bias_row, counts_row = tl.load(knobs + BIAS_ROW).to(tl.int64), tl.load(knobs + COUNTS_ROW).to(tl.int64)
+    settings = all_settings + tl.load(rows + entry) * NUM_SETTINGS
+    bias_row, counts_row = tl.load(settings + BIAS_ROW).to(tl.int64), tl.load(settings + COUNTS_ROW).to(tl.int64)
 
     x = tl.where(given > LARGEST, LARGEST, given)
     if bias_row > 0:
         x += tl.load(biases + bias_row * size + i, i < size, 0.0)
-    x /= tl.load(knobs + TEMPERATURE)
+    x /= tl.load(settings + TEMPERATURE)
     if counts_row > 0:
-        count, repetition = tl.load(counts + counts_row * size + i, i < size, 0.0), tl.load(knobs + REPETITION)
+        count, repetition = tl.load(counts + counts_row * size + i, i < size, 0.0), tl.load(settings + REPETITION)
         x = tl.where(count > 0, tl.where(x < 0, x * repetition, x / repetition), x)
-        x = tl.where(count >= 1, x - tl.load(knobs + PRESENCE) - tl.load(knobs + FREQUENCY) * tl.floor(count), x)
+        x = tl.where(count >= 1, x - tl.load(settings + PRESENCE) - tl.load(settings + FREQUENCY) * tl.floor(count), x)
     x = tl.where(i < size, tl.where(x > LARGEST, LARGEST, x), -INF)
     if tl.max((x != given).to(tl.int32)) > 0:
         tl.store(own + i, x, i < size)
@@ -107,9 +110,9 @@ def _merge_chunks(sums: Pointer, size: int, max_chunks: tl.constexpr) -> tuple[B
 
 
 @triton.jit
-def _least_kept(knobs: Pointer, top: Block) -> Block:
-    """The log prob below which min-p, or float32 itself, leaves a token out."""
-    min_p = tl.load(knobs + MIN_P)
+def _least_kept(settings: Pointer, top: Block) -> Block:
+    """Returns the log prob below which a token is left out, by min-p or because its probability underflows."""
+    min_p = tl.load(settings + MIN_P)
     return top + tl.where(min_p > 0, tl.maximum(tl.log(min_p), -RANGE), -RANGE)
 
 
@@ -119,7 +122,7 @@ def _shortlist(
     stride: int,
     size: int,
     rows: Pointer,
-    all_knobs: Pointer,
+    all_settings: Pointer,
     sums: Pointer,
     num_listed: Pointer,
     max_chunks: tl.constexpr,
@@ -131,8 +134,8 @@ def _shortlist(
     await_inputs()
     entry, i = own_row(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     own, row = logits + entry * stride, tl.load(rows + entry)
-    x, knobs = tl.load(own + i, i < size, -INF), all_knobs + row * NUM_KNOBS
-    top_k = tl.load(knobs + TOP_K)
+    x, settings = tl.load(own + i, i < size, -INF), all_settings + row * NUM_SETTINGS
+    top_k = tl.load(settings + TOP_K)
     peak, _, top = _merge_chunks(sums, size, max_chunks)
     if tl.abs(peak) == INF:
         return
@@ -141,7 +144,7 @@ def _shortlist(
     if top_k == 1:
         return
 
-    bound = _least_kept(knobs, top)
+    bound = _least_kept(settings, top)
     if (top_k > 0) & (top_k < size):
         num_groups: tl.constexpr = max_chunks * GROUPS_PER_CHUNK
         group = tl.arange(0, num_groups)
@@ -161,7 +164,7 @@ def _shortlist(
 
 @triton.jit
 def _reached_by(count: Block, values: Block, low: Block, high: Block) -> Block:
-    """A bound that `count` of the values reach, and not many more, or else `low`."""
+    """Returns a bound that `count` of the values reach, and not many more, or `low` if it finds none."""
     num_kept = count + values.shape[0]
     for _ in range(16):
         if num_kept > 2 * count:
@@ -180,7 +183,7 @@ def _draw(
     stride: int,
     size: int,
     rows: Pointer,
-    all_knobs: Pointer,
+    all_settings: Pointer,
     sums: Pointer,
     num_listed: Pointer,
     max_chunks: tl.constexpr,
@@ -193,8 +196,8 @@ def _draw(
 ) -> None:
     await_inputs()
     entry, row = own_row(0), tl.load(rows + own_row(0))
-    knobs = all_knobs + row * NUM_KNOBS
-    top_k, top_p = tl.load(knobs + TOP_K), tl.load(knobs + TOP_P)
+    settings = all_settings + row * NUM_SETTINGS
+    top_k, top_p = tl.load(settings + TOP_K), tl.load(settings + TOP_P)
     peak, token, top = _merge_chunks(sums, size, max_chunks)
     log_prob, top_k_log_mass = top, top
     if tl.abs(peak) == INF:
@@ -207,7 +210,7 @@ def _draw(
         are_listed = has_top_k & fits
         kept, num_kept = listed if are_listed else vocabulary, count if are_listed else size
 
-        bound = _least_kept(knobs, top)
+        bound = _least_kept(settings, top)
         if has_top_k:
             bound = _kth_largest(kept, num_kept, top_k, bound, top, block)
         token, log_prob = _race(
@@ -228,9 +231,9 @@ def _draw(
 
 @triton.jit
 def _kth_largest(log_probs: Pointer, size: int, k: Block, low: Block, high: Block, block: tl.constexpr) -> Block:
-    """Bisects between `high`, which is the largest, and `low`, which it returns if fewer than k reach that.
+    """Returns the k-th largest log prob, or `low` if fewer than k reach that. `high` must be the largest.
 
-    Each end moves to a log prob that occurs, so it takes about as many passes as the tokens differ.
+    It bisects, and each end moves to a log prob that occurs, so ties cost no extra passes.
     """
     while low < high:
         middle = 0.5 * low + 0.5 * high
@@ -252,7 +255,7 @@ def _kth_largest(log_probs: Pointer, size: int, k: Block, low: Block, high: Bloc
 
 @triton.jit
 def _masses(log_probs: Pointer, size: int, bound: Block, winner: Block, block: tl.constexpr) -> tuple[Block, Block]:
-    """The mass of the tokens that reach the bound, and of those that are likelier than the winner."""
+    """Returns the mass of the tokens that reach the bound, and of those that are likelier than the winner."""
     kept, ahead = tl.zeros((block,), tl.int64), tl.zeros((block,), tl.int64)
     for start in tl.range(0, size, block, loop_unroll_factor=2):
         i = start + tl.arange(0, block)
@@ -273,7 +276,7 @@ def _race(
     position: Block,
     block: tl.constexpr,
 ) -> tuple[Block, Block]:
-    """Gumbel-max among the tokens that reach the bound and are likelier than the loser. Returns token and log prob."""
+    """Draws among the tokens that reach the bound and are likelier than `loser`. Returns the token and its log prob."""
     bests, winners = tl.full((block,), -INF, tl.float32), tl.full((block,), NO_TOKEN, tl.int32)
     winners_log_probs = tl.zeros((block,), tl.float32)
     for start in range(0, size, block):
@@ -301,7 +304,7 @@ def _mix(z: Block) -> Block:
 
 @triton.jit
 def _noise(seed: Block, position: Block, tokens: Block) -> Block:
-    """Gumbel noise. Winners draw a small u, which a float holds to full precision and the series keeps so."""
+    """Returns Gumbel noise. Winners draw a small u, so a series computes -log(1 - u) without losing its precision."""
     key = _mix(_mix(seed.to(tl.uint64)) + (position + 1).to(tl.uint64) * GOLDEN)
     bits = _mix(key + (tokens + 1).to(tl.uint64) * GOLDEN) >> 12
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)

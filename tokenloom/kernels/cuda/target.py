@@ -36,9 +36,10 @@ def runs_on_host() -> bool:
 
 @cache
 def launch_options() -> dict[str, bool]:
-    """Every kernel is launched with these.
+    """Returns the options with which every kernel is launched.
 
-    Unfused, the same source rounds the same way in every kernel that it is compiled into. With dependent launch a
-    kernel starts while the one before it runs, so it must call `await_inputs` before it touches memory.
+    Without fused multiply-adds, the same source rounds the same way in every kernel that it is compiled into. With
+    programmatic dependent launch, a kernel starts while the one before it runs, so it must call `await_inputs` before
+    it touches memory.
     """
     return {"enable_fp_fusion": False, "launch_pdl": target().capability >= HOPPER}

@@ -1,4 +1,4 @@
-"""Every kernel in plain torch, on any device: the twins of the tuned kernels, and what runs where those cannot."""
+"""Every kernel in plain torch, on any device. The tuned kernels are tested against these, and fall back to them."""
 
 from tokenloom.kernels.reference.backend import ACTIVATIONS, ReferenceKernels
 

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 from tokenloom.kernels.transfer import upload
 
-# A group's scores and its gathered keys, in elements. They must fit into what the KV pool leaves free.
+# Bounds on a group's scores and gathered keys, in elements. Both must fit into the memory that the KV pool leaves free.
 MAX_SCORES, MAX_GATHERED = 2**25, 2**26
 FEW_KEYS = 512  # padding up to this many costs less than another group does
 ALIGNMENT = 16  # keys: the fused kernels would copy a mask of any other width
@@ -33,17 +33,17 @@ class Tile(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Query q of a tile is head q % group of its token q // group, for each KV head."""
+    """Tiles that attend in one call. For each KV head, query q of a tile is head q % group of token q // group."""
 
     tokens: Tensor  # [tiles, tokens]
     positions: Tensor  # [tiles, 1, queries, 1]
-    ends: Tensor  # the same: one past the last position that a query sees
+    ends: Tensor  # [tiles, 1, queries, 1]: one past the last position that a query sees
     key_positions: Tensor  # [tiles, 1, 1, keys]
-    slots: Tensor  # [tiles, keys]: counted from the start of a head's blocks
+    cache_slots: Tensor  # [tiles, keys]: counted from the start of a head's blocks
 
 
 class Plan:
-    """A batch's groups. It reads the batch back from the device once, and layers of one kind share the result."""
+    """Divides a batch into groups. It reads the batch from the device once, and similar layers share the result."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch, self._ends = batch, batch.positions + 1 if batch.lengths is None else batch.lengths
@@ -56,7 +56,7 @@ class Plan:
         # A fused kernel holds no scores, only a mask that all KV heads share.
         scores_per_key = attention.group if _is_fused(attention) else attention.num_heads
         if (kind := (window, scores_per_key, tokens_per_block)) not in self._groups:
-            runs = _alike(self._tiles(window, scores_per_key), scores_per_key, attention)
+            runs = _group_by_size(self._tiles(window, scores_per_key), scores_per_key, attention)
             self._groups[kind] = [self._group(tiles, window, attention.group, tokens_per_block) for tiles in runs]
         return self._groups[kind]
 
@@ -80,11 +80,13 @@ class Plan:
         key_positions = (positions[:, :1] + 1 - window).clamp(min=0) + torch.arange(most_keys, device=device)
         read = key_positions.minimum(ends[:, -1:] - 1)
         blocks = batch.block_table[batch.rows[firsts], read // tokens_per_block].long()
-        slots = blocks * tokens_per_block + read % tokens_per_block
-        return Group(tokens, positions[:, None, :, None], ends[:, None, :, None], key_positions[:, None, None], slots)
+        cache_slots = blocks * tokens_per_block + read % tokens_per_block
+        return Group(
+            tokens, positions[:, None, :, None], ends[:, None, :, None], key_positions[:, None, None], cache_slots
+        )
 
 
-def _alike(tiles: Iterator[Tile], scores_per_key: int, attention: Attention) -> Iterator[list[Tile]]:
+def _group_by_size(tiles: Iterator[Tile], scores_per_key: int, attention: Attention) -> Iterator[list[Tile]]:
     """Yields lists of tiles that are within a factor of two of each other, and within the bounds together."""
     by_size: dict[tuple[int, int], list[Tile]] = defaultdict(list)
     for tile in tiles:
@@ -99,7 +101,7 @@ def _alike(tiles: Iterator[Tile], scores_per_key: int, attention: Attention) -> 
 
 
 def _is_fused(attention: Attention) -> bool:
-    """Whether a fused kernel of torch's serves. Those take a bias only in 16 bits, which is too coarse for ALiBi."""
+    """Whether torch's fused attention can be used. It takes a bias only in 16 bits, which is too coarse for ALiBi."""
     is_plain = not attention.soft_cap and attention.alibi_slopes is None and attention.distance_bias is None
     return is_plain and attention.head_size % 8 == 0
 
@@ -113,7 +115,8 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
             for part, gain in zip(x.split(counts[:2], dim=1), attention.head_gains, strict=True):
                 part.copy_(functional.rms_norm(part, gain.shape, gain, attention.head_eps))
         if attention.rope is not None:
-            cos, sin = attention.rope[batch.positions if batch.angles is None else batch.angles, :, None].unbind(1)
+            rope_positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+            cos, sin = attention.rope[rope_positions, :, None].unbind(1)
             pairs = cos.shape[-1]
             a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
             x[..., : 2 * pairs] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
@@ -134,8 +137,9 @@ def attend(qkv: Tensor, plan: Plan, attention: Attention, cache: LayerCache, out
     first_slots = torch.arange(0, len(cache.keys) * slots_per_head, slots_per_head, device=qkv.device)[:, None]
     for group in plan.groups(attention, cache.tokens_per_block):
         # Each is [tiles, kv heads, queries or keys, head size].
-        queries, slots = all_queries[group.tokens].transpose(1, 2).flatten(2, 3), first_slots + group.slots[:, None]
-        keys, values = (functional.embedding(slots, half.flatten(0, 2)) for half in (cache.keys, cache.values))
+        queries = all_queries[group.tokens].transpose(1, 2).flatten(2, 3)
+        cache_slots = first_slots + group.cache_slots[:, None]
+        keys, values = (functional.embedding(cache_slots, half.flatten(0, 2)) for half in (cache.keys, cache.values))
         is_visible = group.key_positions < group.ends
         if attention.window:
             is_visible &= group.key_positions > group.positions - attention.window

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.kernels import int8
+from tokenloom.kernels.formats import StoredMatrix, find_support
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -18,11 +18,11 @@ from tokenloom.kernels.interface import (
     Matrix,
     Norm,
     SamplingTable,
-    Weights,
 )
 from tokenloom.kernels.mapped_memory import lazy_zeros
 from tokenloom.kernels.reference import sampling
 from tokenloom.kernels.reference.attention import Plan, attend, write_kv
+from tokenloom.kernels.reference.formats import FORMATS, slab_rows
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.sentinels import NO_SLOT
 
@@ -44,7 +44,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.LAPLACE: lambda x: torch.special.ndtr((x - 0.707107) / 0.282095),
 }
 CPU = torch.device("cpu")
-MAX_CONVERTED = 2**25  # weights that are in another type than their own at one time
 
 
 class ReferenceKernels:
@@ -65,19 +64,18 @@ class ReferenceKernels:
         return (tokens_per_block, head_size), (tokens_per_block, head_size)
 
     def pack(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self,
+        stored: StoredMatrix,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        gated: bool = False,
+        *,
+        into: Matrix | None = None,
     ) -> Matrix:
-        narrower = min(self.dtype, weight.dtype, key=lambda dtype: dtype.itemsize)
-        return Matrix(self._own(weight[:], narrower), None if bias is None else self._own(bias), activation, gated)
-
-    def pack_int8(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
-    ) -> Matrix:
-        slabs = (int8.quantize(weight[rows].to(self.device)) for rows in _slabs(*weight.shape))
-        integers, scales = map(torch.cat, zip(*slabs, strict=True))
-        if self.device == CPU and self.dtype == torch.float32:  # here widening at every step would take too long
-            return self.pack(int8.dequantize(integers, scales, weight.shape[1]), bias, activation, gated)
-        return Matrix(integers, None if bias is None else self._own(bias), activation, gated, scales=scales.float())
+        format, weights, scales = find_support(FORMATS, stored, "reference").pack(stored, self.device, self.dtype)
+        bias = None if bias is None else self._own(bias)
+        matrix = Matrix(format, stored.shape, weights, bias, activation, gated, scales=scales)
+        return into.overwrite(matrix) if into else matrix
 
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return self._own(down, self.dtype), self._own(up, self.dtype)
@@ -93,14 +91,15 @@ class ReferenceKernels:
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
         is_held = (held.start <= ids) & (ids < held.stop)
-        rows = _rows_of(table, (ids - held.start) * is_held, out.shape[1], torch.float32)
+        rows = FORMATS[table.format].read_rows(table, (ids - held.start) * is_held, out.shape[1], torch.float32)
         out.copy_(torch.where(is_held[:, None], rows * scale, 0))
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, slots: Tensor | None = None) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
         y, activate = _multiply(x, matrix, out.dtype), ACTIVATIONS[matrix.activation]
-        if matrix.bank and slots is not None:
-            for slot, rows in (self._planned_rows if slots is self._planned_slots else _rows_by_slot(slots)).items():
-                if factors := matrix.bank.held.get(slot):
+        if matrix.lora_table and lora_slots is not None:
+            rows_by_slot = self._planned_rows if lora_slots is self._planned_slots else _rows_by_slot(lora_slots)
+            for slot, rows in rows_by_slot.items():
+                if factors := matrix.lora_table.held.get(slot):
                     y.index_add_(0, rows, x[rows] @ factors[0].T @ factors[1].T)
         if matrix.bias is not None:
             y += matrix.bias
@@ -126,9 +125,9 @@ class ReferenceKernels:
         out.copy_(normed)
 
     def plan(self, batch: Batch, attention: Attention) -> Batch:
-        """Also finds the rows of each adapter, so that no layer has to wait for the device."""
-        if batch.slots is not None:
-            self._planned_slots, self._planned_rows = batch.slots, _rows_by_slot(batch.slots)
+        """Plans attention and finds each adapter's rows, so that no layer has to wait for the device."""
+        if batch.lora_slots is not None:
+            self._planned_slots, self._planned_rows = batch.lora_slots, _rows_by_slot(batch.lora_slots)
         return batch._replace(plan=Plan(batch))
 
     def write_kv(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
@@ -146,7 +145,7 @@ class ReferenceKernels:
         for source, target in copies:
             origins[target] = origins.get(source, source)
         targets, sources = upload([list(origins), list(origins.values())], self.device)
-        for layer in pool:  # which bounds the memory of the blocks in between
+        for layer in pool:  # one layer at a time, to keep the temporary copy small
             layer[:, targets] = layer[:, sources]
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
@@ -170,30 +169,17 @@ def _multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     def times(weights: Tensor) -> Tensor:
         return torch.mm(x, weights.T) if x.dtype == dtype else torch.mm(x, weights.T, out_dtype=dtype)
 
-    if matrix.weights.dtype == x.dtype:
+    if not matrix.format.is_quantized and matrix.weights.dtype == x.dtype:  # nothing to convert
         return times(matrix.weights)
-    height, depth = len(matrix.weights), x.shape[1]
-    return torch.cat([times(_rows_of(matrix, rows, depth, x.dtype)) for rows in _slabs(height, depth)], dim=1)
+    read_rows, depth = FORMATS[matrix.format].read_rows, x.shape[1]
+    slabs = (slice(start, start + slab_rows(depth)) for start in range(0, len(matrix.weights), slab_rows(depth)))
+    return torch.cat([times(read_rows(matrix, rows, depth, x.dtype)) for rows in slabs], dim=1)
 
 
-def _slabs(height: int, depth: int) -> list[slice]:
-    count = max(1, MAX_CONVERTED // depth)
-    return [slice(start, start + count) for start in range(0, height, count)]
-
-
-def _rows_of(matrix: Matrix, rows: slice | Tensor, depth: int, dtype: torch.dtype) -> Tensor:
-    """Returns these rows of the weights in a float type."""
-    held = matrix.weights[rows]
-    if matrix.scales is None:
-        return held.to(dtype)
-    groups = torch.mul(held, matrix.scales[rows][..., None], out=torch.empty_like(held, dtype=dtype))
-    return groups.flatten(1)[:, :depth]
-
-
-def _rows_by_slot(slots: Tensor) -> dict[int, Tensor]:
-    on_host = np.array(slots.tolist())
+def _rows_by_slot(lora_slots: Tensor) -> dict[int, Tensor]:
+    on_host = np.array(lora_slots.tolist())
     in_use = set(on_host.tolist()) - {NO_SLOT}
-    return {slot: upload(np.flatnonzero(on_host == slot), slots.device) for slot in in_use}
+    return {slot: upload(np.flatnonzero(on_host == slot), lora_slots.device) for slot in in_use}
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

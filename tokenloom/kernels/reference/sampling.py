@@ -1,4 +1,4 @@
-"""From logits to tokens by sorting, for many rows at once."""
+"""Sampling in plain torch: it sorts the whole vocabulary, for many rows at once."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from tokenloom.kernels.interface import GOLDEN, MIX_1, MIX_2, Draws, SamplingRow
 from tokenloom.messages.sentinels import ALL_BANNED, NOT_A_NUMBER
 
 LARGEST = torch.finfo(torch.float32).max
-MAX_LOGITS = 2**22  # at one time: sorting them and making their noise take some twenty times their memory
+MAX_LOGITS = 2**22  # per pass: sorting them and making their noise takes about twenty times their memory
 
 Columns = dict[str, Tensor]  # by field of `SamplingRow`: [rows, 1]
 
@@ -34,17 +34,16 @@ def _rows_at_once(logits: Tensor) -> int:
 
 
 def _sample_rows(logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> tuple[Tensor, ...]:
-    """Returns the parts of `Draws`, each [rows, 1]. A row without a softmax keeps its logits."""
-    knobs = dict(zip(SamplingRow._fields, table.knobs[rows].split(1, dim=1), strict=True))
-    x = _adjust(logits, knobs, table)
+    """Returns the parts of `Draws`, each [rows, 1]. A row with a NaN or with no allowed token keeps its logits."""
+    settings = dict(zip(SamplingRow._fields, table.settings[rows].split(1, dim=1), strict=True))
+    x = _adjust(logits, settings, table)
     peaks, tokens = x.max(1, keepdim=True)
     log_probs = x.log_softmax(1)
     top_k_log_masses = log_probs.gather(1, tokens)
 
-    if not (
-        is_greedy := knobs["top_k"] == 1
-    ).all():  # worth the wait for the device, since the rest is most of the work
-        is_kept, log_masses = _filter(log_probs.exp(), knobs)
+    is_greedy = settings["top_k"] == 1
+    if not is_greedy.all():  # this waits for the device, but it may skip most of the work
+        is_kept, log_masses = _filter(log_probs.exp(), settings)
         scores = log_probs + _gumbel_noise(table.seeds[rows], positions, x.shape[1])
         tokens = tokens.where(is_greedy, scores.masked_fill_(~is_kept, -torch.inf).argmax(1, keepdim=True))
         top_k_log_masses = top_k_log_masses.where(is_greedy, log_masses)
@@ -55,29 +54,31 @@ def _sample_rows(logits: Tensor, rows: Tensor, positions: Tensor, table: Samplin
     return tokens.where(is_drawn, failures), chosen.where(is_drawn, 0), top_k_log_masses.where(is_drawn, 0)
 
 
-def _adjust(logits: Tensor, knobs: Columns, table: SamplingTable) -> Tensor:
+def _adjust(logits: Tensor, settings: Columns, table: SamplingTable) -> Tensor:
+    """Returns the logits after the bias, the temperature and the penalties."""
+
     def own_rows(of: Tensor, index: Tensor) -> Tensor:
         return of[index[:, 0].long()].where(index > 0, 0)
 
-    x = (logits.clamp(max=LARGEST) + own_rows(table.biases, knobs["bias_row"])) / knobs["temperature"]
-    counts, repetition = own_rows(table.counts, knobs["counts_row"]), knobs["repetition_penalty"]
+    x = (logits.clamp(max=LARGEST) + own_rows(table.biases, settings["bias_row"])) / settings["temperature"]
+    counts, repetition = own_rows(table.counts, settings["counts_row"]), settings["repetition_penalty"]
     x = torch.where(counts > 0, torch.where(x < 0, x * repetition, x / repetition), x)
-    x = torch.where(counts >= 1, x - knobs["presence_penalty"] - knobs["frequency_penalty"] * counts.floor(), x)
+    x = torch.where(counts >= 1, x - settings["presence_penalty"] - settings["frequency_penalty"] * counts.floor(), x)
     return x.clamp(max=LARGEST)
 
 
-def _filter(probs: Tensor, knobs: Columns) -> tuple[Tensor, Tensor]:
+def _filter(probs: Tensor, settings: Columns) -> tuple[Tensor, Tensor]:
     """Returns which tokens stay in the draw, and the log of the mass that top-k left to top-p."""
-    ranked, size, k, p = probs.sort(descending=True).values, probs.shape[1], knobs["top_k"], knobs["top_p"]
+    ranked, size, k, p = probs.sort(descending=True).values, probs.shape[1], settings["top_k"], settings["top_p"]
     kth = ranked.gather(1, k.where(k > 0, size).clamp(max=size).long() - 1)
-    is_kept = ranked >= kth.maximum(knobs["min_p"] * ranked[:, :1])
+    is_kept = ranked >= kth.maximum(settings["min_p"] * ranked[:, :1])
     mass = ranked.where(is_kept, 0).sum(1, keepdim=True)
     is_kept &= (ranked.cumsum(1) - ranked < p * mass) | (p >= 1)
     return probs >= ranked.where(is_kept, torch.inf).amin(1, keepdim=True), mass.log().where(k > 0, 0)
 
 
 def _gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
-    """Returns [rows, vocab] in float64."""
+    """Returns every token's noise for each seed and position, as float64 [rows, vocab]."""
     keys = _mix(_mix(seeds) + (positions.long() + 1) * _signed(GOLDEN))
     bits = _mix(keys[:, None] + torch.arange(1, vocab_size + 1, device=seeds.device) * _signed(GOLDEN))
     uniform = (_shifted(bits, 12).double() + 0.5) * 2.0**-52

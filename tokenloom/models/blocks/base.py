@@ -122,7 +122,7 @@ class ForwardPass:
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Applies a matrix, with each token's LoRA adapter if it is a LoRA target."""
-        self.kernels.linear(x, matrix, out, self.batch.slots)
+        self.kernels.linear(x, matrix, out, self.batch.lora_slots)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,13 +24,13 @@ def add_lora_tables(kernels: Kernels, shard: Shard, weights: StackWeights, num_s
     targets = list(_targets(shard, weights))
     tables = kernels.zeros((len(targets), num_slots, WIDTH), torch.int64)
     for (_, matrices, key), table in zip(targets, tables, strict=True):
-        matrices[key] = replace(matrices[key], bank=LoraTable(table, MODULES_PER_MATRIX * max_lora_rank))
+        matrices[key] = replace(matrices[key], lora_table=LoraTable(table, MODULES_PER_MATRIX * max_lora_rank))
 
 
 def install(kernels: Kernels, shard: Shard, weights: StackWeights, slot: int, adapter: Adapter | None) -> None:
     """Fills one slot of every LoRA table with the adapter's update, or empties the slot if `adapter` is None."""
     for spec, matrices, key in _targets(shard, weights):
-        factors, table = adapter and _factors(spec, adapter), matrices[key].bank
+        factors, table = adapter and _factors(spec, adapter), matrices[key].lora_table
         assert table is not None
         lora_rank, packed = (len(factors[0]), kernels.pack_lora(*factors)) if factors else (0, ())
         table.put(slot, lora_rank, packed)

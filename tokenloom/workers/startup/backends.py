@@ -8,6 +8,7 @@ import torch
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import WorkerError
+from tokenloom.kernels.formats import FLOAT_FORMATS, QUANTIZATIONS, WeightFormat
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.messages.reports import ReportProgress
@@ -15,7 +16,7 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.startup import sizing
 from tokenloom.workers.startup.rank_device import RankDevice
-from tokenloom.workers.startup.self_check.bench import Bench, Trial
+from tokenloom.workers.startup.self_check.harness import Harness, Trial
 from tokenloom.workers.startup.self_check.kernel_check import check_kernels
 from tokenloom.workers.startup.self_check.toolchain import find_obstacle
 
@@ -23,21 +24,25 @@ logger = logging.getLogger("tokenloom")
 
 
 class Precision(NamedTuple):
+    """The type that a rank computes in, and the format that it holds matrices in."""
+
     activations: torch.dtype
-    matrices: torch.dtype | None  # None lets each keep the type that it is stored in
+    matrices: WeightFormat | None  # None lets each matrix keep the type that it is stored in
 
 
 def choose_precision(config: ExecutorConfig, rank_device: RankDevice, checkpoint: Checkpoint) -> Precision:
     asked: torch.dtype | None = getattr(torch, config.dtype) if config.dtype else None
+    quantized = QUANTIZATIONS[config.quantization] if config.quantization else None
     if rank_device.is_like_gpu:
         dtype = asked or checkpoint.dtype
         if dtype == torch.bfloat16 and _is_interpreted(rank_device):
             if asked:
                 raise config.invalid("dtype", "Triton's interpreter cannot multiply it")
             dtype = torch.float32
-        return Precision(dtype, torch.int8 if config.quantization else dtype)
-    narrowed = None if asked == torch.float32 else asked  # the host widens in registers, so storing more gains nothing
-    return Precision(torch.float32, torch.int8 if config.quantization else narrowed)
+        return Precision(dtype, quantized or FLOAT_FORMATS[dtype])
+    # The CPU kernels widen weights in registers, so storing a 16-bit checkpoint as float32 would gain nothing.
+    narrowed = FLOAT_FORMATS[asked] if asked and asked != torch.float32 else None
+    return Precision(torch.float32, quantized or narrowed)
 
 
 def confirm_kernels(
@@ -48,7 +53,7 @@ def confirm_kernels(
     trials: list[Trial],
     report: ReportProgress,
 ) -> str:
-    """Returns the name of the kernels to use, which is the same on all ranks. They call this together."""
+    """Runs the self-check if one is due, and returns the name of the kernels to use. All ranks call it, and agree."""
     if rank_device.kernels != "cuda" or rank_device.device.type == "meta" or _is_interpreted(rank_device):
         return rank_device.kernels
 
@@ -57,7 +62,7 @@ def confirm_kernels(
         if obstacle := find_obstacle():
             return obstacle
         kernels = _cuda_kernels(config, rank_device, dtype, use_graphs=False)
-        return check_kernels(Bench(kernels, is_invariant=config.batch_invariant), trials, rank_device, report)
+        return check_kernels(Harness(kernels, is_invariant=config.batch_invariant), trials, rank_device, report)
 
     failure = world.first_failure(world.together(check))
     torch.cuda.empty_cache()
@@ -74,7 +79,8 @@ def confirm_kernels(
 def make_kernels(
     name: str, config: ExecutorConfig, rank_device: RankDevice, world: ProcessGroup, dtype: torch.dtype
 ) -> Kernels:
-    # Beside our own kernels torch only moves data, and a pool of its own would spin on their cores.
+    """Creates the back end with this name, and sets torch's thread count to suit it."""
+    # Beside our own kernels torch only moves data, and its idle threads would spin on their cores.
     torch.set_num_threads(rank_device.num_threads if name == "reference" and not rank_device.is_gpu else 1)
     if name == "cuda":
         use_graphs = (rank_device.has_own_device or world.size == 1) and os.environ.get("TOKENLOOM_CUDA_GRAPHS") != "0"

@@ -7,13 +7,13 @@ from tokenloom.messages.limits import Limits
 from tokenloom.messages.step import Source, Step
 from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.startup.rank_device import RankDevice
-from tokenloom.workers.startup.self_check.bench import relative_error, tolerance_of
+from tokenloom.workers.startup.self_check.harness import relative_error, tolerance_of
 
 MAX_SEQUENCES, MAX_LENGTH = 3, 7
 
 
 def check_graphs(worker: ModelWorker, rank_device: RankDevice, tokens_per_block: int) -> None:
-    """Leaves all ranks with eager steps if any finds a difference. They call this together, before any request."""
+    """Checks the graphs, and makes all ranks drop theirs if any finds a difference. All call it before serving."""
     if not any(worker.world.exchange(any(passes.has_graphs for passes in worker.graph_runners), bool)):
         return
     steps, num_blocks = _made_up_steps(worker.limits, tokens_per_block)

@@ -13,8 +13,8 @@ from tokenloom.models.blocks.base import BlockSpec
 from tokenloom.models.lora.install import MODULES_PER_MATRIX
 from tokenloom.models.sharding import Shard
 from tokenloom.workers.model_worker import max_num_logits
-from tokenloom.workers.startup.self_check.bench import Trial
 from tokenloom.workers.startup.self_check.cache_trials import MAX_WINDOW, AttentionTrial, CopyTrial
+from tokenloom.workers.startup.self_check.harness import Trial
 from tokenloom.workers.startup.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
 from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial
 
@@ -76,18 +76,18 @@ class _StackTrials:
         )
 
     def _linear(self, outputs: int, inputs: int, has_bias: bool = False) -> LinearTrial:
-        return LinearTrial(self.row_counts, outputs, inputs, bool(self.config.quantization), has_bias)
+        return LinearTrial(self.row_counts, outputs, inputs, self.config.quantization, has_bias)
 
     def _embeddings(self) -> Iterator[Trial]:
-        spec, is_int8 = self.shard.spec, bool(self.config.quantization)
+        spec, quantization = self.shard.spec, self.config.quantization
         if not self.shard.is_first_stage:
             return
         width = spec.embedding_size or spec.hidden_size
-        yield EmbedTrial(self.row_counts, self.shard.vocab, width, is_int8, spec.embedding_scale)
+        yield EmbedTrial(self.row_counts, self.shard.vocab, width, quantization, spec.embedding_scale)
         # Without a table of positions, the same call clears the residual through the tokens' table.
         has_table = bool(spec.names.positions and spec.max_positions)
         held = range(spec.max_positions or 0) if has_table else range(len(self.shard.vocab))
-        yield EmbedTrial(self.row_counts, held, spec.hidden_size, is_int8 and not has_table, to_float32=True)
+        yield EmbedTrial(self.row_counts, held, spec.hidden_size, None if has_table else quantization, to_float32=True)
 
     def _norms(self) -> Iterator[Trial]:
         """Follows the residual through the stack, since each norm's kernel also adds the update that came before it."""
@@ -129,7 +129,7 @@ class _StackTrials:
             if matrix.lora and takes_adapters:
                 # The warm-up compiles adapters' kernels for the smallest step and the largest.
                 ends = self.row_counts[0], self.row_counts[-1]
-                adapted.append(replace(trial, row_counts=ends, max_rank=max_lora_rank))
+                adapted.append(replace(trial, row_counts=ends, max_lora_rank=max_lora_rank))
         yield from adapted
         if spec.names.projections and spec.embedding_size:
             yield from [self._linear(spec.hidden_size, spec.embedding_size)] if shard.is_first_stage else []
@@ -152,6 +152,6 @@ class _StackTrials:
                 has_alibi=use.has_alibi,
                 num_distances=use.num_distances,
                 num_rope_pairs=len(block.rope.frequencies) if block.rope else 0,
-                has_angles=bool(spec.long_rope_after),
+                has_rope_positions=bool(spec.long_rope_after),
                 head_eps=spec.norm.eps if use.has_head_norms else None,
             )

@@ -6,21 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.formats import QUANTIZATIONS, StoredMatrix
 from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS
 from tokenloom.messages.sentinels import NO_SLOT
-from tokenloom.workers.startup.self_check.bench import Bench, given, unwritten
+from tokenloom.workers.startup.self_check.harness import Harness, given, unwritten
 
-ADAPTER_RANKS = {0: 20, 1: 1, NUM_ADAPTER_SLOTS - 1: 70}  # by slot
+LORA_RANKS = {0: 20, 1: 1, NUM_ADAPTER_SLOTS - 1: 70}  # by LoRA slot
+
+
+def _stored(weight: Tensor, quantization: str | None) -> StoredMatrix:
+    return StoredMatrix.from_floats(weight, QUANTIZATIONS[quantization] if quantization else None)
 
 
 @dataclass(frozen=True)
 class EmbedTrial:
+    """Tries the lookup in one embedding table."""
+
     row_counts: tuple[int, ...]
     held: range
     width: int
-    is_int8: bool
+    quantization: str | None  # as in `ExecutorConfig`
     scale: float = 1.0
     to_float32: bool = False
 
@@ -28,91 +35,98 @@ class EmbedTrial:
     def kernel(self) -> str:
         return f"embed ({len(self.held)} x {self.width})"
 
-    def run(self, bench: Bench) -> None:
-        weight = bench.random(len(self.held), self.width, dtype=bench.kernels.dtype)
+    def run(self, harness: Harness) -> None:
+        stored = _stored(harness.random(len(self.held), self.width, dtype=harness.kernels.dtype), self.quantization)
         ids = np.linspace(self.held.stop, self.held.start - 1, max(self.row_counts)).round()  # the ends are not held
         ids[-1] = self.held.stop - 1
 
         def run(kernels: Kernels, rows: slice) -> Tensor:
             out = unwritten(kernels, len(ids[rows]), self.width, torch.float32 if self.to_float32 else None)
-            kernels.embed(bench.ints(ids[rows]), tables[kernels], self.held, out, self.scale)
+            kernels.embed(harness.ints(ids[rows]), tables[kernels], self.held, out, self.scale)
             return out
 
-        tables = {each: (each.pack_int8 if self.is_int8 else each.pack)(weight) for each in (bench.kernels, bench.twin)}
-        bench.compare_rows(self.row_counts, run)
+        tables = {each: each.pack(stored) for each in (harness.kernels, harness.twin)}
+        harness.compare_rows(self.row_counts, run)
 
 
 @dataclass(frozen=True)
 class LinearTrial:
+    """Tries one linear layer at several row counts."""
+
     row_counts: tuple[int, ...]
     outputs: int  # after the gate
     inputs: int
-    is_int8: bool
+    quantization: str | None  # as in `ExecutorConfig`
     has_bias: bool = False
     activation: Activation = Activation.NONE
     gated: bool = False
     soft_cap: float = 0.0
-    logits_stride: int | None = None  # of the head, which writes float32
-    max_rank: int = 0  # of its bank, if it is tried with adapters
+    logits_stride: int | None = None  # set for the output layer, which writes float32 logits
+    max_lora_rank: int = 0  # set if the layer is tried with adapters
 
     @property
     def kernel(self) -> str:
-        return f"linear ({self.inputs} to {self.outputs}{', with low-rank updates' if self.max_rank else ''})"
+        return f"linear ({self.inputs} to {self.outputs}{', with LoRA updates' if self.max_lora_rank else ''})"
 
-    def run(self, bench: Bench) -> None:
-        most, dtype, matrices = max(self.row_counts), bench.kernels.dtype, self._matrices(bench)
-        x = bench.random(most, self.inputs, scale=max(1, self.soft_cap / 2), dtype=dtype)  # so that a cap bites
-        slots = np.resize([*ADAPTER_RANKS, NO_SLOT], most)[::-1]
+    def run(self, harness: Harness) -> None:
+        most, dtype, matrices = max(self.row_counts), harness.kernels.dtype, self._matrices(harness)
+        x = harness.random(most, self.inputs, scale=max(1, self.soft_cap / 2), dtype=dtype)  # large enough to be capped
+        lora_slots = np.resize([*LORA_RANKS, NO_SLOT], most)[::-1]
 
-        def run(kernels: Kernels, rows: slice, is_adapted: bool = self.max_rank > 0) -> Tensor:
+        def run(kernels: Kernels, rows: slice, is_adapted: bool = self.max_lora_rank > 0) -> Tensor:
             if self.logits_stride:
                 out = kernels.zeros((len(x[rows]), self.logits_stride)).fill_(torch.nan)[:, : self.outputs]
             else:
                 out = unwritten(kernels, len(x[rows]), self.outputs)
-            own_slots = bench.ints(slots[rows]) if is_adapted else None
+            own_slots = harness.ints(lora_slots[rows]) if is_adapted else None
             kernels.linear(given(kernels, x[rows]), matrices[kernels], out, own_slots)
             return out
 
-        result = bench.compare_rows(self.row_counts, run)
-        if self.max_rank and bench.is_invariant:
-            plain, rows = run(bench.kernels, slice(0, most), False), bench.ints(slots) == NO_SLOT
-            bench.expect_invariant(result[rows], plain[rows], "beside rows with adapters")
+        result = harness.compare_rows(self.row_counts, run)
+        if self.max_lora_rank and harness.is_invariant:
+            plain, rows = run(harness.kernels, slice(0, most), False), harness.ints(lora_slots) == NO_SLOT
+            harness.expect_invariant(result[rows], plain[rows], "beside rows with adapters")
 
-    def _matrices(self, bench: Bench) -> dict[Kernels, Matrix]:
-        height, scale, dtype = self.outputs * (1 + self.gated), self.inputs**-0.5, bench.kernels.dtype
-        weight = bench.random(height, self.inputs, scale=scale, dtype=dtype)
-        bias = bench.random(height, scale=0.5) if self.has_bias else None
+    def _matrices(self, harness: Harness) -> dict[Kernels, Matrix]:
+        height, scale, dtype = self.outputs * (1 + self.gated), self.inputs**-0.5, harness.kernels.dtype
+        weight = harness.random(height, self.inputs, scale=scale, dtype=dtype)
+        bias = harness.random(height, scale=0.5) if self.has_bias else None
         factors = {}
-        for slot, wanted in ADAPTER_RANKS.items() if self.max_rank else ():
-            rank = min(wanted, self.max_rank)
-            down, up = bench.random(rank, self.inputs, scale=scale), bench.random(height, rank, scale=rank**-0.5)
-            up[: height // 2, : rank // 2] = 0  # as in a matrix that is several modules
+        for slot, wanted in LORA_RANKS.items() if self.max_lora_rank else ():
+            lora_rank = min(wanted, self.max_lora_rank)
+            down = harness.random(lora_rank, self.inputs, scale=scale)
+            up = harness.random(height, lora_rank, scale=lora_rank**-0.5)
+            up[: height // 2, : lora_rank // 2] = 0  # as in a matrix that joins several modules
             factors[slot] = down.cpu(), up.cpu()
 
         def pack(kernels: Kernels) -> Matrix:
-            matrix = (kernels.pack_int8 if self.is_int8 else kernels.pack)(weight, bias, self.activation, self.gated)
-            bank = LoraTable(kernels.zeros((NUM_ADAPTER_SLOTS, WIDTH), torch.int64), self.max_rank)
+            matrix = kernels.pack(_stored(weight, self.quantization), bias, self.activation, self.gated)
+            lora_table = LoraTable(kernels.zeros((NUM_ADAPTER_SLOTS, WIDTH), torch.int64), self.max_lora_rank)
             for slot, (down, up) in factors.items():
-                bank.put(slot, len(down), kernels.pack_lora(down, up))
-            return replace(matrix, soft_cap=self.soft_cap, bank=bank if factors else None)
+                lora_table.put(slot, len(down), kernels.pack_lora(down, up))
+            return replace(matrix, soft_cap=self.soft_cap, lora_table=lora_table if factors else None)
 
-        return {kernels: pack(kernels) for kernels in (bench.kernels, bench.twin)}
+        return {kernels: pack(kernels) for kernels in (harness.kernels, harness.twin)}
 
 
 @dataclass(frozen=True)
 class NormKind:
+    """The options of a `Norm`, without its weights."""
+
     eps: float
     centered: bool
     has_bias: bool
     replaces_residual: bool
 
-    def make(self, bench: Bench, width: int) -> Norm:
-        bias = bench.random(width, scale=0.5) if self.has_bias else None
-        return Norm(bench.random(width, scale=0.5) + 1, bias, self.eps, self.centered, self.replaces_residual)
+    def make(self, harness: Harness, width: int) -> Norm:
+        bias = harness.random(width, scale=0.5) if self.has_bias else None
+        return Norm(harness.random(width, scale=0.5) + 1, bias, self.eps, self.centered, self.replaces_residual)
 
 
 @dataclass(frozen=True)
 class NormTrial:
+    """Tries one way in which the model calls `add_norm`."""
+
     row_counts: tuple[int, ...]
     width: int
     num_updates: int
@@ -123,11 +137,11 @@ class NormTrial:
     def kernel(self) -> str:
         return "add_norm"
 
-    def run(self, bench: Bench) -> None:
-        most, width, dtype = max(self.row_counts), self.width, bench.kernels.dtype
-        norm, update_norm = (kind.make(bench, width) if kind else None for kind in (self.kind, self.update_kind))
-        residual = bench.random(most, width, dtype=dtype) + 0.5  # a mean, for a centred norm to remove
-        updates = bench.random(self.num_updates, most, width, dtype=dtype)
+    def run(self, harness: Harness) -> None:
+        most, width, dtype = max(self.row_counts), self.width, harness.kernels.dtype
+        norm, update_norm = (kind.make(harness, width) if kind else None for kind in (self.kind, self.update_kind))
+        residual = harness.random(most, width, dtype=dtype) + 0.5  # a mean, for a centred norm to remove
+        updates = harness.random(self.num_updates, most, width, dtype=dtype)
 
         def run(kernels: Kernels, rows: slice) -> Tensor:
             summed = given(kernels, residual[rows], torch.float32)
@@ -137,4 +151,4 @@ class NormTrial:
             kernels.add_norm(addends, summed, norm, out, update_norm)
             return torch.cat([out.float(), summed.float()], dim=1)
 
-        bench.compare_rows(self.row_counts, run)
+        harness.compare_rows(self.row_counts, run)

@@ -12,7 +12,10 @@ TIMEOUT_S = 60
 
 
 def find_obstacle() -> str | None:
-    """Returns what is missing. Triton's cache can hide a missing compiler until a request needs a new launcher."""
+    """Returns why Triton cannot launch kernels here, or None if it can.
+
+    It tries the C compiler itself, because Triton's cache can hide a missing one until a request needs a new launcher.
+    """
     try:
         import triton
     except ImportError as error:
@@ -28,7 +31,7 @@ def find_obstacle() -> str | None:
 
 
 def _try_compiler() -> str | None:
-    """Looks for both where Triton does."""
+    """Finds the compiler and Python.h as Triton does, and returns what goes wrong with them, if anything."""
     compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
     if compiler is None:
         return "neither gcc nor clang is on the PATH, nor is CC set"

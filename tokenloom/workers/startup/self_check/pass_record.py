@@ -11,14 +11,19 @@ import torch
 
 import tokenloom.kernels
 from tokenloom.kernels.disk_cache import cache_folder
-from tokenloom.workers.startup.self_check.bench import Bench, Trial
+from tokenloom.workers.startup.self_check.harness import Harness, Trial
 
 
-class Record:
-    """The file of one check. It holds all that the outcome depends on, and counts only if it holds just that."""
+class PassRecord:
+    """The file that says a check has passed. It lists all that the outcome depends on, and must match exactly."""
 
-    def __init__(self, bench: Bench, trials: list[Trial]) -> None:
-        facts = [*describe_machine(bench.device), bench.kernels.dtype, f"invariant: {bench.is_invariant}", *trials]
+    def __init__(self, harness: Harness, trials: list[Trial]) -> None:
+        facts = [
+            *describe_machine(harness.device),
+            harness.kernels.dtype,
+            f"invariant: {harness.is_invariant}",
+            *trials,
+        ]
         self._content = "".join(f"{fact}\n" for fact in facts).encode()
         kernels = Path(tokenloom.kernels.__file__).parent
         sources = [*kernels.rglob("*.py"), *Path(__file__).parent.glob("*.py")]
@@ -41,6 +46,7 @@ class Record:
 
 
 def describe_machine(device: torch.device) -> list[str]:
+    """Returns the facts about hardware and software whose change calls for a new check."""
     import triton
 
     from tokenloom.kernels.cuda.target import target
@@ -50,7 +56,10 @@ def describe_machine(device: torch.device) -> list[str]:
 
 
 def _driver_versions() -> list[str]:
-    """torch does not tell. The library's path has its version in it, and a container may hide the kernel module's."""
+    """Returns what identifies the NVIDIA driver, which torch does not report.
+
+    The library's path has the version in it. The kernel module's version is added unless a container hides it.
+    """
     versions = []
     with suppress(OSError):
         versions += sorted(set(re.findall(r"\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text(errors="replace"))))

@@ -12,25 +12,30 @@ from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.transfer import upload
 
-# Of a row's error, relative to its norm. Rounding alone stays under a third of this.
+# The largest error allowed in a row, relative to its norm. Rounding alone stays under a third of this.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 class MismatchError(Exception):
-    """A kernel's result is not its twin's. The message goes on from the kernel's name."""
+    """Raised when a kernel's result differs from its twin's. The message reads on from "the kernel NAME"."""
 
 
 class Trial(Protocol):
-    """One use of a kernel, as plain data: equal trials run once, and the `repr` is part of the key of a cached pass."""
+    """One comparison of a kernel with its twin.
+
+    A trial is a frozen dataclass, so equal ones run only once, and its `repr` identifies it in a `PassRecord`.
+    """
 
     @property
-    def kernel(self) -> str: ...
+    def kernel(self) -> str:
+        """The kernel's name, for error messages."""
 
-    def run(self, bench: "Bench") -> None: ...
+    def run(self, harness: "Harness") -> None:
+        """Raises `MismatchError` if the kernel and its twin disagree."""
 
 
-class Bench:
-    """The twin computes in float32, on the same device."""
+class Harness:
+    """Holds the back end under test and its twin, which computes in float32 on the same device."""
 
     def __init__(self, kernels: Kernels, *, is_invariant: bool) -> None:
         self.kernels, self.device, self.is_invariant = kernels, kernels.device, is_invariant
@@ -44,7 +49,7 @@ class Bench:
         return upload(values, self.device, np.int32)
 
     def expect_close(self, actual: Tensor, expected: Tensor, situation: str, dtype: torch.dtype | None = None) -> None:
-        """`dtype` is the narrowest type on the way to the result, if that is not the activations'."""
+        """Compares to the tolerance of `dtype`, the narrowest type involved. By default it is the activations'."""
         tolerance = tolerance_of(dtype or self.kernels.dtype)
         if not (error := relative_error(actual, expected)) <= tolerance:
             raise MismatchError(
@@ -57,13 +62,14 @@ class Bench:
             raise MismatchError(f"differs from its torch twin {situation}")
 
     def expect_invariant(self, these: Tensor, those: Tensor, situations: str) -> None:
+        """Requires two of the kernel's own results to have the same bits, if it is meant to be batch invariant."""
         if self.is_invariant and not torch.equal(these, those):
             raise MismatchError(f"is not batch invariant: a row has other bits {situations}")
 
     def compare_rows(
         self, row_counts: Sequence[int], run: Callable[[Kernels, slice], Tensor], dtype: torch.dtype | None = None
     ) -> Tensor:
-        """Compares `run` on the last rows of its input, for each count. Returns its result for the most."""
+        """Compares `run` on the last rows of its input, for each count. Returns the result for the largest count."""
         most = max(row_counts)
         whole, expected = run(self.kernels, slice(0, most)), run(self.twin, slice(0, most))
         self.expect_close(whole, expected, f"on {most} row(s)", dtype)
@@ -75,23 +81,23 @@ class Bench:
 
 
 def given(kernels: Kernels, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Returns a copy in a buffer like the model's."""
+    """Copies values into an activation buffer of this back end."""
     return kernels.activations(len(values), values.shape[1], dtype).copy_(values)
 
 
 def unwritten(kernels: Kernels, num_rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Returns a buffer like the model's, in which any element that a kernel leaves out will show."""
+    """Returns an activation buffer full of NaN, so that any element that a kernel leaves out will show."""
     return kernels.activations(num_rows, width, dtype).fill_(torch.nan)
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
-    """A program or its environment may have let torch multiply float32 as TF32, which is as coarse as float16."""
+    """Returns a type's tolerance. Float32 gets float16's if torch has been set to multiply it as TF32."""
     is_coarse = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return TOLERANCES[torch.float16 if is_coarse else dtype]
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Returns the worst row's, or NaN. A row that happens to be small is measured against a typical one."""
+    """Returns the largest relative error of a row, or NaN. A small row is measured against the mean norm."""
     norms = expected.float().norm(dim=1)
     errors = (actual.float() - expected).norm(dim=1)
     return float((errors / norms.maximum(norms.mean()).clamp(min=1e-30)).max())
