@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import tokenloom as tl
-from tokenloom.api.validation import Checked
+from tokenloom.api.validation import Validated
 from tokenloom.bindings import executor as upstream
 
 Range = tl.KvCacheRetentionConfig.TokenRangeRetentionConfig
@@ -223,7 +223,7 @@ def test_configs_results_and_metrics_pickle():
     ]
     for value in values:
         assert pickle.loads(pickle.dumps(value)) == value
-        assert not isinstance(value, Checked) or value.snapshot() == value
+        assert not isinstance(value, Validated) or value.snapshot() == value
 
     result = tl.Result()
     result.is_final, result.output_token_ids, result.context_logits = True, [[1, 2]], torch.ones(2, 3)

@@ -1,28 +1,28 @@
-"""Parts of TensorRT-LLM's API that are only data here: they tuned TensorRT, or belong to what is not built.
+"""Options of TensorRT-LLM that do nothing here, because they tuned TensorRT or belong to a feature that is not built.
 
-Programs often build these unconditionally, so they can all be made. Those that would change results are refused
-when a request or an executor is given one.
+Programs often construct them whether they need them or not, so that always succeeds. An option that would change
+results is refused later, when an executor is given it.
 """
 
 from typing import Any, ClassVar, Literal
 
-from tokenloom.api.validation import Checked, Count, Positive, Size
+from tokenloom.api.validation import Count, Positive, Size, Validated
 
 
-class DynamicBatchConfig(Checked):
+class DynamicBatchConfig(Validated):
     enable_batch_size_tuning: bool
     enable_max_num_tokens_tuning: bool
     dynamic_batch_moving_average_window: Count
 
 
-class ExtendedRuntimePerfKnobConfig(Checked):
+class ExtendedRuntimePerfKnobConfig(Validated):
     multi_block_mode: bool = True
     enable_context_fmha_fp32_acc: bool = False
     cuda_graph_mode: bool = False
     cuda_graph_cache_size: Count = 0
 
 
-class DebugConfig(Checked):
+class DebugConfig(Validated):
     debug_input_tensors: bool = False
     debug_output_tensors: bool = False
     debug_tensor_names: list[str] | None = None
@@ -31,25 +31,25 @@ class DebugConfig(Checked):
     _unbuilt = ("debug_input_tensors", "debug_output_tensors", "debug_tensor_names")
 
 
-class CacheTransceiverConfig(Checked):
+class CacheTransceiverConfig(Validated):
     backend: Any = None
     max_tokens_in_buffer: Size | None = None
 
     _unbuilt = ("backend",)
 
 
-class AdditionalModelOutput(Checked):
+class AdditionalModelOutput(Validated):
     name: str
     gather_context: bool = False
 
 
-class LookaheadDecodingConfig(Checked):
+class LookaheadDecodingConfig(Validated):
     max_window_size: Positive
     max_ngram_size: Positive
     max_verification_set_size: Count
 
 
-class EagleConfig(Checked):
+class EagleConfig(Validated):
     eagle_choices: list[list[int]] | None = None
     greedy_sampling: bool = True
     posterior_threshold: float | None = None
@@ -57,8 +57,8 @@ class EagleConfig(Checked):
     dynamic_tree_max_topK: Count | None = None
 
 
-class DecodingMode(Checked):
-    """Made by `DecodingMode.TopK()` and its siblings, and read by `isTopK()` and its."""
+class DecodingMode(Validated):
+    """Names a way of decoding. `DecodingMode.TopK()` makes one and `mode.isTopK()` tests it, and so for each name."""
 
     name: Literal[
         "Auto", "TopK", "TopP", "TopKTopP", "BeamSearch", "Medusa", "Lookahead", "ExplicitDraftTokens", "Eagle"
@@ -85,7 +85,7 @@ for _name in ("Auto", "BeamSearch", *DecodingMode.SPECULATIVE):
     setattr(DecodingMode, f"is{_name}", lambda self, name=_name: self.name == name)
 
 
-class DecodingConfig(Checked):
+class DecodingConfig(Validated):
     decoding_mode: DecodingMode | None = None
     lookahead_decoding_config: LookaheadDecodingConfig | None = None
     medusa_choices: list[list[int]] | None = None
@@ -99,23 +99,23 @@ class DecodingConfig(Checked):
             raise self.unsupported("decoding_mode")
 
 
-class PromptTuningConfig(Checked):
+class PromptTuningConfig(Validated):
     embedding_table: Any
     input_token_extra_ids: list[int] | None = None
 
 
-class MultimodalInput(Checked):
+class MultimodalInput(Validated):
     multimodal_hashes: list[list[int]]
     multimodal_positions: list[int]
     multimodal_lengths: list[int]
 
 
-class MropeConfig(Checked):
+class MropeConfig(Validated):
     mrope_rotary_cos_sin: Any
     mrope_position_deltas: int
 
 
-class ContextPhaseParams(Checked):
+class ContextPhaseParams(Validated):
     first_gen_tokens: list[int]
     req_id: int
     opaque_state: bytes | None = None

@@ -23,13 +23,15 @@ from tokenloom.api.enums import (
 )
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.extensions import GuidedDecodingConfig, PeftCacheConfig, SpeculativeDecodingConfig
-from tokenloom.api.validation import Checked, Count, Positive, ProperShare, RetentionPriority, Share, Size
+from tokenloom.api.validation import Count, Positive, ProperShare, RetentionPriority, Share, Size, Validated
 
 BeamWidth = Annotated[int, Meta(ge=1, le=1024)]
 Windows = Annotated[list[Positive], Meta(min_length=1)]
 
 
-class SchedulerConfig(Checked):
+class SchedulerConfig(Validated):
+    """Chooses when requests are admitted to the batch, and how long prompts share a step."""
+
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
     context_chunking_policy: ContextChunkingPolicy | None = None
     dynamic_batch_config: DynamicBatchConfig | None = None
@@ -37,12 +39,16 @@ class SchedulerConfig(Checked):
     _renamed: ClassVar = {"policy": "capacity_scheduler_policy"}
 
 
-class RuntimeDefaults(Checked):
+class RuntimeDefaults(Validated):
+    """Holds values for the fields of a `KvCacheConfig` that are left unset."""
+
     max_attention_window: Windows | None = None
     sink_token_length: Count | None = None
 
 
-class KvCacheConfig(Checked):
+class KvCacheConfig(Validated):
+    """Sets the size of the KV cache, and how its blocks are reused."""
+
     enable_block_reuse: bool = True
     max_tokens: Positive | None = None
     max_attention_window: Positive | Windows | None = None  # a list cycles over the layers
@@ -73,11 +79,12 @@ class KvCacheConfig(Checked):
                 setattr(self, name, getattr(defaults, name))
 
     def window_of(self, layer: int) -> int | None:
+        """Returns how many of the latest tokens a layer may attend to, or None if this config sets no limit."""
         windows = self.max_attention_window
         return windows[layer % len(windows)] if isinstance(windows, list) else windows
 
 
-class OrchestratorConfig(Checked):
+class OrchestratorConfig(Validated):
     is_orchestrator: bool = True
     worker_executable_path: str = ""
     orch_leader_comm: Any = None
@@ -91,7 +98,9 @@ class OrchestratorConfig(Checked):
             raise self.unsupported("spawn_processes")
 
 
-class ParallelConfig(Checked):
+class ParallelConfig(Validated):
+    """Sets how the model is split over ranks, and which devices they use."""
+
     communication_type: CommunicationType = CommunicationType.MPI
     communication_mode: CommunicationMode = CommunicationMode.LEADER
     device_ids: list[Count] | None = None
@@ -106,22 +115,24 @@ class ParallelConfig(Checked):
             raise self.invalid("participant_ids", "a rank is listed twice")
 
     def sizes_in(self, num_ranks: int) -> tuple[int, int]:
-        """The tensor and pipeline sizes. An unset tensor size takes up the ranks that the pipeline leaves."""
-        pipeline = self.pipeline_parallel_size or 1
-        tensor = self.tensor_parallel_size or max(1, num_ranks // pipeline)
-        if tensor * pipeline != num_ranks:
+        """Returns `(tp_size, pp_size)` for this many ranks. An unset tensor size is whatever uses all of them."""
+        pp_size = self.pipeline_parallel_size or 1
+        tp_size = self.tensor_parallel_size or max(1, num_ranks // pp_size)
+        if tp_size * pp_size != num_ranks:
             raise InvalidArgumentError(
-                f"tensor_parallel_size={tensor} and pipeline_parallel_size={pipeline} make {tensor * pipeline} ranks, "
+                f"tensor_parallel_size={tp_size} and pipeline_parallel_size={pp_size} make {tp_size * pp_size} ranks, "
                 f"and there are {num_ranks}"
             )
-        return tensor, pipeline
+        return tp_size, pp_size
 
     def refuse_unbuilt(self) -> None:
         if self.orchestrator_config:
             self.orchestrator_config.refuse_unbuilt()
 
 
-class LogitsPostProcessorConfig(Checked):
+class LogitsPostProcessorConfig(Validated):
+    """Holds the callbacks that a request can name, to change its logits before each token is sampled."""
+
     processor_map: dict[str, Any] | None = None
     processor_batched: Any = None
     replicate: bool = True
@@ -133,18 +144,20 @@ class LogitsPostProcessorConfig(Checked):
             raise self.invalid("processor_batched", "expected a callable")
 
 
-def _part_field(part: str, part_class: Callable[[], Checked], name: str) -> Any:
-    """A property for a field that has since moved into one of the config's parts."""
+def _moved_field(owner: str, owner_class: Callable[[], Validated], name: str) -> Any:
+    """Returns a property that forwards to `config.<owner>.<name>`, for a field that TensorRT-LLM has moved there."""
 
-    def write(config: Checked, value: Any) -> None:
-        updated = (getattr(config, part) or part_class()).snapshot()
+    def write(config: Validated, value: Any) -> None:
+        updated = (getattr(config, owner) or owner_class()).snapshot()
         setattr(updated, name, value)
-        setattr(config, part, updated)
+        setattr(config, owner, updated)
 
-    return property(lambda config: getattr(getattr(config, part), name, None), write)
+    return property(lambda config: getattr(getattr(config, owner), name, None), write)
 
 
-class ExecutorConfig(Checked):
+class ExecutorConfig(Validated):
+    """Holds all the settings of an executor. docs/porting.md lists those that have no effect."""
+
     max_beam_width: BeamWidth = 1
     scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
@@ -190,12 +203,12 @@ class ExecutorConfig(Checked):
 
     _unbuilt = ("additional_model_outputs",)
 
-    logits_post_processor_map = _part_field("logits_post_processor_config", LogitsPostProcessorConfig, "processor_map")
-    logits_post_processor_batched = _part_field(
+    logits_post_processor_map = _moved_field("logits_post_processor_config", LogitsPostProcessorConfig, "processor_map")
+    logits_post_processor_batched = _moved_field(
         "logits_post_processor_config", LogitsPostProcessorConfig, "processor_batched"
     )
-    medusa_choices = _part_field("decoding_config", DecodingConfig, "medusa_choices")
-    decoding_mode = _part_field("decoding_config", DecodingConfig, "decoding_mode")
+    medusa_choices = _moved_field("decoding_config", DecodingConfig, "medusa_choices")
+    decoding_mode = _moved_field("decoding_config", DecodingConfig, "decoding_mode")
 
     def refuse_unbuilt(self) -> None:
         super().refuse_unbuilt()
@@ -208,11 +221,12 @@ class ExecutorConfig(Checked):
         if self.batch_invariant and self.kernels == "reference":
             raise self.invalid("batch_invariant", "the reference kernels are not batch invariant")
         for name in self.__struct_fields__:
-            if isinstance(part := getattr(self, name), Checked):
-                part.refuse_unbuilt()
+            if isinstance(nested := getattr(self, name), Validated):
+                nested.refuse_unbuilt()
 
     @classmethod
     def _positional_names(cls, args: tuple[Any, ...]) -> tuple[str, ...]:
+        """Tells the argument orders of TensorRT-LLM's releases apart by the types of the arguments."""
         names = cls.__struct_fields__
         ninth, tenth, _, _, thirteenth, fourteenth, fifteenth = (*args[8:15], *[None] * 7)[:7]
         if isinstance(ninth, ParallelConfig) or isinstance(tenth, PeftCacheConfig):  # early 0.10

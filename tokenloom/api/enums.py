@@ -3,45 +3,45 @@
 from enum import Enum, IntEnum
 
 
-class Named(IntEnum):
-    """Converts to its number and prints as its name, as a bound C++ enum does."""
+class NamedIntEnum(IntEnum):
+    """An enum that converts to its number and prints as its name, as TensorRT-LLM's C++ enums do in Python."""
 
     __str__ = Enum.__str__
     __format__ = Enum.__format__
 
 
-class ModelType(Named):
+class ModelType(NamedIntEnum):
     DECODER_ONLY = 0
     ENCODER_ONLY = 1
     ENCODER_DECODER = 2
 
 
-class BatchingType(Named):
+class BatchingType(NamedIntEnum):
     STATIC = 0
     INFLIGHT = 1
 
 
-class CapacitySchedulerPolicy(Named):
+class CapacitySchedulerPolicy(NamedIntEnum):
     MAX_UTILIZATION = 0
     GUARANTEED_NO_EVICT = 1
     STATIC_BATCH = 2
 
 
-class ContextChunkingPolicy(Named):
+class ContextChunkingPolicy(NamedIntEnum):
     FIRST_COME_FIRST_SERVED = 0
     EQUAL_PROGRESS = 1
 
 
-class CommunicationType(Named):
+class CommunicationType(NamedIntEnum):
     MPI = 0
 
 
-class CommunicationMode(Named):
+class CommunicationMode(NamedIntEnum):
     LEADER = 0
     ORCHESTRATOR = 1
 
 
-class FinishReason(Named):
+class FinishReason(NamedIntEnum):
     NOT_FINISHED = 0
     END_ID = 1
     STOP_WORDS = 2
@@ -50,7 +50,7 @@ class FinishReason(Named):
     CANCELLED = 5
 
 
-class RequestStage(Named):
+class RequestStage(NamedIntEnum):
     QUEUED = 0
     ENCODER_IN_PROGRESS = 1
     CONTEXT_IN_PROGRESS = 2
@@ -58,19 +58,19 @@ class RequestStage(Named):
     GENERATION_COMPLETE = 4
 
 
-class RequestType(Named):
+class RequestType(NamedIntEnum):
     REQUEST_TYPE_CONTEXT_AND_GENERATION = 0
     REQUEST_TYPE_CONTEXT_ONLY = 1
     REQUEST_TYPE_GENERATION_ONLY = 2
 
 
-class KvCacheTransferMode(Named):
+class KvCacheTransferMode(NamedIntEnum):
     DRAM = 0
     GDS = 1
     POSIX_DEBUG_FALLBACK = 2
 
 
-class GuideType(Named):
+class GuideType(NamedIntEnum):
     JSON = 0
     JSON_SCHEMA = 1
     REGEX = 2
@@ -78,6 +78,6 @@ class GuideType(Named):
     STRUCTURAL_TAG = 4
 
 
-class GuidedDecodingBackend(Named):
+class GuidedDecodingBackend(NamedIntEnum):
     XGRAMMAR = 0
     LLGUIDANCE = 1

@@ -2,7 +2,7 @@
 
 
 class TokenloomError(RuntimeError):
-    pass
+    """The base of every error that Tokenloom raises."""
 
 
 class InvalidArgumentError(TokenloomError, ValueError):
@@ -38,10 +38,11 @@ class InvalidRequestError(RequestError, InvalidArgumentError):
 
 
 def summary_of(error: BaseException) -> str:
-    """Returns an error's class and first line. A compiler's ends with the reason, so its last line is taken."""
+    """Returns the class and first line of an error's root cause. For a compiler's error it takes the last line."""
     while error.__cause__:
         error = error.__cause__
     lines = str(error).strip().splitlines() or ["no message"]
+    # A compiler quotes the source first, and ends with the reason.
     return f"{type(error).__name__}: {lines[-1 if 'Compil' in type(error).__name__ else 0]}"
 
 

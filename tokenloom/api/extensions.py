@@ -6,10 +6,12 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from tokenloom.api.enums import GuidedDecodingBackend, GuideType
-from tokenloom.api.validation import Checked, Count, Positive, PositiveShare, Share, Size
+from tokenloom.api.validation import Count, Positive, PositiveShare, Share, Size, Validated
 
 
-class ExternalDraftTokensConfig(Checked):
+class ExternalDraftTokensConfig(Validated):
+    """Holds the caller's guess at the start of the output, which the model checks in one step."""
+
     tokens: list[int]
     logits: Any = None
     acceptance_threshold: PositiveShare | None = None
@@ -18,8 +20,8 @@ class ExternalDraftTokensConfig(Checked):
     _unbuilt = ("logits", "fast_logits")
 
 
-class SpeculativeDecodingConfig(Checked):
-    """Was also the first name of `ExternalDraftTokensConfig`, so it takes that class's arguments too."""
+class SpeculativeDecodingConfig(Validated):
+    """An executor setting that also takes the arguments of `ExternalDraftTokensConfig`, which once had this name."""
 
     fast_logits: bool = False
     tokens: list[int] | None = None
@@ -36,14 +38,18 @@ class SpeculativeDecodingConfig(Checked):
         return ExternalDraftTokensConfig(self.tokens or [], self.logits, self.acceptance_threshold)
 
 
-class GuidedDecodingConfig(Checked):
+class GuidedDecodingConfig(Validated):
+    """Gives guides a tokenizer or stop tokens other than the model's own."""
+
     backend: GuidedDecodingBackend
     encoded_vocab: list[str] | None = None
     tokenizer_str: str | None = None
     stop_token_ids: list[int] | None = None
 
 
-class GuidedDecodingParams(Checked):
+class GuidedDecodingParams(Validated):
+    """Holds a request's guide: the JSON schema, regex or grammar that its output must match."""
+
     guide_type: GuideType
     guide: str | None = None
 
@@ -60,7 +66,9 @@ GuidedDecodingConfig.GuidedDecodingBackend = GuidedDecodingBackend  # type: igno
 GuidedDecodingParams.GuideType = GuideType  # type: ignore[attr-defined]
 
 
-class LoraConfig(Checked):
+class LoraConfig(Validated):
+    """Names a request's LoRA adapter by `task_id`. Its first use also gives the tensors or a folder."""
+
     task_id: int
     weights: Any = None
     config: Any = None
@@ -76,7 +84,9 @@ class LoraConfig(Checked):
             raise self.invalid("path", "give either this or weights")
 
 
-class PeftCacheConfig(Checked):
+class PeftCacheConfig(Validated):
+    """Limits the size and number of the LoRA adapters that an executor holds."""
+
     num_host_module_layer: Count = 0
     num_device_module_layer: Count = 0
     optimal_adapter_size: Positive = 8

@@ -22,19 +22,27 @@ class KVCacheEventDiffInt(Struct):
 
 
 class KVCacheCreatedData(Struct, tag=True):
+    """The cache has been created, with this many blocks."""
+
     num_blocks_per_cache_level: list[int]
 
 
 class KVCacheStoredData(Struct, tag=True):
+    """These blocks have become reusable. They follow the block `parent_hash`, or start a prompt if that is None."""
+
     parent_hash: int | None
     blocks: list[KVCacheStoredBlockData]
 
 
 class KVCacheRemovedData(Struct, tag=True):
+    """These blocks can no longer be reused."""
+
     block_hashes: list[int]
 
 
 class KVCacheUpdatedData(Struct, tag=True):
+    """A reusable block's retention priority has changed."""
+
     block_hash: int
     priority: KVCacheEventDiffInt | None = None
     cache_level: KVCacheEventDiffInt | None = None

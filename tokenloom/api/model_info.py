@@ -13,8 +13,8 @@ class ModelInfo(Struct, frozen=True):
     dtype: str = "float32"  # of the activations
     name: str = ""  # the hub id, or the folder's absolute path
     max_beam_width: int = 1
-    decoder_start_token_id: int | None = None  # what a decoder with an encoder takes for a prompt
-    kernels: str = "cpu"  # those in use: "cpu", "cuda", or "reference", which a failed self-check also leads to
+    decoder_start_token_id: int | None = None  # the decoder's whole prompt, if the model has an encoder
+    kernels: str = "cpu"  # "cpu", "cuda" or "reference"; the last also after a failed self-check
 
     @property
     def model_type(self) -> ModelType:

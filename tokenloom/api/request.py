@@ -1,4 +1,4 @@
-"""A request and its parts. Fields are in TensorRT-LLM's positional order; later additions come last."""
+"""A request and its configs. Fields are in TensorRT-LLM's positional order; later additions come last."""
 
 import math
 from datetime import timedelta
@@ -25,7 +25,6 @@ from tokenloom.api.extensions import (
     SpeculativeDecodingConfig,
 )
 from tokenloom.api.validation import (
-    Checked,
     Count,
     Factor,
     Finite,
@@ -34,6 +33,7 @@ from tokenloom.api.validation import (
     PositiveShare,
     RetentionPriority,
     Share,
+    Validated,
 )
 
 DEFAULT_RETENTION_PRIORITY = 35
@@ -43,8 +43,8 @@ NumSequences = Annotated[int, Meta(ge=1, le=1024)]
 NumTopLogProbs = Annotated[int, Meta(ge=0, le=1024)]
 
 
-class SamplingConfig(Checked):
-    """With neither `top_k` nor `top_p`, decoding is greedy."""
+class SamplingConfig(Validated):
+    """Sets how a request's tokens are chosen. With neither `top_k` nor `top_p`, decoding is greedy."""
 
     beam_width: BeamWidth = 1
     top_k: Count | None = None
@@ -76,7 +76,9 @@ class SamplingConfig(Checked):
             raise self.invalid("num_return_sequences", f"more than beam_width={self.beam_width}")
 
 
-class OutputConfig(Checked):
+class OutputConfig(Validated):
+    """Chooses what a request's results hold beside its tokens."""
+
     return_log_probs: bool = False
     return_context_logits: bool = False
     return_generation_logits: bool = False
@@ -90,7 +92,9 @@ class OutputConfig(Checked):
     _unbuilt = ("additional_model_outputs",)
 
 
-class TokenRangeRetentionConfig(Checked):
+class TokenRangeRetentionConfig(Validated):
+    """Gives the KV blocks of a range of the prompt a priority. Those of lower priority are evicted first."""
+
     token_start: Count
     token_end: Count | None = None  # exclusive; None runs to the end of the prompt
     priority: RetentionPriority = DEFAULT_RETENTION_PRIORITY
@@ -101,7 +105,9 @@ class TokenRangeRetentionConfig(Checked):
             raise self.invalid("token_end", f"not after token_start={self.token_start}")
 
 
-class KvCacheRetentionConfig(Checked):
+class KvCacheRetentionConfig(Validated):
+    """Sets the priorities with which a request's KV blocks are kept for reuse."""
+
     token_range_retention_configs: list[TokenRangeRetentionConfig] = field(default_factory=list)
     decode_retention_priority: RetentionPriority = DEFAULT_RETENTION_PRIORITY
     decode_duration_ms: timedelta | None = None
@@ -117,7 +123,9 @@ class KvCacheRetentionConfig(Checked):
 KvCacheRetentionConfig.TokenRangeRetentionConfig = TokenRangeRetentionConfig  # type: ignore[attr-defined]
 
 
-class Request(Checked):
+class Request(Validated):
+    """Holds a prompt as token ids, and all that decides what is generated from it."""
+
     input_token_ids: Tokens
     max_tokens: Annotated[int, Meta(ge=1)]
     streaming: bool = False
@@ -198,9 +206,9 @@ class Request(Checked):
     def refuse_unbuilt(self) -> None:
         super().refuse_unbuilt()
         extensions = self.external_draft_tokens_config, self.guided_decoding_params
-        for part in self.sampling_config, self.output_config, *extensions:
-            if part:
-                part.refuse_unbuilt()
+        for nested in self.sampling_config, self.output_config, *extensions:
+            if nested:
+                nested.refuse_unbuilt()
         if self.language_adapter_uid is not None:
             raise self.unsupported("language_adapter_uid")
         if self.position_ids and self.position_ids != list(range(len(self.input_token_ids))):

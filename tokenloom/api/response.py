@@ -23,9 +23,9 @@ class EndToken(Struct):
 
 
 class RawLogits(Struct):
-    """Float32 logits, or hidden states, as bytes, so that a caller who never reads them never imports torch."""
+    """Holds float32 logits or hidden states as bytes, so that a caller who never reads them never imports torch."""
 
-    groups: list[list[bytes]]  # each fills an equal share of the tensor from its start, and zeros the rest
+    groups: list[list[bytes]]  # the tensor is cut into one equal share a group; what a group leaves unfilled is zero
     shape: tuple[int, ...]
 
     def to_tensor(self) -> "Tensor":
@@ -39,17 +39,19 @@ class RawLogits(Struct):
         return torch.from_numpy(logits)
 
 
-def _lazy_tensor(slot: str) -> Any:
-    def read(result: "Result") -> "Tensor | None":
-        if isinstance(raw := getattr(result, slot), RawLogits):
-            setattr(result, slot, raw.to_tensor())
-        return getattr(result, slot)  # type: ignore[no-any-return]
+def _lazy_tensor(raw_field: str) -> Any:
+    """Returns a property that turns the `RawLogits` in a result's field into a tensor when it is first read."""
 
-    return property(read, lambda result, tensor: setattr(result, slot, tensor))
+    def read(result: "Result") -> "Tensor | None":
+        if isinstance(raw := getattr(result, raw_field), RawLogits):
+            setattr(result, raw_field, raw.to_tensor())
+        return getattr(result, raw_field)  # type: ignore[no-any-return]
+
+    return property(read, lambda result, tensor: setattr(result, raw_field, tensor))
 
 
 class Result(Struct):
-    """Lists are indexed by beam, then by token."""
+    """Holds what one sequence of a request has generated. Lists are indexed by beam, then by token."""
 
     is_final: bool = False
     output_token_ids: list[list[int]] = field(default_factory=list)
@@ -71,17 +73,16 @@ class Result(Struct):
     raw_context_logits: Any = None
     raw_generation_logits: Any = None
 
-    encoder_output = _lazy_tensor("raw_encoder_output")  # [source, hidden size]
+    encoder_output = _lazy_tensor("raw_encoder_output")  # [encoder input, hidden size]
     context_logits = _lazy_tensor("raw_context_logits")  # [prompt, vocab]
-    generation_logits = _lazy_tensor(
-        "raw_generation_logits"
-    )  # [beam, max_tokens, vocab]; streamed [steps, beam, vocab]
+    # [beam, max_tokens, vocab], or when streamed [steps, beam, vocab]
+    generation_logits = _lazy_tensor("raw_generation_logits")
 
 
 class NextToken(Struct, gc=False):
-    """Stands in for the commonest result, one more token and nothing else, which is made each time it is read.
+    """Stores the commonest result, one more token and nothing else. Its `Result` is built each time it is read.
 
-    A result is five containers. Thousands of those, kept alive by their responses, set off full garbage collections.
+    A `Result` is five objects that the garbage collector tracks. Keeping thousands of them sets off full collections.
     """
 
     token: int
@@ -96,7 +97,7 @@ class NextToken(Struct, gc=False):
 
 
 class Refusal(str):
-    """The message of an error that the request itself is to blame for."""
+    """Marks an error message as the request's own fault, so that reading its result raises `InvalidRequestError`."""
 
 
 class _ResponseMeta(StructMeta):
@@ -109,12 +110,12 @@ class _ResponseMeta(StructMeta):
         result: Result | None = None,
         error_msg: str | None = None,
     ) -> Any:
-        """Takes the outcome by TensorRT-LLM's two names as well."""
+        """Builds a response. TensorRT-LLM's keywords `result` and `error_msg` are other names for `outcome`."""
         return super().__call__(request_id, outcome or result or error_msg or "", client_id)
 
 
 class Response(Struct, gc=False, metaclass=_ResponseMeta):
-    """A result or an error message. Reading the one that it lacks raises."""
+    """Holds either a result or an error message for one request. Reading the one that it lacks raises."""
 
     request_id: int
     _outcome: Result | NextToken | str
@@ -137,7 +138,7 @@ class Response(Struct, gc=False, metaclass=_ResponseMeta):
 
     @property
     def is_last(self) -> bool:
-        """Whether this ends its request, as an error or a final result does."""
+        """Whether this is its request's last response: an error, or a final result."""
         return isinstance(self._outcome, str) or self._outcome.is_final
 
     def __repr__(self) -> str:

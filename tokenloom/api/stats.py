@@ -14,7 +14,7 @@ TIMESTAMP_FORMAT = "%m-%d-%Y %H:%M:%S.%f"
 
 class Stats(Struct):
     def to_json_str(self) -> str:
-        """JSON with TensorRT-LLM's keys."""
+        """Returns these stats as JSON, with TensorRT-LLM's keys."""
         return msgspec.json.encode(_to_json(self)).decode()
 
 
@@ -33,7 +33,7 @@ def _json_key(name: str) -> str:
 
 class KvCacheStats(Stats):
     max_num_blocks: int = 0
-    free_num_blocks: int = 0  # those that only hold a reusable prefix count as free
+    free_num_blocks: int = 0  # a block that only holds a reusable prefix counts as free
     used_num_blocks: int = 0
     tokens_per_block: int = 0
     alloc_total_blocks: int = 0
@@ -71,6 +71,8 @@ class SpecDecodingStats(Stats):
 
 
 class IterationStats(Stats):
+    """Describes one step of the executor, which TensorRT-LLM calls an iteration."""
+
     timestamp: str = ""
     iter: int = 0
     iter_latency_ms: float = 0.0
@@ -96,6 +98,8 @@ class DisServingRequestStats(Stats):
 
 
 class RequestStats(Stats):
+    """Describes one request at the end of one step."""
+
     id: int = 0
     stage: RequestStage = RequestStage.QUEUED
     context_prefill_position: int = 0
@@ -122,7 +126,7 @@ class DebugTensorsPerIteration(Struct):
 
 
 class TimingMetrics(Struct):
-    """Readings of `time.monotonic()`; zero for what has not happened."""
+    """Holds the times of a request's events, as readings of `time.monotonic()`. One that is still to come is zero."""
 
     arrival_time: timedelta = timedelta()
     first_scheduled_time: timedelta = timedelta()
@@ -151,6 +155,8 @@ class SpeculativeDecodingMetrics(Struct):
 
 
 class RequestPerfMetrics(Struct):
+    """Holds one request's times, cache use and drafts, for `OutputConfig.return_perf_metrics`."""
+
     timing_metrics: TimingMetrics = field(default_factory=TimingMetrics)
     kv_cache_metrics: KvCacheMetrics = field(default_factory=KvCacheMetrics)
     speculative_decoding: SpeculativeDecodingMetrics = field(default_factory=SpeculativeDecodingMetrics)

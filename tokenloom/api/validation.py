@@ -27,14 +27,14 @@ RetentionPriority = Annotated[int, Meta(ge=0, le=100)]
 
 
 def describe_bad_token_id(ids: Collection[int] | None, vocab_size: int) -> str | None:
-    """Names an id that is outside the vocabulary, in words to follow a field's name. Returns None if there is none."""
+    """Returns the end of an error message, "holds 999; ...", if an id is outside the vocabulary, or else None."""
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < vocab_size:
             return f"holds {token}; token ids run from 0 to {vocab_size - 1}"
     return None
 
 
-class _CheckedMeta(msgspec.StructMeta):
+class _ValidatedMeta(msgspec.StructMeta):
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         names = cls._positional_names(args)
         if len(args) > len(names):
@@ -50,12 +50,15 @@ class _CheckedMeta(msgspec.StructMeta):
         return super().__call__(**{name: cls._convert(name, value) for name, value in kwargs.items()})
 
 
-class Checked(msgspec.Struct, metaclass=_CheckedMeta):
-    """Rules that span fields go in `__post_init__`, which runs after every assignment too."""
+class Validated(msgspec.Struct, metaclass=_ValidatedMeta):
+    """A struct that checks each value against its annotation, when it is constructed and at every assignment.
 
-    _renamed: ClassVar[dict[str, str]] = {}  # older spelling: today's
+    A subclass puts rules that span fields in `__post_init__`, which runs at both those times.
+    """
+
+    _renamed: ClassVar[dict[str, str]] = {}  # maps a field's older name to today's
     _read_only: ClassVar[tuple[str, ...]] = ()
-    _unbuilt: ClassVar[tuple[str, ...]] = ()  # fields that must be None, zero or empty
+    _unbuilt: ClassVar[tuple[str, ...]] = ()  # options that are not built: `refuse_unbuilt` raises if one is set
 
     def __post_init__(self) -> None:
         pass
@@ -79,13 +82,16 @@ class Checked(msgspec.Struct, metaclass=_CheckedMeta):
 
     @classmethod
     def copy_of(cls, argument: str, value: object) -> Self:
-        """A snapshot of an argument that should be of this class."""
+        """Returns a snapshot of `value`, or raises an error that names `argument` if it is not of this class."""
         if not isinstance(value, cls):
             raise InvalidArgumentError(f"{argument}={reprlib.repr(value)}: expected {cls.__name__}")
         return value.snapshot()
 
     def refuse_unbuilt(self) -> None:
-        """Unbuilt options can be set, as programs that only pass data around do; using one raises."""
+        """Raises `UnsupportedError` if an option that is not built is set.
+
+        Executors call this, and constructors do not, since some programs only pass such options around.
+        """
         for name in self._unbuilt:
             value = getattr(self, name)
             is_off = value is None or (isinstance(value, int | list) and not value)
@@ -93,15 +99,17 @@ class Checked(msgspec.Struct, metaclass=_CheckedMeta):
                 raise self.unsupported(name)
 
     def snapshot(self) -> Self:
-        """A copy that later changes to this one, its lists or its parts cannot reach. Tensors are shared."""
+        """Returns a copy with lists and nested configs of its own, so later changes miss it. Tensors are shared."""
         values = {name: getattr(self, name) for name in self.__struct_fields__}
-        copies = {name: x.snapshot() if isinstance(x, Checked) else x for name, x in values.items()}
+        copies = {name: x.snapshot() if isinstance(x, Validated) else x for name, x in values.items()}
         return type(self)(**{name: x for name, x in copies.items() if x is not _fields(type(self))[name].default})
 
     def invalid(self, name: str, why: str) -> InvalidArgumentError:
+        """Returns an error that names a field and its value, for the caller to raise."""
         return InvalidArgumentError(f"{type(self).__name__}.{name}={reprlib.repr(getattr(self, name))}: {why}")
 
     def unsupported(self, name: str) -> UnsupportedError:
+        """Returns the error for a field whose value needs a feature that is not built."""
         value = reprlib.repr(getattr(self, name))
         return UnsupportedError(f"{type(self).__name__}.{name}={value}: Tokenloom does not support this option")
 
@@ -112,15 +120,16 @@ class Checked(msgspec.Struct, metaclass=_CheckedMeta):
 
     @classmethod
     def _positional_names(cls, args: tuple[Any, ...]) -> tuple[str, ...]:
-        """The names of positional arguments, for a class whose order has changed over time."""
+        """Returns the names of the positional arguments. A class whose order has changed over time overrides it."""
         return cls.__struct_fields__
 
     @classmethod
     def _modernize(cls, kwargs: dict[str, Any]) -> None:
-        """Rewrites older arguments that take more than a new name."""
+        """Rewrites older keyword arguments in place, where an entry in `_renamed` is not enough."""
 
     @classmethod
     def _convert(cls, name: str, value: Any) -> Any:
+        """Returns `value` as the field's type, or raises an error that names the field."""
         if (field := _fields(cls).get(name)) is None:
             raise TypeError(f"{cls.__name__}() got an unexpected keyword argument {name!r}")
         if value is None and field.default_factory is not msgspec.NODEFAULT:
@@ -136,12 +145,12 @@ class Checked(msgspec.Struct, metaclass=_CheckedMeta):
 
 
 @cache
-def _fields(cls: type[Checked]) -> dict[str, msgspec.structs.FieldInfo]:
+def _fields(cls: type[Validated]) -> dict[str, msgspec.structs.FieldInfo]:
     return {field.name: field for field in msgspec.structs.fields(cls)}
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's and torch's arrays and scalars, and ranges, as Python's own lists and numbers."""
+    """Turns ranges, and NumPy's and torch's arrays and scalars, into Python's own lists and numbers."""
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

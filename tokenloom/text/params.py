@@ -7,7 +7,7 @@ from msgspec import Meta
 from tokenloom.api.config import BeamWidth
 from tokenloom.api.enums import GuideType
 from tokenloom.api.request import NumSequences, NumTopLogProbs
-from tokenloom.api.validation import INT32_MAX, Checked, Count, Factor, Finite, NonNegative, PositiveShare, Share
+from tokenloom.api.validation import INT32_MAX, Count, Factor, Finite, NonNegative, PositiveShare, Share, Validated
 
 GUIDES = {
     "guided_json": GuideType.JSON_SCHEMA,
@@ -18,7 +18,7 @@ GUIDES = {
 Word = Annotated[str, Meta(min_length=1)]
 
 
-class SamplingParams(Checked):
+class SamplingParams(Validated):
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16  # None runs to the model's limit
     temperature: NonNegative = 1.0  # 0 is greedy
     top_k: Annotated[int, Meta(ge=-1, le=INT32_MAX)] = 0  # 0 and -1 keep all

@@ -15,7 +15,7 @@ from tokenloom.api.errors import (
 from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingParams, LoraConfig
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Result
-from tokenloom.api.validation import Checked
+from tokenloom.api.validation import Validated
 from tokenloom.bindings.ipc.frames import Error, ErrorKind, Guide, Outcome, Reason, Submission, Token
 from tokenloom.bindings.ipc.framing import ProtocolError
 
@@ -117,6 +117,6 @@ def _part(kind: Any, name: str, fields: dict[str, Any]) -> Any:
     return kind(**fields)
 
 
-def _changed(part: Checked) -> dict[str, Any]:
+def _changed(part: Validated) -> dict[str, Any]:
     pairs = zip(part.__struct_fields__, part.__struct_defaults__, strict=True)
     return {name: value for name, default in pairs if (value := getattr(part, name)) not in (default, [])}
