@@ -15,7 +15,10 @@ Times = dict[str, dict[str, float]]  # by workload, then engine
 
 
 def print_table(engines: dict[str, Generate], names: list[str], num_rounds: int) -> Times:
-    """The engines take turns, so that a slow spell of the machine falls on all alike. Ratios are to the first."""
+    """Prints each engine's best time on each workload, and its ratio to the first engine's.
+
+    The engines take turns, so that a slow spell of the machine falls on all alike.
+    """
     for generate in engines.values():
         seconds(generate, WARM_UP)
     print("| seconds |", " | ".join(engines), "|\n" + "|---" * (1 + len(engines)) + "|")

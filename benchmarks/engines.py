@@ -1,4 +1,4 @@
-"""Each engine behind one call. docs/performance.md says how to install the peers."""
+"""Wraps Tokenloom and each peer in the same `Generate` function. docs/performance.md says how to install the peers."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ CONVERTED = platformdirs.user_cache_path("tokenloom") / "peers"
 
 
 def through(executor: tl.Executor, options: Callable[[int], dict[str, Any]] = lambda _: {}) -> Generate:
-    """The public API, from enqueue to final response. `options` gives more fields for the i-th request."""
+    """Returns a function that generates through the public API. `options(i)` gives more fields for request i."""
 
     def generate(prompts: list[list[int]], max_tokens: int, beam_width: int) -> list[int]:
         configs = tl.SamplingConfig(beam_width), tl.OutputConfig(exclude_input_from_output=True)
@@ -37,7 +37,7 @@ def tokenloom(model: str, is_int8: bool) -> Generate:
 
 
 def transformers(model: str, is_int8: bool) -> Generate:
-    """Always in float32."""
+    """Loads the model in float32, whatever `is_int8` says."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -73,8 +73,8 @@ def ctranslate2(model: str, is_int8: bool) -> Generate:
     return generate
 
 
-def openvino(model: str, is_int8: bool, as_it_comes: bool = False) -> Generate:
-    """Held to float32 arithmetic on 16-bit weights. As it comes, it computes in bfloat16 on a CPU that has that."""
+def openvino(model: str, is_int8: bool, use_defaults: bool = False) -> Generate:
+    """Loads the model with float32 arithmetic. With `use_defaults`, OpenVINO uses bfloat16 if the CPU has it."""
     import numpy as np
     from openvino import Tensor
     from openvino_genai import ContinuousBatchingPipeline, GenerationConfig, SchedulerConfig
@@ -84,7 +84,7 @@ def openvino(model: str, is_int8: bool, as_it_comes: bool = False) -> Generate:
     folder = converted(model, f"openvino-{kind}", lambda to: subprocess.run([*export, to], check=True, stdout=2))
     batching = SchedulerConfig()
     batching.cache_size, batching.max_num_batched_tokens = 1, 1024
-    hints = {} if is_int8 or as_it_comes else {"INFERENCE_PRECISION_HINT": "f32"}
+    hints = {} if is_int8 or use_defaults else {"INFERENCE_PRECISION_HINT": "f32"}
     pipeline = ContinuousBatchingPipeline(folder, batching, "CPU", hints)
     endless = {"eos_token_id": 10**6, "stop_token_ids": {10**6}}  # its beam search ignores `ignore_eos`
 
@@ -108,13 +108,14 @@ PEERS = {
     "llama.cpp": llama,
     "llama.cpp-flash": partial(llama, flash_attention=True),
     "openvino": openvino,
-    "openvino-default": partial(openvino, as_it_comes=True),
+    "openvino-default": partial(openvino, use_defaults=True),
     "ctranslate2": ctranslate2,
     "transformers": transformers,
 }
 
 
 def converted(model: str, kind: str, convert: Callable[[str], object]) -> str:
+    """Returns the path of the model in a peer's format, after converting it if this is its first use."""
     if not (path := CONVERTED / f"{Path(model).name}-{kind}").exists():
         CONVERTED.mkdir(parents=True, exist_ok=True)
         convert(unfinished := f"{path}.{os.getpid()}")
@@ -123,7 +124,7 @@ def converted(model: str, kind: str, convert: Callable[[str], object]) -> str:
 
 
 def in_own_process(peer: str, model: str, is_int8: bool = False) -> Generate:
-    """Two OpenMP thread pools in one process slow each other down."""
+    """Runs a peer in a process of its own, since two OpenMP thread pools in one process slow each other down."""
     return partial(_ask, ProcessPoolExecutor(1, mp_context=get_context("spawn")), (peer, model, is_int8))
 
 

@@ -1,4 +1,4 @@
-"""What a guide and adapters cost on `batch`."""
+"""Measures what a guide and adapters cost on `batch`."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""Start-up time, memory, idle CPU, and what a cached prefix saves."""
+"""Measures start-up time, memory, idle CPU, and what a cached prefix saves."""
 
 import argparse
 import os
@@ -18,7 +18,7 @@ IDLE_S = 10
 
 
 def first_token_s(model: str, kernel_cache: str) -> float:
-    """From the start of `tokenloom generate` to the first byte that it prints."""
+    """Returns the time from the start of `tokenloom generate` to the first byte that it prints."""
     command = [sys.executable, "-m", "tokenloom", "generate", model, "Hello", "--max-tokens", "2"]
     environment = os.environ | {"TOKENLOOM_CACHE": kernel_cache}
     started_s = time.perf_counter()
@@ -30,7 +30,7 @@ def first_token_s(model: str, kernel_cache: str) -> float:
 
 
 def idle_percent(pids: list[int]) -> list[float]:
-    """Of one core, for each process."""
+    """Returns the share of one core that each process uses while nothing is asked of it."""
     processes = [psutil.Process(pid) for pid in pids]
     for process in processes:
         process.cpu_percent()

@@ -1,4 +1,4 @@
-"""What the socket costs: `batch` beside the Python API, and one connection's rate with the model stubbed out.
+"""Measures what IPC costs: `batch` beside the Python API, and one connection's rate with the model stubbed out.
 
 The server is this process, and each client another.
 """
@@ -29,12 +29,12 @@ STREAMS = Workload(256, 32, 600)
 NUM_ROUNDS = 7
 
 
-async def seconds_for(front: ExecutorBase, workload: Workload, seed: int) -> float:
+async def seconds_for(executor: ExecutorBase, workload: Workload, seed: int) -> float:
     requests = [tl.Request(prompt, workload.max_tokens, streaming=True) for prompt in workload.prompts(seed)]
     started_s, count = time.perf_counter(), 0
-    await front.enqueue_requests(requests)
+    await executor.enqueue_requests(requests)
     while count < workload.num_requests * workload.max_tokens:
-        count += sum(len(response.result.output_token_ids[0]) for response in await front.await_responses(60.0))
+        count += sum(len(response.result.output_token_ids[0]) for response in await executor.await_responses(60.0))
     return time.perf_counter() - started_s
 
 
@@ -47,7 +47,7 @@ def python_client(path: Path, workload: Workload, seed: int) -> float:
 
 
 def router(path: Path, workload: Workload, seed: int) -> float:
-    """Token events with log probs, as the Rust router asks for them."""
+    """Times the workload on a bare socket, asking as the Rust router does for token events with log probs."""
     prompts, decoder = workload.prompts(seed), msgspec.msgpack.Decoder(frames.FromServer)
     requests = [
         frames.Submission(i, x, workload.max_tokens, output={"return_log_probs": True}) for i, x in enumerate(prompts)

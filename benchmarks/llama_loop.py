@@ -1,4 +1,4 @@
-"""llama.cpp as a bare greedy loop over its C API, which favours it: there is no server, scheduler or sampler."""
+"""Runs llama.cpp as a bare greedy loop over its C API. That favours it: there is no server, scheduler or sampler."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +14,7 @@ _quiet = llama_cpp.llama_log_callback(lambda *_: None)
 
 
 def convert(model: str, kind: str, path: str) -> None:
-    """A Llama for timing only: it has no vocabulary, and its heads keep Hugging Face's order."""
+    """Writes a Llama as GGUF, for timing only: it has no vocabulary, and its heads keep Hugging Face's order."""
     import gguf
     import torch
     from transformers import AutoModelForCausalLM

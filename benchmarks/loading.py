@@ -1,4 +1,4 @@
-"""A worker's peak memory up to the moment it is ready, over that of one with next to no weights. Linux only."""
+"""Measures how much memory loading a model adds to a worker at its peak, over the weights' size. Linux only."""
 
 import sys
 import tempfile

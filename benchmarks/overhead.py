@@ -1,4 +1,4 @@
-"""What the executor itself costs, with the model stubbed out and 256 requests all streaming."""
+"""Measures what the executor itself costs, with the model stubbed out and 256 requests all streaming."""
 
 import statistics
 import sys
@@ -19,7 +19,7 @@ NUM_QUEUED = 0, 10_000
 
 
 def measure(num_queued: int) -> tuple[float, float]:
-    """The batcher's CPU time a step in ms, messages included, and the responses a second that one caller reads."""
+    """Returns the batcher's CPU ms for a step, messages included, and the responses that a caller reads a second."""
     prompts = Workload(NUM_STREAMS + num_queued, 32, NUM_TOKENS).prompts(seed=0)
     requests = [tl.Request(prompt, 8000, streaming=True) for prompt in prompts]
     with tl.Executor("stub", tl.ExecutorConfig(max_batch_size=NUM_STREAMS, iter_stats_max_iterations=-1)) as executor:

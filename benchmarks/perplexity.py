@@ -1,4 +1,4 @@
-"""What int8 weights cost in perplexity, on the start of Lewis Carroll's Alice's Adventures in Wonderland (1865)."""
+"""Measures int8's cost in perplexity, on the start of Lewis Carroll's Alice's Adventures in Wonderland (1865)."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""Two one-thread ranks at tp=2 beside one two-thread rank: speed, memory, idle CPU and recovery."""
+"""Compares two one-thread ranks at tp=2 with one two-thread rank: speed, memory, idle CPU and recovery."""
 
 import argparse
 import os
@@ -21,7 +21,7 @@ from workloads import DEFAULT_MODEL
 
 
 def weight_bytes(model: str, tp_size: int, tp_rank: int) -> int:
-    """Of the packed matrices that a rank's own loader makes."""
+    """Returns the size of the packed matrices that one tensor-parallel rank loads."""
     checkpoint = Checkpoint(model)
     weights = WeightLoader(checkpoint, Shard(describe(checkpoint), tp_size, tp_rank), CpuKernels(1), None).load()
     held = [*vars(weights).values(), *(matrix for block in weights.blocks for matrix in block.matrices.values())]
@@ -29,7 +29,7 @@ def weight_bytes(model: str, tp_size: int, tp_rank: int) -> int:
 
 
 def longest_gap_s(executor: tl.Executor, rank: int) -> float:
-    """Between two tokens of a stream, across the death of a rank."""
+    """Kills a rank in the middle of a stream, and returns the longest time between two tokens."""
     times_s = []
     for result in executor.stream(tl.Request([1] * 32, 64)):
         times_s.append(time.perf_counter())
@@ -39,7 +39,7 @@ def longest_gap_s(executor: tl.Executor, rank: int) -> float:
 
 
 def growth_mb(executor: tl.Executor) -> list[int]:
-    """Of the caller and each rank, over 10,000 requests with stop words, stats unread and the pool full."""
+    """Returns how much the caller and each rank grow over 10,000 requests, with stats unread and the pool full."""
     pids, sizes = [os.getpid(), *executor.worker_pids], []
     for thousand in range(12):
         requests = [tl.Request([1000 * thousand + i], 1, stop_words=[[5, 6]]) for i in range(1000)]

@@ -1,4 +1,4 @@
-"""Ten times the usual sizes, a busy neighbour, and the machine's own limits. Needs llama.cpp."""
+"""Measures the machine's limits, ten times the usual workloads, and what a busy process costs. Needs llama.cpp."""
 
 import subprocess
 import sys
@@ -31,7 +31,7 @@ def operations(workload: Workload) -> int:
 
 
 def limits() -> None:
-    """NumPy's product too, since torch's BLAS is at its best only on Intel."""
+    """Prints the machine's rates of arithmetic and of reading. NumPy is tried too, as torch's BLAS favours Intel."""
     square, large = torch.rand(2048, 2048), torch.rand(2**27)
     read_s = min(repeat(large.sum, number=1, repeat=20))
     product_s = min(min(repeat(partial(matmul, x, x), number=1, repeat=20)) for x in (square, square.numpy()))

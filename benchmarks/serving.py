@@ -1,4 +1,4 @@
-"""What HTTP costs beside the Python API, and how a server takes 500 connections at once."""
+"""Measures what HTTP costs beside the Python API, and how a server takes 500 connections at once."""
 
 import asyncio
 import re
@@ -31,7 +31,7 @@ def server() -> Iterator[str]:
 
 
 async def stream(session: aiohttp.ClientSession, prompt: list[int], max_tokens: int) -> int:
-    """Returns the status."""
+    """Reads one streamed completion to its end, and returns the HTTP status."""
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
     async with session.post("/v1/completions", json=body) as reply:
         *_, last = [line async for line in reply.content if line.strip()]

@@ -1,6 +1,6 @@
-"""Mixed requests through the Python API, IPC and HTTP, to two ranks on a tight pool, with a worker killed now and then.
+"""Sends mixed requests through the Python API, IPC and HTTP to two ranks with a small KV cache, and kills workers.
 
-Exits with 1 unless each has one ending and the outputs of its solo run, and nothing leaks.
+It exits with 1 unless each request ends exactly once, with the outputs that it has when run alone, and nothing leaks.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import Settings
 from tokenloom.serving.server import NetworkServer
 
-from soak_traffic import Case, ThroughFront, ThroughHttp
+from soak_traffic import Case, ThroughExecutor, ThroughHttp
 from toys import EOS, save_adapters, save_tiny_model
 
 CONCURRENCY, DEADLINE_S = 48, 180
@@ -43,7 +43,7 @@ CONFIG = tl.ExecutorConfig(
 
 
 def footprint(pid: int) -> dict[str, int]:
-    """Without TCP connections, which clients keep open for a while."""
+    """Returns a process's memory, threads and open files. TCP connections are left out, as clients keep them open."""
     process = psutil.Process(pid)
     num_files = process.num_fds() - len(process.net_connections())
     return {"MB": process.memory_info().rss // 10**6, "threads": process.num_threads(), "files": num_files}
@@ -65,7 +65,7 @@ class Soak:
             self.faults["a bad request answered"] += case.kind == "bad" and outputs is not None
 
     async def run(self, num_requests: int, *, kills: bool = False) -> list[dict[str, int]]:
-        """Returns the footprint of each process, once all is idle."""
+        """Sends random requests, cancels a tenth, and returns each process's footprint once the executor is idle."""
         rng = self._rng
         picks = rng.choices(list(self._solo), k=num_requests)
         plan = iter([(i, *pick, rng.random() / 10 if rng.random() < 0.1 else None) for i, pick in enumerate(picks)])
@@ -99,8 +99,8 @@ async def main(folder: Path, num_requests: int, num_kills: int, num_cases: int, 
         await (service := Service(executor, Settings("tiny", str(folder), adapters=adapters))).start()
         (address,) = (await enter(NetworkServer(service, "127.0.0.1", 0, None))).addresses
         await enter(tl.IpcServer(executor, folder / "socket"))
-        fronts = {"API": executor, "IPC": await enter(tl.IpcClient(folder / "socket"))}
-        ways = {name: ThroughFront(front, service) for name, front in fronts.items()}
+        clients = {"API": executor, "IPC": await enter(tl.IpcClient(folder / "socket"))}
+        ways = {name: ThroughExecutor(client, service) for name, client in clients.items()}
         http = ThroughHttp(await enter(aiohttp.ClientSession(address.split()[-1])))
 
         soak, started_s = Soak(executor, ways | {"HTTP": http}, list(adapters), num_cases, seed), time.monotonic()

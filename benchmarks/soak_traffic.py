@@ -43,11 +43,11 @@ class Case:
         )
 
 
-class ThroughFront:
-    """The Python API, or the IPC client."""
+class ThroughExecutor:
+    """Sends a case through the Python API, or through the IPC client, which has the same methods."""
 
-    def __init__(self, front: ExecutorBase, service: Service) -> None:
-        self._front, self._service = front, service
+    def __init__(self, executor: ExecutorBase, service: Service) -> None:
+        self._executor, self._service = executor, service
         self.faults = Counter[str]()
 
     async def __call__(self, case: Case, cancel_after_s: float | None) -> Any:
@@ -60,10 +60,10 @@ class ThroughFront:
             if response.is_last:
                 ended.set()
 
-        (request_id,) = await self._front.enqueue_requests([request], respond=respond)
+        (request_id,) = await self._executor.enqueue_requests([request], respond=respond)
         if cancel_after_s is not None:
             await asyncio.sleep(cancel_after_s)
-            await self._front.cancel_request(request_id)
+            await self._executor.cancel_request(request_id)
         await ended.wait()
         if responses[-1].has_error():
             assert case.kind == "bad", responses[-1].error_msg
@@ -77,7 +77,7 @@ class ThroughHttp:
         self._session = session
 
     async def __call__(self, case: Case, cancel_after_s: float | None) -> Any:
-        """Cancels by hanging up."""
+        """Sends a case as a streamed completion, and hangs up to cancel it."""
         try:
             return await asyncio.wait_for(self._stream(case), cancel_after_s)
         except TimeoutError:

@@ -1,4 +1,4 @@
-"""What prompt lookup gains where there is much to copy, and costs where there is nothing."""
+"""Measures what prompt lookup gains where there is much to copy, and costs where there is nothing."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Flan-T5 on 16 sentences with 4 beams, beside CTranslate2 in float32, which you install yourself."""
+"""Times Flan-T5 on 16 sentences with 4 beams, beside CTranslate2 in float32, which you install yourself."""
 
 import os
 import tempfile
@@ -35,9 +35,9 @@ def load_peer() -> Any:
         return Translator(folder, compute_type="float32", intra_threads=len(os.sched_getaffinity(0)))
 
 
-def run_peer(sources: list[list[str]]) -> tuple[float, list[list[str]]]:
+def run_peer(encoder_inputs: list[list[str]]) -> tuple[float, list[list[str]]]:
     translator, started_s = load_peer(), time.perf_counter()
-    results = translator.translate_batch(sources, beam_size=BEAM_WIDTH, max_decoding_length=MAX_TOKENS)
+    results = translator.translate_batch(encoder_inputs, beam_size=BEAM_WIDTH, max_decoding_length=MAX_TOKENS)
     return time.perf_counter() - started_s, [result.hypotheses[0] for result in results]
 
 

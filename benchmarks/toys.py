@@ -30,7 +30,7 @@ def save_tiny_model(folder: Path) -> torch.nn.Module:
 
 
 def save_adapters(model: torch.nn.Module, folder: Path, count: int, rank: int) -> list[tl.LoraConfig]:
-    """On every linear layer."""
+    """Saves `count` random LoRA adapters, each on every linear layer, and returns the configs that name them."""
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
     for task_id in range(count):
         for parameter in filter(lambda each: each.requires_grad, adapted.parameters()):

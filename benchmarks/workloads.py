@@ -1,4 +1,4 @@
-"""The workloads that every engine is timed on. Greedy, with the end token off and no shared prefixes."""
+"""The workloads that every engine is timed on. They are greedy, with no end token and no shared prefixes."""
 
 import random
 import time
