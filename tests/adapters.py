@@ -32,7 +32,7 @@ def save_adapter(model, folder, task_id, **options):
 
 
 def as_tensorrt_llm(task_id, adapted, module_ids):
-    """What TensorRT-LLM's converter makes of it. `module_ids` goes by a module's own name."""
+    """Converts a PEFT model's adapter to TensorRT-LLM's two tensors. `module_ids` maps a module's name to its id."""
     weights, config = [], []
     for name, module in adapted.named_modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):

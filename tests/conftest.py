@@ -37,7 +37,7 @@ from helpers import DISTILGPT2, tiny_model
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`pytest -m gpu` imports only the files that have such tests, so that it needs none of the others' packages."""
+    """Keeps `pytest -m gpu` from importing files without such tests, whose packages a GPU machine may lack."""
     if config.option.markexpr.split(" and ")[0] == "gpu" and collection_path.match("test_*.py"):
         return "mark.gpu" not in collection_path.read_text() or None
     return None
@@ -50,6 +50,7 @@ def pytest_itemcollected(item):
 
 @pytest.fixture(autouse=True)
 def gpu(request):
+    """Shows the GPUs to a test marked `gpu` and the simulator to one marked `simulated`, or else skips it."""
     if request.node.get_closest_marker("gpu"):
         if not HAS_GPU:
             pytest.skip("needs an NVIDIA GPU")
@@ -64,6 +65,7 @@ def gpu(request):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    """Returns the folder of a tiny random Llama, which has no tokenizer."""
     folder = tmp_path_factory.mktemp("tiny-llama")
     tiny_model().save_pretrained(folder)
     return str(folder)
@@ -71,7 +73,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_adapters(tmp_path_factory):
-    """Four for the tiny model, each with PEFT's own model."""
+    """Returns four random adapters for the tiny model, each with the PEFT model that is its reference."""
     from adapters import KINDS, save_adapter
 
     folder = tmp_path_factory.mktemp("adapters")
@@ -80,7 +82,7 @@ def tiny_adapters(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wordy(tmp_path_factory):
-    """A tiny random model with GPT-2's tokenizer, and a chat template that has tool calls."""
+    """Returns the folder of a tiny random model with GPT-2's tokenizer, and a chat template that has tool calls."""
     from servers import TOOL_TEMPLATE, tokenizer
 
     folder = tmp_path_factory.mktemp("wordy")
@@ -98,7 +100,7 @@ def shared_executor(tiny):
 
 @pytest.fixture
 def executor(shared_executor):
-    """Default settings on the tiny model. A test must leave it as it found it."""
+    """Lends a test the shared executor of the tiny model. The test must read all its responses."""
     shared_executor.get_latest_iteration_stats()
     yield shared_executor
     assert shared_executor.await_responses(0.0) == []
@@ -106,7 +108,7 @@ def executor(shared_executor):
 
 @pytest.fixture(scope="session")
 def solo(tiny):
-    """What every other way of running a request is compared with: reuse off, and fed one request at a time."""
+    """Yields the executor that other runs are compared with. It has reuse off, and is fed one request at a time."""
     config = tl.ExecutorConfig(max_beam_width=16, kv_cache_config=tl.KvCacheConfig(enable_block_reuse=False))
     with tl.Executor(tiny, config) as executor:
         yield executor
@@ -114,7 +116,7 @@ def solo(tiny):
 
 @pytest.fixture(scope="session")
 def gpt2_server(tmp_path_factory):
-    """DistilGPT2 with default settings, and a chat template."""
+    """Yields a server of DistilGPT2 with default settings, and a chat template."""
     from servers import TEMPLATE, serve, tokenizer
 
     tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))

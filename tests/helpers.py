@@ -35,6 +35,7 @@ def reference_model(name):
 
 @torch.no_grad()
 def reference_logits(model, tokens, source=None):
+    """Returns transformers' logits at each position. `model` is a module, a folder or a hub id."""
     model = model if isinstance(model, torch.nn.Module) else reference_model(model)
     if source:
         return model(torch.tensor([source]), decoder_input_ids=torch.tensor([tokens])).logits[0]
@@ -42,24 +43,26 @@ def reference_logits(model, tokens, source=None):
 
 
 def assert_matches_reference(model, prompt, tokens, log_probs, source=None):
-    """Promise 1, and that each token is transformers' greedy choice."""
+    """Checks that each token is transformers' greedy choice, and its log prob within 1e-3 of transformers'."""
     expected = reference_logits(model, prompt + tokens, source).log_softmax(-1)[len(prompt) - 1 : -1]
     assert log_probs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=1e-3)
     assert log_probs == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
 
 
-def spread(tensor, pipeline, **fields):
-    parallel = tl.ParallelConfig(tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
+def spread(tp_size, pp_size, **fields):
+    """Returns a config that spreads the model over `tp_size * pp_size` ranks."""
+    parallel = tl.ParallelConfig(tensor_parallel_size=tp_size, pipeline_parallel_size=pp_size)
     return tl.ExecutorConfig(parallel_config=parallel, **fields)
 
 
 def prompt_of(length, seed=0):
+    """Returns random token ids of the tiny model, the same for the same arguments."""
     rng = random.Random(seed * 100_003 + length)
     return [rng.randrange(3, VOCAB) for _ in range(length)]
 
 
 def request(prompt, max_tokens=8, **options):
-    """A request for log probs and no echo, with each option put into the config that it belongs to."""
+    """Returns a request for log probs, without the prompt echoed. Each option goes to the config that has it."""
     options = {"return_log_probs": True, "exclude_input_from_output": True} | options
     sampling, output = (
         kind(**{name: options.pop(name) for name in kind.__struct_fields__ if name in options})
@@ -69,7 +72,7 @@ def request(prompt, max_tokens=8, **options):
 
 
 def mixed_requests():
-    """Every kind of state that a pause, a fork or a restart has to rebuild."""
+    """Returns requests that between them hold every kind of state that a pause, a fork or a restart must rebuild."""
     stream = {"streaming": True, "top_p": 0.95}
     return [
         request(prompt_of(1), 40),
@@ -84,6 +87,7 @@ def mixed_requests():
 
 
 def responses_of(executor, request_id):
+    """Waits for a request to end, and returns all its unread responses."""
     responses = []
     while not (responses and responses[-1].is_last):
         ready = executor.await_responses(request_id, DEADLINE_S)
@@ -97,16 +101,17 @@ def results_of(executor, request_id):
 
 
 def run(executor, request):
-    """The final result."""
+    """Enqueues a request, and returns its final result."""
     return results_of(executor, executor.enqueue_request(request))[-1]
 
 
 def error_of(executor, request):
+    """Enqueues a request that must fail, and returns its error message."""
     return responses_of(executor, executor.enqueue_request(request))[-1].error_msg
 
 
 def bits(results):
-    """Tokens and log probs by sequence, for exact comparison, whether they were streamed or not."""
+    """Returns each sequence's tokens and log probs, streamed or not, for exact comparison."""
     tokens, log_probs = {}, {}
     for result in results:
         is_delta = len(result.output_token_ids) == 1
@@ -117,10 +122,12 @@ def bits(results):
 
 
 def bits_together(executor, requests):
+    """Enqueues the requests at once, so that they share a batch, and returns the `bits` of each."""
     return [bits(results_of(executor, request_id)) for request_id in executor.enqueue_requests(requests)]
 
 
 def bits_alone(executor, requests):
+    """Runs the requests one after another, and returns the `bits` of each."""
     return [bits_together(executor, [each])[0] for each in requests]
 
 
@@ -129,6 +136,7 @@ def warnings_in(caplog):
 
 
 def wait_until(condition, timeout_s=DEADLINE_S):
+    """Polls `condition` and returns its first true value, or fails the test at the deadline."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -137,6 +145,8 @@ def wait_until(condition, timeout_s=DEADLINE_S):
 
 
 def assert_blocks_come_back(executor):
+    """Waits for the executor to be idle, and checks that every KV block is free."""
+
     def idle_stats():
         stats = executor.get_latest_iteration_stats()
         return stats and not stats[-1].num_active_requests and not stats[-1].num_queued_requests and stats[-1]
@@ -153,7 +163,7 @@ def is_gone(pid):
 
 
 class Gate:
-    """A callback that holds its request still after `num_free` tokens, until the `with` block ends."""
+    """A logits callback that lets `num_free` tokens through, then holds its request until the `with` block ends."""
 
     def __init__(self, num_free=0):
         self.num_free, self.reached, self.opened = num_free, threading.Event(), threading.Event()
@@ -175,11 +185,11 @@ class Gate:
 
 
 class Engine:
-    """The scheduler and the runner in this process: quick to start, and open to a test that steps them by hand."""
+    """Runs the scheduler and the model in the test's own process, which starts quickly and can be stepped by hand."""
 
-    def __init__(self, model, world=None, **config):
+    def __init__(self, model, process_group=None, **config):
         config = tl.ExecutorConfig(**{"device": "cpu"} | config)
-        self.runner = load_rank(str(model), config, world or ProcessGroup(), lambda *_: None)
+        self.runner = load_rank(str(model), config, process_group or ProcessGroup(), lambda *_: None)
         self.scheduler = Scheduler(config, self.runner.limits)
         self._intake, self._num_added = Intake(config, self.runner.limits), 0
 
@@ -198,7 +208,7 @@ class Engine:
         return plan
 
     def finish(self, request_id):
-        """Tokens and log probs, a list of those for beams, or the error."""
+        """Steps until idle. Returns a request's tokens and log probs, a list of those for beams, or its error."""
         while self.step():
             pass
         events = [event for event in self.scheduler.events if event.request_id == request_id]

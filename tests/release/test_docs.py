@@ -37,6 +37,7 @@ def model(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("python"))
 async def test_python(block, model, tmp_path):
     given = {"tl": tl, "model": model, "path": tmp_path / "socket", "adapter_folder": f"{model}/adapter-0"}
@@ -45,6 +46,7 @@ async def test_python(block, model, tmp_path):
         await coroutine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("sh"))
 def test_commands(block, model, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")

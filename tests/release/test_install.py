@@ -14,11 +14,12 @@ from packaging.requirements import Requirement
 from helpers import DISTILGPT2
 from servers import PROMPT, greedy
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
 def link_requirements(package, site, extras=(), seen=None):
-    """Linking what is here spares a second download of torch."""
+    """Links the installed copies of a package's requirements into `site`, which spares a second download of torch."""
     seen = set() if seen is None else seen
     for each in map(Requirement, package.requires or ()):
         is_needed = not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in ("", *extras))

@@ -1,7 +1,8 @@
 """Every pair of features works, or is refused by name.
 
-Those of an executor are all on at once, under every combination of those of a request. The bits must be those of an
-executor that has only the features which change the arithmetic, fed one request at a time.
+One executor has all its features on at once, and gets requests with every combination of a request's features. Their
+bits are compared with those of a second executor, which has only the features that change the arithmetic, and is fed
+one request at a time.
 """
 
 import itertools
@@ -42,7 +43,7 @@ def every_request(base, extras):
             yield request(max_tokens=18, streaming=True, **options)
 
 
-@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
 def test_all_features_at_once(tmp_path, family):
     (model := tiny_model(family, vocab_size=EOS + 1, eos_token_id=EOS)).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
