@@ -1,5 +1,6 @@
 """What the tests share: tiny models, transformers as the reference, and waits that have deadlines."""
 
+import contextlib
 import functools
 import logging
 import random
@@ -13,6 +14,7 @@ import transformers
 
 import tokenloom as tl
 from tokenloom.executor.intake import Intake
+from tokenloom.executor.launch.fork_servers import SERVER_MODULE
 from tokenloom.executor.transcript import _trace
 from tokenloom.messages.events import BeamStep, Failed, Token
 from tokenloom.scheduler.scheduler import Scheduler
@@ -160,6 +162,19 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def fork_servers_of(pid):
+    def is_server(child):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return SERVER_MODULE in child.cmdline()
+
+    return list(filter(is_server, psutil.Process(pid).children()))
+
+
+def ranks_under(pid):
+    """The ranks that the fork servers of a process have forked, oldest first."""
+    return [rank for server in fork_servers_of(pid) for rank in server.children()]
 
 
 class Gate:

@@ -15,7 +15,17 @@ import pytest
 import tokenloom as tl
 from tokenloom.executor.delivery import OpenRequest
 
-from helpers import DEADLINE_S, ENDLESS, assert_blocks_come_back, is_gone, prompt_of, request, wait_until
+from helpers import (
+    DEADLINE_S,
+    ENDLESS,
+    assert_blocks_come_back,
+    fork_servers_of,
+    is_gone,
+    prompt_of,
+    ranks_under,
+    request,
+    wait_until,
+)
 
 
 @contextlib.contextmanager
@@ -30,8 +40,7 @@ def program(*arguments, **options):
 def ranks_of(process, count=1):
     def find():
         with contextlib.suppress(psutil.Error):
-            children = psutil.Process(process.pid).children(recursive=True)
-            ranks = [child for child in children if child.cmdline()[2:4] == ["-m", "tokenloom.workers.spawned_rank"]]
+            ranks = ranks_under(process.pid)
             return len(ranks) >= count and ranks
 
     return wait_until(find)
@@ -39,11 +48,14 @@ def ranks_of(process, count=1):
 
 @pytest.mark.parametrize("name", ["/no/such/folder", "HuggingFaceTB/SmolLM2-135M-Instrukt"])
 def test_a_wrong_model_name_gets_one_clear_error(name, capfd):
-    before = psutil.Process().children()
+    def processes():
+        return set(psutil.Process().children(recursive=True)) - set(fork_servers_of(os.getpid()))
+
+    before = processes()
     with pytest.raises(tl.ModelError, match=f"File does not exist: {name}"):
         tl.Executor(name, tl.ModelType.DECODER_ONLY, tl.ExecutorConfig())
     assert "Traceback" not in capfd.readouterr().err
-    assert psutil.Process().children() == before
+    assert processes() <= before
 
 
 def test_a_length_past_the_models_is_refused(tiny):

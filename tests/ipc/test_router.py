@@ -20,7 +20,7 @@ import text_generation
 import torch
 import transformers
 
-from helpers import DEADLINE_S, SMOL, reference_model, wait_until
+from helpers import DEADLINE_S, SMOL, ranks_under, reference_model, wait_until
 from test_server import Bare
 
 ROUTER = Path(__file__).parents[2] / "router"
@@ -201,7 +201,7 @@ def test_the_router_outlives_its_executor(stack, greedy):
         wait_until(lambda: health(stack.url) == 200, 200)
         assert post(stack, max_new_tokens=20).json() == {"generated_text": greedy.text}
 
-    reply, status = interrupt(psutil.Process(stack.server.pid).children()[0].kill)
+    reply, status = interrupt(ranks_under(stack.server.pid)[0].kill)
     assert (reply.status_code, status) == (424, 1) and "Rank 0 was killed" in reply.json()["error"]
     come_back()
     reply, _ = interrupt(stack.server.kill)

@@ -155,9 +155,9 @@ def test_one_rank_needs_no_mpi_and_more_say_how_to_get_it(tiny, executor, monkey
 LONG_ANNOUNCEMENT = """
 import pathlib, types
 from tokenloom.workers.runner import ModelRunner
-from tokenloom.workers.step import Step
-from tokenloom.workers.world import World
-world, heard = World(launcher.current_launch()), pathlib.Path(sys.argv[1])
+from tokenloom.messages.step import Step
+from tokenloom.workers.distributed.process_group import ProcessGroup
+world, heard = ProcessGroup(launcher.current_launch()), pathlib.Path(sys.argv[1])
 if rank:
     heard.write_bytes(world.listen())
 else:

@@ -20,7 +20,7 @@ from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import Settings
 from tokenloom.serving.kserve.config import TritonConfig
 
-from helpers import DEADLINE_S, DISTILGPT2, wait_until
+from helpers import DEADLINE_S, DISTILGPT2, ranks_under, wait_until
 from servers import PROMPT, greedy, serve, tokenizer
 from triton_calls import column, connect, gpt_inputs, infer, stream
 
@@ -53,11 +53,6 @@ def guarded(tmp_path_factory):
         yield server.wait_until_ready()
 
 
-def ranks_of(server):
-    children = psutil.Process(server.process.pid).children(recursive=True)
-    return [child for child in children if "-m" in child.cmdline()[:3]]
-
-
 def open_call(server, body, route="/v1/completions"):
     host, port = server.http.split(":")
     client, data = socket.create_connection((host, port)), json.dumps(body)
@@ -74,7 +69,7 @@ def test_the_old_form_samples_each_row_by_the_servers_defaults(guarded):
     rows = infer(guarded, "transformer", old | {"REQUEST_OUTPUT_LEN": given["request_output_len"]}).as_numpy("OUTPUT0")
     texts = {tokenizer().decode(row[0]) for row in rows}
     assert (rows.shape, rows.dtype, len(texts)) == ((10, 1, 17), np.uint32, 10)
-    assert all(text.startswith(PROMPT) for text in texts) and len(ranks_of(guarded)) == 2
+    assert all(text.startswith(PROMPT) for text in texts) and len(ranks_under(guarded.process.pid)) == 2
 
 
 def test_defaults_fill_only_what_is_unset(guarded):
@@ -141,11 +136,11 @@ def test_a_stream_survives_one_dead_rank_and_ends_in_an_error_at_the_next(guarde
     lines = guarded.post("/v1/completions", LONG | {"stream": True}, stream=True).iter_lines()
     events = (json.loads(line.removeprefix(b"data: ")) for line in lines if line)
     text = next(events)["choices"][0]["text"]
-    ranks_of(guarded)[1].kill()
+    ranks_under(guarded.process.pid)[1].kill()
     wait_until(lambda: guarded.metric("restarts_total") == 1)
     num_made = guarded.metric("generated_tokens_total")
     wait_until(lambda: guarded.metric("generated_tokens_total") > num_made + 24)
-    ranks_of(guarded)[1].kill()
+    ranks_under(guarded.process.pid)[1].kill()
     *chunks, last = events
     assert (text + "".join(chunk["choices"][0]["text"] for chunk in chunks)).startswith(greedy(count=24))
     assert re.search(r"Rank \d was killed.*max_restarts=1", last["error"]["message"])

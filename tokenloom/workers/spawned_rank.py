@@ -15,6 +15,7 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.rank import Load, connect, load_model, prepare, report_failure
 
 OWNER_POLL_S = 0.5
+GC_THRESHOLD_WHILE_LOADING = 100_000  # collecting at the usual rate takes a fifth of the time of the imports
 
 
 def _die_with(owner_pid: int) -> None:
@@ -40,7 +41,7 @@ def main(load: Load = load_model) -> None:
     launch = current_launch()
     connection = connect(path, launch.rank if launch else 0)
     thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)  # collecting at the usual rate takes a fifth of the time of the imports
+    gc.set_threshold(GC_THRESHOLD_WHILE_LOADING)
     try:
         world = ProcessGroup(launch)
         if launch:

@@ -23,7 +23,7 @@ def place(config: ExecutorConfig) -> Ranks | None:
     if max(parallel.participant_ids or [0]) >= num_launched:
         raise parallel.invalid("participant_ids", f"this job has {num_launched} rank(s); start it with mpirun -n N")
     if launch is None or launch.size == 1:
-        return SpawnedRanks((parallel.tensor_parallel_size or 1) * (parallel.pipeline_parallel_size or 1))
+        return SpawnedRanks((parallel.tensor_parallel_size or 1) * (parallel.pipeline_parallel_size or 1), config)
     if parallel.participant_ids and launch.rank not in parallel.participant_ids:
         start_mpi(launch)  # which the others cannot finish starting without this rank
         return None

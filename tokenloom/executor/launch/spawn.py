@@ -13,10 +13,15 @@ from pathlib import Path
 
 import psutil
 
+from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import WorkerError
+from tokenloom.executor.launch.fork_servers import forked
 from tokenloom.workers.distributed.launcher import NO_MPI
+from tokenloom.workers.forking.proxy import UNKNOWN_EXIT_CODE
 
-RANK_MODULE = "tokenloom.workers.spawned_rank"
+FORKED_MODULE = "tokenloom.workers.spawned_rank"
+# Tests and benchmarks name a module of their own here. It gets a fresh interpreter, so that it controls its imports.
+RANK_MODULE = FORKED_MODULE
 POLL_S = 0.005
 PATIENCE_S = 2.0  # for mpiexec to end by itself, which lets it remove its shared memory
 
@@ -38,16 +43,20 @@ class SpawnedRanks:
     can_restart = True
     shares_process = False
 
-    def __init__(self, num_ranks: int) -> None:
-        self.num_connections = num_ranks
+    def __init__(self, num_ranks: int, config: ExecutorConfig) -> None:
+        self.num_connections, self._config = num_ranks, config
         self._launcher = [_find_mpiexec(), "-n", str(num_ranks)] if num_ranks > 1 else []
 
     def start(self, socket_path: Path) -> None:
         self._ranks: dict[int, psutil.Process] = {}
+        command = [sys.executable, "-P", "-m", RANK_MODULE, str(socket_path), str(os.getpid())]
+        environment = _environment()
+        if RANK_MODULE == FORKED_MODULE and sys.platform == "linux":
+            command = forked(command, environment, needs_cpu_kernels=_expects_cpu_kernels(self._config))
         # A session of their own keeps the terminal's Ctrl-C for the caller.
         self._process = subprocess.Popen(
-            [*self._launcher, sys.executable, "-P", "-m", RANK_MODULE, str(socket_path), str(os.getpid())],
-            env=_environment(),
+            [*self._launcher, *command],
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
@@ -65,6 +74,8 @@ class SpawnedRanks:
         code = self._process.returncode
         if self._launcher:
             return "was killed or crashed" + (f" (mpiexec exited with status {code})" if code else "")
+        if code == UNKNOWN_EXIT_CODE:
+            return "was killed or crashed"
         return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
 
     def frozen_rank(self) -> int | None:
@@ -82,7 +93,7 @@ class SpawnedRanks:
         family = list(self._ranks.values())
         with suppress(psutil.NoSuchProcess):
             family += [] if self.has_ended() else psutil.Process(self._process.pid).children(recursive=True)
-        if self._launcher and len(self._ranks) == self.num_connections:
+        if len(self._ranks) == self.num_connections:
             _kill(self._ranks.values())
             await self._wait(PATIENCE_S)
         _kill(family)
@@ -105,9 +116,17 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
 
 
 def _is_alive(process: psutil.Process) -> bool:
+    """Whether it may still hold memory. A process shows as a zombie while its other threads are still exiting."""
     with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False
+
+
+def _expects_cpu_kernels(config: ExecutorConfig) -> bool:
+    """Guesses, without touching CUDA, whether the ranks will use the CPU kernels. A wrong guess only costs time."""
+    if config.kernels or config.device:
+        return (config.kernels or config.device) == "cpu"
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not Path("/dev/nvidiactl").exists()
 
 
 def _find_mpiexec() -> str:
