@@ -9,9 +9,10 @@ import tokenloom as tl
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.transcript import Transcript
+from tokenloom.kvcache.groups import longest_chunk, longest_sequence
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.events import BeamStep, Failed, Token
-from tokenloom.messages.limits import Limits
+from tokenloom.messages.limits import CacheGroup, Limits
 from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import RowFork, StepResult
 from tokenloom.scheduler.scheduler import Scheduler
@@ -20,24 +21,23 @@ VOCAB = 3  # so few that prefixes are shared all the time
 
 
 class FakeModel:
-    def __init__(self, tokens_per_block, window):
-        self.size, self.window = tokens_per_block, window
+    def __init__(self, tokens_per_block, windows):
+        self.size, self.windows, self.encoder_group = tokens_per_block, windows, len(windows)
         self.slots, self.tables, self.rows, self.drawn = {}, {}, {}, {}
 
     def run(self, plan):
-        """Fails if any token reads a slot that does not hold its own prefix."""
+        """Fails if any token reads a slot that does not hold its own prefix, as its own group computed it."""
         step = plan.step
         for source, target in step.copies:
             self.slots[target] = dict(self.slots.get(source, {}))
-        for row, first, blocks in step.new_blocks:
-            self.tables.setdefault(row, {}).update(enumerate(blocks, first))
+        for new in step.new_blocks:
+            self.tables.setdefault((new.group, new.row), {}).update(enumerate(new.blocks, new.first))
         for change in step.row_changes:
-            self.rows[change.row] = self.rows[change.source] if isinstance(change, RowFork) else change
+            self.rows[change.row] = self.rows[change.parent] if isinstance(change, RowFork) else change
 
-        for source in step.encodes:
-            for position in range(len(source.tokens)):
-                block = self.tables[source.row][position // self.size]
-                self.slots.setdefault(block, {})[position % self.size] = position, source.tokens
+        for each in step.to_encode:
+            for position in range(len(each.tokens)):
+                self._write(self.encoder_group, each.row, position, (position, each.tokens))
 
         fed, spans = iter(step.tokens), []
         for entry, (sequence, row, start, count) in enumerate(
@@ -51,22 +51,23 @@ class FakeModel:
                 tokens = [*tokens, self.drawn[row]]
             else:
                 assert given == tokens[start : start + count]
-            job, is_long = sequence.request.job, bool(step.stretched and step.stretched[entry])
-            assert is_long == bool(step.stretched and len(tokens) > 7)
+            job, is_long = sequence.request.job, bool(step.long_rope and step.long_rope[entry])
+            assert is_long == bool(step.long_rope and len(tokens) > 7)
             prefixes = [((job.cache_salt, is_long, job.encoder_input), *tokens[: p + 1]) for p in range(start + count)]
-            spans.append((self.tables[row], start, prefixes))
-            for position in range(start, start + count):
-                block = self.tables[row][position // self.size]
-                self.slots.setdefault(block, {})[position % self.size] = prefixes[position]
-        for table, start, prefixes in spans:
-            for position in range(max(0, start + 1 - (self.window or start + 1)), len(prefixes)):
-                assert self.slots[table[position // self.size]][position % self.size] == prefixes[position]
+            spans.append((row, start, prefixes))
+            for group in range(len(self.windows)):
+                for position in range(start, start + count):
+                    self._write(group, row, position, prefixes[position])
+        for row, start, prefixes in spans:
+            for group, window in enumerate(self.windows):
+                for position in range(max(0, start + 1 - (window or start + 1)), len(prefixes)):
+                    assert self._read(group, row, position) == prefixes[position]
 
-        for sequence, (row, length) in zip(plan.sequences, step.sources, strict=False):
-            seen = [self.slots[self.tables[row][p // self.size]][p % self.size] for p in range(length)]
-            assert seen == [
-                (p, sequence.request.job.encoder_input) for p in range(len(sequence.request.job.encoder_input))
-            ]
+        for entry, sequence in enumerate(plan.sequences):
+            if tokens := sequence.request.job.encoder_input:
+                row, length = step.encoder_rows[entry], step.encoder_lengths[entry]
+                seen = [self._read(self.encoder_group, row, position) for position in range(length)]
+                assert seen == [(position, tokens) for position in range(len(tokens))]
 
         def draw(entry, num_unused):
             row, prefix = step.rows[entry], spans[entry][2][-1 - num_unused]
@@ -86,13 +87,22 @@ class FakeModel:
                 result.extend(draw(entry, num_unused - 1))
         return result
 
+    def _write(self, group, row, position, content):
+        block = self.tables[group, row][position // self.size]
+        self.slots.setdefault(block, {})[position % self.size] = group, content
+
+    def _read(self, group, row, position):
+        writer, content = self.slots[self.tables[group, row][position // self.size]][position % self.size]
+        assert writer == group
+        return content
+
 
 class Simulation:
     def __init__(
         self,
         num_blocks=64,
         block=4,
-        window=None,
+        windows=(None,),
         policy=None,
         chunking=None,
         cache=None,
@@ -107,14 +117,14 @@ class Simulation:
             kv_cache_config=tl.KvCacheConfig(tokens_per_block=block, **cache or {}),
             **config,
         )
-        slides = window and Limits.window_blocks(window, config["max_num_tokens"], block) <= num_blocks
-        model = ModelInfo(VOCAB, 1000 if slides else num_blocks // (1 + (kind == "encoder")) * block, [])
-        model = replace(model, decoder_start_token_id=0) if kind == "encoder" else model
+        model, groups = ModelInfo(VOCAB, 1000, []), tuple(map(CacheGroup, windows))
+        if kind == "encoder":
+            model, groups = replace(model, decoder_start_token_id=0), (*groups, CacheGroup(holds_encoder_input=True))
         sizes = config["max_batch_size"], config["max_num_tokens"], 3 * config["max_batch_size"]
-        self.limits = Limits(
-            model, *sizes, num_blocks, window, stages, ahead, stretch_after=7 if kind == "longrope" else None
-        )
-        self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, window)
+        max_chunk, border = longest_chunk(groups, self.config.enable_chunked_context), 7 if kind == "longrope" else None
+        limits = Limits(model, *sizes, num_blocks * len(windows), groups, stages, ahead, max_chunk, border)
+        self.limits = replace(limits, model=replace(model, max_seq_len=longest_sequence(limits, block)))
+        self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, windows)
         self.in_flight, self.now_s = deque(), 0.0
         self.transcripts, self.results, self.errors = {}, {}, {}
 
@@ -166,10 +176,10 @@ class Simulation:
         scheduler = self.scheduler
         running = scheduler.capacity.running
         sequences = [sequence for request in running for sequence in request.sequences]
-        tables = [sequence.table for sequence in sequences] + [request.source for request in running if request.source]
+        tables = [each.table for each in (*sequences, *(request.encoder_row for request in running)) if each]
         scheduler.cache.pool.audit(Counter(block for table in tables for block in table.held))
         assert len({sequence.row for sequence in sequences}) == len(sequences)
-        assert sum(request.num_slots for request in running) <= self.limits.max_batch_size
+        assert sum(request.batch_size for request in running) <= self.limits.max_batch_size
         assert {*running, *scheduler.capacity.waiting} == set(scheduler.requests.values())
         assert scheduler.requests.keys() == self.transcripts.keys()
 

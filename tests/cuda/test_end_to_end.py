@@ -269,9 +269,9 @@ from tokenloom.workers.model_worker import ModelWorker
 def forward(worker, step, drawn, forward=ModelWorker.forward):
     if step.starts == [5] and not os.path.exists(mark := __file__ + ".crashed"):
         open(mark, "x").close()
-        if not worker.keys.is_cuda:
+        if not worker.pool.keys.is_cuda:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
-        worker.keys.view(-1)[torch.tensor([2**40], device="cuda")] = 0
+        worker.pool.keys.view(-1)[torch.tensor([2**40], device="cuda")] = 0
         torch.cuda.synchronize()
     return forward(worker, step, drawn)
 

@@ -56,8 +56,8 @@ def test_nan_in_one_requests_cache_fails_only_that_request(tiny):
     engine = Engine(tiny, kv_cache_config=tl.KvCacheConfig(max_tokens=128))
     victim = engine.add(request([*prefix, 7], 20))
     engine.step()
-    blocks = engine.scheduler.requests[victim].sequences[0].table.blocks
-    engine.runner.worker.keys[:, :, blocks] = engine.runner.worker.values[:, :, blocks] = torch.nan
+    blocks = engine.scheduler.requests[victim].sequences[0].table.held
+    engine.runner.worker.pool.keys[:, :, blocks] = engine.runner.worker.pool.values[:, :, blocks] = torch.nan
 
     clean = Engine(tiny)
     assert engine.run(sharer) == clean.run(sharer)

@@ -62,8 +62,13 @@ def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_
         )
     engine = Engine(tmp_path, device=device, kernels="reference", max_num_tokens=32, kv_cache_config=SMALL_POOL)
     worker = engine.runner.worker
-    assert (worker.keys.dtype, worker.keys.device.type, worker.residual.dtype) == (dtype, device, torch.float32)
-    worker.keys.fill_(torch.nan), worker.values.fill_(torch.nan)
+    keys = worker.pool.keys
+    assert (keys.dtype, keys.device.type, worker.residual.dtype) == (
+        dtype,
+        device,
+        torch.float32,
+    )
+    worker.pool.keys.fill_(torch.nan), worker.pool.values.fill_(torch.nan)
     requests = [sample_request(family, length, 16, top_p=0.9, seed=length) for length in (50, 9, 17, 30)]
     outcomes = list(map(engine.finish, list(map(engine.add, requests))))
 

@@ -190,7 +190,7 @@ def test_cgroup_limits_size_the_cache(tiny, tmp_path, monkeypatch, membership, f
 
     def pool_bytes(**cache):
         runner = Engine(tiny, kv_cache_config=tl.KvCacheConfig(**cache)).runner
-        return runner.worker.keys.nbytes + runner.worker.values.nbytes
+        return runner.worker.pool.keys.nbytes + runner.worker.pool.values.nbytes
 
     assert 1_470_000 < pool_bytes() <= 1_500_000
     assert 270_000 < pool_bytes(free_gpu_memory_fraction=0.1, max_tokens=10**6) <= 300_000

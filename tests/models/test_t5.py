@@ -110,8 +110,8 @@ def test_the_encoder_runs_once_for_all_beams_and_not_again_for_a_cached_source(t
     def encoded(**options):
         engine.add(request([0], 3, **{"encoder_input_token_ids": source} | options))
         plans = list(iter(engine.step, None))
-        assert len({row for plan in plans for row, _ in plan.step.sources}) == 1
-        return [len(each.tokens) for plan in plans for each in plan.step.encodes]
+        assert len({row for plan in plans for row in plan.step.encoder_rows}) == 1
+        return [len(each.tokens) for plan in plans for each in plan.step.to_encode]
 
     assert (encoded(beam_width=4), encoded(), encoded(cache_salt_id=1)) == ([45], [], [45])
     assert encoded(encoder_input_token_ids=source[:32]) == [32]

@@ -1,11 +1,11 @@
 """What each policy schedules and evicts, step by step."""
 
+import math
 from datetime import timedelta
 
 import pytest
 
 import tokenloom as tl
-from tokenloom.messages.limits import Limits
 
 from helpers import request
 from simulation import Simulation
@@ -113,7 +113,7 @@ def test_more_sequences_than_the_batch_holds_run_in_waves():
 
 
 def test_a_window_lets_a_sequence_outgrow_the_pool():
-    sim = Simulation(num_blocks=5, window=8)
+    sim = Simulation(num_blocks=5, windows=(8,))
     sim.add(request([0, 1] * 50, 100))
     sim.drain()
     assert len(sim.results[1][0].output_token_ids[0]) == 100
@@ -140,7 +140,7 @@ def test_without_copies_a_partial_match_takes_the_block_itself():
 @pytest.mark.parametrize("window", range(2, 12))
 def test_a_sliding_sequence_fits_its_smallest_pool_from_any_cached_prefix(window):
     for length in range(1, 20):
-        sim = Simulation(num_blocks=Limits.window_blocks(window, 64, 4), window=window)
+        sim = Simulation(num_blocks=math.ceil((2 * window - 1) / 4) + 1, windows=(window,))
         for prompt in [0] * length, [0] * length + [1] * 30:
             sim.add(request(prompt, 1))
             sim.drain()

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import tokenloom as tl
-from tokenloom.kvcache.cache import KvCache, Owner
+from tokenloom.kvcache.cache import KvCache
+from tokenloom.kvcache.table import Owner
 from tokenloom.messages.job import Retention
 
 from helpers import request
@@ -26,7 +27,7 @@ class Batching(RuleBasedStateMachine):
     @initialize(
         num_blocks=st.integers(6, 12),
         block=st.sampled_from([2, 3]),
-        window=st.sampled_from([None, None, 3, 5]),
+        windows=st.sampled_from([(None,), (None,), (3,), (5,), (None, 3), (None, None, 5, 2), (5, 2, 2)]),
         policy=st.sampled_from([*tl.CapacitySchedulerPolicy, tl.CapacitySchedulerPolicy.MAX_UTILIZATION]),
         chunking=st.sampled_from(tl.ContextChunkingPolicy),
         cache=cache_switches,
@@ -39,7 +40,7 @@ class Batching(RuleBasedStateMachine):
     )
     def start(self, **config):
         if config["kind"] == "encoder":
-            config |= {"window": None, "num_blocks": 2 * config["num_blocks"]}
+            config |= {"windows": (None,), "num_blocks": 2 * config["num_blocks"]}
         self.sim, self.kind, self.requests = Simulation(**config), config["kind"], {}
 
     @rule(
@@ -110,9 +111,9 @@ class Batching(RuleBasedStateMachine):
 class Caching(RuleBasedStateMachine):
     """The cache alone, with forks at any position and a pool that often refuses."""
 
-    @initialize(switches=cache_switches, num_blocks=st.integers(3, 9))
-    def start(self, switches, num_blocks):
-        self.cache = KvCache(tl.KvCacheConfig(tokens_per_block=3, **switches), num_blocks)
+    @initialize(switches=cache_switches, num_blocks=st.integers(3, 9), windows=st.sampled_from([(None,), (None, 4, 2)]))
+    def start(self, switches, num_blocks, windows):
+        self.cache = KvCache(tl.KvCacheConfig(tokens_per_block=3, **switches), num_blocks * len(windows), windows)
         self.live, self.slots, self.announced = [], {}, set()
 
     @rule(prompt=tokens, priority=st.sampled_from([10, 35, 90]))
@@ -129,14 +130,18 @@ class Caching(RuleBasedStateMachine):
         if self.cache.reserve(table, len(held), len(held) + len(more)):
             self._copy()
             for token in more:
-                self.slots.setdefault(table.blocks[len(held) // 3], {})[len(held) % 3] = (*held, token)
+                for number, group in enumerate(table.groups):
+                    self.slots.setdefault(group.blocks[len(held) // 3], {})[len(held) % 3] = (number, *held, token)
                 held.append(token)
             self.cache.publish(table, held, len(held))
+            self.cache.slide(table, len(held))
 
     @precondition(lambda self: self.live)
     @rule(pick=st.integers(0, 9), length=st.integers(0, 12))
     def fork(self, pick, length):
         table, held = self.live[pick % len(self.live)]
+        if any(group.num_dropped for group in table.groups):  # what has left a window cannot be gone back to
+            length = len(held)
         self.live.append((self.cache.fork(table, min(length, len(held))), held[:length]))
 
     @precondition(lambda self: self.live)
@@ -151,7 +156,9 @@ class Caching(RuleBasedStateMachine):
     def every_table_reads_its_own_tokens(self):
         self.cache.pool.audit(Counter(block for table, _ in self.live for block in table.held))
         for table, held in self.live:
-            assert all(self.slots[table.blocks[p // 3]][p % 3] == tuple(held[: p + 1]) for p in range(len(held)))
+            for number, group in enumerate(table.groups):
+                for p in range(3 * group.num_dropped, len(held)):
+                    assert self.slots[group.blocks[p // 3]][p % 3] == (number, *held[: p + 1])
 
     @invariant()
     def events_describe_the_tree(self):

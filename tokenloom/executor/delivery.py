@@ -184,7 +184,7 @@ class Delivery:
                 self._finish_callbacks(message)
             case Up(channel, limits, callback_device):
                 self._callback_device = callback_device
-                self._channel, self._window_size = channel, limits.window or limits.model.max_seq_len
+                self._channel, self._window_size = channel, limits.windows[0] or limits.model.max_seq_len
                 for control in self._control_calls.unanswered:
                     self._send(control)
                 replays = self._requests.values()

@@ -1,86 +1,71 @@
-"""Sequences' block tables over the pool: prefix reuse, fork, copy-on-write and sliding windows.
+"""Gives sequences their blocks: prefix reuse, forks, copy-on-write and sliding windows.
 
 Steps run in order on every rank, and a step makes its copies before anything else. A block can therefore be
 handed on as soon as its last reader has been scheduled.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokenloom.api.config import KvCacheConfig
-from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
 from tokenloom.api.stats import KvCacheMetrics, KvCacheStats
 from tokenloom.kvcache.pool import BlockPool
-from tokenloom.kvcache.prefix_tree import Node
-from tokenloom.messages.job import Retention
+from tokenloom.kvcache.prefix_tree import EVICTED, Node
+from tokenloom.kvcache.table import BlockTable, GroupTable, Owner
 
 
-@dataclass(slots=True)
-class Owner:
-    """What the tables of one request have in common."""
+class Match(NamedTuple):
+    """The cached prefix of some tokens."""
 
-    scope: Hashable = None
-    retention: list[Retention] = field(default_factory=list)
-    metrics: KvCacheMetrics = field(default_factory=KvCacheMetrics)
-
-    def retention_at(self, position: int) -> tuple[int, float | None]:
-        for rule in self.retention:
-            if rule.start <= position < rule.end:
-                return rule.priority, rule.duration_s
-        return DEFAULT_RETENTION_PRIORITY, None
-
-
-@dataclass(slots=True, eq=False)
-class BlockTable:
-    owner: Owner
-    epoch: int
-    blocks: list[int] = field(default_factory=list)
-    num_dropped: int = 0  # leading blocks that have left the window, and are no longer held
-    num_writable: int = 0  # writing below this position takes no `reserve`
-    num_published: int = 0  # leading blocks that the prefix tree has been offered
-    node: Node | None = None  # the last of those
-    num_sent: int = 0  # leading blocks that the ranks know
-
-    @property
-    def held(self) -> list[int]:
-        return self.blocks[self.num_dropped :]
+    path: list[Node]  # the nodes that match in full
+    partial: Node | None = None  # the next, if it matches in part
+    num_partial: int = 0  # by how many tokens
 
 
 class KvCache:
-    def __init__(self, config: KvCacheConfig, num_blocks: int, window: int | None = None) -> None:
-        """`window` is the widest of the layers' windows, if every layer has one."""
-        self.pool = BlockPool(num_blocks, record_events=config.event_buffer_max_size > 0)
+    """Opens, grows and frees block tables over one pool."""
+
+    def __init__(self, config: KvCacheConfig, num_blocks: int, windows: tuple[int | None, ...] = (None,)) -> None:
+        """Takes the window of each cache group, widest first."""
+        self.pool = BlockPool(num_blocks, windows, record_events=config.event_buffer_max_size > 0)
         self.tokens_per_block = config.tokens_per_block
-        self.window = window
+        self.windows = windows
         self.copies: list[tuple[int, int]] = []  # (source, target), for the next step to make in order
         self._config = config
         self._totals = KvCacheMetrics()
         self._num_resets = 0
 
     def num_blocks_for(self, num_tokens: int) -> int:
+        """Returns how many blocks these tokens take in one group."""
         return -(-num_tokens // self.tokens_per_block)
 
+    def in_users_blocks(self, num_blocks: int) -> int:
+        """Converts a count of the pool's blocks to the unit of configs and stats, in which a block has all layers."""
+        return -(-num_blocks // len(self.windows))
+
     def new_table(self, owner: Owner) -> BlockTable:
-        return BlockTable(owner, self._num_resets)
+        return BlockTable(owner, [GroupTable(window) for window in self.windows], self._num_resets)
 
     def open(self, owner: Owner, tokens: list[int], max_reused: int) -> tuple[BlockTable, int]:
-        """A table that starts with the longest cached prefix of `tokens[:max_reused]`, and that prefix's length."""
+        """Returns a table that starts with the longest cached prefix of `tokens[:max_reused]`, and its length."""
         table, size = self.new_table(owner), self.tokens_per_block
         path, partial, num_partial = self._match(owner.scope, tokens, max_reused)
         num_reused = len(path) * size
-        table.blocks = [node.block for node in path]
         table.num_published, table.node = len(path), path[-1] if path else None
-        table.num_dropped = self._num_outside_window(num_reused)
-        for i, node in enumerate(path[table.num_dropped :], table.num_dropped):
-            self.pool.hold(node.block)
-            if owner.retention:
-                self.pool.set_priority(node, *owner.retention_at(i * size))
+        for number, group in enumerate(table.groups):
+            group.blocks = [node.blocks[number] for node in path]
+            group.num_dropped = self._num_outside(group.window, num_reused)
+            for block in group.held:
+                self.pool.hold(block)
+        if owner.retention:
+            for index in range(table.groups[0].num_dropped, len(path)):
+                self.pool.set_priority(path[index], *owner.retention_at(index * size))
         if partial and self._claim_partial(table, partial):
             num_reused += num_partial
             self.slide(table, num_reused)
         for metrics in owner.metrics, self._totals:
-            metrics.num_reused_blocks += len(table.blocks)
-            metrics.num_missed_blocks += self.num_blocks_for(len(tokens)) - len(table.blocks)
+            metrics.num_reused_blocks += table.num_blocks
+            metrics.num_missed_blocks += self.num_blocks_for(len(tokens)) - table.num_blocks
         return table, num_reused
 
     def has_all(self, scope: Hashable, tokens: list[int]) -> bool:
@@ -91,9 +76,10 @@ class KvCache:
         return len(path) * self.tokens_per_block == len(tokens)
 
     def fork(self, table: BlockTable, num_tokens: int) -> BlockTable:
-        """A table that shares the first `num_tokens` positions."""
-        child = BlockTable(table.owner, table.epoch, table.blocks[: self.num_blocks_for(num_tokens)], table.num_dropped)
-        child.num_published, child.node = table.num_published, table.node
+        """Returns a table that shares the first `num_tokens` positions with this one."""
+        length = self.num_blocks_for(num_tokens)
+        groups = [GroupTable(group.window, group.blocks[:length], group.num_dropped) for group in table.groups]
+        child = BlockTable(table.owner, groups, table.epoch, num_published=table.num_published, node=table.node)
         while child.num_published > num_tokens // self.tokens_per_block:
             child.num_published -= 1
             if child.node and not child.node.removed:
@@ -104,21 +90,23 @@ class KvCache:
         return child
 
     def reserve(self, table: BlockTable, start: int, end: int) -> bool:
-        """Makes the positions from `start` to `end` writable, or changes nothing if blocks are short."""
-        first, blocks, pool = start // self.tokens_per_block, table.blocks, self.pool
-        num_new = max(0, self.num_blocks_for(end) - len(blocks))
-        shared = first < len(blocks) and pool.is_shared(blocks[first])
-        if num_new + shared > pool.num_free:
+        """Makes the positions from `start` to `end` writable. Returns False, with no change, if blocks are short."""
+        pool, first, length = self.pool, start // self.tokens_per_block, table.num_blocks
+        num_new = max(0, self.num_blocks_for(end) - length)
+        begun = table.groups if first < length else []  # the groups in which the first block is there already
+        if num_new * len(table.groups) + sum(pool.is_shared(group.blocks[first]) for group in begun) > pool.num_free:
             return False
-        copied = shared or (first < len(blocks) and pool.is_indexed(blocks[first]))
-        if copied:
-            pool.release(blocks[first])
-            blocks[first] = self._copy(blocks[first])
-            table.num_sent = min(table.num_sent, first)
-        blocks += [pool.allocate() for _ in range(num_new)]
-        table.num_writable = len(blocks) * self.tokens_per_block
+        has_copied = False
+        for group in begun:
+            if pool.is_shared(block := group.blocks[first]) or pool.is_indexed(block):
+                pool.release(block)
+                group.blocks[first], has_copied = self._copy(block), True
+                group.num_sent = min(group.num_sent, first)
+        for group in table.groups:
+            group.blocks += [pool.allocate() for _ in range(num_new)]
+        table.num_writable = (length + num_new) * self.tokens_per_block
         for metrics in table.owner.metrics, self._totals:
-            metrics.num_total_allocated_blocks += num_new + copied
+            metrics.num_total_allocated_blocks += num_new + has_copied
             metrics.num_new_allocated_blocks += num_new
         return True
 
@@ -130,10 +118,11 @@ class KvCache:
             table.num_published = index + 1
 
     def slide(self, table: BlockTable, position: int) -> None:
-        """Lets go of the blocks that no token from `position` on can see."""
-        while table.num_dropped < self._num_outside_window(position):
-            self.pool.release(table.blocks[table.num_dropped])
-            table.num_dropped += 1
+        """Releases the blocks that no token from `position` on can see."""
+        for group in table.groups:
+            while group.num_dropped < self._num_outside(group.window, position):
+                self.pool.release(group.blocks[group.num_dropped])
+                group.num_dropped += 1
 
     def free(self, table: BlockTable, tokens: list[int], num_computed: int) -> None:
         """Ends a table, and leaves its first `num_computed` positions for reuse."""
@@ -141,14 +130,17 @@ class KvCache:
         rest = tuple(tokens[table.num_published * self.tokens_per_block : num_computed])
         if rest and self._config.enable_partial_reuse:
             self._offer(table, table.num_published, rest)
-        for block in reversed(table.held):  # the tail is the first to be evicted, or reused as blank
-            self.pool.release(block)
-        table.blocks, table.num_dropped = [], 0
+        # The widest group's tail goes first. The narrower groups' windows are of no use once that has been evicted.
+        for group in table.groups:
+            for block in reversed(group.held):
+                self.pool.release(block)
+            group.blocks, group.num_dropped = [], 0
 
     def distrust(self, table: BlockTable) -> None:
         """Withdraws from reuse everything that this table has read or written."""
-        for block in table.blocks:
-            self.pool.forget_block(block)
+        for group in table.groups:
+            for block in group.blocks:
+                self.pool.forget_block(block)
 
     def reset(self) -> None:
         """Forgets every cached prefix. Open tables keep their blocks, but none of them is offered for reuse."""
@@ -156,11 +148,12 @@ class KvCache:
         self.pool.forget_all()
 
     def stats(self) -> KvCacheStats:
-        pool, totals = self.pool, self._totals
+        totals = self._totals
+        num_blocks, num_used = self.in_users_blocks(self.pool.num_blocks), self.in_users_blocks(self.pool.num_used)
         return KvCacheStats(
-            max_num_blocks=pool.num_blocks,
-            free_num_blocks=pool.num_free,
-            used_num_blocks=pool.num_used,
+            max_num_blocks=num_blocks,
+            free_num_blocks=num_blocks - num_used,
+            used_num_blocks=num_used,
             tokens_per_block=self.tokens_per_block,
             alloc_total_blocks=totals.num_total_allocated_blocks,
             alloc_new_blocks=totals.num_new_allocated_blocks,
@@ -169,33 +162,61 @@ class KvCache:
             cache_hit_rate=totals.kv_cache_hit_rate,
         )
 
-    def _num_outside_window(self, position: int) -> int:
-        return max(0, position + 1 - self.window) // self.tokens_per_block if self.window else 0
+    def _num_outside(self, window: int | None, position: int) -> int:
+        """Returns how many leading blocks lie wholly outside the window of the token at this position."""
+        return max(0, position + 1 - window) // self.tokens_per_block if window else 0
 
-    def _match(self, scope: Hashable, tokens: list[int], limit: int) -> tuple[list[Node], Node | None, int]:
-        """The cached blocks that match in full, then one that matches in part and by how many tokens."""
+    def _match(self, scope: Hashable, tokens: list[int], limit: int) -> Match:
+        """Returns the longest prefix of `tokens[:limit]` from which every group can go on."""
+        match = self._walk_tree(scope, tokens, limit)
+        # A narrow group may have lost some blocks. A sequence can go on only where its window covers none of those.
+        length = shortest = 0
+        for end, node in enumerate(match.path, 1):
+            if EVICTED in node.blocks:
+                window = self.windows[node.blocks.index(EVICTED)]
+                assert window is not None
+                shortest = max(shortest, end + self.num_blocks_for(window - 1))
+            if end >= shortest:
+                length = end
+        if length < len(match.path) or (match.partial and EVICTED in match.partial.blocks):
+            return Match(match.path[:length])
+        return match
+
+    def _walk_tree(self, scope: Hashable, tokens: list[int], limit: int) -> Match:
         path: list[Node] = []
         node, size = self.pool.tree.roots.get(scope), self.tokens_per_block
         while node and len(path) * size < limit:
             node, length = node.closest_child(tuple(tokens[len(path) * size : min(limit, (len(path) + 1) * size)]))
             if node is None or length < size:
-                return path, node if self._config.enable_partial_reuse else None, length
+                return Match(path, node if self._config.enable_partial_reuse else None, length)
             path.append(node)
-        return path, None, 0
+        return Match(path)
 
     def _claim_partial(self, table: BlockTable, node: Node) -> bool:
-        """Appends a private block with the node's content: a copy, or the block itself if copies are off."""
-        if not self._config.copy_on_partial_reuse:
-            if not self._can_take(node):
+        """Appends private blocks with the node's content, if it can: copies, or the node's own if copies are off."""
+        pool, blocks = self.pool, node.blocks.copy()
+        if self._config.copy_on_partial_reuse:
+            if pool.num_free < len(blocks):
                 return False
-            self.pool.forget(node)  # now the next blank block
-        elif not self.pool.num_free:
+            # Room for one copy may be made by evicting this very node, so the blocks that wait their turn are held.
+            for block in blocks[1:]:
+                pool.hold(block)
+            for number, block in enumerate(blocks):
+                if number:
+                    pool.release(block)
+                blocks[number] = self._copy(block)
+        elif self._can_take(node):
+            for block in blocks:
+                pool.hold(block)
+            pool.forget(node)
+        else:
             return False
-        table.blocks.append(self._copy(node.block))
+        for group, block in zip(table.groups, blocks, strict=True):
+            group.blocks.append(block)
         return True
 
     def _can_take(self, node: Node) -> bool:
-        return not node.children and self.pool.is_idle(node.block)
+        return not node.children and all(map(self.pool.is_idle, node.blocks))
 
     def _copy(self, source: int) -> int:
         target = self.pool.allocate()
@@ -204,25 +225,23 @@ class KvCache:
         return target
 
     def _offer(self, table: BlockTable, index: int, tokens: tuple[int, ...]) -> Node | None:
-        """Returns the node that has these tokens after the table's last: its own block's, or an earlier twin."""
-        parent, scope, block = table.node if index else None, table.owner.scope, table.blocks[index]
+        """Offers the table's blocks at one index for reuse. Returns the node that has their tokens now, if any does."""
+        pool, parent, scope = self.pool, table.node if index else None, table.owner.scope
         is_orphan = index and (parent is None or parent.removed)
-        if (
-            is_orphan
-            or table.epoch != self._num_resets
-            or index < table.num_dropped
-            or not self._config.enable_block_reuse
-        ):
+        is_stale = table.epoch != self._num_resets
+        if is_orphan or is_stale or index < table.groups[0].num_dropped or not self._config.enable_block_reuse:
             return None
-        known = parent or self.pool.tree.roots.get(scope)
+        blocks = [group.blocks[index] if index >= group.num_dropped else EVICTED for group in table.groups]
+        known = parent or pool.tree.roots.get(scope)
         twin, length = known.closest_child(tokens) if known else (None, 0)
         retention = table.owner.retention_at(index * self.tokens_per_block)
-        if twin and length == len(tokens):
-            self.pool.hold(twin.block)  # which counts as a use
+        if twin and length == len(tokens):  # another sequence has computed the same
             if table.owner.retention:
-                self.pool.set_priority(twin, *retention)
-            self.pool.release(twin.block)
+                pool.set_priority(twin, *retention)
+            pool.touch(twin)
+            if twin.tokens == tokens:
+                pool.refill(twin, blocks)
             return twin
-        if self.pool.is_indexed(block):  # a fork has offered less of it
+        if any(map(pool.is_indexed, blocks)):  # a fork has offered fewer of their tokens
             return None
-        return self.pool.index(parent, scope, block, tokens, *retention)
+        return pool.index(parent, scope, blocks, tokens, *retention)

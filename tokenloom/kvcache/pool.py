@@ -3,6 +3,9 @@
 Such a block is blank, or idle if the prefix tree still names it. Blank blocks go first, those used before ahead of
 fresh ones, so that no page is touched without need. Idle blocks are evicted leaves first, then by priority, then
 least recently used first.
+
+A node of the tree has a block for each cache group, and lasts as long as those of the widest groups. A narrower group's
+block is evicted on its own, as if it were a leaf, since a longer prefix can be reused without it.
 """
 
 from collections import Counter
@@ -22,20 +25,24 @@ from tokenloom.api.kv_events import (
     UniqueToken,
 )
 from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
-from tokenloom.kvcache.prefix_tree import Node, PrefixTree
+from tokenloom.kvcache.prefix_tree import EVICTED, Node, PrefixTree
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, record_events: bool = False) -> None:
+    """Hands out block numbers to all cache groups, and keeps unheld blocks for reuse until their room is needed."""
+
+    def __init__(self, num_blocks: int, windows: tuple[int | None, ...], record_events: bool = False) -> None:
         self.num_blocks = num_blocks
         self.tree = PrefixTree()
-        self.events: list[KVCacheEventData] = [KVCacheCreatedData([num_blocks])] if record_events else []
+        created = KVCacheCreatedData([num_blocks // len(windows)])  # users count blocks of all layers
+        self.events: list[KVCacheEventData] = [created] if record_events else []
         self._record_events = record_events
-        self._holders: dict[int, int] = {}
-        self._nodes: dict[int, Node] = {}
+        self._num_widest_groups = windows.count(windows[0])
+        self._holders: dict[int, int] = {}  # block: how many tables hold it
+        self._nodes: dict[int, Node] = {}  # block: the node that names it
         self._blank: list[int] = []
-        self._num_touched = 0
-        self._idle: dict[int, tuple[bool, int, int, int]] = {}  # block: (has children, priority, last use, block)
+        self._num_touched = 0  # the blocks from this number on have never been used
+        self._idle: dict[int, tuple[bool, int, int, int]] = {}  # block: (is depended on, priority, last use, block)
         self._eviction_order = SortedList()
         self._deadlines: dict[int, float] = {}  # block: when its priority lapses
         self._lapse_order = SortedList()
@@ -60,11 +67,12 @@ class BlockPool:
         return self._holders[block] > 1
 
     def allocate(self) -> int:
+        """Returns a block with one holder, evicting an idle one if need be. The caller has checked `num_free`."""
         if not self._blank and self._num_touched < self.num_blocks:
             self._blank.append(self._num_touched)
             self._num_touched += 1
         if not self._blank:
-            self.forget(self._nodes[self._eviction_order[0][-1]])
+            self._evict(self._eviction_order[0][-1])
         block = self._blank.pop()
         self._holders[block] = 1
         return block
@@ -82,7 +90,7 @@ class BlockPool:
         if (node := self._nodes.get(block)) is None:
             self._blank.append(block)
             return
-        self._rank(node, next(self._uses))
+        self._enter_idle(block, next(self._uses))
         if node.duration_s is not None:
             self._deadlines[block] = self._now_s + node.duration_s
             self._lapse_order.add((self._deadlines[block], block))
@@ -91,16 +99,17 @@ class BlockPool:
         self,
         parent: Node | None,
         scope: Hashable,
-        block: int,
+        blocks: list[int],
         tokens: tuple[int, ...],
         priority: int,
         duration_s: float | None,
     ) -> Node:
-        """Makes a held block reusable."""
-        node = self._nodes[block] = self.tree.add(parent, scope, block, tokens)
+        """Makes held blocks, one for each group, reusable as a new node of the tree."""
+        node = self.tree.add(parent, scope, blocks, tokens)
+        self._nodes.update((block, node) for block in _present(node))
         node.priority, node.duration_s = priority, duration_s
         if parent is not None:
-            self._rerank(parent)
+            self._reorder(parent)
         if self._record_events:
             stored = KVCacheStoredBlockData(node.hash, [UniqueToken(token) for token in tokens], priority)
             last = self.events[-1] if self.events else None
@@ -110,17 +119,27 @@ class BlockPool:
                 self.events.append(KVCacheStoredData(parent.hash if parent else None, [stored]))
         return node
 
+    def refill(self, node: Node, blocks: list[int]) -> None:
+        """Replaces the blocks that a node has lost with held ones that have the same content."""
+        for number, block in enumerate(blocks):
+            if node.blocks[number] == EVICTED and block != EVICTED and block not in self._nodes:
+                node.blocks[number], self._nodes[block] = block, node
+
+    def touch(self, node: Node) -> None:
+        """Counts as a use of the node's blocks, which puts off their eviction."""
+        for block in _present(node):
+            self.hold(block)
+            self.release(block)
+
     def forget(self, node: Node) -> None:
-        """Ends the reuse of a block and of all that follow it. Their holders keep them."""
+        """Ends the reuse of a node and of all that follow it. Tables that hold their blocks keep them."""
         parent = node.parent
         removed = self.tree.remove(node)
         for each in removed:
-            del self._nodes[each.block]
-            if each.block in self._idle:
-                self._leave_idle(each.block)
-                self._blank.append(each.block)
+            for block in _present(each):
+                self._unindex(block)
         assert parent is not None
-        self._rerank(parent)
+        self._reorder(parent)
         if self._record_events:
             self.events.append(KVCacheRemovedData([each.hash for each in removed]))
 
@@ -136,9 +155,10 @@ class BlockPool:
         if priority != node.priority and self._record_events:
             self.events.append(KVCacheUpdatedData(node.hash, KVCacheEventDiffInt(node.priority, priority)))
         node.priority, node.duration_s = priority, duration_s
-        self._rerank(node)
+        self._reorder(node)
 
     def set_time(self, now_s: float) -> None:
+        """Moves the pool's clock on, and gives the default priority back to blocks whose own has lapsed."""
         self._now_s = now_s
         while self._deadlines and self._lapse_order[0][0] <= now_s:
             _, block = self._lapse_order.pop(0)
@@ -151,22 +171,49 @@ class BlockPool:
         assert sorted([*self._holders, *self._idle, *self._blank]) == list(range(self._num_touched))
         assert self._num_touched <= self.num_blocks
         in_tree = [node for root in self.tree.roots.values() for node in root.subtree() if node is not root]
-        assert {node.block: node for node in in_tree} == self._nodes and len(in_tree) == len(self._nodes)
+        named = [(block, node) for node in in_tree for block in _present(node)]
+        assert dict(named) == self._nodes and len(named) == len(self._nodes)
+        assert all(EVICTED not in node.blocks[: self._num_widest_groups] for node in in_tree)
         assert all(root.children for root in self.tree.roots.values())
         assert self._idle.keys() == self._nodes.keys() - self._holders.keys() >= self._deadlines.keys()
         assert sorted(self._idle.values()) == list(self._eviction_order)
-        assert all(key[:2] == (bool(self._nodes[b].children), self._nodes[b].priority) for b, key in self._idle.items())
+        assert all(key == self._eviction_key(block, key[2]) for block, key in self._idle.items())
 
-    def _rank(self, node: Node, last_use: int) -> None:
-        self._idle[node.block] = key = bool(node.children), node.priority, last_use, node.block
+    def _evict(self, block: int) -> None:
+        node = self._nodes[block]
+        if (number := node.blocks.index(block)) < self._num_widest_groups:
+            self.forget(node)
+        else:
+            node.blocks[number] = EVICTED
+            self._unindex(block)
+
+    def _unindex(self, block: int) -> None:
+        del self._nodes[block]
+        if block in self._idle:
+            self._leave_idle(block)
+            self._blank.append(block)
+
+    def _eviction_key(self, block: int, last_use: int) -> tuple[bool, int, int, int]:
+        node = self._nodes[block]
+        is_depended_on = bool(node.children) and node.blocks.index(block) < self._num_widest_groups
+        return is_depended_on, node.priority, last_use, block
+
+    def _enter_idle(self, block: int, last_use: int) -> None:
+        self._idle[block] = key = self._eviction_key(block, last_use)
         self._eviction_order.add(key)
 
-    def _rerank(self, node: Node) -> None:
-        if key := self._idle.get(node.block):
-            self._eviction_order.remove(key)
-            self._rank(node, key[2])
+    def _reorder(self, node: Node) -> None:
+        """Moves the node's idle blocks in the eviction order, after a change of its priority or its children."""
+        for block in node.blocks:
+            if key := self._idle.get(block):
+                self._eviction_order.remove(key)
+                self._enter_idle(block, key[2])
 
     def _leave_idle(self, block: int) -> None:
         self._eviction_order.remove(self._idle.pop(block))
         if block in self._deadlines:
             self._lapse_order.remove((self._deadlines.pop(block), block))
+
+
+def _present(node: Node) -> list[int]:
+    return [block for block in node.blocks if block != EVICTED]

@@ -1,4 +1,4 @@
-"""The index of reusable blocks: a tree with one node a block, whose path from a root spells its prefix.
+"""The index of reusable blocks: a tree with a node for each block's worth of tokens, whose path spells its prefix.
 
 Lookups compare tokens, never hashes, so a false hit is impossible. Hashes exist for cache events only.
 """
@@ -10,12 +10,16 @@ from operator import attrgetter
 
 from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
 
+EVICTED = -1  # in place of a block that a node has lost
+
 _by_tokens = attrgetter("tokens")
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    block: int  # -1 for a root
+    """Some tokens that follow those of its parent, and the blocks that hold their keys and values."""
+
+    blocks: list[int]  # by cache group; none in a root
     tokens: tuple[int, ...]  # fewer than a block holds, if a sequence ended in it
     hash: int
     parent: "Node | None" = None
@@ -26,7 +30,7 @@ class Node:
     duration_s: float | None = None  # how long the priority outlasts the block's last use
 
     def closest_child(self, tokens: tuple[int, ...]) -> tuple["Node | None", int]:
-        """The child that starts with the most of these tokens, and how many."""
+        """Returns the child that starts with the most of these tokens, and with how many."""
         at = bisect_left(self.children, tokens, key=_by_tokens)
         best, longest = None, 0
         for child in reversed(self.children[max(0, at - 1) : at + 1]):  # in sorted order it is a neighbour
@@ -46,15 +50,18 @@ class Node:
 
 
 class PrefixTree:
-    """A scope is whatever besides the tokens decides a block's content or who may see it. Scopes share nothing."""
+    """Holds a root for each scope, so that scopes share nothing.
+
+    A scope is whatever besides the tokens decides a block's content, or who may see it: an adapter or a salt, say.
+    """
 
     def __init__(self) -> None:
         self.roots: dict[Hashable, Node] = {}
 
-    def add(self, parent: Node | None, scope: Hashable, block: int, tokens: tuple[int, ...]) -> Node:
+    def add(self, parent: Node | None, scope: Hashable, blocks: list[int], tokens: tuple[int, ...]) -> Node:
         if parent is None:
-            parent = self.roots.setdefault(scope, Node(-1, (), hash((scope,)) if scope is not None else 0, scope=scope))
-        node = Node(block, tokens, hash((parent.hash, tokens)) % 2**64, parent)
+            parent = self.roots.setdefault(scope, Node([], (), hash((scope,)) if scope is not None else 0, scope=scope))
+        node = Node(blocks, tokens, hash((parent.hash, tokens)) % 2**64, parent)
         insort(parent.children, node, key=_by_tokens)
         return node
 

@@ -5,24 +5,30 @@ from msgspec import Struct
 from tokenloom.api.model_info import ModelInfo
 
 MAX_DRAFT_TOKENS = 64  # in one step
-
-
 NUM_ADAPTER_SLOTS = 32
 
 
+class CacheGroup(Struct, frozen=True):
+    """Layers that need the same positions of the KV cache, and so share a block table."""
+
+    window: int | None = None  # how many of the latest positions they read; None for all
+    holds_encoder_input: bool = False  # the positions are those of the encoder's input, not of the sequence
+
+
 class Limits(Struct, frozen=True):
-    """What a loaded runner can take."""
+    """The sizes that the ranks' buffers and KV pool were made for."""
 
     model: ModelInfo
     max_batch_size: int
-    max_num_tokens: int
-    num_rows: int
-    num_blocks: int
-    window: int | None = None  # the widest attention window, if every layer has one
-    pp_size: int = 1  # how many steps it takes to keep them all busy
+    max_num_tokens: int  # in one step
+    num_rows: int  # how many sequences can run at once
+    num_blocks: int  # in the pool. A block serves one cache group at a time
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)  # widest window first, and the encoder input's last
+    pp_size: int = 1  # pipeline stages, which is how many steps it takes to keep them all busy
     can_overlap: bool = False  # a step may be launched before the tokens of the last have been read
+    max_chunk: int | None = None  # the most tokens of one sequence in one step
+    long_rope_after: int | None = None  # a longer sequence has other RoPE angles, from its first token on
     gpu_memory: int = 0  # bytes that rank 0 holds
-    stretch_after: int | None = None  # a longer sequence has other RoPE angles, from its first token on
     num_cheap_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step mostly waits for the weights
     adapter_host_bytes: int = 2**30
     adapter_device_bytes: int = 2**30
@@ -31,7 +37,7 @@ class Limits(Struct, frozen=True):
     def has_encoder(self) -> bool:
         return self.model.decoder_start_token_id is not None
 
-    @staticmethod
-    def window_blocks(window: int, max_num_tokens: int, tokens_per_block: int) -> int:
-        """The most blocks that a sliding sequence holds: its window and a chunk, which is no longer than that."""
-        return -(-(window - 1 + min(window, max_num_tokens)) // tokens_per_block) + 1
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The window of each cache group in which a sequence has blocks, widest first."""
+        return tuple(group.window for group in self.cache_groups if not group.holds_encoder_input)

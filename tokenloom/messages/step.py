@@ -10,6 +10,8 @@ from tokenloom.messages.decoding import Decoding, SampleExtras
 
 
 class RowStart(Struct, array_like=True, tag=True):
+    """Gives a row to a sequence that has these tokens so far."""
+
     row: int
     decoding: Decoding
     sequence_index: int
@@ -17,14 +19,25 @@ class RowStart(Struct, array_like=True, tag=True):
 
 
 class RowFork(Struct, array_like=True, tag=True):
-    source: int
+    """Gives a row to a beam that starts as a copy of another."""
+
+    parent: int
     row: int
 
 
-class Source(Struct, array_like=True):
-    """An encoder's input."""
+class NewBlocks(Struct, array_like=True):
+    """Sets a stretch of one row of one cache group's block table."""
 
-    row: int  # of the block table, after those of the sequences
+    group: int
+    row: int
+    first: int  # the index in the row of the first of these
+    blocks: list[int]
+
+
+class EncoderInput(Struct, array_like=True):
+    """Tokens for the encoder to run over, once for a request."""
+
+    row: int  # of the block table of the encoder input's cache group
     tokens: list[int]
     wanted_by: int | None = None  # the request that is to get the encoder's output
 
@@ -38,19 +51,25 @@ class Step(Struct, array_like=True, tag=True):
     tokens: list[int]
     sampled: list[int]  # the entries that reach the end of their sequence
     scored: list[tuple[int, list[int]]] = []  # entries whose prompt scores are wanted, with the tokens that follow
-    row_changes: list[RowStart | RowFork] = []  # in order
-    new_blocks: list[tuple[int, int, list[int]]] = []  # (row, first index, blocks)
-    copies: list[tuple[int, int]] = []  # (source block, target block), in order
-    has_unread_tokens: bool = False  # some of the tokens are NOT_YET_READ
-    stretched: list[bool] = []  # by entry, in a model that stretches
-    sources: list[tuple[int, int]] = []  # by entry, in a model with an encoder: (row, length)
-    encodes: list[Source] = []  # after the copies, and before the batch
     drafts: dict[int, int] = {}  # by sampled entry: how many of its last tokens are guesses
-    adapters: dict[int, Adapter | None] = {}  # the slots that change before it runs
-    slots: list[int] = []  # by entry, if any has an adapter
+    has_unread_tokens: bool = False  # some of the tokens are NOT_YET_READ
+
+    # What happens before the batch runs. Each list is in order.
+    row_changes: list[RowStart | RowFork] = []
+    adapters: dict[int, Adapter | None] = {}  # by LoRA slot: its new adapter, or None to empty it
+    copies: list[tuple[int, int]] = []  # (source block, target block)
+    new_blocks: list[NewBlocks] = []
+    to_encode: list[EncoderInput] = []
+
+    # Metadata by entry. A list is empty where the model or the step has no use for it.
+    lora_slots: list[int] = []
+    long_rope: list[bool] = []  # whether the sequence has LongRoPE's long angles
+    encoder_rows: list[int] = []  # the row of the encoder input that the sequence attends to
+    encoder_lengths: list[int] = []  # and its length
 
     @property
     def sure_counts(self) -> list[int]:
+        """By entry, the number of tokens that are not guesses."""
         return [count - self.drafts.get(i, 0) for i, count in enumerate(self.counts)] if self.drafts else self.counts
 
 
@@ -64,18 +83,19 @@ class PromptScores(Struct):
 
 
 class StepResult(Struct):
-    """By entry of the step. Those that went to a callback have their logits here in place of a sample."""
+    """The tokens that a step sampled, each with its entry, and whatever else its requests asked for."""
 
     entries: list[int]
     tokens: list[int]
     log_probs: list[float]
     extras: dict[int, SampleExtras] = {}  # by index into `entries`
     prompt_scores: list[tuple[int, PromptScores]] = []
-    deferred: dict[int, bytes] = {}
+    deferred: dict[int, bytes] = {}  # by entry: the logits that a callback must see before they are sampled
     encoder_outputs: dict[int, bytes] = {}  # by request
     num_extra: int = 0  # so many of the last samples repeat an entry: each follows a token that its draft had right
 
     def extend(self, extra: "StepResult") -> None:
+        """Appends the samples that followed accepted draft tokens."""
         self.extras |= {len(self.entries) + i: extras for i, extras in extra.extras.items()}
         self.entries = self.entries + extra.entries
         self.tokens += extra.tokens

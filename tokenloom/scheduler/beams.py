@@ -7,6 +7,8 @@ from tokenloom.messages.events import ROOT, BeamNode
 
 
 class Beam(NamedTuple):
+    """A path of the search that is still growing."""
+
     node: int
     cum_log_prob: float
     parent: int  # the beam of the step before that it continues
@@ -14,6 +16,8 @@ class Beam(NamedTuple):
 
 
 class BeamSearch:
+    """Chooses one request's beams at each step, and keeps its best finished hypotheses."""
+
     def __init__(self, decoding: Decoding) -> None:
         assert decoding.beams is not None
         self._decoding, self._settings = decoding, decoding.beams
@@ -24,23 +28,23 @@ class BeamSearch:
 
     @property
     def leaves(self) -> list[int]:
-        """The beams while there are any, then the hypotheses."""
+        """The last node of each beam while there are any, and then of each finished hypothesis."""
         return [beam.node for beam in self.beams] or [node for _, node in self._finished]
 
     def advance(self, histories: list[list[int]], candidates: list[SampleExtras]) -> list[BeamNode]:
         """Takes each beam's tokens and best continuations, and returns the new nodes."""
         settings, previous = self._settings, self.beams
         # Ties go to the lower parent, then to the lower token, whatever order the rows ran in.
-        ranked = sorted(
+        best_first = sorted(
             (-(previous[parent].cum_log_prob + log_prob + settings.diversity_rate * parent), parent, token, log_prob)
             for parent, best in enumerate(candidates)
             for token, log_prob in zip(best.top_tokens, best.top_log_probs, strict=True)
         )
         self.beams, self.num_steps = [], self.num_steps + 1
         nodes: list[BeamNode] = []
-        for rank, (_, parent, token, log_prob) in enumerate(ranked):
+        for place, (_, parent, token, log_prob) in enumerate(best_first):
             reason = self._decoding.stops.reason(histories[parent], token)
-            if reason and rank >= settings.width:
+            if reason and place >= settings.width:
                 continue
             node, cum_log_prob = self._num_nodes + len(nodes), previous[parent].cum_log_prob + log_prob
             nodes.append(BeamNode(previous[parent].node, token, log_prob, reason, self._wanted(candidates[parent])))
@@ -60,6 +64,7 @@ class BeamSearch:
         return cum_log_prob * float(length**-self._settings.length_penalty)
 
     def _is_settled(self) -> bool:
+        """Whether the search can stop, because `early_stopping` expects no beam to beat the finished hypotheses."""
         if len(self._finished) < self._settings.width:
             return False
         if self._settings.early_stopping == 1:
@@ -69,6 +74,7 @@ class BeamSearch:
         return self._finished[-1][0] >= self._score(max(beam.cum_log_prob for beam in self.beams), length)
 
     def _wanted(self, extras: SampleExtras) -> SampleExtras | None:
+        """Returns the part of a beam's candidates that the request has asked to see."""
         wanted = self._decoding.output
         if not (wanted.num_top or wanted.generation_logits):
             return None

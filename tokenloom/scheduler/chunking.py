@@ -7,8 +7,9 @@ from tokenloom.api.enums import ContextChunkingPolicy
 
 
 def divide(pending: list[int], budget: int, block_size: int, policy: ContextChunkingPolicy | None) -> list[int]:
+    """Returns how many tokens each context gets, given how many each has pending."""
     chunks = [0] * len(pending)
-    # One deals a block at a time and goes round; the other gives each in turn all that it can take.
+    # EQUAL_PROGRESS deals a block at a time and goes round. Otherwise each in turn gets all that it can take.
     turn = block_size if policy == ContextChunkingPolicy.EQUAL_PROGRESS else budget
     unfinished = list(range(len(pending)))
     while unfinished:

@@ -11,6 +11,8 @@ from tokenloom.scheduler.state import Sequence
 
 
 class Drafts:
+    """Finds guesses for the sequences that may have them: from the caller's draft, or else by prompt lookup."""
+
     def __init__(self, limits: Limits, rows: Rows, max_looked_up: int) -> None:
         self._limits, self._rows, self._max_looked_up = limits, rows, max_looked_up
 
@@ -19,6 +21,7 @@ class Drafts:
         return bool(job.draft or self._max_looked_up) and not (beams or wanted.callback or wanted.generation_logits)
 
     def add_to(self, step: Step, sequences: list[Sequence]) -> None:
+        """Puts each sampled entry's guesses behind its tokens, as far as the step and the pool have room."""
         if not (entries := [entry for entry in step.sampled if sequences[entry].request.may_draft]):
             return
         spare = min(MAX_DRAFT_TOKENS, self._limits.max_num_tokens - len(step.tokens))
@@ -37,18 +40,13 @@ class Drafts:
                 num_added += len(draft)
 
     def _room(self, sequence: Sequence, count: int) -> int:
-        """Drafts stay within the blocks that a sequence was promised, and on one side of LongRoPE's change."""
-        limits, length = self._limits, len(sequence.tokens)
-        room = sequence.request.job.decoding.stops.max_len - length - 1
-        if limits.window:
-            room = min(room, limits.window - count)
-        if limits.stretch_after and length <= limits.stretch_after:
-            room = min(room, limits.stretch_after - length)
-        return room
+        """Returns how many guesses may follow `count` tokens, within the blocks that the sequence was promised."""
+        room, max_chunk = sequence.max_cached - len(sequence.tokens), self._limits.max_chunk
+        return min(room, max_chunk - count) if max_chunk else room
 
 
 def _given(sequence: Sequence) -> list[int]:
-    """What is left of the caller's draft, for as long as it has been right."""
+    """Returns what is left of the caller's draft, for as long as it has been right."""
     job = sequence.request.job
     num_made = len(sequence.tokens) - len(job.prompt)
     is_right = num_made < len(job.draft) and sequence.tokens[len(job.prompt) :] == job.draft[:num_made]

@@ -8,13 +8,19 @@ from tokenloom.scheduler.state import Sequence
 
 @dataclass(slots=True)
 class Plan:
+    """A step, and the sequences that its entries stand for."""
+
     step: Step
     sequences: list[Sequence]  # by entry: those that decode one token, then the contexts
     num_decoding: int
 
     @property
     def can_be_overlapped(self) -> bool:
-        """Whether running ahead would leave some of its sequences out of every other step. Callbacks only lag."""
+        """Whether the next step may be planned before this one's tokens are read.
+
+        Not if one of its requests needs each token on the host first, since that one would then miss every other step.
+        A request with a callback is no obstacle: it sits out steps in any case, while the caller has its logits.
+        """
         requests = (self.sequences[entry].request for entry in self.step.sampled)
         return all(request.can_overlap or request.job.decoding.output.callback for request in requests)
 

@@ -7,16 +7,20 @@ LONGEST_MATCH = 32
 
 
 class PromptLookup:
-    """A longer match earns a longer draft. After wrong drafts it takes a longer match to earn any."""
+    """Drafts tokens for one sequence, by finding where its last tokens came before.
+
+    A longer match earns a longer draft. After wrong drafts it takes a longer match to earn any.
+    """
 
     def __init__(self) -> None:
         self._followers = defaultdict[tuple[int, int], list[int]](list)  # by two tokens: the positions after them
         self._num_indexed = 2
         self._lag = 0  # how far back the last match was
-        self._doubt = 1
+        self._doubt = 1  # a draft is this much shorter than its match
         self._guess: tuple[int, int] | None = None  # the last draft's first position and token
 
     def draft(self, tokens: list[int], limit: int) -> list[int]:
+        """Returns up to `limit` tokens that may follow these, which extend those of the last call."""
         end = len(tokens)
         if self._guess and self._guess[0] < end:
             was_right = tokens[self._guess[0]] == self._guess[1]
@@ -38,5 +42,6 @@ class PromptLookup:
 
 
 def _match_length(tokens: list[int], start: int) -> int:
+    """Returns how many of the tokens before `start` equal the sequence's last ones."""
     longest = min(start, LONGEST_MATCH)
     return next((i for i in range(longest) if tokens[start - 1 - i] != tokens[-1 - i]), longest)

@@ -4,14 +4,14 @@ Several plans may be in flight at once, as long as they are committed in order.
 """
 
 from array import array
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Hashable
 from itertools import accumulate
 from typing import assert_never
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import CapacitySchedulerPolicy, ContextChunkingPolicy
-from tokenloom.kvcache.cache import KvCache, Owner
+from tokenloom.kvcache.cache import KvCache
+from tokenloom.kvcache.table import Owner
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Scores, Started, Token
@@ -23,7 +23,8 @@ from tokenloom.scheduler.beams import BeamSearch
 from tokenloom.scheduler.capacity import Capacity
 from tokenloom.scheduler.chunking import divide
 from tokenloom.scheduler.drafts import Drafts
-from tokenloom.scheduler.encoder_inputs import Sources
+from tokenloom.scheduler.encoder_inputs import EncoderInputs
+from tokenloom.scheduler.long_rope import LongRope
 from tokenloom.scheduler.plan import Plan, Tally
 from tokenloom.scheduler.rows import Rows
 from tokenloom.scheduler.state import CLOSED, RequestState, Sequence
@@ -35,22 +36,26 @@ NO_CHOICE = (
 
 
 class Scheduler:
+    """Takes jobs, plans the steps that run them, and turns the steps' results into events for the caller."""
+
     def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
         self.limits = limits
-        self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.window)
+        self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.windows)
         self.capacity = Capacity(limits, self.cache, config.scheduler_config.capacity_scheduler_policy)
         self.requests: dict[int, RequestState] = {}
         self.events: list[Event] = []
         self.tally = Tally()
         self._rows = Rows(limits, self.cache)
         self._drafts = Drafts(limits, self._rows, config.prompt_lookup_tokens)
-        self._sources = Sources(limits.num_rows, self.cache)
+        self._encoder_inputs = EncoderInputs(limits, self.cache)
+        self._long_rope = LongRope(limits.long_rope_after)
         self._is_static = config.scheduler_config.capacity_scheduler_policy == CapacitySchedulerPolicy.STATIC_BATCH
         self._chunking = config.scheduler_config.context_chunking_policy
         self._may_chunk = config.enable_chunked_context
         self._measured: set[RequestState] = set()  # the running requests that want perf metrics
 
     def add(self, job: Job) -> None:
+        """Queues a job, or fails it at once if it could never run."""
         request = RequestState(job, Owner(_scope(job), job.retention), dict(job.outputs))
         decoding = job.decoding
         request.needs_scores = decoding.output.prompt_scores and not job.has_scores
@@ -64,7 +69,7 @@ class Scheduler:
             self.capacity.enqueue(request)
 
     def cancel(self, request_id: int, sequence_index: int | None = None) -> None:
-        """Sends no event: the caller has answered already."""
+        """Ends a request, or one of its sequences. It makes no event, since the caller has answered already."""
         if (request := self.requests.get(request_id)) is None:
             return
         if sequence_index is None or (request.job.decoding.beams and sequence_index == 0):
@@ -85,7 +90,7 @@ class Scheduler:
                 assert_never(request)
 
     def schedule(self, now_s: float) -> Plan | None:
-        """The next step, or None if nothing can run until a result or a request arrives."""
+        """Returns the next step, or None if nothing can run until a result or a request arrives."""
         self.cache.pool.set_time(now_s)
         decoding, contexts = self._schedule_decoding()
         budget = self.limits.max_num_tokens - len(decoding)
@@ -101,12 +106,7 @@ class Scheduler:
         step.has_unread_tokens = self.limits.can_overlap and NOT_YET_READ in step.tokens
         plan = Plan(step, decoding, len(decoding))
         for sequence, count in zip(contexts, self._divide(contexts, budget), strict=True):
-            if (
-                count
-                and sequence.row != CLOSED
-                and self._make_room(sequence, count)
-                and self._has_source(sequence, step)
-            ):
+            if count and sequence.row != CLOSED and self._make_room(sequence, count):
                 self._add_chunk(plan, sequence, count)
         if not plan.sequences:
             return None
@@ -115,6 +115,7 @@ class Scheduler:
         return plan
 
     def commit(self, plan: Plan, result: StepResult) -> None:
+        """Counts a step's tokens as computed, and takes its results."""
         block_size = self.cache.tokens_per_block
         for sequence, count in zip(plan.sequences, plan.step.sure_counts, strict=True):
             sequence.num_computed = num_computed = sequence.num_computed + count
@@ -154,44 +155,36 @@ class Scheduler:
                 emit(Token(job.id, sequence.index, token, log_prob, reason, extras_of(i), is_extra))
                 if reason:
                     self._finish(sequence)
+                elif len(sequence.tokens) > sequence.max_cached:
+                    self._rows.rewind(sequence)
 
     def _describe(self, step: Step, sequences: list[Sequence]) -> None:
         """Adds all that the ranks must know besides the tokens, and tells the requests that want metrics."""
-        self._rows.flush_into(step)
-        step.adapters, self.capacity.slots.changes = self.capacity.slots.changes, {}
-        if any(sequence.request.job.adapter for sequence in sequences):
-            step.slots = [sequence.request.slot for sequence in sequences]
-        if self.limits.stretch_after:
-            step.stretched = [self._rows.is_stretched(sequence.context_len) for sequence in sequences]
-        if self.limits.has_encoder:
-            step.sources = [(s.request.source_row, len(s.request.job.encoder_input)) for s in sequences]
+        self._rows.describe(step)
+        for feature in self.capacity.lora_slots, self._long_rope, self._encoder_inputs:
+            feature.describe(step, sequences)
         drafted = ((sequences[entry].request.job, count) for entry, count in step.drafts.items())
         self.events += [Drafted(job.id, count) for job, count in drafted if job.wants_metrics]
         self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
 
     def _keep_draft_token(self, sequence: Sequence) -> None:
-        """The sequence's last token is the one that was drafted, so the step has computed it already."""
+        """Counts the sequence's last token as computed: it was guessed right, so the step has run it already."""
         sequence.num_computed = sequence.num_scheduled = len(sequence.tokens)
         self._rows.settle(sequence)
         sequence.request.num_accepted += 1
         self.tally.num_accepted += 1
 
     def _schedule_decoding(self) -> tuple[list[Sequence], list[Sequence]]:
-        """Streams go first, a token each. Returns them, and the contexts that share what is left."""
+        """Schedules one token for each sequence that is decoding. Returns those, and the contexts that want more."""
         decoding: list[Sequence] = []
         contexts: list[Sequence] = []
         # A pipeline gets a micro-batch for each stage: those left out now go in the next, while this is in flight.
         budget = min(self.limits.max_num_tokens, -(-self.capacity.num_rows // self.limits.pp_size))
-        stretch_after = self.limits.stretch_after
         for request in list(self.capacity.running):
-            if stretch_after:
-                for sequence in request.sequences:
-                    if sequence.context_len <= sequence.num_computed == stretch_after < len(sequence.tokens):
-                        self._rows.rewind(sequence)
             if request.search:
                 if not decoding:  # a search may be wider than a micro-batch
                     budget = max(budget, request.width)
-                if not self._beams_can_run(request, budget):
+                if not self._make_room_for_beams(request, budget):
                     continue
             for sequence in request.sequences:
                 position = sequence.num_scheduled
@@ -200,25 +193,31 @@ class Scheduler:
                 elif budget and (
                     (position < sequence.table.num_writable or self._make_room(sequence, 1))
                     if position < len(sequence.tokens)
-                    else request.can_overlap and self._can_run_ahead(sequence)
+                    else request.can_overlap and self._reserve_for_unread_token(sequence)
                 ):
                     sequence.num_scheduled, budget = position + 1, budget - 1
                     decoding.append(sequence)
         return decoding, contexts
 
-    def _can_run_ahead(self, sequence: Sequence) -> bool:
-        """The token on its way may end the sequence and waste the step, so this pauses nobody."""
-        position, max_len = sequence.num_scheduled, sequence.request.job.decoding.stops.max_len
-        is_next = position == len(sequence.tokens) and position + 1 < max_len and position != self.limits.stretch_after
+    def _reserve_for_unread_token(self, sequence: Sequence) -> bool:
+        """Takes room for the token that a step in flight is sampling. Returns whether that token can be scheduled.
+
+        The token may end the sequence and waste the step, so no other request is paused for it.
+        """
+        position = sequence.num_scheduled
+        is_next = position == len(sequence.tokens) < sequence.max_cached
         return is_next and (position < sequence.table.num_writable or self._rows.reserve(sequence, 1))
 
-    def _beams_can_run(self, request: RequestState, budget: int) -> bool:
-        """They step together or not at all."""
+    def _make_room_for_beams(self, request: RequestState, budget: int) -> bool:
+        """Takes room for the next token of every beam. Returns whether all got it, since they only step together."""
         ready = [s for s in request.sequences if s.context_len <= s.num_scheduled < len(s.tokens)]
         return len(ready) <= budget and all(self._make_room(beam, 1) for beam in ready)
 
     def _admit(self, contexts: list[Sequence], budget: int, now_s: float) -> None:
-        """Admits only what could get tokens in this step, so a later request of higher priority can still go first."""
+        """Starts waiting requests, and adds their first sequences to `contexts`.
+
+        It starts only those that could get tokens in this step, so a later one of higher priority can still go first.
+        """
         if self._is_static and self.capacity.running:
             return
         equal = self._chunking == ContextChunkingPolicy.EQUAL_PROGRESS and self._may_chunk
@@ -231,6 +230,7 @@ class Scheduler:
                 request.search = BeamSearch(job.decoding)
                 self.events.append(BeamStep(job.id, 0, [], request.search.leaves, is_last=False))
             self._rows.open(request, leader)
+            self._encoder_inputs.open(request)
             contexts += request.sequences
             budget -= min(claim, self._pending(contexts[-1])) + len(job.encoder_input)
             if job.wants_metrics:
@@ -242,10 +242,11 @@ class Scheduler:
                 self.tally.queue_time_s += now_s - job.arrival_s
 
     def _pending(self, sequence: Sequence) -> int:
-        """A chunk is no longer than the window, which bounds the blocks that a sliding sequence holds."""
-        return min(len(sequence.tokens) - sequence.num_scheduled, self.cache.window or len(sequence.tokens))
+        """Returns how many of a context's tokens the next step could take."""
+        return min(len(sequence.tokens) - sequence.num_scheduled, self.limits.max_chunk or len(sequence.tokens))
 
     def _divide(self, contexts: list[Sequence], budget: int) -> list[int]:
+        """Returns how many of the step's spare tokens each context gets."""
         # Without chunking a context waits for a step that has room for it, unless a pause has let it outgrow all steps.
         pending = [self._pending(sequence) for sequence in contexts]
         if self._may_chunk or max(pending, default=0) > self.limits.max_num_tokens:
@@ -266,25 +267,18 @@ class Scheduler:
             step.scored.append((entry, sequence.tokens[start + 1 : end + 1]))
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
-        return self._pause_others_until(partial(self._rows.reserve, sequence, count), sequence.request)
-
-    def _has_source(self, sequence: Sequence, step: Step) -> bool:
-        """The last condition of a first chunk, so that no source is encoded for a step that is then not run."""
+        """Takes blocks for a sequence's next tokens, preempting later requests if need be. Returns whether it could."""
         request = sequence.request
-        if request.source or not request.job.encoder_input:
-            return True
-        return self._pause_others_until(partial(self._sources.open, request, step), request)
-
-    def _pause_others_until(self, take_blocks: Callable[[], bool], request: RequestState) -> bool:
-        while not take_blocks():
-            if (victim := self.capacity.victim_for(request)) is None:
+        while not self._rows.reserve(sequence, count):
+            if (preempted := self.capacity.next_to_preempt(request)) is None:
                 assert len(self.capacity.running) > 1 or request.is_in_flight, "it would wait for ever"
                 return False
-            self._requeue(victim)
+            self._requeue(preempted)
             self.tally.num_paused += 1
         return True
 
     def _advance_beams(self, request: RequestState, search: BeamSearch) -> None:
+        """Takes the search one step on, once every beam has its candidates."""
         parents = request.sequences
         candidates = [parent.candidates for parent in parents if parent.candidates is not None]
         if len(candidates) < len(parents):
@@ -298,9 +292,12 @@ class Scheduler:
             return self._end(request)
         return self._rows.branch(request, search)
 
-    def _reject_logits(self, request: RequestState, outcome: int) -> None:
-        """A NaN may have come from a cached block, so a request that read any gets a second try without them."""
-        if outcome == ALL_BANNED:
+    def _reject_logits(self, request: RequestState, sentinel: int) -> None:
+        """Fails a request for which no token could be drawn.
+
+        A NaN may have come from a cached block, so a request that has read any first gets a second try without them.
+        """
+        if sentinel == ALL_BANNED:
             self._fail(request, NO_CHOICE)
         elif request.has_reused and request.may_reuse:
             request.may_reuse = False
@@ -321,7 +318,7 @@ class Scheduler:
         self._end(request, is_sound=is_sound)
 
     def _requeue(self, request: RequestState, *, is_sound: bool = True) -> None:
-        """Puts its unfinished sequences back in the queue, to resume from their tokens. Beams start over."""
+        """Queues a request's unfinished sequences again, to resume from their tokens. Beams start over."""
         if not request.sequences and not request.dormant:
             return self._end(request)
         for sequence in request.sequences:
@@ -335,17 +332,17 @@ class Scheduler:
         self.tally.num_completed += 1
 
     def _withdraw(self, request: RequestState, is_sound: bool) -> None:
-        """Takes back its place, rows and blocks."""
+        """Takes back a request's place in the queue or the batch, and its rows and blocks."""
         self.capacity.remove(request)
         self._measured.discard(request)
         for sequence in request.sequences:
             self._rows.close(sequence, is_sound=is_sound)
-        self._sources.close(request, is_sound)
+        self._encoder_inputs.close(request, is_sound)
         request.sequences, request.followers, request.search = [], [], None
 
 
 def _scope(job: Job) -> Hashable:
-    """All besides its own tokens that decides what a sequence's blocks hold, or who may reuse them."""
+    """Returns all besides its own tokens that decides what a sequence's blocks hold, or who may reuse them."""
     if job.adapter:
         return job.cache_salt, job.adapter.identity
     return (job.cache_salt, array("i", job.encoder_input).tobytes()) if job.encoder_input else job.cache_salt

@@ -1,4 +1,4 @@
-"""A forward pass for any number of tokens, captured wherever the back end gains by that."""
+"""Runs a forward pass for any number of tokens, captured wherever the back end gains by that."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,10 +7,12 @@ from functools import lru_cache, partial
 from tokenloom.kernels.cuda.graphs import CaptureError
 from tokenloom.kernels.interface import Kernels
 
-NUM_KEPT = 64  # captures, where each token count has its own
+NUM_KEPT = 64  # captures, on a back end that has no buckets and so makes one for each token count
 
 
 class GraphRunner:
+    """Captures `launch(size)` once for each size, and replays it from then on."""
+
     def __init__(self, kernels: Kernels, launch: Callable[[int], None]) -> None:
         self._kernels, self._launch = kernels, launch
         self._buckets: list[int] = []
@@ -20,12 +22,13 @@ class GraphRunner:
         self.failure: str | None = None  # of a capture
 
     def capture_buckets(self, max_num_tokens: int) -> None:
-        """Largest first, so that the others fit into its memory. The inputs must be all padding."""
+        """Captures every bucket, the largest first so that the others fit its memory. Inputs must be all padding."""
         self._buckets = sorted({min(size, max_num_tokens) for size in self._kernels.buckets})
         for size in () if self.is_eager else reversed(self._buckets):
             self._replay_of(size)
 
     def padded(self, num_tokens: int) -> int:
+        """Returns the smallest bucket that holds so many tokens, or that count itself if none does."""
         at = bisect_left(self._buckets, num_tokens)
         return self._buckets[at] if at < len(self._buckets) else num_tokens
 
@@ -36,7 +39,10 @@ class GraphRunner:
             self._replay_of(size)()
 
     def _capture(self, size: int) -> Callable[[], None]:
-        """A failure is only noted, because the other ranks need this one in the trial run of every later capture."""
+        """Returns a call that replays the pass, or that runs it eagerly if the capture fails.
+
+        A failure is only noted, because the other ranks need this one in the trial run of every later capture.
+        """
         launch = partial(self._launch, size)
         try:
             replay = self._kernels.capture(launch)

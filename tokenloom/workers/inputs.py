@@ -1,9 +1,13 @@
-"""A step's numbers, in the fixed buffers on the device from which a captured pass reads them."""
+"""Lays a step's metadata out by token, in the fixed buffers on the device from which a captured pass reads it.
+
+To give the kernels something new, add a list by entry to `Step`, a field to `FIELDS` and its values to `_by_token`.
+"""
 
 from itertools import chain, repeat
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenloom.kernels.interface import PADDING, Batch, Kernels
 from tokenloom.kernels.transfer import upload
@@ -11,53 +15,109 @@ from tokenloom.messages.limits import Limits
 from tokenloom.messages.sentinels import NO_SLOT
 from tokenloom.messages.step import Step
 
+# Each field that a token may have, with the value that it takes in a token that only pads a bucket.
+FIELDS = {
+    "tokens": 0,
+    "positions": PADDING,
+    "rows": 0,
+    "lora_slots": NO_SLOT,
+    "rope_positions": 0,
+    "encoder_order": PADDING,
+    "encoder_rows": 0,
+    "encoder_lengths": 0,
+}
+ALIGNMENT = 4  # int32s. Triton compiles a kernel anew for a tensor that does not start at a multiple of 16 bytes
+
 
 class Inputs:
-    """Tokens, positions and rows; then a stretching model's angles, or the positions, rows and lengths of sources."""
+    """Holds the named fields of the batch, and a block table for each cache group."""
 
     def __init__(self, kernels: Kernels, limits: Limits, tokens_per_block: int) -> None:
-        self._device, self._stretch_after, self._has_sources = kernels.device, limits.stretch_after, limits.has_encoder
-        shape = (1 + limits.has_encoder) * limits.num_rows, -(-limits.model.max_seq_len // tokens_per_block)
-        self.block_table = kernels.zeros(shape, torch.int32)
-        self._columns = kernels.zeros((6, limits.max_num_tokens), torch.int32)
-        self._slots = kernels.zeros((limits.max_num_tokens,), torch.int32).fill_(NO_SLOT)
+        self._device, self._long_rope_after = kernels.device, limits.long_rope_after
+        names = ["tokens", "positions", "rows"]
+        names += ["rope_positions"] if limits.long_rope_after else []
+        names += ["encoder_order", "encoder_rows", "encoder_lengths"] if limits.has_encoder else []
+        names += ["lora_slots"]  # last, because a step without adapters leaves it out of the upload
+        self._buffer = kernels.zeros((len(names), _aligned(limits.max_num_tokens)), torch.int32)
+        self._fields: dict[str, Tensor] = dict(zip(names, self._buffer, strict=True))
+        self._fields["lora_slots"].fill_(NO_SLOT)
+        width = -(-limits.model.max_seq_len // tokens_per_block)
+        self.block_tables = kernels.zeros((len(limits.cache_groups), _aligned(limits.num_rows), width), torch.int32)
 
     def update_blocks(self, step: Step) -> None:
-        if step.new_blocks:
-            width = self.block_table.shape[1]
-            # A row may have changed hands within the step, and a dict lets the later entry win.
-            new = {i: block for row, at, blocks in step.new_blocks for i, block in enumerate(blocks, row * width + at)}
-            places, blocks = upload([list(new), list(new.values())], self._device)
-            self.block_table.view(-1).index_copy_(0, places, blocks.int())
+        """Writes the step's new blocks into the block tables."""
+        if not step.new_blocks:
+            return
+        _, num_rows, width = self.block_tables.shape
+        # A row may have changed hands within the step, and a dict lets the later entry win.
+        by_place: dict[int, int] = {}
+        for new in step.new_blocks:
+            by_place.update(enumerate(new.blocks, (new.group * num_rows + new.row) * width + new.first))
+        places, blocks = upload([list(by_place), list(by_place.values())], self._device)
+        self.block_tables.view(-1).index_copy_(0, places, blocks.int())
 
     def fill(self, step: Step, size: int) -> None:
-        """The padding is written anew each step: a stale position would corrupt its row."""
-        count, positions = len(step.tokens), step.starts
-        if count > len(step.rows):
-            spans = zip(step.starts, step.counts, strict=True)
-            positions = list(chain.from_iterable(range(start, start + length) for start, length in spans))
+        """Writes the step's fields for `size` tokens, in one upload.
 
-        def by_token(by_entry: list[int]) -> list[int]:
-            return list(chain.from_iterable(map(repeat, by_entry, step.counts))) if count > len(by_entry) else by_entry
+        The padding is written anew each step, since a stale position would corrupt its row's cache.
+        """
+        values, num_spare = self._by_token(step), size - len(step.tokens)
+        padded = [values[name] + [FIELDS[name]] * num_spare for name in self._fields if name in values]
+        self._buffer[: len(padded), :size].copy_(upload(padded, self._device, np.int32))
 
-        columns = [(step.tokens, 0), (positions, PADDING), (by_token(step.rows), 0)]
-        if self._stretch_after:
-            offsets = by_token([self._stretch_after * is_long for is_long in step.stretched])
-            columns.append(([position + offset for position, offset in zip(positions, offsets, strict=True)], 0))
-        if self._has_sources:
-            # Numbered through, the beams of one source look like one sequence, and share each read of its blocks.
-            columns.append((list(range(count)), PADDING))
-            columns += [(by_token([source[i] for source in step.sources]), 0) for i in range(2)]
-        padded = [values + [spare] * (size - count) for values, spare in columns]
-        self._columns[: len(padded), :size].copy_(upload(padded, self._device, np.int32))
-        if step.slots:
-            self._slots[:size].copy_(upload(by_token(step.slots) + [NO_SLOT] * (size - count), self._device, np.int32))
+    def field(self, name: str, size: int) -> Tensor:
+        return self._fields[name][:size]
 
-    def batch(self, size: int, is_adapted: bool = False, is_decoding: bool = False) -> Batch:
-        tokens, positions, rows, stretched, *_ = self._columns[:, :size]
-        angles, slots = stretched if self._stretch_after else None, self._slots[:size] if is_adapted else None
-        return Batch(tokens, positions, rows, self.block_table, None, angles, slots, is_decoding)
+    def batch(self, size: int, is_adapted: bool, is_decoding: bool) -> Batch:
+        """Returns the first `size` tokens as the kernels take them. A layer swaps in its own group's block table."""
+        return Batch(
+            tokens=self.field("tokens", size),
+            positions=self.field("positions", size),
+            rows=self.field("rows", size),
+            block_table=self.block_tables[0],
+            rope_positions=self.field("rope_positions", size) if self._long_rope_after else None,
+            lora_slots=self.field("lora_slots", size) if is_adapted else None,
+            is_decoding=is_decoding,
+        )
 
-    def sources(self, size: int) -> Batch | None:
-        tokens, _, _, positions, rows, lengths = self._columns[:, :size]
-        return Batch(tokens, positions, rows, self.block_table, lengths) if self._has_sources else None
+    def cross_batch(self, size: int) -> Batch | None:
+        """Returns the same tokens as cross-attention sees them, in a model with an encoder."""
+        if "encoder_rows" not in self._fields:
+            return None
+        return Batch(
+            tokens=self.field("tokens", size),
+            positions=self.field("encoder_order", size),
+            rows=self.field("encoder_rows", size),
+            block_table=self.block_tables[-1],
+            lengths=self.field("encoder_lengths", size),
+        )
+
+    def _by_token(self, step: Step) -> dict[str, list[int]]:
+        """Returns the values of each field that this model and this step use."""
+        is_ragged = len(step.tokens) > len(step.rows)
+
+        def spread(by_entry: list[int]) -> list[int]:
+            return list(chain.from_iterable(map(repeat, by_entry, step.counts))) if is_ragged else by_entry
+
+        def count_from(starts: list[int]) -> list[int]:
+            if not is_ragged:
+                return starts
+            spans = zip(starts, step.counts, strict=True)
+            return list(chain.from_iterable(range(start, start + count) for start, count in spans))
+
+        values = {"tokens": step.tokens, "positions": count_from(step.starts), "rows": spread(step.rows)}
+        if step.lora_slots:
+            values["lora_slots"] = spread(step.lora_slots)
+        if border := self._long_rope_after:  # in the RoPE table, the long angles follow the short ones
+            entries = zip(step.starts, step.long_rope, strict=True)
+            values["rope_positions"] = count_from([start + border * is_long for start, is_long in entries])
+        if "encoder_rows" in self._fields:
+            # Numbered through, the beams of one request look like one sequence, and share each read of its blocks.
+            values["encoder_order"] = list(range(len(step.tokens)))
+            values["encoder_rows"] = spread(step.encoder_rows)
+            values["encoder_lengths"] = spread(step.encoder_lengths)
+        return values
+
+
+def _aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT

@@ -1,6 +1,6 @@
-"""One rank's share of a step. It owns the tensors; the scheduler owns the numbers that index them.
+"""Runs one rank's share of a step. It owns the tensors; the scheduler owns the numbers that index them.
 
-Nothing here reads from the device, and only a new adapter waits for it.
+Nothing here reads from the device, and only the installing of a new adapter waits for it.
 """
 
 import logging
@@ -13,14 +13,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Kernels, LayerCache
+from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.adapter import Adapter
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
 from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import Step
-from tokenloom.models.cache import PagedCache
 from tokenloom.models.lora.install import install
 from tokenloom.models.split import share
 from tokenloom.models.stack import Stack
@@ -29,6 +28,7 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.encoding import Encoding
 from tokenloom.workers.graph_runner import GraphRunner
 from tokenloom.workers.inputs import Inputs
+from tokenloom.workers.kv_pool import KvPool
 
 logger = logging.getLogger("tokenloom")
 
@@ -39,18 +39,20 @@ NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
 
 def max_num_logits(limits: Limits) -> int:
-    """The most tokens that go through the head at one time."""
+    """Returns the most tokens that go through the head at one time."""
     return limits.num_rows + max(MAX_DRAFT_TOKENS, NUM_SCORED_AT_ONCE)
 
 
 class PassKind(NamedTuple):
-    """Steps of one kind call the same kernels, so they can share a capture."""
+    """What decides which kernels a forward pass calls. Steps of one kind can share a capture."""
 
-    is_adapted: bool
+    is_adapted: bool  # some sequence has a LoRA adapter
     is_decoding: bool  # each sequence has one token
 
 
 class ModelWorker:
+    """Holds a rank's layers, KV pool and captured passes, and exchanges activations with the other ranks."""
+
     def __init__(
         self,
         decoder: Stack,
@@ -61,20 +63,17 @@ class ModelWorker:
         limits: Limits,
         tokens_per_block: int,
     ) -> None:
-        self.kernels, self.world, self._communicator, self._tokens_per_block = (
-            kernels,
-            world,
-            communicator,
-            tokens_per_block,
-        )
-        self._decoder, self.shard, shard, spec = decoder, decoder.shard, decoder.shard, decoder.shard.spec
-        self._encoder, self._inputs = encoder, Inputs(kernels, limits, tokens_per_block)
+        shard, spec = decoder.shard, decoder.shard.spec
+        self.kernels, self.world, self.shard = kernels, world, shard
+        self._decoder, self._encoder, self._communicator = decoder, encoder, communicator
+        self._tokens_per_block = tokens_per_block
+        self._inputs = Inputs(kernels, limits, tokens_per_block)
 
         num_logits = max_num_logits(limits) if shard.is_last_stage else 1
         self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
         self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
-        widest_part = -(-spec.vocab_size // shard.tp_size) if shard.tp_size > 1 else 1
-        self._in_transit = kernels.zeros((num_logits * widest_part,))
+        widest_share = -(-spec.vocab_size // shard.tp_size) if shard.tp_size > 1 else 1
+        self._in_transit = kernels.zeros((num_logits * widest_share,))  # one rank's logits, on their way to rank 0
         self._head_of_leading, self._head_of_selected = (
             GraphRunner(kernels, partial(self._launch_head, hidden)) for hidden in (decoder.hidden, self._selected)
         )
@@ -82,19 +81,12 @@ class ModelWorker:
 
     def allocate_pool(self, limits: Limits) -> None:
         """Replaces the pool, and with it whatever was captured."""
-        shard, kernels, self.limits = self.shard, self.kernels, limits
-        cache = shard.cache_specs[0]
-        self.keys, self.values = (
-            kernels.zeros((len(shard.layers), cache.num_kv_heads, limits.num_blocks, *shape), kernels.dtype)
-            for shape in kernels.kv_block_shapes(cache.head_size, self._tokens_per_block)
-        )
-        layers = zip(self.keys, self.values, strict=True)
-        caches = [PagedCache(LayerCache(*layer, self._tokens_per_block), self._inputs.block_table) for layer in layers]
-        self._caches = [cache for cache in caches for _ in range(len(shard.cache_specs) // len(caches))]
+        kernels, self.limits = self.kernels, limits
+        self.pool = KvPool(kernels, self.shard.cache_specs, limits, self._tokens_per_block, self._inputs.block_tables)
         kinds = map(PassKind._make, product((False, True), repeat=2))
         self._passes = {kind: GraphRunner(kernels, partial(self._launch, kind)) for kind in kinds}
         self._has_had_adapters = False
-        shared = self._decoder, kernels, self._communicator.combine, self._inputs.block_table, self._caches
+        shared = self._decoder, kernels, self._communicator.combine, self.pool.caches
         self._encoding = self._encoder and Encoding(self._encoder, *shared)
 
     @property
@@ -129,12 +121,12 @@ class ModelWorker:
         self.kernels.close()
 
     def clear_blocks(self, num_blocks: int) -> None:
-        """Leaves the first blocks of the pool, and the block table, as they were before any step."""
-        for tensor in self.keys[:, :, :num_blocks], self.values[:, :, :num_blocks], self._inputs.block_table:
-            tensor.zero_()
+        """Leaves the first blocks of the pool, and the block tables, as they were before any step."""
+        self.pool.clear(num_blocks)
+        self._inputs.block_tables.zero_()
 
     def follow(self) -> None:
-        """The life of every rank but 0: runs the steps that rank 0 announces, up to an empty message."""
+        """Does what rank 0 announces, until it announces the end. This is the main loop of every other rank."""
         decode = msgspec.msgpack.Decoder(Announcement).decode
         while (announcement := decode(self.world.listen())) is not None:
             if isinstance(announcement, Step):
@@ -157,6 +149,7 @@ class ModelWorker:
         self._communicator.close()
 
     def run_unsampled(self, step: Step) -> None:
+        """Runs a step on a rank other than 0, and sends rank 0 this rank's share of the logits."""
         self.forward(step)
         if self.shard.is_last_stage:
             for entry, _ in step.scored:
@@ -165,20 +158,22 @@ class ModelWorker:
             self.sampled_logits(step)
 
     def forward(self, step: Step, drawn: Tensor | None = None) -> dict[int, Tensor]:
-        """Rank 0 gives the token that each row drew last, for a step that runs ahead. Returns encoder outputs."""
+        """Queues a step's forward pass, and returns the encoder outputs that requests have asked for.
+
+        Rank 0 passes `drawn`, the token that each row sampled last, which stands in for each NOT_YET_READ.
+        """
         if step.adapters:
             self._install(step.adapters)
         if step.copies:
-            self.kernels.copy_blocks(self.keys, step.copies)
-            self.kernels.copy_blocks(self.values, step.copies)
+            self.pool.copy_blocks(step.copies)
         self._inputs.update_blocks(step)
-        encoded = self._encoding.run(step.encodes) if self._encoding else {}
+        encoded = self._encoding.run(step.to_encode) if self._encoding else {}
 
         shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank
-        passes = self._passes[PassKind(bool(step.slots), num_tokens == len(step.rows))]
+        passes = self._passes[PassKind(bool(step.lora_slots), num_tokens == len(step.rows))]
         self._inputs.fill(step, size := passes.padded(num_tokens))
         if step.has_unread_tokens:
-            tokens, _, rows, *_ = self._inputs.batch(num_tokens)
+            tokens, rows = self._inputs.field("tokens", num_tokens), self._inputs.field("rows", num_tokens)
             if drawn is not None:
                 torch.where(tokens == NOT_YET_READ, drawn.index_select(0, rows), tokens, out=tokens)
             if shard.tp_size > 1:
@@ -192,21 +187,21 @@ class ModelWorker:
         return encoded
 
     def prompt_logits(self, step: Step, entry: int) -> Iterator[Tensor]:
-        """Those of every token of an entry, a few at a time."""
+        """Yields the logits of every token of an entry, a few tokens at a time."""
         first = sum(step.counts[:entry])
         indexes = list(range(first, first + step.counts[entry]))
         for start in range(0, len(indexes), NUM_SCORED_AT_ONCE):
             yield self._logits_at(indexes[start : start + NUM_SCORED_AT_ONCE])
 
     def sampled_logits(self, step: Step) -> Tensor:
-        """A row for each sampled entry's last sure token, then one for each draft token."""
+        """Returns the logits of each sampled entry's last sure token, and then those of each draft token."""
         ends, drafts = list(accumulate(step.counts)), step.drafts
         guessed = [i for entry, count in drafts.items() for i in range(ends[entry] - count, ends[entry])]
         return self._logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
 
     def _install(self, adapters: dict[int, Adapter | None]) -> None:
-        """Passes with adapters are captured only now, since most executors never see one."""
-        if not self._has_had_adapters:
+        """Empties and fills LoRA slots."""
+        if not self._has_had_adapters:  # such passes are captured only now, since most executors never see an adapter
             self._has_had_adapters = True
             self.capture_buckets(is_adapted=True)
         for slot, adapter in sorted(adapters.items(), key=lambda change: change[1] is not None):
@@ -214,7 +209,7 @@ class ModelWorker:
 
     def _launch(self, kind: PassKind, size: int) -> None:
         batch = self._inputs.batch(size, *kind)
-        self._decoder.forward(batch, self._caches, self._communicator.combine, self._inputs.sources(size))
+        self._decoder.forward(batch, self.pool.caches, self._communicator.combine, self._inputs.cross_batch(size))
 
     def _launch_head(self, hidden: Tensor, count: int) -> None:
         vocab = self.shard.vocab
@@ -225,7 +220,7 @@ class ModelWorker:
         return self._in_transit[: count * len(columns)].view(count, -1)
 
     def _logits_at(self, indexes: list[int]) -> Tensor:
-        """Of these tokens of the batch: whole on rank 0 alone, and valid until the next call."""
+        """Returns the logits of these tokens of the batch. Only rank 0 gets them whole, until its next call."""
         shard, count = self.shard, len(indexes)
         logits = self._logits[:count]
         if not indexes:
@@ -238,8 +233,8 @@ class ModelWorker:
         if shard.tp_rank:
             self._communicator.send(self._transit_rows(count, shard.vocab), 0)
             return logits
-        for part in range(1, shard.tp_size):
-            columns = share(shard.spec.vocab_size, shard.tp_size, part)
-            self._communicator.receive(received := self._transit_rows(count, columns), part)
+        for tp_rank in range(1, shard.tp_size):
+            columns = share(shard.spec.vocab_size, shard.tp_size, tp_rank)
+            self._communicator.receive(received := self._transit_rows(count, columns), tp_rank)
             logits[:, columns.start : columns.stop] = received
         return logits

@@ -21,6 +21,7 @@ from tokenloom.scheduler.state import RequestState
 
 
 def iteration_stats(scheduler: Scheduler, plan: Plan | None, number: int, latency_s: float) -> IterationStats:
+    """Returns the stats of the step that has just been committed, or of none if `plan` is None."""
     sequences, split = (plan.sequences, plan.num_decoding) if plan else ([], 0)
     generating, in_context = {s.request for s in sequences[:split]}, {s.request for s in sequences[split:]}
     tally, drafts = scheduler.tally, plan.step.drafts if plan else {}
@@ -52,7 +53,7 @@ def iteration_stats(scheduler: Scheduler, plan: Plan | None, number: int, latenc
 
 @lru_cache(1)
 def _resident_bytes(second: int) -> int:
-    """Read once a second, since a read takes a hundredth of a small model's step."""
+    """Returns this process's memory. It is read once a second, since a read takes 1% of a small model's step."""
     return psutil.Process().memory_info().rss
 
 
@@ -62,7 +63,7 @@ def _draft_stats(drafts: dict[int, int], num_accepted: int, latency_s: float) ->
 
 
 def request_stats(scheduler: Scheduler, plan: Plan | None, number: int) -> RequestStatsPerIteration:
-    """Of the open requests, and of those that this step has completed."""
+    """Returns the stats of the open requests, and of those that this step has completed."""
     scheduled = {sequence.request for sequence in plan.sequences} if plan else set()
     requests = sorted(scheduled.union(scheduler.requests.values()), key=lambda request: request.job.id)
     return RequestStatsPerIteration(number, [_stats_of(scheduler, each, each in scheduled) for each in requests])
@@ -76,7 +77,7 @@ def _stats_of(scheduler: Scheduler, request: RequestState, is_scheduled: bool) -
         stage, num_computed = RequestStage.GENERATION_COMPLETE, len(job.prompt)
     elif not request.sequences:
         stage = RequestStage.QUEUED
-    elif job.encoder_input and not request.source:
+    elif request.encoder_row and not request.encoder_row.is_sent:
         stage = RequestStage.ENCODER_IN_PROGRESS
     elif num_computed < request.sequences[0].context_len:
         stage = RequestStage.CONTEXT_IN_PROGRESS

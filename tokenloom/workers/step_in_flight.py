@@ -31,8 +31,8 @@ class StepInFlight:
             match change:
                 case RowStart(row, decoding, sequence_index, tokens):
                     sampler.start(row, decoding, sequence_index, tokens)
-                case RowFork(source, row):
-                    sampler.fork(source, row)
+                case RowFork(parent, row):
+                    sampler.fork(parent, row)
         self._prompt_scores = [(entry, self._score(entry, following)) for entry, following in step.scored]
 
         entries = step.sampled

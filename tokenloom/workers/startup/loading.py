@@ -1,4 +1,4 @@
-"""From a model's name and a config to a rank that is sized for its machine and warmed up.
+"""Turns a model's name and a config into a rank that is loaded, sized for its machine and warmed up.
 
 Whatever can fail on one rank alone runs under `ProcessGroup.together`, so the ranks either all come up or all raise.
 """
@@ -15,7 +15,7 @@ from tokenloom.messages.decoding import Decoding, OutputOptions, Sampling, Stops
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS, Limits
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.messages.sentinels import NO_SLOT
-from tokenloom.messages.step import RowStart, Source, Step
+from tokenloom.messages.step import EncoderInput, RowStart, Step
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.lora.install import add_lora_tables
 from tokenloom.models.sharding import Shard
@@ -39,7 +39,7 @@ SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_paralle
 def load_rank(
     model: str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress
 ) -> ModelRunner | ModelWorker:
-    """Rank 0 gets a runner, and every other rank a stage to follow it with."""
+    """Loads this rank. Rank 0 gets a runner, and every other rank a model worker with which to follow it."""
     tp_size, _ = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     world.arrange(tp_size)
     rank_device, cache = open_rank_device(config, world), config.kv_cache_config
@@ -87,7 +87,7 @@ def load_rank(
 
     world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
     limits = sizing.with_adapters(limits, shard.spec, config.peft_cache_config, rank_device)
-    affordable = world.together(lambda: sizing.affordable_blocks(shard, cache, kernels, rank_device, limits))
+    affordable = world.together(lambda: sizing.affordable_blocks(worker.pool, cache, rank_device, limits))
     num_blocks = min(world.exchange(affordable, int))
     smaller_pool = "lower KvCacheConfig.free_gpu_memory_fraction"
     allocate_pool = sizing.needing_memory("the KV cache", smaller_pool, rank_device)(worker.allocate_pool)
@@ -100,18 +100,18 @@ def load_rank(
 
 
 def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool = False) -> None:
-    """Runs the kernels of such a step, so that none compiles during a request. Every row writes to block 0."""
+    """Runs a made-up step of this size, so that no kernel compiles during a request. Every row writes to block 0."""
     limits = loaded.limits
     rows = list(range(min(num_tokens, limits.num_rows)))
     counts = [min(len(share(num_tokens, len(rows), row)), limits.model.max_seq_len) for row in rows]
     decoding = Decoding(1, Stops(2), Sampling(), OutputOptions(num_top=1, prompt_log_probs=scored))
     starts = [RowStart(row, decoding, 0, [0]) for row in rows]
-    step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, [*starts])
-    step.stretched, step.copies = [False] * len(rows), [(0, 0)]
-    step.slots = [] if limits.has_encoder else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
+    step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, row_changes=[*starts])
+    step.long_rope, step.copies = [False] * len(rows), [(0, 0)]
+    step.lora_slots = [] if limits.has_encoder else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
     if limits.has_encoder:
-        step.sources = [(limits.num_rows, 1)] * len(rows)
-        step.encodes = [Source(limits.num_rows, [0] * min(num_tokens, limits.model.max_seq_len))]
+        step.encoder_rows, step.encoder_lengths = [0] * len(rows), [1] * len(rows)
+        step.to_encode = [EncoderInput(0, [0] * min(num_tokens, limits.model.max_seq_len))]
     if isinstance(loaded, ModelWorker):
         loaded.run_unsampled(step)
     else:

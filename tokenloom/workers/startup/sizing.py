@@ -1,4 +1,4 @@
-"""How much a rank takes on: whether the weights fit, and the size of the batch and of the KV pool."""
+"""Decides how much a rank takes on: whether the weights fit, and the size of the batch and of the KV pool."""
 
 import math
 import os
@@ -13,10 +13,11 @@ from tokenloom.api.config import ExecutorConfig, KvCacheConfig
 from tokenloom.api.errors import ModelError
 from tokenloom.api.extensions import PeftCacheConfig
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.kernels.interface import Kernels
+from tokenloom.kvcache.groups import form_groups, longest_chunk, longest_sequence
 from tokenloom.messages.limits import Limits
 from tokenloom.models.sharding import Shard
 from tokenloom.models.spec import ModelSpec
+from tokenloom.workers.kv_pool import KvPool, needs_of
 from tokenloom.workers.startup.rank_device import RankDevice
 
 DEFAULT_MAX_BATCH_SIZE = 256
@@ -24,6 +25,7 @@ DEFAULT_MAX_SEQ_LEN = 2048  # of a model that has no limit of its own
 DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
 # Enough to keep the device busy, and few enough that streams do not stall for long.
 HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
+GPU_MIN_CHUNK = 2048  # in a model with some full layers, a narrow window cuts a prompt no finer than this
 HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with its caller and everything else
 HOST_CHEAP_TOKENS = 12
 ADAPTER_HOST_BYTES, ADAPTER_FRACTION = 2**30, 0.02
@@ -31,7 +33,7 @@ GRAPH_BYTES = 2**30  # left free on a GPU
 
 
 def check_fit(model: str, num_bytes: int, rank_device: RankDevice, qualifier: str = "") -> None:
-    """`num_bytes` is one rank's share."""
+    """Refuses a model if `num_bytes`, one rank's share of its weights, would not fit the device."""
     if (needed := num_bytes * rank_device.num_sharers) > (free := rank_device.free_memory()):
         remedy = (
             f' on {rank_device.device}: raise tensor_parallel_size, or set device="cpu"' if rank_device.is_gpu else ""
@@ -46,6 +48,7 @@ def check_fit(model: str, num_bytes: int, rank_device: RankDevice, qualifier: st
 def needing_memory(
     what: str, remedy: str, rank_device: RankDevice, kind: type[Exception] = ModelError
 ) -> Iterator[None]:
+    """Turns running out of GPU memory into an error that says what needed it, and what to change."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -54,7 +57,7 @@ def needing_memory(
 
 
 def within_config(spec: ModelSpec, config: ExecutorConfig, model: str) -> tuple[ModelSpec, int]:
-    """The model with the narrower of its own windows and the config's, and the length of its longest sequence."""
+    """Returns the model with the narrower of its own windows and the config's, and the longest sequence allowed."""
     cache, max_seq_len = config.kv_cache_config, config.max_seq_len or spec.max_positions or DEFAULT_MAX_SEQ_LEN
     if (limit := spec.max_scaled_positions) and max_seq_len > limit:
         raise config.invalid("max_seq_len", f"{model} has only {limit} positions")
@@ -64,27 +67,38 @@ def within_config(spec: ModelSpec, config: ExecutorConfig, model: str) -> tuple[
 
 
 def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, model: ModelInfo) -> Limits:
-    """With a pool of one block, since the pool gets the memory that all else leaves."""
+    """Returns the limits that the config implies. The pool has one block for now: it gets what all else leaves."""
     max_batch_size = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
     chunk = max(GPU_MAX_NUM_TOKENS if rank_device.is_gpu else HOST_MAX_NUM_TOKENS, config.max_beam_width)
     max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
     beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
     num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
-    windows = [cache.window or 0 for cache in Shard(shard.spec).cache_specs]
-    window = max(windows) if all(windows) else None
-    sizes = max_batch_size, max_num_tokens, num_rows
-    limits = Limits(model, *sizes, 1, window, shard.pp_size, stretch_after=shard.spec.long_rope_after)
+    stages = [Shard(shard.spec, pp_size=shard.pp_size, pp_rank=pp_rank) for pp_rank in range(shard.pp_size)]
+    groups = form_groups([needs_of(stage.cache_specs) for stage in stages])
+    limits = Limits(
+        model,
+        max_batch_size,
+        max_num_tokens,
+        num_rows,
+        num_blocks=1,
+        cache_groups=groups,
+        pp_size=shard.pp_size,
+        max_chunk=longest_chunk(groups, config.enable_chunked_context, GPU_MIN_CHUNK if rank_device.is_gpu else 0),
+        long_rope_after=shard.spec.long_rope_after,
+    )
     return limits if rank_device.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
 
 
 def with_kernels(limits: Limits, name: str) -> Limits:
-    """The reference kernels read each batch back from the device, so by running ahead they would only deliver later."""
+    """Adds the name of the kernels, and whether steps overlap with them."""
+    # The reference kernels read each batch back from the device, so overlap would only make them deliver later.
     can_overlap = name == "cuda" and limits.pp_size == 1 and os.environ.get("TOKENLOOM_OVERLAP") != "0"
     return replace(limits, model=replace(limits.model, kernels=name), can_overlap=can_overlap)
 
 
 def with_adapters(limits: Limits, spec: ModelSpec, config: PeftCacheConfig, rank_device: RankDevice) -> Limits:
-    """Once the weights are loaded. A "module layer" is the widest module at the optimal rank."""
+    """Adds how much memory adapters may take. It measures what is free, so the weights must have been loaded."""
+    # The config counts in "module layers": the widest module's matrices at the optimal LoRA rank.
     module_layer = 4 * config.optimal_adapter_size * spec.widest_lora_module
     spare = _spare_bytes(rank_device)
     in_use = config.num_device_module_layer * module_layer or (config.device_cache_percent or ADAPTER_FRACTION) * spare
@@ -93,29 +107,30 @@ def with_adapters(limits: Limits, spec: ModelSpec, config: PeftCacheConfig, rank
 
 
 def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:
-    """`num_blocks` is what every rank can afford."""
+    """Adds the pool, and shortens the longest sequence to what that holds.
+
+    `num_blocks` is what every rank can afford, in blocks of all layers, as the config counts them.
+    """
     max_seq_len, block_size = limits.model.max_seq_len, config.kv_cache_config.tokens_per_block
     num_tables = 1 + limits.has_encoder  # of a request, each as long as a sequence may be
     if config.kv_cache_config.max_tokens is None:
         most = max(limits.num_rows, DEFAULT_MAX_BATCH_SIZE) * num_tables * math.ceil(max_seq_len / block_size)
         num_blocks = min(num_blocks, most)
 
-    slides = limits.window and Limits.window_blocks(limits.window, limits.max_num_tokens, block_size) <= num_blocks
-    if not slides and (room := num_blocks // num_tables * block_size) < max_seq_len:
-        if config.fail_fast_on_attention_window_too_large:
-            why = f"the KV cache holds {room} tokens, and a sequence may have {max_seq_len}"
-            raise config.invalid("fail_fast_on_attention_window_too_large", why)
-        max_seq_len = room
-    return replace(limits, model=replace(limits.model, max_seq_len=max_seq_len), num_blocks=num_blocks)
+    limits = replace(limits, num_blocks=num_blocks * len(limits.windows))
+    room = longest_sequence(limits, block_size)
+    if room < max_seq_len and config.fail_fast_on_attention_window_too_large:
+        why = f"the KV cache holds {room} tokens, and a sequence may have {max_seq_len}"
+        raise config.invalid("fail_fast_on_attention_window_too_large", why)
+    return replace(limits, model=replace(limits.model, max_seq_len=room))
 
 
-def affordable_blocks(
-    shard: Shard, config: KvCacheConfig, kernels: Kernels, rank_device: RankDevice, limits: Limits
-) -> int:
-    """The smallest of the sizes that are set. Only `max_tokens` alone may go past the default share of memory."""
-    cache = shard.cache_specs[0]
-    per_head = sum(map(math.prod, kernels.kv_block_shapes(cache.head_size, config.tokens_per_block)))
-    bytes_per_block = kernels.dtype.itemsize * len(shard.layers) * cache.num_kv_heads * per_head
+def affordable_blocks(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice, limits: Limits) -> int:
+    """Returns how many blocks of all layers this rank has memory for, given a pool that shows their size.
+
+    The smallest of the config's sizes counts. Only `max_tokens`, set alone, may go past the default share of memory.
+    """
+    bytes_per_block = pool.bytes_per_block * len(limits.windows)
     fraction = config.free_gpu_memory_fraction or (
         GPU_FRACTION if rank_device.is_gpu or config.max_tokens else HOST_FRACTION
     )

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tokenloom.api.errors import summary_of
 from tokenloom.messages.limits import Limits
-from tokenloom.messages.step import Source, Step
+from tokenloom.messages.step import EncoderInput, NewBlocks, Step
 from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.startup.rank_device import RankDevice
 from tokenloom.workers.startup.self_check.harness import relative_error, tolerance_of
@@ -40,22 +40,26 @@ def check_graphs(worker: ModelWorker, rank_device: RankDevice, tokens_per_block:
 
 def _made_up_steps(limits: Limits, tokens_per_block: int) -> tuple[dict[str, Step], int]:
     """Returns steps that fit the smallest pool, and how many of its first blocks they use."""
-    count = min(MAX_SEQUENCES, limits.num_rows, limits.max_num_tokens, limits.num_blocks - limits.has_encoder)
+    num_groups = len(limits.windows)
+    most = (limits.num_blocks - limits.has_encoder) // num_groups
+    count = min(MAX_SEQUENCES, limits.num_rows, limits.max_num_tokens, most)
     if not count:
         return {}, 0
-    room = limits.num_blocks // (count + limits.has_encoder) * tokens_per_block
+    room = limits.num_blocks // (count * num_groups + limits.has_encoder) * tokens_per_block
     length = min(MAX_LENGTH, room, limits.max_num_tokens // count, limits.model.max_seq_len)
     rows, width = list(range(count)), -(-length // tokens_per_block)
     tokens = [(3 + 7 * i) % limits.model.vocab_size for i in range(count * length)]
 
     prompts = Step(rows, [0] * count, [length] * count, tokens, rows)
     decoding = Step(rows, [length - 1] * count, [1] * count, tokens[:count], rows)  # other last tokens
-    table_rows = rows + [limits.num_rows] * limits.has_encoder
-    prompts.new_blocks = [(row, 0, list(range(i * width, (i + 1) * width))) for i, row in enumerate(table_rows)]
-    prompts.stretched = decoding.stretched = [False] * count
+    table_rows = [(group, row) for group in range(num_groups) for row in rows] + [(num_groups, 0)] * limits.has_encoder
+    for i, (group, row) in enumerate(table_rows):
+        prompts.new_blocks.append(NewBlocks(group, row, 0, list(range(i * width, (i + 1) * width))))
+    prompts.long_rope = decoding.long_rope = [False] * count
     if limits.has_encoder:
-        prompts.encodes = [Source(limits.num_rows, tokens[:length])]
-        prompts.sources = decoding.sources = [(limits.num_rows, length)] * count
+        prompts.to_encode = [EncoderInput(0, tokens[:length])]
+        prompts.encoder_rows = decoding.encoder_rows = [0] * count
+        prompts.encoder_lengths = decoding.encoder_lengths = [length] * count
     return {"a step of prompts": prompts, "a decoding step": decoding}, len(table_rows) * width
 
 

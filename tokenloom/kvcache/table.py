@@ -1,0 +1,60 @@
+"""Block tables: which blocks of the pool hold a sequence's positions, in each cache group."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
+from tokenloom.api.stats import KvCacheMetrics
+from tokenloom.kvcache.prefix_tree import Node
+from tokenloom.messages.job import Retention
+
+
+@dataclass(slots=True)
+class Owner:
+    """What the tables of one request have in common."""
+
+    scope: Hashable = None  # only tables of one scope reuse each other's blocks
+    retention: list[Retention] = field(default_factory=list)
+    metrics: KvCacheMetrics = field(default_factory=KvCacheMetrics)
+
+    def retention_at(self, position: int) -> tuple[int, float | None]:
+        """Returns the priority that the request gives to the block at this position, and for how many seconds."""
+        for rule in self.retention:
+            if rule.start <= position < rule.end:
+                return rule.priority, rule.duration_s
+        return DEFAULT_RETENTION_PRIORITY, None
+
+
+@dataclass(slots=True, eq=False)
+class GroupTable:
+    """A sequence's blocks in one cache group, in the order of their positions."""
+
+    window: int | None
+    blocks: list[int] = field(default_factory=list)
+    num_dropped: int = 0  # leading blocks that have left the window, and are no longer held
+    num_sent: int = 0  # leading blocks that the ranks know
+
+    @property
+    def held(self) -> list[int]:
+        return self.blocks[self.num_dropped :]
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """A sequence's blocks in all cache groups. The groups grow together, and each drops blocks by its own window."""
+
+    owner: Owner
+    groups: list[GroupTable]
+    epoch: int  # how often the cache had been reset when the table was opened
+    num_writable: int = 0  # positions below this can be written without a call of `reserve`
+    num_published: int = 0  # leading blocks that the prefix tree has been offered
+    node: Node | None = None  # the tree's node for the last of those
+
+    @property
+    def num_blocks(self) -> int:
+        """The length of each group's list, dropped blocks included."""
+        return len(self.groups[0].blocks)
+
+    @property
+    def held(self) -> list[int]:
+        return [block for group in self.groups for block in group.held]
