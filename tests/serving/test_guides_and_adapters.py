@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tokenloom as tl
-from tokenloom.serving.openai.tool_calls import TaggedCalls, join
+from tokenloom.serving.openai.tool_calls import TaggedCallParser, join
 
 from adapters import save_adapter
 from helpers import DEADLINE_S, DISTILGPT2, request, tiny_model
@@ -119,7 +119,7 @@ def test_auto_is_refused_where_the_template_has_no_tags(gpt2_server):
 )
 def test_tags_are_found_wherever_the_text_is_cut(text, content, names):
     for rng in map(random.Random, range(30)):
-        parser, cuts = TaggedCalls(), sorted(rng.sample(range(len(text)), rng.randrange(len(text))))
+        parser, cuts = TaggedCallParser(), sorted(rng.sample(range(len(text)), rng.randrange(len(text))))
         spans = zip([0, *cuts], [*cuts, None], strict=True)
         texts, calls = zip(*(parser.feed(text[a:b], is_last=b is None) for a, b in spans), strict=True)
         assert "".join(texts) == content

@@ -18,11 +18,11 @@ import tokenloom as tl
 from tokenloom.serving.common import call
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import Settings
-from tokenloom.serving.kserve.config import TritonConfig
+from tokenloom.serving.kserve.config import FasterTransformerConfig
 
 from helpers import DEADLINE_S, DISTILGPT2, ranks_under, wait_until
+from kserve_calls import column, connect, gpt_inputs, infer, stream
 from servers import PROMPT, greedy, serve, tokenizer
-from triton_calls import column, connect, gpt_inputs, infer, stream
 
 LONG = {"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True, "temperature": 0}
 CONFIG = """
@@ -195,6 +195,6 @@ def test_sigterm_lets_open_calls_finish():
 def test_a_bad_triton_config_names_its_fault(tmp_path, text, message):
     (path := tmp_path / "config.pbtxt").write_text(text)
     with pytest.raises(tl.InvalidArgumentError, match=message):
-        TritonConfig.read(path)
+        FasterTransformerConfig.read(path)
     path.write_text(CONFIG, encoding="utf-8-sig", newline="\r\n")
-    assert TritonConfig.read(path) == ("transformer", 2, 1, {"top_k": 50, "temperature": 0.1})
+    assert FasterTransformerConfig.read(path) == ("transformer", 2, 1, {"top_k": 50, "temperature": 0.1})

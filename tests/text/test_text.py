@@ -11,7 +11,7 @@ import transformers
 import tokenloom as tl
 from tokenloom import SamplingParams
 from tokenloom.text.stream import TextStream
-from tokenloom.text.tokenizer import Codec
+from tokenloom.text.tokenizer import Tokenizer
 
 from helpers import DEADLINE_S, SMOL, assert_blocks_come_back, reference_logits, reference_model, request, run
 
@@ -39,7 +39,7 @@ def llm():
 
 @pytest.fixture(scope="module")
 def byte_level():
-    return Codec.load(SMOL)
+    return Tokenizer.load(SMOL)
 
 
 def chunks(codec, tokens, **options):
@@ -58,14 +58,14 @@ def ids_of(codec, *pieces):
 @pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])
 @pytest.mark.parametrize("text", [" is the 聪明 😊", "  two spaces , and .", "नमस्ते 👩‍👩‍👧\n\tशांति", "a \ufffd b"])
 def test_chunks_join_to_the_text(byte_level, kind, text):
-    codec = byte_level if kind == "byte level" else Codec(llama_tokenizer())
+    codec = byte_level if kind == "byte level" else Tokenizer(llama_tokenizer())
     tokens = ids_of(codec, f"Lon.{text}")[len(ids_of(codec, "Lon.")) :]
     assert "".join(chunks(codec, tokens)) == text
     assert all(text.startswith("".join(chunks(codec, tokens[:cut]))) for cut in range(len(tokens)))
 
 
 def test_a_real_sentencepiece_model_keeps_the_first_space():
-    codec = Codec.load("google-t5/t5-small")
+    codec = Tokenizer.load("google-t5/t5-small")
     assert chunks(codec, ids_of(codec, "is the house")) == [" is", " the", " house", ""]
 
 
@@ -85,7 +85,7 @@ def test_held_text_arrives_in_the_end(byte_level, llm):
 
 
 def test_words_are_banned_with_and_without_their_space(llm):
-    codec = Codec(llama_tokenizer())
+    codec = Tokenizer(llama_tokenizer())
     spellings = [codec.tokenizer.convert_ids_to_tokens(ids) for ids in codec.spellings("London")]
     assert sorted(spellings) == [["Lon", "don"], ["▁London"]]
     assert llm.codec.spellings(" Paris") == llm.codec.spellings("Paris")[::-1]
@@ -97,7 +97,7 @@ def test_words_are_banned_with_and_without_their_space(llm):
 def test_eos_list_and_template_file(tiny, tmp_path, executor):
     folder = shutil.copytree(tiny, tmp_path / "model")
     with pytest.raises(tl.ModelError, match="tokenizer"):
-        Codec.load(str(folder))
+        Tokenizer.load(str(folder))
     llama_tokenizer(size=96).save_pretrained(folder)
     (folder / "chat_template.jinja").write_text("{{ bos_token }}{% for m in messages %}{{ m.content }}.{% endfor %}")
     messages = [{"role": "user", "content": "London is"}]

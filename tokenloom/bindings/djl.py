@@ -6,8 +6,10 @@ from typing import Any
 
 from tokenloom.api.config import ParallelConfig
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError, UnsupportedError
+from tokenloom.text.greedy import apply_djl_rule
 from tokenloom.text.llm import LLM
 from tokenloom.text.params import SamplingParams
+from tokenloom.text.prompts import continues_prompt
 from tokenloom.text.result import GenerationResult
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -80,12 +82,9 @@ def _start(llm: LLM, inputs: Any, is_streamed: bool, unfinished: ExitStack) -> l
     prompts = [prompts] if isinstance(prompts, str) else prompts
     if not (prompts and isinstance(prompts, list) and all(isinstance(prompt, str) for prompt in prompts)):
         raise InvalidArgumentError('"inputs" must be a string or a list of strings')
-    echoes = given.pop("return_full_text", llm.executor.model_info.decoder_start_token_id is None)
+    echoes = given.pop("return_full_text", continues_prompt(llm.executor.model_info))
 
-    # As in FasterTransformer, 0 turns top-k and top-p off, and without either decoding is greedy.
-    settings: dict[str, Any] = DEFAULTS | {name: x for name, x in given.items() if x or not name.startswith("top_")}
-    if not (settings.pop("do_sample", False) or settings.keys() & {"top_k", "top_p"}):
-        settings["temperature"] = 0
+    settings = apply_djl_rule(DEFAULTS | given)
     if unknown := settings.keys() - SamplingParams.__struct_fields__:
         raise UnsupportedError(f"The parameter {min(unknown)!r} is not supported")
     lengths = length if isinstance(length := settings.pop("max_tokens"), list) else [length] * len(prompts)

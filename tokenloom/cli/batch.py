@@ -10,6 +10,7 @@ import msgspec
 from tqdm import tqdm
 
 from tokenloom.api.errors import InvalidArgumentError, RequestError
+from tokenloom.text.greedy import apply_command_line_rule
 from tokenloom.text.llm import LLM, PROGRESS_DELAY_S
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.result import GenerationResult
@@ -23,8 +24,7 @@ def params_of(flags: Record, line: Record | None = None) -> SamplingParams:
     """Greedy, unless a temperature or a filter that only sampling has says otherwise. A line overrides the flags."""
     given = {name: value for name, value in flags.items() if value is not None} | (line or {})
     settings = {name: given[name] for name in SamplingParams.__struct_fields__ if name in given}
-    settings.setdefault("temperature", 1 if settings.keys() & {"top_k", "top_p", "min_p"} else 0)
-    return SamplingParams(**settings)
+    return SamplingParams(**apply_command_line_rule(settings))
 
 
 def answer_file(llm: LLM, lines: list[str], output: BinaryIO, flags: Record, as_chat: bool) -> int:

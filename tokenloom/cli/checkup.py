@@ -10,6 +10,7 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.executor.executor import Executor
+from tokenloom.text.prompts import request_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +24,7 @@ BATCH_SIZE, NUM_TIMED = 16, 64
 
 
 class Scored(NamedTuple):
-    source: list[int] | None
+    encoder_input: list[int] | None
     tokens: list[int]
     log_probs: list[float]  # of as many of the last tokens as are known
 
@@ -82,9 +83,7 @@ def _has_invariant_mode(kernels: str) -> bool:
 
 def _request(info: ModelInfo, length: int, seed: int, max_tokens: int, **fields: Any) -> Request:
     prompt = random.Random(seed).choices(range(info.vocab_size), k=min(length, info.max_seq_len // 2))
-    if info.decoder_start_token_id is None:
-        return Request(prompt, max_tokens, **fields)
-    return Request([info.decoder_start_token_id], max_tokens, encoder_input_token_ids=prompt, **fields)
+    return request_for(info, prompt, max_tokens, **fields)
 
 
 def _requests(info: ModelInfo, salt: int, scores_prompt: bool = False) -> list[Request]:
@@ -127,7 +126,7 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    kind = AutoModelForSeq2SeqLM if scored[0].source else AutoModelForCausalLM
+    kind = AutoModelForSeq2SeqLM if scored[0].encoder_input else AutoModelForCausalLM
     reference: torch.nn.Module = kind.from_pretrained(
         model, dtype=dtype, attn_implementation="eager", trust_remote_code=False
     )
@@ -138,10 +137,12 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
     reference.to(device)
     parts = []
     with torch.inference_mode():
-        for source, tokens, log_probs in scored:
+        for encoder_input, tokens, log_probs in scored:
             ids = torch.tensor(tokens, device=device)
             output = (
-                reference(ids.new_tensor([source]), decoder_input_ids=ids[None]) if source else reference(ids[None])
+                reference(ids.new_tensor([encoder_input]), decoder_input_ids=ids[None])
+                if encoder_input
+                else reference(ids[None])
             )
             theirs = output.logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])
             parts.append(theirs[-len(log_probs) :, 0].cpu())

@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
 from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.text.prompts import request_for
 
 
 class Load(Struct):
@@ -41,7 +41,7 @@ class Figures(Struct):
     time_per_token_ms: Spread | None  # over every gap between two tokens of a stream
 
 
-class Stream(NamedTuple):
+class StreamTimes(NamedTuple):
     sent_s: float
     tokens_s: list[float]
 
@@ -56,15 +56,15 @@ async def measure(executor: AsyncExecutor, load: Load) -> Figures:
         )
     room = asyncio.Semaphore(load.concurrency or load.num_requests)
 
-    async def send(request: Request, delay_s: float) -> Stream:
+    async def send(request: Request, delay_s: float) -> StreamTimes:
         await asyncio.sleep(delay_s)
         async with room:
-            return Stream(time.perf_counter(), [time.perf_counter() async for _ in executor.stream(request)])
+            return StreamTimes(time.perf_counter(), [time.perf_counter() async for _ in executor.stream(request)])
 
-    await send(_request(model, [0], 2), 0)
+    await send(request_for(model, [0], 2), 0)
     prompts = [rng.choices(range(model.vocab_size), k=load.prompt_tokens) for _ in range(load.num_requests)]
     delays_s = accumulate((rng.expovariate(load.rate) if load.rate else 0.0 for _ in prompts), initial=0.0)
-    streams = await asyncio.gather(*map(send, [_request(model, x, load.max_tokens) for x in prompts], delays_s))
+    streams = await asyncio.gather(*map(send, [request_for(model, x, load.max_tokens) for x in prompts], delays_s))
     seconds = max(each.tokens_s[-1] for each in streams) - min(each.sent_s for each in streams)
     return Figures(
         seconds=seconds,
@@ -73,9 +73,3 @@ async def measure(executor: AsyncExecutor, load: Load) -> Figures:
         time_to_first_token_ms=Spread.of([each.tokens_s[0] - each.sent_s for each in streams]),
         time_per_token_ms=Spread.of([end - start for each in streams for start, end in pairwise(each.tokens_s)]),
     )
-
-
-def _request(model: ModelInfo, prompt: list[int], max_tokens: int) -> Request:
-    if model.decoder_start_token_id is None:
-        return Request(prompt, max_tokens)
-    return Request([model.decoder_start_token_id], max_tokens, encoder_input_token_ids=prompt)

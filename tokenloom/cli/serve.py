@@ -21,7 +21,7 @@ from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.settings import MAX_BODY_BYTES, MAX_ROWS, Settings
 from tokenloom.text.llm import DEFAULT_MAX_BEAM_WIDTH, use_tokenizer
-from tokenloom.text.tokenizer import Codec
+from tokenloom.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tokenloom")
 
@@ -32,7 +32,7 @@ SIZES = {
     "max_beam_width": DEFAULT_MAX_BEAM_WIDTH,
     "max_queue_size": 1024,
 }
-LAST_WORDS_S = 2.0  # for the errors of lost workers to reach the clients
+ERROR_DRAIN_S = 2.0  # for the errors of lost workers to reach the clients
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,19 +85,26 @@ def main(args: argparse.Namespace) -> int:
 def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
     """Also gives the config the parallel sizes of a Triton config."""
     defaults = {name: value for name in ("top_k", "top_p", "temperature") if (value := vars(args)[name]) is not None}
-    triton_name = None
+    fastertransformer_alias = None
     if args.triton_config:
-        from tokenloom.serving.kserve.config import TritonConfig
+        from tokenloom.serving.kserve.config import FasterTransformerConfig
 
-        triton_name, tensor, pipeline, theirs = TritonConfig.read(args.triton_config)
+        fastertransformer_alias, tensor, pipeline, theirs = FasterTransformerConfig.read(args.triton_config)
         defaults = theirs | defaults
         tensor, pipeline = args.tp or tensor, args.pp or pipeline
         config.parallel_config = ParallelConfig(tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
     tokenizer, limits = os.path.expanduser(args.tokenizer or args.model), (args.max_body_bytes, args.max_rows)  # noqa: PTH111
     if args.tokenizer:
-        use_tokenizer(config, Codec.load(tokenizer))
+        use_tokenizer(config, Tokenizer.load(tokenizer))
     return Settings(
-        args.model, tokenizer, triton_name, defaults, args.api_key, args.max_queue_size, *limits, _adapters(args)
+        args.model,
+        tokenizer,
+        fastertransformer_alias,
+        defaults,
+        args.api_key,
+        args.max_queue_size,
+        *limits,
+        _adapters(args),
     )
 
 
@@ -141,6 +148,6 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
         await asyncio.wait([stopped])
         logger.info("Finishing the open requests")
         await asyncio.gather(
-            *(each.drain(args.drain_seconds if stopped.cancelled() else LAST_WORDS_S) for each in servers)
+            *(each.drain(args.drain_seconds if stopped.cancelled() else ERROR_DRAIN_S) for each in servers)
         )
         return None if stopped.cancelled() else stopped.result()

@@ -15,10 +15,12 @@ from starlette.responses import Response
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common import web
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.kserve import grpc as triton_grpc
-from tokenloom.serving.kserve import http as triton_http
+from tokenloom.serving.kserve import grpc
+from tokenloom.serving.kserve import routes as kserve
 from tokenloom.serving.openai import routes as openai
 from tokenloom.serving.tgi import routes as tgi
+
+PROTOCOLS = openai.routes, tgi.routes, kserve.routes  # each takes the service, and returns its HTTP routes
 
 BACKLOG = 2048
 KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that it is they who close it
@@ -36,7 +38,7 @@ class NetworkServer:
     def __init__(self, service: Service, host: str, port: int | None, grpc_port: int | None) -> None:
         self._service, self._host, self._port, self._grpc_port = service, host, port, grpc_port
         self._http: _Uvicorn | None = None
-        self._grpc: triton_grpc.Server | None = None
+        self._grpc: grpc.Server | None = None
         self.addresses: list[str] = []
 
     async def __aenter__(self) -> Self:
@@ -45,7 +47,7 @@ class NetworkServer:
         host = f"[{self._host}]" if ":" in self._host else self._host
         listener = None if self._port is None else self._listen(self._port)
         if self._grpc_port is not None:
-            self._grpc, port = await triton_grpc.start(self._service, f"{host}:{self._grpc_port}")
+            self._grpc, port = await grpc.start(self._service, f"{host}:{self._grpc_port}")
             self.addresses.append(f"gRPC on {host}:{port}")
         if listener:
             options = {"lifespan": "off", "log_config": None, "access_log": False, "server_header": False}
@@ -79,5 +81,5 @@ def _app(service: Service) -> Starlette:
     async def metrics(*_: object) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    routes = web.routes(service, triton_http.explain, {"GET /metrics": metrics})
-    return Starlette(routes=[*openai.routes(service), *tgi.routes(service), *triton_http.routes(service), *routes])
+    routes = [route for routes_of in PROTOCOLS for route in routes_of(service)]
+    return Starlette(routes=routes + web.routes(service, web.plain_error_reply, {"GET /metrics": metrics}))

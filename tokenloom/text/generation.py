@@ -10,13 +10,13 @@ from typing import NamedTuple
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.api.request import Request
 from tokenloom.api.response import Result, TopLogProbs
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.requests import make_request
+from tokenloom.text.prompts import continues_prompt, prompt_of
+from tokenloom.text.requests import NO_OVERRIDES, Overrides, make_request
 from tokenloom.text.stream import TextStream
-from tokenloom.text.tokenizer import Codec
+from tokenloom.text.tokenizer import Tokenizer
 
 FINISH_REASONS = {
     FinishReason.END_ID: "stop",
@@ -64,26 +64,22 @@ class Update:
 
 
 class Generation:
-    def __init__(self, codec: Codec, request: Request, params: SamplingParams) -> None:
-        """The request is run as it is. Of the params, only those count that say how to read its results."""
-        self.request, self.params = request, params
-        self.prompt = request.encoder_input_token_ids or request.input_token_ids
-        self._new_stream = partial(TextStream, codec, params, starts_text=bool(request.encoder_input_token_ids))
-        self._streams: dict[int, TextStream] = {}
-        self._prompt_logprobs: list[Logprobs | None] | None = None
-
-    @classmethod
-    def of_prompt(
-        cls,
-        codec: Codec,
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
         model: ModelInfo,
         prompt: list[int],
         params: SamplingParams,
         *,
         streaming: bool,
         lora: LoraConfig | None = None,
-    ) -> "Generation":
-        return cls(codec, make_request(codec, model, prompt, params, streaming, lora), params)
+        overrides: Overrides = NO_OVERRIDES,
+    ) -> None:
+        request = make_request(tokenizer, model, prompt, params, streaming=streaming, lora=lora, overrides=overrides)
+        self.request, self.params, self.prompt = request, params, prompt_of(request)
+        self._new_stream = partial(TextStream, tokenizer, params, starts_text=not continues_prompt(model))
+        self._streams: dict[int, TextStream] = {}
+        self._prompt_logprobs: list[Logprobs | None] | None = None
 
     async def updates(self, executor: AsyncExecutor, request_id: int) -> AsyncIterator[Update]:
         """Follows the enqueued request to its end. Raises RequestError if it fails."""

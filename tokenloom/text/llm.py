@@ -17,8 +17,8 @@ from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.executor import Executor
 from tokenloom.text.generation import Generation
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.result import GenerationResult, Link
-from tokenloom.text.tokenizer import Codec, Conversation
+from tokenloom.text.result import GenerationResult, UpdateFuture
+from tokenloom.text.tokenizer import Conversation, Tokenizer
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -43,12 +43,12 @@ class LLM:
         for name, value in config_fields.items():
             setattr(config, name, value)
         with ThreadPoolExecutor(1) as pool:  # each takes seconds, mostly in imports, and in different processes
-            codec = pool.submit(Codec.load, os.path.expanduser(tokenizer or model))  # noqa: PTH111
+            loading = pool.submit(Tokenizer.load, os.path.expanduser(tokenizer or model))  # noqa: PTH111
             if tokenizer:
-                use_tokenizer(config, codec.result())
+                use_tokenizer(config, loading.result())
             self.executor = Executor(model, executor_config=config)
         try:
-            self.codec = codec.result()
+            self.codec = loading.result()
         except BaseException:
             self.shutdown()
             raise
@@ -140,10 +140,10 @@ class LLM:
         if text is not None and not ids:
             raise InvalidArgumentError(f"prompt={text!r} has no tokens")
         params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
-        generation = Generation.of_prompt(
+        generation = Generation(
             self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming, lora=lora
         )
-        request_id, first = self.executor.enqueue_request(generation.request), Link()
+        request_id, first = self.executor.enqueue_request(generation.request), UpdateFuture()
         done = self.executor.run_task(partial(_relay, generation, request_id, first))
         return GenerationResult(request_id, text, generation, first, partial(self._cancel, request_id)), done
 
@@ -152,11 +152,11 @@ class LLM:
             self.executor.cancel_request(request_id)
 
 
-def use_tokenizer(config: ExecutorConfig, codec: Codec) -> None:
+def use_tokenizer(config: ExecutorConfig, tokenizer: Tokenizer) -> None:
     """Has guides read this tokenizer, and not the model's own."""
     guidance = config.guided_decoding_config or GuidedDecodingConfig(GuidedDecodingBackend.LLGUIDANCE)
     with suppress(ModelError):  # then only a guided request fails
-        guidance.tokenizer_str = guidance.tokenizer_str or codec.to_json()
+        guidance.tokenizer_str = guidance.tokenizer_str or tokenizer.to_json()
     config.guided_decoding_config = guidance
 
 
@@ -166,11 +166,11 @@ def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
     return given if isinstance(given, Sequence) else [given] * len(prompts)
 
 
-async def _relay(generation: Generation, request_id: int, link: Link, executor: AsyncExecutor) -> None:
+async def _relay(generation: Generation, request_id: int, link: UpdateFuture, executor: AsyncExecutor) -> None:
     """Runs on the executor's loop, so a stop string ends its sequence whether or not anybody is reading."""
     try:
         async for update in generation.updates(executor, request_id):
-            link.set_result((update, following := Link()))
+            link.set_result((update, following := UpdateFuture()))
             link = following
     except Exception as error:
         link.set_exception(error)

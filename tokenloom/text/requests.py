@@ -1,57 +1,86 @@
-"""The executor's request for a prompt and its SamplingParams."""
+"""The request builder. Every way in for text makes the executor's request here, from a prompt and SamplingParams."""
 
-import json
 from array import array
+from dataclasses import dataclass
 
-from tokenloom.api.extensions import GuidedDecodingParams, LoraConfig
+from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.validation import FLOAT32_MAX, describe_bad_token_id
 from tokenloom.executor.intake import COLDEST
 from tokenloom.messages.decoding import ends_with
-from tokenloom.text.params import GUIDES, SamplingParams
-from tokenloom.text.tokenizer import Codec
+from tokenloom.text.guides import guided_decoding_params
+from tokenloom.text.params import SamplingParams
+from tokenloom.text.prompts import continues_prompt, decoder_input, request_for
+from tokenloom.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Holds what a protocol states in the executor's own terms, because SamplingParams has no words for it.
+
+    Each field that is not None takes the place of what the params or the model would give.
+    """
+
+    sampling_config: SamplingConfig | None = None
+    start_id: int | None = None  # the decoder's first token, where the model has an encoder
+    end_id: int | None = None
+    bad_words: list[list[int]] | None = None
+    stop_words: list[list[int]] | None = None
+
+
+NO_OVERRIDES = Overrides()
 
 
 def make_request(
-    codec: Codec, model: ModelInfo, prompt: list[int], params: SamplingParams, streaming: bool, lora: LoraConfig | None
+    tokenizer: Tokenizer,
+    model: ModelInfo,
+    prompt: list[int],
+    params: SamplingParams,
+    *,
+    streaming: bool,
+    lora: LoraConfig | None = None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> Request:
-    source, has_beams = None, params.beam_width > 1
-    if model.decoder_start_token_id is not None:
-        if params.prompt_logprobs is not None:
-            raise params.invalid("prompt_logprobs", "the prompt goes to an encoder, which predicts nothing")
-        source, prompt = prompt, [model.decoder_start_token_id]
-    request = Request(
+    """Returns the executor's request for a prompt.
+
+    One with stop strings is streamed even if `streaming` is false, since the caller matches those as the text comes.
+    A beam search gets them as stop words instead.
+    """
+    if params.prompt_logprobs is not None and not continues_prompt(model):
+        raise params.invalid("prompt_logprobs", "the prompt goes to an encoder, which predicts nothing")
+    has_beams = params.beam_width > 1
+    request = request_for(
+        model,
         prompt,
         params.max_tokens or model.max_seq_len,
+        start_id=overrides.start_id,
         streaming=streaming or (bool(params.stop) and not has_beams),
-        sampling_config=_sampling_config(params, len(prompt)),
+        sampling_config=overrides.sampling_config or _sampling_config(params, len(decoder_input(model, prompt))),
         output_config=OutputConfig(
             exclude_input_from_output=True,
             return_log_probs=params.logprobs is not None,
             return_prompt_log_probs=params.prompt_logprobs is not None,
             top_log_probs=max(params.logprobs or 0, params.prompt_logprobs or 0),
         ),
-        end_id=([] if params.ignore_eos else model.eos_token_ids) + (params.stop_token_ids or []),
-        bad_words=[ids for word in params.bad_words or [] for ids in codec.spellings(word)],
+        end_id=_end_ids(params, model) if overrides.end_id is None else overrides.end_id,
+        bad_words=_bad_words(tokenizer, params) if overrides.bad_words is None else overrides.bad_words,
+        stop_words=overrides.stop_words,
         embedding_bias=_bias(params, model.vocab_size),
-        encoder_input_token_ids=source,
-        guided_decoding_params=_guide(params),
+        guided_decoding_params=guided_decoding_params(params),
         lora_config=lora,
     )
-    if has_beams:
-        request.stop_words = _stop_words(codec, params.stop_strings, request.input_token_ids)
+    if has_beams and overrides.stop_words is None:
+        request.stop_words = _stop_words(tokenizer, params.stop_strings, request.input_token_ids)
     return request
 
 
-def _guide(params: SamplingParams) -> GuidedDecodingParams | None:
-    for name, kind in GUIDES.items():
-        if (guide := getattr(params, name)) is not None:
-            try:
-                return GuidedDecodingParams(kind, guide if isinstance(guide, str) else json.dumps(guide))
-            except (TypeError, ValueError, RecursionError) as error:
-                raise params.invalid(name, str(error)) from None
-    return None
+def _end_ids(params: SamplingParams, model: ModelInfo) -> list[int]:
+    return ([] if params.ignore_eos else model.eos_token_ids) + (params.stop_token_ids or [])
+
+
+def _bad_words(tokenizer: Tokenizer, params: SamplingParams) -> list[list[int]]:
+    return [ids for word in params.bad_words or [] for ids in tokenizer.spellings(word)]
 
 
 def _bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":
@@ -65,12 +94,12 @@ def _bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":
     return bias
 
 
-def _stop_words(codec: Codec, stops: list[str], prompt: list[int]) -> list[list[int]]:
+def _stop_words(tokenizer: Tokenizer, stops: list[str], prompt: list[int]) -> list[list[int]]:
     """A search ranks its hypotheses in the worker, which can only know a stop string by its usual tokens.
 
     Those that the prompt has begun are left out: the worker would match them across its end.
     """
-    words = [ids for stop in stops for ids in codec.spellings(stop) if stop in codec.decode(ids, False)]
+    words = [ids for stop in stops for ids in tokenizer.spellings(stop) if stop in tokenizer.decode(ids, False)]
     return [ids for ids in words if not any(ends_with(prompt, ids[:length]) for length in range(1, len(ids)))]
 
 

@@ -33,7 +33,7 @@ class CompletionOutput:
             self.logprobs += delta.logprobs
 
 
-class Link(Future[tuple[Update, "Link"]]):
+class UpdateFuture(Future[tuple[Update, "UpdateFuture"]]):
     """Updates cross threads as a chain of futures, which a thread can block on and any loop can await."""
 
     def __init__(self) -> None:
@@ -48,7 +48,12 @@ class GenerationResult:
     """
 
     def __init__(
-        self, request_id: int, prompt: str | None, generation: Generation, first: Link, cancel: Callable[[], None]
+        self,
+        request_id: int,
+        prompt: str | None,
+        generation: Generation,
+        first: UpdateFuture,
+        cancel: Callable[[], None],
     ) -> None:
         self.request_id, self.prompt = request_id, prompt
         self.prompt_token_ids = generation.prompt

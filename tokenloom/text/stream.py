@@ -1,7 +1,7 @@
 """Turns one sequence's tokens into text that never has to be taken back."""
 
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.tokenizer import Codec
+from tokenloom.text.tokenizer import Tokenizer
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -9,10 +9,10 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class TextStream:
     """Holds back the tokens of an unfinished character, and text that may turn out to begin a stop string."""
 
-    def __init__(self, codec: Codec, params: SamplingParams, *, starts_text: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, *, starts_text: bool = False) -> None:
         """Where output continues no prompt, SentencePiece's space before its first word is dropped."""
         self._starts_text = starts_text
-        self._codec, self._params, self._stops = codec, params, params.stop_strings
+        self._tokenizer, self._params, self._stops = tokenizer, params, params.stop_strings
         self._pending_tokens: list[int] = []
         self._num_taken = 0  # characters of the pending tokens that are whole, and have been passed on
         self._held_text = ""
@@ -25,7 +25,7 @@ class TextStream:
         if not self._params.detokenize:
             return ""
         self._pending_tokens.append(token)
-        text = self._codec.decode(self._pending_tokens, self._params.skip_special_tokens)
+        text = self._tokenizer.decode(self._pending_tokens, self._params.skip_special_tokens)
         whole = text.rstrip(INCOMPLETE)
         new_text, self._num_taken = whole[self._num_taken :], max(self._num_taken, len(whole))
         if whole == text:

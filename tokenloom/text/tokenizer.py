@@ -9,7 +9,7 @@ from tokenloom.api.errors import InvalidArgumentError, ModelError
 Conversation = Sequence[Mapping[str, Any]]
 
 
-class Codec:
+class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
@@ -20,20 +20,23 @@ class Codec:
         self._anchor_len = len(self._plain_text(self._anchor, skip_special_tokens=True))
 
     @classmethod
-    def load(cls, model: str) -> "Codec":
+    def load(cls, model: str) -> "Tokenizer":
         from transformers import AutoTokenizer
 
         try:
-            codec = cls(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
+            tokenizer = cls(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
         except Exception as error:  # the many tokenizer classes raise many types
             raise ModelError(f"Cannot load the tokenizer of {model}: {error}") from None
-        if not codec._anchor:  # where there are no files, transformers makes an empty tokenizer
+        if not tokenizer._anchor:  # where there are no files, transformers makes an empty tokenizer
             raise ModelError(f"{model} has no tokenizer files")
-        return codec
+        return tokenizer
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
+
+    def chat_template_mentions(self, text: str) -> bool:
+        return text in str(self.tokenizer.chat_template)
 
     def to_json(self) -> str:
         """The text of a tokenizer.json."""

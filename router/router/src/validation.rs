@@ -115,7 +115,7 @@ impl Body {
             format!("{rule}. Given: {length} `inputs` tokens and {max_tokens} `max_new_tokens`"),
         )?;
 
-        let (source, prompt) = match model.decoder_start_token_id {
+        let (encoder_input, prompt) = match model.decoder_start_token_id {
             Some(start) => (Some(prompt.to_vec()), vec![start]),
             None => (None, prompt.to_vec()),
         };
@@ -136,7 +136,7 @@ impl Body {
         };
         Ok(Request {
             input_token_ids: prompt,
-            encoder_input_token_ids: source,
+            encoder_input_token_ids: encoder_input,
             max_tokens: max_tokens as u32,
             sampling: Some(sampling),
             output: Some(output),

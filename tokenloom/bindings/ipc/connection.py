@@ -29,7 +29,7 @@ _decoder = msgspec.msgpack.Decoder(frames.FromClient)
 
 
 @dataclass(slots=True)
-class Open:
+class OpenRequest:
     wants_tokens: bool
     num_sequences: int
     executor_id: int = 0
@@ -47,7 +47,7 @@ class Connection:
     ) -> None:
         self._executor, self._welcome, self._get_tokenizer = executor, welcome, get_tokenizer
         self._reader, self._writer = reader, writer
-        self.open: dict[int, Open] = {}
+        self.open: dict[int, OpenRequest] = {}
         self.is_draining = self._is_greeted = False
         self._num_sequences = 0
         self._unsent = bytearray()
@@ -127,7 +127,7 @@ class Connection:
             if given.id in self.open or given.id in new:
                 raise InvalidArgumentError(f"id={given.id} is in use on this connection")
             requests.append(request := translate.to_request(given))
-            request.client_id, new[given.id] = given.id, Open(given.reply == "tokens", num_returned(request))
+            request.client_id, new[given.id] = given.id, OpenRequest(given.reply == "tokens", num_returned(request))
             if (total := total + num_returned(request)) > MAX_OPEN_SEQUENCES:
                 raise QueueFullError(f"A connection may have {MAX_OPEN_SEQUENCES} sequences open")
         self.open |= new

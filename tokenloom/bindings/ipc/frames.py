@@ -21,7 +21,7 @@ class Frame(Struct, tag_field="type", tag=str.lower, omit_defaults=True):
 # Calls. Each gets one reply, in order. An unknown field is refused, so that no option is silently dropped.
 
 
-class Call(Frame, forbid_unknown_fields=True):
+class CallFrame(Frame, forbid_unknown_fields=True):
     pass
 
 
@@ -56,24 +56,24 @@ class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     lora_task_id: Index | None = None  # of an adapter that the server's own process has named
 
 
-class Enqueue(Call):
+class Enqueue(CallFrame):
     requests: list[Submission]
 
 
-class Cancel(Call):
+class Cancel(CallFrame):
     id: Index
     sequence_index: Index | None = None
 
 
-class GetTokenizer(Call, tag="tokenizer"):
+class GetTokenizer(CallFrame, tag="tokenizer"):
     pass
 
 
-class GetStats(Call, tag="stats"):
+class GetStats(CallFrame, tag="stats"):
     pass
 
 
-class GetHealth(Call, tag="health"):
+class GetHealth(CallFrame, tag="health"):
     pass
 
 

@@ -13,7 +13,7 @@ from tokenloom.bindings.ipc.connection import MAX_OPEN_SEQUENCES, Connection
 from tokenloom.bindings.ipc.framing import MAX_FRAME_BYTES
 from tokenloom.bindings.ipc.listener import BACKLOG, listening
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
-from tokenloom.text.tokenizer import Codec
+from tokenloom.text.tokenizer import Tokenizer
 
 DRAIN_POLL_S = 0.02
 
@@ -25,7 +25,7 @@ class IpcServer:
     """
 
     def __init__(self, executor: AsyncExecutor, path: ModelPath, *, tokenizer: ModelPath | None = None) -> None:
-        self._executor, self._path, self._tokenizer_source = executor, Path(path), tokenizer
+        self._executor, self._path, self._tokenizer_name = executor, Path(path), tokenizer
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._tokenizer: asyncio.Future[str] | None = None
 
@@ -90,5 +90,5 @@ class IpcServer:
             raise UnsupportedError(str(error)) from None
 
     def _load_tokenizer(self) -> str:
-        source = os.path.expanduser(self._tokenizer_source or self._executor.model_info.name)  # noqa: PTH111
-        return Codec.load(source).to_json()
+        name = os.path.expanduser(self._tokenizer_name or self._executor.model_info.name)  # noqa: PTH111
+        return Tokenizer.load(name).to_json()

@@ -16,7 +16,7 @@ MAX_UNREAD = 2**18  # tokens and log probs
 _running: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 
-class Call:
+class ClientCall:
     """It lasts as long as the task that made it, so a client that goes away cancels it whatever that task was doing.
 
     Its own task follows the executor, so stop strings act and memory stays bounded however slowly the client reads.

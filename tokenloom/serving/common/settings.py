@@ -13,7 +13,7 @@ MAX_BODY_BYTES, MAX_ROWS = 4 * 2**20, 256
 class Settings:
     name: str  # of the model, as OpenAI's and TGI's clients are told it
     tokenizer: str
-    triton_name: str | None = None  # another name for the `fastertransformer` model
+    fastertransformer_alias: str | None = None  # another name for the `fastertransformer` model
     defaults: dict[str, Any] = field(default_factory=dict)  # SamplingParams fields, for what a request leaves unset
     api_key: str | None = None
     max_queue_size: int | None = None

@@ -12,27 +12,28 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError
-from tokenloom.serving.common.errors import TooLargeError, UnauthorizedError
+from tokenloom.serving.common.errors import TooLargeError, UnauthorizedError, status_of
 from tokenloom.serving.common.service import Service
 
 T = TypeVar("T")
 
+Json = dict[str, Any]
 Handler = Callable[[Service, Request, bytes], Awaitable[Response]]
-Explain = Callable[[TokenloomError], tuple[int, Any]]  # a protocol's status and body for an error
+ErrorReply = Callable[[TokenloomError], tuple[int, Any]]  # a protocol's status and body for an error
 
 
 @dataclass(frozen=True)
 class Endpoint:
     service: Service
     handler: Handler
-    explain: Explain
-    is_open: bool
+    error_reply: ErrorReply
+    is_keyless: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The reply is made in a task of its own, which a hang-up cancels, streamed or not."""
         request = Request(scope, receive)
         try:
-            if not (self.is_open or self.service.admits(request.headers.get("authorization", ""))):
+            if not (self.is_keyless or self.service.is_authorized(request.headers.get("authorization", ""))):
                 raise UnauthorizedError
             body = await self._read(request)
         except ClientDisconnect:
@@ -69,16 +70,23 @@ class Endpoint:
         await response(request.scope, asyncio.Future, send)  # the one `receive` is waiting for the hang-up
 
     def _refusal(self, error: TokenloomError) -> Response:
-        status, body = self.explain(error)
+        status, body = self.error_reply(error)
         return json_response(body, status)
 
 
-def routes(service: Service, explain: Explain, handlers: dict[str, Handler], is_open: bool = False) -> list[Route]:
+def routes(
+    service: Service, error_reply: ErrorReply, handlers: dict[str, Handler], is_keyless: bool = False
+) -> list[Route]:
     """Takes handlers by "METHOD /path"."""
     return [
-        Route(name.split()[1], Endpoint(service, handler, explain, is_open), methods=name.split()[:1])
+        Route(name.split()[1], Endpoint(service, handler, error_reply, is_keyless), methods=name.split()[:1])
         for name, handler in handlers.items()
     ]
+
+
+def plain_error_reply(error: TokenloomError) -> tuple[int, Json]:
+    """Returns an error's usual status, and a body with its message alone."""
+    return status_of(error), {"error": str(error)}
 
 
 def parse(body: bytes, kind: type[T]) -> T:
@@ -94,7 +102,7 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
-def event_stream(events: AsyncIterator[Any], explain: Explain) -> Response:
+def event_stream(events: AsyncIterator[Any], error_reply: ErrorReply) -> Response:
     """An error becomes the last event."""
 
     async def lines() -> AsyncIterator[bytes]:
@@ -102,6 +110,6 @@ def event_stream(events: AsyncIterator[Any], explain: Explain) -> Response:
             async for event in events:
                 yield b"data: %b\n\n" % msgspec.json.encode(event)
         except TokenloomError as error:
-            yield b"data: %b\n\n" % msgspec.json.encode(explain(error)[1])
+            yield b"data: %b\n\n" % msgspec.json.encode(error_reply(error)[1])
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"cache-control": "no-cache"})

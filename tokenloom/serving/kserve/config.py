@@ -7,6 +7,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.text.greedy import apply_kserve_rule
 
 # By parameter, in its older and newer spellings: our name, and its type.
 PARAMETERS = {
@@ -19,14 +20,14 @@ PARAMETERS = {
 }
 
 
-class TritonConfig(NamedTuple):
+class FasterTransformerConfig(NamedTuple):
     name: str | None
     tensor_parallel_size: int | None
     pipeline_parallel_size: int | None
     defaults: dict[str, float]
 
     @classmethod
-    def read(cls, path: Path) -> "TritonConfig":
+    def read(cls, path: Path) -> "FasterTransformerConfig":
         try:
             text = path.read_text(encoding="utf-8-sig")
             config = text_format.Parse(text, model_config_pb2.ModelConfig(), allow_unknown_field=True)
@@ -42,5 +43,5 @@ class TritonConfig(NamedTuple):
             except ValueError:
                 raise InvalidArgumentError(f"{path} has {key}={given!r}: expected {kind.__name__}") from None
         sizes = values.pop("tensor", None), values.pop("pipeline", None)
-        # A top-k or top-p of 0 is off.
-        return cls(config.name or None, *sizes, {k: x for k, x in values.items() if x or not k.startswith("top_")})
+        defaults = {name: value for name, value in apply_kserve_rule(values).items() if value is not None}
+        return cls(config.name or None, *sizes, defaults)

@@ -33,12 +33,12 @@ async def _word_lists(service: Service, name: str, lines: Array) -> Array:
         check_words(name, row)
 
     def tokenize() -> Array:
-        words = [list(map(service.codec.encode_plainly, row)) for row in rows]
+        words = [list(map(service.tokenizer.encode_plainly, row)) for row in rows]
         ids = padded([list(chain.from_iterable(row)) for row in words], 0, np.int32, 1)
         ends = padded([list(accumulate(map(len, filter(None, row)))) for row in words], -1, np.int32, ids.shape[1])
         return np.stack([ids, ends], axis=1)
 
-    return await service.compute(sum(len(word) + 100 for row in rows for word in row), tokenize)
+    return await service.offload(sum(len(word) + 100 for row in rows for word in row), tokenize)
 
 
 async def _detokenize(service: Service, name: str, ids: Array) -> Array:
@@ -46,8 +46,8 @@ async def _detokenize(service: Service, name: str, ids: Array) -> Array:
     rows = ids.reshape(-1, ids.shape[-1]) if ids.size else ids.flatten()
     service.check_rows(f"input {name!r}", len(rows))
     service.check_ids(f"input {name!r}", [int(rows.min()), int(rows.max())])
-    return await service.compute(
-        ids.size, lambda: of_texts([service.codec.decode_prompt(row) for row in rows.tolist()])
+    return await service.offload(
+        ids.size, lambda: of_texts([service.tokenizer.decode_prompt(row) for row in rows.tolist()])
     )
 
 
@@ -70,7 +70,7 @@ async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIte
     for name, target in ("INPUT_2", "bad_words_list"), ("INPUT_3", "stop_words_list"):
         if name in given:
             inputs[target] = await _word_lists(service, name, inputs.pop(name))
-    async for outputs, is_final in Batch(service, inputs, ("INPUT_0", "input_lengths", "INPUT_1")).run(is_decoupled):
+    async for outputs, is_final in Batch(service, inputs, ("INPUT_0", "input_lengths", "INPUT_1"), is_decoupled).run():
         yield Reply(outputs | {"OUTPUT_0": await _detokenize(service, "INPUT_0", outputs["output_ids"])}, is_final)
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.api.request import OutputConfig, Request
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.kserve.forms import Form, Reply, check_words, fields, row_of, sampling_of
+from tokenloom.serving.kserve.forms import METRICS_LABEL, Form, Reply, check_words, fields, row_of, sampling_of
 from tokenloom.serving.kserve.tensors import Array, Tensors
 from tokenloom.text.generation import Delta, Generation, Update
 from tokenloom.text.params import SamplingParams
+from tokenloom.text.prompts import continues_prompt
+from tokenloom.text.requests import Overrides
 
 OPTIONS = [
     *fields("UINT32", "runtime_top_k beam_width start_id end_id top_p_reset_ids", optional=True),
@@ -68,29 +69,27 @@ def _steps(delta: Delta) -> list[tuple[int, float]]:
 class Batch:
     """`names` are those of the inputs that hold the ids, their lengths and the lengths to generate."""
 
-    def __init__(self, service: Service, given: Tensors, names: tuple[str, str, str]) -> None:
-        self._service, self._given, self._names = service, given, names
+    def __init__(self, service: Service, given: Tensors, names: tuple[str, str, str], is_decoupled: bool) -> None:
+        self._service, self._given, self._names, self._is_decoupled = service, given, names, is_decoupled
         ids, first = given[names[0]], row_of(given, 0) if len(given[names[0]]) else {}
         self._width, self._has_scores = first.get("beam_width") or 1, bool(first.get("is_return_log_probs"))
         service.check_rows(f"input {names[0]!r}, times beam_width,", len(ids) * self._width)
         self._ids = ids.reshape(len(ids), ids.size // len(ids))
-        self._is_t5 = service.model.decoder_start_token_id is not None
+        self._echoes = continues_prompt(service.model)
         self._rows: list[Row] = []
         self._generations = [self._add_row(row, row_of(given, row)) for row in range(len(ids))]
         self._num_steps = max(generation.request.max_tokens for generation in self._generations)
 
-    async def run(self, is_decoupled: bool) -> AsyncIterator[Reply]:
+    async def run(self) -> AsyncIterator[Reply]:
         """The rows go their own ways through the executor, and a step is replied once all have made it."""
-        for generation in self._generations:
-            generation.request.streaming = is_decoupled or self._width == 1  # each step repeats the beams whole
-        async for index, update in await self._service.call("triton", self._generations):
+        async for index, update in await self._service.call(METRICS_LABEL, self._generations):
             self._rows[index].ahead.append(update)
             while any(row.ahead for row in self._rows) and all(row.ahead or row.is_finished for row in self._rows):
                 for row in self._rows:
                     row.advance(self._width > 1)
-                if (is_final := all(row.is_finished for row in self._rows)) or is_decoupled:
+                if (is_final := all(row.is_finished for row in self._rows)) or self._is_decoupled:
                     size = len(self._rows) * self._width * self._num_steps // 10
-                    yield Reply(await self._service.compute(size, self._outputs), is_final)
+                    yield Reply(await self._service.offload(size, self._outputs), is_final)
 
     def _add_row(self, row: int, values: dict[str, Any]) -> Generation:
         service, (ids_name, length_name, new_name), model = self._service, self._names, self._service.model
@@ -101,23 +100,24 @@ class Batch:
         for name in {"end_id", "start_id"} & values.keys():
             service.check_ids(f"input {name!r}", [values[name]])
 
-        sampling = sampling_of(
-            service, ((name, to, _mended(name, values[name])) for name, to in SAMPLING.items() if name in values)
-        )
+        in_range = {name: _in_range(name, values[name]) for name in SAMPLING if name in values}
+        sampling = sampling_of(service, in_range, SAMPLING)
         sampling.beam_width = self._width
-        end_ids = [values["end_id"]] if "end_id" in values else model.eos_token_ids
-        request = Request(
-            [values.get("start_id", model.decoder_start_token_id or 0)] if self._is_t5 else prompt,
-            values[new_name],
-            sampling_config=sampling,
-            output_config=OutputConfig(return_log_probs=self._has_scores, exclude_input_from_output=True),
-            end_id=end_ids,
-            encoder_input_token_ids=prompt if self._is_t5 else None,
+        overrides = Overrides(
+            sampling,
+            start_id=values.get("start_id"),
+            end_id=values.get("end_id"),
             bad_words=self._words("bad_words_list", row),
             stop_words=self._words("stop_words_list", row),
         )
-        self._rows.append(Row(prompt, end_ids[0] if end_ids else 0))
-        return Generation(service.codec, request, SamplingParams(beam_width=self._width, logprobs=0, detokenize=False))
+        params = SamplingParams(
+            max_tokens=values[new_name],
+            beam_width=self._width,
+            logprobs=0 if self._has_scores else None,
+            detokenize=False,
+        )
+        self._rows.append(Row(prompt, values.get("end_id", next(iter(model.eos_token_ids), 0))))
+        return service.generation(prompt, params, overrides=overrides, streams_beams=self._is_decoupled)
 
     def _words(self, name: str, row: int) -> list[list[int]]:
         """The first plane has the words' ids end to end, and the second where each word ends, then -1."""
@@ -136,11 +136,11 @@ class Batch:
 
     def _outputs(self) -> Tensors:
         """Always in their final shapes. As in FasterTransformer, a sequence's length counts the input's padding."""
-        shape, input_width = (len(self._rows), self._width), 0 if self._is_t5 else self._ids.shape[1]
-        ids = np.empty((*shape, input_width + self._num_steps), np.int32 if self._is_t5 else np.uint32)
+        shape, input_width = (len(self._rows), self._width), self._ids.shape[1] if self._echoes else 0
+        ids = np.empty((*shape, input_width + self._num_steps), np.uint32 if self._echoes else np.int32)
         lengths, log_probs = np.full(shape, input_width, np.int32), np.zeros((*shape, self._num_steps), np.float32)
         for i, row in enumerate(self._rows):
-            start = 0 if self._is_t5 else len(row.prompt)
+            start = len(row.prompt) if self._echoes else 0
             ids[i], ids[i, :, :start] = row.end_id, row.prompt[:start]
             for beam, steps in enumerate(row.beams):
                 ids[i, beam, start : start + len(steps)], log_probs[i, beam, : len(steps)] = zip(*steps, strict=True)
@@ -152,31 +152,30 @@ class Batch:
         )
 
 
-def _mended(name: str, value: Any) -> Any:
+def _in_range(name: str, value: Any) -> Any:
     """FasterTransformer takes 0 for off, and replaces some values that are out of range."""
     if not math.isfinite(value):
         return value
     if name == "runtime_top_k":
-        return min(value, 2**31 - 1) or None
+        return min(value, 2**31 - 1)
     if name == "runtime_top_p":
-        return min(value, 1.0) if value > 0 else None
+        return min(max(value, 0.0), 1.0)
     if name in ("top_p_decay", "top_p_min") and not 0 < value <= 1:
         return 1.0 if name == "top_p_decay" else 0.5
     return value
 
 
 def _run_gpt(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    return Batch(service, given, ("input_ids", "input_lengths", "request_output_len")).run(is_decoupled)
+    return Batch(service, given, ("input_ids", "input_lengths", "request_output_len"), is_decoupled).run()
 
 
 def _run_t5(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    return Batch(service, given, ("input_ids", "sequence_length", "max_output_len")).run(is_decoupled)
+    return Batch(service, given, ("input_ids", "sequence_length", "max_output_len"), is_decoupled).run()
 
 
 async def _run_old(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    async for outputs, is_final in Batch(service, given, ("INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN")).run(
-        is_decoupled
-    ):
+    batch = Batch(service, given, ("INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN"), is_decoupled)
+    async for outputs, is_final in batch.run():
         yield Reply({"OUTPUT0": outputs["output_ids"].astype(np.uint32)}, is_final)
 
 

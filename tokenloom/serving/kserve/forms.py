@@ -1,6 +1,6 @@
 """A form is one set of tensors that a model can be called with, and what it does with them."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence, Sized
+from collections.abc import AsyncIterator, Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,8 +8,10 @@ from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.request import SamplingConfig
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.kserve.tensors import Tensors, datatype_of
+from tokenloom.text.greedy import apply_kserve_rule
 
-MAX_WORDS, MAX_WORDS_SIZE = 1024, 8192  # of one row's list; every step tries them all
+METRICS_LABEL = "triton"  # this protocol's name in `/metrics`, after Triton Inference Server
+MAX_WORDS, MAX_WORDS_SIZE = 1024, 8192  # in one row's word list, since every step tries all its words
 
 
 class Field(NamedTuple):
@@ -61,15 +63,19 @@ def row_of(given: Tensors, row: int) -> dict[str, Any]:
     }
 
 
-def sampling_of(service: Service, options: Iterable[tuple[str, str, Any]]) -> SamplingConfig:
-    """Takes (input, field, value). A value of None turns off what the server's defaults would set."""
+def sampling_of(service: Service, values: dict[str, Any], config_fields: dict[str, str]) -> SamplingConfig:
+    """Returns a row's sampling: the server's defaults, changed by the row's values.
+
+    `config_fields` gives, by input, the field of SamplingConfig that it sets. An error names the input.
+    """
     defaults = {name: value for name, value in service.settings.defaults.items() if name != "top_k" or value > 0}
     config = SamplingConfig(**defaults)
-    for name, field, value in options:
+    inputs = {field: name for name, field in config_fields.items() if name in values}
+    for field, value in apply_kserve_rule({field: values[name] for field, name in inputs.items()}).items():
         try:
             setattr(config, field, value)
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"input {name!r}: {error}") from None
+            raise InvalidArgumentError(f"input {inputs[field]!r}: {error}") from None
     return config
 
 

@@ -46,7 +46,7 @@ def _guarded(method: Method) -> Method:
     @functools.wraps(method)
     async def call(self: "Servicer", request: Any, context: Any) -> Any:
         try:
-            if not self.service.admits(dict(context.invocation_metadata()).get("authorization", "")):
+            if not self.service.is_authorized(dict(context.invocation_metadata()).get("authorization", "")):
                 raise UnauthorizedError
             return await method(self, request, context)
         except TokenloomError as error:
@@ -118,7 +118,7 @@ class Servicer(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
 
     async def _responses(self, request: Any, *, is_decoupled: bool) -> AsyncIterator[Any]:
         model = Model.find(self.service, request.model_name, request.model_version)
-        given = await self.service.compute(request.ByteSize() // 4, functools.partial(_read_inputs, request))
+        given = await self.service.offload(request.ByteSize() // 4, functools.partial(_read_inputs, request))
         async for outputs, is_final in model.infer(
             given, [each.name for each in request.outputs], is_decoupled=is_decoupled
         ):

@@ -3,18 +3,17 @@
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common.errors import NotFoundError
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.web import Json
 from tokenloom.serving.kserve import ensemble, fastertransformer, tensorrt_llm
 from tokenloom.serving.kserve.forms import Field, Form, Reply
 from tokenloom.serving.kserve.tensors import Tensors
+from tokenloom.text.prompts import continues_prompt
 
 VERSION = "1"
-
-Json = dict[str, Any]
 
 
 def server_metadata() -> Json:
@@ -30,14 +29,14 @@ class Model:
 
     @classmethod
     def find(cls, service: Service, name: str, version: str) -> "Model":
-        main = fastertransformer.GPT if service.model.decoder_start_token_id is None else fastertransformer.T5
+        main = fastertransformer.GPT if continues_prompt(service.model) else fastertransformer.T5
         models = {
             "preprocessing": [ensemble.PREPROCESSING],
             "postprocessing": [ensemble.POSTPROCESSING],
             "ensemble": [ensemble.ENSEMBLE, tensorrt_llm.FORM],
             "tensorrt_llm_bls": [tensorrt_llm.FORM],
         }
-        for alias in {"fastertransformer", service.settings.triton_name or "fastertransformer"}:
+        for alias in {"fastertransformer", service.settings.fastertransformer_alias or "fastertransformer"}:
             models[alias] = [*models.get(alias, []), main, fastertransformer.OLD]
         if name not in models or version not in ("", VERSION):
             asked = f"{name!r:.200}" + (f" version {version!r:.20}" if version else "")

@@ -7,10 +7,12 @@ import numpy as np
 
 from tokenloom.api.errors import UnsupportedError
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.kserve.forms import Form, Reply, check_words, fields, row_of, sampling_of
+from tokenloom.serving.kserve.forms import METRICS_LABEL, Form, Reply, check_words, fields, row_of, sampling_of
 from tokenloom.serving.kserve.tensors import Tensors, of_texts, padded, texts_of
 from tokenloom.text.generation import Delta, Generation
 from tokenloom.text.params import SamplingParams
+from tokenloom.text.prompts import continues_prompt
+from tokenloom.text.requests import Overrides
 
 COUNTS = "top_k beam_width num_return_sequences min_length min_tokens"
 FACTORS = (
@@ -18,6 +20,7 @@ FACTORS = (
 )
 SEEDS = "random_seed seed"
 LOGITS = "return_context_logits return_generation_logits"
+SAMPLING = {name: name for name in f"{COUNTS} {FACTORS} {SEEDS}".split()}  # SamplingConfig has these inputs' names
 
 
 @dataclass
@@ -42,24 +45,21 @@ async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIte
     prompts = await service.encode(texts)
     words = (word for name in ("bad_words", "stop_words") if name in given for word in given[name].flat)
     size = sum(len(word) + 400 for word in words) + 100 * len(texts)
-    generations = await service.compute(
+    generations = await service.offload(
         size, lambda: [_generation(service, given, *each) for each in enumerate(prompts)]
     )
     service.check_rows(
         "input 'text_input', times its beams,", sum(max(g.params.n, g.params.beam_width) for g in generations)
     )
     options = [row_of(given, row) for row in range(len(texts))]
+    can_echo = continues_prompt(service.model)
     growing: dict[tuple[int, int], Output] = {}
     finished: list[Output] = []
     num_open = sum(1 if each.params.beam_width > 1 else each.params.n for each in generations)
 
-    async for row, update in await service.call("triton", generations):
+    async for row, update in await service.call(METRICS_LABEL, generations):
         is_streamed, has_beams = is_decoupled and options[row].get("stream"), generations[row].params.beam_width > 1
-        echoes = not (
-            is_streamed
-            or options[row].get("exclude_input_in_output")
-            or generations[row].request.encoder_input_token_ids
-        )
+        echoes = can_echo and not (is_streamed or options[row].get("exclude_input_in_output"))
         outputs = []
         for delta in update.deltas:
             output = growing.pop((row, delta.index), None) or Output(
@@ -93,10 +93,7 @@ def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -
         words[name] = list(filter(None, texts_of(name, given[name][row : row + 1]))) if name in given else []
         check_words(name, words[name])
 
-    names = (name for name in f"{COUNTS} {FACTORS} {SEEDS}".split() if name in values)
-    sampling = sampling_of(
-        service, ((x, x, values[x] or None if x in ("top_k", "top_p") else values[x]) for x in names)
-    )
+    sampling = sampling_of(service, values, SAMPLING)
     params = SamplingParams(
         max_tokens=values["max_tokens"],
         beam_width=sampling.beam_width,
@@ -106,11 +103,8 @@ def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -
         include_stop_str_in_output=True,
         logprobs=0,
     )
-    generation = service.generation(prompt, params)
-    generation.request.sampling_config = sampling
-    generation.request.streaming |= bool(values.get("stream"))
-    generation.request.end_id = values.get("end_id", generation.request.end_id)
-    return generation
+    overrides = Overrides(sampling, end_id=values.get("end_id"))
+    return service.generation(prompt, params, overrides=overrides, streams_beams=bool(values.get("stream")))
 
 
 def _tensors(sequences: list[list[Output]]) -> Tensors:

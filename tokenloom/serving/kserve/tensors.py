@@ -17,7 +17,7 @@ Tensors = dict[str, Array]
 
 # The datatypes that some model here takes, each with its values' Python type.
 ELEMENTS = {"BOOL": bool, "INT32": int, "UINT32": int, "UINT64": int, "FP32": float, "BYTES": str}
-MAX_RANK = 4
+MAX_DIMS = 4
 
 
 def datatype_of(array: Array) -> str:
@@ -85,7 +85,7 @@ def _dtype(name: str, datatype: str) -> Any:
 
 
 def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
-    if not (0 < len(shape) <= MAX_RANK and all(0 <= size < 2**15 + len(flat) for size in shape)):
+    if not (0 < len(shape) <= MAX_DIMS and all(0 <= size < 2**15 + len(flat) for size in shape)):
         raise InvalidArgumentError(f"input {name!r:.100} cannot have the shape {list(shape)!r:.100}")
     if math.prod(shape) != len(flat):
         raise InvalidArgumentError(f"input {name!r:.100} has {len(flat)} values for the shape {list(shape)}")

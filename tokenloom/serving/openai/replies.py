@@ -13,20 +13,19 @@ from starlette.responses import Response
 
 from tokenloom.api.errors import TokenloomError
 from tokenloom.serving.common import web
-from tokenloom.serving.common.call import Call
+from tokenloom.serving.common.call import ClientCall
 from tokenloom.serving.common.errors import status_of
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.web import Json
 from tokenloom.serving.openai.requests import Body, StreamOptions
-from tokenloom.serving.openai.tool_calls import CallPiece, Parser, join
+from tokenloom.serving.openai.tool_calls import ToolCallParser, ToolCallPiece, join
 from tokenloom.text.generation import Logprobs, likeliest
 from tokenloom.text.params import SamplingParams
 
 DONE = msgspec.Raw(b"[DONE]")
 
-Json = dict[str, Any]
 
-
-def explain(error: TokenloomError) -> tuple[int, Json]:
+def error_reply(error: TokenloomError) -> tuple[int, Json]:
     status = status_of(error)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status.name.lower()}}
@@ -42,7 +41,7 @@ class Piece:
     finish_reason: str | None = None
     offset: int = 0  # the characters of this choice before it
     is_first: bool = True
-    calls: list[CallPiece] = field(default_factory=list)
+    calls: list[ToolCallPiece] = field(default_factory=list)
 
 
 class Reply(ABC):
@@ -56,7 +55,7 @@ class Reply(ABC):
     ) -> None:
         self._service, self._body, self._params, self._prompts = service, body, params, prompts
         self.echoes: list[str] | None = None
-        self.parsers: list[Parser] = []  # of tool calls, by choice
+        self.parsers: list[ToolCallParser] = []  # of tool calls, by choice
         self._adapter = body.model if body.model in service.settings.adapters else None
         self._only_echoes, self._num_generated = only_echoes, 0
         self._head = {
@@ -70,7 +69,7 @@ class Reply(ABC):
         service = self._service
         call = await service.call("openai", [service.generation(x, self._params, self._adapter) for x in self._prompts])
         if self._body.stream:
-            return web.event_stream(self._chunks(call), explain)
+            return web.event_stream(self._chunks(call), error_reply)
         wholes = [Piece(index) for index in range(len(self._prompts) * self._params.n)]
         async for piece in self._pieces(call):
             whole = wholes[piece.index]
@@ -78,10 +77,10 @@ class Reply(ABC):
             whole.tokens += piece.tokens
             whole.calls += piece.calls
         size = sum(len(whole.tokens) for whole in wholes) * 20
-        choices = await service.compute(size, lambda: list(map(self._choice, wholes)))
+        choices = await service.offload(size, lambda: list(map(self._choice, wholes)))
         return web.json_response(self._head | {"choices": choices, "usage": self._usage()})
 
-    async def _chunks(self, call: Call) -> AsyncIterator[Any]:
+    async def _chunks(self, call: ClientCall) -> AsyncIterator[Any]:
         options = self._body.stream_options or StreamOptions()
         async for piece in self._pieces(call):
             if piece.text or piece.tokens or piece.calls or piece.finish_reason or piece.is_first:
@@ -90,13 +89,13 @@ class Reply(ABC):
                     if options.include_usage
                     else {}
                 )
-                choice = await self._service.compute(len(piece.tokens) * 20, lambda: self._choice(piece))  # noqa: B023
+                choice = await self._service.offload(len(piece.tokens) * 20, lambda: self._choice(piece))  # noqa: B023
                 yield self._head | {"choices": [choice]} | usage
         if options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
         yield DONE
 
-    async def _pieces(self, call: Call) -> AsyncIterator[Piece]:
+    async def _pieces(self, call: ClientCall) -> AsyncIterator[Piece]:
         lengths: dict[int, int] = {}
         async for row, update in call:
             for delta in update.deltas:
@@ -147,7 +146,7 @@ class CompletionReply(Reply):
         return {"text": piece.text}
 
     def _logprobs(self, piece: Piece) -> Json:
-        spell = self._service.codec.spell
+        spell = self._service.tokenizer.spell
         texts = [spell(token) for token, _ in piece.tokens]
         return {
             "tokens": texts,
@@ -176,7 +175,7 @@ class ChatReply(Reply):
 
     def _logprobs(self, piece: Piece) -> Json:
         def entry(token: int, scores: Logprobs) -> Json:
-            text = self._service.codec.spell(token)
+            text = self._service.tokenizer.spell(token)
             is_whole = "\N{REPLACEMENT CHARACTER}" not in text
             return {"token": text, "logprob": scores[token].logprob, "bytes": list(text.encode()) if is_whole else None}
 

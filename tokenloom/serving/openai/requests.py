@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.serving.common.errors import NotFoundError
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.openai.tools import PastCall, Tool
+from tokenloom.serving.openai.tools import PastToolCall, Tool
 from tokenloom.text.params import SamplingParams
 
 NumLikeliest = Annotated[int, Meta(ge=0, le=20)]
@@ -106,7 +106,7 @@ class Message(Struct, omit_defaults=True):
     role: str
     content: str | list[Part] | None = None
     name: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[PastToolCall] | None = None
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from starlette.routing import Route
 from tokenloom.api.errors import UnsupportedError
 from tokenloom.serving.common import web
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.openai.replies import ChatReply, CompletionReply, Json, explain
+from tokenloom.serving.openai.replies import ChatReply, CompletionReply, error_reply
 from tokenloom.serving.openai.requests import Chat, Completion
-from tokenloom.serving.openai.tools import Offer
+from tokenloom.serving.openai.tools import ToolOffer
 
 STARTED_S = int(time.time())
 
@@ -23,7 +23,7 @@ def routes(service: Service) -> list[Route]:
         "POST /v1/completions": _complete,
         "POST /v1/chat/completions": _chat,
     }
-    return web.routes(service, explain, handlers)
+    return web.routes(service, error_reply, handlers)
 
 
 async def _models(service: Service, *_: object) -> Response:
@@ -49,8 +49,8 @@ async def _complete(service: Service, _: Request, data: bytes) -> Response:
         service.check_prompt("prompt", prompt, "max_tokens", params.max_tokens)
     reply = CompletionReply(service, body, params, prompts, only_echoes=only_echoes)
     if body.echo:
-        decode = service.codec.decode_prompt
-        reply.echoes = await service.compute(len(data), lambda: [x if isinstance(x, str) else decode(x) for x in given])
+        decode = service.tokenizer.decode_prompt
+        reply.echoes = await service.offload(len(data), lambda: [x if isinstance(x, str) else decode(x) for x in given])
     return await reply.respond()
 
 
@@ -63,9 +63,9 @@ async def _chat(service: Service, _: Request, data: bytes) -> Response:
     params = body.to_params(service, max_tokens=None, logprobs=logprobs)
     service.check_rows("n", params.n)
     messages, switches = [each.for_template() for each in body.messages], body.chat_template_kwargs or {}
-    offer = Offer.of(body.tools or [], body.tool_choice, service.codec, params)
-    arguments: Json = {**switches, "tools": offer.for_template() if offer else None}
-    prompt = await service.compute(len(data), lambda: service.codec.encode_chat(messages, **arguments))
+    offer = ToolOffer.of(body.tools or [], body.tool_choice, service.tokenizer, params)
+    arguments: web.Json = {**switches, "tools": offer.for_template() if offer else None}
+    prompt = await service.offload(len(data), lambda: service.tokenizer.encode_chat(messages, **arguments))
     service.check_prompt("messages", prompt, length_field, max_tokens)
     params.max_tokens = max_tokens
     reply = ChatReply(service, body, params, [prompt])

@@ -16,7 +16,7 @@ def head_of(name: str) -> str:
     return f'{{"name": "{name}", "arguments": '
 
 
-class CallPiece(NamedTuple):
+class ToolCallPiece(NamedTuple):
     number: int
     arguments: str
     name: str | None = None  # in a call's first piece
@@ -28,26 +28,26 @@ class CallPiece(NamedTuple):
         return {"index": self.number, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
 
 
-def join(pieces: list[CallPiece]) -> list[dict[str, Any]]:
+def join(pieces: list[ToolCallPiece]) -> list[dict[str, Any]]:
     calls = [list(group) for _, group in groupby(pieces, lambda piece: piece.number)]
     deltas = [call[0]._replace(arguments="".join(piece.arguments for piece in call)).to_delta() for call in calls]
     return [{key: value for key, value in delta.items() if key != "index"} for delta in deltas]
 
 
-class Parser(Protocol):
+class ToolCallParser(Protocol):
     num_calls: int
 
-    def feed(self, text: str, *, is_last: bool) -> tuple[str, list[CallPiece]]:
+    def feed(self, text: str, *, is_last: bool) -> tuple[str, list[ToolCallPiece]]:
         """The content and the pieces of calls that this text settles."""
 
 
-class ForcedCall:
+class ForcedCallParser:
     """The whole reply is a head, the arguments and a brace, which a grammar sees to."""
 
     def __init__(self) -> None:
         self.num_calls, self._held = 0, ""
 
-    def feed(self, text: str, *, is_last: bool) -> tuple[str, list[CallPiece]]:
+    def feed(self, text: str, *, is_last: bool) -> tuple[str, list[ToolCallPiece]]:
         self._held, name = self._held + text, None
         if not self.num_calls:
             if not (head := HEAD.match(self._held)):
@@ -55,21 +55,21 @@ class ForcedCall:
             self.num_calls, self._held, name = 1, self._held[head.end() :], head[1]
         arguments = self._held.removesuffix("}")  # which may be the last
         self._held = self._held[len(arguments) :]
-        return "", [CallPiece(0, arguments, name)] if arguments or name else []
+        return "", [ToolCallPiece(0, arguments, name)] if arguments or name else []
 
 
-class Call(msgspec.Struct):
+class ToolCall(msgspec.Struct):
     name: str
     arguments: dict[str, Any] | str = {}
 
 
-class TaggedCalls:
+class TaggedCallParser:
     """A call is given out whole, once it has been read. Tags around anything else stay in the content."""
 
     def __init__(self) -> None:
         self.num_calls, self._held = 0, ""
 
-    def feed(self, text: str, *, is_last: bool) -> tuple[str, list[CallPiece]]:
+    def feed(self, text: str, *, is_last: bool) -> tuple[str, list[ToolCallPiece]]:
         content, calls, rest = "", [], self._held + text
         while OPENING_TAG in rest:
             before, _, after = rest.partition(OPENING_TAG)
@@ -92,13 +92,13 @@ class TaggedCalls:
         self._held = rest[len(settled) :]
         return content + settled, calls
 
-    def _read(self, body: str) -> CallPiece | None:
+    def _read(self, body: str) -> ToolCallPiece | None:
         try:
-            call = msgspec.json.decode(body, type=Call)
+            call = msgspec.json.decode(body, type=ToolCall)
         except (msgspec.DecodeError, RecursionError):
             return None
         self.num_calls += 1
         arguments = (
             call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
         )
-        return CallPiece(self.num_calls - 1, arguments, call.name)
+        return ToolCallPiece(self.num_calls - 1, arguments, call.name)

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
-from tokenloom.messages.decoding import JSON_STYLE
-from tokenloom.serving.openai.tool_calls import OPENING_TAG, ForcedCall, Parser, TaggedCalls, head_of
+from tokenloom.serving.openai.tool_calls import OPENING_TAG, ForcedCallParser, TaggedCallParser, ToolCallParser, head_of
+from tokenloom.text.guides import lark_json_object
 from tokenloom.text.params import GUIDES, SamplingParams
-from tokenloom.text.tokenizer import Codec
+from tokenloom.text.tokenizer import Tokenizer
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -32,7 +32,7 @@ class Invocation(Struct):
     arguments: str = "{}"
 
 
-class PastCall(Struct):
+class PastToolCall(Struct):
     function: Invocation
     id: str = ""
 
@@ -46,17 +46,19 @@ class PastCall(Struct):
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolOffer:
     tools: list[Tool]
     is_forced: bool
 
     @classmethod
-    def of(cls, tools: list[Tool], choice: str | Tool | None, codec: Codec, params: SamplingParams) -> "Offer | None":
+    def of(
+        cls, tools: list[Tool], choice: str | Tool | None, tokenizer: Tokenizer, params: SamplingParams
+    ) -> "ToolOffer | None":
         """Changes the params to suit."""
         if choice == "none" or (not tools and choice in (None, "auto")):
             return None
         if choice in (None, "auto"):
-            if OPENING_TAG not in str(codec.tokenizer.chat_template):
+            if not tokenizer.chat_template_mentions(OPENING_TAG):
                 raise UnsupportedError(
                     f'tool_choice="auto" needs a chat template that uses {OPENING_TAG} tags, and this model\'s does '
                     'not: with these tools, set it to "required", "none" or a function'
@@ -74,17 +76,16 @@ class Offer:
     def for_template(self) -> Any:
         return msgspec.to_builtins(self.tools)
 
-    def new_parser(self) -> Parser:
-        return ForcedCall() if self.is_forced else TaggedCalls()
+    def new_parser(self) -> ToolCallParser:
+        return ForcedCallParser() if self.is_forced else TaggedCallParser()
 
 
 def _grammar(functions: list[Function]) -> str:
     """In Lark, where each schema stays the root of its own `$ref`s."""
     rules = ["start: " + " | ".join(f'{json.dumps(head_of(x.name))} f{i} "}}"' for i, x in enumerate(functions))]
     for i, function in enumerate(functions):
-        schema = {"type": "object", "x-guidance": JSON_STYLE, **(function.parameters or NO_PARAMETERS)}
         try:
-            rules.append(f"f{i}: %json {json.dumps(schema)}")
+            rules.append(f"f{i}: {lark_json_object(function.parameters or NO_PARAMETERS)}")
         except RecursionError:
             raise InvalidArgumentError(f"tools: the parameters of {function.name} are nested too deeply") from None
     return "\n".join(rules)

@@ -7,7 +7,9 @@ from msgspec import Meta, Struct, field
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.serving.common.service import Service
+from tokenloom.text.greedy import apply_tgi_rule
 from tokenloom.text.params import SamplingParams
+from tokenloom.text.prompts import continues_prompt
 
 MAX_BEST_OF, MAX_STOP_SEQUENCES, MAX_TOP_N_TOKENS = 2, 4, 5
 
@@ -57,18 +59,17 @@ class Parameters(Struct):
             raise InvalidArgumentError(f"`truncate` must be less than {limit}. Given: {self.truncate}")
 
         # A client that says do_sample=false has not left sampling to the server's defaults.
-        settings: dict[str, Any] = {} if self.do_sample is False else dict(service.settings.defaults)
-        names = "temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "stop", "seed"
-        settings |= {name: value for name in names if (value := getattr(self, name)) is not None}
-        if not (self.do_sample or settings.get("temperature", 1) != 1 or settings.keys() & {"top_k", "top_p"}):
-            settings["temperature"] = 0
+        defaults = {} if self.do_sample is False else service.settings.defaults
+        names = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "stop", "seed"
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        settings = apply_tgi_rule(defaults | given)
         settings.setdefault("seed", secrets.randbits(63))
         params = SamplingParams(
             **settings | (self.grammar.to_field() if self.grammar else {}),
             max_tokens=self.max_new_tokens,
             n=self.best_of or 1,
             logprobs=self.top_n_tokens or 0,
-            prompt_logprobs=0 if self.decoder_input_details and service.model.decoder_start_token_id is None else None,
+            prompt_logprobs=0 if self.decoder_input_details and continues_prompt(service.model) else None,
             include_stop_str_in_output=True,
         )
         for is_wrong, why in [

@@ -6,7 +6,6 @@ from functools import partial
 from http import HTTPStatus
 from importlib import import_module
 from statistics import fmean
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,10 +15,10 @@ from tokenloom.api.errors import TokenloomError
 from tokenloom.serving.common import web
 from tokenloom.serving.common.errors import status_of
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.web import Json
 from tokenloom.serving.tgi.requests import MAX_BEST_OF, MAX_STOP_SEQUENCES, Body
 from tokenloom.text.generation import Logprobs, likeliest
-
-Json = dict[str, Any]
+from tokenloom.text.prompts import continues_prompt
 
 ERRORS = {
     HTTPStatus.BAD_REQUEST: (422, "validation"),
@@ -39,10 +38,10 @@ def routes(service: Service) -> list[Route]:
         "GET /info": _info,
     }
     probes: dict[str, web.Handler] = dict.fromkeys(["GET /", "GET /health", "GET /ping"], _health)
-    return web.routes(service, _explain, handlers) + web.routes(service, _explain, probes, is_open=True)
+    return web.routes(service, _error_reply, handlers) + web.routes(service, _error_reply, probes, is_keyless=True)
 
 
-def _explain(error: TokenloomError) -> tuple[int, Json]:
+def _error_reply(error: TokenloomError) -> tuple[int, Json]:
     status, kind = ERRORS.get(status_of(error), (424, "generation"))
     return status, {"error": f"{'Input validation error: ' * (status == 422)}{error}", "error_type": kind}
 
@@ -56,7 +55,7 @@ async def _info(service: Service, *_: object) -> Response:
     model = service.model
     info = {
         "model_id": service.settings.name,
-        "model_pipeline_tag": "text-generation" if model.decoder_start_token_id is None else "text2text-generation",
+        "model_pipeline_tag": "text-generation" if continues_prompt(model) else "text2text-generation",
         "max_concurrent_requests": service.settings.max_queue_size,
         "max_best_of": MAX_BEST_OF,
         "max_stop_sequences": MAX_STOP_SEQUENCES,
@@ -73,10 +72,10 @@ async def _tokenize(service: Service, _: Request, data: bytes) -> Response:
     text = web.parse(data, Body).inputs
 
     def tokenize() -> Response:
-        spans = service.codec.spans(text)
+        spans = service.tokenizer.spans(text)
         return web.json_response([{"id": x, "text": text[a:b], "start": a, "stop": b} for x, (a, b) in spans])
 
-    return await service.compute(len(text), tokenize)
+    return await service.offload(len(text), tokenize)
 
 
 async def _generate(service: Service, _: Request, data: bytes) -> Response:
@@ -90,16 +89,16 @@ async def _generate_stream(service: Service, _: Request, data: bytes) -> Respons
         async for event in _events(service, web.parse(data, Body)):
             yield event
 
-    return web.event_stream(events(), _explain)
+    return web.event_stream(events(), _error_reply)
 
 
 async def _either(service: Service, _: Request, data: bytes) -> Response:
     """The route of Hugging Face's inference API, which replies with an array. A decoder alone echoes its input too."""
     body = web.parse(data, Body)
     if body.parameters.return_full_text is None:
-        body.parameters.return_full_text = service.model.decoder_start_token_id is None
+        body.parameters.return_full_text = continues_prompt(service.model)
     if body.stream:
-        return web.event_stream(_events(service, body), _explain)
+        return web.event_stream(_events(service, body), _error_reply)
     return web.json_response([await _whole(service, body)])
 
 
@@ -169,6 +168,6 @@ async def _steps(service: Service, body: Body, *, is_streamed: bool) -> AsyncIte
 
 
 def _token(service: Service, token: int, scores: Logprobs | None, text: str | None = None) -> Json:
-    is_special = token in service.codec.special_ids
-    text = service.codec.spell(token) if text is None or is_special else text
+    is_special = token in service.tokenizer.special_ids
+    text = service.tokenizer.spell(token) if text is None or is_special else text
     return {"id": token, "text": text, "logprob": scores and scores[token].logprob, "special": is_special}

@@ -10,12 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenloom.api.errors import InvalidArgumentError, TokenloomError
+from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common import web
-from tokenloom.serving.common.errors import NotFoundError, status_of
+from tokenloom.serving.common.errors import NotFoundError
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.web import Json
 from tokenloom.serving.kserve import tensors
-from tokenloom.serving.kserve.models import VERSION, Json, Model, server_metadata
+from tokenloom.serving.kserve.models import VERSION, Model, server_metadata
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
@@ -61,11 +62,9 @@ def routes(service: Service) -> list[Route]:
         for version in ("", "/versions/{version}")
     }
     probes: dict[str, web.Handler] = {"GET /v2/health/live": _live, "GET /v2/health/ready": _ready}
-    return web.routes(service, explain, handlers | {"GET /v2": _metadata}) + web.routes(service, explain, probes, True)
-
-
-def explain(error: TokenloomError) -> tuple[int, Json]:
-    return status_of(error), {"error": str(error)}
+    handlers["GET /v2"] = _metadata
+    error_reply = web.plain_error_reply
+    return web.routes(service, error_reply, handlers) + web.routes(service, error_reply, probes, is_keyless=True)
 
 
 def _model(service: Service, request: Request) -> Model:
@@ -101,7 +100,7 @@ async def _infer(service: Service, request: Request, data: bytes) -> Response:
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(data)):
         raise InvalidArgumentError(f"{HEADER_LENGTH}={length!r:.100}: the body has {len(data)} bytes")
     body = web.parse(data[: int(length)], Infer)
-    given = await service.compute(len(data) // 4, partial(_read_inputs, body, data[int(length) :]))
+    given = await service.offload(len(data) // 4, partial(_read_inputs, body, data[int(length) :]))
     (reply,) = [each async for each in model.infer(given, [each.name for each in body.outputs], is_decoupled=False)]
 
     choices = {each.name: each.parameters.binary_data for each in body.outputs}
@@ -150,7 +149,7 @@ async def _generate_stream(service: Service, request: Request, data: bytes) -> R
         async for reply in replies:
             yield reply
 
-    return web.event_stream(events(), explain)
+    return web.event_stream(events(), web.plain_error_reply)
 
 
 async def _flat_replies(service: Service, request: Request, data: bytes, *, is_decoupled: bool) -> AsyncIterator[Json]:

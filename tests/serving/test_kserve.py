@@ -13,8 +13,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from helpers import DEADLINE_S, DISTILGPT2, reference_logits
+from kserve_calls import EOS, column, connect, either_protocol, gpt_inputs, infer, is_final, prepared, stream
 from servers import PROMPT, greedy, greedy_ids, serve, tokenizer
-from triton_calls import EOS, column, connect, either_protocol, gpt_inputs, infer, is_final, prepared, stream
 
 PROMPTS = [PROMPT, "Hello", "Data sources you can use to make a decision:", "Previous Chapter | Index"] * 2
 

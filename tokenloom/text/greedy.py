@@ -1,0 +1,46 @@
+"""Each protocol's rule for when decoding is greedy. They differ because each follows the system that it mirrors.
+
+| Way in                     | Is greedy                                                            |
+|----------------------------|----------------------------------------------------------------------|
+| `SamplingParams`, OpenAI   | at a temperature of 0, whose default is 1                            |
+| `SamplingConfig`, IPC      | unless `top_k` or `top_p` is set                                     |
+| KServe                     | unless `top_k` or `top_p` is set, and is not 0                       |
+| DJL                        | unless `top_k` or `top_p` is set, and is not 0, or with `do_sample`  |
+| TGI                        | unless `top_k`, `top_p`, `do_sample` or a temperature but 1 is given |
+| `tokenloom generate`       | unless `top_k`, `top_p`, `min_p` or a temperature is given           |
+
+The first two are the rules of our own types. Each function below states one of the others: it takes the settings that
+a client gave, and returns those that mean the same to one of our types.
+"""
+
+from typing import Any
+
+SamplingFields = dict[str, Any]
+
+FILTERS = frozenset({"top_k", "top_p"})
+GREEDY: SamplingFields = {"temperature": 0}
+
+
+def apply_kserve_rule(given: SamplingFields) -> SamplingFields:
+    """Returns fields of `SamplingConfig`. A top-k or top-p of 0 becomes None, which turns off the server's default."""
+    return {name: None if name in FILTERS and not value else value for name, value in given.items()}
+
+
+def apply_djl_rule(given: SamplingFields) -> SamplingFields:
+    """Returns fields of `SamplingParams`. As in FasterTransformer, a top-k or top-p of 0 is off."""
+    fields = {name: value for name, value in given.items() if value or not name.startswith("top_")}
+    samples = fields.pop("do_sample", False) or FILTERS & fields.keys()
+    return fields if samples else fields | GREEDY
+
+
+def apply_tgi_rule(given: SamplingFields) -> SamplingFields:
+    """Returns fields of `SamplingParams`. As in TGI, a filter or a temperature samples even without `do_sample`."""
+    fields = dict(given)
+    samples = fields.pop("do_sample", False) or FILTERS & fields.keys() or fields.get("temperature", 1) != 1
+    return fields if samples else fields | GREEDY
+
+
+def apply_command_line_rule(given: SamplingFields) -> SamplingFields:
+    """Returns fields of `SamplingParams`. A filter without a temperature samples at 1."""
+    samples = {*FILTERS, "min_p", "temperature"} & given.keys()
+    return given if samples else given | GREEDY
