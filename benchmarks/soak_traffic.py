@@ -51,7 +51,7 @@ class ThroughExecutor:
         self.faults = Counter[str]()
 
     async def __call__(self, case: Case, cancel_after_s: float | None) -> Any:
-        request = self._service.generation(case.prompt, tl.SamplingParams(**case.params), case.adapter).request
+        request = self._service.make_generation(case.prompt, tl.SamplingParams(**case.params), case.adapter).request
         request.return_all_generated_tokens, responses, ended = True, list[tl.Response](), asyncio.Event()
 
         def respond(response: tl.Response) -> None:

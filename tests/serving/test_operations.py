@@ -160,7 +160,7 @@ def test_what_a_client_leaves_unread_is_bounded(executor, monkeypatch):
     async def stall(core):
         await (service := Service(core, Settings("tiny", DISTILGPT2))).start()
         params = tl.SamplingParams(max_tokens=None, ignore_eos=True)
-        updates = await service.call("test", [service.generation([5], params)])
+        updates = await service.start_call("test", [service.make_generation([5], params)])
         while core.last_iteration_stats.num_active_requests:
             await asyncio.sleep(0.01)
         seen = []

@@ -1,1 +1,1 @@
-"""The ways in: TensorRT-LLM's module name, text and the command line."""
+"""Tokenloom in the shapes that other systems expect: TensorRT-LLM's module, a router's socket and DJL's handler."""

@@ -1,4 +1,4 @@
-"""For DJL Serving, in place of its FasterTransformer handler: `option.entryPoint=tokenloom.bindings.djl`."""
+"""A handler for DJL Serving, in place of its FasterTransformer one: `option.entryPoint=tokenloom.bindings.djl`."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -28,7 +28,7 @@ _llm: LLM | None = None
 
 
 def handle(inputs: Any) -> Any:
-    """The first call loads the model. An empty one does no more."""
+    """Answers one call from DJL. The first loads the model, and DJL sends an empty call for just that."""
     from djl_python import Output
 
     global _llm
@@ -56,6 +56,7 @@ def handle(inputs: Any) -> Any:
 
 
 def _load(properties: dict[str, str]) -> LLM:
+    """Starts the model that the options of `serving.properties` describe."""
     for name in "rolling_batch", "async_mode":
         if properties.get(name, "").lower() not in OFF:
             raise UnsupportedError(f"option.{name}={properties[name]} is not supported: use DJL's batch_size")
@@ -70,7 +71,10 @@ def _load(properties: dict[str, str]) -> LLM:
 
 
 def _start(llm: LLM, inputs: Any, is_streamed: bool, unfinished: ExitStack) -> list[tuple[GenerationResult, str]]:
-    """Each prompt's generation, and the text that goes before its output."""
+    """Starts a generation for each prompt of one body, and returns each with the text to put before its output.
+
+    Closing `unfinished` aborts them.
+    """
     try:
         body = inputs.get_as_json()
         prompts, given = (
@@ -102,7 +106,7 @@ def _start(llm: LLM, inputs: Any, is_streamed: bool, unfinished: ExitStack) -> l
 
 
 def _stream(results: list[GenerationResult], unfinished: ExitStack) -> Iterator[list[str]]:
-    """For each step, the new text of every prompt."""
+    """Yields, for each step, the new text of every prompt."""
     with unfinished:
         while not all(result.finished for result in results):
             yield ["" if result.finished else next(iter(result)).outputs[0].text_diff for result in results]

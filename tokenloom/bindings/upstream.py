@@ -12,7 +12,10 @@ MIRRORED_VERSION = "1.2.0"
 
 
 def install_alias() -> None:
-    """Only `sys.modules` changes, so an installed TensorRT-LLM is neither imported nor touched."""
+    """Registers our modules under TensorRT-LLM's names.
+
+    Only `sys.modules` changes, so an installed TensorRT-LLM is neither imported nor touched.
+    """
     text_layer = {"LLM": tokenloom.LLM, "SamplingParams": tokenloom.SamplingParams}
     bindings = _package("tensorrt_llm.bindings", executor=executor)
     top = _package("tensorrt_llm", bindings=bindings, __version__=MIRRORED_VERSION, **text_layer)
@@ -22,7 +25,10 @@ def install_alias() -> None:
 
 
 def _package(name: str, **attributes: Any) -> ModuleType:
-    """With an empty search path: a submodule that is not mirrored fails to import, and is never found elsewhere."""
+    """Returns a package that has these attributes.
+
+    Its search path is empty, so a submodule that we do not mirror fails to import and is never found elsewhere.
+    """
     module = ModuleType(name)
     spec = ModuleSpec(name, None, is_package=True)
     vars(module).update(attributes, __path__=[], __file__=tokenloom.__file__, __spec__=spec)

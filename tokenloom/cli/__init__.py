@@ -1,4 +1,7 @@
-"""The `tokenloom` command."""
+"""The `tokenloom` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `main(args)`, and its docstring is its help text.
+"""
 
 import argparse
 import gc
@@ -14,6 +17,7 @@ from tokenloom.executor.launch.placement import default_sizes
 
 
 def main() -> int:
+    """Runs the subcommand that the command line names, and returns the exit status."""
     parser = argparse.ArgumentParser(prog="tokenloom", description="Run Hugging Face language models.")
     parser.add_argument("--version", action="version", version=f"tokenloom {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -21,14 +21,14 @@ Record = dict[str, Any]
 
 
 def params_of(flags: Record, line: Record | None = None) -> SamplingParams:
-    """Greedy, unless a temperature or a filter that only sampling has says otherwise. A line overrides the flags."""
+    """Returns the params that the flags give, overridden by the fields of an input line."""
     given = {name: value for name, value in flags.items() if value is not None} | (line or {})
     settings = {name: given[name] for name in SamplingParams.__struct_fields__ if name in given}
     return SamplingParams(**apply_command_line_rule(settings))
 
 
 def answer_file(llm: LLM, lines: list[str], output: BinaryIO, flags: Record, as_chat: bool) -> int:
-    """Returns the exit status: 1 if any line failed."""
+    """Writes a record for each line that is not blank, and returns the exit status, which is 1 if any failed."""
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     started_s, num_failed, num_tokens = time.perf_counter(), 0, 0
     records = _answer(llm, numbered, flags, as_chat)
@@ -45,6 +45,7 @@ def answer_file(llm: LLM, lines: list[str], output: BinaryIO, flags: Record, as_
 
 
 def _answer(llm: LLM, lines: list[tuple[int, str]], flags: Record, as_chat: bool) -> Iterator[Record]:
+    """Yields the lines' records in order, while up to MAX_IN_FLIGHT later lines are being generated."""
     in_flight = deque[tuple[Record, GenerationResult | None]]()
     for number, line in lines:
         record: Record = {"line": number}
@@ -81,6 +82,7 @@ def _start(llm: LLM, given: Any, flags: Record, as_chat: bool) -> GenerationResu
 
 
 def _complete(record: Record, result: GenerationResult | None) -> Record:
+    """Waits for a line's generation, and returns its record with the outputs or the error."""
     if result is None:
         return record
     try:

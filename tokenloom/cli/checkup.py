@@ -1,4 +1,4 @@
-"""Tries a model on this machine: against transformers, against itself in other batches, and against the clock."""
+"""Does the work of `tokenloom check`: it compares a model with transformers and with itself, and times it."""
 
 import logging
 import random
@@ -24,13 +24,17 @@ BATCH_SIZE, NUM_TIMED = 16, 64
 
 
 class Scored(NamedTuple):
+    """Holds a finished request's tokens, prompt included, and the log probs that we gave them."""
+
     encoder_input: list[int] | None
     tokens: list[int]
-    log_probs: list[float]  # of as many of the last tokens as are known
+    log_probs: list[float]  # of the last tokens: the output, and the prompt too if it was scored
 
 
 @dataclass(frozen=True)
 class Findings:
+    """Holds what `examine` has found."""
+
     device: str
     dtype: str
     error: float  # the largest, in log probs, against transformers in float32
@@ -54,7 +58,10 @@ class Findings:
 
 
 def examine(model: str, config: ExecutorConfig) -> Findings | None:
-    """Prompts are random token ids, so no tokenizer is needed. Under a launcher, only the leader has findings."""
+    """Checks that the model is right and reproducible here, and times it. Ranks that only follow return None.
+
+    Prompts are random token ids, so no tokenizer is needed.
+    """
     with Executor(model, config) as executor:
         info = executor.model_info
         if is_leader := executor.can_enqueue_requests():
@@ -67,7 +74,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
         if not is_leader:
             return None
         alone = [_run(executor, [request])[0] for request in _requests(info, salt=1)]
-        # Reversed, the others leave the longest prompt only part of the first step.
+        # In reverse order the longest prompt comes last, gets only part of the first step, and so is chunked.
         others = {"crowded or chunked": _requests(info, salt=2), "reused": _requests(info, salt=1)}
         unstable = [way for way, requests in others.items() if _run(executor, requests[::-1])[::-1] != alone]
 
@@ -77,7 +84,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
 
 
 def _has_invariant_mode(kernels: str) -> bool:
-    """The reference kernels have none, so they are tried as they are, and pass whatever their bits."""
+    """Whether these kernels can promise the same bits in any batch. The reference kernels cannot, and need not."""
     return kernels != "reference"
 
 
@@ -87,6 +94,7 @@ def _request(info: ModelInfo, length: int, seed: int, max_tokens: int, **fields:
 
 
 def _requests(info: ModelInfo, salt: int, scores_prompt: bool = False) -> list[Request]:
+    """Returns the same greedy and seeded requests each time. They reuse cached blocks only under the same `salt`."""
     output = OutputConfig(return_log_probs=True, return_prompt_log_probs=scores_prompt)
     samplings = SamplingConfig(), SamplingConfig(top_p=0.9, seed=7)
     return [
@@ -105,13 +113,14 @@ def _run(executor: Executor, requests: list[Request]) -> list[Scored]:
 
 
 def _speed(executor: Executor, num_streams: int) -> float:
+    """Returns how many tokens a second are generated for this many requests at once."""
     requests = [_request(executor.model_info, 8, 100 * num_streams + i, NUM_TIMED) for i in range(num_streams)]
     started_s, num_given = time.perf_counter(), sum(len(request.input_token_ids) for request in requests)
     return (sum(len(each.tokens) for each in _run(executor, requests)) - num_given) / (time.perf_counter() - started_s)
 
 
 def compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple[float, float]:
-    """Our error and its limit, which in 16 bits is twice transformers' own error in that type."""
+    """Returns our largest error in log probs and its limit, which in 16 bits is twice transformers' own error."""
     import torch
 
     exact = _transformers_log_probs(model, "float32", device, scored)
@@ -122,7 +131,10 @@ def compare(model: str, dtype: str, device: str, scored: list[Scored]) -> tuple[
 
 
 def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Scored]) -> "Tensor":
-    """Of our tokens, not of its own choices: a near tie would otherwise lead the two apart."""
+    """Returns the log probs that transformers gives our tokens.
+
+    It does not generate its own, since a near tie would lead the two texts apart.
+    """
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 

@@ -52,6 +52,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _stream(llm: LLM, text: str, params: SamplingParams, as_chat: bool) -> int:
+    """Prints the answer to one prompt as it is generated, and then the speed."""
     prompt = llm.codec.encode_chat([{"role": "user", "content": text}]) if as_chat else text
     started_s = time.perf_counter()
     for result in llm.generate_async(prompt, params, streaming=True):

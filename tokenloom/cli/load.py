@@ -1,4 +1,4 @@
-"""Puts an executor under load, and times what each stream sees."""
+"""Does the work of `tokenloom bench`: it puts an executor under load, and times what each stream sees."""
 
 import asyncio
 import random
@@ -16,15 +16,19 @@ from tokenloom.text.prompts import request_for
 
 
 class Load(Struct):
+    """Describes the requests to send, and when to send them."""
+
     num_requests: int
     prompt_tokens: int
     max_tokens: int
-    concurrency: int | None  # a request is sent when another has ended
-    rate: float | None  # or they arrive by a Poisson process, this many a second
+    concurrency: int | None  # how many requests are kept open at once
+    rate: float | None  # or else, how many arrive a second, by a Poisson process
     seed: int
 
 
 class Spread(Struct):
+    """Holds the median and the 99th percentile of some times, in milliseconds."""
+
     median: float
     p99: float
 
@@ -34,6 +38,8 @@ class Spread(Struct):
 
 
 class Figures(Struct):
+    """Holds the results of a run."""
+
     seconds: float
     requests_per_second: float
     output_tokens_per_second: float
@@ -47,7 +53,7 @@ class StreamTimes(NamedTuple):
 
 
 async def measure(executor: AsyncExecutor, load: Load) -> Figures:
-    """Prompts are random tokens, and decoding is greedy with no end token."""
+    """Sends the load, and returns its figures. Prompts are random tokens, and decoding is greedy with no end token."""
     model, rng = executor.model_info, random.Random(load.seed)
     if load.prompt_tokens + load.max_tokens > model.max_seq_len:
         raise InvalidArgumentError(

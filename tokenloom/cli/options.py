@@ -29,7 +29,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_fields(args: argparse.Namespace) -> dict[str, Any]:
-    """Of `ExecutorConfig`."""
+    """Returns the fields of `ExecutorConfig` that the model arguments set."""
     return {
         "device": args.device,
         "dtype": args.dtype,

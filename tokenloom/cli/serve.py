@@ -83,16 +83,16 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
-    """Also gives the config the parallel sizes of a Triton config."""
+    """Returns the server's settings. It also writes what `--triton-config` and `--tokenizer` say into `config`."""
     defaults = {name: value for name in ("top_k", "top_p", "temperature") if (value := vars(args)[name]) is not None}
     fastertransformer_alias = None
     if args.triton_config:
         from tokenloom.serving.kserve.config import FasterTransformerConfig
 
-        fastertransformer_alias, tensor, pipeline, theirs = FasterTransformerConfig.read(args.triton_config)
-        defaults = theirs | defaults
-        tensor, pipeline = args.tp or tensor, args.pp or pipeline
-        config.parallel_config = ParallelConfig(tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
+        fastertransformer_alias, tp_size, pp_size, file_defaults = FasterTransformerConfig.read(args.triton_config)
+        defaults = file_defaults | defaults
+        tp_size, pp_size = args.tp or tp_size, args.pp or pp_size
+        config.parallel_config = ParallelConfig(tensor_parallel_size=tp_size, pipeline_parallel_size=pp_size)
     tokenizer, limits = os.path.expanduser(args.tokenizer or args.model), (args.max_body_bytes, args.max_rows)  # noqa: PTH111
     if args.tokenizer:
         use_tokenizer(config, Tokenizer.load(tokenizer))
@@ -109,6 +109,7 @@ def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
 
 
 def _adapters(args: argparse.Namespace) -> dict[str, LoraConfig]:
+    """Returns the adapters of `--lora` by name, with task ids from 1."""
     adapters: dict[str, LoraConfig] = {}
     for task_id, text in enumerate(args.lora, 1):
         name, _, path = text.partition("=")
@@ -119,6 +120,7 @@ def _adapters(args: argparse.Namespace) -> dict[str, LoraConfig]:
 
 
 async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -> None:
+    """Serves until SIGTERM or until the workers are lost for good, and then lets the open calls end."""
     logger.info("Starting %s", args.model)
     executor, servers = AsyncExecutor(args.model, config), list[Any]()
     async with AsyncExitStack() as stack:

@@ -1,1 +1,5 @@
-"""One server for the clients of Triton, TGI and OpenAI. Each protocol is a translation onto the text layer."""
+"""One server for the clients of OpenAI, TGI and Triton Inference Server.
+
+Each protocol has a folder, which translates its calls onto the text layer, and an entry in `server.PROTOCOLS`. "Adding
+a protocol" in docs/serving.md has the steps.
+"""

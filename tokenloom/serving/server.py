@@ -27,13 +27,18 @@ KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that it is 
 
 
 class _Uvicorn(uvicorn.Server):
+    """Leaves signals alone, since the command handles SIGTERM for all its servers together."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
 
 
 class NetworkServer:
-    """Until the service has started, the liveness probe passes and all else says 503."""
+    """Serves every protocol for the length of an `async with`. A port of None turns HTTP or gRPC off.
+
+    Until the service has started, the liveness probe passes and the calls that need the model get a 503.
+    """
 
     def __init__(self, service: Service, host: str, port: int | None, grpc_port: int | None) -> None:
         self._service, self._host, self._port, self._grpc_port = service, host, port, grpc_port
@@ -42,7 +47,8 @@ class NetworkServer:
         self.addresses: list[str] = []
 
     async def __aenter__(self) -> Self:
-        with suppress(ValueError):  # where the hard limit is none at all
+        # Each client takes a file descriptor. The call fails where the hard limit is infinite.
+        with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         host = f"[{self._host}]" if ":" in self._host else self._host
         listener = None if self._port is None else self._listen(self._port)
@@ -78,6 +84,8 @@ class NetworkServer:
 
 
 def _app(service: Service) -> Starlette:
+    """Returns the HTTP application, which has the routes of all protocols and `/metrics`."""
+
     async def metrics(*_: object) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 

@@ -1,1 +1,1 @@
-"""Text in, text out: tokenizing, incremental decoding and stop strings over the executor."""
+"""The text layer, which puts tokenizing, incremental decoding and stop strings on top of the executor."""

@@ -1,4 +1,4 @@
-"""One request's way through an AsyncExecutor, and the text that comes of its results."""
+"""Follows one request through an AsyncExecutor, and turns its results into text and log probs."""
 
 import math
 from collections.abc import AsyncIterator
@@ -28,6 +28,8 @@ FINISH_REASONS = {
 
 
 class Logprob(NamedTuple):
+    """A token's log prob, and its place among the likeliest tokens."""
+
     logprob: float
     rank: int | None  # from 1; None for a chosen token that is not among the likeliest asked for
 
@@ -37,7 +39,7 @@ Logprobs = dict[int, Logprob]  # by token id, the chosen one first
 
 @dataclass
 class Delta:
-    """What one result adds to one output. A beam's replaces the output whole."""
+    """Holds what one result adds to one output. A beam can change anywhere, so its delta is the whole output."""
 
     index: int
     text: str
@@ -46,24 +48,31 @@ class Delta:
     cumulative_logprob: float | None
     finish_reason: str | None
     stop_reason: str | int | None
-    end_token: int | None = None  # which `token_ids` leaves out
+    end_token: int | None = None  # the EOS or stop token that ended it, which `token_ids` leaves out
     end_logprobs: Logprobs | None = None
 
     @property
     def scored_tokens(self) -> list[tuple[int, Logprobs | None]]:
-        """The end token too, each with its log probs if those were asked for."""
+        """Returns the new tokens and the end token, if any, each with its log probs if those were asked for."""
         tokens = list(zip_longest(self.token_ids, self.logprobs))
         return tokens if self.end_token is None else [*tokens, (self.end_token, self.end_logprobs)]
 
 
 @dataclass
 class Update:
+    """Holds one result of the executor in the text layer's terms, with a delta for each output that it changes."""
+
     deltas: list[Delta] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] | None = None
     is_final: bool = False
 
 
 class Generation:
+    """Holds one prompt's request, and the state that turns its results into text.
+
+    `LLM` and every protocol make one for each prompt, enqueue its `request`, and then read its `updates`.
+    """
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -82,7 +91,10 @@ class Generation:
         self._prompt_logprobs: list[Logprobs | None] | None = None
 
     async def updates(self, executor: AsyncExecutor, request_id: int) -> AsyncIterator[Update]:
-        """Follows the enqueued request to its end. Raises RequestError if it fails."""
+        """Yields an update for each result of the enqueued request, or raises RequestError if it fails.
+
+        The worker knows no stop strings, so a sequence whose text has reached one is cancelled from here.
+        """
         while True:
             for response in await executor.await_responses(request_id):
                 result = response.result
@@ -94,6 +106,7 @@ class Generation:
                     return
 
     def _deltas(self, result: Result) -> list[Delta]:
+        """Returns a delta for each beam, or one for the result's sequence unless a stop string has ended that."""
         if self.params.beam_width > 1:
             beams = range(len(result.output_token_ids))
             deltas = [self._delta(beam, self._new_stream(), result, beam) for beam in beams]
@@ -105,6 +118,7 @@ class Generation:
         return [] if stream.stop_string else [self._delta(index, stream, result, 0)]
 
     def _delta(self, index: int, stream: TextStream, result: Result, beam: int) -> Delta:
+        """Feeds one sequence's new tokens to its text stream, up to a stop string, and returns what they add."""
         first, text = stream.num_tokens, ""
         for token in result.output_token_ids[beam]:
             text += stream.add(token)
@@ -133,6 +147,7 @@ class Generation:
         return delta
 
     def _score_prompt(self, result: Result) -> list[Logprobs | None] | None:
+        """Returns the prompt's log probs, which are converted once, from the first result that has them."""
         if self._prompt_logprobs is None and result.prompt_log_probs:
             prompt, tops, count = self.request.input_token_ids, result.prompt_top_log_probs, self.params.prompt_logprobs
             self._prompt_logprobs = [
@@ -143,10 +158,11 @@ class Generation:
 
 
 def likeliest(scores: Logprobs) -> list[int]:
-    """The tokens that have a rank, best first."""
+    """Returns the likeliest tokens, best first. The chosen token is left out unless it is among them."""
     return [token for _, token in sorted((each.rank, token) for token, each in scores.items() if each.rank)]
 
 
 def _ranked(token: int, log_prob: float, top: TopLogProbs | None, count: int | None) -> Logprobs:
+    """Returns the log probs of the chosen token and of the `count` likeliest, in vLLM's form."""
     best = list((top or {}).items())[:count]
     return {token: Logprob(log_prob, None)} | {each: Logprob(x, rank) for rank, (each, x) in enumerate(best, 1)}

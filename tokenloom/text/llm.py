@@ -1,4 +1,4 @@
-"""`LLM`: prompts and conversations in, text out."""
+"""`LLM`, which takes prompts and conversations, and returns text."""
 
 import os
 import reprlib
@@ -29,7 +29,7 @@ PROGRESS_DELAY_S = 2.0
 
 
 class LLM:
-    """A model with its tokenizer. Keywords besides these are fields of `ExecutorConfig`."""
+    """Runs a model with its tokenizer. Any further keyword sets the field of `ExecutorConfig` with that name."""
 
     def __init__(
         self,
@@ -42,7 +42,8 @@ class LLM:
         config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH))
         for name, value in config_fields.items():
             setattr(config, name, value)
-        with ThreadPoolExecutor(1) as pool:  # each takes seconds, mostly in imports, and in different processes
+        # The tokenizer loads in this process while the model loads in the worker's. Each takes seconds.
+        with ThreadPoolExecutor(1) as pool:
             loading = pool.submit(Tokenizer.load, os.path.expanduser(tokenizer or model))  # noqa: PTH111
             if tokenizer:
                 use_tokenizer(config, loading.result())
@@ -68,6 +69,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Any:
+        """Returns transformers' own tokenizer. `codec` is our `Tokenizer`, which wraps it."""
         return self.codec.tokenizer
 
     def generate_async(
@@ -78,7 +80,7 @@ class LLM:
         *,
         lora_request: LoraConfig | None = None,
     ) -> GenerationResult:
-        """Returns at once. The result can be awaited, iterated or waited for."""
+        """Starts a generation and returns at once. The result can be awaited, iterated or waited for."""
         return self._start(prompt, sampling_params, streaming, lora_request)[0]
 
     def generate(
@@ -89,7 +91,7 @@ class LLM:
         *,
         lora_request: Adapters = None,
     ) -> Any:
-        """One finished result for one prompt, or a list for a list. If one fails, the rest are cancelled."""
+        """Returns a finished result for one prompt, or a list for a list. If one fails, the rest are cancelled."""
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         if not isinstance(prompts, Sequence):
             raise InvalidArgumentError(f"prompts={reprlib.repr(prompts)}: expected text, token ids, or a list of those")
@@ -110,7 +112,7 @@ class LLM:
         lora_request: Adapters = None,
         **template_arguments: Any,
     ) -> Any:
-        """Like `generate`, for one conversation or a list of them, through the model's chat template."""
+        """Does what `generate` does, for one conversation or a list of them, through the model's chat template."""
         is_one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Conversation], [messages] if is_one else messages)
         prompts = [self.codec.encode_chat(each, **template_arguments) for each in conversations]
@@ -136,6 +138,7 @@ class LLM:
     def _start(
         self, prompt: Prompt, params: SamplingParams | None, streaming: bool, lora: LoraConfig | None
     ) -> tuple[GenerationResult, Future[None]]:
+        """Enqueues a prompt. Returns its result, and a future that is done once the generation has ended."""
         text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)
         if text is not None and not ids:
             raise InvalidArgumentError(f"prompt={text!r} has no tokens")
@@ -153,24 +156,28 @@ class LLM:
 
 
 def use_tokenizer(config: ExecutorConfig, tokenizer: Tokenizer) -> None:
-    """Has guides read this tokenizer, and not the model's own."""
+    """Changes the config so that guides are compiled for this tokenizer, and not for the model's own."""
     guidance = config.guided_decoding_config or GuidedDecodingConfig(GuidedDecodingBackend.LLGUIDANCE)
-    with suppress(ModelError):  # then only a guided request fails
+    with suppress(ModelError):  # a tokenizer with no JSON form should fail only guided requests
         guidance.tokenizer_str = guidance.tokenizer_str or tokenizer.to_json()
     config.guided_decoding_config = guidance
 
 
 def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
+    """Returns one value for each prompt, from a list of as many or from one value for all."""
     if isinstance(given, Sequence) and len(given) != len(prompts):
         raise InvalidArgumentError(f"{name} has {len(given)} entries for {len(prompts)} prompts")
     return given if isinstance(given, Sequence) else [given] * len(prompts)
 
 
-async def _relay(generation: Generation, request_id: int, link: UpdateFuture, executor: AsyncExecutor) -> None:
-    """Runs on the executor's loop, so a stop string ends its sequence whether or not anybody is reading."""
+async def _relay(generation: Generation, request_id: int, next_update: UpdateFuture, executor: AsyncExecutor) -> None:
+    """Passes a generation's updates to its result, along the chain of futures.
+
+    It runs on the executor's loop, so a stop string ends its sequence whether or not anybody is reading.
+    """
     try:
         async for update in generation.updates(executor, request_id):
-            link.set_result((update, following := UpdateFuture()))
-            link = following
+            next_update.set_result((update, following := UpdateFuture()))
+            next_update = following
     except Exception as error:
-        link.set_exception(error)
+        next_update.set_exception(error)

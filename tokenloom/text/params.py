@@ -1,4 +1,4 @@
-"""Sampling settings with vLLM's names and meanings."""
+"""`SamplingParams`, the settings of a generation."""
 
 from typing import Annotated, Any
 
@@ -19,6 +19,8 @@ Word = Annotated[str, Meta(min_length=1)]
 
 
 class SamplingParams(Validated):
+    """Says how to sample, when to stop and what to report. Names and meanings are vLLM's."""
+
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16  # None runs to the model's limit
     temperature: NonNegative = 1.0  # 0 is greedy
     top_k: Annotated[int, Meta(ge=-1, le=INT32_MAX)] = 0  # 0 and -1 keep all

@@ -84,6 +84,7 @@ def _bad_words(tokenizer: Tokenizer, params: SamplingParams) -> list[list[int]]:
 
 
 def _bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":
+    """Returns `logit_bias` as a dense vector over the vocabulary."""
     if not params.logit_bias:
         return None
     if fault := describe_bad_token_id(params.logit_bias, vocab_size):
@@ -95,9 +96,10 @@ def _bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":
 
 
 def _stop_words(tokenizer: Tokenizer, stops: list[str], prompt: list[int]) -> list[list[int]]:
-    """A search ranks its hypotheses in the worker, which can only know a stop string by its usual tokens.
+    """Returns the usual tokens of each stop string, for a beam search.
 
-    Those that the prompt has begun are left out: the worker would match them across its end.
+    The worker ranks the beams, and it sees tokens, not text. A word whose start is the end of the prompt is left out,
+    because the worker would match it across the border between prompt and output.
     """
     words = [ids for stop in stops for ids in tokenizer.spellings(stop) if stop in tokenizer.decode(ids, False)]
     return [ids for ids in words if not any(ends_with(prompt, ids[:length]) for length in range(1, len(ids)))]

@@ -1,4 +1,4 @@
-"""A generation in progress, as its caller sees it from any thread or event loop."""
+"""`GenerationResult`, through which a caller follows a generation from any thread or event loop."""
 
 import asyncio
 import time
@@ -12,6 +12,8 @@ from tokenloom.text.generation import Delta, Generation, Logprobs, Update
 
 @dataclass
 class CompletionOutput:
+    """Holds what one sequence or beam has generated so far."""
+
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)  # without the end token
@@ -34,7 +36,10 @@ class CompletionOutput:
 
 
 class UpdateFuture(Future[tuple[Update, "UpdateFuture"]]):
-    """Updates cross threads as a chain of futures, which a thread can block on and any loop can await."""
+    """Resolves to the next update, and to the future of the one after it.
+
+    Updates cross threads as such a chain, because a thread can block on a future and any loop can await one.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,9 +47,9 @@ class UpdateFuture(Future[tuple[Update, "UpdateFuture"]]):
 
 
 class GenerationResult:
-    """`for` and `async for` yield this same object, changed by one more step each time.
+    """Holds a generation's outputs so far. `for` and `async for` yield this same object after each step.
 
-    It changes only inside the caller's own calls, never behind its back.
+    It changes only while the caller iterates it or waits for it, so reading it needs no lock.
     """
 
     def __init__(
@@ -62,7 +67,7 @@ class GenerationResult:
         self.outputs = [CompletionOutput(index) for index in range(generation.params.n)]
         self.finished = False
         self._has_beams = generation.params.beam_width > 1
-        self._link, self._cancel, self._is_aborted = first, cancel, False
+        self._next_update, self._cancel, self._is_aborted = first, cancel, False
 
     def __repr__(self) -> str:
         return f"GenerationResult(request_id={self.request_id}, outputs={self.outputs}, finished={self.finished})"
@@ -73,15 +78,15 @@ class GenerationResult:
 
     async def __aiter__(self) -> AsyncIterator[Self]:
         while not self.finished:
-            if not self._link.done():
-                await asyncio.wrap_future(self._link)
+            if not self._next_update.done():
+                await asyncio.wrap_future(self._next_update)
             yield self._step(None)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.aresult().__await__()
 
     def result(self, timeout: float | None = None) -> Self:
-        """Waits for the end. Raises TimeoutError after `timeout` seconds, and the generation goes on."""
+        """Waits for the end. After `timeout` seconds it raises TimeoutError, and the generation goes on."""
         started_s = time.monotonic()
         while not self.finished:
             self._step(None if timeout is None else max(0, started_s + timeout - time.monotonic()))
@@ -93,7 +98,7 @@ class GenerationResult:
         return self
 
     def abort(self) -> None:
-        """Ends it with what it has, and the reason "cancelled"."""
+        """Ends the generation. It keeps the text so far, and its finish reason is "cancelled"."""
         self._is_aborted = True
         self._cancel()
 
@@ -101,7 +106,8 @@ class GenerationResult:
         return self._is_aborted
 
     def _step(self, timeout_s: float | None) -> Self:
-        update, self._link = self._link.result(timeout_s)
+        """Waits for the next update, and applies it to the outputs."""
+        update, self._next_update = self._next_update.result(timeout_s)
         if self._has_beams:
             self.outputs[:] = [CompletionOutput(delta.index) for delta in update.deltas]
         for output in self.outputs:

@@ -7,20 +7,24 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class TextStream:
-    """Holds back the tokens of an unfinished character, and text that may turn out to begin a stop string."""
+    """Decodes one sequence token by token.
+
+    It holds back the tokens of an unfinished character, and text that may turn out to begin a stop string.
+    """
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, *, starts_text: bool = False) -> None:
-        """Where output continues no prompt, SentencePiece's space before its first word is dropped."""
+        """`starts_text` says that the output continues no prompt, so a space before its first word is dropped."""
         self._starts_text = starts_text
         self._tokenizer, self._params, self._stops = tokenizer, params, params.stop_strings
         self._pending_tokens: list[int] = []
         self._num_taken = 0  # characters of the pending tokens that are whole, and have been passed on
         self._held_text = ""
-        self._num_shown = 0  # characters of that which need not be held, because a stop string would stay anyway
+        self._num_shown = 0  # characters of the held text already returned, where stop strings stay in the output
         self.num_tokens = 0
-        self.stop_string: str | None = None  # once one has matched
+        self.stop_string: str | None = None  # the stop string that has matched, if one has
 
     def add(self, token: int) -> str:
+        """Takes the next token, and returns the text that is now settled, which may be none."""
         self.num_tokens += 1
         if not self._params.detokenize:
             return ""
@@ -35,10 +39,11 @@ class TextStream:
         return self._release(self._held_text + new_text)
 
     def finish(self) -> str:
-        """What is still held. The bytes of a character that the end has cut short are dropped."""
+        """Returns the text that is still held. The bytes of a character that the end has cut short are dropped."""
         return self._held_text[self._num_shown :]
 
     def _release(self, text: str) -> str:
+        """Returns `text` up to a stop string, or up to what may begin one, and holds the rest back."""
         matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches and self.num_tokens > self._params.min_tokens:
             end, start, self.stop_string = min(matches)

@@ -10,10 +10,12 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
+    """Wraps one of transformers' tokenizers, which is its attribute `tokenizer`, and raises our errors for it."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        self._spellings: dict[int, str] = {}
+        self._token_texts: dict[int, str] = {}
         # Decoders treat the start of a text apart: SentencePiece drops a space there. So output is decoded after a
         # token of our own, and comes out as it would in the middle of a text.
         self._anchor = self.encode_plainly(".")
@@ -21,6 +23,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, model: str) -> "Tokenizer":
+        """Loads the tokenizer of a folder or hub id. That takes seconds, since it imports transformers."""
         from transformers import AutoTokenizer
 
         try:
@@ -39,25 +42,26 @@ class Tokenizer:
         return text in str(self.tokenizer.chat_template)
 
     def to_json(self) -> str:
-        """The text of a tokenizer.json."""
+        """Returns the tokenizer as the text of a tokenizer.json."""
         if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
             raise ModelError(f"The tokenizer of {self.tokenizer.name_or_path} has no tokenizer.json form")
         return str(backend.to_str())
 
     def encode(self, prompt: str) -> list[int]:
+        """Returns a prompt's tokens, with the special tokens that the model expects around them."""
         return list(self.tokenizer.encode(_whole_characters("prompt", prompt), verbose=False))
 
     def spans(self, text: str) -> list[tuple[int, tuple[int, int]]]:
-        """Each token with the characters that it stands for."""
+        """Returns each token of a text, with the start and end of the characters that it stands for."""
         encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False)
         return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
 
     def encode_plainly(self, text: str) -> list[int]:
-        """With no special tokens added."""
+        """Returns a text's tokens, with no special tokens added."""
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def encode_chat(self, messages: Conversation, /, **template_arguments: Any) -> list[int]:
-        """The template writes the special tokens itself, so encoding adds none."""
+        """Returns a conversation's tokens. The chat template writes the special tokens, so encoding adds none."""
         if not (self.has_chat_template or "chat_template" in template_arguments):
             raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
@@ -70,26 +74,28 @@ class Tokenizer:
         return self.encode_plainly(_whole_characters("messages", text))
 
     def spellings(self, word: str) -> list[list[int]]:
-        """A word's tokens as it stands, and with and without a leading space."""
+        """Returns the ways in which a word is usually tokenized: as given, and with and without a leading space."""
         line = self.encode_plainly("\n")
         forms = [self.encode_plainly(_whole_characters("word", word))]
         bare = word.lstrip(" ") or word
         for text in word, bare, f" {bare}":
-            ids = self.encode_plainly(f"\n{text}")  # which keeps SentencePiece from adding a space of its own
+            ids = self.encode_plainly(f"\n{text}")  # the newline keeps SentencePiece from adding a space of its own
             forms.append(ids[len(line) :] if ids[: len(line)] == line else self.encode_plainly(text))
         return [list(form) for form in dict.fromkeys(map(tuple, forms)) if form]
 
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        """Returns the text that the tokens make in the middle of a text, so that a leading space is kept."""
         return self._plain_text(self._anchor + tokens, skip_special_tokens)[self._anchor_len :]
 
     def decode_prompt(self, tokens: list[int]) -> str:
-        """From the start of a text, special tokens and all."""
+        """Returns the text that the tokens make at the start of a text, with their special tokens."""
         return self._plain_text(tokens, skip_special_tokens=False)
 
     def spell(self, token: int) -> str:
-        if token not in self._spellings:
-            self._spellings[token] = self.decode([token], skip_special_tokens=False)
-        return self._spellings[token]
+        """Returns the text of one token, even of a special one."""
+        if token not in self._token_texts:
+            self._token_texts[token] = self.decode([token], skip_special_tokens=False)
+        return self._token_texts[token]
 
     def _plain_text(self, tokens: list[int], skip_special_tokens: bool) -> str:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
@@ -97,6 +103,7 @@ class Tokenizer:
 
 
 def _whole_characters(field: str, text: str) -> str:
+    """Returns the text, or raises if it holds half of a surrogate pair, which no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

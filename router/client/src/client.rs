@@ -10,10 +10,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::bytes::Bytes;
 
 use crate::connection::{self, Caller, Command, is_last};
-use crate::frames::{Call, Frame, Submission, VERSION};
+use crate::frames::{CallFrame, Frame, Submission, VERSION};
 use crate::{Error, ErrorKind, Hello, Request, Result, Stats, Step, Token};
 
-/// One connection, which its clones share. It closes when the last of them and of their streams is dropped.
+/// A connection to the server, which its clones share. It closes when the last of them and of their streams is dropped.
 #[derive(Clone)]
 pub struct Client {
     commands: mpsc::UnboundedSender<Command>,
@@ -22,49 +22,50 @@ pub struct Client {
 }
 
 impl Client {
-    /// Returns once the server's model is ready.
+    /// Connects to the socket at this path, and returns once the server's model is ready.
     pub async fn connect(path: impl AsRef<Path>) -> Result<Self> {
         Self::over(UnixStream::connect(path).await.map_err(|error| Error::Disconnected(error.to_string()))?).await
     }
 
+    /// Does what `connect` does, over a socket that is already connected.
     pub async fn over(socket: UnixStream) -> Result<Self> {
         let (commands, inbox) = mpsc::unbounded_channel();
         tokio::spawn(connection::run(socket, inbox));
-        match call(&commands, Call::Hello { version: VERSION }).await? {
+        match call(&commands, CallFrame::Hello { version: VERSION }).await? {
             Frame::Hello(hello) => Ok(Self { commands, hello: Arc::new(hello), last_id: Arc::default() }),
             other => Err(unexpected(other)),
         }
     }
 
-    /// The model and its limits.
+    /// Returns the server's greeting, which describes the model and its limits.
     pub fn hello(&self) -> &Hello {
         &self.hello
     }
 
-    /// Starts a request at once. A refusal is the stream's only item.
+    /// Starts a request at once, and returns its tokens. If the server refuses it, the error is the only item.
     pub fn generate(&self, request: Request) -> Tokens {
         let (sender, steps) = mpsc::unbounded_channel();
         Tokens { id: self.submit(request, sender), steps, client: self.clone(), has_ended: false }
     }
 
-    /// The text of a `tokenizer.json`.
+    /// Returns the server's tokenizer, as the text of a `tokenizer.json`.
     pub async fn tokenizer(&self) -> Result<String> {
-        match call(&self.commands, Call::Tokenizer).await? {
+        match call(&self.commands, CallFrame::Tokenizer).await? {
             Frame::Tokenizer { json } => Ok(json),
             other => Err(unexpected(other)),
         }
     }
 
-    /// Of the newest step, once there has been one.
+    /// Returns the stats of the newest step, or `None` before the first step.
     pub async fn stats(&self) -> Result<Option<Stats>> {
-        match call(&self.commands, Call::Stats).await? {
+        match call(&self.commands, CallFrame::Stats).await? {
             Frame::Stats { stats } => Ok(stats),
             other => Err(unexpected(other)),
         }
     }
 
     pub async fn is_healthy(&self) -> bool {
-        call(&self.commands, Call::Health).await == Ok(Frame::Health { healthy: true })
+        call(&self.commands, CallFrame::Health).await == Ok(Frame::Health { healthy: true })
     }
 
     /// Returns when the connection is over.
@@ -72,10 +73,10 @@ impl Client {
         self.commands.closed().await
     }
 
-    /// Whatever happens, `steps` gets exactly one last step for the id that this returns.
+    /// Sends a request, and returns its id. Whatever happens, `steps` gets exactly one final token or error for it.
     pub(crate) fn submit(&self, request: Request, steps: mpsc::UnboundedSender<Step>) -> u64 {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        let frame = encode(&Call::Enqueue { requests: vec![Submission { id, request }] });
+        let frame = encode(&CallFrame::Enqueue { requests: vec![Submission { id, request }] });
         let sent = if frame.len() > self.hello.max_frame_bytes {
             // The server would close the connection, and the other requests with it.
             let message =
@@ -91,11 +92,11 @@ impl Client {
     }
 
     pub(crate) fn cancel(&self, id: u64) {
-        let _ = self.commands.send((encode(&Call::Cancel { id }), Caller::Nobody));
+        let _ = self.commands.send((encode(&CallFrame::Cancel { id }), Caller::Nobody));
     }
 }
 
-/// A request's tokens, one an item, up to the final one or an error. Dropping it cancels the request.
+/// Yields a request's tokens, up to the final one or an error. Dropping it cancels the request.
 pub struct Tokens {
     id: u64,
     steps: mpsc::UnboundedReceiver<Step>,
@@ -124,13 +125,13 @@ impl Drop for Tokens {
     }
 }
 
-async fn call(commands: &mpsc::UnboundedSender<Command>, call: Call) -> Result<Frame> {
+async fn call(commands: &mpsc::UnboundedSender<Command>, call: CallFrame) -> Result<Frame> {
     let (caller, reply) = oneshot::channel();
     commands.send((encode(&call), Caller::Waiting(caller))).map_err(gone)?;
     reply.await.map_err(gone)?
 }
 
-fn encode(call: &Call) -> Bytes {
+fn encode(call: &CallFrame) -> Bytes {
     rmp_serde::to_vec_named(call).expect("every call has a MessagePack form").into()
 }
 

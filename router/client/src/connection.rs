@@ -12,9 +12,10 @@ use tokio_util::codec::LengthDelimitedCodec;
 use crate::frames::Frame;
 use crate::{Error, Result, Step};
 
-/// An encoded call, and who gets what comes of it.
+/// An encoded call, and who is waiting for its reply.
 pub type Command = (Bytes, Caller);
 
+/// Says where a call's reply goes. For a request, only a refusal is passed on.
 pub enum Caller {
     Waiting(oneshot::Sender<Result<Frame>>),
     Request(u64, mpsc::UnboundedSender<Step>),
@@ -27,7 +28,8 @@ struct Routes {
     requests: HashMap<u64, mpsc::UnboundedSender<Step>>,
 }
 
-/// Ends when the socket breaks or the last client is dropped, and tells everyone who is left.
+/// Sends calls and routes frames until the socket breaks or the last client is dropped. Then it fails every call and
+/// request that is still open.
 pub async fn run(socket: UnixStream, mut commands: mpsc::UnboundedReceiver<Command>) {
     let mut routes = Routes::default();
     let Err(cause) = relay(socket, &mut commands, &mut routes).await;
@@ -104,6 +106,7 @@ impl Routes {
     }
 }
 
+/// Whether this step ends its request, as a final token or an error does.
 pub fn is_last((_, outcome): &Step) -> bool {
     !matches!(outcome, Ok(token) if !token.is_final)
 }

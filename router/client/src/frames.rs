@@ -8,7 +8,7 @@ pub const VERSION: u32 = 1;
 /// What a client sends. Each call gets one reply, in order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
-pub enum Call {
+pub enum CallFrame {
     Hello { version: u32 },
     Enqueue { requests: Vec<Submission> },
     Cancel { id: u64 },
@@ -16,6 +16,9 @@ pub enum Call {
     Stats,
     Health,
 }
+
+/// Another name for [`CallFrame`], which programs may have imported.
+pub use CallFrame as Call;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Submission {
@@ -32,7 +35,7 @@ pub struct Request {
     pub max_tokens: u32,
     pub sampling: Option<Sampling>,
     pub output: Option<Output>,
-    /// Without any, only `max_tokens` and `stop_words` end a sequence. [`Hello`] has the model's own.
+    /// The tokens that end a sequence. There are none by default, so pass the model's own, which [`Hello`] has.
     pub end_id: Option<Vec<u32>>,
     pub stop_words: Option<Vec<Vec<u32>>>,
     pub bad_words: Option<Vec<Vec<u32>>>,
@@ -45,7 +48,7 @@ pub struct Request {
     pub encoder_input_token_ids: Option<Vec<u32>>,
 }
 
-/// With neither `top_k` nor `top_p`, decoding is greedy.
+/// Says how tokens are drawn. With neither `top_k` nor `top_p`, decoding is greedy.
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
@@ -96,12 +99,12 @@ pub struct Hello {
     pub device: String,
     pub dtype: String,
     pub vocab_size: u32,
-    /// Of prompt and output together.
+    /// The most tokens that a prompt and its output may have together.
     pub max_seq_len: u32,
     pub eos_token_ids: Vec<u32>,
     pub max_frame_bytes: usize,
     pub max_open_sequences: usize,
-    /// Only a model that has an encoder has one.
+    /// The token that begins the output. It is given only for a model that has an encoder.
     pub decoder_start_token_id: Option<u32>,
 }
 
@@ -136,9 +139,9 @@ pub enum ErrorKind {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Token {
-    /// Of the request.
+    /// The id of the request.
     pub id: u64,
-    /// Absent only where a cancel or a timeout ends the sequence.
+    /// The token's id. It is absent only where a cancel or a timeout ends the sequence.
     pub token: Option<u32>,
     pub log_prob: Option<f64>,
     pub sequence_index: u32,
@@ -147,7 +150,7 @@ pub struct Token {
     pub is_final: bool,
     /// The likeliest tokens, best first.
     pub top_log_probs: Vec<(u32, f64)>,
-    /// With a sequence's first token. Nothing predicts the first of the prompt.
+    /// The prompt's log probs, sent with a sequence's first token. The first is `None`, since nothing predicts it.
     pub prompt_log_probs: Vec<Option<f64>>,
 }
 

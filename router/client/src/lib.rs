@@ -38,5 +38,5 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// What comes of the request with this id.
+/// A request's id, with its next token or the error that ends it.
 pub type Step = (u64, Result<Token>);

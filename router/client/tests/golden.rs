@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use serde::Deserialize;
-use tokenloom_client::frames::{Call, Frame};
+use tokenloom_client::frames::{CallFrame, Frame};
 use tokenloom_client::{Client, Error, ErrorKind, FinishReason, Looper, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -33,7 +33,7 @@ fn body(golden: &Golden) -> Vec<u8> {
 #[test]
 fn calls_encode_to_the_golden_bytes() {
     for (name, golden) in golden("client") {
-        let call: Call = serde_json::from_value(golden.frame.clone()).unwrap();
+        let call: CallFrame = serde_json::from_value(golden.frame.clone()).unwrap();
         assert_eq!(rmp_serde::to_vec_named(&call).unwrap(), body(&golden), "{name}");
     }
 }
@@ -58,7 +58,7 @@ impl Server {
     }
 
     /// Reads a call, and sends these frames a byte at a time.
-    async fn answer(&mut self, names: &[&str]) -> Call {
+    async fn answer(&mut self, names: &[&str]) -> CallFrame {
         let mut call = vec![0; timeout(DEADLINE, self.0.read_u32()).await.unwrap().unwrap() as usize];
         self.0.read_exact(&mut call).await.unwrap();
         for byte in names.iter().flat_map(|name| hex::decode(&golden("server")[*name].hex).unwrap()) {
@@ -82,7 +82,7 @@ async fn a_stream_has_every_token_and_the_last() {
     let seen: Vec<_> = tokens.iter().map(|each| (each.token, each.log_prob, each.finish_reason)).collect();
     assert_eq!(seen, [(Some(260), Some(-0.5), FinishReason::NotFinished), (Some(2), Some(-1.25), FinishReason::EndId)]);
     let (is_healthy, next_call) = tokio::join!(client.is_healthy(), server.answer(&["health"]));
-    assert_eq!((is_healthy, next_call), (true, Call::Health), "a finished request needs no cancel");
+    assert_eq!((is_healthy, next_call), (true, CallFrame::Health), "a finished request needs no cancel");
 }
 
 #[tokio::test]
@@ -90,7 +90,7 @@ async fn dropping_a_stream_cancels_it() {
     let (mut server, client) = Server::connected().await;
     drop(client.generate(request()));
     server.answer(&["ok", "first token"]).await;
-    assert_eq!(server.answer(&["cancelled", "ok"]).await, Call::Cancel { id: 1 });
+    assert_eq!(server.answer(&["cancelled", "ok"]).await, CallFrame::Cancel { id: 1 });
     let (stats, _) = tokio::join!(client.stats(), server.answer(&["stats"]));
     assert_eq!(stats.unwrap().unwrap().kv_cache_stats.used_num_blocks, 3);
 }
@@ -130,7 +130,7 @@ async fn the_looper_drops_what_comes_after_a_cancel() {
     assert_eq!(looper.pull_tokens()[0].1.as_ref().unwrap().top_log_probs, [(260, -0.5), (7, -2.0)]);
 
     looper.cancel(id);
-    assert_eq!(server.answer(&["first token", "cancelled", "ok"]).await, Call::Cancel { id });
+    assert_eq!(server.answer(&["first token", "cancelled", "ok"]).await, CallFrame::Cancel { id });
     tokio::join!(client.is_healthy(), server.answer(&["health"]));
     assert_eq!((looper.num_tokens_ready(), looper.pull_tokens()), (0, vec![]));
 }

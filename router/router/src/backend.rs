@@ -1,4 +1,4 @@
-//! The executor and its tokenizer, for as long as they are there.
+//! Keeps a connection to the executor, and connects again when it is lost.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,8 +15,11 @@ pub struct Backend {
     pub tokenizer: Tokenizer,
 }
 
+/// Holds the back end, or `None` while the executor is away.
 pub type Current = watch::Receiver<Option<Arc<Backend>>>;
 
+/// Starts a task that connects, and does so again whenever the connection ends.
+///
 /// The tokenizer is fetched anew each time, because the executor may come back with another model.
 pub fn keep_connected(socket: PathBuf) -> Current {
     let (publisher, current) = watch::channel(None);

@@ -1,4 +1,4 @@
-//! From the executor's token ids to TGI's events and replies.
+//! Turns the executor's token ids into TGI's events and replies.
 
 use std::sync::Arc;
 
@@ -65,7 +65,9 @@ impl Sequence {
     }
 }
 
-/// One event a token, of which the last has the whole text. Ending or dropping this stream cancels the request.
+/// Runs a request, and yields an event for each token. The last event has the whole text.
+///
+/// Ending or dropping this stream cancels the request.
 pub fn events(backend: Arc<Backend>, body: Arc<Body>, is_streamed: bool) -> impl Stream<Item = Result<Event>> {
     let validate = {
         let (backend, body) = (backend.clone(), body.clone());
@@ -88,6 +90,7 @@ pub fn events(backend: Arc<Backend>, body: Arc<Body>, is_streamed: bool) -> impl
     }
 }
 
+/// Decodes one sequence, and writes the event for each of its tokens.
 struct Writer<'a> {
     tokenizer: &'a Tokenizer,
     body: &'a Body,
@@ -104,7 +107,7 @@ impl<'a> Writer<'a> {
         Ok(Self { tokenizer, body, request, text: String::new(), anchor, pending: Vec::new() })
     }
 
-    /// The text that this token completes. The tokens of an unfinished character wait for the rest of it.
+    /// Returns the text that this token completes. The tokens of an unfinished character wait for the rest of it.
     fn decode(&mut self, id: u32) -> tokenizers::Result<String> {
         self.pending.push(id);
         let starts_text = self.text.is_empty() && self.request.encoder_input_token_ids.is_some();
@@ -155,6 +158,7 @@ impl<'a> Writer<'a> {
     }
 }
 
+/// Runs a request to its end, and returns the whole sequence.
 pub async fn complete(backend: Arc<Backend>, body: Arc<Body>) -> Result<Sequence> {
     let (mut prefill, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
     let mut events = std::pin::pin!(events(backend, body, false));

@@ -1,3 +1,5 @@
+//! TGI's routes.
+
 use std::sync::Arc;
 
 use async_stream::try_stream;
@@ -27,7 +29,7 @@ struct App {
 pub fn app(current: Current, max_concurrent_requests: u32) -> Router {
     let places = Arc::new(Semaphore::new(max_concurrent_requests as usize));
     Router::new()
-        .route("/", get(health).post(either))
+        .route("/", get(health).post(inference_api))
         .route("/generate", post(generate))
         .route("/generate_stream", post(generate_stream))
         .route("/health", get(health))
@@ -40,6 +42,7 @@ impl App {
         self.current.borrow().clone().ok_or_else(Error::unhealthy)
     }
 
+    /// Takes one of the places for concurrent requests, which is free again when the permit is dropped.
     fn admit(&self) -> Result<(Arc<Backend>, OwnedSemaphorePermit)> {
         Ok((self.backend()?, self.places.clone().try_acquire_owned().map_err(|_| Error::overloaded())?))
     }
@@ -75,8 +78,10 @@ async fn info(State(app): State<App>) -> Result<Json<Value>> {
     })))
 }
 
-/// The route of Hugging Face's inference API, which replies with an array. A decoder alone echoes its input too.
-async fn either(app: State<App>, mut body: Body) -> Response {
+/// Answers `POST /` as Hugging Face's inference API does: with a stream, or with an array of one reply.
+///
+/// By default it echoes the input, unless the model has an encoder.
+async fn inference_api(app: State<App>, mut body: Body) -> Response {
     let continues_input = app.backend().is_ok_and(|backend| backend.client.hello().decoder_start_token_id.is_none());
     body.parameters.return_full_text.get_or_insert(continues_input);
     if body.stream == Some(true) {
@@ -99,7 +104,7 @@ async fn generate(State(app): State<App>, body: Body) -> Result<Json<Value>> {
     Ok(Json(reply))
 }
 
-/// As in TGI, an error is an event under status 200.
+/// Streams an event for each token. As in TGI, an error is an event under status 200.
 async fn generate_stream(State(app): State<App>, body: Body) -> Response {
     let wants_details = body.parameters.details == Some(true);
     let events = try_stream! {

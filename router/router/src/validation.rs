@@ -23,7 +23,7 @@ pub struct Body {
     pub stream: Option<bool>,
 }
 
-/// Clients send what is unset as null. Unknown keys are ignored, as in TGI.
+/// Holds a call's options. Null means unset, and as in TGI unknown keys are ignored.
 #[derive(Default, Deserialize)]
 pub struct Parameters {
     max_new_tokens: Option<i64>,
@@ -60,6 +60,7 @@ fn within<T: PartialOrd + Display>(name: &str, given: Option<T>, range: impl Ran
 }
 
 impl Parameters {
+    /// Whether TGI would sample. `tokenloom/text/greedy.py` has the same rule, beside those of the other protocols.
     fn samples(&self) -> bool {
         self.do_sample == Some(true)
             || self.temperature.is_some_and(|t| t != 1.0)
@@ -96,7 +97,9 @@ impl Parameters {
 }
 
 impl Body {
-    /// Tokenizes, which can take long enough to need a thread of its own. Each call draws a new seed if none is set.
+    /// Checks the body, and returns the executor's request for it. Each call draws a new seed if none is set.
+    ///
+    /// It tokenizes, which can take long enough to need a thread of its own.
     pub fn to_request(&self, backend: &Backend, is_streamed: bool) -> Result<Request> {
         let (given, model) = (&self.parameters, backend.client.hello());
         let max_total = i64::from(model.max_seq_len);

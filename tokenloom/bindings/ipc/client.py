@@ -1,4 +1,4 @@
-"""AsyncExecutor's methods, on an executor in another process."""
+"""`IpcClient`, the Python client of the IPC protocol."""
 
 import asyncio
 import os
@@ -23,11 +23,14 @@ _decoder = msgspec.msgpack.Decoder(frames.FromServer)
 
 
 class IpcClient(ExecutorBase):
-    """`async with` connects and disconnects. If the server goes away, each open request gets an error response."""
+    """Offers AsyncExecutor's methods for an executor in another process.
+
+    `async with` connects and disconnects. If the server goes away, each open request gets an error response.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self._outbox = os.fspath(path), Outbox()
-        self._open: dict[int, tuple[Respond, int | None]] = {}  # with each request's client id
+        self._open: dict[int, tuple[Respond, int | None]] = {}  # by id: where its responses go, its client id
         self._replies = deque[asyncio.Future[frames.Reply]]()
         self._connecting: asyncio.Task[None] | None = None
         self._reading: asyncio.Task[None] | None = None
@@ -36,7 +39,7 @@ class IpcClient(ExecutorBase):
         self._is_shut_down = False
 
     async def start(self) -> None:
-        """Returns once the server's model is ready."""
+        """Connects, and returns once the server's model is ready."""
         if self._is_shut_down:
             raise ShutdownError("Shutdown called: the client takes no more calls")
         self._connecting = self._connecting or asyncio.create_task(self._connect())
@@ -47,19 +50,25 @@ class IpcClient(ExecutorBase):
         was_running, self._is_shut_down = not self._is_shut_down, True
         if self._reading:
             if was_running and not self._writer.is_closing():
-                self._writer.write_eof()  # which the server answers with each open request's last result
+                self._writer.write_eof()  # the server answers this with each open request's last result
             await asyncio.wait([self._reading], timeout=5 if self._welcome else 0)
             self._writer.transport.abort()
             await asyncio.wait([self._reading])
 
     @property
     def model_info(self) -> ModelInfo:
-        if (told := self._welcome) is None:
+        if (welcome := self._welcome) is None:
             raise WorkerError("The client has not connected: use `async with`, or await `start()`")
-        limits = told.vocab_size, told.max_seq_len, told.eos_token_ids
-        kernels = told.kernels or told.device.partition(":")[0]  # an older server does not say
+        limits = welcome.vocab_size, welcome.max_seq_len, welcome.eos_token_ids
+        kernels = welcome.kernels or welcome.device.partition(":")[0]  # an older server does not say
         return ModelInfo(
-            *limits, told.device, told.dtype, told.model, told.max_beam_width, told.decoder_start_token_id, kernels
+            *limits,
+            welcome.device,
+            welcome.dtype,
+            welcome.model,
+            welcome.max_beam_width,
+            welcome.decoder_start_token_id,
+            kernels,
         )
 
     async def can_enqueue_requests(self) -> bool:
@@ -69,12 +78,12 @@ class IpcClient(ExecutorBase):
         return False
 
     async def get_tokenizer(self) -> str:
-        """As the text of a `tokenizer.json`."""
+        """Returns the server's tokenizer, as the text of a `tokenizer.json`."""
         await self.start()
         return str((await _checked(self._call(frames.GetTokenizer()))).json)
 
     async def get_latest_iteration_stats(self) -> list[IterationStats]:
-        """Only the newest, unless it has been returned before."""
+        """Returns a list with the newest step's stats, or an empty one if those have been returned before."""
         await self.start()
         previous, self._last_stats = self._last_stats, (await _checked(self._call(frames.GetStats()))).stats
         return [self._last_stats] if self._last_stats and self._last_stats != previous else []
@@ -119,6 +128,7 @@ class IpcClient(ExecutorBase):
             await asyncio.shield(self._replies[-1])
 
     def _call(self, frame: frames.Frame) -> asyncio.Future[frames.Reply]:
+        """Sends a call, and returns the future of its reply. The server replies in the order of the calls."""
         try:
             data = append_frame(bytearray(), frame)
         except OverflowError as error:
@@ -137,6 +147,7 @@ class IpcClient(ExecutorBase):
         return reply
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
+        """Receives frames until the connection ends, and then fails every call and request that is still open."""
         splitter, cause = Splitter(), "was closed"
         try:
             while data := await reader.read(READ_BYTES):
@@ -155,6 +166,7 @@ class IpcClient(ExecutorBase):
             self._outbox.close()
 
     def _receive(self, frame: Any) -> None:
+        """Passes an event to its request, or a reply to the oldest call that is waiting."""
         if isinstance(frame, frames.Outcome | frames.Failed):
             respond, client_id = self._open[frame.id]
             outcome = frame.message if isinstance(frame, frames.Failed) else translate.to_result(frame)
@@ -166,6 +178,7 @@ class IpcClient(ExecutorBase):
 
 
 async def _checked(reply: asyncio.Future[frames.Reply]) -> Any:
+    """Waits for a reply and returns it, or raises it if it is an error."""
     if isinstance(frame := await asyncio.shield(reply), frames.Error):
         raise translate.ERRORS[frame.kind](frame.message)
     return frame

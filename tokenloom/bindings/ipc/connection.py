@@ -1,4 +1,4 @@
-"""One client's connection. It knows requests by that client's own ids, so it can reach no other's."""
+"""The server's side of one client's connection."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -30,6 +30,8 @@ _decoder = msgspec.msgpack.Decoder(frames.FromClient)
 
 @dataclass(slots=True)
 class OpenRequest:
+    """Holds what the connection needs to know of a request until it ends."""
+
     wants_tokens: bool
     num_sequences: int
     executor_id: int = 0
@@ -37,6 +39,11 @@ class OpenRequest:
 
 
 class Connection:
+    """Answers one client's calls, and sends it the events of its requests.
+
+    Requests are known by the client's own ids, so it cannot reach those of another client.
+    """
+
     def __init__(
         self,
         executor: AsyncExecutor,
@@ -53,6 +60,7 @@ class Connection:
         self._unsent = bytearray()
 
     async def serve(self) -> None:
+        """Answers calls in order until the connection ends, and then cancels the requests that are still open."""
         splitter = Splitter(MAX_FRAME_BYTES)
         try:
             while data := await self._reader.read(READ_BYTES):
@@ -68,14 +76,14 @@ class Connection:
             await self._close()
 
     def hang_up(self) -> None:
-        """Ends `serve` once the call in hand is done, so that it knows every request that it must cancel."""
+        """Ends `serve`. The call being answered is finished first, so that no request of it escapes being cancelled."""
         if not self._writer.is_closing():
             self._writer.transport.pause_reading()  # type: ignore[attr-defined]
         self._reader.set_exception(ConnectionAbortedError())
         asyncio.get_running_loop().call_later(2 * LINGER_S, self._drop_unread)
 
     async def _close(self) -> None:
-        """Cancels its requests, and gives a client that is still reading their last frames."""
+        """Cancels the open requests, and gives the client a moment to read their last frames."""
         with suppress(ShutdownError):
             await asyncio.gather(*(self._executor.cancel_request(each.executor_id) for each in self.open.values()))
         self._flush()
@@ -89,6 +97,7 @@ class Connection:
             self._writer.transport.abort()
 
     async def _reply_to(self, body: bytearray) -> frames.Reply:
+        """Returns the reply to a frame, which may be an error. Raises ProtocolError if the connection must end."""
         try:
             return await self._answer(decode_untrusted(_decoder, body))
         except TokenloomError as error:
@@ -120,6 +129,7 @@ class Connection:
         return frames.Ok()
 
     async def _enqueue(self, submissions: list[frames.Submission]) -> None:
+        """Enqueues all the requests of a call, or none."""
         if self.is_draining:
             raise ShutdownError("The server is shutting down")
         requests, new, total = [], {}, self._num_sequences
@@ -142,6 +152,7 @@ class Connection:
             each.executor_id = executor_id
 
     def _relay(self, response: Response) -> None:
+        """Sends one of the executor's responses to the client, as an event."""
         request_id = response.client_id
         assert request_id is not None
         if response.has_error():
@@ -159,16 +170,17 @@ class Connection:
         self._num_sequences -= self.open.pop(request_id).num_sequences
 
     def _send(self, frame: frames.Frame) -> None:
-        """All that one turn of the loop sends goes in one write."""
+        """Queues a frame. All the frames of one turn of the event loop go out in one write."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
         append_frame(self._unsent, frame)
 
     def _flush(self) -> None:
+        """Writes the queued frames, or drops the connection if the client has left too much unread."""
         data, self._unsent, transport = self._unsent, bytearray(), self._writer.transport
         if transport.is_closing():
             return
         if transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
-            transport.abort()  # which ends `serve`
+            transport.abort()  # this ends `serve`
         else:
             transport.write(data)

@@ -15,7 +15,7 @@ ErrorKind = Literal["protocol", "invalid", "unsupported", "overloaded", "unavail
 
 
 class Frame(Struct, tag_field="type", tag=str.lower, omit_defaults=True):
-    pass
+    """The base of all frames. On the wire, `type` is the class's name in lower case, unless it gives a tag."""
 
 
 # Calls. Each gets one reply, in order. An unknown field is refused, so that no option is silently dropped.
@@ -35,6 +35,8 @@ class Guide(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """One request of an `enqueue` call."""
+
     id: Index
     input_token_ids: list[int]
     max_tokens: int
@@ -123,7 +125,7 @@ class Error(Frame):
 Reply = Welcome | Ok | Tokenizer | Stats | Health | Error
 
 
-# Events: what becomes of a request.
+# Events. Each tells the client about one of its requests, and comes between the replies.
 
 
 class Token(Frame, gc=False):
@@ -138,7 +140,7 @@ class Token(Frame, gc=False):
 
 
 class Outcome(Frame, tag="result"):
-    """After `id` and `finish_reasons`, the fields of `Result` as they are."""
+    """The `result` event. The fields after `id` and `finish_reasons` are copied from `Result` unchanged."""
 
     id: int
     finish_reasons: list[Reason]

@@ -1,4 +1,4 @@
-"""The socket file."""
+"""Creates and removes the server's socket file."""
 
 import os
 import socket
@@ -13,7 +13,10 @@ BACKLOG = 1024
 
 @contextmanager
 def listening(path: Path) -> Iterator[socket.socket]:
-    """Nobody can connect before `listen`, and by then only the owner may."""
+    """Listens at the path for the length of a `with`, and then removes the file.
+
+    Only its owner can connect: the file's mode is set before `listen`, and until then all connections are refused.
+    """
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             _remove_if_stale(path)
@@ -32,6 +35,7 @@ def listening(path: Path) -> Iterator[socket.socket]:
 
 
 def _remove_if_stale(path: Path) -> None:
+    """Removes a socket file at which nobody listens. Raises OSError if anything else is at the path."""
     if not os.path.lexists(path):
         return None
     if not path.is_socket():

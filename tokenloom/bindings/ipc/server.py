@@ -38,7 +38,7 @@ class IpcServer:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """Cancels what is open."""
+        """Closes every connection, which cancels its open requests."""
         await self.drain(0)
         for connection in self._connections:
             connection.hang_up()
@@ -81,7 +81,10 @@ class IpcServer:
         )
 
     async def _get_tokenizer(self) -> str:
-        """Loaded when first asked for: that takes seconds, and a router may have its own."""
+        """Returns the tokenizer's JSON.
+
+        It is loaded on first use: that takes seconds, and a router may have its own.
+        """
         self._tokenizer = self._tokenizer or asyncio.ensure_future(asyncio.to_thread(self._load_tokenizer))
         try:
             return await asyncio.shield(self._tokenizer)

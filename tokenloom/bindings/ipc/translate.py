@@ -1,4 +1,4 @@
-"""Between the API's objects and the protocol's."""
+"""Converts between the API's requests, results and errors, and the protocol's frames."""
 
 from datetime import timedelta
 from operator import attrgetter
@@ -40,10 +40,14 @@ def to_error(error: TokenloomError) -> Error:
 
 
 def to_request(given: Submission) -> Request:
+    """Returns the request that a client has submitted, or raises if it asks for what IPC cannot carry."""
     for name in "bad_words", "stop_words":  # every step tries them all, and would keep the other clients waiting
         if (count := sum(map(len, getattr(given, name) or ()))) > MAX_WORD_TOKENS:
             raise InvalidArgumentError(f"{name} has {count} tokens in all; the limit is {MAX_WORD_TOKENS}")
-    sampling, output = _part(SamplingConfig, "sampling", given.sampling), _part(OutputConfig, "output", given.output)
+    sampling, output = (
+        _config_from(SamplingConfig, "sampling", given.sampling),
+        _config_from(OutputConfig, "output", given.output),
+    )
     fields = {name: getattr(given, name) for name in _REQUEST_FIELDS}
     if given.draft_tokens:
         fields["external_draft_tokens_config"] = ExternalDraftTokensConfig(given.draft_tokens)
@@ -62,6 +66,7 @@ def to_request(given: Submission) -> Request:
 
 
 def to_submission(request_id: int, request: Request) -> Submission:
+    """Returns a request as the client sends it, or raises if it has an option that IPC cannot carry."""
     for name in "logits_post_processor", "kv_cache_retention_config":
         if getattr(request, name) is not None:
             raise UnsupportedError(f"Request.{name} is not sent over IPC")
@@ -80,7 +85,7 @@ def to_submission(request_id: int, request: Request) -> Submission:
         fields["allotted_time_ms"] = max(0.0, 1000 * request.allotted_time_ms.total_seconds())
     if (bias := request.embedding_bias) is not None:
         fields["embedding_bias"] = list(map(float, bias.tolist() if hasattr(bias, "tolist") else bias))
-    sampling, output = _changed(request.sampling_config), _changed(request.output_config)
+    sampling, output = _changed_fields(request.sampling_config), _changed_fields(request.output_config)
     if request.num_return_sequences > 1:
         sampling.setdefault("num_return_sequences", request.num_return_sequences)
     reply = "results" if request.streaming else "final"
@@ -97,7 +102,7 @@ def to_result(outcome: Outcome) -> Result:
 
 
 def to_token(request_id: int, result: Result, *, is_first: bool) -> Token:
-    """Of a streamed result. Unlike that, it counts the end token as a token."""
+    """Returns the `token` event for a streamed result. The end token, which a result keeps apart, is its token too."""
     frame = Token(request_id, None, None, result.sequence_index, REASONS[result.finish_reasons[0]], result.is_final)
     if end := result.end_tokens[0]:
         frame.token, frame.log_prob, top = end.token_id, end.log_prob if result.log_probs else None, end.top_log_probs
@@ -111,12 +116,14 @@ def to_token(request_id: int, result: Result, *, is_first: bool) -> Token:
     return frame
 
 
-def _part(kind: Any, name: str, fields: dict[str, Any]) -> Any:
+def _config_from(kind: Any, name: str, fields: dict[str, Any]) -> Any:
+    """Returns a SamplingConfig or OutputConfig with these fields. `name` is the map's name in the frame."""
     if unknown := fields.keys() - set(kind.__struct_fields__):
         raise InvalidArgumentError(f"{name} has no field {min(unknown)[:100]!r}")
     return kind(**fields)
 
 
-def _changed(part: Validated) -> dict[str, Any]:
-    pairs = zip(part.__struct_fields__, part.__struct_defaults__, strict=True)
-    return {name: value for name, default in pairs if (value := getattr(part, name)) not in (default, [])}
+def _changed_fields(config: Validated) -> dict[str, Any]:
+    """Returns the fields of a config that differ from their defaults."""
+    pairs = zip(config.__struct_fields__, config.__struct_defaults__, strict=True)
+    return {name: value for name, default in pairs if (value := getattr(config, name)) not in (default, [])}

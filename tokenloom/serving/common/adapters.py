@@ -1,4 +1,4 @@
-"""The adapters that an operator offers."""
+"""Loads the LoRA adapters that the operator has named with `--lora`."""
 
 from tokenloom.api.errors import ModelError, RequestError
 from tokenloom.api.extensions import LoraConfig
@@ -7,7 +7,10 @@ from tokenloom.executor.async_executor import AsyncExecutor
 
 
 async def load_adapters(executor: AsyncExecutor, adapters: dict[str, LoraConfig]) -> None:
-    """Runs a token through each, so that a bad one stops the start, and its task id is all that a request needs."""
+    """Generates one token with each adapter.
+
+    So a bad adapter stops the start, and later requests can name a good one by its task id alone.
+    """
     for name, adapter in adapters.items():
         try:
             async for _ in executor.stream(Request([0], 1, lora_config=adapter)):

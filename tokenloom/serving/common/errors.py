@@ -1,4 +1,4 @@
-"""What a call can run into before it reaches a model, and the HTTP status of every error."""
+"""The errors that only a server raises, and the HTTP status of every error."""
 
 from http import HTTPStatus
 
@@ -6,16 +6,18 @@ from tokenloom.api.errors import InvalidArgumentError, QueueFullError, ShutdownE
 
 
 class NotFoundError(TokenloomError):
-    pass
+    """The call names a model that this server does not have."""
 
 
 class UnauthorizedError(TokenloomError):
+    """The call lacks the server's API key."""
+
     def __init__(self) -> None:
         super().__init__('This server needs its API key, as "Authorization: Bearer KEY"')
 
 
 class TooLargeError(TokenloomError):
-    pass
+    """The call's body is over `--max-body-bytes`."""
 
 
 STATUSES = {

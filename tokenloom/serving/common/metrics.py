@@ -1,4 +1,4 @@
-"""What `/metrics` shows. No label holds anything that a client has sent."""
+"""The Prometheus metrics of `/metrics`. No label holds anything that a client has sent."""
 
 import time
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
 class Metrics(Collector):
+    """Holds a server's counters and histograms, and reads its gauges from the executor at each scrape."""
+
     def __init__(self, executor: AsyncExecutor) -> None:
         self._executor = executor
         self.registry = registry = CollectorRegistry()
@@ -44,8 +46,8 @@ class Metrics(Collector):
         yield CounterMetricFamily("tokenloom_restarts", "Restarts of the workers", self._executor.num_restarts)
 
 
-class Stopwatch:
-    """Times the sequences of one request."""
+class TokenTimer:
+    """Records the time to each token of one request's sequences, and counts the tokens."""
 
     def __init__(self, metrics: Metrics, started_s: float, prompt_len: int) -> None:
         self._metrics, self._started_s, self._prompt_len = metrics, started_s, prompt_len

@@ -1,4 +1,4 @@
-"""What every protocol is served from: the executor, its tokenizer, and the limits that hold for all."""
+"""`Service`, the one object through which every protocol reaches the model."""
 
 import asyncio
 import secrets
@@ -24,51 +24,62 @@ from tokenloom.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-MAX_INLINE_SIZE = 4000  # characters or tokens: about a millisecond's work
+MAX_INLINE_SIZE = 4000  # characters or tokens, which take about a millisecond
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
 
 class Service:
+    """Holds the executor, its tokenizer, and the limits that apply to all protocols.
+
+    A handler gets token ids from `encode`, checks them with the `check_` methods, calls `make_generation` for each
+    prompt, and reads the updates from `start_call`. A check takes the protocol's own name for a field, for its error.
+    """
+
     tokenizer: Tokenizer
 
     def __init__(self, executor: AsyncExecutor, settings: Settings) -> None:
         self.executor, self.settings, self.metrics = executor, settings, Metrics(executor)
-        self._unready: str | None = "The model is still loading"
+        self._refusal: str | None = "The model is still loading"  # why calls are refused, if they are
         self._threads = ThreadPoolExecutor(2, "tokenloom-text")
 
     async def start(self) -> None:
+        """Starts the executor, and loads the tokenizer and the adapters. Until then, calls are refused."""
         tokenizer = asyncio.wrap_future(self._threads.submit(Tokenizer.load, self.settings.tokenizer))
         try:
-            await self.executor.start()  # whose error is the clearer, if there is no such model
+            await self.executor.start()  # awaited first, since its error is the clearer if there is no such model
             await load_adapters(self.executor, self.settings.adapters)
-            self.tokenizer, self._unready = await tokenizer, None
+            self.tokenizer, self._refusal = await tokenizer, None
         finally:
             tokenizer.cancel()
 
     def stop_taking_calls(self) -> None:
-        self._unready = "The server is shutting down"
+        self._refusal = "The server is shutting down"
 
     async def is_ready(self) -> bool:
-        return self._unready is None and await self.executor.can_enqueue_requests()
+        return self._refusal is None and await self.executor.can_enqueue_requests()
 
     @property
     def model(self) -> ModelInfo:
-        """Raises while there is none to call."""
+        """Returns the model's limits. It raises WorkerError while the server is loading or shutting down."""
         self.require_ready()
         return self.executor.model_info
 
     def require_ready(self) -> None:
-        if self._unready:
-            raise WorkerError(self._unready)
+        if self._refusal:
+            raise WorkerError(self._refusal)
 
     def is_authorized(self, authorization: str) -> bool:
+        """Whether a call with this Authorization header may go on."""
         if (key := self.settings.api_key) is None:
             return True
         scheme, _, given = authorization.partition(" ")
         return scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
 
     async def offload(self, size: int, work: Callable[[], T]) -> T:
-        """Much text is handled on a thread, so that the streams go on."""
+        """Runs `work`, and does so on a thread if it is large, so that other clients' streams go on.
+
+        `size` estimates the work, in characters or tokens to handle.
+        """
         return work() if size <= MAX_INLINE_SIZE else await asyncio.wrap_future(self._threads.submit(work))
 
     async def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -76,17 +87,22 @@ class Service:
         return await self.offload(sum(map(len, texts)), lambda: list(map(self.tokenizer.encode, texts)))
 
     def check_rows(self, field: str, count: int) -> None:
+        """Raises unless one call may have this many sequences and beams."""
         if not 0 < count <= self.settings.max_rows:
             raise InvalidArgumentError(
                 f"{field} asks for {count} sequences; a call may have 1 to {self.settings.max_rows}"
             )
 
     def check_ids(self, field: str, ids: Sequence[int]) -> None:
+        """Raises unless all the ids are in the vocabulary."""
         if fault := describe_bad_token_id(ids, self.executor.model_info.vocab_size):
             raise InvalidArgumentError(f"{field} {fault}")
 
     def check_prompt(self, field: str, prompt: list[int], length_field: str, max_tokens: int | None) -> None:
-        """A prompt is never cut, and over the network neither is what is asked for."""
+        """Raises unless the prompt is valid, and fits the model together with `max_tokens`.
+
+        The executor would lower a `max_tokens` that does not fit, but the protocols' clients expect an error.
+        """
         model, length = self.model, len(prompt)
         used = len(decoder_input(model, prompt))
         if not (0 < length <= model.max_seq_len and used < model.max_seq_len):
@@ -98,7 +114,7 @@ class Service:
             )
         self.check_ids(field, prompt)
 
-    def generation(
+    def make_generation(
         self,
         prompt: list[int],
         params: SamplingParams,
@@ -107,7 +123,11 @@ class Service:
         overrides: Overrides = NO_OVERRIDES,
         streams_beams: bool = False,
     ) -> Generation:
-        """Streamed, so that the time to each token is known. Beams are not: each step would repeat them whole."""
+        """Returns the generation for one prompt, not yet started. `adapter` is the name of one of the server's.
+
+        Its request is streamed even if the reply is not, so that the metrics see each token's time. A beam search is
+        streamed only with `streams_beams`, because each step repeats the beams whole.
+        """
         if len(stops := params.stop_strings) > MAX_STOPS or max(map(len, stops), default=0) > MAX_STOP_LENGTH:
             raise InvalidArgumentError(f"stop may have {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
         lora = LoraConfig(self.settings.adapters[adapter].task_id) if adapter else None
@@ -115,13 +135,17 @@ class Service:
         generation = Generation(
             self.tokenizer, self.model, prompt, params, streaming=streaming, lora=lora, overrides=overrides
         )
-        guide = guide_of(generation.request.guided_decoding_params)  # which refuses a huge one at the first prompt
+        # A huge guide is refused here, at the call's first prompt, before it is copied for each of the others.
+        guide = guide_of(generation.request.guided_decoding_params)
         if guide and params.guided_json is not None:
-            params.guided_json = guide.text  # the call's other prompts share it
+            params.guided_json = guide.text  # so that the other prompts share this text
         return generation
 
-    async def call(self, protocol: str, generations: list[Generation]) -> ClientCall:
-        """Returns once there is a first token, so that a refusal comes before any reply has begun."""
+    async def start_call(self, protocol: str, generations: list[Generation]) -> ClientCall:
+        """Enqueues the generations, and returns the stream of their updates. `protocol` labels it in the metrics.
+
+        It waits for the first update, so that a refusal is raised before any reply has begun.
+        """
         self.require_ready()
         call = ClientCall(self.executor, self.metrics, protocol, generations)
         await call.wait_for_first()

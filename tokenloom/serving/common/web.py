@@ -18,19 +18,24 @@ from tokenloom.serving.common.service import Service
 T = TypeVar("T")
 
 Json = dict[str, Any]
-Handler = Callable[[Service, Request, bytes], Awaitable[Response]]
+Handler = Callable[[Service, Request, bytes], Awaitable[Response]]  # the bytes are the request's body
 ErrorReply = Callable[[TokenloomError], tuple[int, Any]]  # a protocol's status and body for an error
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Serves one route: it checks the key, reads the body, runs the handler, and turns errors into replies."""
+
     service: Service
     handler: Handler
     error_reply: ErrorReply
     is_keyless: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The reply is made in a task of its own, which a hang-up cancels, streamed or not."""
+        """Answers one HTTP request.
+
+        The handler runs in a task of its own, which is cancelled if the client hangs up.
+        """
         request = Request(scope, receive)
         try:
             if not (self.is_keyless or self.service.is_authorized(request.headers.get("authorization", ""))):
@@ -67,7 +72,8 @@ class Endpoint:
             response = await self.handler(self.service, request, body)
         except TokenloomError as error:
             response = self._refusal(error)
-        await response(request.scope, asyncio.Future, send)  # the one `receive` is waiting for the hang-up
+        # `__call__` is using the real `receive` to watch for a hang-up, so the response gets one that never returns.
+        await response(request.scope, asyncio.Future, send)
 
     def _refusal(self, error: TokenloomError) -> Response:
         status, body = self.error_reply(error)
@@ -77,7 +83,7 @@ class Endpoint:
 def routes(
     service: Service, error_reply: ErrorReply, handlers: dict[str, Handler], is_keyless: bool = False
 ) -> list[Route]:
-    """Takes handlers by "METHOD /path"."""
+    """Returns a route for each handler, whose key is "METHOD /path". Keyless routes do not ask for the API key."""
     return [
         Route(name.split()[1], Endpoint(service, handler, error_reply, is_keyless), methods=name.split()[:1])
         for name, handler in handlers.items()
@@ -90,6 +96,7 @@ def plain_error_reply(error: TokenloomError) -> tuple[int, Json]:
 
 
 def parse(body: bytes, kind: type[T]) -> T:
+    """Decodes a JSON body as `kind`, or raises InvalidArgumentError with the field at fault."""
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
     except msgspec.ValidationError as error:
@@ -103,7 +110,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 def event_stream(events: AsyncIterator[Any], error_reply: ErrorReply) -> Response:
-    """An error becomes the last event."""
+    """Returns a response that sends each item as a server-sent event. An error is sent as the last event."""
 
     async def lines() -> AsyncIterator[bytes]:
         try:

@@ -1,1 +1,5 @@
-"""Triton's protocol, KServe v2, with the models of its FasterTransformer and TensorRT-LLM back ends."""
+"""KServe v2, the protocol of Triton Inference Server, with the models of two of that server's back ends.
+
+`routes` (HTTP) and `grpc` decode tensors and look a model up in `models`. A model has one or more `forms`, which
+`fastertransformer`, `ensemble` and `tensorrt_llm` define.
+"""

@@ -1,4 +1,4 @@
-"""What a FasterTransformer `config.pbtxt` says that still applies."""
+"""Reads the settings that apply here from a FasterTransformer `config.pbtxt`."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,18 +9,20 @@ from tritonclient.grpc import model_config_pb2
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.text.greedy import apply_kserve_rule
 
-# By parameter, in its older and newer spellings: our name, and its type.
+# Maps each parameter, in its older and newer spellings, to our name for it and its type.
 PARAMETERS = {
     **dict.fromkeys(["candidate_num", "top_k"], ("top_k", int)),
     **dict.fromkeys(["probability_threshold", "top_p"], ("top_p", float)),
     "temperature": ("temperature", float),
     "repetition_penalty": ("repetition_penalty", float),
-    "tensor_para_size": ("tensor", int),
-    **dict.fromkeys(["layer_para_size", "pipeline_para_size"], ("pipeline", int)),
+    "tensor_para_size": ("tp_size", int),
+    **dict.fromkeys(["layer_para_size", "pipeline_para_size"], ("pp_size", int)),
 }
 
 
 class FasterTransformerConfig(NamedTuple):
+    """Holds a config's model name, parallel sizes and sampling defaults."""
+
     name: str | None
     tensor_parallel_size: int | None
     pipeline_parallel_size: int | None
@@ -42,6 +44,6 @@ class FasterTransformerConfig(NamedTuple):
                 values[name] = kind(given)
             except ValueError:
                 raise InvalidArgumentError(f"{path} has {key}={given!r}: expected {kind.__name__}") from None
-        sizes = values.pop("tensor", None), values.pop("pipeline", None)
+        sizes = values.pop("tp_size", None), values.pop("pp_size", None)
         defaults = {name: value for name, value in apply_kserve_rule(values).items() if value is not None}
         return cls(config.name or None, *sizes, defaults)

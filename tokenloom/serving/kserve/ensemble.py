@@ -1,4 +1,4 @@
-"""FasterTransformer's `preprocessing` and `postprocessing`, and the `ensemble` that has its model between them."""
+"""FasterTransformer's `preprocessing` and `postprocessing` models, and the `ensemble` that generates between them."""
 
 import csv
 from collections.abc import AsyncIterator
@@ -8,13 +8,13 @@ import numpy as np
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.kserve.fastertransformer import LENGTHS, OPTIONS, SCORES, Batch
+from tokenloom.serving.kserve.fastertransformer import LENGTHS, OPTIONS, SCORES, Batch, InputNames
 from tokenloom.serving.kserve.forms import Form, Reply, check_words, fields
 from tokenloom.serving.kserve.tensors import Array, Tensors, of_texts, padded, texts_of
 
 
 async def _tokenize(service: Service, name: str, texts: Array) -> tuple[Array, Array]:
-    """Ids padded with EOS, and their lengths."""
+    """Returns the texts' token ids, padded with EOS, and their lengths."""
     service.check_rows(f"input {name!r}", len(texts))
     prompts = await service.encode(texts_of(name, texts))
     for prompt in prompts:
@@ -24,7 +24,10 @@ async def _tokenize(service: Service, name: str, texts: Array) -> tuple[Array, A
 
 
 async def _word_lists(service: Service, name: str, lines: Array) -> Array:
-    """From a line of CSV a row, whose fields are tokenized as they stand: "Hawks, Hawks" is two different words."""
+    """Turns a line of CSV for each row into FasterTransformer's word lists, of the shape [rows, 2, n].
+
+    A field is tokenized with its spaces, so "Hawks, Hawks" is two different words.
+    """
     try:
         rows = [[word for fields in csv.reader([line]) for word in fields if word] for line in texts_of(name, lines)]
     except csv.Error as error:
@@ -42,7 +45,7 @@ async def _word_lists(service: Service, name: str, lines: Array) -> Array:
 
 
 async def _detokenize(service: Service, name: str, ids: Array) -> Array:
-    """Whole rows, with their prompts and padding, and flat."""
+    """Returns a flat array with the text of each row and beam. As in the original, prompt and padding stay in it."""
     rows = ids.reshape(-1, ids.shape[-1]) if ids.size else ids.flatten()
     service.check_rows(f"input {name!r}", len(rows))
     service.check_ids(f"input {name!r}", [int(rows.min()), int(rows.max())])
@@ -64,13 +67,16 @@ async def _postprocess(service: Service, given: Tensors, _: bool) -> AsyncIterat
     yield Reply({"OUTPUT": await _detokenize(service, "TOKENS_BATCH", given["TOKENS_BATCH"])})
 
 
-async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+async def _run_ensemble(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+    """Tokenizes the inputs, generates, and adds the text to each reply."""
     ids, lengths = await _tokenize(service, "INPUT_0", given["INPUT_0"])
     inputs = given | {"INPUT_0": ids, "input_lengths": lengths}
     for name, target in ("INPUT_2", "bad_words_list"), ("INPUT_3", "stop_words_list"):
         if name in given:
             inputs[target] = await _word_lists(service, name, inputs.pop(name))
-    async for outputs, is_final in Batch(service, inputs, ("INPUT_0", "input_lengths", "INPUT_1"), is_decoupled).run():
+    async for outputs, is_final in Batch(
+        service, inputs, InputNames("INPUT_0", "input_lengths", "INPUT_1"), is_decoupled
+    ).run():
         yield Reply(outputs | {"OUTPUT_0": await _detokenize(service, "INPUT_0", outputs["output_ids"])}, is_final)
 
 
@@ -103,5 +109,5 @@ ENSEMBLE = Form(
         *OPTIONS,
     ],
     [*fields("BYTES", "OUTPUT_0", (-1, -1)), *LENGTHS, *SCORES],
-    _run,
+    _run_ensemble,
 )

@@ -1,11 +1,11 @@
-"""The `fastertransformer` model: token ids in, and for each step one cumulative reply for the whole batch."""
+"""The `fastertransformer` model, which takes token ids, and replies at each step with the whole batch so far."""
 
 import math
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ WORD_LISTS = fields("INT32", "bad_words_list stop_words_list", (2, -1), optional
 SCORES = [*fields("FP32", "cum_log_probs", (-1,)), *fields("FP32", "output_log_probs", (-1, -1))]
 LENGTHS = fields("INT32", "sequence_length", (-1,))
 
-# By input: the field of SamplingConfig.
+# Maps each sampling input to the field of SamplingConfig that it sets.
 SAMPLING = {
     "runtime_top_k": "top_k",
     "runtime_top_p": "top_p",
@@ -42,9 +42,17 @@ SAMPLING = {
 }
 
 
+class InputNames(NamedTuple):
+    """Holds a form's names for the three inputs that every form has."""
+
+    ids: str
+    lengths: str
+    max_tokens: str
+
+
 @dataclass
 class Row:
-    """What one row has generated up to the step that is being replied, and its updates past that."""
+    """Holds what one row has generated up to the step being replied, and the updates that have come ahead of that."""
 
     prompt: list[int]
     end_id: int
@@ -53,27 +61,28 @@ class Row:
     is_finished: bool = False
 
     def advance(self, has_beams: bool) -> None:
+        """Applies the row's next update, if it has one."""
         if self.ahead:
             update = self.ahead.popleft()
             if has_beams or not self.beams:
-                self.beams = list(map(_steps, update.deltas))
+                self.beams = list(map(_tokens_with_log_probs, update.deltas))
             else:
-                self.beams[0] += _steps(update.deltas[0])
+                self.beams[0] += _tokens_with_log_probs(update.deltas[0])
             self.is_finished = update.is_final
 
 
-def _steps(delta: Delta) -> list[tuple[int, float]]:
+def _tokens_with_log_probs(delta: Delta) -> list[tuple[int, float]]:
     return [(token, scores[token].logprob if scores else 0.0) for token, scores in delta.scored_tokens]
 
 
 class Batch:
-    """`names` are those of the inputs that hold the ids, their lengths and the lengths to generate."""
+    """Runs the rows of one call, and lays their tokens out as FasterTransformer does."""
 
-    def __init__(self, service: Service, given: Tensors, names: tuple[str, str, str], is_decoupled: bool) -> None:
+    def __init__(self, service: Service, given: Tensors, names: InputNames, is_decoupled: bool) -> None:
         self._service, self._given, self._names, self._is_decoupled = service, given, names, is_decoupled
-        ids, first = given[names[0]], row_of(given, 0) if len(given[names[0]]) else {}
-        self._width, self._has_scores = first.get("beam_width") or 1, bool(first.get("is_return_log_probs"))
-        service.check_rows(f"input {names[0]!r}, times beam_width,", len(ids) * self._width)
+        ids, first = given[names.ids], row_of(given, 0) if len(given[names.ids]) else {}
+        self._beam_width, self._has_scores = first.get("beam_width") or 1, bool(first.get("is_return_log_probs"))
+        service.check_rows(f"input {names.ids!r}, times beam_width,", len(ids) * self._beam_width)
         self._ids = ids.reshape(len(ids), ids.size // len(ids))
         self._echoes = continues_prompt(service.model)
         self._rows: list[Row] = []
@@ -81,28 +90,32 @@ class Batch:
         self._num_steps = max(generation.request.max_tokens for generation in self._generations)
 
     async def run(self) -> AsyncIterator[Reply]:
-        """The rows go their own ways through the executor, and a step is replied once all have made it."""
-        async for index, update in await self._service.call(METRICS_LABEL, self._generations):
+        """Yields a reply for each step, or for the last alone if the call is not decoupled.
+
+        Each row is a request of its own and may run ahead, so a step is replied once every unfinished row has made it.
+        """
+        async for index, update in await self._service.start_call(METRICS_LABEL, self._generations):
             self._rows[index].ahead.append(update)
             while any(row.ahead for row in self._rows) and all(row.ahead or row.is_finished for row in self._rows):
                 for row in self._rows:
-                    row.advance(self._width > 1)
+                    row.advance(self._beam_width > 1)
                 if (is_final := all(row.is_finished for row in self._rows)) or self._is_decoupled:
-                    size = len(self._rows) * self._width * self._num_steps // 10
+                    size = len(self._rows) * self._beam_width * self._num_steps // 10
                     yield Reply(await self._service.offload(size, self._outputs), is_final)
 
     def _add_row(self, row: int, values: dict[str, Any]) -> Generation:
-        service, (ids_name, length_name, new_name), model = self._service, self._names, self._service.model
+        """Checks one row's inputs, adds its `Row`, and returns its generation."""
+        service, (ids_name, length_name, max_tokens_name), model = self._service, self._names, self._service.model
         if not 0 <= (length := values[length_name]) <= self._ids.shape[1]:
             raise InvalidArgumentError(f"input {length_name!r} holds {length}, and a row has {self._ids.shape[1]} ids")
         prompt = self._ids[row, :length].tolist()
-        service.check_prompt(f"input {ids_name!r}", prompt, new_name, values[new_name])
+        service.check_prompt(f"input {ids_name!r}", prompt, max_tokens_name, values[max_tokens_name])
         for name in {"end_id", "start_id"} & values.keys():
             service.check_ids(f"input {name!r}", [values[name]])
 
         in_range = {name: _in_range(name, values[name]) for name in SAMPLING if name in values}
         sampling = sampling_of(service, in_range, SAMPLING)
-        sampling.beam_width = self._width
+        sampling.beam_width = self._beam_width
         overrides = Overrides(
             sampling,
             start_id=values.get("start_id"),
@@ -111,16 +124,20 @@ class Batch:
             stop_words=self._words("stop_words_list", row),
         )
         params = SamplingParams(
-            max_tokens=values[new_name],
-            beam_width=self._width,
+            max_tokens=values[max_tokens_name],
+            beam_width=self._beam_width,
             logprobs=0 if self._has_scores else None,
             detokenize=False,
         )
         self._rows.append(Row(prompt, values.get("end_id", next(iter(model.eos_token_ids), 0))))
-        return service.generation(prompt, params, overrides=overrides, streams_beams=self._is_decoupled)
+        return service.make_generation(prompt, params, overrides=overrides, streams_beams=self._is_decoupled)
 
     def _words(self, name: str, row: int) -> list[list[int]]:
-        """The first plane has the words' ids end to end, and the second where each word ends, then -1."""
+        """Returns one row's bad words or stop words, as lists of ids.
+
+        The input has the shape [rows, 2, n]. A row's first line has the words' ids end to end. Its second has the
+        offset at which each word ends, padded with -1.
+        """
         if name not in self._given:
             return []
         if (planes := self._given[name][row]).ndim != 2 or len(planes) != 2:
@@ -135,8 +152,11 @@ class Batch:
         return words
 
     def _outputs(self) -> Tensors:
-        """Always in their final shapes. As in FasterTransformer, a sequence's length counts the input's padding."""
-        shape, input_width = (len(self._rows), self._width), self._ids.shape[1] if self._echoes else 0
+        """Returns the output tensors so far, padded to the shapes that they will have at the end.
+
+        As in FasterTransformer, a sequence's length counts the input's padding.
+        """
+        shape, input_width = (len(self._rows), self._beam_width), self._ids.shape[1] if self._echoes else 0
         ids = np.empty((*shape, input_width + self._num_steps), np.uint32 if self._echoes else np.int32)
         lengths, log_probs = np.full(shape, input_width, np.int32), np.zeros((*shape, self._num_steps), np.float32)
         for i, row in enumerate(self._rows):
@@ -145,7 +165,7 @@ class Batch:
             for beam, steps in enumerate(row.beams):
                 ids[i, beam, start : start + len(steps)], log_probs[i, beam, : len(steps)] = zip(*steps, strict=True)
                 lengths[i, beam] += len(steps)
-        prompt_lengths: Array = np.array([[len(row.prompt)] * self._width for row in self._rows], np.int32)
+        prompt_lengths: Array = np.array([[len(row.prompt)] * self._beam_width for row in self._rows], np.int32)
         outputs = {"output_ids": ids, "sequence_length": lengths, "response_input_lengths": prompt_lengths}
         return outputs | (
             {"cum_log_probs": log_probs.sum(2), "output_log_probs": log_probs} if self._has_scores else {}
@@ -153,7 +173,10 @@ class Batch:
 
 
 def _in_range(name: str, value: Any) -> Any:
-    """FasterTransformer takes 0 for off, and replaces some values that are out of range."""
+    """Returns an option's value as FasterTransformer uses it: that replaces some values that are out of range.
+
+    NaN and infinity are left as they are, for SamplingConfig to refuse.
+    """
     if not math.isfinite(value):
         return value
     if name == "runtime_top_k":
@@ -166,15 +189,16 @@ def _in_range(name: str, value: Any) -> Any:
 
 
 def _run_gpt(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    return Batch(service, given, ("input_ids", "input_lengths", "request_output_len"), is_decoupled).run()
+    return Batch(service, given, InputNames("input_ids", "input_lengths", "request_output_len"), is_decoupled).run()
 
 
 def _run_t5(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    return Batch(service, given, ("input_ids", "sequence_length", "max_output_len"), is_decoupled).run()
+    return Batch(service, given, InputNames("input_ids", "sequence_length", "max_output_len"), is_decoupled).run()
 
 
 async def _run_old(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    batch = Batch(service, given, ("INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN"), is_decoupled)
+    """Runs the form of FasterTransformer's first back end, whose only output is the ids."""
+    batch = Batch(service, given, InputNames("INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN"), is_decoupled)
     async for outputs, is_final in batch.run():
         yield Reply({"OUTPUT0": outputs["output_ids"].astype(np.uint32)}, is_final)
 

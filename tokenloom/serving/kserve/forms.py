@@ -1,4 +1,4 @@
-"""A form is one set of tensors that a model can be called with, and what it does with them."""
+"""`Form`, one way to call a model, and the helpers that all forms use to read their inputs."""
 
 from collections.abc import AsyncIterator, Callable, Sequence, Sized
 from dataclasses import dataclass
@@ -15,28 +15,39 @@ MAX_WORDS, MAX_WORDS_SIZE = 1024, 8192  # in one row's word list, since every st
 
 
 class Field(NamedTuple):
+    """Describes one input or output tensor."""
+
     name: str
     datatype: str
-    dims: tuple[int, ...] = (1,)  # after the batch's
+    dims: tuple[int, ...] = (1,)  # the shape without the batch dimension; -1 is any size
     optional: bool = False
 
 
 def fields(datatype: str, names: str, dims: tuple[int, ...] = (1,), optional: bool = False) -> list[Field]:
+    """Returns a field for each of the names, which are separated by spaces."""
     return [Field(name, datatype, dims, optional) for name in names.split()]
 
 
 class Reply(NamedTuple):
+    """Holds the output tensors of one response."""
+
     outputs: Tensors
     is_final: bool = True
 
 
 @dataclass(frozen=True)
 class Form:
-    inputs: list[Field]  # the first tells this form from the model's others, and has the batch's size
+    """Describes one set of inputs that a model takes, its outputs, and the function that makes those from these.
+
+    `run` is told whether the call is decoupled, which is Triton's word for a call that may get many replies.
+    """
+
+    inputs: list[Field]  # the first input tells a model's forms apart, and sets the number of rows
     outputs: list[Field]
     run: Callable[[Service, Tensors, bool], AsyncIterator[Reply]]  # a call that is not decoupled gets one reply
 
     def check(self, given: Tensors) -> None:
+        """Raises unless the tensors have this form's names and datatypes, and the same number of rows."""
         known = {field.name: field for field in self.inputs}
         if missing := [field.name for field in self.inputs if not field.optional and field.name not in given]:
             raise InvalidArgumentError(f"input {missing[0]!r} is missing")
@@ -55,7 +66,7 @@ class Form:
 
 
 def row_of(given: Tensors, row: int) -> dict[str, Any]:
-    """This row's value of each input that has just one."""
+    """Returns this row's value of each input that has one value for each row."""
     return {
         name: array[row].item() if array.ndim > 1 else array.item(row)
         for name, array in given.items()
@@ -80,7 +91,7 @@ def sampling_of(service: Service, values: dict[str, Any], config_fields: dict[st
 
 
 def check_words(name: str, words: Sequence[Sized]) -> None:
-    """Takes texts or token ids."""
+    """Raises if one row's list of words, as texts or as token ids, is over the limits."""
     if len(words) > MAX_WORDS or sum(map(len, words)) > MAX_WORDS_SIZE:
         raise InvalidArgumentError(
             f"input {name!r} has {len(words)} words in a row, {sum(map(len, words))} long in all; "

@@ -31,6 +31,7 @@ FINAL = "triton_final_response"
 
 
 async def start(service: Service, address: str) -> tuple[Server, int]:
+    """Starts listening, and returns the server and its port."""
     options = {"grpc.max_receive_message_length": service.settings.max_body_bytes, "grpc.so_reuseport": 0}
     server = grpc.aio.server(options=list(options.items()))
     service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Servicer(service), server)
@@ -43,6 +44,8 @@ async def start(service: Service, address: str) -> tuple[Server, int]:
 
 
 def _guarded(method: Method) -> Method:
+    """Wraps a method so that it checks the API key first, and turns our errors into gRPC statuses."""
+
     @functools.wraps(method)
     async def call(self: "Servicer", request: Any, context: Any) -> Any:
         try:
@@ -56,6 +59,8 @@ def _guarded(method: Method) -> Method:
 
 
 class Servicer(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[misc]
+    """Implements the calls of KServe's gRPC service. The two health probes need no API key."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
 
@@ -91,7 +96,10 @@ class Servicer(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
 
     @_guarded
     async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
-        """Requests run side by side. A half-close ends only the reading, and the call ends when all are answered."""
+        """Answers a stream's requests side by side.
+
+        When the client closes its half of the stream, the requests that it has sent still run to their ends.
+        """
         turn, room = asyncio.Lock(), asyncio.Semaphore(MAX_OPEN_ON_STREAM)
 
         async def answer(request: Any) -> None:

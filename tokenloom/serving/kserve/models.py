@@ -1,4 +1,4 @@
-"""The model repository, as HTTP and gRPC both show it."""
+"""The models that a client can name, over HTTP and gRPC alike. All of them are served by the one executor."""
 
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
@@ -23,12 +23,15 @@ def server_metadata() -> Json:
 
 @dataclass(frozen=True)
 class Model:
+    """One model of the repository: a name, and the forms in which it can be called."""
+
     service: Service
     name: str
     forms: list[Form]
 
     @classmethod
     def find(cls, service: Service, name: str, version: str) -> "Model":
+        """Returns the model of this name and version, or raises NotFoundError."""
         main = fastertransformer.GPT if continues_prompt(service.model) else fastertransformer.T5
         models = {
             "preprocessing": [ensemble.PREPROCESSING],
@@ -44,10 +47,13 @@ class Model:
         return cls(service, name, models[name])
 
     def form_for(self, names: Collection[str]) -> Form:
+        """Returns the form whose first input is among these names, or else the model's first form."""
         return next((form for form in self.forms if form.inputs[0].name in names), self.forms[0])
 
     async def infer(self, given: Tensors, wanted: list[str], *, is_decoupled: bool) -> AsyncIterator[Reply]:
-        """With no outputs named, all are wanted."""
+        """Checks the inputs, runs their form, and yields replies with the `wanted` outputs, or with all if none is
+        named.
+        """
         form = self.form_for(given)
         form.check(given)
         known = [field.name for field in form.outputs]
@@ -78,7 +84,7 @@ class Model:
         }
 
     def _fields(self, side: str) -> list[Field]:
-        """Of all forms. Only the first form's can be required."""
+        """Returns the "inputs" or "outputs" of all the forms. Those that the first form lacks are marked optional."""
         found: dict[str, Field] = {field.name: field for field in getattr(self.forms[0], side)}
         others = (field._replace(optional=True) for form in self.forms[1:] for field in getattr(form, side))
         return [*found.values(), *(field for field in others if field.name not in found)]

@@ -41,6 +41,8 @@ class Input(Struct):
 
 
 class Infer(Struct):
+    """The JSON part of the body of `/infer`."""
+
     inputs: Annotated[list[Input], Meta(max_length=100)]
     outputs: Annotated[list[Output], Meta(max_length=100)] = []
     id: str = ""
@@ -84,6 +86,7 @@ async def _metadata(*_: object) -> Response:
 
 
 async def _model_ready(service: Service, request: Request, _: bytes) -> Response:
+    """Answers a model's readiness probe. As in Triton, an unknown model gets a 400 here, not a 404."""
     try:
         _model(service, request)
     except NotFoundError as error:
@@ -96,6 +99,7 @@ async def _describe(describe: Any, service: Service, request: Request, _: bytes)
 
 
 async def _infer(service: Service, request: Request, data: bytes) -> Response:
+    """Answers `/infer`. In both directions, binary tensors follow the JSON, whose length is in a header."""
     model, length = _model(service, request), request.headers.get(HEADER_LENGTH, str(len(data)))
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(data)):
         raise InvalidArgumentError(f"{HEADER_LENGTH}={length!r:.100}: the body has {len(data)} bytes")
@@ -153,7 +157,11 @@ async def _generate_stream(service: Service, request: Request, data: bytes) -> R
 
 
 async def _flat_replies(service: Service, request: Request, data: bytes, *, is_decoupled: bool) -> AsyncIterator[Json]:
-    """Keys that name inputs are a batch of one, and as in Triton others are ignored. A lone value has no list."""
+    """Runs a call of the `generate` extension, and yields replies that have a key for each output.
+
+    The body's keys that name inputs make a batch of one row, and as in Triton other keys are ignored. An output with
+    one value is sent without a list around it.
+    """
     model, body = _model(service, request), web.parse(data, Json)
     values = parameters | body if isinstance(parameters := body.get("parameters"), dict) else body
     inputs = [each for each in model.form_for(values).inputs if values.get(each.name) is not None]

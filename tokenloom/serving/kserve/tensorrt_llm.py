@@ -1,4 +1,4 @@
-"""TensorRT-LLM's `ensemble` and `tensorrt_llm_bls`: text in, and each sequence's text, or its deltas, out."""
+"""TensorRT-LLM's `ensemble` and `tensorrt_llm_bls` models, which take text and return text."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ SAMPLING = {name: name for name in f"{COUNTS} {FACTORS} {SEEDS}".split()}  # Sam
 
 @dataclass
 class Output:
-    """Of one sequence or beam, since it was last replied."""
+    """Holds what one sequence or beam has generated since its last reply."""
 
     row: int
     sequence: int
@@ -39,7 +39,11 @@ class Output:
 
 
 async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    """A decoupled call gets a reply for each sequence, or for each of its steps. Any other gets all in one."""
+    """Runs the rows, and yields the replies.
+
+    A decoupled call gets a reply for each finished sequence, or with `stream` for each step of it. Any other call gets
+    one reply with all sequences.
+    """
     service.check_rows("input 'text_input'", len(given["text_input"]))
     texts = texts_of("text_input", given["text_input"])
     prompts = await service.encode(texts)
@@ -57,7 +61,7 @@ async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIte
     finished: list[Output] = []
     num_open = sum(1 if each.params.beam_width > 1 else each.params.n for each in generations)
 
-    async for row, update in await service.call(METRICS_LABEL, generations):
+    async for row, update in await service.start_call(METRICS_LABEL, generations):
         is_streamed, has_beams = is_decoupled and options[row].get("stream"), generations[row].params.beam_width > 1
         echoes = can_echo and not (is_streamed or options[row].get("exclude_input_in_output"))
         outputs = []
@@ -83,7 +87,7 @@ async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIte
 
 
 def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -> Generation:
-    """The text layer's request, with the executor's own sampling: greedy unless top_k or top_p is set."""
+    """Checks one row's inputs, and returns its generation. Its sampling inputs mean what SamplingConfig's fields do."""
     values, words = row_of(given, row), dict[str, list[str]]()
     service.check_prompt("input 'text_input'", prompt, "max_tokens", values["max_tokens"])
     for name in LOGITS.split():
@@ -104,11 +108,11 @@ def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -
         logprobs=0,
     )
     overrides = Overrides(sampling, end_id=values.get("end_id"))
-    return service.generation(prompt, params, overrides=overrides, streams_beams=bool(values.get("stream")))
+    return service.make_generation(prompt, params, overrides=overrides, streams_beams=bool(values.get("stream")))
 
 
 def _tensors(sequences: list[list[Output]]) -> Tensors:
-    """Takes each sequence's beams."""
+    """Returns the output tensors for a list of sequences, each of which is a list of its beams."""
     width, outputs = max(map(len, sequences)), [output for beams in sequences for output in beams]
     steps = max(len(output.log_probs) for output in outputs)
     by_beam = ([beam.log_probs for beam in beams] + [[]] * (width - len(beams)) for beams in sequences)

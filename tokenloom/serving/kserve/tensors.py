@@ -1,4 +1,4 @@
-"""Tensors on the wire. Here they are NumPy arrays, and those of BYTES hold `bytes` objects."""
+"""Converts between KServe's tensors and NumPy arrays. An array of the datatype BYTES holds `bytes` objects."""
 
 import math
 import struct
@@ -25,6 +25,7 @@ def datatype_of(array: Array) -> str:
 
 
 def from_bytes(name: str, datatype: str, shape: Sequence[int], data: bytes) -> Array:
+    """Returns the array for an input's raw bytes."""
     dtype = _dtype(name, datatype)
     try:
         flat = utils.deserialize_bytes_tensor(data) if datatype == "BYTES" else np.frombuffer(data, dtype)
@@ -36,7 +37,7 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], data: bytes) -> A
 
 
 def from_values(name: str, datatype: str, shape: Sequence[int] | None, values: Any) -> Array:
-    """Takes one value, or lists of them to any depth. Without a shape, they are one row."""
+    """Returns the array for one value, or for lists of values nested to any depth. Without a shape, it is one row."""
     dtype, flat = _dtype(name, datatype), [values]
     while flat and all(isinstance(each, list) for each in flat):
         flat = [item for each in flat for item in each]
@@ -72,6 +73,7 @@ def of_texts(texts: Sequence[str]) -> Array:
 
 
 def padded(rows: Sequence[Sequence[float]], fill: float, dtype: Any, width: int = 0) -> Array:
+    """Returns the rows as a matrix that is at least `width` wide, with `fill` after the end of each."""
     array = np.full((len(rows), max(width, *map(len, rows))), fill, dtype)
     for target, row in zip(array, rows, strict=True):
         target[: len(row)] = row

@@ -1,4 +1,4 @@
-"""The replies to OpenAI's two calls, whole and streamed."""
+"""Writes the replies to completions and chat completions, whole or streamed."""
 
 import time
 import uuid
@@ -26,6 +26,7 @@ DONE = msgspec.Raw(b"[DONE]")
 
 
 def error_reply(error: TokenloomError) -> tuple[int, Json]:
+    """Returns an error's status, and its body in OpenAI's form."""
     status = status_of(error)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status.name.lower()}}
@@ -33,29 +34,32 @@ def error_reply(error: TokenloomError) -> tuple[int, Json]:
 
 @dataclass
 class Piece:
-    """What a step adds to a choice, or all of it."""
+    """Holds what one step adds to one choice. For a reply that is not streamed, it holds the whole choice."""
 
     index: int
     text: str = ""
     tokens: list[tuple[int, Logprobs | None]] = field(default_factory=list)  # only if log probs are asked for
     finish_reason: str | None = None
-    offset: int = 0  # the characters of this choice before it
+    offset: int = 0  # how many characters of this choice came before it
     is_first: bool = True
     calls: list[ToolCallPiece] = field(default_factory=list)
 
 
 class Reply(ABC):
-    """The same pieces make the chunks of a stream, and joined, a whole reply."""
+    """Runs a call and writes its reply. A subclass gives the form of a choice's content and log probs.
+
+    A stream has a chunk for each piece, and a whole reply joins the same pieces, so the two always agree.
+    """
 
     id_prefix: str
-    kinds: tuple[str, str]  # of the whole, and of a chunk
+    kinds: tuple[str, str]  # the "object" field of a whole reply, and that of a chunk
 
     def __init__(
         self, service: Service, body: Body, params: SamplingParams, prompts: list[list[int]], only_echoes: bool = False
     ) -> None:
         self._service, self._body, self._params, self._prompts = service, body, params, prompts
-        self.echoes: list[str] | None = None
-        self.parsers: list[ToolCallParser] = []  # of tool calls, by choice
+        self.echoes: list[str] | None = None  # by prompt, the text to put before its choices
+        self.parsers: list[ToolCallParser] = []  # one for each choice, if tools are offered
         self._adapter = body.model if body.model in service.settings.adapters else None
         self._only_echoes, self._num_generated = only_echoes, 0
         self._head = {
@@ -66,8 +70,11 @@ class Reply(ABC):
         }
 
     async def respond(self) -> Response:
+        """Starts the generations, and returns the stream of chunks or the whole reply."""
         service = self._service
-        call = await service.call("openai", [service.generation(x, self._params, self._adapter) for x in self._prompts])
+        call = await service.start_call(
+            "openai", [service.make_generation(x, self._params, self._adapter) for x in self._prompts]
+        )
         if self._body.stream:
             return web.event_stream(self._chunks(call), error_reply)
         wholes = [Piece(index) for index in range(len(self._prompts) * self._params.n)]
@@ -96,6 +103,7 @@ class Reply(ABC):
         yield DONE
 
     async def _pieces(self, call: ClientCall) -> AsyncIterator[Piece]:
+        """Yields a piece for each delta, with the echo put in front and the tool calls taken out of its text."""
         lengths: dict[int, int] = {}
         async for row, update in call:
             for delta in update.deltas:
@@ -140,6 +148,8 @@ class Reply(ABC):
 
 
 class CompletionReply(Reply):
+    """Writes the reply of `/v1/completions`."""
+
     id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
     def _content(self, piece: Piece) -> Json:
@@ -162,6 +172,8 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
+    """Writes the reply of `/v1/chat/completions`."""
+
     id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def _content(self, piece: Piece) -> Json:

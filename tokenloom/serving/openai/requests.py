@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's two calls, with vLLM's common additions. As there, unknown fields are ignored."""
+"""The bodies of completions and chat completions, with vLLM's additions. As in vLLM, unknown fields are ignored."""
 
 from typing import Annotated, Any, Literal
 
@@ -28,6 +28,7 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
 
     def schema(self) -> dict[str, Any]:
+        """Returns the JSON schema that the output must follow."""
         if self.type == "json_object":
             return {"type": "object"}
         if self.json_schema is None:
@@ -36,7 +37,7 @@ class ResponseFormat(Struct):
 
 
 class Body(Struct, kw_only=True):
-    """The fields from `max_tokens` on are those of SamplingParams."""
+    """Holds the fields that both calls have. Those from `max_tokens` on are SamplingParams' own."""
 
     model: str | None = None
     stream: bool | None = None
@@ -65,6 +66,7 @@ class Body(Struct, kw_only=True):
     guided_grammar: str | None = None
 
     def to_params(self, service: Service, **decided: Any) -> SamplingParams:
+        """Checks the body and returns its params. It overrides the server's defaults, and `decided` overrides it."""
         service.require_ready()
         if self.model not in (None, *(known := [service.settings.name, *service.settings.adapters])):
             raise NotFoundError(f"model={self.model!r:.200} does not exist; this server has {known}")
@@ -80,6 +82,8 @@ class Body(Struct, kw_only=True):
 
 
 class Completion(Body):
+    """The body of `/v1/completions`."""
+
     prompt: str | list[str | int | list[int]]
     echo: bool | None = None
     logprobs: NumLikeliest | None = None
@@ -87,6 +91,7 @@ class Completion(Body):
     suffix: str | None = None
 
     def prompts(self) -> list[str] | list[list[int]]:
+        """Returns the prompts as a list, in whichever of the four forms they were given."""
         if self.suffix:
             raise UnsupportedError("suffix is not supported")
         if self.best_of not in (None, 1, self.n):
@@ -110,6 +115,7 @@ class Message(Struct, omit_defaults=True):
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:
+        """Returns the message as a chat template takes it, with its parts joined into one text."""
         parts = [Part("text", self.content)] if isinstance(self.content, str) else self.content or []
         if kinds := {part.type for part in parts} - {"text"}:
             raise UnsupportedError(f"messages has content of the type {kinds.pop()!r:.100}; only text is supported")
@@ -121,6 +127,8 @@ class Message(Struct, omit_defaults=True):
 
 
 class Chat(Body):
+    """The body of `/v1/chat/completions`."""
+
     messages: list[Message]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None

@@ -1,4 +1,4 @@
-"""OpenAI's models, completions and chat completions."""
+"""The routes of OpenAI's protocol."""
 
 import time
 from typing import Any

@@ -13,13 +13,16 @@ HEAD = re.compile(r'\{"name": "(.*?)", "arguments": ')
 
 
 def head_of(name: str) -> str:
+    """Returns the text with which a forced call of this function begins, up to its arguments."""
     return f'{{"name": "{name}", "arguments": '
 
 
 class ToolCallPiece(NamedTuple):
+    """Holds a part of one tool call's arguments. `number` counts the calls of a choice from 0."""
+
     number: int
     arguments: str
-    name: str | None = None  # in a call's first piece
+    name: str | None = None  # only a call's first piece has it
 
     def to_delta(self) -> dict[str, Any]:
         if self.name is None:
@@ -29,20 +32,23 @@ class ToolCallPiece(NamedTuple):
 
 
 def join(pieces: list[ToolCallPiece]) -> list[dict[str, Any]]:
+    """Joins pieces into the whole tool calls of a reply that is not streamed."""
     calls = [list(group) for _, group in groupby(pieces, lambda piece: piece.number)]
     deltas = [call[0]._replace(arguments="".join(piece.arguments for piece in call)).to_delta() for call in calls]
     return [{key: value for key, value in delta.items() if key != "index"} for delta in deltas]
 
 
 class ToolCallParser(Protocol):
+    """Separates the text of one choice into content and tool calls."""
+
     num_calls: int
 
     def feed(self, text: str, *, is_last: bool) -> tuple[str, list[ToolCallPiece]]:
-        """The content and the pieces of calls that this text settles."""
+        """Takes the next text, and returns the content and the pieces of calls that are now settled."""
 
 
 class ForcedCallParser:
-    """The whole reply is a head, the arguments and a brace, which a grammar sees to."""
+    """Reads a reply that a grammar has forced to be one call: its head, its arguments and a closing brace."""
 
     def __init__(self) -> None:
         self.num_calls, self._held = 0, ""
@@ -53,7 +59,7 @@ class ForcedCallParser:
             if not (head := HEAD.match(self._held)):
                 return "", []
             self.num_calls, self._held, name = 1, self._held[head.end() :], head[1]
-        arguments = self._held.removesuffix("}")  # which may be the last
+        arguments = self._held.removesuffix("}")  # a brace is held back, since it may be the one that ends the call
         self._held = self._held[len(arguments) :]
         return "", [ToolCallPiece(0, arguments, name)] if arguments or name else []
 
@@ -64,7 +70,7 @@ class ToolCall(msgspec.Struct):
 
 
 class TaggedCallParser:
-    """A call is given out whole, once it has been read. Tags around anything else stay in the content."""
+    """Reads calls in `<tool_call>` tags, and returns each whole. Tags around anything else stay in the content."""
 
     def __init__(self) -> None:
         self.num_calls, self._held = 0, ""
@@ -76,14 +82,14 @@ class TaggedCallParser:
             body, closing, following = after.partition(CLOSING_TAG)
             if not (closing or is_last):
                 break
-            if call := self._read(body):
+            if call := self._take_call(body):
                 content += before.rstrip()
                 calls.append(call)
             else:
                 content += before + OPENING_TAG + body + closing
             rest = following
 
-        # What may begin a tag waits, and the blanks before it. Blanks around calls are no content.
+        # Hold back what may begin a tag, and the blanks before it, since blanks around a call are not content.
         starts = (
             i for i in range(len(rest)) if rest[i] == "<" and OPENING_TAG.startswith(rest[i : i + len(OPENING_TAG)])
         )
@@ -92,7 +98,8 @@ class TaggedCallParser:
         self._held = rest[len(settled) :]
         return content + settled, calls
 
-    def _read(self, body: str) -> ToolCallPiece | None:
+    def _take_call(self, body: str) -> ToolCallPiece | None:
+        """Counts and returns the call that the text between two tags holds, if it holds one."""
         try:
             call = msgspec.json.decode(body, type=ToolCall)
         except (msgspec.DecodeError, RecursionError):

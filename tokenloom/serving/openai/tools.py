@@ -33,11 +33,13 @@ class Invocation(Struct):
 
 
 class PastToolCall(Struct):
+    """A tool call in an earlier message of the conversation."""
+
     function: Invocation
     id: str = ""
 
     def for_template(self) -> dict[str, Any]:
-        """Templates take the arguments as an object."""
+        """Returns the call as a chat template takes it, with the arguments as an object instead of JSON text."""
         try:
             arguments = msgspec.json.decode(self.function.arguments or "{}")
         except (msgspec.DecodeError, RecursionError):
@@ -47,6 +49,8 @@ class PastToolCall(Struct):
 
 @dataclass(frozen=True)
 class ToolOffer:
+    """Holds the tools that the model is shown, and whether it must call one."""
+
     tools: list[Tool]
     is_forced: bool
 
@@ -54,7 +58,10 @@ class ToolOffer:
     def of(
         cls, tools: list[Tool], choice: str | Tool | None, tokenizer: Tokenizer, params: SamplingParams
     ) -> "ToolOffer | None":
-        """Changes the params to suit."""
+        """Returns the offer for a `tool_choice`, or None if no tools are shown.
+
+        It also changes `params`: a forced call gets its grammar, and with "auto" special tokens are kept in the text.
+        """
         if choice == "none" or (not tools and choice in (None, "auto")):
             return None
         if choice in (None, "auto"):
@@ -81,7 +88,10 @@ class ToolOffer:
 
 
 def _grammar(functions: list[Function]) -> str:
-    """In Lark, where each schema stays the root of its own `$ref`s."""
+    """Returns a grammar for one call of any of the functions.
+
+    It is in Lark and not one JSON schema, so that each function's schema stays the root of its own `$ref`s.
+    """
     rules = ["start: " + " | ".join(f'{json.dumps(head_of(x.name))} f{i} "}}"' for i, x in enumerate(functions))]
     for i, function in enumerate(functions):
         try:

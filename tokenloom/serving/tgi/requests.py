@@ -1,4 +1,4 @@
-"""TGI's request, with its rules. Its clients send what is unset as null, and unknown keys are ignored."""
+"""The body of a TGI call, and TGI's checks of it. Null means unset, and unknown keys are ignored."""
 
 import secrets
 from typing import Annotated, Any, Literal
@@ -22,6 +22,7 @@ class Grammar(Struct):
     value: dict[str, Any] | str
 
     def to_field(self) -> dict[str, Any]:
+        """Returns the grammar as a field of SamplingParams."""
         if self.type == "json_schema" and isinstance(self.value, dict):
             return {"guided_json": self.value.get("schema", self.value)}
         return {"guided_regex" if self.type == "regex" else "guided_json": self.value}
@@ -49,6 +50,10 @@ class Parameters(Struct):
     adapter_id: str | None = None
 
     def to_params(self, service: Service, *, is_streamed: bool) -> SamplingParams:
+        """Checks the parameters as TGI does, and returns them as SamplingParams.
+
+        A seed is drawn here if none was given, because the reply reports it.
+        """
         for name in "typical_p", "watermark":
             if (value := getattr(self, name)) is not None and value is not False:
                 raise UnsupportedError(f"`{name}` is not supported")

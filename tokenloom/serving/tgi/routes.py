@@ -31,7 +31,7 @@ ERRORS = {
 
 def routes(service: Service) -> list[Route]:
     handlers: dict[str, web.Handler] = {
-        "POST /": _either,
+        "POST /": _inference_api,
         "POST /generate": _generate,
         "POST /generate_stream": _generate_stream,
         "POST /tokenize": _tokenize,
@@ -42,6 +42,7 @@ def routes(service: Service) -> list[Route]:
 
 
 def _error_reply(error: TokenloomError) -> tuple[int, Json]:
+    """Returns an error's status and body as TGI gives them. Its clients choose their exception by `error_type`."""
     status, kind = ERRORS.get(status_of(error), (424, "generation"))
     return status, {"error": f"{'Input validation error: ' * (status == 422)}{error}", "error_type": kind}
 
@@ -79,11 +80,11 @@ async def _tokenize(service: Service, _: Request, data: bytes) -> Response:
 
 
 async def _generate(service: Service, _: Request, data: bytes) -> Response:
-    return web.json_response(await _whole(service, web.parse(data, Body)))
+    return web.json_response(await _whole_reply(service, web.parse(data, Body)))
 
 
 async def _generate_stream(service: Service, _: Request, data: bytes) -> Response:
-    """As in TGI, even a refusal is an event under status 200."""
+    """Streams an event for each token. As in TGI, even a refusal is an event under status 200."""
 
     async def events() -> AsyncIterator[Json]:
         async for event in _events(service, web.parse(data, Body)):
@@ -92,18 +93,23 @@ async def _generate_stream(service: Service, _: Request, data: bytes) -> Respons
     return web.event_stream(events(), _error_reply)
 
 
-async def _either(service: Service, _: Request, data: bytes) -> Response:
-    """The route of Hugging Face's inference API, which replies with an array. A decoder alone echoes its input too."""
+async def _inference_api(service: Service, _: Request, data: bytes) -> Response:
+    """Answers `POST /` as Hugging Face's inference API does: with a stream, or with an array of one reply.
+
+    By default it echoes the input, unless the model has an encoder.
+    """
     body = web.parse(data, Body)
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = continues_prompt(service.model)
     if body.stream:
         return web.event_stream(_events(service, body), _error_reply)
-    return web.json_response([await _whole(service, body)])
+    return web.json_response([await _whole_reply(service, body)])
 
 
 @dataclass
 class Sequence:
+    """Holds what one sequence has generated so far, under TGI's names."""
+
     generated_text: str
     seed: int | None
     input_length: int
@@ -118,7 +124,8 @@ class Sequence:
         return {name: getattr(self, name) for name in names if name != "top_tokens" or self.top_tokens}
 
 
-async def _whole(service: Service, body: Body) -> Json:
+async def _whole_reply(service: Service, body: Body) -> Json:
+    """Runs the call to its end. Of `best_of` sequences, the reply is the one with the highest mean log prob."""
     finished = [sequence async for sequence in _steps(service, body, is_streamed=False) if sequence.finish_reason]
     best, *others = sorted(finished, key=lambda sequence: -fmean(token["logprob"] for token in sequence.tokens))
     reply: Json = {"generated_text": best.generated_text}
@@ -130,6 +137,7 @@ async def _whole(service: Service, body: Body) -> Json:
 
 
 async def _events(service: Service, body: Body) -> AsyncIterator[Json]:
+    """Runs the call, and yields TGI's event for each token."""
     async for sequence in _steps(service, body, is_streamed=True):
         is_last = sequence.finish_reason is not None
         yield {
@@ -142,7 +150,7 @@ async def _events(service: Service, body: Body) -> AsyncIterator[Json]:
 
 
 async def _steps(service: Service, body: Body, *, is_streamed: bool) -> AsyncIterator[Sequence]:
-    """Yields a sequence each time that it has grown by a token, the end token too."""
+    """Runs the call, and yields a sequence each time that it grows by a token. The end token counts as one."""
     given, params = body.parameters, body.parameters.to_params(service, is_streamed=is_streamed)
     prompt = (await service.encode([body.inputs]))[0][-(given.truncate or 0) :]
     service.check_prompt("`inputs`", prompt, "`max_new_tokens`", given.max_new_tokens)
@@ -150,7 +158,7 @@ async def _steps(service: Service, body: Body, *, is_streamed: bool) -> AsyncIte
     sequences = [Sequence(body.inputs if given.return_full_text else "", seed, len(prompt)) for seed in seeds]
     token_of = partial(_token, service)
 
-    async for _, update in await service.call("tgi", [service.generation(prompt, params, given.adapter_id)]):
+    async for _, update in await service.start_call("tgi", [service.make_generation(prompt, params, given.adapter_id)]):
         for delta in update.deltas:
             sequence, ((token, scores),) = sequences[delta.index], delta.scored_tokens
             if update.prompt_logprobs and not sequence.prefill:
