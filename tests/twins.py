@@ -337,6 +337,7 @@ IN_ANY_TYPE = {
         for name, case in {
             "decoding": {"contexts": (2400, 20, 257, 512), "counts": (1, 1, 1, 1)},
             "mixed": {"contexts": (1100, 700, 9, 300), "counts": (1, 5, 9, 1)},
+            "short": {"contexts": (300, 9), "counts": (1, 3)},
             "window": {"contexts": (1300, 770, 30), "counts": (3, 1, 1), "window": 600},
         }.items()
     },

@@ -13,11 +13,13 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 import triton
 
 import tokenloom as tl
+import tokenloom.kernels.cuda
 from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.kernels.interface import Activation, Attention, Batch, LayerCache, Norm
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
@@ -88,10 +90,8 @@ def launch_products(dtypes):
         weight, bias = torch.empty(1536, 768, device=META), torch.empty(1536, device=META)
         for int8, height in itertools.product([False, True], [1, 100, 200, 1000]):
             yield f"{dtype}, {int8=}, {height} rows"
-            x, matrix = (
-                kernels.activations(height, 768),
-                kernels.pack(twins.stored(weight, int8), bias, Activation.GELU, gated=True),
-            )
+            x = kernels.activations(height, 768)
+            matrix = kernels.pack(twins.stored(weight, int8), bias, Activation.GELU, gated=True)
             kernels.linear(x, matrix, x)
         yield f"{dtype}, adapters"
         lora_table = LoraTable(kernels.zeros((5, WIDTH), torch.int64), 64)
@@ -103,20 +103,14 @@ def launch_odd_products():
     kernels = CudaKernels(META, BF16, batch_invariant=True)
     for int8, height in itertools.product([False, True], [1, 50, 200, 1000]):
         x, inner = kernels.activations(height, 768), kernels.activations(height, 1365)
+        shapes = (50_257, 768), (2 * 1365, 768), (768, 1365)
+        head, gate_and_up, down = (twins.stored(torch.empty(shape, device=META), int8) for shape in shapes)
         yield f"{int8=}, {height} rows, a head"
-        kernels.linear(
-            x, kernels.pack(twins.stored(torch.empty(50_257, 768, device=META), int8)), kernels.zeros((height, 50_257))
-        )
+        kernels.linear(x, kernels.pack(head), kernels.zeros((height, 50_257)))
         yield f"{int8=}, {height} rows, to an odd width"
-        kernels.linear(
-            x,
-            kernels.pack(
-                twins.stored(torch.empty(2 * 1365, 768, device=META), int8), None, Activation.GELU, gated=True
-            ),
-            inner,
-        )
+        kernels.linear(x, kernels.pack(gate_and_up, None, Activation.GELU, gated=True), inner)
         yield f"{int8=}, {height} rows, from an odd width"
-        kernels.linear(inner, kernels.pack(twins.stored(torch.empty(768, 1365, device=META), int8)), x)
+        kernels.linear(inner, kernels.pack(down), x)
 
 
 def launch_the_rest():
@@ -151,6 +145,12 @@ JOBS = {
     "odd products": launch_odd_products,
     "the rest": launch_the_rest,
 }
+
+
+def launched_kernels():
+    """Returns the names of the kernels that the sources launch."""
+    sources = "".join(path.read_text() for path in Path(tokenloom.kernels.cuda.__file__).parent.glob("*.py"))
+    return set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
 
 
 def resources_of(kernel):

@@ -12,6 +12,7 @@ from tokenloom.workers.model_worker import ModelWorker, PassKind
 
 from absent_gpu import AbsentDevice, TorchLaunches, absent_gpu, absent_seat, add_traffic
 from helpers import Engine, prompt_of, request, tiny_model
+from selection import slow_except
 
 pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is like
 
@@ -96,7 +97,7 @@ def launches_of_decode_steps(engine, launches):
         engine.finish(last)
 
 
-@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize("is_invariant", slow_except([False, True], False))
 def test_a_decode_layer_is_at_most_8_launches(launches, is_invariant):
     def count(num_layers):
         with absent_gpu("8B", num_layers) as (make_engine, _):
@@ -106,7 +107,7 @@ def test_a_decode_layer_is_at_most_8_launches(launches, is_invariant):
         assert 0 < of_two - of_one <= 8
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"t5"}))
+@pytest.mark.parametrize("family", slow_except(sorted(FAMILIES.keys() - {"t5"}), "gemma3_text"))
 def test_a_decode_layer_of_any_family_is_at_most_8_launches(launches, family, tmp_path):
     """T5's layers attend twice."""
 

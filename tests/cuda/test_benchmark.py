@@ -18,6 +18,7 @@ def run_script(out, *options):
     return subprocess.run(command, capture_output=True, text=True, timeout=290)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stages", "figure"),
     [
@@ -91,6 +92,7 @@ def test_a_shorter_try_loses_no_figure(main, monkeypatch, tmp_path):
     assert gpu.read_results(tmp_path / "out.json", False)["machine"] == {"outcome": "passed", "tries": 3}
 
 
+@pytest.mark.slow
 def test_a_stage_whose_graphs_were_dropped_fails_with_the_warning(tmp_path, monkeypatch):
     (tmp_path / "gpu_stages.py").write_text(f"""
 import os, sys

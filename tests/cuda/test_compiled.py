@@ -2,18 +2,16 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import tokenloom.kernels.cuda
-
-from compiled import JOBS
+from compiled import JOBS, launched_kernels
 from ptxsim.driver import GPUS, OLDEST_TRITON, OLDEST_VERSION
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 MAX_STACK_BYTES = 128
 SHARED_BYTES = {gpu.capability: gpu.max_shared_mem for gpu in GPUS}
@@ -24,12 +22,6 @@ CASES = [
     ("installed", 90, ["8B, default", "8B, invariant"]),
     ("installed", 80, ["8B, default"]),
 ]
-
-
-def launched_kernels():
-    """The names of the kernels that the sources launch."""
-    sources = "".join(path.read_text() for path in Path(tokenloom.kernels.cuda.__file__).parent.glob("*.py"))
-    return set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
 
 
 @pytest.mark.parametrize(("version", "capability", "jobs"), CASES, ids=str)

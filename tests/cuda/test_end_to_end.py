@@ -90,6 +90,7 @@ def run_together(engine, requests):
     return list(map(engine.finish, list(map(engine.add, requests))))
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.parametrize("is_invariant", [False, True])
 def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_invariant):
@@ -109,6 +110,7 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_inva
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_bfloat16_has_the_same_bits_alone_crowded_chunked_and_reused(in_bfloat16):
     engine = Engine(in_bfloat16, **ON_HOST, batch_invariant=True)
@@ -121,6 +123,7 @@ def test_bfloat16_has_the_same_bits_alone_crowded_chunked_and_reused(in_bfloat16
     assert run_together(chunking, long_and_short_requests()[::-1]) == alone[::-1]
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_every_kind_of_request_in_a_worker(simulated_ranks, small):
     with tl.Executor(small, tl.ExecutorConfig(max_beam_width=2)) as executor:
@@ -139,6 +142,7 @@ def test_every_kind_of_request_in_a_worker(simulated_ranks, small):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("tensor", "pipeline", "device_ids"),
@@ -158,6 +162,7 @@ def test_simulated_ranks(simulated_ranks, small, tensor, pipeline, device_ids):
     assert_matches_reference(small, PROMPT[:3], result.output_token_ids[0], result.log_probs[0])
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_an_adapter_a_draft_and_int8(small, tmp_path):
     from adapters import save_adapter  # `pytest -m gpu` does without PEFT
@@ -183,9 +188,9 @@ def test_tritons_interpreter_runs_a_model(small, monkeypatch):
     ("fields", "message"),
     [
         ({"device": "cuda"}, "device='cuda': torch (finds no GPU|.* was built without CUDA)"),
-        ({"kernels": "cuda"}, "kernels='cuda': torch"),
+        pytest.param({"kernels": "cuda"}, "kernels='cuda': torch", marks=pytest.mark.slow),
         ({"device": "cuda:0", "kernels": "cpu"}, "kernels='cpu': they do not run on device='cuda:0'"),
-        (ON_HOST, "TRITON_INTERPRET=1"),
+        pytest.param(ON_HOST, "TRITON_INTERPRET=1", marks=pytest.mark.slow),
     ],
 )
 def test_a_back_end_that_cannot_run_is_refused(small, monkeypatch, fields, message):
@@ -199,6 +204,7 @@ def lean_config(**fields):
     return tl.ExecutorConfig(max_num_tokens=320, max_batch_size=16, kv_cache_config=SMALL_POOL, **fields)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_promises_1_and_2_on_a_gpu(tmp_path, dtype, caplog):
@@ -210,6 +216,7 @@ def test_promises_1_and_2_on_a_gpu(tmp_path, dtype, caplog):
     assert (findings.kernels, warnings_in(caplog)) == ("cuda", [])
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", [SMOL, DISTILGPT2])
 def test_real_models_on_a_gpu(model, caplog):
@@ -222,6 +229,7 @@ def test_real_models_on_a_gpu(model, caplog):
     assert (findings.kernels, warnings_in(caplog)) == ("cuda", [])
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [(1, 1), (2, 1), (3, 1), (1, 2)], ids=str)
 def test_every_feature_on_gpus(tiny, layout):
@@ -235,12 +243,14 @@ def test_every_feature_on_gpus(tiny, layout):
         assert_like(alone, bits_alone(executor, mixed_requests()))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_too_little_memory_on_a_gpu(tiny):
     with pytest.raises(tl.ModelError, match="lower max_num_tokens"):
         tl.Executor(tiny, tl.ExecutorConfig(max_num_tokens=2**30, kv_cache_config=SMALL_POOL))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_callback_in_leader_mode_gets_the_device_tensor_and_its_stream(tiny):
     code = """
@@ -280,6 +290,7 @@ spawned_rank.main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 def test_a_cuda_fault_restarts_the_worker(small, tmp_path, monkeypatch, caplog):
     (tmp_path / "faulty_rank.py").write_text(FAULTY_RANK)

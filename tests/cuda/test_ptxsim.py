@@ -8,7 +8,7 @@ from triton.language.extra import cuda, libdevice
 
 import ptxsim
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 HALVES = [torch.bfloat16, torch.float16]
 
 

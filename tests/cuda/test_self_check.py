@@ -10,6 +10,7 @@ import torch
 
 import tokenloom as tl
 from tokenloom.kernels.cuda.backend import CudaKernels
+from tokenloom.kernels.cuda.graphs import CaptureError
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.workers.startup import backends
 from tokenloom.workers.startup.rank_device import CPU, RankDevice
@@ -23,6 +24,7 @@ from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTr
 import planted_rank
 import ptxsim
 from helpers import Engine, assert_matches_reference, prompt_of, request, run, spread, tiny_model, warnings_in
+from selection import slow_except
 from variants import VARIANTS, sample_request
 
 DEVICE = "cuda" if torch.cuda.is_initialized() else "cpu"
@@ -223,7 +225,10 @@ class Noting(ReferenceKernels):
         super().attend(qkv, batch, attention, cache, out)
 
 
-@pytest.mark.parametrize("name", [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))])
+VARIANT_NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
+
+
+@pytest.mark.parametrize("name", slow_except(VARIANT_NAMES, "gemma3_text 0", "gptj 0", "t5 0"))
 def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monkeypatch):
     """Neither less, which would leave a kernel unchecked, nor more, which would be compiled in vain."""
     (family, index), in_trials, in_model = name.split(), set(), set()
@@ -239,9 +244,54 @@ def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monke
     assert in_trials == in_model
 
 
+# What follows from a failure, with torch kernels in place of the CUDA ones, so that nothing is compiled.
+
+
+@pytest.mark.gpu_or_simulated
+def test_a_failed_trial_means_the_torch_kernels_unless_the_cuda_ones_were_asked_for(
+    in_process, small, records, monkeypatch, caplog
+):
+    def wrong_kernels(config, rank_device, dtype, use_graphs):
+        kernels = ReferenceKernels(rank_device.device, dtype)
+        kernels.log_softmax = lambda logits: None
+        return kernels
+
+    monkeypatch.setattr(backends, "_cuda_kernels", wrong_kernels)
+    engine = in_process(small)
+    assert engine.runner.limits.model.kernels == "reference" and "log_softmax differs" in warnings_in(caplog)[0]
+    with pytest.raises(tl.WorkerError, match=r'kernels="cuda" needs .* log_softmax differs'):
+        in_process(small, kernels="cuda")
+    monkeypatch.setenv("CC", "/no/such/cc")
+    with pytest.raises(tl.WorkerError, match="needs a C compiler"):
+        in_process(small, kernels="cuda")
+
+
+def fail_to_capture(launch):
+    raise CaptureError("a capture raised RuntimeError: planted")
+
+
+@pytest.mark.parametrize(
+    ("capture", "cause"),
+    [
+        (lambda launch: lambda: launch(), None),
+        (lambda launch: lambda: None, "a replayed graph differs"),
+        (fail_to_capture, "a capture raised"),
+    ],
+    ids=["right", "stale", "failed"],
+)
+def test_graphs_are_kept_only_if_they_are_right(small, monkeypatch, caplog, capture, cause):
+    monkeypatch.setattr(ReferenceKernels, "buckets", tuple(range(1, LEAN["max_num_tokens"] + 1)))
+    monkeypatch.setattr(ReferenceKernels, "capture", staticmethod(capture))
+    engine = Engine(small, kernels="reference", **LEAN)
+    assert any(passes.has_graphs for passes in engine.runner.worker.graph_runners) == (cause is None)
+    assert [cause in warning for warning in warnings_in(caplog)] == [True] * bool(cause)
+    assert_matches_reference(small, PROMPT, *engine.run(request(PROMPT, 3)))
+
+
 # The CUDA kernels, at start.
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 def test_the_real_kernels_pass_once_and_are_not_tried_again(in_process, small, records, monkeypatch, caplog):
     assert in_process(small, batch_invariant=True).runner.limits.model.kernels == "cuda"
@@ -252,6 +302,7 @@ def test_the_real_kernels_pass_once_and_are_not_tried_again(in_process, small, r
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_the_check_compiles_nothing_that_serving_does_not(small, records, monkeypatch):
     def confirm_kernels(*args):
@@ -269,6 +320,7 @@ def test_the_check_compiles_nothing_that_serving_does_not(small, records, monkey
     assert checked and checked == {launch._kernel for launch in launches}
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("asked", [{"kernels": "cuda"}, {"batch_invariant": True}], ids=str)
 def test_a_wrong_norm_is_an_error_where_the_cuda_kernels_were_asked_for(in_process, small, records, monkeypatch, asked):
@@ -279,6 +331,7 @@ def test_a_wrong_norm_is_an_error_where_the_cuda_kernels_were_asked_for(in_proce
         in_process(small, **asked)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("num_ranks", [1, 2])
 def test_a_wrong_norm_on_any_rank_leads_to_the_torch_kernels_and_a_warning(planted, small, caplog, num_ranks):
@@ -291,6 +344,7 @@ def test_a_wrong_norm_on_any_rank_leads_to_the_torch_kernels_and_a_warning(plant
     assert warning.endswith("(on rank 1)") == (num_ranks == 2)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 def test_a_missing_compiler_is_noticed_even_after_a_pass(in_process, small, monkeypatch, caplog):
     assert in_process(small).runner.limits.model.kernels == "cuda"
@@ -321,6 +375,7 @@ def test_a_missing_triton_leads_to_the_torch_kernels(in_process, small, monkeypa
     assert_matches_reference(small, PROMPT, *engine.run(request(PROMPT, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_gpu_without_a_compiler_serves_with_nothing_compiled(small, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("CC", str(tmp_path / "no-such-cc"))
@@ -331,6 +386,7 @@ def test_a_gpu_without_a_compiler_serves_with_nothing_compiled(small, tmp_path, 
     assert "needs a C compiler" in warnings_in(caplog)[0] and not list(tmp_path.glob("triton/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_cuda_fault_in_the_check_names_the_kernel(planted, small):
     planted("cuda_fault")
@@ -341,6 +397,7 @@ def test_a_cuda_fault_in_the_check_names_the_kernel(planted, small):
 # Graphs.
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize(("family", "max_tokens"), [("llama", 256), ("llama", 16), ("t5", 256)])
 def test_right_graphs_are_kept_and_leave_no_trace(in_process, small, tmp_path, monkeypatch, caplog, family, max_tokens):
@@ -356,6 +413,7 @@ def test_right_graphs_are_kept_and_leave_no_trace(in_process, small, tmp_path, m
     assert_matches_reference(model, sent.input_token_ids, *engine.run(sent), source=sent.encoder_input_token_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize(
     ("plant", "cause"), [("stale_graph", "a replayed graph differs"), ("failed_capture", "a capture raised")]
@@ -370,6 +428,7 @@ def test_a_failed_graph_means_eager_steps_and_a_warning(planted, small, monkeypa
     assert "without CUDA graphs" in warning and cause in warning
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_spoilt_capture_leaves_torch_usable():
     code = """
@@ -383,6 +442,7 @@ assert torch.randn(99, device="cuda").std() > 0
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.parametrize("layout", [(2, 1), (1, 2)], ids=str)
 def test_all_ranks_give_up_their_graphs_together(planted, small, monkeypatch, caplog, layout):
@@ -394,6 +454,7 @@ def test_all_ranks_give_up_their_graphs_together(planted, small, monkeypatch, ca
     assert "without CUDA graphs" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_a_capture_that_fails_while_serving_costs_no_request(planted, small, tmp_path, monkeypatch, caplog):
     from adapters import save_adapter  # `pytest -m gpu` does without PEFT

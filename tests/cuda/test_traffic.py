@@ -11,7 +11,7 @@ from absent_gpu import TorchLaunches
 from helpers import Engine, prompt_of, request, tiny_model
 from twins import ints
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 MULTIPROCESSORS = 132  # of an H100
 
 

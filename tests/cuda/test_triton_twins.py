@@ -53,17 +53,20 @@ def model_cases():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype", "mode"), list(model_cases()), ids=str)
 def test_model_kernels(name, dtype, mode):
     twins.IN_ANY_TYPE[name](CudaKernels(DEVICE, dtype, batch_invariant=MODES[mode]))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("name", twins.IN_FLOAT32)
 def test_sampling_kernels(name):
     twins.IN_FLOAT32[name](CudaKernels(DEVICE, torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("name", twins.AT_FULL_SIZE)
 def test_at_full_size(name):
@@ -72,6 +75,7 @@ def test_at_full_size(name):
     twins.AT_FULL_SIZE[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize(("dtype", "int8"), [*((dtype, False) for dtype in DTYPES), (torch.bfloat16, True)], ids=str)
 def test_an_invariant_product_has_the_same_bits_in_every_tile(dtype, int8):
@@ -99,6 +103,7 @@ def ampere():
     forget_the_target()
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.parametrize("name", [*FEW, "sample 7", "top 1 of 9"])
 def test_on_an_ampere(ampere, name):
@@ -106,6 +111,7 @@ def test_on_an_ampere(ampere, name):
     assert target.target().capability == 80
 
 
+@pytest.mark.slow
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("launcher", "sound", "planted", "name", "message"),

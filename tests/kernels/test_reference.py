@@ -15,6 +15,7 @@ from tokenloom.workers.startup.backends import Precision
 
 import twins
 from helpers import Engine, bits_together, mixed_requests, reference_logits, spread, tiny_model
+from selection import slow_except
 from twins import REFERENCE, ints
 from variants import VARIANTS, sample_request
 
@@ -52,7 +53,7 @@ def test_a_gpu_samples_as_the_host_does(name):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", VARIANTS)
+@pytest.mark.parametrize("family", slow_except(VARIANTS, "llama"))
 def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_path, monkeypatch):
     dtype = torch.float16 if family in ("gpt2", "opt", "bloom") else torch.bfloat16
     tiny_model(family, **VARIANTS[family][0]).to(dtype).save_pretrained(tmp_path)
@@ -169,6 +170,7 @@ def test_the_reference_kernels_may_be_asked_for_on_a_gpu_and_mean_the_cpu_otherw
         tl.Executor(tiny, tl.ExecutorConfig(device="cuda:99", kernels="reference"))
 
 
+@pytest.mark.slow
 def test_the_check_command_names_the_kernels_and_measures_what_they_do_not_promise(tiny, monkeypatch, capsys):
     monkeypatch.setattr(check, "config_fields", lambda _: {"kernels": "reference"})
     assert check.main(argparse.Namespace(model=tiny, quantization=None)) == 0

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from tokenloom.kernels.formats import INT8
 from tokenloom.kernels.interface import Activation, Norm, SamplingRow
 
 import twins
+from selection import slow_except
 from twins import FEATURES, REFERENCE, SAMPLING_ROWS, ints, run_add_norm, run_linear, run_sample, stored
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -137,13 +139,16 @@ def test_add_norm(cpu, width, centered, has_update):
     torch.testing.assert_close(run_add_norm(cpu, *case), run_add_norm(REFERENCE, *case), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "tokens_per_block"), [(9, 3, 64, 16), (2, 2, 20, 5), (14, 1, 8, 24), (4, 2, 80, 64)]
-)
-def test_attention(cpu, feature, heads, kv_heads, size, tokens_per_block):
+# Heads, KV heads, head size and tokens per block. The quick suite has each feature and shape, but not each pair.
+ATTENTION_SHAPES = [(9, 3, 64, 16), (2, 2, 20, 5), (14, 1, 8, 24), (4, 2, 80, 64)]
+ATTENTION_CASES = slow_except(list(product(FEATURES, ATTENTION_SHAPES)), *zip(FEATURES, cycle(ATTENTION_SHAPES)))
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
+def test_attention(cpu, case):
+    feature, shape = case
     for cuts in range(1, 70), range(7, 70, 7):
-        twins.check_attention(cpu, feature, heads, kv_heads, size, tokens_per_block, (70, 1, 16, 33), cuts)
+        twins.check_attention(cpu, feature, *shape, (70, 1, 16, 33), cuts)
 
 
 def test_attention_that_sees_both_ways(cpu):
@@ -196,6 +201,7 @@ def test_a_capture_reads_its_tensors_when_it_is_replayed(kernels):
         torch.testing.assert_close(middle, -x @ weight.T @ weight.T @ weight.T, atol=1e-2, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the narrowed run")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows an x86 CPU")
 @pytest.mark.parametrize("name", ["AVX2", "NEON"])
