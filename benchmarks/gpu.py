@@ -41,7 +41,7 @@ Results = dict[str, dict[str, Any]]
 
 
 def run_stage(name: str, models: Path, is_cpu: bool, env: dict[str, str], deadline_s: float) -> dict[str, Any]:
-    """Keeps the figures that a stage printed before it failed or ran out of time."""
+    """Runs a stage in a process of its own, and keeps the figures that it printed even if it then failed."""
     paths = [env["PYTHONPATH"], str(HERE.parent / "tests"), str(HERE.parent / "tests" / "cuda")]
     env = env | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1", "TOKENLOOM_SIMULATED": str(int(is_cpu))}
     command, started_s = [sys.executable, str(HERE / "gpu_stages.py"), name, str(models)], time.monotonic()
@@ -64,13 +64,16 @@ def run_stage(name: str, models: Path, is_cpu: bool, env: dict[str, str], deadli
 
 
 def after_another_try(earlier: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
-    """A try that did not pass keeps the earlier figures that it did not get to."""
+    """Merges a stage's new result with its last. A try that did not pass keeps the figures that it did not reach."""
     kept = {} if result["outcome"] == "passed" else earlier
     return kept | result | {"tries": earlier.get("tries", 0) + 1}
 
 
 def still_to_run(results: Results) -> list[str]:
-    """Those that have not passed. The least tried go first, so that one that never fits cannot block the others."""
+    """Returns the stages that have not passed.
+
+    The least tried go first, so that one that never fits blocks no other.
+    """
     names = [name for name in DEADLINES_S if results.get(name, {}).get("outcome") != "passed"]
     return sorted(names, key=lambda name: results.get(name, {}).get("tries", 0))
 

@@ -20,7 +20,7 @@ from workloads import Workload
 
 
 def job(model: str) -> None:
-    """The main job: requests join a batch in a spawned worker, and stream tokens that transformers agrees with."""
+    """Checks that requests join a batch in a spawned worker, and stream tokens that transformers agrees with."""
     workload, started_s = Workload(16, 300, 32) if IS_GPU else Workload(2, 9, 3), time.perf_counter()
     with tl.Executor(model, config_of()) as executor:
         say({"seconds to start": round(time.perf_counter() - started_s, 1)})
@@ -44,14 +44,17 @@ def job(model: str) -> None:
 
 
 def promises(model: str) -> None:
-    """The simulator would take minutes over these prompts, so there it is the CPU kernels that are examined."""
+    """Does what `tokenloom check` does.
+
+    Without a GPU it examines the CPU kernels, as the simulator would take minutes.
+    """
     findings = examine(model, config_of() if IS_GPU else tl.ExecutorConfig(device="cpu"))
     say(asdict(findings))
     assert findings.has_passed
 
 
 def replays(model: str) -> None:
-    """Graphs and overlap change no bit, also when the host is far ahead, and nothing compiles or waits."""
+    """Checks that graphs and overlap change no bit, even with the host far ahead, and no step compiles or waits."""
     import triton
 
     workload, compiled = Workload(40, 250, 4) if IS_GPU else Workload(2, 2, 2), []
@@ -86,7 +89,10 @@ def kernels(checks: dict[str, object] = twins.CHECKS) -> None:
 
 
 def sanitizer() -> None:
-    """Without torch's caching allocator, a read past the end of a tensor is one past the end of an allocation."""
+    """Runs the kernels under compute-sanitizer.
+
+    torch's caching allocator is off, so that a read past a tensor shows.
+    """
     if not (IS_GPU and (tool := shutil.which("compute-sanitizer"))):
         return say({"skipped": "needs a GPU and compute-sanitizer"})
     stage = [sys.executable, Path(__file__).with_name("gpu_stages.py"), "small_kernels", "."]

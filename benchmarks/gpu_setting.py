@@ -33,7 +33,7 @@ def say(figures: dict[str, object]) -> None:
 
 
 def config_of(**fields: object) -> tl.ExecutorConfig:
-    """The defaults, but with no falling back to other kernels, and with small steps for the simulator."""
+    """Returns the default config, but with no fallback to other kernels, and with small steps for the simulator."""
     return tl.ExecutorConfig(device=DEVICE.type, kernels="cuda", max_num_tokens=None if IS_GPU else 16, **fields)
 
 
@@ -42,7 +42,7 @@ def prompts_of(workload: Workload, vocab_size: int, seed: int = 0) -> list[list[
 
 
 class Worker:
-    """The batcher's loop in this process, where its stream can be delayed, watched and profiled."""
+    """Runs the batcher's loop in this process, where its stream can be delayed, watched and profiled."""
 
     def __init__(self, model: str, is_invariant: bool = True, max_tokens: int = 65_536, **switches: str) -> None:
         cache = tl.KvCacheConfig(enable_block_reuse=False, max_tokens=max_tokens)

@@ -26,13 +26,13 @@ SHAPES = {
 
 
 def stand_ins(config: LlamaConfig) -> dict[str, torch.Tensor]:
-    """The checkpoint's tensors, on the meta device."""
+    """Returns the checkpoint's tensors on the meta device, where they take no memory."""
     with torch.device("meta"):
         return {name: weight.data.bfloat16() for name, weight in LlamaForCausalLM(config).named_parameters()}
 
 
 def bytes_per_step(config: LlamaConfig) -> int:
-    """What one stream reads of the weights for each token. It only looks an untied embedding up."""
+    """Returns the bytes of weights that one stream reads for each token. An untied embedding does not count."""
     tensors = stand_ins(config)
     return sum(x.nbytes for name, x in tensors.items() if "embed" not in name or config.tie_word_embeddings)
 
@@ -48,7 +48,7 @@ def write_checkpoint(config: LlamaConfig, folder: Path, device: str) -> None:
 
 
 def write_adapter(config: LlamaConfig, folder: Path, rank: int, seed: int) -> None:
-    """A LoRA adapter on every linear layer, as PEFT saves one."""
+    """Writes a LoRA adapter for every linear layer, in PEFT's format."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for name, like in stand_ins(config).items():
         if name.endswith("_proj.weight"):

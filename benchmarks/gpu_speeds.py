@@ -34,7 +34,7 @@ Generate = Callable[[list[list[int]], int], int]  # (prompts, max_tokens) -> how
 
 
 def seconds(generate: Generate, workload: Workload, vocab_size: int) -> float:
-    """After a short warm-up on other prompts. No two calls share a prompt, so nothing is reused."""
+    """Times a workload after a short warm-up. No two calls share a prompt, so nothing is reused."""
     generate(prompts_of(workload._replace(prompt_len=min(workload.prompt_len, 32)), vocab_size, time.time_ns()), 2)
     prompts, started_s = prompts_of(workload, vocab_size, time.time_ns()), time.perf_counter()
     count = generate(prompts, workload.max_tokens)
@@ -84,7 +84,7 @@ def speed(model: str) -> None:
 
 
 def features(model: str) -> None:
-    """What top-p, a long context, adapters and int8 cost, each beside the same workload without it."""
+    """Measures what top-p, a long context, adapters and int8 cost, each beside the same workload without it."""
     config, names = transformers.AutoConfig.from_pretrained(model), [ONE, BATCH, PROMPT]
     with tl.Executor(model, config_of()) as executor, tempfile.TemporaryDirectory() as scratch:
         measure_all("plain", executor, names)
@@ -100,7 +100,7 @@ def features(model: str) -> None:
 
 
 def time_long_context(executor: tl.Executor) -> None:
-    """The long prompt is computed first and then reused, so that only decoding is timed."""
+    """Times decoding beside a long context, whose prompt is computed beforehand and then reused."""
     vocab_size = executor.model_info.vocab_size
     through(executor, long := prompts_of(LONG_CONTEXT, vocab_size), 1)
     for label, others in ("alone", []), ("beside a 32k context", long):
@@ -111,7 +111,7 @@ def time_long_context(executor: tl.Executor) -> None:
 
 
 def peers(model: str) -> None:
-    """Our plain-torch kernels, which stand in when the self-check fails, and transformers' own `generate`."""
+    """Measures the plain-torch kernels, which stand in when the self-check fails, and transformers' own `generate`."""
     with tl.Executor(model, tl.ExecutorConfig(device=DEVICE.type, kernels="reference")) as executor:
         measure_all("plain torch", executor, [ONE, BATCH, PROMPT])
 

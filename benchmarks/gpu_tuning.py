@@ -41,7 +41,7 @@ def machine() -> None:
 
 
 def profile(model: str) -> None:
-    """The kernels of a step once all of a workload's requests are decoding, or of its prompt if that is all it has.
+    """Times each kernel of a workload's decoding step, or of its prompt step if it does not decode.
 
     A kernel that starts while the one before it runs is charged for its wait, so the times add up to more than a step.
     """
@@ -64,7 +64,7 @@ def profile(model: str) -> None:
 
 
 def variants(tile: tuple, field: str) -> list[tuple]:
-    """The tile in use, then with one side halved and doubled, and with a stage less."""
+    """Lists the tile in use, and that tile with one side halved, with it doubled, and with one stage less."""
     side = getattr(tile, field)
     changes = [{}, {field: max(side // 2, 16)}, {field: 2 * side}, {"num_stages": tile.num_stages - 1}]
     return [tile._replace(**change) for change in changes[: None if IS_GPU else 1]]
@@ -83,7 +83,7 @@ def time_tiles(tiles: list[tuple], run: Callable[[tuple], object]) -> dict[str, 
 
 
 def tiles() -> None:
-    """Microseconds at the 8B shapes. The first figure of each line is that of the tile in use."""
+    """Times tiles at the 8B shapes, in microseconds. The first figure of each line is that of the tile in use."""
     from tokenloom.kernels.cuda import attention_plan, linear
     from tokenloom.kernels.cuda.backend import CudaKernels
     from tokenloom.kernels.cuda.formats import FORMATS

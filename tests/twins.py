@@ -66,12 +66,12 @@ def stored(weight, int8=False):
 
 
 def moved(kernels, settings):
-    """A dataclass with its tensors on the back end's device."""
+    """Returns a copy of a dataclass with its tensors on the back end's device."""
     return replace(settings, **{name: x.to(kernels.device) for name, x in vars(settings).items() if torch.is_tensor(x)})
 
 
 def random_for(kernels, *shape, scale=1.0):
-    """Float32 values that the back end's own type holds exactly."""
+    """Returns random float32 values that the back end's own type holds exactly."""
     return (torch.randn(shape) * scale).to(kernels.dtype).float()
 
 
@@ -80,7 +80,7 @@ def assert_close(kernels, actual, expected):
 
 
 def assert_same(kernels, actual, expected):
-    """The same bits where the back end promises them in any batch, and else the same but for rounding."""
+    """Requires the same bits if the back end promises them in any batch, and otherwise allows for rounding."""
     if getattr(kernels, "is_invariant", True):
         assert torch.equal(actual, expected)
     else:
@@ -126,7 +126,7 @@ def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blo
 
 
 def run_sample(kernels, logits, settings, counts=None, bias=None, seed=-5):
-    """Row i of the logits is drawn at position i. Returns the tokens, two figures for each, and the log probs."""
+    """Draws row i of the logits at position i. Returns the three parts of `Draws`, and then all log probs."""
     count, zeros = len(logits), torch.zeros(logits.shape[1])
     state = [torch.stack([zeros, zeros if x is None else x]) for x in (counts, bias)]
     table = (
@@ -148,7 +148,7 @@ def check_linear(kernels, height, outputs, inputs, dtype=None):
 
 
 def check_int8(kernels, height, outputs, inputs, gated=False):
-    """The CPU rounds activations to 16 bits."""
+    """Checks int8 products and lookups. The tolerance allows for the CPU's rounding of activations to 16 bits."""
     x, weight = random_for(kernels, height, inputs), torch.randn(outputs, inputs) * inputs**-0.5
     weight[0], weight[1, 0] = 0, 3
     case = x, weight, torch.randn(outputs), Activation.SILU, gated
@@ -176,7 +176,10 @@ def check_stored_int8(kernels, group=64):
 
 
 def check_lora(kernels, height, outputs, inputs, gated=False, int8=False):
-    """Rows of three adapters, of an emptied slot and of none. Each has the bits that it has alone."""
+    """Checks a batch with three adapters, an emptied slot and plain rows.
+
+    A row must have the bits that it has alone.
+    """
     x, weight = random_for(kernels, height, inputs), random_for(kernels, outputs, inputs, scale=inputs**-0.5)
     ranks, slots = {0: 1, 2: 40, 4: 17, 3: 2}, ints([0, 4, -1, 2, 3, 4, 4] * height)[:height]
     factors = {slot: (torch.randn(r, inputs) * inputs**-0.5, torch.randn(outputs, r) / r) for slot, r in ranks.items()}
@@ -218,7 +221,7 @@ def check_embedding(kernels):
 
 
 def check_add_norm(kernels, width, centered, num_updates, num_norms=1):
-    """A second norm is that of the updates."""
+    """Checks `add_norm`. With two norms, the second is applied to the updates."""
     norms = [
         Norm(torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered) for _ in range(num_norms)
     ]
@@ -227,7 +230,7 @@ def check_add_norm(kernels, width, centered, num_updates, num_norms=1):
 
 
 def check_attention(kernels, feature, heads, kv_heads, size, tokens_per_block, lengths, cuts, num_blocks=0, **more):
-    """Right, and with the same bits whether a token comes in one long prompt, in a chunk or alone."""
+    """Checks attention, and that a token has the same bits in one long prompt, in a chunk and alone."""
     attention = replace(Attention(heads, kv_heads, size, size**-0.5), **FEATURES[feature](heads, size) | more)
     sequences = [random_for(kernels, length, (heads + 2 * kv_heads) * size) for length in lengths]
     whole = run_attention(kernels, attention, sequences, tokens_per_block, [], num_blocks)
@@ -247,7 +250,7 @@ def check_encoder_attention(kernels, lengths):
 
 
 def check_long_contexts(kernels, heads, kv_heads, size, contexts, counts, **more):
-    """A step on a cache that is full already: sequence i has contexts[i] positions, of which counts[i] are new.
+    """Checks a step on a filled cache, in which sequence i has contexts[i] positions, of which counts[i] are new.
 
     Each has the bits that it has alone, though the batch decides over how many programs it is spread.
     """

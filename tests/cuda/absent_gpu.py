@@ -43,8 +43,8 @@ class TorchLaunches(TorchDispatchMode):
 
 
 @contextmanager
-def absent_seat():
-    """Engines made within are on the absent GPU. Yields the list of read-backs, each of which gives zeros."""
+def on_absent_device():
+    """Puts the engines that are made inside on the absent GPU. Yields the list of read-backs, which give zeros."""
     read_backs = []
 
     def download(*on_device):
@@ -72,14 +72,14 @@ def absent_gpu(shape, num_layers=None):
         tempfile.TemporaryDirectory() as folder,
         patch.object(Checkpoint, "tensors", {name: (None, x) for name, x in tensors.items()}),
         patch.object(Checkpoint, "read", lambda _, name, part: tensors[name][part]),
-        absent_seat() as read_backs,
+        on_absent_device() as read_backs,
     ):
         config.save_pretrained(folder)
         yield lambda **fields: Engine(folder, **fields), read_backs
 
 
 def add_traffic(engine):
-    """Steps of every size, with every option that leaves the host no need to wait."""
+    """Adds requests that make steps of every size, with every option that lets steps overlap."""
     options = [
         {"top_k": 5, "repetition_penalty": 1.2, "min_tokens": 3, "end_id": 7},
         {"top_p": 0.9, "embedding_bias": [0.0] * engine.runner.limits.model.vocab_size, "top_log_probs": 2},

@@ -84,7 +84,7 @@ def launch_attentions(rows):
 
 
 def launch_products(dtypes):
-    """Each tile, with the epilogue that takes the most registers, for plain weights and for int8."""
+    """Launches each tile, for floats and for int8, with the epilogue that takes the most registers."""
     for dtype in dtypes:
         kernels = CudaKernels(META, dtype, batch_invariant=True)
         weight, bias = torch.empty(1536, 768, device=META), torch.empty(1536, device=META)
@@ -99,7 +99,7 @@ def launch_products(dtypes):
 
 
 def launch_odd_products():
-    """Widths that cannot be vectorised: GPT-2's head, and an MLP that ranks have split."""
+    """Launches widths that cannot be vectorised: GPT-2's head, and an MLP that ranks have split."""
     kernels = CudaKernels(META, BF16, batch_invariant=True)
     for int8, height in itertools.product([False, True], [1, 50, 200, 1000]):
         x, inner = kernels.activations(height, 768), kernels.activations(height, 1365)
@@ -114,7 +114,7 @@ def launch_odd_products():
 
 
 def launch_the_rest():
-    """What Llama does not use."""
+    """Launches the activations and norms that Llama does not use."""
     kernels = CudaKernels(META, BF16)
     x, bias = kernels.activations(300, 768), kernels.zeros((768,))
     for activation in Activation:

@@ -18,7 +18,7 @@ from tokenloom.workers.startup import loading
 
 
 def simulate_by_default(patch):
-    """Has the simulator chosen as a GPU would be: without `kernels="cuda"`, which forbids a fallback."""
+    """Makes the simulator the default, as a GPU would be, since `kernels="cuda"` would forbid a fallback."""
 
     def open_rank_device(config, world, real=loading.open_rank_device):
         rank_device = real(config, world)
@@ -35,7 +35,7 @@ def wrong_norm(patch):
 
 
 def stale_graph(patch):
-    """Its replay does nothing."""
+    """Plants a graph whose replay does nothing."""
 
     def capture(kernels, launch):
         if kernels.device.type == "cuda":
@@ -46,7 +46,7 @@ def stale_graph(patch):
 
 
 def failed_capture(patch):
-    """On a GPU a pass waits for the device, which spoils a real capture."""
+    """Makes captures fail. On a GPU it does so by waiting for the device during a real one."""
 
     def add_norm(kernels, updates, residual, *rest, real=CudaKernels.add_norm):
         real(kernels, updates, residual, *rest)
@@ -59,7 +59,7 @@ def failed_capture(patch):
 
 
 def failed_late_capture(patch):
-    """Only passes with adapters fail, and those are captured while the rank serves."""
+    """Makes only the captures with adapters fail, which happen while the rank serves."""
 
     def capture_buckets(worker, is_adapted=False, real=loading.ModelWorker.capture_buckets):
         if is_adapted:

@@ -10,7 +10,7 @@ import tokenloom as tl
 from tokenloom.models.families import FAMILIES
 from tokenloom.workers.model_worker import ModelWorker, PassKind
 
-from absent_gpu import AbsentDevice, TorchLaunches, absent_gpu, absent_seat, add_traffic
+from absent_gpu import AbsentDevice, TorchLaunches, absent_gpu, add_traffic, on_absent_device
 from helpers import Engine, prompt_of, request, tiny_model
 from selection import slow_except
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The name and the arguments of each kernel launch, which is all that happens of it."""
+    """Records the name and the arguments of each kernel launch, and runs none."""
     seen = []
 
     def record(kernel, *args, grid, warmup, **kwargs):
@@ -85,7 +85,7 @@ def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, i
 
 
 def launches_of_decode_steps(engine, launches):
-    """torch's launches count too, and cuBLAS's products are among them."""
+    """Yields the number of launches in decoding steps of several sizes, with those of torch and cuBLAS."""
     for num_streams in 1, 16, 40, 256:
         for i in range(num_streams):
             last = engine.add(request(prompt_of(3, seed=i), 2))
@@ -109,11 +109,11 @@ def test_a_decode_layer_is_at_most_8_launches(launches, is_invariant):
 
 @pytest.mark.parametrize("family", slow_except(sorted(FAMILIES.keys() - {"t5"}), "gemma3_text"))
 def test_a_decode_layer_of_any_family_is_at_most_8_launches(launches, family, tmp_path):
-    """T5's layers attend twice."""
+    """T5 is left out, because its layers attend twice."""
 
     def count(num_layers):
         tiny_model(family, num_hidden_layers=num_layers).save_pretrained(folder := tmp_path / str(num_layers))
-        with absent_seat():
+        with on_absent_device():
             return list(launches_of_decode_steps(Engine(folder, max_num_tokens=1024), launches))
 
     for of_one, of_two in zip(count(1), count(2), strict=True):

@@ -54,7 +54,7 @@ def simulated_ranks(monkeypatch):
 
 
 def few_requests():
-    """Some run ahead, some stop while their spare step is queued, and some make the host wait."""
+    """Returns requests that overlap steps, that stop while a spare step is queued, and that make the host wait."""
     return [
         request(PROMPT, 7, top_k=9, seed=1, repetition_penalty=1.5, frequency_penalty=1, return_generation_logits=True),
         request(prompt_of(2), 9, top_p=0.9, seed=2, end_id=list(range(50)), min_tokens=3, top_log_probs=2),
@@ -73,7 +73,7 @@ def assert_like(actual, expected):
 
 @pytest.fixture(scope="module")
 def in_bfloat16(tmp_path_factory):
-    """Its heads and strides are those of a real model, so that its loads are vectorised and pipelined."""
+    """A model with a real one's heads and strides, so that its loads are vectorised and pipelined."""
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = tiny_model(**sizes, head_dim=64, num_hidden_layers=2, max_position_embeddings=512)
     model.bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("bfloat16"))
@@ -81,7 +81,7 @@ def in_bfloat16(tmp_path_factory):
 
 
 def long_and_short_requests(**options):
-    """The first is longer than one split of attention."""
+    """Returns four requests, of which the first is longer than one split of attention."""
     samplings = {}, {"top_p": 0.9, "seed": 7}
     return [request(prompt_of(length), 6, **samplings[i % 2], **options) for i, length in enumerate((300, 1, 17, 64))]
 
@@ -200,7 +200,7 @@ def test_a_back_end_that_cannot_run_is_refused(small, monkeypatch, fields, messa
 
 
 def lean_config(**fields):
-    """Few graphs to capture, and little memory."""
+    """Returns a config with few graphs to capture and a small pool."""
     return tl.ExecutorConfig(max_num_tokens=320, max_batch_size=16, kv_cache_config=SMALL_POOL, **fields)
 
 
@@ -273,7 +273,7 @@ import os, ptxsim, torch
 if not torch.cuda.is_available():
     ptxsim.install()
 
-from tokenloom.executor import spawned_rank
+from tokenloom.workers import spawned_rank
 from tokenloom.workers.model_worker import ModelWorker
 
 def forward(worker, step, drawn, forward=ModelWorker.forward):

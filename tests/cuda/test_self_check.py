@@ -86,7 +86,7 @@ def assert_serves_right(executor, model):
 
 
 def harness_with(is_invariant=False, **wrappers):
-    """Each wrapper takes the right kernel, and then its arguments."""
+    """Returns a harness with some kernels wrapped. A wrapper takes the real kernel, and then its arguments."""
     kernels = ReferenceKernels(CPU, torch.bfloat16)
     for name, wrapper in wrappers.items():
         setattr(kernels, name, lambda *args, real=getattr(kernels, name), wrapper=wrapper: wrapper(real, *args))  # noqa: B008
@@ -230,7 +230,7 @@ VARIANT_NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in r
 
 @pytest.mark.parametrize("name", slow_except(VARIANT_NAMES, "gemma3_text 0", "gptj 0", "t5 0"))
 def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monkeypatch):
-    """Neither less, which would leave a kernel unchecked, nor more, which would be compiled in vain."""
+    """A missing use would leave a kernel unchecked, and an extra one would be compiled in vain."""
     (family, index), in_trials, in_model = name.split(), set(), set()
     tiny_model(family, **VARIANTS[family][int(index)]).save_pretrained(tmp_path)
 

@@ -116,7 +116,7 @@ def test_int8_keeps_its_size(device):
 
 
 def batch_of(sequences, device):
-    """The sequences share their blocks."""
+    """Returns a batch with these positions, in which all sequences share their blocks."""
     rows = ints([row for row, positions in enumerate(sequences) for _ in positions], device)
     positions = ints([position for each in sequences for position in each], device)
     return Batch(rows, positions, rows, ints(range(2048), device).repeat(len(sequences), 1))

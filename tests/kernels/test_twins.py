@@ -26,7 +26,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 @pytest.fixture(scope="module")
 def cpu():
-    """With 16-bit activations for int8 weights, which is as near as a CPU comes to the reference."""
+    """The CPU kernels with 16-bit activations for int8 weights, which come nearest to the reference."""
     kernels = CpuKernels(num_threads=3)
     kernels.in_quads = False
     return kernels

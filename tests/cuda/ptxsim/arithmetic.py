@@ -23,7 +23,7 @@ SMALLEST_NORMAL = np.finfo(np.float32).tiny
 
 
 def in_float64(function):
-    """For a result that is to be rounded once. The product of two float32 is exact there."""
+    """Widens to float64, for a result that must be rounded only once. A product of two float32 is exact there."""
     return lambda first, *others: function(first.astype(np.float64), *others)
 
 
@@ -78,7 +78,7 @@ TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 
 def applying(function, instruction, *types):
-    """The step that gives the first operand a function of the others. The last type serves for all that remain."""
+    """Returns a step that sets the first operand to a function of the others. The last type serves for the rest."""
     output, *inputs = instruction.operands
     reads = [number_reader(each, types[min(i, len(types) - 1)]) for i, each in enumerate(inputs)]
     if len(reads) == 2:  # most are, and this spares them a list

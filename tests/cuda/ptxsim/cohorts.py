@@ -34,11 +34,11 @@ class Cohort:
         return len(self.programs), self.num_threads
 
     def spread(self, value):
-        """A value with an entry for every thread."""
+        """Broadcasts a value so that it has an entry for every thread."""
         return value if value.shape == self.shape else np.broadcast_to(value, self.shape)
 
     def part(self, chosen, live):
-        """The cohort of the chosen threads with the live registers, or None if there are no such threads."""
+        """Returns the cohort of the chosen threads, with the live registers, or None if no thread is chosen."""
         chosen = self.spread(chosen if self.active is None else chosen & self.active)
         rows = np.flatnonzero(chosen.any(1))
         if not len(rows):

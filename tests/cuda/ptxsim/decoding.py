@@ -31,7 +31,7 @@ def decode(instruction):
 
 
 def do_nothing(_):
-    """The step of an instruction that only matters where things take time."""
+    """Stands in for an instruction that affects only timing."""
 
 
 def _guarded(step, instruction):

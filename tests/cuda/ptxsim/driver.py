@@ -107,7 +107,7 @@ class Launcher:
 
 
 def _flattened(name, type_name, value):
-    """A tuple is passed as its members, and a constant not at all."""
+    """Yields an argument as the kernel gets it: a tuple as its members, and a constant not at all."""
     if isinstance(type_name, tuple):
         for i, member in enumerate(zip(type_name, value, strict=True)):
             yield from _flattened(f"{name}[{i}]", *member)

@@ -31,7 +31,7 @@ class Kernel:
 
 
 class Launch:
-    """`arguments` holds the tensors and numbers that the kernel takes at run time, by name."""
+    """One run of a kernel's grid. `arguments` holds its run-time tensors and numbers, by name."""
 
     def __init__(self, kernel, grid, arguments):
         self.name, self.grid, self.arguments = kernel.name, grid, arguments
@@ -41,7 +41,10 @@ class Launch:
         return f"{self.name}{list(self.grid)}"
 
     def bytes_read(self, tensor):
-        """An array with the grid's shape. Threads that load the same bytes in one instruction count once."""
+        """Returns the bytes of a tensor that each program read, in the grid's shape.
+
+        Threads that load the same bytes in one instruction count once.
+        """
         return self._traffic(tensor, Kind.READ)
 
     def bytes_written(self, tensor):

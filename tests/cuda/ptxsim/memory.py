@@ -45,7 +45,7 @@ class Access(NamedTuple):
     num_threads: int
 
     def by_thread(self):
-        """The host address, program, warp and epoch of each thread that took part."""
+        """Returns the host address, program, warp and epoch of each thread that took part."""
         shape = len(self.programs), self.num_threads
         rows, threads = np.nonzero(np.broadcast_to(True if self.active is None else self.active, shape))
         address, epoch = (np.broadcast_to(each, shape)[rows, threads] for each in (self.address, self.epoch))
@@ -167,7 +167,7 @@ class GlobalMemory:
             yield allocation.items(size), allocation.index(addresses[is_inside], size), chosen
 
     def _locate(self, addresses, size, kind):
-        """Each allocation that the addresses fall in, with a mask of those that do."""
+        """Finds each allocation that the addresses fall in, with a mask of those that do."""
         found, rest = [], addresses
         while rest.size:
             lowest = int(rest.min())
@@ -206,7 +206,7 @@ class SharedMemory:
         self._bytes = np.full(num_slots * self._pitch, 0xFF, np.uint8)
 
     def load(self, cohort, address, size, active=None):
-        """`address` is [programs or 1, ...]. A thread that is not active gets the first item, and must drop it."""
+        """Loads from addresses [programs or 1, ...]. An inactive thread gets the first item, and must drop it."""
         address = address if active is None else np.where(active, address, 0)
         self._check(address, size)
         return self._bytes.view(ITEMS[size]).take(self._index(cohort, address, size))

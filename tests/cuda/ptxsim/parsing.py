@@ -47,7 +47,7 @@ SPECIAL = {
 
 @dataclass(eq=False)
 class Instruction:
-    """An operand is a register, the bits of a constant, an `Address`, a label, or a list of operands."""
+    """One PTX instruction. An operand is a register, a constant's bits, an `Address`, a label, or a list of these."""
 
     opcode: str  # in full, as in "cvt.rn.bf16.f32"
     operands: list
@@ -117,7 +117,7 @@ def bits_of(type_name):
 
 
 def _declare(type_name, names):
-    """`%r<3>` stands for `%r0, %r1, %r2`."""
+    """Declares registers. `%r<3>` stands for `%r0, %r1, %r2`."""
     bits = bits_of(type_name)
     for stem, count in re.findall(r"([%\w]+)(?:<(\d+)>)?", names):
         for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:

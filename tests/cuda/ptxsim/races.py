@@ -122,7 +122,7 @@ def _differs_from_previous(values):
 
 
 def _conflicts(places, kinds):
-    """Pairs of touches, earlier and later, such that if these are in order, all conflicting ones are.
+    """Finds pairs of touches, earlier and later, such that if these are in order, all conflicting ones are.
 
     Order is transitive, so a touch need only be held against the nearest write on each side.
     """
@@ -144,7 +144,7 @@ def _conflicts(places, kinds):
 
 
 def _first_unordered(log, moments, first, second):
-    """`first` and `second` index the moments."""
+    """Looks for a pair of moments that nothing puts in order. `first` and `second` index the moments."""
     earlier, later = (Moment(*(field[each] for field in moments)) for each in (first, second))
     in_doubt = ~earlier.leads_to(later)
     if not in_doubt.any():

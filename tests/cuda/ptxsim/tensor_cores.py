@@ -53,7 +53,7 @@ def _tile_reader(operands):
 
 
 def _as_left_operand(tiles):
-    """Four tiles as [programs, warps, 16, 16]. They go down first, then across."""
+    """Joins four tiles into [programs, warps, 16, 16]. They go down first, then across."""
     return tiles.reshape(*tiles.shape[:2], 2, 2, 8, 8).transpose(0, 1, 3, 4, 2, 5).reshape(*tiles.shape[:2], 16, 16)
 
 
@@ -80,7 +80,7 @@ def _write_sums(cohort, outputs, sums):
 
 
 def _row_addresses(cohort, address, num_tiles):
-    """[programs or 1, warps, tiles, 8]: lane 8i + j names row j of tile i."""
+    """Returns addresses [programs or 1, warps, tiles, 8]. Lane 8i + j names row j of tile i."""
     address = np.broadcast_to(address, (len(address), cohort.num_threads))
     return address.reshape(len(address), -1, 4, 8)[:, :, :num_tiles]
 
@@ -184,7 +184,7 @@ def _described_reader(operand, length, is_transposed):
 
 @functools.cache
 def _layout(descriptor, length, is_transposed):
-    """The offset of every 8 elements, as [length, 2] or if transposed [16, length / 8], and the bytes in a line."""
+    """Returns the offset of every 8 elements, as [length, 2] or transposed [16, length / 8], and a line's bytes."""
     leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (16, 32))
     swizzle = SWIZZLE_BYTES[descriptor >> 62]
     if descriptor >> 49 & 7:

@@ -15,7 +15,7 @@ HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 
 
 def dtype_of(type_name):
-    """The 16-bit floats are held as their bits."""
+    """Returns NumPy's type for one of PTX's. The 16-bit floats are held as their bits."""
     bits = bits_of(type_name)
     if type_name in ("f32", "f64"):
         return np.dtype(f"f{bits // 8}")
@@ -27,7 +27,7 @@ def is_float(type_name):
 
 
 def as_bits(value):
-    """Only arithmetic leaves a float array in a register, and on a GPU its NaN is always the same one."""
+    """Returns a register's bits. A NaN that arithmetic left there becomes the one NaN that a GPU makes."""
     bits = value.view(UNSIGNED[8 * value.itemsize]) if value.dtype.kind in "if" else value
     if value.dtype.kind == "f" and (is_nan := np.isnan(value)).any():
         return np.where(is_nan, POISON[8 * value.itemsize] >> 1, bits)
@@ -77,17 +77,17 @@ def fitted(value, register):
 
 
 def split(value, bits):
-    """[...] to [..., parts], the lowest first."""
+    """Splits values [...] into narrower ones [..., parts], the lowest first."""
     return value[..., None].view(UNSIGNED[bits])
 
 
 def join(parts):
-    """[..., parts] to [...]."""
+    """Joins values [..., parts] into wider ones [...]."""
     return np.ascontiguousarray(parts).view(UNSIGNED[8 * parts.itemsize * parts.shape[-1]])[..., 0]
 
 
 def stack(values, shape=None):
-    """Arrays that broadcast to a shape, as one of [*shape, arrays]."""
+    """Broadcasts arrays to a shape, and stacks them as [*shape, arrays]."""
     shape = shape or np.broadcast_shapes(*(value.shape for value in values))
     stacked = np.empty((*shape, len(values)), values[0].dtype)
     for i, value in enumerate(values):
@@ -96,14 +96,14 @@ def stack(values, shape=None):
 
 
 def widen(bits, type_name):
-    """The bits of 16-bit floats, as float32."""
+    """Turns the bits of 16-bit floats into float32."""
     if type_name.startswith("bf16"):
         return (bits.astype(np.uint32) << 16).view(np.float32)
     return bits.view(np.float16).astype(np.float32)
 
 
 def narrow(value, type_name):
-    """The bits of the nearest 16-bit floats, with ties to even."""
+    """Returns the bits of the nearest 16-bit floats, with ties to even."""
     if type_name.startswith("f16"):
         bits = value.astype(np.float16).view(np.uint16)
     else:
@@ -123,7 +123,7 @@ def to_float32(value, rounding):
 
 
 def _rounded_to_odd(value):
-    """Float32 bits whose last one says that more was cut off, so that a second rounding sees no false tie."""
+    """Returns float32 bits whose last one says that more was cut off, so a second rounding sees no false tie."""
     if value.dtype == np.float32:
         return value.view(np.uint32)
     cut = to_float32(value, "rz")

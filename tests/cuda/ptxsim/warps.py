@@ -13,7 +13,7 @@ LANES = np.arange(WARP_SIZE)
 
 @decodes("bar.sync", "barrier.sync", modifiers="aligned")
 def barrier(instruction):
-    """Threads are in step already. What is left is to count the barrier, for the race detector."""
+    """Counts a barrier for the race detector. The threads are in step already."""
     if instruction.operands != [0]:
         raise NotImplementedError
 
@@ -64,7 +64,7 @@ def vote(instruction):
 
 
 def _over_warps(function, instruction, type_name):
-    """The function takes [programs, warps, lanes], and every lane gets its warp's result."""
+    """Applies a function of [programs, warps, lanes], and gives every lane its warp's result."""
     output, value, members = instruction.operands
     read, read_members = reader(value, type_name), reader(members, "s32")
 

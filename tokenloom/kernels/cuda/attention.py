@@ -283,7 +283,7 @@ def _store_part(softmax: Softmax, parts: Bundle, number: Block) -> None:
 @triton.jit
 def _arrive(counter: Pointer, num_expected: Block) -> Block:
     """Announces this program's stores. The last to arrive gets True, sees everyone's, and resets the counter."""
-    tl.debug_barrier()  # one thread speaks for all
+    tl.debug_barrier()  # one thread does the atomic, so all must have stored by then
     is_last = tl.atomic_add(counter, 1, sem="acq_rel") == num_expected - 1
     tl.store(counter, 0, is_last)
     return is_last

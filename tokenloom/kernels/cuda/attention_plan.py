@@ -84,7 +84,7 @@ def plan(batch: Batch, attention: Attention, dtype: torch.dtype, is_invariant: b
 def _list_work(batch: Batch, attention: Attention, dtype: torch.dtype, for_runs: bool, is_invariant: bool) -> Work:
     tile, num_tokens = Tile.of(attention, dtype, for_runs, is_invariant), len(batch.tokens)
     tile_tokens = tile.queries // attention.group if for_runs else 1
-    # A sequence may start and end in the middle of a tile. Beams of one source can look like a sequence each.
+    # A sequence may start and end in the middle of a tile. Beams of one encoder input can look like a sequence each.
     num_sequences = num_tokens if batch.lengths is not None else min(num_tokens, len(batch.block_table))
     max_tiles = min(num_tokens, num_tokens // tile_tokens + 2 * num_sequences) if for_runs else num_sequences
 

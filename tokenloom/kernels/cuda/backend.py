@@ -35,6 +35,8 @@ def _has_epilogue(matrix: Matrix) -> bool:
 
 
 class CudaKernels:
+    """The back end for NVIDIA GPUs. `interface.Kernels` describes its methods."""
+
     buckets: tuple[int, ...] = BUCKETS
 
     def __init__(

@@ -17,6 +17,8 @@ class CaptureError(Exception):
 
 
 class Graphs:
+    """Captures a rank's graphs, and keeps them until `close`."""
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []

@@ -1,4 +1,4 @@
-"""Linear layers, on weights that stay [outputs, inputs]."""
+"""Linear layers. The weights keep their stored layout, [outputs, inputs]."""
 
 from collections.abc import Callable
 

@@ -47,6 +47,8 @@ CPU = torch.device("cpu")
 
 
 class ReferenceKernels:
+    """The back end in plain torch. `interface.Kernels` describes its methods."""
+
     buckets: tuple[int, ...] = ()
 
     def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> None:
