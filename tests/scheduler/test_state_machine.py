@@ -3,9 +3,17 @@
 from collections import Counter
 from datetime import timedelta
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import tokenloom as tl
 from tokenloom.kvcache.cache import KvCache
@@ -16,7 +24,7 @@ from helpers import request
 from simulation import Simulation
 
 # Shrinking a run of this length takes minutes.
-SEEDED = settings(max_examples=300, stateful_step_count=60, derandomize=True, deadline=None, phases=[Phase.generate])
+SEEDED = settings(stateful_step_count=60, derandomize=True, deadline=None, phases=[Phase.generate])
 tokens = st.lists(st.integers(0, 1), min_size=1, max_size=11)
 cache_switches = st.fixed_dictionaries(
     {"enable_partial_reuse": st.booleans(), "copy_on_partial_reuse": st.booleans(), "event_buffer_max_size": st.just(1)}
@@ -178,5 +186,7 @@ class Caching(RuleBasedStateMachine):
             self.slots[target] = dict(self.slots[source])
 
 
-TestBatching, TestCaching = Batching.TestCase, Caching.TestCase
-TestBatching.settings = TestCaching.settings = SEEDED
+@pytest.mark.parametrize("machine", [Batching, Caching])
+@pytest.mark.parametrize("num_lives", [100, pytest.param(1000, marks=pytest.mark.slow)])
+def test_random_lives(machine, num_lives):
+    run_state_machine_as_test(machine, settings=settings(SEEDED, max_examples=num_lives))
