@@ -29,6 +29,8 @@ class Update(Struct):
 
 
 class Adapter(Struct):
+    """A LoRA adapter that rank 0 has read and checked."""
+
     identity: str
     updates: dict[str, list[Update]]  # by module, as `WeightNames` has it
     num_bytes: int

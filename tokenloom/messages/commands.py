@@ -7,26 +7,34 @@ from tokenloom.messages.job import Job
 
 
 class Setup(Message):
+    """Tells a rank that has just connected what to load."""
+
     model: str
     config: ExecutorConfig
 
 
 class Enqueue(Message):
+    """Hands new or replayed jobs to the batcher."""
+
     jobs: list[Job]
 
 
 class Cancel(Message):
+    """Ends a request, or only one of its sequences."""
+
     request_id: int
     sequence_index: int | None = None
 
 
 class EditedLogits(Message):
+    """Answers a `LogitsToEdit` with the logits as the callbacks have left them."""
+
     ticket: int
     logits: dict[int, bytes]  # by entry
 
 
 class Ping(Message):
-    pass
+    """Asks for a `Pong`, which shows that the batcher has not frozen."""
 
 
 Command = Enqueue | Cancel | EditedLogits | Control | Ping

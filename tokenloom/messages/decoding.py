@@ -11,6 +11,8 @@ JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 
 
 class Sampling(Struct, omit_defaults=True):
+    """The settings by which a token is drawn from the logits."""
+
     seed: int = 0
     temperature: float = 1.0
     top_k: int = 1  # 0 keeps all; 1 is greedy
@@ -39,12 +41,14 @@ class Sampling(Struct, omit_defaults=True):
 
 
 class Stops(Struct, omit_defaults=True):
+    """The conditions that end a sequence."""
+
     max_len: int  # prompt and output
     end_ids: frozenset[int] = frozenset()
     words: dict[int, list[list[int]]] = {}  # by last token: what comes before it
 
     def reason(self, tokens: list[int], token: int) -> FinishReason | None:
-        """Why the sequence ends if `token` follows `tokens`."""
+        """Returns why the sequence ends if `token` follows `tokens`, or None if it goes on."""
         if token in self.end_ids:
             return FinishReason.END_ID
         if token in self.words and any(ends_with(tokens, start) for start in self.words[token]):
@@ -53,6 +57,8 @@ class Stops(Struct, omit_defaults=True):
 
 
 class Beams(Struct, omit_defaults=True):
+    """The settings of a beam search."""
+
     width: int
     length_penalty: float = 0.0
     diversity_rate: float = 0.0
@@ -76,11 +82,15 @@ class OutputOptions(Struct, omit_defaults=True):
 
 
 class Guide(Struct, frozen=True):
+    """A JSON schema, regular expression or grammar that the output must match."""
+
     kind: GuideType
     text: str
 
 
 class Decoding(Struct, omit_defaults=True):
+    """All that the sampler and the scheduler need to know of how a request's tokens are chosen."""
+
     prompt_len: int
     stops: Stops
     sampling: Sampling

@@ -8,11 +8,11 @@ from tokenloom.messages.base import Message
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.step import PromptScores
 
-ROOT = -1
+ROOT = -1  # the parent of a search's first nodes
 
 
 class BeamNode(Struct, array_like=True):
-    """Nodes are numbered in the order in which they are made."""
+    """One token in the tree of a beam search. Nodes are numbered in the order in which they are made."""
 
     parent: int
     token: int
@@ -22,11 +22,15 @@ class BeamNode(Struct, array_like=True):
 
 
 class Started(Message):
+    """Says that a request has been admitted for the first time."""
+
     request_id: int
     time_s: float
 
 
 class Token(Message, gc=False):
+    """Carries a sequence's next token, and why the sequence has ended if it has."""
+
     request_id: int
     sequence_index: int
     token: int
@@ -37,12 +41,17 @@ class Token(Message, gc=False):
 
 
 class Drafted(Message):
+    """Says how many guessed tokens a step checks for a request that wants perf metrics."""
+
     request_id: int
     count: int
 
 
 class BeamStep(Message):
-    """Step 0 has no nodes, and begins a search. One that was paused or replayed begins again."""
+    """Carries the nodes that one step has added to a beam search, and the paths that are still alive.
+
+    Step 0 has no nodes, and begins a search. A search that was paused or replayed begins again.
+    """
 
     request_id: int
     step: int
@@ -52,24 +61,32 @@ class BeamStep(Message):
 
 
 class Scores(Message):
+    """Carries the logits or log probs of a chunk of the prompt."""
+
     request_id: int
     scores: PromptScores
 
 
 class Encoded(Message):
+    """Carries the encoder's output to a request that has asked for it."""
+
     request_id: int
-    output: bytes  # [source tokens, hidden size] float32
+    output: bytes  # [encoder input's tokens, hidden size] float32
 
 
 class Blocks(Message):
+    """Carries a request's use of the KV cache so far, for its perf metrics."""
+
     request_id: int
     metrics: KvCacheMetrics
 
 
 class Failed(Message):
+    """Ends a request with an error."""
+
     request_id: int
     message: str
-    is_refusal: bool = True
+    is_refusal: bool = True  # the request is at fault, and not the model
 
 
 Event = Started | Token | Drafted | BeamStep | Scores | Encoded | Blocks | Failed

@@ -22,7 +22,7 @@ class Job(Struct, omit_defaults=True):
     prompt: list[int]
     decoding: Decoding
     outputs: dict[int, list[int]]  # by unfinished sequence: its tokens so far
-    encoder_input: list[int] = []  # the encoder's input
+    encoder_input: list[int] = []
     draft: list[int] = []  # the caller's guess at the output
     adapter_file: AdapterFile | None = None
     adapter: Adapter | None = None  # which rank 0 reads from that
@@ -32,4 +32,4 @@ class Job(Struct, omit_defaults=True):
     retention: list[Retention] = []
     wants_metrics: bool = False
     has_scores: bool = False  # the caller has the prompt's scores already
-    alone: bool = False  # suspected of crashing a worker
+    alone: bool = False  # it is suspected of having crashed a worker, so no other request runs beside it

@@ -13,11 +13,15 @@ from tokenloom.messages.limits import Limits
 
 
 class Hello(Message):
+    """Says which rank is at the other end of a new connection."""
+
     rank: int
     pid: int
 
 
 class Progress(Message):
+    """Says what a rank is busy with as it starts, and how far it has come if that can be counted."""
+
     text: str
     done: int = 0
     total: int = 0
@@ -36,16 +40,22 @@ class Notice(Message):
 
 
 class Ready(Message):
+    """Says that all ranks have loaded the model, and what they can take."""
+
     limits: Limits
     pids: list[int]
 
 
 class Fatal(Message):
+    """Carries the error with which a rank has given up."""
+
     kind: str  # the name of an error class
     message: str
 
 
 class Outputs(Message):
+    """Carries all that has happened since the last of its kind, usually in one step."""
+
     iter: int
     time_s: float
     events: list[Event]
@@ -55,6 +65,8 @@ class Outputs(Message):
 
 
 class LogitsRow(Struct, array_like=True):
+    """One sequence's logits, on their way to its callback."""
+
     entry: int
     request_id: int
     sequence_index: int
@@ -62,14 +74,14 @@ class LogitsRow(Struct, array_like=True):
 
 
 class LogitsToEdit(Message):
-    """The beams of a request are adjacent, best first."""
+    """Asks the caller to run its callbacks on these logits. The beams of a request are adjacent, best first."""
 
     ticket: int
     rows: list[LogitsRow]
 
 
 class Pong(Message):
-    pass
+    """Answers a `Ping`."""
 
 
 Report = Hello | Progress | Notice | Ready | Fatal | Outputs | LogitsToEdit | ControlDone | Pong

@@ -1,1 +1,1 @@
-"""From logits to tokens: per-row settings and history, stop rules and beam selection."""
+"""Turns logits into tokens on rank 0: each row's settings, its history, and its guide."""

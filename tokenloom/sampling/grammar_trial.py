@@ -22,6 +22,7 @@ REFUSED = 3  # the exit status when the output is a message
 
 
 def start(tokenizer: llguidance.LLTokenizer, grammar: str) -> LLMatcher:
+    """Returns a matcher at the start of a grammar, or raises ValueError if llguidance cannot use the grammar."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # some faults show only now
     if matcher.is_error():

@@ -40,7 +40,10 @@ class Cursor:
 
 
 def allowed_tokens(rows: list[tuple[Cursor, frozenset[int]]], num_threads: int) -> NDArray[np.uint8]:
-    """For each row, a bit for each token, the lowest first. The row's end ids are allowed only at an end."""
+    """Returns a mask for each row, with a bit for each token, the lowest first.
+
+    A row is a cursor and its end ids, which are allowed only where the grammar may end.
+    """
     tokenizer = rows[0][0].tokenizer
     words, own_end_ids = allocate_token_bitmask(len(rows), tokenizer.vocab_size), tokenizer.eos_tokens
     matchers = [(cursor.matcher, i) for i, (cursor, _) in enumerate(rows)]
@@ -62,7 +65,7 @@ def _mask_threads(count: int) -> LLExecutor:
 
 
 class Grammars:
-    """For any thread. llguidance lets go of the GIL while it compiles."""
+    """Compiles guides for one model's tokenizer. Any thread may call it, and llguidance releases the GIL meanwhile."""
 
     def __init__(self, model: ModelInfo, tokenizer_json: str | None) -> None:
         self._model, self._tokenizer_json = model, tokenizer_json
@@ -70,6 +73,7 @@ class Grammars:
         self._loading = threading.Lock()
 
     def compile(self, guide: Guide) -> Cursor:
+        """Returns a cursor at the start of the guide, or raises a RequestError that says why it cannot be used."""
         tokenizer = self._load_tokenizer()
         try:
             return Cursor(grammar_trial.start(tokenizer, _translate(guide)), tokenizer)
@@ -103,6 +107,7 @@ def _own_tokenizer(model: str) -> str:
 
 
 def _translate(guide: Guide) -> str:
+    """Returns the guide as a grammar for llguidance, once a throwaway process has compiled it within its limits."""
     text = '{"type": "object"}' if guide.kind == GuideType.JSON else guide.text
     given = json.dumps([FORMS.get(guide.kind, "json"), text, JSON_STYLE])
     command = [sys.executable, "-P", grammar_trial.__file__]

@@ -1,4 +1,4 @@
-"""What sampling remembers of a sequence. A function of its tokens alone, kept up in constant time a token."""
+"""What sampling remembers of a sequence."""
 
 from copy import copy
 from typing import Self
@@ -8,6 +8,11 @@ from tokenloom.sampling.grammars import Cursor
 
 
 class History:
+    """Follows a sequence's tokens for its bans, its guide and the decay of its top-p, in constant time a token.
+
+    It is a function of the tokens alone, so a resumed sequence gets it back by appending them again.
+    """
+
     def __init__(self, decoding: Decoding) -> None:
         self._decoding = decoding
         self.tokens: list[int] = []
@@ -33,7 +38,7 @@ class History:
         self.tokens.append(token)
 
     def banned(self) -> list[int]:
-        """The tokens that may not come next."""
+        """Returns the tokens that may not come next."""
         decoding = self._decoding
         banned = [word[-1] for word in decoding.sampling.bad_words if ends_with(self.tokens, word[:-1])]
         if len(self.tokens) - decoding.prompt_len < decoding.sampling.min_tokens:

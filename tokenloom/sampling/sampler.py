@@ -20,6 +20,8 @@ TOP_P = SamplingRow._fields.index("top_p")
 
 
 class Samples(NamedTuple):
+    """The token that each row of a batch has drawn."""
+
     tokens: list[int]
     log_probs: list[float]
     extras: dict[int, SampleExtras]  # by index, for the rows that want any
@@ -46,6 +48,8 @@ class PendingSamples:
 
 
 class Sampler:
+    """Keeps each row's sampling state on the device, and draws tokens for any batch of rows."""
+
     def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, num_threads: int) -> None:
         self._kernels, self._vocab_size, self._num_threads = kernels, vocab_size, num_threads
         self._settings = kernels.zeros((num_rows, len(SamplingRow._fields)))
@@ -75,13 +79,14 @@ class Sampler:
                 history.append(token)
         self._assign(row, decoding, history)
 
-    def fork(self, source: int, row: int) -> None:
-        decoding, history = self.decodings[source], self._histories[source]
+    def fork(self, parent: int, row: int) -> None:
+        """Gives a row to a beam that has the same tokens so far as the one in the row `parent`."""
+        decoding, history = self.decodings[parent], self._histories[parent]
         self._set_settings(row, decoding.sampling)
-        self._seeds[row] = self._seeds[source]
+        self._seeds[row] = self._seeds[parent]
         for vocab_rows in self._counts, self._biases:
-            if source in vocab_rows.index:
-                vocab_rows.of(row).copy_(vocab_rows.of(source))
+            if parent in vocab_rows.index:
+                vocab_rows.of(row).copy_(vocab_rows.of(parent))
         self._assign(row, decoding, history and history.fork())
 
     def sample(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> PendingSamples:
@@ -95,14 +100,14 @@ class Sampler:
         table = SamplingTable(self._settings, self._seeds, self._counts.table, self._biases.table, self.drawn)
         tensors = [self._kernels.sample(logits, row_numbers, position_numbers, table).words]
 
-        detailed = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_extras[row]}
-        if sizes := {i: k for i, decoding in detailed.items() if (k := decoding.num_candidates)}:
+        with_extras = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_extras[row]}
+        if sizes := {i: k for i, decoding in with_extras.items() if (k := decoding.num_candidates)}:
             chosen = logits if len(sizes) == len(logits) else logits[self._upload(list(sizes))]
             tensors += self._kernels.top_k(chosen, max(sizes.values()))
-        return PendingSamples(tensors, detailed, sizes)
+        return PendingSamples(tensors, with_extras, sizes)
 
     def score(self, logits: Tensor, next_tokens: list[int], num_top: int) -> tuple[list[float], list[SampleExtras]]:
-        """The model's own log probs of the tokens that followed, and its best guesses. Overwrites the logits."""
+        """Returns the model's log probs of the tokens that followed, and its best guesses. Overwrites the logits."""
         self._kernels.log_softmax(logits)
         chosen = logits.gather(1, self._upload(next_tokens)[:, None]).flatten()
         log_probs, *tops = download(chosen, *self._kernels.top_k(logits, num_top) if num_top else ())()
@@ -127,6 +132,7 @@ class Sampler:
         self._has_extras[row] = decoding.beams is not None or decoding.output != OutputOptions()
 
     def _apply_histories(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> None:
+        """Brings each row's history up to its last token, and applies its bans, guide, counts and top-p."""
         counted: list[tuple[int, int, int]] = []
         banned: list[int] = []
         top_ps: dict[int, float] = {}
@@ -158,7 +164,7 @@ class Sampler:
             self._settings[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
 
     def _apply_guides(self, logits: Tensor, guided: dict[int, tuple[Cursor, frozenset[int]]]) -> None:
-        """A row at a time, so that its ceilings stay in the CPU's cache."""
+        """Bans what the guides forbid. It goes a row at a time, so that the row's ceilings stay in the CPU's cache."""
         octets = self._upload(allowed_tokens(list(guided.values()), self._num_threads), np.int32)
         for i, row in zip(guided, octets, strict=True):
             logits[i].clamp_(max=self._ceilings.index_select(0, row).view(-1)[: self._vocab_size])
@@ -172,6 +178,7 @@ def _count(counts: Tensor, places: Tensor) -> None:
 
 
 def _likeliest(log_probs: Tensor, tokens: Tensor) -> list[SampleExtras]:
+    """Returns each row's top tokens, without those that are banned."""
     rows = log_probs.tolist()
     counts = (sum(value > -math.inf for value in row) for row in rows)
     return [SampleExtras(ids[:n], row[:n]) for ids, row, n in zip(tokens.tolist(), rows, counts, strict=True)]

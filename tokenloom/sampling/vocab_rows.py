@@ -6,7 +6,10 @@ from tokenloom.kernels.interface import Kernels
 
 
 class VocabRows:
-    """The table doubles when it is full, and never shrinks. Its first row is nobody's, so that 0 can mean none."""
+    """Lends rows of one table to the sampler's rows.
+
+    The table doubles when it is full, and never shrinks. Its first row is nobody's, so that 0 can mean none.
+    """
 
     def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int) -> None:
         self._kernels, self._max_size = kernels, num_rows + 1
@@ -18,7 +21,10 @@ class VocabRows:
         return self.table[self.index[row]]
 
     def assign(self, row: int, is_needed: bool) -> int:
-        """Gives a row that changes hands a row of the table, with stale values, or none. Returns its index."""
+        """Gives a sampler's row that changes hands a row of the table, if it needs one, and returns its index or 0.
+
+        The row still has the values of its last user.
+        """
         if row in self.index:
             self._free.append(self.index.pop(row))
         if not is_needed:

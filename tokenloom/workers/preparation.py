@@ -1,4 +1,4 @@
-"""What a job needs before it can be scheduled: its grammar compiled and its adapter read, both off the step loop."""
+"""Compiles a job's grammar and reads its adapter before it is scheduled, on threads, so that no step waits."""
 
 import asyncio
 from collections.abc import Callable, Hashable
@@ -21,6 +21,8 @@ NUM_GRAMMARS = 64
 
 
 class Preparer(Protocol):
+    """What preparation needs of the model runner."""
+
     @property
     def limits(self) -> Limits: ...
     @property
@@ -29,8 +31,8 @@ class Preparer(Protocol):
     def read_adapter(self) -> Callable[[AdapterFile], Adapter]: ...
 
 
-class Shelf:
-    """Makes a thing once, on threads of its own, and keeps those that were last asked for."""
+class BackgroundCache:
+    """An LRU cache that makes each missing value once, on threads of its own."""
 
     def __init__(self, make: Callable[[Any], Any], kept: LRUCache[Hashable, Any]) -> None:
         self._make, self._kept = make, kept
@@ -38,6 +40,7 @@ class Shelf:
         self.threads = ThreadPoolExecutor(NUM_THREADS, "tokenloom-prepare")
 
     def fetch(self, key: Hashable) -> asyncio.Future[Any]:
+        """Returns the value as a future, which all who ask for it meanwhile share."""
         loop = asyncio.get_running_loop()
         if key in self._kept:
             (ready := loop.create_future()).set_result(self._kept[key])
@@ -56,19 +59,23 @@ class Shelf:
 
 @dataclass
 class Prepared:
+    """Tells the batcher that a job has nothing more to wait for."""
+
     request_id: int
 
 
 class Preparation:
-    def __init__(self, workshop: Preparer, tell: Callable[[Prepared], None]) -> None:
+    """Holds jobs back until their grammar and adapter are ready."""
+
+    def __init__(self, preparer: Preparer, tell: Callable[[Prepared], None]) -> None:
         self._tell = tell
-        self._grammars = Shelf(workshop.compile, LRUCache(NUM_GRAMMARS))
-        adapters = LRUCache[Hashable, Any](workshop.limits.adapter_host_bytes, lambda adapter: adapter.num_bytes)
-        self._adapters = Shelf(workshop.read_adapter, adapters)
+        self._grammars = BackgroundCache(preparer.compile, LRUCache(NUM_GRAMMARS))
+        adapters = LRUCache[Hashable, Any](preparer.limits.adapter_host_bytes, lambda adapter: adapter.num_bytes)
+        self._adapters = BackgroundCache(preparer.read_adapter, adapters)
         self._waiting: dict[int, tuple[Job, dict[str, asyncio.Future[Any]]]] = {}
 
     def begin(self, job: Job) -> Job | Failed | None:
-        """Gives None if the job has to wait. `Prepared` then says when to call `finish`."""
+        """Returns the job if it is ready, its failure, or None if it must wait. `Prepared` then calls for `finish`."""
         needs = {}
         if job.decoding.guide:
             needs["guided_decoding_params"] = self._grammars.fetch(job.decoding.guide)
@@ -83,6 +90,7 @@ class Preparation:
         return None
 
     def finish(self, request_id: int) -> Job | Failed | None:
+        """Returns a job that has waited, or its failure, or None if it was cancelled meanwhile."""
         return _equip(*self._waiting.pop(request_id)) if request_id in self._waiting else None
 
     def cancel(self, request_id: int, sequence_index: int | None) -> None:
@@ -95,11 +103,12 @@ class Preparation:
                     need.cancel()  # or work that nobody waits for could pile up without bound
 
     def close(self) -> None:
-        for shelf in self._grammars, self._adapters:
-            shelf.threads.shutdown(wait=False, cancel_futures=True)
+        for cache in self._grammars, self._adapters:
+            cache.threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _equip(job: Job, needs: dict[str, asyncio.Future[Any]]) -> Job | Failed:
+    """Returns the job with its grammar and adapter, or the failure of either."""
     for field, need in needs.items():
         if error := need.exception():
             return Failed(job.id, f"{field}: {error if isinstance(error, TokenloomError) else repr(error)}")
