@@ -210,9 +210,9 @@ class Engine:
 
     def add(self, request):
         self._num_added += 1
-        task = self._intake.find_task(request)
-        job = self._intake.make_job(self._num_added, request, False, task)
-        job.adapter = task and self.runner.read_adapter(task.file)
+        adapter = self._intake.register_adapter(request)
+        job = self._intake.make_job(self._num_added, request, False, adapter)
+        job.adapter = adapter and self.runner.read_adapter(adapter.file)
         job.decoding.grammar = job.decoding.guide and self.runner.compile(job.decoding.guide)
         self.scheduler.add(job)
         return self._num_added

@@ -1,1 +1,1 @@
-"""The executors, and the actors behind them: supervisor and delivery with the caller, the batcher in rank 0."""
+"""Holds all that runs in the caller's process: the executors, and the delivery and supervisor actors behind them."""

@@ -84,8 +84,8 @@ class AsyncExecutor(ExecutorBase):
             self._supervisor = Supervisor(Setup(self._model, self._config), self._ranks, self._delivery)
             self._delivering = asyncio.create_task(self._delivery.run(), name="tokenloom-delivery")
             self._supervising = asyncio.create_task(self._supervisor.run(), name="tokenloom-supervisor")
-        outcomes: list[asyncio.Future[Any]] = [self._supervisor.started, self._supervising]
-        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        awaited: list[asyncio.Future[Any]] = [self._supervisor.started, self._supervising]
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         self._refuse_if_shut_down()
         if not self._supervisor.started.done():
             self._supervising.result()
@@ -110,58 +110,63 @@ class AsyncExecutor(ExecutorBase):
 
     @property
     def model_info(self) -> ModelInfo:
+        """Describes the loaded model. It raises WorkerError until the executor has started."""
         if self._supervisor is None or self._intake is None:
             raise WorkerError("The executor has not started: use `async with`, or await `start()`")
         return self._supervisor.started.result().model
 
     @property
     def worker_pids(self) -> list[int]:
-        """The current process id of every rank, in rank order."""
+        """Lists the current process id of every rank, in rank order."""
         return list(self._supervisor.pids) if self._supervisor else []
 
     @property
     def is_leader(self) -> bool:
-        """Whether this rank takes requests. It is known before the start."""
+        """Says whether this rank takes requests. It is known before the start."""
         return self._is_leader
 
     @property
     def last_iteration_stats(self) -> IterationStats | None:
-        """The newest, whoever has emptied the buffer."""
+        """Returns the newest step's stats, even if `get_latest_iteration_stats` has already taken them."""
         return self._delivery.last_stats
 
     @property
     def num_restarts(self) -> int:
+        """Counts how often the ranks have been started again after one died or froze."""
         return self._supervisor.num_restarts if self._supervisor else 0
 
     async def can_enqueue_requests(self) -> bool:
-        """Under an MPI launcher, true on the leader alone."""
+        """Starts the executor if need be, and says whether it takes requests. Under a launcher only the leader does."""
         if not self._is_shut_down:
             await self.start()
         return self._is_leader and not self._is_shut_down and self._outbox.failure is None
 
     async def wait_stopped(self) -> None:
         """Returns after a shutdown, and raises WorkerError once the workers are lost for good."""
-        await self._lead()
+        await self._start_as_leader()
         await asyncio.wait([self._supervising])
         await self._settle()
         if self._outbox.failure:
             raise WorkerError(self._outbox.failure)
 
     async def get_latest_iteration_stats(self) -> list[IterationStats]:
-        await self._lead()
+        """Takes the stats of the steps since the last call, oldest first."""
+        await self._start_as_leader()
         return drain(self._delivery.stats)
 
     async def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
-        await self._lead()
+        """Takes the per-request stats of the steps since the last call, oldest first."""
+        await self._start_as_leader()
         return drain(self._delivery.request_stats)
 
     async def get_latest_debug_tensors(self) -> list[DebugTensorsPerIteration]:
-        """Always empty: a config that asks for debug tensors is refused."""
-        await self._lead()
+        """Returns an empty list, because a config that asks for debug tensors is refused."""
+        await self._start_as_leader()
         return []
 
     async def get_kv_cache_event_manager(self) -> EventBuffer:
-        await self._lead()
+        """Returns the buffer of KV cache events. `KvCacheConfig.event_buffer_max_size` turns them on."""
+        await self._start_as_leader()
         return self._delivery.cache_events
 
     async def reset_prefix_cache(self) -> None:
@@ -173,13 +178,13 @@ class AsyncExecutor(ExecutorBase):
 
     async def _control(self, request: ControlRequest) -> None:
         """Has the ranks carry out a control request between two steps, and returns when they have."""
-        await self._lead()
+        await self._start_as_leader()
         reply = asyncio.get_running_loop().create_future()
         self._delivery.tell(SubmitControl(request, reply))
         if error := await reply:
             raise error
 
-    async def _lead(self) -> None:
+    async def _start_as_leader(self) -> None:
         await self.start()
         if not self._is_leader:
             raise WorkerError("Only the leader rank takes requests: ask can_enqueue_requests() first")
@@ -196,32 +201,33 @@ class AsyncExecutor(ExecutorBase):
 
     def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
         outbox = self._outbox
-        outcomes = [self._prepare(i, request, respond) for i, request in enumerate(requests, outbox.last_id + 1)]
-        ids = list(range(outbox.last_id + 1, outbox.last_id + 1 + len(outcomes)))
+        prepared = [self._prepare(i, request, respond) for i, request in enumerate(requests, outbox.last_id + 1)]
+        ids = list(range(outbox.last_id + 1, outbox.last_id + 1 + len(prepared)))
         outbox.last_id += len(ids)
         reply = asyncio.get_running_loop().create_future()
-        self._delivery.tell(Submit([each for each in outcomes if isinstance(each, OpenRequest)], reply))
+        self._delivery.tell(Submit([each for each in prepared if isinstance(each, OpenRequest)], reply))
 
         async def submitted() -> None:
             if refusal := await reply:
                 raise refusal
-            for each in outcomes:
+            for each in prepared:
                 if isinstance(each, Response):
                     respond(each)
 
         return ids, submitted()
 
     def _prepare(self, request_id: int, request: Request, respond: Respond) -> OpenRequest | Response:
+        """Turns a request into the record that delivery keeps, or into the error response that refuses it."""
         assert self._intake is not None
         try:
-            processor, task = Processor.of(request, self._processors), self._intake.find_task(request)
-            job = self._intake.make_job(request_id, request, processor is not None, task)
+            processor, adapter = Processor.of(request, self._processors), self._intake.register_adapter(request)
+            job = self._intake.make_job(request_id, request, processor is not None, adapter)
         except RequestError as error:
             return Response(request_id, Refusal(error), request.client_id)
         allotted = request.allotted_time_ms
         allotted_s = allotted.total_seconds() if isinstance(allotted, timedelta) else allotted and allotted / 1000
         transcript = Transcript(request, job, self.model_info.vocab_size)
-        return OpenRequest(request_id, request.client_id, transcript, processor, allotted_s, respond, task)
+        return OpenRequest(request_id, request.client_id, transcript, processor, allotted_s, respond, adapter)
 
 
 _ENGINE_ARGUMENTS = {

@@ -17,6 +17,8 @@ Respond = Callable[[Response], None]
 
 
 class ExecutorBase(ABC):
+    """Implements the request calls on top of `_submit`, `_stop` and `_settle`, which a subclass provides."""
+
     _outbox: Outbox
 
     async def __aenter__(self) -> Self:
@@ -41,13 +43,13 @@ class ExecutorBase(ABC):
         return (await self.enqueue_requests([request]))[0]
 
     async def enqueue_requests(self, requests: Iterable[Request], *, respond: Respond | None = None) -> list[int]:
-        """Takes all of them, or raises and takes none.
+        """Enqueues all the requests and returns their ids, or raises and enqueues none.
 
         With `respond`, their responses go to that function and not to `await_responses`. It is called on the event
         loop, perhaps before this returns, and must neither block nor raise.
         """
-        await self._lead()
-        ids, submitted = self._submit([_checked(request) for request in requests], respond or self._outbox.put)
+        await self._start_as_leader()
+        ids, submitted = self._submit([_validated_copy(request) for request in requests], respond or self._outbox.put)
         await submitted
         return ids
 
@@ -56,12 +58,12 @@ class ExecutorBase(ABC):
 
         An error response is raised as RequestError. `await_responses` sees nothing of this request.
         """
-        request = _checked(request)
+        request = _validated_copy(request)
         request.streaming = True
         return self._stream(request)
 
     async def _stream(self, request: Request) -> AsyncGenerator[Result, None]:
-        await self._lead()
+        await self._start_as_leader()
         queue = asyncio.Queue[Response]()
         (request_id,), submitted = self._submit([request], queue.put_nowait)
         try:
@@ -86,7 +88,7 @@ class ExecutorBase(ABC):
         """
         if isinstance(id, timedelta | float):
             id, timeout = None, id
-        await self._lead()
+        await self._start_as_leader()
         outbox = self._outbox
         deadline = deadline_after(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout)
         if id is None and ids is None:
@@ -98,37 +100,41 @@ class ExecutorBase(ABC):
         wanted = [operator.index(each) for each in ([given] if isinstance(given, int) else given)]
         for request_id in wanted:
             await outbox.wait_for(request_id, deadline)
-        # Only now, so that a caller who is cancelled while it waits loses nothing.
+        # Nothing is taken until all waits are over, so that a caller who is cancelled while it waits loses nothing.
         taken = [outbox.take(request_id) for request_id in wanted]
         return taken[0] if isinstance(given, int) else taken
 
     async def get_num_responses_ready(self, id: int | None = None) -> int:
-        await self._lead()
+        """Counts the responses that wait to be taken, for one request or for all."""
+        await self._start_as_leader()
         return self._outbox.num_ready(id)
 
     async def cancel_request(self, id: int, sequence_index: int | None = None) -> None:
         """Ends a request, or one of its sequences, with the tokens made so far. A finished id is left alone."""
-        await self._lead()
+        await self._start_as_leader()
         self._stop(operator.index(id), None if sequence_index is None else int(operator.index(sequence_index)))
         await self._settle()
 
-    async def _lead(self) -> None:
-        """Raises unless this is where requests are taken."""
+    async def _start_as_leader(self) -> None:
+        """Starts the executor if need be, and raises if this process is not the one that takes requests."""
         await self.start()
 
     @abstractmethod
     def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
-        """The ids are known before anything is awaited, so that a caller who is interrupted can cancel them."""
+        """Hands requests over, and returns their ids and an awaitable that raises if they were refused.
+
+        The ids are known before anything is awaited, so that a caller who is interrupted can cancel them.
+        """
 
     @abstractmethod
     def _stop(self, request_id: int, sequence_index: int | None) -> None: ...
 
     @abstractmethod
     async def _settle(self) -> None:
-        """Returns once what has been stopped has its last response."""
+        """Waits until everything that `_stop` was called for has its last response."""
 
 
-def _checked(request: Request) -> Request:
+def _validated_copy(request: Request) -> Request:
     request = Request.copy_of("request", request)
     request.refuse_unbuilt()
     return request

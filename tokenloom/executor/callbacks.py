@@ -1,4 +1,4 @@
-"""Logits post-processors. They run one at a time on a thread of the caller's process, so closures keep their state."""
+"""Runs logits post-processors, one at a time, on a thread of the caller's process, so closures keep their state."""
 
 import inspect
 import logging
@@ -21,12 +21,15 @@ NO_STREAM = 0
 
 @dataclass(frozen=True)
 class Processor:
+    """Holds a user's logits post-processor, and how it is to be called."""
+
     function: Callable[..., Any]
     is_batched: bool
     takes_client_id: bool
 
     @classmethod
     def of(cls, request: Request, config: LogitsPostProcessorConfig | None) -> "Processor | None":
+        """Returns the processor that a request carries or names, or None if it has none."""
         name, config = request.logits_post_processor_name, config or LogitsPostProcessorConfig()
         is_batched = name == Request.BATCHED_POST_PROCESSOR_NAME
         if name is None:
@@ -45,7 +48,7 @@ class Processor:
 
 @dataclass
 class ProcessorCall:
-    """One sequence's logits, or those of a request's beams, on their way through a processor."""
+    """Carries the logits of one sequence, or of one request's beams, through a processor."""
 
     processor: Processor
     request_id: int
@@ -56,12 +59,13 @@ class ProcessorCall:
     error: str | None = None
 
     def edited(self) -> dict[int, bytes]:
+        """Returns each row of the logits by its entry in the step."""
         size = len(self.logits) // len(self.entries)
         return {entry: bytes(self.logits[i * size : (i + 1) * size]) for i, entry in enumerate(self.entries)}
 
 
 class CallbackThread:
-    """A daemon, unlike an executor pool's threads: a callback that never returns must not keep the process alive."""
+    """Runs processors in order. It is a daemon, so that one which never returns cannot keep the process alive."""
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -83,6 +87,7 @@ class CallbackThread:
 
 
 def _invoke(calls: list[ProcessorCall], device: str) -> None:
+    """Calls a processor once: for a single call, or for all calls of the batched one. A failure is put in each."""
     processor = calls[0].processor
     try:
         with _logits_on(device, calls) as (logits, stream):
@@ -98,7 +103,7 @@ def _invoke(calls: list[ProcessorCall], device: str) -> None:
 
 @contextmanager
 def _logits_on(device: str, calls: list[ProcessorCall]) -> Iterator[tuple[list[Any], int]]:
-    """Tensors whose edits end up in the calls, and the stream to make those on."""
+    """Yields each call's logits as a tensor on `device`, and the CUDA stream to edit them on. Edits reach the calls."""
     import torch
 
     logits = [torch.frombuffer(call.logits, dtype=torch.float32).view(1, len(call.entries), -1) for call in calls]
@@ -114,14 +119,17 @@ def _logits_on(device: str, calls: list[ProcessorCall]) -> Iterator[tuple[list[A
 
 @cache
 def _stream_on(device: str) -> Any:
-    """Not the model's, on which a callback would wait for the next step."""
+    """Returns the CUDA stream for callbacks. On the model's own stream they would wait for the next step."""
     import torch
 
     return torch.cuda.Stream(device)
 
 
 def _takes_client_id(function: Callable[..., Any]) -> bool:
-    """Callbacks written for 0.10 and 0.11 have four parameters, and any further ones are their own."""
+    """Says whether a callback takes the client id as its fifth argument.
+
+    Callbacks written for TensorRT-LLM 0.10 and 0.11 take four, and a fifth parameter with a default is their own.
+    """
     try:
         signature = inspect.signature(function)
         fifth = signature.parameters[list(signature.bind(*range(5)).arguments)[-1]]

@@ -10,6 +10,8 @@ Reply = asyncio.Future[TokenloomError | None]
 
 
 class ControlCalls:
+    """Numbers control calls, and keeps each one's reply until rank 0 has answered."""
+
     def __init__(self) -> None:
         self._open: dict[int, tuple[Control, Reply]] = {}
         self._ids = count()

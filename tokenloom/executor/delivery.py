@@ -32,19 +32,21 @@ from tokenloom.messages.reports import LogitsToEdit, Outputs
 
 logger = logging.getLogger("tokenloom")
 
-CRASHES_TO_ISOLATE = 2
-MAX_BACKLOG = 16  # messages
+CRASHES_TO_ISOLATE = 2  # a request that was running in this many crashes is replayed alone
+MAX_BACKLOG = 16  # unread messages, at which the actor stops reading from rank 0
 
 
 @dataclass(slots=True)
 class OpenRequest:
+    """Holds what delivery knows of a request that has not had its last response."""
+
     id: int
     client_id: int | None
     transcript: Transcript
     processor: Processor | None
     allotted_s: float | None
     respond: Callable[[Response], None]
-    task: RegisteredAdapter | None
+    adapter: RegisteredAdapter | None  # held so that its temporary file lasts as long as the request
     timer: asyncio.TimerHandle | None = None
     is_running: bool = False
     num_crashes: int = 0
@@ -52,12 +54,16 @@ class OpenRequest:
 
 @dataclass
 class Submit:
+    """Asks to open new requests. The reply is None, or the error that refuses them all."""
+
     requests: list[OpenRequest]
     reply: asyncio.Future[TokenloomError | None]
 
 
 @dataclass
 class Stop:
+    """Asks to end a request, or one of its sequences, with the tokens that it has."""
+
     request_id: int
     reason: FinishReason = FinishReason.CANCELLED
     sequence_index: int | None = None
@@ -73,6 +79,8 @@ class SubmitControl:
 
 @dataclass
 class Edited:
+    """Says that the callback thread has finished the calls of one step."""
+
     channel: Channel
     ticket: int
     calls: list[ProcessorCall]
@@ -80,6 +88,8 @@ class Edited:
 
 @dataclass
 class Up:
+    """Says that the ranks are ready, after a start or a restart."""
+
     channel: Channel
     limits: Limits
     callback_device: str
@@ -87,20 +97,24 @@ class Up:
 
 @dataclass
 class Down:
+    """Says that the ranks have failed, and are being started again."""
+
     cause: str
 
 
 @dataclass
 class Lost:
+    """Says that the ranks have failed, and will not be started again."""
+
     cause: str
 
 
 class Marker(asyncio.Event):
-    """Is set when it has been read."""
+    """Is set when the actor reads it, which shows that all earlier mail has been handled."""
 
 
 class Shutdown:
-    pass
+    """Asks the actor to cancel what is open and to end."""
 
 
 FromRanks = Outputs | LogitsToEdit | ControlDone
@@ -108,6 +122,8 @@ Mail = Submit | SubmitControl | Stop | Edited | Up | Down | Lost | Marker | Shut
 
 
 class Delivery:
+    """Sends requests to rank 0, turns its events into responses, and replays open requests after a restart."""
+
     def __init__(self, config: ExecutorConfig) -> None:
         self.outbox = Outbox()
         self.cache_events = EventBuffer(config.kv_cache_config.event_buffer_max_size)
@@ -131,12 +147,13 @@ class Delivery:
         self._mailbox.put_nowait(message)
 
     async def caught_up(self) -> None:
-        """Returns once all that it has been told is done."""
+        """Waits until the actor has handled all the mail that it has been sent so far."""
         if not self._has_ended:
             self.tell(marker := Marker())
             await marker.wait()
 
     async def run(self) -> None:
+        """Handles mail until `Shutdown`. However it ends, every open request gets its last response."""
         try:
             while not isinstance(message := await self._mailbox.get(), Shutdown):
                 try:
@@ -145,10 +162,10 @@ class Delivery:
                     logger.exception("The executor failed")
                     self._give_up(f"The executor failed with {error!r}")
                 del message  # or an idle executor would keep the last batch of requests alive
-                if self._channel:  # ranks that run ahead of this loop are made to wait for it
+                if self._channel:  # ranks that are faster than this loop are made to wait for it
                     self._channel.set_reading(self._mailbox.qsize() < MAX_BACKLOG)
                 if not self._mailbox.empty():
-                    await asyncio.sleep(0)  # callers take each step's responses as they come, not a backlog's
+                    await asyncio.sleep(0)  # lets callers take one step's responses before the next step's are made
         finally:
             for request_id in list(self._requests):
                 self._stop(Stop(request_id))
@@ -197,6 +214,7 @@ class Delivery:
                 message.set()
 
     def _refusal(self, num_new: int) -> TokenloomError | None:
+        """Returns the error that refuses this many new requests, or None if they can be taken."""
         if self.outbox.failure:
             return WorkerError(self.outbox.failure)
         if self._max_queue_size and len(self._queued) + num_new > self._max_queue_size:
@@ -218,6 +236,7 @@ class Delivery:
         self._send(Enqueue([request.transcript.job for request in requests]))
 
     def _deliver(self, outputs: Outputs) -> None:
+        """Records one step's events in the transcripts, and passes on the responses and stats that result."""
         moment = outputs.iter, outputs.time_s
         for event in outputs.events:
             if (request := self._requests.get(event.request_id)) is None:
@@ -252,6 +271,7 @@ class Delivery:
             self.request_stats.append(outputs.request_stats)
 
     def _respond(self, request: OpenRequest, outcome: Result | NextToken | str) -> None:
+        """Passes on a result or an error message, and closes the request if that was its last response."""
         request.respond(Response(request.id, outcome, request.client_id))
         if isinstance(outcome, str) or outcome.is_final:
             del self._requests[request.id]
@@ -296,7 +316,7 @@ class Delivery:
         edited.channel.send(EditedLogits(edited.ticket, logits))
 
     def _note_crash(self, cause: str) -> None:
-        """A request that was running in two crashes replays alone. If it then sees a third, it is the cause."""
+        """Counts a crash against each running request, and fails one that crashed the ranks while it ran alone."""
         self._channel = None
         for request in [request for request in self._requests.values() if request.is_running]:
             request.is_running, request.num_crashes = False, request.num_crashes + 1
@@ -304,6 +324,7 @@ class Delivery:
                 self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
 
     def _give_up(self, cause: str) -> None:
+        """Fails every open request and control call, and makes later ones fail too."""
         self.outbox.failure = cause
         self._control_calls.fail_all(WorkerError(cause))
         for request in list(self._requests.values()):
@@ -316,7 +337,7 @@ class Delivery:
         self.cache_events.close()
 
     def _send(self, message: Message) -> None:
-        """While the ranks are down there is no need: `Up` replays whatever is open by then."""
+        """Sends a message to rank 0, or drops it while the ranks are down: `Up` replays what is open by then."""
         if self._channel:
             self._channel.send(message)
 

@@ -22,6 +22,8 @@ from tokenloom.executor.outbox import EventBuffer
 
 
 class KVCacheEventManager:
+    """Gives a blocking caller the executor's KV cache events."""
+
     def __init__(self, loop: LoopThread, events: EventBuffer) -> None:
         self._loop, self._events = loop, events
 
@@ -33,7 +35,7 @@ class KVCacheEventManager:
 
 
 class Executor:
-    """TensorRT-LLM's Executor over a Hugging Face model. `AsyncExecutor` documents each method.
+    """Runs a Hugging Face model behind TensorRT-LLM's Executor API. `AsyncExecutor` documents each method.
 
     The constructor returns once the model is ready. An executor that is dropped, or still open at exit, shuts down.
     """

@@ -25,21 +25,23 @@ MAX_GUIDE_BYTES = 2**18
 
 
 class Intake:
+    """Turns the requests of one executor into jobs for its scheduler."""
+
     def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
         self._config, self._limits = config, limits
         self._warned: set[str] = set()
-        self._tasks = LoraRegistry(limits.adapter_host_bytes)
+        self._adapters = LoraRegistry(limits.adapter_host_bytes)
 
-    def find_task(self, request: Request) -> RegisteredAdapter | None:
-        """The request must keep it for as long as it is open."""
+    def register_adapter(self, request: Request) -> RegisteredAdapter | None:
+        """Registers the request's LoRA adapter, if any, and returns it. Hold it while the request is open."""
         if request.lora_config and self._limits.has_encoder:
             raise RequestError("lora_config is set, and a model with an encoder takes no adapters")
-        return self._tasks.find(request.lora_config) if request.lora_config else None
+        return self._adapters.register(request.lora_config) if request.lora_config else None
 
     def make_job(
-        self, request_id: int, request: Request, has_callback: bool, task: RegisteredAdapter | None = None
+        self, request_id: int, request: Request, has_callback: bool, adapter: RegisteredAdapter | None = None
     ) -> Job:
-        """Raises RequestError for what earns the request an error response."""
+        """Validates a request and returns its job. A RequestError from here becomes the request's error response."""
         self._check(request)
         prompt, sampling, output = request.input_token_ids, request.sampling_config, request.output_config
         self._warn_of_ignored(sampling)
@@ -71,7 +73,7 @@ class Intake:
             outputs={index: [] for index in range(1 if beams else num_returned(request))},
             encoder_input=request.encoder_input_token_ids or [],
             draft=_draft(request),
-            adapter_file=task.file if task else None,
+            adapter_file=adapter.file if adapter else None,
             arrival_s=time.monotonic(),
             priority=request.priority,
             cache_salt=request.cache_salt_id,
@@ -91,7 +93,7 @@ class Intake:
                 f"Prompt length ({length}) exceeds max_num_tokens={limits.max_num_tokens}, "
                 "and enable_chunked_context is off"
             )
-        self._check_source(request)
+        self._check_encoder_input(request)
         if (width := request.sampling_config.beam_width) > self._config.max_beam_width:
             raise RequestError(f"beam_width={width} is more than max_beam_width={self._config.max_beam_width}")
         for field, ids in {
@@ -107,7 +109,7 @@ class Intake:
                 raise RequestError(f"{field} {fault}")
 
     def _ending_ids(self, request: Request) -> list[int]:
-        """A guided request must be able to end where its grammar does."""
+        """Returns the tokens that end the request. A guided one gets defaults, so it can end where its grammar does."""
         if (ids := _end_ids(request)) or not request.guided_decoding_params:
             return ids
         guidance = self._config.guided_decoding_config
@@ -115,7 +117,7 @@ class Intake:
             return ids
         raise RequestError("guided_decoding_params needs an end_id, since this model names no EOS token")
 
-    def _check_source(self, request: Request) -> None:
+    def _check_encoder_input(self, request: Request) -> None:
         limits, length = self._limits, len(request.encoder_input_token_ids or [])
         if not limits.has_encoder and (length or request.output_config.return_encoder_output):
             name = "encoder_input_token_ids" if length else "return_encoder_output"
@@ -132,6 +134,7 @@ class Intake:
             )
 
     def _bias(self, bias: Any) -> bytes | None:
+        """Validates an embedding bias, and returns it as float32 bytes."""
         if bias is None:
             return None
         try:
@@ -148,10 +151,12 @@ class Intake:
         return values.tobytes()
 
     def _warn_of_ignored(self, config: SamplingConfig) -> None:
+        """Warns of sampling options that will have no effect, once for each kind."""
         samples = (config.top_k or 0) > 1 or (config.top_p or 1) < 1
+        is_shaped = config.temperature not in (None, 0, 1) or config.min_p
         if config.beam_width > 1 and (samples or config.min_p):
             message = "Beam search does not sample, so it ignores top_k, top_p and min_p"
-        elif config.beam_width == 1 and _is_unset(config) and (config.temperature not in (None, 0, 1) or config.min_p):
+        elif config.beam_width == 1 and _is_greedy_by_default(config) and is_shaped:
             message = "Without top_k or top_p, decoding is greedy whatever temperature and min_p say; top_p=1 samples"
         else:
             return
@@ -161,7 +166,10 @@ class Intake:
 
 
 def num_returned(request: Request) -> int:
-    """The older `Request.num_return_sequences` counts only where it was changed from 1."""
+    """Returns how many sequences or beams a request gets back.
+
+    `SamplingConfig.num_return_sequences` comes first. The older field of `Request` counts only if it is above 1.
+    """
     older = request.num_return_sequences if request.num_return_sequences > 1 else None
     return request.sampling_config.num_return_sequences or older or request.sampling_config.beam_width
 
@@ -172,6 +180,7 @@ def _end_ids(request: Request) -> list[int]:
 
 
 def guide_of(params: GuidedDecodingParams | None) -> Guide | None:
+    """Validates the text of a guide, and returns it in the form that rank 0 takes."""
     if params is None:
         return None
     try:
@@ -191,13 +200,14 @@ def _draft(request: Request) -> list[int]:
     return request.external_draft_tokens_config.tokens if request.external_draft_tokens_config else []
 
 
-def _is_unset(config: SamplingConfig) -> bool:
+def _is_greedy_by_default(config: SamplingConfig) -> bool:
     return not config.top_k and config.top_p is None
 
 
 def _sampling(config: SamplingConfig, bad_words: list[list[int]], bias: bytes | None) -> Sampling:
+    """Fills in the defaults of a sampling config. Every way of asking for greedy decoding becomes `top_k=1`."""
     temperature = 1.0 if config.temperature is None else config.temperature
-    is_greedy = temperature < COLDEST or _is_unset(config) or config.beam_width > 1
+    is_greedy = temperature < COLDEST or _is_greedy_by_default(config) or config.beam_width > 1
     return Sampling(
         seed=secrets.randbits(64) if config.seed is None else config.seed,
         temperature=1.0 if temperature < COLDEST else temperature,

@@ -17,28 +17,30 @@ GRACE_S = 1.0
 
 
 class LoopThread:
-    """Made with `uvloop.new_event_loop`, so the process's event loop policy is neither used nor changed."""
+    """Runs coroutines for other threads. It neither uses nor changes the process's event loop policy."""
 
     def __init__(self) -> None:
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
-        self._gate = threading.RLock()  # nothing may be handed to the loop after it has been told to stop
+        self._lock = threading.RLock()  # nothing may be handed to the loop after it has been told to stop
         self._is_stopped = False
         self._owner_pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="tokenloom", daemon=True)
         self._thread.start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedules a coroutine on the loop. It raises after `stop`, and in a fork of the process."""
         if os.getpid() != self._owner_pid:
             coroutine.close()
             raise TokenloomError("An executor cannot be used in a fork of the process that made it")
-        with self._gate:
+        with self._lock:
             if self._is_stopped:
                 coroutine.close()
                 raise ShutdownError("Shutdown called: the executor takes no more calls")
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the loop, and blocks until it has its result."""
         future = self.submit(coroutine)
         try:
             return future.result()
@@ -57,7 +59,7 @@ class LoopThread:
         if os.getpid() != self._owner_pid:  # a fork has the objects, but neither the thread nor the workers
             last.close()
             return
-        with self._gate:
+        with self._lock:
             if self._is_stopped:
                 last.close()
             else:

@@ -1,4 +1,4 @@
-"""The adapters that the caller has named, by task id. They are files, so a restarted worker can read them again."""
+"""Remembers the caller's LoRA adapters by task id. Each is a file, so that a restarted rank can read it again."""
 
 import hashlib
 import os
@@ -13,39 +13,45 @@ from tokenloom.api.errors import RequestError
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.messages.adapter import AdapterFile
 
-FOLDER_BYTES = 2**14  # what a task that is only a path counts for
+FOLDER_BYTES = 2**14  # the size that the registry counts for an adapter that is only a path
 
 
 @dataclass(frozen=True)
 class RegisteredAdapter:
+    """Says where an adapter is stored, and keeps its temporary file alive if it has one."""
+
     file: AdapterFile
     num_bytes: int = FOLDER_BYTES
-    temporary: IO[bytes] | None = None  # deleted once neither the cache nor an open request has this task
+    temporary: IO[bytes] | None = None  # the file of given tensors, deleted when this object is
 
 
 class LoraRegistry:
-    def __init__(self, max_bytes: int) -> None:
-        self._known = LRUCache[int, RegisteredAdapter](max(max_bytes, FOLDER_BYTES), lambda task: task.num_bytes)
+    """Maps task ids to adapters, and forgets the least recently used beyond `max_bytes`."""
 
-    def find(self, config: LoraConfig) -> RegisteredAdapter:
-        """A path or tensors replace what the id stood for."""
-        task = self._known.get(config.task_id)
+    def __init__(self, max_bytes: int) -> None:
+        self._known = LRUCache[int, RegisteredAdapter](max(max_bytes, FOLDER_BYTES), lambda adapter: adapter.num_bytes)
+
+    def register(self, config: LoraConfig) -> RegisteredAdapter:
+        """Returns the adapter of a config's task id. If the config has a path or tensors, they replace the old one."""
+        adapter = self._known.get(config.task_id)
         try:
             if config.path is not None:
-                task = RegisteredAdapter(AdapterFile.of_folder(Path(os.fsdecode(config.path)).expanduser().absolute()))
-                task.file.path.encode()
+                folder = Path(os.fsdecode(config.path)).expanduser().absolute()
+                adapter = RegisteredAdapter(AdapterFile.of_folder(folder))
+                adapter.file.path.encode()  # raises for a path that no message could carry
             elif config.weights is not None:
-                task = self._store(config, task)
+                adapter = self._store(config, adapter)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise RequestError(f"lora_config: {error}") from None
-        if task is None:
+        if adapter is None:
             raise RequestError(
                 f"lora_config: task_id={config.task_id} is not in the cache: give its path, or its weights and config"
             )
-        self._known[config.task_id] = task
-        return task
+        self._known[config.task_id] = adapter
+        return adapter
 
     def _store(self, given: LoraConfig, known: RegisteredAdapter | None) -> RegisteredAdapter:
+        """Writes an adapter's tensors to a temporary file, unless `known` already holds the same."""
         import numpy as np
 
         weights, config = _matrix(given.weights, np.float32), _matrix(given.config, np.int64)
@@ -67,7 +73,7 @@ class LoraRegistry:
 
 
 def _matrix(given: Any, dtype: Any) -> Any:
-    """TensorRT-LLM's converter adds a batch dimension."""
+    """Converts a tensor or a list to an array, without the batch dimension that TensorRT-LLM's converter adds."""
     import numpy as np
 
     values = np.ascontiguousarray(given.detach().cpu().float().numpy() if hasattr(given, "detach") else given, dtype)

@@ -1,4 +1,4 @@
-"""Where responses and cache events wait until a caller takes them."""
+"""Keeps responses and KV cache events until a caller takes them."""
 
 import asyncio
 from collections import deque
@@ -18,13 +18,14 @@ ANY = None
 
 
 class _Waiters:
-    """Tasks that wait for a condition, woken by key so that a response rouses only those who want it."""
+    """Lets tasks wait for a condition. They are woken by key, so that a response wakes only those who want it."""
 
     def __init__(self) -> None:
         self._futures: dict[Hashable, list[asyncio.Future[None]]] = {}
         self.is_closed = False
 
     async def wait(self, key: Hashable, is_met: Callable[[], object], deadline: float | None) -> None:
+        """Waits until `is_met()`, the deadline or `close`, whichever comes first."""
         if is_met():
             return
         with suppress(TimeoutError):
@@ -51,12 +52,15 @@ class _Waiters:
 
 
 def deadline_after(timeout_s: float | None) -> float | None:
+    """Returns the event loop's time at which a timeout ends, or None for no timeout."""
     if timeout_s is not None and not (isinstance(timeout_s, Real) and timeout_s == timeout_s):
         raise InvalidArgumentError(f"timeout={timeout_s!r}: expected a timedelta, a number or None")
     return None if timeout_s is None else asyncio.get_running_loop().time() + min(timeout_s, 1e8)
 
 
 class Outbox:
+    """Keeps the responses that `await_responses` has yet to take, by request id."""
+
     def __init__(self) -> None:
         self.last_id = 0
         self.failure: str | None = None  # why no more requests can be answered
@@ -66,6 +70,7 @@ class Outbox:
         self._waiters = _Waiters()
 
     def expect(self, request_id: int) -> None:
+        """Notes that a request's responses will come here, so that `wait_for` waits for them."""
         self._open.add(request_id)
 
     def put(self, response: Response) -> None:
@@ -85,16 +90,19 @@ class Outbox:
         return self._num_ready if request_id is None else len(self._ready.get(request_id, ()))
 
     async def take_all(self, deadline: float | None) -> list[Response]:
+        """Waits for any response, or for the deadline, and takes all that are ready."""
         await self._waiters.wait(ANY, lambda: self._num_ready, deadline)
         ready, self._ready, self._num_ready = self._ready, {}, 0
         return list(chain.from_iterable(ready.values()))
 
     async def wait_for(self, request_id: int, deadline: float | None) -> None:
+        """Waits until a request has a response or can get no more, or until the deadline."""
         await self._waiters.wait(
             request_id, lambda: request_id in self._ready or request_id not in self._open, deadline
         )
 
     def take(self, request_id: int) -> list[Response]:
+        """Takes a request's ready responses. An id that is finished or unknown gets an error response."""
         responses = self._ready.pop(request_id, [])
         self._num_ready -= len(responses)
         if responses or request_id in self._open:
@@ -108,6 +116,8 @@ class Outbox:
 
 
 class EventBuffer:
+    """Keeps the newest KV cache events, and drops the oldest when it is full."""
+
     def __init__(self, max_size: int) -> None:
         self._events = deque[KVCacheEvent](maxlen=max_size)
         self._waiters = _Waiters()
@@ -133,4 +143,5 @@ class EventBuffer:
 
 
 def drain(buffer: deque[T]) -> list[T]:
+    """Empties a buffer, and returns what it held."""
     return [buffer.popleft() for _ in range(len(buffer))]

@@ -22,12 +22,12 @@ Moment = tuple[int, float]  # an iteration, and when it ended
 
 @dataclass(slots=True)
 class Track:
-    """What one sequence or beam has generated."""
+    """Holds what one sequence or beam has generated."""
 
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     tops: list[TopLogProbs] = field(default_factory=list)
-    logits: list[bytes] = field(default_factory=list)  # of the steps not yet sent
+    logits: list[bytes] = field(default_factory=list)  # one for each step whose logits have not been sent yet
     cum_log_prob: float = 0.0
     end: EndToken | None = None
     reason: FinishReason = NOT_FINISHED
@@ -53,6 +53,8 @@ class Track:
 
 
 class Transcript:
+    """Records one request's events. `on_token` and `on_beams` return a result when one is due."""
+
     def __init__(self, request: Request, job: Job, vocab_size: int) -> None:
         self.job = job
         self._request, self._vocab_size = request, vocab_size
@@ -60,7 +62,7 @@ class Transcript:
         self._nodes: list[BeamNode] = []
         self._live_leaves = [ROOT]
         self._shown: tuple[int, list[BeamNode], list[int]] = 0, [], []  # the furthest step that the beams have made
-        self._context_logits: list[bytes] = []  # by chunk
+        self._context_logits: list[bytes] = []  # one for each chunk of the prompt
         self._prompt_log_probs: list[float | None] = [None]
         self._prompt_tops: list[TopLogProbs | None] = [None]
         self.blocks = KvCacheMetrics()
@@ -70,17 +72,17 @@ class Transcript:
         self._first_token: Moment | None = None
         self._latest: Moment | None = None
         output = request.output_config
-        self._has_extras = (
+        self._wants_extras = (
             output.return_log_probs or output.return_perf_metrics or job.decoding.output != OutputOptions()
         )
 
     def replay(self, *, alone: bool) -> Job:
-        """The job that carries on from here."""
+        """Returns the job that carries on from the tokens so far, for ranks that have been restarted."""
         outputs = {index: track.tokens.copy() for index, track in self._tracks.items()}
         return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone=alone)
 
     def ids_of(self, sequence_index: int) -> list[list[int]] | None:
-        """What a callback is shown: prompt and output by beam. None if the sequence has ended."""
+        """Returns the prompt and output of each beam, as a callback sees them, or None if the sequence has ended."""
         if self.job.decoding.beams:
             return [self.job.prompt + _trace(self._nodes, leaf).tokens for leaf in self._live_leaves]
         return [self.job.prompt + self._tracks[sequence_index].tokens] if sequence_index in self._tracks else None
@@ -96,12 +98,13 @@ class Transcript:
             del self._tracks[event.sequence_index]
         elif not self._request.streaming:
             return None
-        elif not (self._has_extras or self._request.return_all_generated_tokens):
+        elif not (self._wants_extras or self._request.return_all_generated_tokens):
             track.num_sent += 1
             return NextToken(event.token, event.sequence_index, track.num_steps)
         return self._result([track], event.sequence_index, track.num_steps)
 
     def on_beams(self, event: BeamStep, moment: Moment) -> Result | None:
+        """Records a step of beam search. A replay starts again at step 0, and shows nothing until it has caught up."""
         if event.step == 0:
             self._nodes = []
         self._nodes += event.nodes
@@ -115,7 +118,7 @@ class Transcript:
         return self._result(self._beam_tracks(), 0, event.step) if event.is_last or self._request.streaming else None
 
     def on_scores(self, scores: PromptScores) -> None:
-        """A prompt that was paused is scored again from its start."""
+        """Records the scores of a chunk of the prompt. After a pause they start again, and replace the old ones."""
         self._context_logits = [*(self._context_logits if scores.start else []), scores.logits]
         self._prompt_log_probs[scores.start + 1 :] = scores.log_probs
         self._prompt_tops[scores.start + 1 :] = map(_top, scores.tops)
@@ -147,24 +150,24 @@ class Transcript:
             token_ids, first.num_sent = [first.tokens[first.num_sent :]], len(first.tokens)
         reasons, ends = [track.reason for track in tracks], [track.end for track in tracks]
         result = Result(not self._tracks, token_ids, reasons, sequence_index, bool(first.reason), num_steps, ends)
-        if self._has_extras:
+        if self._wants_extras:
             self._add_extras(result, tracks)
         return result
 
     def _add_extras(self, result: Result, tracks: list[Track]) -> None:
-        output, wanted = self._request.output_config, self.job.decoding.output
+        output, options = self._request.output_config, self.job.decoding.output
         if output.return_log_probs:
             result.log_probs = [track.log_probs.copy() for track in tracks]
             result.cum_log_probs = [track.cum_log_prob for track in tracks]
-        if wanted.num_top:
+        if options.num_top:
             result.top_log_probs = [track.tops.copy() for track in tracks]
-        if wanted.prompt_log_probs:
+        if options.prompt_log_probs:
             result.prompt_log_probs = self._prompt_log_probs.copy()
-            result.prompt_top_log_probs = self._prompt_tops.copy() if wanted.num_top else None
-        if wanted.context_logits:
+            result.prompt_top_log_probs = self._prompt_tops.copy() if options.num_top else None
+        if options.context_logits:
             shape = sum(map(len, self._context_logits)) // (4 * self._vocab_size), self._vocab_size
             result.context_logits = RawLogits([self._context_logits], shape)
-        if wanted.generation_logits:
+        if options.generation_logits:
             result.generation_logits = self._generation_logits(tracks)
         if self.encoder_output:
             shape = len(self.job.encoder_input), len(self.encoder_output) // (4 * len(self.job.encoder_input))
@@ -196,6 +199,7 @@ def _top(extras: SampleExtras) -> TopLogProbs:
 
 
 def _trace(nodes: list[BeamNode], leaf: int) -> Track:
+    """Rebuilds a beam by following the parents from its last node."""
     path = []
     while leaf != ROOT:
         path.append(nodes[leaf])

@@ -1,4 +1,4 @@
-"""The life of a rank, whether it is a process that was spawned or a thread of a launched program."""
+"""Takes a rank from connecting to serving, whether it is a spawned process or a thread of a launched program."""
 
 import os
 import socket
@@ -22,6 +22,8 @@ from tokenloom.workers.relay import relaying_warnings
 
 
 class Follower(Protocol):
+    """Is what loading gives every rank but rank 0: it runs the steps that rank 0 announces."""
+
     limits: Limits
 
     def follow(self) -> None: ...
@@ -31,12 +33,14 @@ Load = Callable[[str, ExecutorConfig, ProcessGroup, ReportProgress], Runner | Fo
 
 
 def load_model(model: str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress) -> Runner | Follower:
+    """Loads a real model. Tests and benchmarks pass a `Load` of their own in its place."""
     from tokenloom.workers.startup.loading import load_rank  # takes seconds, so it waits until the rank has said hello
 
     return load_rank(model, config, world, report)
 
 
 def connect(path: str, rank: int) -> socket.socket:
+    """Connects to the supervisor, and tells it which rank and process this is."""
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
     connection.sendall(frame(Hello(rank, os.getpid())))
@@ -44,8 +48,8 @@ def connect(path: str, rank: int) -> socket.socket:
 
 
 def prepare(connection: socket.socket, world: ProcessGroup, load: Load, *, is_spawned: bool) -> Callable[[], None]:
-    """Loads the model, and returns the call that serves. Rank 0's set-up holds for all, so they cannot disagree."""
-    relaying = relaying_warnings if is_spawned else nullcontext  # a thread has the caller's own log
+    """Loads the model, and returns the call that serves. All ranks use rank 0's `Setup`, so they cannot disagree."""
+    relaying = relaying_warnings if is_spawned else nullcontext  # a rank on a thread already logs to the caller
 
     def tell(message: Progress | Notice | Ready) -> None:
         with suppress(OSError):  # a supervisor that has given up must not make this rank leave the others waiting
@@ -64,8 +68,9 @@ def prepare(connection: socket.socket, world: ProcessGroup, load: Load, *, is_sp
 
 
 def report_failure(connection: socket.socket, error: Exception) -> None:
+    """Tells the supervisor why this rank cannot go on. An unexpected error also prints its traceback."""
     if type(error).__module__.startswith("mpi4py"):
-        time.sleep(1)  # most likely another rank has died, and that should be the first news
+        time.sleep(1)  # most likely another rank has died, and the caller should hear of that first
     if not isinstance(error, TokenloomError):
         traceback.print_exception(error)
     with suppress(OSError):

@@ -11,6 +11,8 @@ logger = logging.getLogger("tokenloom")
 
 @contextmanager
 def relaying_warnings(send: Callable[[Notice], None]) -> Iterator[None]:
+    """Sends every warning that Tokenloom logs to `send`, for the length of the `with` block."""
+
     class Relay(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             send(Notice(record.getMessage()))

@@ -1,4 +1,7 @@
-"""The main program of a spawned rank: `python -m tokenloom.workers.spawned_rank SOCKET OWNER_PID`."""
+"""The main program of a spawned rank: `python -m tokenloom.workers.spawned_rank SOCKET OWNER_PID`.
+
+A rank that comes from the fork server (`forking/`) runs the same `main`.
+"""
 
 import gc
 import os
@@ -19,7 +22,10 @@ GC_THRESHOLD_WHILE_LOADING = 100_000  # collecting at the usual rate takes a fif
 
 
 def _die_with(owner_pid: int) -> None:
-    """The socket alone would not do: nobody reads it during a load, and the owner's forks keep it open."""
+    """Ends this process when its owner has ended.
+
+    Watching the socket would not be enough: nobody reads it during a load, and the owner's forks keep it open.
+    """
     with suppress(psutil.NoSuchProcess):
         owner = psutil.Process(owner_pid)
         while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
@@ -28,7 +34,7 @@ def _die_with(owner_pid: int) -> None:
 
 
 def _unlink_shared_memory(world: ProcessGroup) -> None:
-    """MPICH removes its file only at a clean exit, so every killed job would leave a few megabytes behind."""
+    """Unlinks MPICH's shared memory now. MPICH does so only at a clean exit, so a killed job would leak it."""
     world.exchange(None, None)  # by now all have mapped it
     for mapping in psutil.Process().memory_maps():
         if mapping.path.startswith("/dev/shm/mpich_shm_"):
@@ -36,6 +42,7 @@ def _unlink_shared_memory(world: ProcessGroup) -> None:
 
 
 def main(load: Load = load_model) -> None:
+    """Connects to the owner, loads the model and serves. It never returns, but ends the process."""
     path, owner_pid = sys.argv[1:]
     threading.Thread(target=_die_with, args=(int(owner_pid),), daemon=True).start()
     launch = current_launch()
@@ -52,7 +59,7 @@ def main(load: Load = load_model) -> None:
         serve()
     except Exception as error:
         report_failure(connection, error)
-        time.sleep(10)  # for the supervisor to read that and end this, before a launcher kills the innocent
+        time.sleep(10)  # on an exit mpiexec would kill the other ranks, before the supervisor has read the cause
         os._exit(1)
     if launch:
         sys.modules["mpi4py.MPI"].Finalize()

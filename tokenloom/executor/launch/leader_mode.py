@@ -17,6 +17,8 @@ POLL_S = 0.02
 
 
 class LaunchedRank:
+    """Runs this process's rank on a thread. The supervisor drives it by the same calls as `SpawnedRanks`."""
+
     can_restart = False
     shares_process = True
     num_connections = 1
@@ -38,7 +40,7 @@ class LaunchedRank:
         return not self._thread.is_alive()
 
     async def cause_of_death(self) -> str:
-        if self._is_exiting:  # no death at all, and the executor's own shutdown is next
+        if self._is_exiting:  # the program is ending, which is no failure: wait to be cancelled by the shutdown
             await asyncio.Future()
         return "has ended"
 
@@ -46,7 +48,7 @@ class LaunchedRank:
         return None
 
     async def stop(self, *, is_healthy: bool) -> None:
-        """On any rank but the leader this lasts until the leader stops."""
+        """Waits for the rank's thread, which on a follower runs until the leader stops. A failure aborts the job."""
         if not is_healthy and self._is_serving:
             self._world.abort()
         while not self.has_ended():
@@ -59,7 +61,7 @@ class LaunchedRank:
                 self._serve()
             except Exception as error:
                 rank.report_failure(self._connection, error)
-                if self._is_serving or not isinstance(error, TokenloomError):  # the others know nothing, and wait
+                if self._is_serving or not isinstance(error, TokenloomError):  # the others would wait for ever
                     self._world.abort()
             self._is_serving = False
         _give_back_memory()
@@ -70,7 +72,7 @@ class LaunchedRank:
         serve()
 
     def _finish(self) -> None:
-        """At the end of a script that never shut down. MPI is finalised after this."""
+        """Ends the rank when a script exits without a shutdown. It must run before MPI is finalised."""
         self._is_exiting = True
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
@@ -78,7 +80,7 @@ class LaunchedRank:
 
 
 def _give_back_memory() -> None:
-    """The program goes on, and its next executor sizes its pool from what the driver calls free."""
+    """Returns the model's GPU memory to the driver, because a later executor sizes its pool from what is free."""
     gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()

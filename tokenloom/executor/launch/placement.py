@@ -1,4 +1,4 @@
-"""Where the ranks are. The launch decides that, whatever `communication_mode` says."""
+"""Decides whether ranks are spawned or already launched, from how the program was started."""
 
 from tokenloom.api.config import ExecutorConfig, ParallelConfig
 from tokenloom.executor.launch.leader_mode import LaunchedRank
@@ -8,12 +8,15 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 
 Ranks = SpawnedRanks | LaunchedRank
 
-# For the sizes that a program leaves unset: what the command line's --tp and --pp say.
+# The command line sets this from --tp and --pp. It fills in the sizes that a program leaves unset.
 default_sizes = ParallelConfig()
 
 
 def place(config: ExecutorConfig) -> Ranks | None:
-    """Fills in the config's sizes. None for a rank of a launch that is not among the participants."""
+    """Fills in the config's parallel sizes, and returns the ranks for the supervisor to start.
+
+    It returns None in a launched process that is not among `participant_ids`. `communication_mode` has no say.
+    """
     parallel = config.parallel_config or ParallelConfig()
     parallel.tensor_parallel_size = parallel.tensor_parallel_size or default_sizes.tensor_parallel_size
     parallel.pipeline_parallel_size = parallel.pipeline_parallel_size or default_sizes.pipeline_parallel_size
@@ -25,6 +28,6 @@ def place(config: ExecutorConfig) -> Ranks | None:
     if launch is None or launch.size == 1:
         return SpawnedRanks((parallel.tensor_parallel_size or 1) * (parallel.pipeline_parallel_size or 1), config)
     if parallel.participant_ids and launch.rank not in parallel.participant_ids:
-        start_mpi(launch)  # which the others cannot finish starting without this rank
+        start_mpi(launch)  # MPI's start on the other ranks waits for this one too
         return None
     return LaunchedRank(ProcessGroup(launch, parallel.participant_ids))

@@ -1,4 +1,4 @@
-"""Shows a start-up to the caller: news goes to the log, and counts to a bar, which only a terminal shows."""
+"""Shows the progress of a start to the caller."""
 
 import logging
 from typing import Any
@@ -9,6 +9,8 @@ logger = logging.getLogger("tokenloom")
 
 
 class ProgressDisplay:
+    """Writes a progress report to the log, or, if it has a count, to a bar that only a terminal shows."""
+
     def __init__(self) -> None:
         self._bar: Any = None
 

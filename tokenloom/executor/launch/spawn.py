@@ -1,4 +1,4 @@
-"""Ranks as child processes. Nothing of the caller's program runs in them, and the caller never joins their MPI."""
+"""Starts ranks as other processes. None of the caller's program runs in them, and the caller never joins their MPI."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ FORKED_MODULE = "tokenloom.workers.spawned_rank"
 # Tests and benchmarks name a module of their own here. It gets a fresh interpreter, so that it controls its imports.
 RANK_MODULE = FORKED_MODULE
 POLL_S = 0.005
-PATIENCE_S = 2.0  # for mpiexec to end by itself, which lets it remove its shared memory
+PATIENCE_S = 2.0  # how long mpiexec gets to end by itself, which lets it remove its shared memory
 
 # With these a new mpiexec would take itself for part of the caller's job, or start its ranks on other hosts.
 JOB_VARIABLES = ("PMI_", "PMIX_", "HYDRA_", "HYDI_", "MPI_LOCAL", "OMPI_", "PRTE_", "SLURM_", "PBS_", "LSB_")
@@ -39,6 +39,8 @@ OPEN_MPI_SETTINGS = {
 
 
 class SpawnedRanks:
+    """Starts, inspects and kills the processes of one executor's ranks. Several ranks run under `mpiexec`."""
+
     is_leader = True
     can_restart = True
     shares_process = False
@@ -48,6 +50,7 @@ class SpawnedRanks:
         self._launcher = [_find_mpiexec(), "-n", str(num_ranks)] if num_ranks > 1 else []
 
     def start(self, socket_path: Path) -> None:
+        """Starts the ranks, which will each connect to `socket_path`. It does not wait for them."""
         self._ranks: dict[int, psutil.Process] = {}
         command = [sys.executable, "-P", "-m", RANK_MODULE, str(socket_path), str(os.getpid())]
         environment = _environment()
@@ -63,6 +66,7 @@ class SpawnedRanks:
         )
 
     def register(self, rank: int, pid: int) -> None:
+        """Notes the process of a rank that has connected."""
         with suppress(psutil.NoSuchProcess):
             self._ranks[rank] = psutil.Process(pid)
 
@@ -70,6 +74,7 @@ class SpawnedRanks:
         return self._process.poll() is not None
 
     async def cause_of_death(self) -> str:
+        """Waits briefly for the exit status, and returns the words that follow "Rank N" in the error."""
         await self._wait(PATIENCE_S)
         code = self._process.returncode
         if self._launcher:
@@ -79,7 +84,10 @@ class SpawnedRanks:
         return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
 
     def frozen_rank(self) -> int | None:
-        """One that the system is not running. The others look just as silent, because they are waiting for it."""
+        """Returns the rank to blame for a stall, if it can tell: one that the system has stopped or blocked.
+
+        Silence alone does not say which it is, because the other ranks are waiting for it.
+        """
         for rank, process in sorted(self._ranks.items()):
             with suppress(psutil.NoSuchProcess):
                 if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_DISK_SLEEP):
@@ -87,7 +95,7 @@ class SpawnedRanks:
         return None if self._launcher else 0
 
     async def stop(self, *, is_healthy: bool) -> None:
-        """Call after hanging up. A rank holds nothing that would need saving."""
+        """Kills the ranks, which hold nothing worth saving, and waits for their end. Close their channels first."""
         if self._launcher and is_healthy:
             await self._wait(PATIENCE_S)
         family = list(self._ranks.values())
@@ -102,7 +110,7 @@ class SpawnedRanks:
             await asyncio.sleep(POLL_S)
 
     async def _wait(self, timeout_s: float) -> None:
-        """Polls, because asyncio's child watchers belong to the caller's event loop policy."""
+        """Waits for the child to end. It polls, because asyncio's child watchers belong to the caller's loop policy."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not self.has_ended():
@@ -111,12 +119,12 @@ class SpawnedRanks:
 
 def _kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
-        with suppress(psutil.NoSuchProcess):  # which psutil also raises where the pid has passed to a stranger
+        with suppress(psutil.NoSuchProcess):  # psutil also raises this if another process now has the pid
             process.kill()
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    """Whether it may still hold memory. A process shows as a zombie while its other threads are still exiting."""
+    """Says whether a process may still hold memory. It shows as a zombie while its other threads are still exiting."""
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False
@@ -130,7 +138,7 @@ def _expects_cpu_kernels(config: ExecutorConfig) -> bool:
 
 
 def _find_mpiexec() -> str:
-    """The MPICH wheel puts it beside the interpreter, which is not on PATH unless the environment is activated."""
+    """Finds `mpiexec`, first beside the interpreter: the MPICH wheel puts it there, which may not be on PATH."""
     found = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if found is None or find_spec("mpi4py") is None:
         raise WorkerError(NO_MPI)
@@ -138,7 +146,11 @@ def _find_mpiexec() -> str:
 
 
 def _environment() -> dict[str, str]:
-    """Ranks import from where the caller does, less its script's folder, whose files could shadow a library."""
+    """Returns the ranks' environment: the caller's, without the variables of any MPI or batch job that it is in.
+
+    Ranks import from where the caller does, except from its script's folder and its working directory, whose files
+    could shadow a library.
+    """
     script = getattr(sys.modules["__main__"], "__file__", None)
     own = {Path.cwd(), Path(script).resolve().parent if script else None} - {Path(__file__).resolve().parents[3]}
     paths = [str(path) for entry in sys.path if (path := Path(entry).resolve()) not in own]

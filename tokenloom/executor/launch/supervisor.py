@@ -24,6 +24,8 @@ MAX_SOCKET_FOLDER = 70  # characters; the whole path must fit in about 100
 
 
 class Supervisor:
+    """Keeps one executor's ranks running, and tells delivery when they come up, go down or are lost."""
+
     def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
         self._setup, self._ranks, self._delivery = setup, ranks, delivery
         self.pids: list[int] = []
@@ -31,7 +33,7 @@ class Supervisor:
         self.started: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
-        """Ends when it is cancelled, or when the ranks cannot be kept running. No process is left either way."""
+        """Runs the ranks until it is cancelled or has no restarts left. Either way it leaves no rank running."""
         max_restarts, num_failures = self._setup.config.max_restarts, 0
         while True:
             num_finished = self._delivery.num_finished
@@ -46,7 +48,10 @@ class Supervisor:
             self._delivery.tell(Down(str(error)))
 
     async def _run_ranks(self) -> Exception | None:
-        """Returns what went wrong. Only a follower in leader mode comes to an end without that."""
+        """Starts the ranks once, watches them until they fail, stops them, and returns the error.
+
+        It returns None only on a follower in leader mode, whose rank has ended with the leader's.
+        """
         generation, failure = _Generation(self._setup, self._ranks, self._delivery), None
         try:
             ready = await generation.start(self.pids)
@@ -74,7 +79,7 @@ class Supervisor:
 
 
 class _Generation:
-    """One start of the ranks. Each connects on its own, so the first connection to break names the culprit."""
+    """Follows one start of the ranks. Each has its own connection, so the first to break shows which rank died."""
 
     def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
         self._setup, self._ranks, self._delivery = setup, ranks, delivery
@@ -84,6 +89,7 @@ class _Generation:
         self._num_silent_pings = 0
 
     async def start(self, pids: list[int]) -> Ready:
+        """Starts the ranks, and waits until the model is loaded. It fills `pids` as soon as all have connected."""
         parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
         with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as folder:  # only its owner can enter
             path = Path(folder) / "ranks"
@@ -106,7 +112,10 @@ class _Generation:
                     return message
 
     async def watch(self) -> None:
-        """Counts silent intervals instead of reading a clock, so a caller that blocks its own loop blames no rank."""
+        """Pings rank 0 until a rank dies or stalls, and then raises.
+
+        It counts silent intervals instead of reading a clock, so that a caller who blocks its own loop blames no rank.
+        """
         timeout_s = self._setup.config.stall_timeout_s
         while self._num_silent_pings <= PINGS_PER_TIMEOUT:
             self.leader.send(Ping())
@@ -132,13 +141,14 @@ class _Generation:
                 raise WorkerError(f"{who} {await self._ranks.cause_of_death()} as it started")
 
     async def _read_mail(self, duration_s: float) -> None:
-        """Raises on bad news. The timeout covers only the wait, so it cannot cut short the finding of a cause."""
+        """Reads the ranks' reports for a while, and raises if one has died or failed."""
         deadline = asyncio.get_running_loop().time() + duration_s
         with suppress(TimeoutError):
             while True:
                 await self._receive(deadline)
 
     def _route(self, channel: Channel, message: Report | Closed) -> None:
+        """Hands a rank's output straight to delivery, and queues its other reports for `_receive`."""
         self._num_silent_pings = 0
         if isinstance(message, Outputs | LogitsToEdit | ControlDone):
             self._delivery.tell(message)
@@ -151,6 +161,7 @@ class _Generation:
             self._mailbox.put_nowait((channel, message))
 
     async def _receive(self, deadline: float | None = None) -> tuple[Channel, Report]:
+        """Returns the next report, or raises a rank's failure. The deadline does not cover finding its cause."""
         async with asyncio.timeout_at(deadline):
             channel, message = await self._mailbox.get()
         rank = self._greetings[channel].rank

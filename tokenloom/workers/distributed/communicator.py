@@ -1,4 +1,4 @@
-"""How tensors pass between ranks, and the two ways of doing that through MPI."""
+"""Defines how tensors pass between ranks, and implements that over MPI. `nccl.py` does it over NCCL."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,17 +10,20 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 
 
 class Communicator(Protocol):
-    def combine(self, parts: Tensor) -> tuple[Callable[[], object], Tensor]:
-        """Takes [parts, tokens, width], of which this rank fills its own slice.
+    """Moves tensors between the ranks of one executor."""
 
-        Returns the call that shares it within the stage, and the slices that then add up to the sum of all.
+    def combine(self, addends: Tensor) -> tuple[Callable[[], object], Tensor]:
+        """Prepares to sum the partial results of the tensor-parallel ranks of this pipeline stage.
+
+        `addends` is [tp_size, tokens, width], and each rank fills the slice of its own `tp_rank`. It returns the call
+        that does the exchange, and the slices whose sum is the total once that call has run.
         """
 
     def num_addends(self, tp_size: int) -> int:
-        """How many slices `combine` returns."""
+        """Returns how many slices `combine` leaves to be added up."""
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From rank 0 to all ranks."""
+        """Copies rank 0's tensor into that of every other rank."""
 
     def send(self, tensor: Tensor, rank: int) -> None: ...
 
@@ -30,11 +33,13 @@ class Communicator(Protocol):
 
 
 class HostCommunicator:
+    """Passes tensors in host memory straight through MPI."""
+
     def __init__(self, world: ProcessGroup) -> None:
         self._world = world
 
-    def combine(self, parts: Tensor) -> tuple[Callable[[], object], Tensor]:
-        return self._world.all_gather(_bytes(parts)), parts
+    def combine(self, addends: Tensor) -> tuple[Callable[[], object], Tensor]:
+        return self._world.all_gather(_bytes(addends)), addends
 
     def num_addends(self, tp_size: int) -> int:
         return tp_size
@@ -53,10 +58,10 @@ class HostCommunicator:
 
 
 class StagedCommunicator(HostCommunicator):
-    """Through a copy on the host, for ranks that share a GPU: NCCL refuses those. No graph can capture this."""
+    """Passes GPU tensors through a host copy, since NCCL refuses ranks that share a GPU. No graph can capture it."""
 
-    def combine(self, parts: Tensor) -> tuple[Callable[[], object], Tensor]:
-        return lambda: _staged(parts, lambda data: self._world.all_gather(data)()), parts
+    def combine(self, addends: Tensor) -> tuple[Callable[[], object], Tensor]:
+        return lambda: _staged(addends, lambda data: self._world.all_gather(data)()), addends
 
     def broadcast(self, tensor: Tensor) -> None:
         _staged(tensor, self._world.broadcast)
@@ -69,7 +74,7 @@ class StagedCommunicator(HostCommunicator):
 
 
 def span(tensor: Tensor) -> Tensor:
-    """All that lies under a tensor, with the padding of its rows, as a vector."""
+    """Returns a flat view of all the memory under a tensor, including the padding of its rows."""
     return tensor.as_strided((len(tensor) * tensor.stride(0),), (1,))
 
 
@@ -78,6 +83,7 @@ def _bytes(tensor: Tensor) -> Any:
 
 
 def _staged(tensor: Tensor, operation: Callable[[Any], None]) -> None:
+    """Runs an MPI operation on a host copy of a tensor, and copies the result back."""
     copy = span(tensor).to("cpu", copy=True)
     operation(_bytes(copy))
     span(tensor).copy_(copy)

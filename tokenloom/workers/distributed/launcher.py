@@ -1,4 +1,4 @@
-"""What an MPI launcher tells a process through its environment. Reading it starts nothing."""
+"""Reads what an MPI launcher tells a process through its environment, and starts the matching MPI library."""
 
 import os
 import stat
@@ -13,13 +13,18 @@ NO_MPI = 'Several ranks need MPI: pip install "tokenloom[mpich]", or "tokenloom[
 
 @dataclass(frozen=True)
 class Launch:
+    """Describes this process's place in a launched job."""
+
     rank: int
     size: int
     library: str | None = None  # the one that this launcher needs, where mpi4py would find another first
 
 
 def current_launch() -> Launch | None:
-    """Slurm's or PMIx's variables alone, as a batch script or a child process inherits them, are no launch."""
+    """Returns this process's place in an MPI job, or None if no launcher started it. It does not start MPI.
+
+    Slurm's or PMIx's variables alone do not count, because a batch script or a child process inherits them too.
+    """
     env = os.environ
     if "OMPI_COMM_WORLD_SIZE" in env and "OMPI_COMM_WORLD_RANK" in env:
         return Launch(int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"]), OPEN_MPI_LIBRARY)
@@ -31,7 +36,7 @@ def current_launch() -> Launch | None:
 
 
 def start_mpi(launch: Launch) -> Any:
-    """Returns `mpi4py.MPI`, on the library that belongs to the launcher."""
+    """Starts MPI with the library that belongs to the launcher, and returns `mpi4py.MPI`."""
     if launch.library:
         os.environ.setdefault("MPI4PY_LIBMPI", launch.library)
     try:

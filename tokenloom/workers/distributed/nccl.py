@@ -1,4 +1,4 @@
-"""Links between ranks that each have a GPU. Under Triton's interpreter Gloo stands in for NCCL."""
+"""Passes tensors between ranks that each have a GPU. Under Triton's interpreter Gloo stands in for NCCL."""
 
 import socket
 import tempfile
@@ -14,11 +14,16 @@ from tokenloom.workers.startup.rank_device import RankDevice
 
 
 class NcclCommunicator:
+    """Implements `Communicator` with `torch.distributed`."""
+
     def __init__(self, world: ProcessGroup, rank_device: RankDevice, tp_size: int, *, in_rank_order: bool) -> None:
-        """An all-reduce over more than two ranks adds in an order that depends on the size of the batch."""
+        """Joins the other ranks. With `in_rank_order`, `combine` gathers the addends instead of reducing them.
+
+        That keeps the bits, since an all-reduce over more than two ranks adds in an order that depends on the batch.
+        """
         if any(world.exchange(distributed.is_initialized(), bool)):
             raise WorkerError("The ranks need torch.distributed, which this program or another executor is using")
-        self._part, self._gathers = world.rank % tp_size, in_rank_order and tp_size > 2
+        self._tp_rank, self._gathers = world.rank % tp_size, in_rank_order and tp_size > 2
         self._folder = (
             tempfile.TemporaryDirectory(prefix="tokenloom-") if rank_device.is_one_host and not world.rank else None
         )
@@ -31,11 +36,11 @@ class NcclCommunicator:
         )
         self._stage = distributed.new_subgroups(tp_size)[0] if 1 < tp_size < world.size else None
 
-    def combine(self, parts: Tensor) -> tuple[Callable[[], object], Tensor]:
-        mine = span(parts).chunk(len(parts))[self._part]
+    def combine(self, addends: Tensor) -> tuple[Callable[[], object], Tensor]:
+        mine = span(addends).chunk(len(addends))[self._tp_rank]
         if self._gathers:
-            return partial(distributed.all_gather_into_tensor, span(parts), mine, self._stage), parts
-        return partial(distributed.all_reduce, mine, group=self._stage), parts[self._part, None]
+            return partial(distributed.all_gather_into_tensor, span(addends), mine, self._stage), addends
+        return partial(distributed.all_reduce, mine, group=self._stage), addends[self._tp_rank, None]
 
     def num_addends(self, tp_size: int) -> int:
         return tp_size if self._gathers else 1
@@ -55,7 +60,7 @@ class NcclCommunicator:
             self._folder.cleanup()
 
     def _open_store(self, world: ProcessGroup, is_one_host: bool) -> distributed.Store:
-        """Rank 0 makes the place where the ranks meet, and MPI tells the others. One host needs no port for it."""
+        """Opens the store through which the ranks find each other: a file on one host, or else a port of rank 0."""
         if is_one_host:
             folder = world.exchange(self._folder.name if self._folder else "", str)[0]
             return distributed.FileStore(f"{folder}/store", world.size)

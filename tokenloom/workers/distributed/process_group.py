@@ -1,7 +1,7 @@
-"""The ranks of one executor, and what passes between them.
+"""Connects the ranks of one executor through MPI.
 
-Rank r is part r % parts of its stage, and the stages run from the highest ranks down, so that rank 0 ends each step.
-MPI's blocking calls spin, so every wait here is a poll that first yields its core and then sleeps.
+Rank r has `tp_rank` r % tp_size. The pipeline runs from the highest ranks down, so that rank 0 ends each step. MPI's
+blocking calls spin, so every wait here is a poll that first yields its core and then sleeps.
 """
 
 import os
@@ -26,7 +26,10 @@ LONGEST_NAP_S = 0.01
 
 
 def wait_until(is_done: Callable[[], Any]) -> Any:
-    """Naps for a small share of the time already waited, so a wait grows by no more than that share."""
+    """Polls until `is_done` returns something true, and returns that.
+
+    Each sleep is a small share of the time already waited, so it lengthens the wait by no more than that share.
+    """
     started_s = time.monotonic()
     while not (outcome := is_done()):
         if (waited_s := time.monotonic() - started_s) < SPIN_S:
@@ -37,8 +40,10 @@ def wait_until(is_done: Callable[[], Any]) -> Any:
 
 
 class ProcessGroup:
+    """Exchanges values, steps and buffers between ranks."""
+
     def __init__(self, launch: Launch | None = None, members: list[int] | None = None) -> None:
-        """`members` are ranks of the launch, the leader first. Without a launch: one rank, and no MPI."""
+        """Joins `members`, which are ranks of the launch with the leader first. Without a launch, it needs no MPI."""
         self.rank, self.size = 0, 1
         if launch:
             self._mpi = start_mpi(launch)
@@ -47,11 +52,12 @@ class ProcessGroup:
             self.rank, self.size = self._all.rank, self._all.size
 
     def arrange(self, tp_size: int) -> None:
+        """Groups the ranks into pipeline stages of `tp_size` each, within which `all_gather` works."""
         if tp_size > 1:
             self._stage = self._all.Split(self.rank // tp_size, self.rank)
 
     def exchange(self, value: T, kind: Any) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Returns every rank's value, in rank order, decoded as type `kind`. All ranks call it together."""
         if self.size == 1:
             return [value]
         data = msgspec.msgpack.encode(value)
@@ -80,24 +86,28 @@ class ProcessGroup:
         return result
 
     def first_failure(self, failure: str | None) -> str | None:
-        """Returns the same to every rank: what went wrong on the lowest that has something to tell."""
+        """Returns the failure of the lowest rank that has one, or None. Every rank gets the same answer."""
         failures = self.exchange(failure, str | None)
         told = (each if all(failures) else f"{each} (on rank {rank})" for rank, each in enumerate(failures) if each)
         return next(told, None)
 
     def announce(self, message: bytes) -> Callable[[], None]:
-        """From rank 0 to all others. Returns the call that waits until it has left: a long one moves only if polled."""
+        """Starts sending a message from rank 0 to all others, and returns the call that waits until it has left.
+
+        That call is needed, because MPI moves a long message only while it is polled.
+        """
         requests = [self._all.Isend(message, rank, STEP_TAG) for rank in reversed(range(1, self.size))]
         return lambda: wait_until(lambda: all(request.Test() for request in requests))
 
     def listen(self) -> bytearray:
+        """Waits for rank 0's next announcement, and returns it."""
         status = self._mpi.Status()
         arrival = wait_until(lambda: self._all.Improbe(0, STEP_TAG, status))
         arrival.Recv(message := bytearray(status.count))
         return message
 
     def all_gather(self, buffer: Any) -> Callable[[], None]:
-        """Returns the call that fills each part of a buffer from that part of this stage."""
+        """Returns the call that fills slice i of a buffer from the rank of this stage whose `tp_rank` is i."""
         start = partial(self._stage.Iallgather, self._mpi.IN_PLACE, buffer)
         return lambda: wait_until(start().Test)
 

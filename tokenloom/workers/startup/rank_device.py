@@ -1,4 +1,4 @@
-"""Where a rank runs: its device, and its share of the cores and the memory."""
+"""Chooses a rank's device, and works out its share of the cores and the memory."""
 
 import socket
 from dataclasses import dataclass
@@ -16,11 +16,13 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class RankDevice:
+    """Describes where a rank runs, and what it shares with other ranks."""
+
     device: torch.device
     kernels: str
     num_threads: int
     num_sharers: int  # the ranks that take from the same memory, this one included
-    has_own_device: bool  # true of all ranks or of none
+    has_own_device: bool  # whether no two ranks share a GPU; it is the same on all ranks
     is_one_host: bool
 
     @property
@@ -29,11 +31,11 @@ class RankDevice:
 
     @property
     def is_like_gpu(self) -> bool:
-        """Whether it is a GPU, or a host that stands in for one in Triton's interpreter or a simulator."""
+        """Says whether it is a GPU, or a host that stands in for one in Triton's interpreter or a simulator."""
         return self.is_gpu or self.kernels == "cuda"
 
     def has_faulted(self) -> bool:
-        """Whether a CUDA fault has spoilt the context, which then fails every call."""
+        """Waits for the device, and says whether a CUDA fault has spoilt the context, which then fails every call."""
         try:
             if self.is_gpu:
                 torch.cuda.current_stream(self.device).synchronize()
@@ -49,7 +51,7 @@ class RankDevice:
 
 
 def open_rank_device(config: ExecutorConfig, world: ProcessGroup) -> RankDevice:
-    """Also makes the device, and a stream of its own, current on this thread."""
+    """Chooses this rank's device, and makes it and a new stream current on this thread. All ranks call it together."""
     name, cpus = socket.gethostname(), resources.allowed_cpus()
     hosts = world.exchange((name, cpus), tuple[str, set[int]])
     neighbours = [rank for rank, (where, _) in enumerate(hosts) if where == name]
@@ -59,7 +61,7 @@ def open_rank_device(config: ExecutorConfig, world: ProcessGroup) -> RankDevice:
     index = ids[world.rank % len(ids)] if ids else None
     device = world.together(lambda: _open_device(config, index, neighbours.index(world.rank)))
     kernels = config.kernels or device.type
-    # A rank's number for a GPU means nothing to another rank. The interpreter's GPUs are whatever the ids say.
+    # Ranks may number GPUs differently, so they compare UUIDs. Triton's interpreter has none, and uses `device_ids`.
     identity = str(torch.cuda.get_device_properties(device).uuid) if device != CPU else f"{name} {index}"
     others = world.exchange((device.type, identity), tuple[str, str])
     if len({kind for kind, _ in others}) > 1:
@@ -75,6 +77,7 @@ def open_rank_device(config: ExecutorConfig, world: ProcessGroup) -> RankDevice:
 
 
 def _open_device(config: ExecutorConfig, index: int | None, rank_on_host: int) -> torch.device:
+    """Opens the device that the config asks for, or else the best there is. `index` comes from `device_ids`."""
     if config.device == "cpu" and config.kernels == "cuda":
         from tokenloom.kernels.cuda.target import runs_on_host
 

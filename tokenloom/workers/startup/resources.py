@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process may really use."""
+"""Finds how much memory and how many cores this process may really use."""
 
 import ctypes
 import math
@@ -14,7 +14,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def free_memory() -> int:
-    """In bytes, within every cgroup above this process. File pages that can be dropped count as free."""
+    """Returns the free bytes, within the limit of every cgroup above this process. Cached files count as free."""
     free = psutil.virtual_memory().available
     for group in _cgroups("memory"):
         for limit_file, usage_file, prefix in [
@@ -30,7 +30,7 @@ def free_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep the heap that loading and compiling have left."""
+    """Gives freed heap memory back to the system. glibc would keep what loading and compiling have used."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -40,7 +40,7 @@ def allowed_cpus() -> set[int]:
 
 
 def num_cores() -> int:
-    """Physical cores, since two threads on one share its vector units, within affinity and cgroup quotas."""
+    """Counts the physical cores within the affinity mask and cgroup quotas. Hyperthreads share their vector units."""
     allowed = len(allowed_cpus())
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     for group in _cgroups("cpu"):
@@ -51,7 +51,7 @@ def num_cores() -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's groups and their ancestors, in cgroups v1 and v2."""
+    """Yields the folders of this process's cgroups and of their ancestors, for cgroups v1 and v2."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []:
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
