@@ -114,7 +114,10 @@ def test_guidance_survives_crowds_pauses_drafts_and_a_restart(llm, wordy):
     requests += [guided(Kind.JSON_SCHEMA, PERSON, 150, num_return_sequences=2), request([1], 150)]
     expected = bits_alone(llm.executor, requests)
     policy, tight = tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION), tl.KvCacheConfig(max_tokens=240)
-    with tl.Executor(wordy, tl.ExecutorConfig(1, policy, tight, prompt_lookup_tokens=4)) as executor:
+    # Given the tokenizer, neither of the two workers has to import transformers.
+    guidance = tl.GuidedDecodingConfig(0, tokenizer_str=tokenizer().backend_tokenizer.to_str())
+    config = tl.ExecutorConfig(1, policy, tight, prompt_lookup_tokens=4, guided_decoding_config=guidance)
+    with tl.Executor(wordy, config) as executor:
         assert bits_together(executor, requests) == expected
         stats = executor.get_latest_iteration_stats()
         assert any(each.inflight_batching_stats.num_paused_requests for each in stats)
@@ -143,14 +146,15 @@ BAD = [
     (Kind.EBNF_GRAMMAR, "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)), "too deep"),
     (Kind.JSON_SCHEMA, {"$ref": "#/0"} | {str(i): {"$ref": f"#/{i + 1}"} for i in range(7000)}, "too deep"),
     (Kind.JSON_SCHEMA, {"$ref": "#"}, "no text matches"),
-    (Kind.REGEX, "a?" * 100_000, "too complex"),
 ]
+OUT_OF_TIME = [(Kind.REGEX, "a?" * 100_000, "too complex")]  # spends the compiler's whole allowance of CPU time
 
 
-def test_a_bad_guide_fails_alone_and_names_its_fault(llm, executor):
+@pytest.mark.parametrize("guides", [BAD, pytest.param(OUT_OF_TIME, marks=pytest.mark.slow)], ids=["bad", "out of time"])
+def test_a_bad_guide_fails_alone_and_names_its_fault(llm, executor, guides):
     pids, bystander = llm.executor.worker_pids, guided(Kind.REGEX, "[a-z ]{900}", 200)
     bystander_id = llm.executor.enqueue_request(bystander)
-    for kind, guide, message in BAD:
+    for kind, guide, message in guides:
         (response,) = responses_of(llm.executor, llm.executor.enqueue_request(guided(kind, guide)))
         with pytest.raises(tl.InvalidRequestError, match=f"(?s)guided_decoding_params.*({message})"):
             _ = response.result

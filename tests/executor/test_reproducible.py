@@ -1,4 +1,4 @@
-"""Promise 2: the same tokens and the same log-prob bits, however a request comes to be run."""
+"""A request gives the same tokens and the same log-prob bits, however it comes to be run."""
 
 import random
 

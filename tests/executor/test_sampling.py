@@ -66,12 +66,11 @@ def test_extremes_that_are_greedy(executor, options):
 
 
 def test_extremes_that_filter_nothing(executor):
-    hot = {"temperature": 50, "seed": 3}
-    tokens = tokens_of(executor, 1500, top_p=1, **hot)
-    assert (
-        tokens == tokens_of(executor, 1500, top_k=VOCAB + 1, **hot) == tokens_of(executor, 1500, top_k=2**31 - 1, **hot)
-    )
-    assert len(set(tokens)) == VOCAB
+    filters = {"top_p": 1}, {"top_k": VOCAB + 1}, {"top_k": 2**31 - 1}
+    requests = [request(PROMPT, 1500, temperature=50, seed=3, **each) for each in filters]
+    first, *others = (tokens[0][0] for tokens, _ in bits_together(executor, requests))
+    assert others == [first, first]
+    assert len(set(first)) == VOCAB
 
 
 def test_without_top_k_or_top_p_decoding_is_greedy_and_says_so_once(solo):

@@ -43,7 +43,8 @@ def every_request(base, extras):
             yield request(max_tokens=18, streaming=True, **options)
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "t5"])
 def test_all_features_at_once(tmp_path, family):
     (model := tiny_model(family, vocab_size=EOS + 1, eos_token_id=EOS)).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
