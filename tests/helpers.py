@@ -177,6 +177,12 @@ def ranks_under(pid):
     return [rank for server in fork_servers_of(pid) for rank in server.children()]
 
 
+def stuck_ranks(folder, count):
+    """Waits until `count` ranks of `stuck_rank.py` are loading `folder`, and returns their pids."""
+    wait_until(lambda: len(list(folder.iterdir())) == count)
+    return [int(file.name) for file in folder.iterdir()]
+
+
 class Gate:
     """A logits callback that lets `num_free` tokens through, then holds its request until the `with` block ends."""
 

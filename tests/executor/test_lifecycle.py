@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import gc
 import os
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 import tokenloom as tl
 from tokenloom.executor.delivery import OpenRequest
+from tokenloom.executor.launch import spawn
 
 from helpers import (
     DEADLINE_S,
@@ -22,8 +25,8 @@ from helpers import (
     fork_servers_of,
     is_gone,
     prompt_of,
-    ranks_under,
     request,
+    stuck_ranks,
     wait_until,
 )
 
@@ -35,15 +38,6 @@ def program(*arguments, **options):
             yield process
         finally:
             process.kill()
-
-
-def ranks_of(process, count=1):
-    def find():
-        with contextlib.suppress(psutil.Error):
-            ranks = ranks_under(process.pid)
-            return len(ranks) >= count and ranks
-
-    return wait_until(find)
 
 
 @pytest.mark.parametrize("name", ["/no/such/folder", "HuggingFaceTB/SmolLM2-135M-Instrukt"])
@@ -63,11 +57,13 @@ def test_a_length_past_the_models_is_refused(tiny):
         tl.Executor(tiny, tl.ExecutorConfig(max_seq_len=40_000))
 
 
-def test_a_rank_killed_while_it_loads(tiny):
-    code = f"import tokenloom as tl\ntry: tl.Executor({tiny!r})\nexcept tl.WorkerError as error: print(error)"
-    with program("-c", code) as process:
-        ranks_of(process)[0].kill()
-        assert "Rank 0 was killed by SIGKILL" in process.communicate(timeout=DEADLINE_S)[0]
+def test_a_rank_killed_while_it_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(spawn, "RANK_MODULE", "stuck_rank")
+    with ThreadPoolExecutor(1) as threads:
+        starting = threads.submit(tl.Executor, tmp_path)
+        os.kill(*stuck_ranks(tmp_path, 1), signal.SIGKILL)
+        with pytest.raises(tl.WorkerError, match="Rank 0 was killed by SIGKILL"):
+            starting.result(DEADLINE_S)
 
 
 def test_shutdown_wakes_waiters_and_later_calls_raise(tiny):
@@ -128,7 +124,7 @@ print(*executor.worker_pids, bystander.pid)
 """
 
 
-@pytest.mark.parametrize(("kind", "count"), [("file", 2), ("-c", 1)])
+@pytest.mark.parametrize(("kind", "count"), [("file", 2), pytest.param("-c", 1, marks=pytest.mark.slow)])
 def test_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind, count):
     """The script is named after a module that the worker imports, and must not be taken for it."""
     (tmp_path / "numba.py").write_text(SCRIPT)
@@ -150,27 +146,43 @@ def test_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind, count
     psutil.Process(bystander).kill()
 
 
-@pytest.mark.parametrize(("state", "count"), [("loading", 1), ("busy", 1), ("loading", 2), ("idle", 2), ("busy", 2)])
-def test_workers_die_with_their_owner(tiny, state, count):
+@pytest.mark.parametrize(
+    ("state", "count"),
+    [
+        *[(state, count) for state in ("importing", "loading") for count in (1, 2)],
+        ("busy", 1),
+        *[pytest.param(state, 2, marks=pytest.mark.slow) for state in ("idle", "busy")],
+    ],
+)
+def test_workers_and_their_fork_server_die_with_their_owner(tiny, tmp_path, state, count):
     work = f"executor.enqueue_request(tl.Request([1], {ENDLESS}))" if state == "busy" else "pass"
     config = f"tl.ExecutorConfig(parallel_config=tl.ParallelConfig(tensor_parallel_size={count}))"
-    code = f"import time, tokenloom as tl; executor = tl.Executor({tiny!r}, {config}); "
-    code += f"{work}; print('up'); time.sleep(100)"
+    code, model = "import sys, time, tokenloom as tl; ", tiny
+    if state == "loading":
+        code += f"sys.path.append({str(Path(__file__).parents[1])!r}); "
+        code, model = code + "tl.executor.launch.spawn.RANK_MODULE = 'stuck_rank'; ", str(tmp_path)
+    code += f"executor = tl.Executor({model!r}, {config}); {work}; print('up'); time.sleep(100)"
     with program("-uc", code) as process:
-        ranks_of(process, count)
-        family = psutil.Process(process.pid).children(recursive=True)
-        assert state == "loading" or process.stdout.readline() == "up\n"
+        owner = psutil.Process(process.pid)
+        if state == "importing":
+            wait_until(lambda: fork_servers_of(owner.pid) and len(owner.children(recursive=True)) >= 2 * count)
+        elif state == "loading":
+            stuck_ranks(tmp_path, count)
+        else:
+            assert process.stdout.readline() == "up\n"
+        family = owner.children(recursive=True)
     wait_until(lambda: all(is_gone(member.pid) for member in family), timeout_s=15)
 
 
-def test_ten_thousand_requests_leave_no_record(tiny):
+@pytest.mark.parametrize("count", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_many_requests_leave_no_record(tiny, count):
     """CPU time and memory are measured by the footprint benchmark; here, that nothing is kept."""
     with tl.Executor(tiny, tl.ExecutorConfig(kv_cache_config=tl.KvCacheConfig(max_tokens=4096))) as executor:
-        requests = [tl.Request(prompt_of(3, i), 2, stop_words=[[5, 6]], allotted_time_ms=1e6) for i in range(10_000)]
+        requests = [tl.Request(prompt_of(3, i), 2, stop_words=[[5, 6]], allotted_time_ms=1e6) for i in range(count)]
         ids = executor.enqueue_requests(requests)
         for request_id in ids[::50]:
             executor.cancel_request(request_id)
-        assert [len(responses) for responses in executor.await_responses(ids, DEADLINE_S)] == [1] * 10_000
+        assert [len(responses) for responses in executor.await_responses(ids, DEADLINE_S)] == [1] * count
         assert_blocks_come_back(executor)
         gc.collect()
         assert sum(type(each) is OpenRequest for each in gc.get_objects()) < 10  # other executors may have a few

@@ -22,8 +22,10 @@ BIN = Path(sys.executable).parent
 MPICH = [BIN / "mpiexec"]
 OPEN_MPI = [shutil.which("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe"]
 needs_open_mpi = pytest.mark.skipif(not OPEN_MPI[0] and not os.environ.get("CI"), reason="needs Debian's openmpi-bin")
+slow_open_mpi = [needs_open_mpi, pytest.mark.slow]
 either_launcher = pytest.mark.parametrize(
-    "launcher", [pytest.param(MPICH, id="mpich"), pytest.param(OPEN_MPI, id="open mpi", marks=needs_open_mpi)]
+    "launcher",
+    [pytest.param(MPICH, id="mpich"), pytest.param(OPEN_MPI, id="open mpi", marks=slow_open_mpi)],
 )
 
 
@@ -52,6 +54,7 @@ def tokens_of(executor, prompt, max_tokens=8, **options):
     return run(executor, tl.Request(prompt, max_tokens, **options)).output_token_ids[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "arguments"), [(MPICH, ["--pp", 2]), pytest.param(OPEN_MPI, [], marks=needs_open_mpi)]
 )
@@ -87,6 +90,7 @@ except tl.WorkerError as error:
     assert (status, said) == (0, [[0, False, True], [1, False, True], [2, True, expected, True]]), err
 
 
+@pytest.mark.slow
 def test_sizes_that_disagree_with_the_world_raise_on_every_rank(tiny):
     code = """
 try:
@@ -100,7 +104,11 @@ except tl.InvalidArgumentError as error:
 
 @pytest.mark.parametrize(
     ("launcher", "how"),
-    [(MPICH, "SIGKILL"), (MPICH, "SIGSTOP"), pytest.param(OPEN_MPI, "SIGKILL", marks=needs_open_mpi)],
+    [
+        (MPICH, "SIGKILL"),
+        pytest.param(MPICH, "SIGSTOP", marks=pytest.mark.slow),
+        pytest.param(OPEN_MPI, "SIGKILL", marks=slow_open_mpi),
+    ],
 )
 def test_a_lost_rank_ends_a_launched_job_non_zero(tiny, launcher, how):
     code = f"""
@@ -124,6 +132,7 @@ def test_a_library_that_is_not_the_launchers_is_refused(tiny):
     assert "The launcher started 2 ranks, but Open MPI sees 1" in err
 
 
+@pytest.mark.slow
 def test_run_spawns_ranks_from_inside_a_job_of_one_with_nothing_activated(tiny, executor):
     environment = os.environ | {"PATH": "/usr/bin:/bin"}
     command = BIN / "tokenloom", "run", "--tp", 2, EXAMPLES / "trtllm_program.py", tiny
@@ -131,13 +140,13 @@ def test_run_spawns_ranks_from_inside_a_job_of_one_with_nothing_activated(tiny, 
     assert (status, out) == (0, f"{[tokens_of(executor, [1, 2, 3, 4], 10)]}\n"), err
 
 
-@needs_open_mpi
-def test_spawning_with_the_sites_mpi_inside_a_slurm_allocation(tiny, executor, monkeypatch):
+@either_launcher
+def test_spawning_inside_a_slurm_allocation(tiny, executor, monkeypatch, launcher):
     leftovers = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "PMIX_RANK": "0", "PMI_RANK": "1"}
     for name, value in (leftovers | {"PMI_SIZE": "4", "PMI_FD": "999"}).items():
         monkeypatch.setenv(name, value)
     assert current_launch() is None
-    monkeypatch.setattr(spawn, "_find_mpiexec", lambda: OPEN_MPI[0])
+    monkeypatch.setattr(spawn, "_find_mpiexec", lambda: str(launcher[0]))
     with tl.Executor(tiny, spread(3, 1)) as spawned:
         assert tokens_of(spawned, [1, 2]) == tokens_of(executor, [1, 2])
     assert all(map(is_gone, spawned.worker_pids))
@@ -153,22 +162,27 @@ def test_one_rank_needs_no_mpi_and_more_say_how_to_get_it(tiny, executor, monkey
 
 
 LONG_ANNOUNCEMENT = """
-import pathlib, types
-from tokenloom.workers.runner import ModelRunner
-from tokenloom.messages.step import Step
+import pathlib, traceback
+from unittest import mock
 from tokenloom.workers.distributed.process_group import ProcessGroup
 world, heard = ProcessGroup(launcher.current_launch()), pathlib.Path(sys.argv[1])
+sys.excepthook = lambda *error: (traceback.print_exception(*error), world.abort())
 if rank:
     heard.write_bytes(world.listen())
 else:
-    def queue(step):  # as a rank does while it waits for NCCL: it makes no MPI call
+    from tokenloom.messages.step import Step
+    from tokenloom.workers.runner import ModelRunner
+
+    def forward(*_):  # as a rank does while it waits for NCCL: it makes no MPI call
         say(any(heard.exists() or time.sleep(0.01) for _ in range(3000)))
-    stage = types.SimpleNamespace(world=world)
-    runner = types.SimpleNamespace(stage=stage, limits=types.SimpleNamespace(runs_ahead=True), queue=queue)
-    ModelRunner.launch(runner, Step([0], [0], [8192], [100_000] * 8192, []))
+        sys.exit()
+    runner = ModelRunner.__new__(ModelRunner)
+    runner.worker, runner._sampler = mock.Mock(world=world, forward=forward), mock.Mock()
+    runner.launch(Step([0], [0], [8192], [100_000] * 8192, [])).wait()
 """
 
 
+@pytest.mark.slow
 def test_a_long_step_reaches_the_other_ranks_before_rank_0_waits_for_its_device(tmp_path, monkeypatch):
     monkeypatch.setenv("MPIR_CVAR_CH4_CMA_ENABLE", "0")  # as between hosts, the receiver cannot fetch it alone
     status, said, err = script(MPICH, 2, LONG_ANNOUNCEMENT, tmp_path / "heard")

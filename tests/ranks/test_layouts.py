@@ -9,6 +9,7 @@ import tokenloom as tl
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import describe
 from tokenloom.models.sharding import Shard
+from tokenloom.models.spec_cache import cached_spec
 
 from helpers import (
     ENDLESS,
@@ -28,9 +29,10 @@ from helpers import (
 )
 
 PROMPT = prompt_of(70)
+LAYOUTS = [(2, 2), *(pytest.param(layout, marks=pytest.mark.slow) for layout in [(2, 1), (3, 1), (1, 2)])]
 
 
-@pytest.fixture(scope="module", params=[(2, 1), (3, 1), (1, 2), (2, 2)], ids="tp{0[0]} pp{0[1]}".format)
+@pytest.fixture(scope="module", params=LAYOUTS, ids="tp{0[0]} pp{0[1]}".format)
 def ranks(request, tiny):
     """The tiny model has 3 KV heads, 3 layers, an MLP of 70 and 101 tokens, so little divides evenly."""
     with tl.Executor(tiny, spread(*request.param, max_beam_width=4, max_num_tokens=64)) as executor:
@@ -61,6 +63,7 @@ def test_bits_are_the_same_alone_crowded_and_reused_and_tokens_are_one_ranks(ran
     assert [tokens for tokens, _ in alone] == [tokens for tokens, _ in bits_alone(solo, mixed_requests())]
 
 
+@pytest.mark.slow
 def test_bits_at_tp3_are_the_same_chunked_paused_and_with_more_threads(tiny):
     with tl.Executor(tiny, spread(3, 1, max_beam_width=4)) as executor:
         expected = bits_alone(executor, mixed_requests())
@@ -97,11 +100,13 @@ def test_callbacks_and_cancel(ranks):
 def test_other_shapes(tmp_path, family, changes, layout):
     model = tiny_model(family, **changes)
     model.save_pretrained(tmp_path)
+    cached_spec(Checkpoint(str(tmp_path)))  # or every rank would import transformers to read the config
     with tl.Executor(tmp_path, spread(*layout)) as executor:
         result = run(executor, request(PROMPT))
     assert_matches_reference(model, PROMPT, result.output_token_ids[0], result.log_probs[0])
 
 
+@pytest.mark.slow
 def test_a_real_models_three_kv_heads_over_two_ranks():
     prompt = [504, 3575, 282, 4649, 314]
     with tl.Executor(SMOL, spread(2, 1)) as executor:

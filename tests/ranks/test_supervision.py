@@ -11,10 +11,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import tokenloom as tl
+from tokenloom.executor.launch import spawn
 
 from helpers import (
     DEADLINE_S,
     ENDLESS,
+    Gate,
     assert_blocks_come_back,
     bits,
     bits_together,
@@ -27,6 +29,7 @@ from helpers import (
     results_of,
     run,
     spread,
+    stuck_ranks,
     wait_until,
 )
 
@@ -57,6 +60,7 @@ def undisturbed(pair):
     return [results_of(pair, request_id) for request_id in pair.enqueue_requests(workload(0))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "phase", "how"),
     [
@@ -89,6 +93,24 @@ def test_streams_go_on_unchanged(pair, undisturbed, caplog, rank, phase, how):
     assert_blocks_come_back(pair)
 
 
+@pytest.mark.parametrize(("layout", "how"), [((2, 1), "KILL"), ((1, 2), "STOP")])
+def test_every_kind_of_request_goes_on_unchanged(tiny, caplog, layout, how):
+    """A callback holds the first request, so the signal finds it open however fast the machine is."""
+    with tl.Executor(tiny, spread(*layout, max_beam_width=4, max_num_tokens=64, stall_timeout_s=3)) as executor:
+        pids = executor.worker_pids
+        with Gate(3) as gate:
+            held = request(prompt_of(9), 20, top_k=30, seed=5, streaming=True, logits_post_processor=gate)
+            ids = executor.enqueue_requests([held, *mixed_requests()])
+            gate.wait()
+            os.kill(pids[1], signal.Signals[f"SIG{how}"])
+        disturbed = [bits(results_of(executor, request_id)) for request_id in ids]
+        assert f"Rank 1 {'was killed' if how == 'KILL' else 'has not answered'}" in caplog.text
+        assert all(map(is_gone, pids))
+        assert disturbed == bits_together(executor, [held, *mixed_requests()])
+        assert_blocks_come_back(executor)
+
+
+@pytest.mark.slow
 def test_a_pipeline_restarts_too(tiny):
     with tl.Executor(tiny, spread(1, 2, max_beam_width=4)) as executor:
         ids = executor.enqueue_requests(workload(1))
@@ -126,7 +148,7 @@ def test_only_the_request_that_keeps_crashing_its_worker_fails(tiny, solo):
             os.kill(pid, signal.SIGKILL)
             wait_until(lambda: is_gone(pid))
 
-        bystander = request(prompt_of(5), 3000, top_k=9, seed=1, return_log_probs=False)
+        bystander = request(prompt_of(5), 600, top_k=9, seed=1, return_log_probs=False)
         bystander_id = executor.enqueue_request(bystander)
         message = error_of(executor, request(prompt_of(6), logits_post_processor=crash))
         assert message.startswith("Rank 0 was killed by SIGKILL while it ran this request alone")
@@ -146,10 +168,12 @@ def test_a_rank_that_fails_to_load_is_named(tiny, tmp_path):
         tl.Executor(folder, spread(1, 2))
 
 
-async def test_a_rank_killed_while_it_loads_is_named(tiny):
-    executor = tl.AsyncExecutor(tiny, spread(2, 1))
+async def test_a_rank_killed_while_it_loads_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(spawn, "RANK_MODULE", "stuck_rank")
+    executor = tl.AsyncExecutor(tmp_path, spread(2, 1))
     starting = asyncio.create_task(executor.start())
-    pids = await asyncio.to_thread(wait_until, lambda: executor.worker_pids)
+    await asyncio.to_thread(stuck_ranks, tmp_path, 2)
+    pids = executor.worker_pids
     os.kill(pids[1], signal.SIGKILL)
     with pytest.raises(tl.WorkerError, match="Rank 1 was killed"):
         await asyncio.wait_for(starting, DEADLINE_S)

@@ -18,7 +18,7 @@ IDLE_S = 60.0  # how long a server that has no ranks waits for another executor 
 
 
 class _Server:
-    """A fork server process. Its socket listens before it starts, so that proxies can queue while it imports."""
+    """Starts one fork server. Its socket listens from the first, so that proxies can queue while it imports."""
 
     def __init__(self, environment: dict[str, str]) -> None:
         self.name = f"tokenloom-{secrets.token_hex(16)}"
@@ -34,7 +34,7 @@ class _Server:
             )
 
     def is_running(self) -> bool:
-        """Whether it can answer a proxy: it has neither ended nor been stopped by a signal."""
+        """Says whether it can answer a proxy: it has neither ended nor been stopped by a signal."""
         with suppress(psutil.NoSuchProcess):
             return self._process.poll() is None and psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED
         return False
@@ -45,13 +45,13 @@ class _Server:
 
 
 class _Servers:
-    """One server for each fingerprint that ranks have been started with, shared by all executors of this process."""
+    """Keeps a server for each fingerprint that ranks have been started with. All executors of a process share them."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        """Starts with no servers. A fork of the caller does so too, because its parent's end with the parent."""
+        """Empties the table. A fork of the caller does this, because its parent's servers end with that parent."""
         self._by_fingerprint: dict[str, _Server] = {}
         self._lock = threading.Lock()
 
@@ -75,10 +75,7 @@ os.register_at_fork(after_in_child=_servers.forget)
 atexit.register(_servers.kill_all)
 
 
-def forked(command: list[str], environment: dict[str, str], *, needs_cpu_kernels: bool) -> list[str]:
-    """Returns a command that has the effect of a rank's own, but gets the rank from a fork server.
-
-    It starts a server for this environment if none is running.
-    """
+def through_fork_server(command: list[str], environment: dict[str, str], *, needs_cpu_kernels: bool) -> list[str]:
+    """Starts a server for this environment unless one is running, and returns the command of a proxy for `command`."""
     server, kernels = _servers.find_or_start(environment), "cpu" if needs_cpu_kernels else "other"
     return [sys.executable, "-P", "-S", proxy.__file__, server.name, kernels, *command]

@@ -15,7 +15,7 @@ import psutil
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import WorkerError
-from tokenloom.executor.launch.fork_servers import forked
+from tokenloom.executor.launch.fork_servers import through_fork_server
 from tokenloom.workers.distributed.launcher import NO_MPI
 from tokenloom.workers.forking.proxy import UNKNOWN_EXIT_CODE
 
@@ -48,14 +48,16 @@ class SpawnedRanks:
     def __init__(self, num_ranks: int, config: ExecutorConfig) -> None:
         self.num_connections, self._config = num_ranks, config
         self._launcher = [_find_mpiexec(), "-n", str(num_ranks)] if num_ranks > 1 else []
+        # Open MPI gives its ranks an LD_LIBRARY_PATH of its own, which only a new process would heed.
+        self._can_fork = sys.platform == "linux" and not (self._launcher and _is_open_mpi(self._launcher[0]))
 
     def start(self, socket_path: Path) -> None:
         """Starts the ranks, which will each connect to `socket_path`. It does not wait for them."""
         self._ranks: dict[int, psutil.Process] = {}
         command = [sys.executable, "-P", "-m", RANK_MODULE, str(socket_path), str(os.getpid())]
         environment = _environment()
-        if RANK_MODULE == FORKED_MODULE and sys.platform == "linux":
-            command = forked(command, environment, needs_cpu_kernels=_expects_cpu_kernels(self._config))
+        if RANK_MODULE == FORKED_MODULE and self._can_fork:
+            command = through_fork_server(command, environment, needs_cpu_kernels=_expects_cpu_kernels(self._config))
         # A session of their own keeps the terminal's Ctrl-C for the caller.
         self._process = subprocess.Popen(
             [*self._launcher, *command],
@@ -143,6 +145,12 @@ def _find_mpiexec() -> str:
     if found is None or find_spec("mpi4py") is None:
         raise WorkerError(NO_MPI)
     return found
+
+
+def _is_open_mpi(mpiexec: str) -> bool:
+    """Tells Open MPI's launcher by the tool beside it. A system may keep MPICH's, Hydra, in the same folder."""
+    program = Path(mpiexec).resolve()
+    return "hydra" not in program.name and program.with_name("ompi_info").exists()
 
 
 def _environment() -> dict[str, str]:

@@ -64,10 +64,14 @@ class Operator:
 
     def __init__(self, body: Callable[[Longs, int, int], None]) -> None:
         self._body = body
+        OPERATORS.append(self)
 
     @cached_property
     def compiled(self) -> Any:
         return compile_c_function(self._body, _OPERATOR)
+
+
+OPERATORS: list[Operator] = []  # all that have been defined, so that the fork server can load them for its ranks
 
 
 def to_frame(values: tuple[Any, ...]) -> list[int]:

@@ -1,13 +1,11 @@
-"""What the fork server loads once, so that no rank has to. None of it starts a thread, CUDA or MPI."""
+"""Loads in the fork server what every rank would otherwise load. None of it starts a thread, CUDA or MPI."""
 
-import gc
 import importlib
 from contextlib import suppress
-from functools import cache
 
 
 class _NotCached(BaseException):
-    """Stops Numba from compiling. It is no `Exception`, because Numba would catch and reword one."""
+    """Stops Numba from compiling. It is not an `Exception`, because Numba would catch and reword one."""
 
 
 def import_worker() -> None:
@@ -15,15 +13,17 @@ def import_worker() -> None:
     importlib.import_module("tokenloom.workers.startup.loading")
 
 
-@cache
 def load_cpu_kernels() -> None:
-    """Imports Numba, and loads the CPU kernels that an earlier run has left in the disk cache.
+    """Imports Numba, and loads those CPU kernels that are in the disk cache and not loaded yet.
 
-    It compiles none. That takes long, and a rank compiles only those that its model needs, and tells the caller so.
+    It compiles none. That takes long, so it is left to a rank, which compiles only those that its model needs and
+    shows its progress. The next call finds them in the cache.
     """
     from numba.core import event
 
-    from tokenloom.kernels.cpu import backend, jit
+    importlib.import_module("tokenloom.kernels.cpu.backend")  # which defines every operator
+    from tokenloom.kernels.cpu.jit import OPERATORS
+    from tokenloom.kernels.cpu.thread_pool import ThreadPool
 
     class StopCompiling(event.Listener):  # type: ignore[misc]
         def on_start(self, _: object) -> None:
@@ -32,10 +32,9 @@ def load_cpu_kernels() -> None:
         def on_end(self, _: object) -> None:
             pass
 
-    operators = [each for each in gc.get_objects() if type(each) is jit.Operator]
     with event.install_listener("numba:run_pass", StopCompiling()):
         with suppress(_NotCached):
-            backend.CpuKernels(num_threads=1)  # which loads the thread pool's own loop
-        for operator in operators:
+            ThreadPool(1)  # which loads the pool's own loop, and starts no thread
+        for operator in OPERATORS:
             with suppress(_NotCached):
                 _ = operator.compiled

@@ -26,7 +26,7 @@ UNKNOWN_EXIT_CODE = 125  # the server died before the rank, so nobody saw how th
 
 # Variables that begin like these are read once, when Python starts or a library is imported: too early for a fork.
 IMPORT_TIME_VARIABLES = (
-    *("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ", "HOME", "XDG_", "TMPDIR", "SSL_", "OPENSSL_"),
+    *("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ", "HOME", "XDG_", "TMP", "TEMP", "SSL_", "OPENSSL_"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_", "NUMBA_", "LLVMLITE_", "DNNL_", "ONEDNN_"),
     *("TORCH", "PYTORCH_", "ATEN_", "C10_", "CUDA_", "NVIDIA_", "CUBLAS", "NCCL_", "TRITON_"),
     *("HF_", "HUGGING", "TRANSFORMERS_", "DO_NOT_TRACK", "DISABLE_TELEMETRY", "TQDM_", "TOKENLOOM_"),
@@ -63,7 +63,7 @@ def address_of(server_name: str) -> str:
 
 
 def is_same_user(connection: socket.socket) -> bool:
-    """Whether the other end belongs to this user. An abstract address has no permissions, so both ends check."""
+    """Says if the other end belongs to this user. An abstract address has no permissions, so both ends check."""
     credentials = struct.Struct("iII")
     _, uid, _ = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
     return bool(uid == os.geteuid())

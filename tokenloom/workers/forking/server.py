@@ -51,7 +51,7 @@ class ForkServer:
         signal.signal(signal.SIGCHLD, lambda *_: None)  # only a signal that has a handler writes to the waker
 
     def serve(self) -> _Fork | None:
-        """Returns in each new fork. In the server it returns None, when it has been idle for long enough."""
+        """Serves proxies, and returns None when it has been idle for too long. Each new fork returns a `_Fork`."""
         busy_at_s = time.monotonic()
         while True:
             readable, _, _ = select.select([self._listener, self._woken], [], [])
@@ -66,7 +66,10 @@ class ForkServer:
             self._report_exits()
 
     def _accept(self) -> _Fork | None:
-        """Forks for one proxy. Hanging up is the refusal, after which the proxy starts its rank afresh."""
+        """Forks a rank for one proxy, and returns a `_Fork` in that rank alone.
+
+        It refuses by hanging up, after which the proxy starts its rank afresh.
+        """
         with suppress(OSError, ValueError), ExitStack() as closing, ExitStack() as closing_descriptors:
             connection = closing.enter_context(self._listener.accept()[0])
             if not proxy.is_same_user(connection):
