@@ -1,13 +1,19 @@
 """Checkpoints as they are found in the wild load to the same model, or fail with one clear error."""
 
+import inspect
+import io
 import json
+import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import tokenloom as tl
+from tokenloom.models import spec_cache
+from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.workers.startup import resources
 
 from helpers import Engine, assert_matches_reference, prompt_of, reference_model, request, tiny_model
@@ -122,6 +128,35 @@ def test_old_gpt2_names_and_mask_buffers(tmp_path):
     masks = {"h.0.attn.bias": torch.ones(1, 1, 256, 256, dtype=torch.uint8), "h.0.attn.masked_bias": torch.tensor(-1e4)}
     edit_weights(tmp_path, lambda old: {name.removeprefix("transformer."): old[name] for name in old} | masks)
     assert generate(tmp_path) == expected
+
+
+UNUSABLE_SPECS = {
+    "empty": b"",
+    "of another type": pickle.dumps({"layers": 3}),
+    "of a class that is gone": b"ctokenloom.models.spec\nGone\n.",
+    "of a module that is gone": b"ctokenloom.models.gone\nSpec\n.",
+}
+
+
+@pytest.mark.parametrize("content", UNUSABLE_SPECS.values(), ids=UNUSABLE_SPECS)
+def test_a_cached_spec_that_cannot_be_used_is_rebuilt(tiny, tmp_path, monkeypatch, content):
+    monkeypatch.setattr(spec_cache, "FOLDER", tmp_path)
+    spec_cache.cached_spec(Checkpoint(tiny))
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(content)
+    assert spec_cache.cached_spec(Checkpoint(tiny)).num_layers == 3
+    monkeypatch.delattr(spec_cache, "describe")
+    assert spec_cache.cached_spec(Checkpoint(tiny)).num_layers == 3
+
+
+def test_the_cache_of_specs_is_named_after_the_source_of_every_class_in_a_spec(tiny):
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+            assert not module.startswith("tokenloom") or Path(inspect.getfile(found)) in spec_cache.SOURCES
+            return found
+
+    Recorder(io.BytesIO(pickle.dumps(spec_cache.cached_spec(Checkpoint(tiny))))).load()
 
 
 def truncate(path):

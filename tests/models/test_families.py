@@ -1,22 +1,22 @@
 """Every family and every switch against transformers, on every back end and across ranks."""
 
-import json
-import os
-import subprocess
-import sys
+import functools
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from threaded_ranks import sharded_logits
 
 import tokenloom as tl
 from tokenloom.kernels.reference import ACTIVATIONS as TWINS
 from tokenloom.models.blocks.mlp import ACTIVATIONS
-from tokenloom.models.families import FAMILIES
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.families import FAMILIES, describe
 
+import variants
 from helpers import Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
-from variants import VARIANTS, YARN, long_rope, sample_request
+from variants import VARIANTS, YARN, long_rope, run_across_ranks, sample_request
 
 NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
 FIRSTS = [f"{family} 0" for family in VARIANTS]
@@ -24,12 +24,16 @@ FIRSTS = [f"{family} 0" for family in VARIANTS]
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    root, made = tmp_path_factory.mktemp("families"), {}
-    for name in NAMES:
+    """A function from one of `NAMES` to transformers' model and its saved checkpoint."""
+    root = tmp_path_factory.mktemp("families")
+
+    @functools.cache
+    def saved(name):
         family, index = name.split()
-        made[name] = tiny_model(family, **VARIANTS[family][int(index)]), root / name
-        made[name][0].save_pretrained(root / name)
-    return made
+        (model := tiny_model(family, **VARIANTS[family][int(index)])).save_pretrained(root / name)
+        return model, root / name
+
+    return saved
 
 
 def assert_right(model, sent, outcome):
@@ -57,20 +61,24 @@ def test_activations_are_transformers_own(name):
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("name", NAMES)
 def test_config_switches(models, name, kernels):
-    (model, folder), sent = models[name], sample_request(name)
+    (model, folder), sent = models(name), sample_request(name)
     assert_right(model, sent, Engine(folder, kernels=kernels).run(sent))
 
 
+@pytest.mark.parametrize("name", [name for name in FIRSTS if "t5" not in name])
+def test_every_decoder_divides_among_four_ranks(models, name):
+    (model, folder), prompt = models(name), prompt_of(8)
+    logits = sharded_logits(folder, describe(Checkpoint(str(folder))), prompt, tp_size=2, pp_size=2)
+    torch.testing.assert_close(logits, reference_logits(model, prompt), atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2)])
 def test_config_switches_across_ranks(models, tensor, pipeline):
     names = [name for name in NAMES if pipeline == 1 or "t5" not in name]
-    job = [Path(sys.executable).with_name("mpiexec"), "-n", 2, sys.executable, Path(__file__).with_name("variants.py")]
-    command = list(map(str, [*job, tensor, pipeline, *(models[name][1] for name in names)]))
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stderr
-    for name, line in zip(names, done.stdout.splitlines(), strict=True):
-        (model, _), (first, reused, beams) = models[name], json.loads(line)
+    outcomes = run_across_ranks(variants.__file__, tensor, pipeline, [models(name)[1] for name in names])
+    for name, (first, reused, beams) in zip(names, outcomes, strict=True):
+        model, _ = models(name)
         assert_right(model, sample_request(name), first)
         assert reused == first
         assert_beams_right(model, sample_request(name), beams)
@@ -78,7 +86,7 @@ def test_config_switches_across_ranks(models, tensor, pipeline):
 
 @pytest.mark.parametrize("name", FIRSTS)
 def test_bits_are_the_same_alone_chunked_crowded_and_reused_and_beams_are_right(models, name):
-    model, folder = models[name]
+    model, folder = models(name)
     sampled, beams = sample_request(name, 40, 12, top_p=0.9, seed=1), sample_request(name, 18, 6, beam_width=3)
     alone = Engine(folder, max_beam_width=3, kv_cache_config=tl.KvCacheConfig(enable_block_reuse=False))
     expected = [alone.run(sampled), alone.run(beams)]
@@ -89,6 +97,7 @@ def test_bits_are_the_same_alone_chunked_crowded_and_reused_and_beams_are_right(
     assert_beams_right(model, beams, expected[1])
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("name", FIRSTS)
 def test_the_triton_kernels(tmp_path, name):
@@ -125,7 +134,7 @@ def test_a_sequence_that_grows_past_longropes_length_is_computed_anew(tmp_path, 
 
 
 def test_a_model_with_no_limit_of_its_own_takes_any_max_seq_len(models):
-    model, folder = models["bloom 0"]
+    model, folder = models("bloom 0")
     assert Engine(folder).runner.limits.model.max_seq_len == 2048
     sent = sample_request("bloom", 2100, 2)
     assert_right(model, sent, Engine(folder, max_seq_len=3000).run(sent))

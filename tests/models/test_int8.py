@@ -31,13 +31,14 @@ def test_the_cpu_kernels_agree_with_the_rounded_weights(tmp_path, family, activa
     assert 0 < abs(ours[1][0] - exact[1][0]) < 0.2
 
 
-def test_promise_2(tiny, activation_bits):
+def test_bits_are_the_same_alone_and_crowded(tiny, activation_bits):
     alone = Engine(tiny, quantization="int8", max_beam_width=3, num_threads=1)
     crowded = Engine(tiny, quantization="int8", max_beam_width=3, num_threads=3, max_num_tokens=23)
     requests = [each for each in mixed_requests() if not each.sampling_config.num_return_sequences]
     assert list(map(crowded.finish, list(map(crowded.add, requests)))) == list(map(alone.run, requests))
 
 
+@pytest.mark.slow
 def test_perplexity_rises_by_under_a_hundredth(activation_bits):
     ids, engine = tokenizer(SMOL).encode(TEXT)[:1000], Engine(SMOL, quantization="int8")
     engine.run(request(ids, 1, return_prompt_log_probs=True))

@@ -18,6 +18,8 @@ from helpers import (
     run,
 )
 
+pytestmark = pytest.mark.slow
+
 TEXT = (
     "The tide rises twice a day because the Moon pulls harder on the near side of the Earth than on the far side. "
     "Sailors have kept tables of it for centuries, and a harbour that dries at low water teaches patience. "

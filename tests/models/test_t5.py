@@ -52,6 +52,7 @@ def with_sources(requests):
     return requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
 def test_real_checkpoints_give_transformers_text(name):
     with tl.LLM(name) as llm:

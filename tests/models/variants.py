@@ -4,7 +4,10 @@ As a program under mpirun, `variants.py TP PP FOLDER...` runs each in one set of
 """
 
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import tokenloom as tl
 from tokenloom.workers.distributed.launcher import current_launch
@@ -75,6 +78,17 @@ VARIANTS = {
 def sample_request(name, length=21, max_tokens=8, **options):
     source = {"encoder_input_token_ids": prompt_of(length + 2)} if "t5" in name else {}
     return request(prompt_of(length), max_tokens, **source, **options)
+
+
+def run_across_ranks(program, tp_size, pp_size, folders):
+    """Runs a program that calls `main` under MPI. For each folder, returns a greedy run, its repeat, and two beams."""
+    job = [Path(sys.executable).with_name("mpiexec"), "-n", tp_size * pp_size, sys.executable, program]
+    command = list(map(str, [*job, tp_size, pp_size, *folders]))
+    tests = Path(__file__).parents[1]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tests.parent, tests]))}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    return list(map(json.loads, done.stdout.splitlines()))
 
 
 def main():

@@ -77,6 +77,8 @@ class Stack:
         self._kernels.linear(hidden, self.weights.head, out)
 
     def _blocks_with(self, caches: list[PagedCache]) -> Iterator[BlockAndCache]:
+        """Pairs each block with its cache, or with None if it keeps none."""
+        assert len(caches) == sum(self._has_cache)
         remaining = iter(caches)
         for block, has_cache in zip(self._blocks, self._has_cache, strict=True):
             yield block, next(remaining) if has_cache else None
