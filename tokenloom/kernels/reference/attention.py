@@ -49,15 +49,19 @@ class Plan:
         self._batch, self._ends = batch, batch.positions + 1 if batch.lengths is None else batch.lengths
         rows, self._host_positions, self._host_ends = torch.stack([batch.rows, batch.positions, self._ends]).tolist()
         self._sequences = list(pairwise([*np.flatnonzero(np.diff(rows, prepend=-1)).tolist(), len(rows)]))
-        self._groups: dict[tuple[int, int, int], list[Group]] = {}
+        self._groups: dict[tuple[int, ...], list[Group]] = {}
 
-    def groups(self, attention: Attention, tokens_per_block: int) -> list[Group]:
+    def groups(self, attention: Attention, tokens_per_block: int, block_table: Tensor) -> list[Group]:
+        """Returns the groups for one layer. The table is the layer's own, since each cache group has another."""
         window = attention.window or NO_WINDOW
         # A fused kernel holds no scores, only a mask that all KV heads share.
         scores_per_key = attention.group if _is_fused(attention) else attention.num_heads
-        if (kind := (window, scores_per_key, tokens_per_block)) not in self._groups:
+        kind = window, scores_per_key, tokens_per_block, block_table.data_ptr()
+        if kind not in self._groups:
             runs = _group_by_size(self._tiles(window, scores_per_key), scores_per_key, attention)
-            self._groups[kind] = [self._group(tiles, window, attention.group, tokens_per_block) for tiles in runs]
+            self._groups[kind] = [
+                self._group(tiles, window, attention.group, tokens_per_block, block_table) for tiles in runs
+            ]
         return self._groups[kind]
 
     def _tiles(self, window: int, scores_per_key: int) -> Iterator[Tile]:
@@ -70,7 +74,7 @@ class Plan:
             for first, end in pairwise([*range(start, stop, length), stop]):
                 yield Tile(first, end - first, num_keys(first, end))
 
-    def _group(self, tiles: list[Tile], window: int, group: int, tokens_per_block: int) -> Group:
+    def _group(self, tiles: list[Tile], window: int, group: int, tokens_per_block: int, block_table: Tensor) -> Group:
         batch, device = self._batch, self._ends.device
         _, most_tokens, most_keys = map(max, zip(*tiles, strict=True))
         firsts, counts, _ = upload(tiles, device).split(1, dim=1)
@@ -79,7 +83,7 @@ class Plan:
 
         key_positions = (positions[:, :1] + 1 - window).clamp(min=0) + torch.arange(most_keys, device=device)
         read = key_positions.minimum(ends[:, -1:] - 1)
-        blocks = batch.block_table[batch.rows[firsts], read // tokens_per_block].long()
+        blocks = block_table[batch.rows[firsts], read // tokens_per_block].long()
         cache_slots = blocks * tokens_per_block + read % tokens_per_block
         return Group(
             tokens, positions[:, None, :, None], ends[:, None, :, None], key_positions[:, None, None], cache_slots
@@ -130,12 +134,12 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
     cache.values[:, blocks, offsets] = values.transpose(0, 1)
 
 
-def attend(qkv: Tensor, plan: Plan, attention: Attention, cache: LayerCache, out: Tensor) -> None:
+def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
     by_head = attention.num_kv_heads, attention.group, attention.head_size
     all_queries, results = qkv[:, : out.shape[1]].unflatten(1, by_head), out.unflatten(1, by_head)
     slots_per_head = cache.keys.shape[1] * cache.tokens_per_block
     first_slots = torch.arange(0, len(cache.keys) * slots_per_head, slots_per_head, device=qkv.device)[:, None]
-    for group in plan.groups(attention, cache.tokens_per_block):
+    for group in batch.plan.groups(attention, cache.tokens_per_block, batch.block_table):
         # Each is [tiles, kv heads, queries or keys, head size].
         queries = all_queries[group.tokens].transpose(1, 2).flatten(2, 3)
         cache_slots = first_slots + group.cache_slots[:, None]

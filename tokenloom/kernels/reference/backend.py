@@ -136,7 +136,7 @@ class ReferenceKernels:
         write_kv(qkv, batch, attention, cache)
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-        attend(qkv, batch.plan, attention, cache, out)
+        attend(qkv, batch, attention, cache, out)
 
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         self.write_kv(qkv, batch, attention, cache)
