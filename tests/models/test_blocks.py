@@ -54,7 +54,8 @@ def test_new_blocks_give_the_same_bits_alone_chunked_crowded_and_reused(toy, qua
         assert list(map(crowded.finish, list(map(crowded.add, requests)))) == expected
     assert crowded.scheduler.cache.stats().reused_blocks > 0
     tokens, log_probs = expected[-1]
-    assert log_probs[0] == pytest.approx(reference_logits(model, PROMPT[5:])[-1].log_softmax(0)[tokens[0]], abs=0.2)
+    exact = reference_logits(model, PROMPT[5:])[-1].log_softmax(0)[tokens[0]].item()
+    assert log_probs[0] == pytest.approx(exact, abs=0.2 if quantization else 1e-3)
 
 
 @pytest.mark.parametrize(("tp_size", "pp_size"), [(2, 1), (1, 3), (2, 2)])
