@@ -1,19 +1,34 @@
-"""`tokenloom serve` as a real process, on ports of the system's choosing."""
+"""Starts servers for the tests, on loopback ports that the system chooses, and gives the text to expect of them."""
 
+import argparse
+import asyncio
 import functools
+import io
+import logging
 import re
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+import threading
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 import requests
 import torch
 import transformers
+import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from helpers import DEADLINE_S, DISTILGPT2, reference_model, wait_until
+import tokenloom as tl
+from tokenloom.cli import serve as serve_command
+
+from helpers import DEADLINE_S, DISTILGPT2, ranks_under, reference_model, wait_until
+
+ANY_PORTS = "--port", 0, "--grpc-port", 0
+ADDRESSES = re.compile(r"HTTP on (\S+), gRPC on (\S+)")
+THREAD_NAME = "test servers"
+START_S = 200
 
 PROMPT = "The weather today is very"
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}assistant:"
@@ -40,14 +55,14 @@ def greedy(prompt=PROMPT, count=12, **options):
 
 
 class Server:
-    def __init__(self, process, log):
-        self.process, self._log, self.headers = process, log, {}
-        self.url, self.grpc = wait_until(lambda: re.search(r"HTTP on (\S+), gRPC on (\S+)", self.log)).groups()
-        self.http = self.url.removeprefix("http://")
+    """Calls a running server, whose `process` is None unless it has one of its own.
 
-    @property
-    def log(self):
-        return self._log.read_text()
+    `ranks()` returns its ranks' processes, and `start_draining()` does what SIGTERM does.
+    """
+
+    def __init__(self, url, grpc, ranks=None, start_draining=None, process=None):
+        self.url, self.http, self.grpc = url, url.removeprefix("http://"), grpc
+        self.ranks, self.start_draining, self.process, self.headers = ranks, start_draining, process, {}
 
     def get(self, route):
         return requests.get(self.url + route, headers=self.headers, timeout=DEADLINE_S)
@@ -56,7 +71,7 @@ class Server:
         return requests.post(self.url + route, json=body, **{"headers": self.headers, "timeout": DEADLINE_S} | options)
 
     def wait_until_ready(self):
-        wait_until(lambda: self.get("/health").ok, 200)
+        wait_until(lambda: self.get("/health").ok, START_S)
         return self
 
     def metric(self, name, **labels):
@@ -70,12 +85,65 @@ class Server:
 
 
 @contextmanager
-def serve(model, *options):
+def serve_as_command(model, *options):
+    """Runs `tokenloom serve` as a real process. Its imports take seconds, so most tests use `serve`."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("w") as stderr:
-        command = [Path(sys.executable).with_name("tokenloom"), "serve", model, "--port", 0, "--grpc-port", 0, *options]
+        command = [Path(sys.executable).with_name("tokenloom"), "serve", model, *ANY_PORTS, *options]
         with subprocess.Popen(list(map(str, command)), stderr=stderr) as process:
             try:
-                yield (server := Server(process, log))
+                addresses = wait_until(lambda: ADDRESSES.search(log.read_text()))
+                yield Server(*addresses.groups(), lambda: ranks_under(process.pid), process.terminate, process)
             finally:
                 process.kill()
-        assert "Traceback" not in server.log, server.log
+        assert "Traceback" not in log.read_text(), log.read_text()
+
+
+@contextmanager
+def serve(model, *options, ports=ANY_PORTS):
+    """Serves one rank as `tokenloom serve` does with these options, but on a thread of this process."""
+    serve_command.add_arguments(parser := argparse.ArgumentParser())
+    parser.set_defaults(tp=1, pp=1, error=parser.error)
+    args = parser.parse_args(list(map(str, [model, *ports, *options])))
+    config, settings = serve_command.configure(args)
+    exits = AsyncExitStack()
+
+    async def start():
+        exits.push_async_callback((executor := tl.AsyncExecutor(args.model, config)).shutdown)
+        first, *_ = await exits.enter_async_context(serve_command.open_servers(args, executor, settings))
+        addresses = ADDRESSES.search(", ".join(first.addresses)).groups() if ports else ("", "")
+        return Server(
+            *addresses,
+            ranks=lambda: list(map(psutil.Process, executor.worker_pids)),
+            start_draining=lambda: _run_on_server_loop(first.drain(args.drain_seconds)),
+        )
+
+    with _no_tracebacks():
+        try:
+            yield _run_on_server_loop(start()).result(START_S)
+        finally:
+            _run_on_server_loop(exits.aclose()).result(DEADLINE_S)
+
+
+def _run_on_server_loop(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _server_loop())
+
+
+@functools.cache
+def _server_loop():
+    """Returns the loop of all the servers in this process. They share it because gRPC supports only one at a time."""
+    loop = uvloop.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=THREAD_NAME, daemon=True).start()
+    return loop
+
+
+@contextmanager
+def _no_tracebacks():
+    """Fails if an exception is logged on the servers' thread, as uvicorn, gRPC and asyncio do with unhandled ones."""
+    handler = logging.StreamHandler(log := io.StringIO())
+    handler.addFilter(lambda record: record.threadName == THREAD_NAME)
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
+    assert "Traceback" not in log.getvalue(), log.getvalue()

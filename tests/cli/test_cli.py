@@ -1,40 +1,73 @@
-"""The `tokenloom` command, and the examples, as real processes."""
+"""The `tokenloom` command and the examples. The quick suite calls `main`, and the slow one starts real processes."""
 
 import argparse
 import json
+import logging
 import os
 import re
+import signal
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
 import tokenloom as tl
-from tokenloom.cli import check
+from tokenloom.cli import check, main
 
-from helpers import DISTILGPT2, SMOL, run, tiny_model
+from helpers import DISTILGPT2, SMOL, run, tiny_model, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def tokenloom(*arguments, **options):
+def as_command(*arguments, **options):
     command = [Path(sys.executable).with_name("tokenloom"), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
 
 
-def test_generate_answers_in_chat_and_stops_at_eos():
+@pytest.fixture
+def as_function(monkeypatch, capfd):
+    """Returns a function like `as_command` that calls `main` in this process, which has the imports done."""
+    logger = logging.getLogger("tokenloom")
+
+    def call(*arguments, cwd="."):
+        level = logger.level
+        with monkeypatch.context() as patch, chdir(cwd):
+            patch.setattr(sys, "argv", ["tokenloom", *map(str, arguments)])
+            patch.setattr(logger, "handlers", [])
+            try:
+                status = main()
+            except SystemExit as error:
+                status = error.code
+            finally:
+                logger.setLevel(level)
+        return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture(params=["function", pytest.param("command", marks=pytest.mark.slow)])
+def tokenloom(request, as_function):
+    return as_function if request.param == "function" else as_command
+
+
+def test_generate_answers_in_chat_and_stops_at_eos(tokenloom):
     done = tokenloom("generate", SMOL, "--max-tokens", 99, "What is the capital of France?")
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
     assert "Loading" in done.stderr
     assert re.fullmatch(r"7 tokens in .*: [\d.]+ tokens/s", done.stderr.splitlines()[-1])
 
 
-def test_check_passes_on_a_real_model():
-    done = tokenloom("check", DISTILGPT2)
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "real"])
+def test_check_passes(is_real, tiny, as_function):
+    model, tokenloom = (DISTILGPT2, as_command) if is_real else (tiny, as_function)
+    done = tokenloom("check", model)
     assert done.returncode == 0, done.stdout + done.stderr
     title, right, reproducible, speed, verdict = done.stdout.splitlines()
-    assert (title, verdict) == (f"{DISTILGPT2} on cpu, computing in float32", "Verdict       PASSED")
+    assert (title, verdict) == (f"{model} on cpu, computing in float32", "Verdict       PASSED")
     assert right.split()[:2] == ["Right", "ok"] and reproducible.split()[:2] == ["Reproducible", "ok"]
     assert re.fullmatch(r"Speed +[\d,]+ tokens/s for one stream, [\d,]+ for 16", speed)
 
@@ -57,7 +90,7 @@ def test_check_fails_where_the_log_probs_are_off(tiny, monkeypatch, capsys):
         ([SMOL], 2, "PROMPT or --input"),
     ],
 )
-def test_generate_fails_in_one_line(tmp_path, arguments, status, message):
+def test_generate_fails_in_one_line(tokenloom, tmp_path, arguments, status, message):
     (tmp_path / "prompts.jsonl").write_text('"hi"')
     done = tokenloom("generate", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
@@ -65,7 +98,7 @@ def test_generate_fails_in_one_line(tmp_path, arguments, status, message):
     assert "Traceback" not in done.stderr
 
 
-def test_a_file_saved_on_windows_with_bad_lines(tmp_path):
+def test_a_file_saved_on_windows_with_bad_lines(tokenloom, tmp_path):
     lines = [
         '{"prompt": "Café \u2028 one", "id": "a"}'.encode(),
         b"",
@@ -94,10 +127,27 @@ def test_a_file_saved_on_windows_with_bad_lines(tmp_path):
         assert f"line {line}: {records[line]['error']}" in done.stderr
 
 
+def test_serve_ends_cleanly_at_sigterm(as_function, tiny):
+    def terminate_once_handled():
+        wait_until(lambda: signal.getsignal(signal.SIGTERM) != previous)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    previous = signal.getsignal(signal.SIGTERM)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
+        thread.submit(terminate_once_handled)
+        try:
+            done = as_function("serve", tiny, "--ipc", path := Path(folder) / "socket")
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        assert (done.returncode, path.exists()) == (0, False)
+    assert done.stderr.splitlines()[-2:] == [f"Serving IPC on {path}", "Finishing the open requests"]
+
+
+@pytest.mark.slow
 def test_run_gives_a_tensorrt_llm_program_this_executor(tiny, executor, tmp_path):
     (tmp_path / "tensorrt_llm.py").write_text("raise SystemExit('the installed TensorRT-LLM was imported')")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = tokenloom("run", EXAMPLES / "trtllm_program.py", tiny, "--beam_width", 2, env=environment)
+    done = as_command("run", EXAMPLES / "trtllm_program.py", tiny, "--beam_width", 2, env=environment)
     expected = run(executor, tl.Request([1, 2, 3, 4], 10, sampling_config=tl.SamplingConfig(2)))
     assert (done.returncode, done.stdout) == (0, f"{expected.output_token_ids}\n")
 
@@ -111,16 +161,17 @@ def test_run_is_like_python_and_keeps_the_alias_to_itself(tmp_path):
         "print(__name__, sys.argv[1:], child.returncode)\n"
         "sys.exit(5)"
     )
-    done = tokenloom("run", tmp_path / "app.py", "--help", "a b")
+    done = as_command("run", tmp_path / "app.py", "--help", "a b")
     assert (done.returncode, done.stdout) == (5, "__main__ ['--help', 'a b'] 1\n")
 
 
+@pytest.mark.slow
 def test_the_async_example(tiny):
     done = subprocess.run([sys.executable, EXAMPLES / "async_streams.py", tiny], capture_output=True, timeout=240)
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 24)
 
 
-def test_bench_prints_a_table_and_writes_json(tiny, tmp_path):
+def test_bench_prints_a_table_and_writes_json(tokenloom, tiny, tmp_path):
     sizes = "--requests", 6, "--prompt-tokens", 5, "--max-tokens", 7
     done = tokenloom("bench", tiny, *sizes, "--concurrency", 2, "--quantization", "int8", "--json", tmp_path / "out")
     assert re.search(r"Time to first token, ms +[\d.]+ +[\d.]+\nTime per token, ms", done.stdout), done.stderr

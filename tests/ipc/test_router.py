@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +21,7 @@ import torch
 import transformers
 
 from helpers import DEADLINE_S, SMOL, ranks_under, reference_model, wait_until
+from servers import serve
 from test_server import Bare
 
 ROUTER = Path(__file__).parents[2] / "router"
@@ -37,7 +38,7 @@ def started(*command):
             process.kill()
 
 
-def serve(path, *options):
+def serve_as_command(path, *options):
     return started(Path(sys.executable).with_name("tokenloom"), "serve", SMOL, "--ipc", path, *options)
 
 
@@ -45,21 +46,33 @@ def health(url):
     return requests.get(f"{url}/health", timeout=DEADLINE_S).status_code
 
 
-@pytest.fixture(scope="module")
-def stack():
+@contextmanager
+def router_before(start_server):
+    """Starts the router, and then the server that `start_server(path)` gives, and yields them once they are ready."""
     subprocess.run(["cargo", "build", "--locked", "--quiet"], cwd=ROUTER, check=True, timeout=280)
     with ExitStack() as exits:
         path = Path(exits.enter_context(tempfile.TemporaryDirectory())) / "socket"
         options = "--socket", path, "--port", 0, "--max-concurrent-requests", 3
-        url = (
-            exits.enter_context(started(ROUTER / "target/debug/tokenloom-router", *options))
-            .stderr.readline()
-            .split()[-1]
-        )
+        router = exits.enter_context(started(ROUTER / "target/debug/tokenloom-router", *options))
+        url = router.stderr.readline().split()[-1]
         assert health(url) == 503
-        server = exits.enter_context(serve(path, "--max-restarts", 0))
+        server = exits.enter_context(start_server(path))
         wait_until(lambda: health(url) == 200, 200)
         yield SimpleNamespace(url=url, path=path, server=server, exits=exits)
+
+
+@pytest.fixture(scope="module")
+def stack():
+    """Yields the router, with a server in this process behind it."""
+    with router_before(lambda path: serve(SMOL, "--ipc", path, ports=())) as stack:
+        yield stack
+
+
+@pytest.fixture
+def command_stack():
+    """Yields the router, with `tokenloom serve` as a real process behind it."""
+    with router_before(lambda path: serve_as_command(path, "--max-restarts", 0)) as stack:
+        yield stack
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +112,6 @@ def test_tgis_own_client(stack, greedy):
     assert [event.details and event.details.generated_tokens for event in events] == [None] * 19 + [20]
     with pytest.raises(text_generation.errors.ValidationError, match="max_new_tokens"):
         list(client.generate_stream(PROMPT, max_new_tokens=9000))
-    assert "LISTEN" not in [each.status for each in psutil.Process(stack.server.pid).net_connections("inet")]
 
 
 def test_the_hubs_client(stack, greedy):
@@ -185,8 +197,27 @@ def test_clients_that_hang_up_free_their_places_and_blocks(stack):
     assert post(stack, max_new_tokens=1).status_code == 200
 
 
-def test_the_router_outlives_its_executor(stack, greedy):
+def test_the_router_connects_again_when_its_executor_comes_back(wordy):
+    def start_server(path):
+        return serve(wordy, "--ipc", path, ports=())
+
+    with (
+        ExitStack() as first,
+        router_before(lambda path: nullcontext(first.enter_context(start_server(path)))) as stack,
+    ):
+        before = post(stack, max_new_tokens=3).json()["generated_text"]
+        first.close()
+        wait_until(lambda: health(stack.url) == 503)
+        with start_server(stack.path):
+            wait_until(lambda: health(stack.url) == 200)
+            assert post(stack, max_new_tokens=3).json() == {"generated_text": before}
+
+
+@pytest.mark.slow
+def test_the_router_outlives_its_executor(command_stack, greedy):
     """Lost workers end the server with 1, a killed server ends its streams, and SIGTERM lets them finish."""
+    stack = command_stack
+    assert "LISTEN" not in [each.status for each in psutil.Process(stack.server.pid).net_connections("inet")]
 
     def interrupt(how, **parameters):
         with ThreadPoolExecutor(1) as thread:
@@ -197,7 +228,7 @@ def test_the_router_outlives_its_executor(stack, greedy):
 
     def come_back():
         wait_until(lambda: health(stack.url) == 503)
-        stack.server = stack.exits.enter_context(serve(stack.path))
+        stack.server = stack.exits.enter_context(serve_as_command(stack.path))
         wait_until(lambda: health(stack.url) == 200, 200)
         assert post(stack, max_new_tokens=20).json() == {"generated_text": greedy.text}
 

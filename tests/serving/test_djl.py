@@ -12,7 +12,7 @@ from tokenloom.bindings import djl
 from helpers import DISTILGPT2
 from servers import PROMPT, greedy
 
-PROPERTIES = {"model_id": DISTILGPT2, "model_dir": ".", "dtype": "fp32", "pipeline_parallel_degree": "2"}
+PROPERTIES = {"model_id": DISTILGPT2, "model_dir": ".", "dtype": "fp32"}
 
 
 class Input:
@@ -46,14 +46,15 @@ class Output:
         return self
 
 
-@pytest.fixture(scope="module", autouse=True)
-def loaded():
+@pytest.fixture(scope="module", autouse=True, params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="pp{}".format)
+def loaded(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "djl_python", SimpleNamespace(Output=Output))
+        patch.setattr(djl, "_llm", None)
         with pytest.raises(tl.UnsupportedError, match="rolling_batch"):
             djl.handle(Input(rolling_batch="auto"))
-        assert djl.handle(Input()) is None
-        assert len(djl._llm.executor.worker_pids) == 2
+        assert djl.handle(Input(pipeline_parallel_degree=str(request.param))) is None
+        assert len(djl._llm.executor.worker_pids) == request.param
         yield
         djl._llm.shutdown()
 

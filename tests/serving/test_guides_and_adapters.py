@@ -171,6 +171,13 @@ async def test_an_adapter_goes_by_its_name_and_never_by_a_path(server, client, w
 
 
 def test_a_bad_adapter_stops_the_start(wordy, tmp_path):
+    message = re.escape(f"--lora a: {tmp_path} is not a folder with")
+    with pytest.raises(tl.ModelError, match=message), serve(wordy, "--lora", f"a={tmp_path}"):
+        pass
+
+
+@pytest.mark.slow
+def test_a_bad_adapter_ends_the_command_with_its_error(wordy, tmp_path):
     command = [sys.executable, "-m", "tokenloom", "serve", wordy, "--ipc", tmp_path / "s", "--lora", f"a={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
     assert done.returncode == 1 and f"tokenloom: --lora a: {tmp_path} is not a folder with" in done.stderr

@@ -184,7 +184,7 @@ def test_json_tensors_and_typed_contents(gpt2_server):
     assert tritonclient.grpc.InferResult(response).as_numpy("output_ids").tolist() == expected
 
 
-@pytest.mark.parametrize("model", ["ensemble", "tensorrt_llm_bls"])
+@pytest.mark.parametrize("model", [pytest.param("ensemble", marks=pytest.mark.slow), "tensorrt_llm_bls"])
 def test_tensorrt_llms_tensors(gpt2_server, model):
     """Its stock client sends temperature=1 with no top-k or top-p, and means greedy."""
     given = {"text_input": column([PROMPT, "Hello"], object), "max_tokens": column(12, np.int32, 2)}

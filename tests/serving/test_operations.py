@@ -3,10 +3,10 @@
 import asyncio
 import json
 import re
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,11 +19,13 @@ from tokenloom.serving.common import call
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import Settings
 from tokenloom.serving.kserve.config import FasterTransformerConfig
+from tokenloom.serving.server import PROTOCOLS, NetworkServer
 
-from helpers import DEADLINE_S, DISTILGPT2, ranks_under, wait_until
+from helpers import DEADLINE_S, DISTILGPT2, wait_until
 from kserve_calls import column, connect, gpt_inputs, infer, stream
-from servers import PROMPT, greedy, serve, tokenizer
+from servers import PROMPT, Server, greedy, serve, serve_as_command, tokenizer
 
+EITHER_WAY = [serve, pytest.param(serve_as_command, marks=pytest.mark.slow)]
 LONG = {"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True, "temperature": 0}
 CONFIG = """
 name: "transformer"  # as in FasterTransformer's first back end
@@ -38,19 +40,23 @@ parameters { key: "layer_para_size" value: { string_value: "1" } }
 """
 
 
-@pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
+@pytest.fixture(scope="module", params=EITHER_WAY)
+def guarded(request, tmp_path_factory):
+    """Yields a server with a key, defaults and tight limits. As a command it has the two ranks of its config."""
     (config := tmp_path_factory.mktemp("triton") / "config.pbtxt").write_text(CONFIG)
     options = "--api-key", "sesame", "--triton-config", config, "--temperature", 1, "--max-restarts", 1
-    with serve(
+    with request.param(
         DISTILGPT2, *options, "--max-batch-size", 2, "--max-queue-size", 10, "--max-body-bytes", 50_000
     ) as server:
         server.headers = {"authorization": "Bearer sesame"}
-        early = [
-            server.get(route).status_code for route in ("/v2/health/live", "/v2/health/ready", "/health", "/v1/models")
-        ]
-        assert early == [200, 503, 503, 503]
+        if server.process:
+            assert_is_live_but_not_ready(server)
         yield server.wait_until_ready()
+
+
+def assert_is_live_but_not_ready(server):
+    routes = "/v2/health/live", "/v2/health/ready", "/health", "/v1/models"
+    assert [server.get(route).status_code for route in routes] == [200, 503, 503, 503]
 
 
 def open_call(server, body, route="/v1/completions"):
@@ -69,7 +75,8 @@ def test_the_old_form_samples_each_row_by_the_servers_defaults(guarded):
     rows = infer(guarded, "transformer", old | {"REQUEST_OUTPUT_LEN": given["request_output_len"]}).as_numpy("OUTPUT0")
     texts = {tokenizer().decode(row[0]) for row in rows}
     assert (rows.shape, rows.dtype, len(texts)) == ((10, 1, 17), np.uint32, 10)
-    assert all(text.startswith(PROMPT) for text in texts) and len(ranks_under(guarded.process.pid)) == 2
+    assert all(text.startswith(PROMPT) for text in texts)
+    assert len(guarded.ranks()) == (2 if guarded.process else 1)
 
 
 def test_defaults_fill_only_what_is_unset(guarded):
@@ -86,10 +93,10 @@ def test_defaults_fill_only_what_is_unset(guarded):
 
 
 def test_the_key_guards_http_and_grpc_but_not_the_probes(guarded, monkeypatch):
-    listening = [
-        each.laddr.ip for each in psutil.Process(guarded.process.pid).net_connections() if each.status == "LISTEN"
-    ]
-    assert len(listening) == 2 and all(address.endswith("127.0.0.1") for address in listening)
+    connections = psutil.Process(guarded.process and guarded.process.pid).net_connections()
+    listening = [each.laddr.ip for each in connections if each.status == "LISTEN"]
+    assert listening and all(address.endswith("127.0.0.1") for address in listening)
+    assert len(listening) == 2 or not guarded.process  # this process may hold other servers too
     for headers in {}, {"authorization": "Bearer sesam"}, {"authorization": "sesame"}:
         monkeypatch.setattr(guarded, "headers", headers)
         assert {guarded.get(route).status_code for route in ("/v1/models", "/info", "/v2", "/metrics")} == {401}
@@ -136,15 +143,16 @@ def test_a_stream_survives_one_dead_rank_and_ends_in_an_error_at_the_next(guarde
     lines = guarded.post("/v1/completions", LONG | {"stream": True}, stream=True).iter_lines()
     events = (json.loads(line.removeprefix(b"data: ")) for line in lines if line)
     text = next(events)["choices"][0]["text"]
-    ranks_under(guarded.process.pid)[1].kill()
+    guarded.ranks()[-1].kill()
     wait_until(lambda: guarded.metric("restarts_total") == 1)
     num_made = guarded.metric("generated_tokens_total")
     wait_until(lambda: guarded.metric("generated_tokens_total") > num_made + 24)
-    ranks_under(guarded.process.pid)[1].kill()
+    guarded.ranks()[-1].kill()
     *chunks, last = events
     assert (text + "".join(chunk["choices"][0]["text"] for chunk in chunks)).startswith(greedy(count=24))
     assert re.search(r"Rank \d was killed.*max_restarts=1", last["error"]["message"])
-    assert guarded.process.wait(DEADLINE_S) == 1
+    if guarded.process:
+        assert guarded.process.wait(DEADLINE_S) == 1
 
 
 def test_a_stalled_reader_and_a_megabyte_of_text_hold_nobody_up(gpt2_server):
@@ -173,15 +181,33 @@ def test_what_a_client_leaves_unread_is_bounded(executor, monkeypatch):
     assert executor.run_task(stall).result(DEADLINE_S) == 51
 
 
-def test_sigterm_lets_open_calls_finish():
-    with serve(DISTILGPT2) as server, ThreadPoolExecutor(3) as threads:
+async def test_a_server_is_live_before_its_model_is_ready(tiny):
+    async with NetworkServer(Service(tl.AsyncExecutor(tiny), Settings("tiny", tiny)), "127.0.0.1", 0, None) as server:
+        await asyncio.to_thread(assert_is_live_but_not_ready, Server(server.addresses[0].removeprefix("HTTP on "), ""))
+
+
+@pytest.mark.parametrize("start", EITHER_WAY)
+def test_draining_lets_open_calls_finish(start):
+    with start(DISTILGPT2) as server, ThreadPoolExecutor(3) as threads:
         server.wait_until_ready()
         over_http = threads.submit(server.post, "/v1/completions", LONG | {"max_tokens": 30})
         over_grpc = threads.submit(stream, server, ("fastertransformer", gpt_inputs([PROMPT], 30)))
         wait_until(lambda: server.metric("running_requests") == 2)
-        server.process.send_signal(signal.SIGTERM)
+        server.start_draining()
         assert (over_http.result().json()["choices"][0]["text"], len(over_grpc.result())) == (greedy(count=30), 30)
-        assert server.process.wait(DEADLINE_S) == 0
+        if server.process:
+            assert server.process.wait(DEADLINE_S) == 0
+
+
+def test_the_manuals_example_of_a_new_protocol_works(wordy, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text(), re.DOTALL)
+    exec(code, example := {})
+    monkeypatch.setattr("tokenloom.serving.server.PROTOCOLS", [*PROTOCOLS, example["routes"]])
+    with serve(wordy, "--temperature", 0) as server:
+        (choice,) = server.post("/v1/completions", {"prompt": PROMPT, "max_tokens": 5}).json()["choices"]
+        assert server.post("/continue", {"text": PROMPT, "length": 5}).json() == {"text": choice["text"]}
+        assert "length=0" in server.post("/continue", {"text": PROMPT, "length": 0}).json()["error"]
+        assert server.metric("calls_total", protocol="example") == 1
 
 
 @pytest.mark.parametrize(

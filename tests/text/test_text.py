@@ -42,8 +42,8 @@ def byte_level():
     return Tokenizer.load(SMOL)
 
 
-def chunks(codec, tokens, **options):
-    stream, texts = TextStream(codec, SamplingParams(**options)), []
+def chunks(tokenizer, tokens, **options):
+    stream, texts = TextStream(tokenizer, SamplingParams(**options)), []
     for token in tokens:
         texts.append(stream.add(token))
         if stream.stop_string:
@@ -51,22 +51,22 @@ def chunks(codec, tokens, **options):
     return [*texts, stream.finish()]
 
 
-def ids_of(codec, *pieces):
-    return [token for piece in pieces for token in codec.tokenizer.encode(piece, add_special_tokens=False)]
+def ids_of(tokenizer, *pieces):
+    return [token for piece in pieces for token in tokenizer.tokenizer.encode(piece, add_special_tokens=False)]
 
 
 @pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])
 @pytest.mark.parametrize("text", [" is the 聪明 😊", "  two spaces , and .", "नमस्ते 👩‍👩‍👧\n\tशांति", "a \ufffd b"])
 def test_chunks_join_to_the_text(byte_level, kind, text):
-    codec = byte_level if kind == "byte level" else Tokenizer(llama_tokenizer())
-    tokens = ids_of(codec, f"Lon.{text}")[len(ids_of(codec, "Lon.")) :]
-    assert "".join(chunks(codec, tokens)) == text
-    assert all(text.startswith("".join(chunks(codec, tokens[:cut]))) for cut in range(len(tokens)))
+    tokenizer = byte_level if kind == "byte level" else Tokenizer(llama_tokenizer())
+    tokens = ids_of(tokenizer, f"Lon.{text}")[len(ids_of(tokenizer, "Lon.")) :]
+    assert "".join(chunks(tokenizer, tokens)) == text
+    assert all(text.startswith("".join(chunks(tokenizer, tokens[:cut]))) for cut in range(len(tokens)))
 
 
 def test_a_real_sentencepiece_model_keeps_the_first_space():
-    codec = Tokenizer.load("google-t5/t5-small")
-    assert chunks(codec, ids_of(codec, "is the house")) == [" is", " the", " house", ""]
+    tokenizer = Tokenizer.load("google-t5/t5-small")
+    assert chunks(tokenizer, ids_of(tokenizer, "is the house")) == [" is", " the", " house", ""]
 
 
 def test_stops_off_a_token_border(byte_level):
@@ -85,8 +85,8 @@ def test_held_text_arrives_in_the_end(byte_level, llm):
 
 
 def test_words_are_banned_with_and_without_their_space(llm):
-    codec = Tokenizer(llama_tokenizer())
-    spellings = [codec.tokenizer.convert_ids_to_tokens(ids) for ids in codec.spellings("London")]
+    tokenizer = Tokenizer(llama_tokenizer())
+    spellings = [tokenizer.tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer.spellings("London")]
     assert sorted(spellings) == [["Lon", "don"], ["▁London"]]
     assert llm.codec.spellings(" Paris") == llm.codec.spellings("Paris")[::-1]
     assert "Paris" in llm.generate(CAPITAL, greedy(4)).outputs[0].text

@@ -5,7 +5,8 @@ import asyncio
 import logging
 import os
 import signal
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,18 +73,18 @@ def main(args: argparse.Namespace) -> int:
         args.error("the API key is empty")
     if args.port is None and args.grpc_port is None and args.ipc is None:
         args.port, args.grpc_port = 8000, 8001
-    fields = config_fields(args) | {name: getattr(args, name) for name in (*SIZES, "max_restarts")}
-    config = ExecutorConfig(kv_cache_config=KvCacheConfig(max_tokens=args.kv_cache_tokens), **fields)
-    config.peft_cache_config = PeftCacheConfig(max_adapter_size=args.max_lora_rank)
     try:
-        uvloop.run(_serve(args, config, _settings(args, config)))
+        uvloop.run(_serve(args, *configure(args)))
     except ModuleNotFoundError as error:
         raise TokenloomError(f'{error}. HTTP and gRPC need the extra "serve": pip install "tokenloom[serve]"') from None
     return 0
 
 
-def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
-    """Returns the server's settings. It also writes what `--triton-config` and `--tokenizer` say into `config`."""
+def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
+    """Returns the executor's config and the server's settings that the flags describe."""
+    fields = config_fields(args) | {name: getattr(args, name) for name in (*SIZES, "max_restarts")}
+    config = ExecutorConfig(kv_cache_config=KvCacheConfig(max_tokens=args.kv_cache_tokens), **fields)
+    config.peft_cache_config = PeftCacheConfig(max_adapter_size=args.max_lora_rank)
     defaults = {name: value for name in ("top_k", "top_p", "temperature") if (value := vars(args)[name]) is not None}
     fastertransformer_alias = None
     if args.triton_config:
@@ -96,7 +97,7 @@ def _settings(args: argparse.Namespace, config: ExecutorConfig) -> Settings:
     tokenizer, limits = os.path.expanduser(args.tokenizer or args.model), (args.max_body_bytes, args.max_rows)  # noqa: PTH111
     if args.tokenizer:
         use_tokenizer(config, Tokenizer.load(tokenizer))
-    return Settings(
+    return config, Settings(
         args.model,
         tokenizer,
         fastertransformer_alias,
@@ -119,16 +120,13 @@ def _adapters(args: argparse.Namespace) -> dict[str, LoraConfig]:
     return adapters
 
 
-async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -> None:
-    """Serves until SIGTERM or until the workers are lost for good, and then lets the open calls end."""
-    logger.info("Starting %s", args.model)
-    executor, servers = AsyncExecutor(args.model, config), list[Any]()
+@asynccontextmanager
+async def open_servers(
+    args: argparse.Namespace, executor: AsyncExecutor, settings: Settings
+) -> AsyncIterator[list[Any]]:
+    """Listens where the flags say, starts the executor, and yields the servers: HTTP and gRPC's first, then IPC's."""
+    servers, start, addresses = list[Any](), partial(load_adapters, executor, settings.adapters), []
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(executor.shutdown)
-        if not executor.is_leader:  # under mpirun, the other ranks only follow
-            return await executor.start()
-
-        start, addresses = partial(load_adapters, executor, settings.adapters), []
         if args.port is not None or args.grpc_port is not None:
             from tokenloom.serving.common.service import Service
             from tokenloom.serving.server import NetworkServer
@@ -144,6 +142,18 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
             addresses = [*addresses, f"IPC on {args.ipc}"]
         await start()
         logger.info("Serving %s", ", ".join(addresses))
+        yield servers
+
+
+async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -> None:
+    """Serves until SIGTERM or until the workers are lost for good, and then lets the open calls end."""
+    logger.info("Starting %s", args.model)
+    executor = AsyncExecutor(args.model, config)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(executor.shutdown)
+        if not executor.is_leader:  # under mpirun, the other ranks only follow
+            return await executor.start()
+        servers = await stack.enter_async_context(open_servers(args, executor, settings))
 
         stopped = asyncio.ensure_future(executor.wait_stopped())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.cancel)
