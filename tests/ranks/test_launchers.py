@@ -102,25 +102,50 @@ except tl.InvalidArgumentError as error:
     assert script(MPICH, 3, code, tiny)[:2] == (0, [[message]] * 3)
 
 
+# In place of a model, ranks that only wait for each other in every step.
+NO_MODEL = f"""
+sys.path.append({str(EXAMPLES.parent / "benchmarks")!r})
+import stub_rank, tokenloom.workers.rank
+
+class Stub(stub_rank.StubRunner):
+    def __init__(self, model, config, world, report):
+        super().__init__(model, config, world, report)
+        self.meet = lambda: world.exchange(None, None)
+    def launch(self, step):
+        self.meet()
+        return super().launch(step)
+    def follow(self):
+        while True:
+            self.meet()
+
+tokenloom.workers.rank.load_model = Stub
+"""
+
+
 @pytest.mark.parametrize(
-    ("launcher", "how"),
+    ("launcher", "how", "has_model"),
     [
-        (MPICH, "SIGKILL"),
-        pytest.param(MPICH, "SIGSTOP", marks=pytest.mark.slow),
-        pytest.param(OPEN_MPI, "SIGKILL", marks=slow_open_mpi),
+        (MPICH, "SIGKILL", False),
+        (MPICH, "SIGSTOP", False),
+        pytest.param(MPICH, "SIGKILL", True, marks=pytest.mark.slow),
+        pytest.param(MPICH, "SIGSTOP", True, marks=pytest.mark.slow),
+        pytest.param(OPEN_MPI, "SIGKILL", True, marks=slow_open_mpi),
     ],
 )
-def test_a_lost_rank_ends_a_launched_job_non_zero(tiny, launcher, how):
+def test_a_lost_rank_ends_a_launched_job_non_zero(tiny, launcher, how, has_model):
     code = f"""
 import signal
+{"" if has_model else NO_MODEL}
 with tl.Executor(sys.argv[1], tl.ExecutorConfig(stall_timeout_s=3)) as executor:
     if executor.can_enqueue_requests():
         say(*executor.worker_pids)
-        for _ in executor.stream(tl.Request([1], 30_000)):
-            os.kill(executor.worker_pids[1], signal.{how})
+        while True:
+            for _ in executor.stream(tl.Request([1], 30_000)):
+                os.kill(executor.worker_pids[1], signal.{how})
 """
-    status, (pids,), _ = script(launcher, 2, code, tiny)
+    status, (pids,), err = script(launcher, 2, code, tiny)
     assert status != 0
+    assert how == "SIGKILL" or "has not answered for stall_timeout_s=3" in err
     wait_until(lambda: all(map(is_gone, pids)), timeout_s=15)
 
 
