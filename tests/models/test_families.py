@@ -58,8 +58,11 @@ def test_activations_are_transformers_own(name):
     torch.testing.assert_close(TWINS[ACTIVATIONS[name]](x), transformers.activations.ACT2FN[name](x))
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [(name, "cpu") for name in NAMES]
+    + [pytest.param(name, "reference", marks=() if name in FIRSTS else pytest.mark.slow) for name in NAMES],
+)
 def test_config_switches(models, name, kernels):
     (model, folder), sent = models(name), sample_request(name)
     assert_right(model, sent, Engine(folder, kernels=kernels).run(sent))
