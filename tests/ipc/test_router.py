@@ -95,6 +95,8 @@ def num_running(stack):
     client = Bare(stack.path)
     stats = client.call("stats")["stats"]
     client.close()
+    if stats is None:  # no step has run yet
+        return 0, 0
     return stats["num_active_requests"], stats["kv_cache_stats"]["used_num_blocks"]
 
 
