@@ -173,8 +173,7 @@ def main() -> None:
     _discard(0)
     server = ForkServer(listener, proxy.fingerprint(environment), idle_s)
     _exit_unless_single_threaded()
-    thresholds = gc.get_threshold()
-    gc.set_threshold(spawned_rank.GC_THRESHOLD_WHILE_LOADING)
+    gc.disable()  # the imports leave about a megabyte of garbage, which is not worth the time that collecting takes
     try:
         preload.import_worker()
     except Exception:  # each rank then starts afresh, meets the same error, and reports it to the caller
@@ -184,7 +183,7 @@ def main() -> None:
     if (fork := server.serve()) is None:
         os._exit(0)
     _take_over_from_proxy(fork, set_by_imports)
-    gc.set_threshold(*thresholds)
+    gc.enable()
     spawned_rank.main()
 
 
