@@ -36,17 +36,17 @@ def reference_model(name):
 
 
 @torch.no_grad()
-def reference_logits(model, tokens, source=None):
+def reference_logits(model, tokens, encoder_input=None):
     """Returns transformers' logits at each position. `model` is a module, a folder or a hub id."""
     model = model if isinstance(model, torch.nn.Module) else reference_model(model)
-    if source:
-        return model(torch.tensor([source]), decoder_input_ids=torch.tensor([tokens])).logits[0]
+    if encoder_input:
+        return model(torch.tensor([encoder_input]), decoder_input_ids=torch.tensor([tokens])).logits[0]
     return model(torch.tensor([tokens])).logits[0]
 
 
-def assert_matches_reference(model, prompt, tokens, log_probs, source=None):
+def assert_matches_reference(model, prompt, tokens, log_probs, encoder_input=None):
     """Checks that each token is transformers' greedy choice, and its log prob within 1e-3 of transformers'."""
-    expected = reference_logits(model, prompt + tokens, source).log_softmax(-1)[len(prompt) - 1 : -1]
+    expected = reference_logits(model, prompt + tokens, encoder_input).log_softmax(-1)[len(prompt) - 1 : -1]
     assert log_probs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=1e-3)
     assert log_probs == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
 

@@ -410,7 +410,7 @@ def test_right_graphs_are_kept_and_leave_no_trace(in_process, small, tmp_path, m
     assert warnings_in(caplog) == [] and any(passes.has_graphs for passes in worker.graph_runners)
     assert not any(passes.is_eager for passes in worker.graph_runners)
     assert not (worker.pool.keys.any() or worker.pool.values.any() or worker._inputs.block_tables.any())
-    assert_matches_reference(model, sent.input_token_ids, *engine.run(sent), source=sent.encoder_input_token_ids)
+    assert_matches_reference(model, sent.input_token_ids, *engine.run(sent), encoder_input=sent.encoder_input_token_ids)
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def models(tmp_path_factory):
 
 
 def assert_right(model, sent, outcome):
-    assert_matches_reference(model, sent.input_token_ids, *outcome, source=sent.encoder_input_token_ids)
+    assert_matches_reference(model, sent.input_token_ids, *outcome, encoder_input=sent.encoder_input_token_ids)
 
 
 def assert_beams_right(model, sent, beams):
