@@ -73,8 +73,8 @@ def results_for(tree: Path, name: str, folder: Path) -> dict[str, Any]:
             unfinished.rename(checkpoint)
     with FileLock(file.with_suffix(".lock")):
         if not file.exists():
-            command = [sys.executable, __file__, str(tree), name, "--record", str(checkpoint)]
-            file.write_bytes(subprocess.check_output(command, env=environment_for(tree), timeout=DEADLINE_S))
+            command = [sys.executable, __file__, str(tree), name, "--record", str(file)]
+            subprocess.check_call(command, env=environment_for(tree), timeout=DEADLINE_S)
     return json.loads(file.read_text())
 
 
@@ -107,12 +107,14 @@ def main() -> int:
     parser.add_argument("tree", help="the other tree's folder or git revision")
     parser.add_argument("cases", nargs="*", default=["*"], help=", ".join(CASES))
     parser.add_argument("--results", type=Path, default=CACHE / "same-bits", help="where results are kept")
-    parser.add_argument("--record", type=Path, help=argparse.SUPPRESS)  # how the script runs itself on one tree
+    parser.add_argument("--record", type=Path, help=argparse.SUPPRESS)  # the file for one tree's results
     args = parser.parse_args()
     tree = find_tree(args.tree)
     if args.record:
         assert Path(tl.__file__).is_relative_to(tree), f"{tl.__file__} was imported in place of {tree}"
-        print(json.dumps(record(args.cases[0], args.record)))
+        unfinished = args.record.with_suffix(".unfinished")
+        unfinished.write_text(json.dumps(record(args.cases[0], args.record.with_name("checkpoint"))))
+        unfinished.rename(args.record)
         return 0
     if unknown := [pattern for pattern in args.cases if not fnmatch.filter(CASES, pattern)]:
         parser.error(f"no case matches {unknown}")
