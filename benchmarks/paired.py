@@ -1,6 +1,6 @@
 """Times this tree beside another one on the CPU, and prints each ratio with its noise.
 
-    python benchmarks/paired.py 7d5c917                                 # a git revision or a folder; all measures
+    python benchmarks/paired.py main                                    # a git revision or a folder; all measures
     python benchmarks/paired.py HEAD~1 batch 'int8-*' --seconds 120     # some measures, by name or pattern, for longer
 
 Each tree runs in a process of its own. They take turns on the same prompts, so that a slow spell of the machine falls

@@ -1,6 +1,6 @@
 """Checks that this tree gives the same tokens and log-prob bits as another one, on this machine's CPU.
 
-    python benchmarks/same_bits.py 7d5c917                 # a git revision or a folder; all cases
+    python benchmarks/same_bits.py main                    # a git revision or a folder; all cases
     python benchmarks/same_bits.py ../other t5 'tp2*'      # some cases, by name or pattern
 
 Each tree runs in a process of its own, through the public API. Checkpoints and results are kept in Tokenloom's cache

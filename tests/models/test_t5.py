@@ -46,7 +46,7 @@ def t5(tmp_path_factory):
     return str(folder)
 
 
-def with_sources(requests):
+def with_encoder_inputs(requests):
     for i, each in enumerate(requests):
         each.encoder_input_token_ids = prompt_of([1, 16, 45, 45][i % 4])
     return requests
@@ -79,11 +79,11 @@ def test_requests_of_every_kind_share_a_batch_a_tight_pool_and_a_restart(t5, mon
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     with tl.Executor(t5, tl.ModelType.ENCODER_DECODER, tl.ExecutorConfig(max_beam_width=4)) as executor:
         assert "Layers:   0%" in terminal.getvalue() and "0/4" in terminal.getvalue()
-        expected = bits_alone(executor, with_sources(mixed_requests()))
-        source = prompt_of(45)
-        result = run(executor, request([0], encoder_input_token_ids=source, return_encoder_output=True))
-        assert_matches_reference(t5, [0], result.output_token_ids[0], result.log_probs[0], source)
-        theirs = reference_model(t5).encoder(torch.tensor([source])).last_hidden_state[0]
+        expected = bits_alone(executor, with_encoder_inputs(mixed_requests()))
+        encoder_input = prompt_of(45)
+        result = run(executor, request([0], encoder_input_token_ids=encoder_input, return_encoder_output=True))
+        assert_matches_reference(t5, [0], result.output_token_ids[0], result.log_probs[0], encoder_input)
+        theirs = reference_model(t5).encoder(torch.tensor([encoder_input])).last_hidden_state[0]
         torch.testing.assert_close(result.encoder_output, theirs, atol=1e-4, rtol=0)
         assert "encoder_input_token_ids is empty" in error_of(executor, request([0]))
         assert "has 2049 tokens" in error_of(executor, request([0], encoder_input_token_ids=[5] * 2049))
@@ -95,7 +95,7 @@ def test_requests_of_every_kind_share_a_batch_a_tight_pool_and_a_restart(t5, mon
     config.scheduler_config = tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION)
     config.kv_cache_config = tl.KvCacheConfig(max_tokens=256, cross_kv_cache_fraction=0.5)
     with tl.Executor(t5, config) as executor, Gate(5) as gate:
-        requests = with_sources(mixed_requests())
+        requests = with_encoder_inputs(mixed_requests())
         requests[0].logits_post_processor = gate
         ids = executor.enqueue_requests(requests)
         gate.wait()
@@ -105,17 +105,17 @@ def test_requests_of_every_kind_share_a_batch_a_tight_pool_and_a_restart(t5, mon
         assert_blocks_come_back(executor)
 
 
-def test_the_encoder_runs_once_for_all_beams_and_not_again_for_a_cached_source(t5):
-    engine, source = Engine(t5, max_beam_width=4), prompt_of(45)
+def test_the_encoder_runs_once_for_all_beams_and_not_again_for_a_cached_input(t5):
+    engine, encoder_input = Engine(t5, max_beam_width=4), prompt_of(45)
 
     def encoded(**options):
-        engine.add(request([0], 3, **{"encoder_input_token_ids": source} | options))
+        engine.add(request([0], 3, **{"encoder_input_token_ids": encoder_input} | options))
         plans = list(iter(engine.step, None))
         assert len({row for plan in plans for row in plan.step.encoder_rows}) == 1
         return [len(each.tokens) for plan in plans for each in plan.step.to_encode]
 
     assert (encoded(beam_width=4), encoded(), encoded(cache_salt_id=1)) == ([45], [], [45])
-    assert encoded(encoder_input_token_ids=source[:32]) == [32]
+    assert encoded(encoder_input_token_ids=encoder_input[:32]) == [32]
 
 
 def test_what_does_not_go_with_a_model_is_refused_by_name(t5, executor):

@@ -53,9 +53,9 @@ class Bottleneck(Block):
         super().__init__(weights)
         self._narrow, self._wide = narrow, wide
 
-    def forward(self, x, step, cache):
-        step.linear(x, self.weights.matrices["narrow"], narrow := step.buffer(self._narrow))
-        step.linear(narrow, self.weights.matrices["widen"], wide := step.buffer(self._wide))
+    def forward(self, x, forward_pass, cache):
+        forward_pass.linear(x, self.weights.matrices["narrow"], narrow := forward_pass.buffer(self._narrow))
+        forward_pass.linear(narrow, self.weights.matrices["widen"], wide := forward_pass.buffer(self._wide))
         return wide
 
 
@@ -99,11 +99,11 @@ class RunningMean(Block):
         super().__init__(weights)
         self._attention, self._qkv, self._mean = attention, qkv, mean
 
-    def forward(self, x, step, cache):
-        qkv, mean = step.buffer(self._qkv), step.buffer(self._mean)
-        step.linear(x, self.weights.matrices["value"], qkv[:, -self._mean.width :])
-        batch = step.kernels.plan(step.batch, self._attention)._replace(block_table=cache.block_table)
-        step.kernels.write_and_attend(qkv, batch, self._attention, cache.layer, mean)
+    def forward(self, x, forward_pass, cache):
+        qkv, mean = forward_pass.buffer(self._qkv), forward_pass.buffer(self._mean)
+        forward_pass.linear(x, self.weights.matrices["value"], qkv[:, -self._mean.width :])
+        batch = forward_pass.kernels.plan(forward_pass.batch, self._attention)._replace(block_table=cache.block_table)
+        forward_pass.kernels.write_and_attend(qkv, batch, self._attention, cache.layer, mean)
         return mean
 
 

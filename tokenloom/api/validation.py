@@ -56,7 +56,7 @@ class Validated(msgspec.Struct, metaclass=_ValidatedMeta):
     A subclass puts rules that span fields in `__post_init__`, which runs at both those times.
     """
 
-    _renamed: ClassVar[dict[str, str]] = {}  # maps a field's older name to today's
+    _renamed: ClassVar[dict[str, str]] = {}  # maps a field's older name to its current one
     _read_only: ClassVar[tuple[str, ...]] = ()
     _unbuilt: ClassVar[tuple[str, ...]] = ()  # options that are not built: `refuse_unbuilt` raises if one is set
 

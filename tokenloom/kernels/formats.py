@@ -128,7 +128,7 @@ class StoredMatrix:
         return replace(self, values=values, scales=scales, zeros=zeros)
 
     def cut(self, outputs: slice, inputs: slice = slice(None)) -> "StoredMatrix":
-        """Returns part of the matrix, such as a rank's shard.
+        """Returns part of the matrix.
 
         Stored scales belong to whole groups, so such a matrix's inputs can be cut only at group borders. Floats can
         be cut anywhere, even if they are quantised afterwards: each part then gets groups of its own.

@@ -11,7 +11,7 @@ from tokenloom.messages.job import Retention
 
 @dataclass(slots=True)
 class Owner:
-    """What the tables of one request have in common."""
+    """Holds the scope, retention and metrics that one request's block tables share."""
 
     scope: Hashable = None  # only tables of one scope reuse each other's blocks
     retention: list[Retention] = field(default_factory=list)

@@ -23,14 +23,14 @@ class AdapterFile(Struct, frozen=True):
 class Update(Struct):
     """Adds `up @ down` to one stored module's weight."""
 
-    rank: int
-    down: bytes  # [rank, inputs] float32
-    up: bytes  # [outputs, rank] float32, scaled
+    lora_rank: int
+    down: bytes  # [LoRA rank, inputs] float32
+    up: bytes  # [outputs, LoRA rank] float32, scaled
 
 
 class Adapter(Struct):
     """A LoRA adapter that rank 0 has read and checked."""
 
     identity: str
-    updates: dict[str, list[Update]]  # by module, as `WeightNames` has it
+    updates: dict[str, list[Update]]  # by the module's name, without the model's prefix
     num_bytes: int

@@ -74,7 +74,7 @@ class Step(Struct, array_like=True, tag=True):
 
 
 class PromptScores(Struct):
-    """What the model made of the prompt positions from `start` on."""
+    """Holds the logits or log probs of the prompt's positions from `start` on."""
 
     start: int
     logits: bytes = b""  # [positions, vocab] float32

@@ -49,16 +49,16 @@ class Stack:
         kernels, weights, shard, count = self._kernels, self.weights, self.shard, len(batch.tokens)
         updates = self._updates[: shard.tp_size * count].unflatten(0, (shard.tp_size, count))
         residual = Residual(kernels, self.residual[:count], self._normed[:count], updates, shard.tp_rank, combine)
-        step = ForwardPass(kernels, batch, cross_batch, self._memory)
+        forward_pass = ForwardPass(kernels, batch, cross_batch, self._memory)
         for block in self._blocks:
-            block.plan(step)
+            block.plan(forward_pass)
 
         if weights.embedding:
-            self._embed(step, weights.embedding, residual)
+            self._embed(forward_pass, weights.embedding, residual)
         blocks = self._blocks_with(caches)
         for layer in (shard.spec.layers[number] for number in shard.layers):
             run = _run_in_parallel if layer.is_parallel else _run_in_sequence
-            run(list(islice(blocks, len(layer.blocks))), step, residual)
+            run(list(islice(blocks, len(layer.blocks))), forward_pass, residual)
 
         normed = residual.read(weights.final_norm)
         if weights.project_out:
@@ -66,10 +66,11 @@ class Stack:
 
     def store_encoder_output(self, encoder: "Stack", batch: Batch, caches: list[PagedCache]) -> None:
         """Lets each block cache what it needs of the output that the encoder has just computed for this batch."""
-        step = ForwardPass(self._kernels, batch, None, encoder._memory)  # only the encoder's buffers are long enough
+        # Only the encoder's buffers are long enough.
+        forward_pass = ForwardPass(self._kernels, batch, None, encoder._memory)
         encoded = encoder.hidden[: len(batch.tokens)]
         for block, cache in self._blocks_with(caches):
-            block.store_encoder_output(encoded, step, cache)
+            block.store_encoder_output(encoded, forward_pass, cache)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Computes the logits of this rank's run of the vocabulary."""
@@ -83,15 +84,15 @@ class Stack:
         for block, has_cache in zip(self._blocks, self._has_cache, strict=True):
             yield block, next(remaining) if has_cache else None
 
-    def _embed(self, step: ForwardPass, table: Matrix, residual: Residual) -> None:
+    def _embed(self, forward_pass: ForwardPass, table: Matrix, residual: Residual) -> None:
         """Starts the residual as the embedding of the positions, and adds that of the tokens as its first update."""
-        kernels, weights, shard, batch = self._kernels, self.weights, self.shard, step.batch
+        kernels, weights, shard, batch = self._kernels, self.weights, self.shard, forward_pass.batch
         # Without a table of positions, looking up an empty range of any table clears the residual.
         held = range(shard.spec.max_positions or 0 if weights.positions else 0)
         kernels.embed(batch.positions, weights.positions or table, held, residual.values)
         if weights.project_in:
             kernels.embed(batch.tokens, table, shard.vocab, embedded := self._embedded[: len(batch.tokens)])
-            step.linear(embedded, weights.project_in, residual.update)
+            forward_pass.linear(embedded, weights.project_in, residual.update)
         else:
             kernels.embed(batch.tokens, table, shard.vocab, residual.update, shard.spec.embedding_scale)
         residual.add_update()
@@ -99,24 +100,24 @@ class Stack:
             residual.read(weights.embedding_norm)
 
 
-def _run_in_sequence(blocks: list[BlockAndCache], step: ForwardPass, residual: Residual) -> None:
+def _run_in_sequence(blocks: list[BlockAndCache], forward_pass: ForwardPass, residual: Residual) -> None:
     """Runs a layer in which each block sees the updates of those before it."""
     for block, cache in blocks:
-        inner = block.forward(residual.read(block.weights.norm), step, cache)
-        block.project(inner, step, residual.update)
+        inner = block.forward(residual.read(block.weights.norm), forward_pass, cache)
+        block.project(inner, forward_pass, residual.update)
         residual.add_update(block.weights.update_norm)
 
 
-def _run_in_parallel(blocks: list[BlockAndCache], step: ForwardPass, residual: Residual) -> None:
+def _run_in_parallel(blocks: list[BlockAndCache], forward_pass: ForwardPass, residual: Residual) -> None:
     """Runs a layer in which every block reads the residual before any adds to it."""
     inners = []
     for i, (block, cache) in enumerate(blocks):
         x = residual.read(block.weights.norm) if i == 0 or block.weights.norm else residual.normed
-        inners.append(block.forward(x, step, cache))
+        inners.append(block.forward(x, forward_pass, cache))
     for i, ((block, _), inner) in enumerate(zip(blocks, inners, strict=True)):
         if i:
             residual.read(None)  # adds the update of the block before, whose room this one needs
-        block.project(inner, step, residual.update)
+        block.project(inner, forward_pass, residual.update)
         residual.add_update(block.weights.update_norm)
 
 

@@ -35,7 +35,7 @@ class WeightLoader:
     """Reads what the shard's spec asks for, and no more of a tensor than the rank holds."""
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, format: WeightFormat | None) -> None:
-        """Without a `format`, each matrix keeps its stored type. A table of positions is never quantised."""
+        """Prepares to load in `format`, or else in the stored types. A table of positions is never quantised."""
         self._checkpoint, self._shard, self._kernels, self._format = checkpoint, shard, kernels, format
         self._dtype = format.dtype if format and not format.is_quantized else None
         self._spec, self._names, self._reader = shard.spec, shard.spec.names, Reader(checkpoint, shard.spec.names)

@@ -30,7 +30,7 @@ class EncoderInputs:
         request.encoder_row = EncoderRow(self._free.pop(), table, is_cached)
         request.has_reused |= is_cached
 
-    def describe(self, step: Step, sequences: list[Sequence]) -> None:
+    def add_to(self, step: Step, sequences: list[Sequence]) -> None:
         """Tells the ranks which encoder input each entry attends to, and sends those that are new to them."""
         for sequence in sequences if self._is_used else ():
             job, held = sequence.request.job, sequence.request.encoder_row

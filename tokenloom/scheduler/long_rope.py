@@ -34,7 +34,7 @@ class LongRope:
         """Returns the owner for a table of a sequence of this length. Long ones have a scope of their own."""
         return replace(owner, scope=("long rope", owner.scope)) if self.is_long(length) else owner
 
-    def describe(self, step: Step, sequences: list[Sequence]) -> None:
+    def add_to(self, step: Step, sequences: list[Sequence]) -> None:
         """Tells the ranks which of the step's sequences are long."""
         if self.border:
             step.long_rope = [sequence.context_len > self.border for sequence in sequences]

@@ -1,4 +1,4 @@
-"""The adapters that the ranks hold. A running request pins its own, and the rest go least recently used first."""
+"""Gives adapters their slots on the ranks. A running request pins its own; the rest go least recently used first."""
 
 from dataclasses import dataclass
 
@@ -42,7 +42,7 @@ class LoraSlots:
     def release(self, adapter: Adapter) -> None:
         self._residents[adapter.identity].num_users -= 1
 
-    def describe(self, step: Step, sequences: list[Sequence]) -> None:
+    def add_to(self, step: Step, sequences: list[Sequence]) -> None:
         """Tells the ranks which slots have changed, and which each entry uses."""
         step.adapters, self._changes = self._changes, {}
         if self._residents and any(sequence.request.job.adapter for sequence in sequences):

@@ -97,7 +97,7 @@ class Rows:
         self._free.append(sequence.row)
         sequence.row = CLOSED
 
-    def describe(self, step: Step) -> None:
+    def add_to(self, step: Step) -> None:
         """Tells the ranks of all changes to rows and blocks since the last step."""
         step.row_changes, step.copies, step.new_blocks = self._changes, self._cache.copies, self._new_blocks
         self._changes, self._new_blocks, self._cache.copies = [], [], []

@@ -111,7 +111,7 @@ class Scheduler:
         if not plan.sequences:
             return None
         self._drafts.add_to(step, plan.sequences)
-        self._describe(step, plan.sequences)
+        self._add_metadata(step, plan.sequences)
         return plan
 
     def commit(self, plan: Plan, result: StepResult) -> None:
@@ -158,11 +158,11 @@ class Scheduler:
                 elif len(sequence.tokens) > sequence.max_cached:
                     self._rows.rewind(sequence)
 
-    def _describe(self, step: Step, sequences: list[Sequence]) -> None:
+    def _add_metadata(self, step: Step, sequences: list[Sequence]) -> None:
         """Adds all that the ranks must know besides the tokens, and tells the requests that want metrics."""
-        self._rows.describe(step)
+        self._rows.add_to(step)
         for feature in self.capacity.lora_slots, self._long_rope, self._encoder_inputs:
-            feature.describe(step, sequences)
+            feature.add_to(step, sequences)
         drafted = ((sequences[entry].request.job, count) for entry, count in step.drafts.items())
         self.events += [Drafted(job.id, count) for job, count in drafted if job.wants_metrics]
         self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]

@@ -13,7 +13,7 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, *, starts_text: bool = False) -> None:
-        """`starts_text` says that the output continues no prompt, so a space before its first word is dropped."""
+        """Begins an empty stream. With `starts_text` it continues no prompt, so a leading space is dropped."""
         self._starts_text = starts_text
         self._tokenizer, self._params, self._stops = tokenizer, params, params.stop_strings
         self._pending_tokens: list[int] = []

@@ -95,7 +95,7 @@ class ModelWorker:
 
     @property
     def residual(self) -> Tensor:
-        """What the last pass made of each token."""
+        """The residual of each token after the last pass."""
         return self._decoder.residual
 
     def capture_buckets(self, is_adapted: bool = False) -> None:

@@ -20,7 +20,7 @@ from tokenloom.workers.step_in_flight import SamplesInFlight, StepInFlight
 
 
 class ModelRunner:
-    """What the batcher drives: rank 0's model worker and the sampler, and through them the other ranks."""
+    """Runs the batcher's steps on rank 0's model worker and sampler, and announces them to the other ranks."""
 
     def __init__(self, worker: ModelWorker, config: ExecutorConfig, num_threads: int) -> None:
         self.worker, model = worker, worker.limits.model

@@ -1,4 +1,4 @@
-"""Paged attention. The rows of a tile are the queries that share a KV head.
+"""Computes attention over the paged KV cache. The rows of a tile are the queries that share a KV head.
 
 A score is one chain over the head's elements, an output one chain over positions, and the softmax sums each
 position in the lane that its absolute number picks. What a query cannot see adds an exact zero. So a token gets the

@@ -96,7 +96,7 @@ class CudaKernels:
         if not (uses_cublas or lora_table):
             support.multiply(x, matrix, out, tile_for(support.tiles, x, matrix, out, self.is_invariant))
             return
-        sums = out.new_empty(len(x), len(matrix.weights)) if matrix.gated else out
+        sums = out.new_empty(len(x), matrix.shape[0]) if matrix.gated else out
         if uses_cublas:
             linear.multiply_with_cublas(x, matrix, sums, support.embed)
         else:

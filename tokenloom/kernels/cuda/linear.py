@@ -23,7 +23,7 @@ def multiply_with_cublas(x: Tensor, matrix: Matrix, out: Tensor, read_rows: Call
     if not matrix.format.is_quantized:
         _product(x, matrix.weights, out)
         return
-    height, stride = matrix.weights.shape
+    height, stride = matrix.shape[0], triton.cdiv(x.shape[1], GROUP.value) * GROUP.value  # aligns each row
     step = max(1, SLAB_BYTES // (stride * x.itemsize) // 256) * 256
     slab = x.new_empty((min(step, height), stride))[:, : x.shape[1]]
     for start in range(0, height, step):

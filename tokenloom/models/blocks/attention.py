@@ -223,17 +223,18 @@ class AttentionBlock(Block):
         self._attention, self._qkv, self._attended = attention, qkv, attended
         self._plan_key = AttentionBlock, attention.num_heads, attention.num_kv_heads, attention.head_size
 
-    def plan(self, step: ForwardPass) -> None:
-        self._planned_batch(step)
+    def plan(self, forward_pass: ForwardPass) -> None:
+        self._planned_batch(forward_pass)
 
-    def forward(self, x: Tensor, step: ForwardPass, cache: PagedCache | None) -> Tensor:
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
         assert cache is not None
-        qkv, attended = step.buffer(self._qkv), step.buffer(self._attended)
-        step.linear(x, self.weights.matrices["qkv"], qkv)
-        batch = self._planned_batch(step)._replace(block_table=cache.block_table)
-        step.kernels.write_and_attend(qkv, batch, self._attention, cache.layer, attended)
+        qkv, attended = forward_pass.buffer(self._qkv), forward_pass.buffer(self._attended)
+        forward_pass.linear(x, self.weights.matrices["qkv"], qkv)
+        batch = self._planned_batch(forward_pass)._replace(block_table=cache.block_table)
+        forward_pass.kernels.write_and_attend(qkv, batch, self._attention, cache.layer, attended)
         return attended
 
-    def _planned_batch(self, step: ForwardPass) -> Batch:
+    def _planned_batch(self, forward_pass: ForwardPass) -> Batch:
         """Returns the batch with the back end's plan, which all layers with the same heads share."""
-        return step.shared.once(self._plan_key, lambda: step.kernels.plan(step.batch, self._attention))
+        batch = forward_pass.batch
+        return forward_pass.shared.once(self._plan_key, lambda: forward_pass.kernels.plan(batch, self._attention))

@@ -174,19 +174,19 @@ class Block(ABC):
     def __init__(self, weights: BlockWeights) -> None:
         self.weights = weights
 
-    def plan(self, step: ForwardPass) -> None:  # noqa: B027
+    def plan(self, forward_pass: ForwardPass) -> None:  # noqa: B027
         """Prepares what depends on the batch alone. The stack calls this on every block before the first one runs."""
 
     @abstractmethod
-    def forward(self, x: Tensor, step: ForwardPass, cache: PagedCache | None) -> Tensor:
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
         """Computes the block's inner activations from the normed residual x [tokens, hidden size]."""
 
-    def project(self, inner: Tensor, step: ForwardPass, update: Tensor) -> None:
+    def project(self, inner: Tensor, forward_pass: ForwardPass, update: Tensor) -> None:
         """Turns the result of `forward` into this rank's addend of the update [tokens, hidden size].
 
-        It is a step of its own because, in a parallel layer, every block reads the residual before any writes to it.
+        It is apart from `forward` because, in a parallel layer, every block reads the residual before any writes to it.
         """
-        step.linear(inner, self.weights.matrices["out"], update)
+        forward_pass.linear(inner, self.weights.matrices["out"], update)
 
-    def store_encoder_output(self, encoded: Tensor, step: ForwardPass, cache: PagedCache | None) -> None:  # noqa: B027
-        """Caches what the block needs of the encoder's output [tokens, hidden size]. `step` is the encoder's."""
+    def store_encoder_output(self, encoded: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> None:  # noqa: B027
+        """Caches what the block needs of the encoder's output [tokens, hidden size]. The pass is the encoder's."""

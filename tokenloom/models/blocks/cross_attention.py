@@ -75,25 +75,26 @@ class CrossAttentionBlock(Block):
         self._queries = qkv._replace(width=attended.width)
         self._plan_key = CrossAttentionBlock, attention.num_heads, attention.num_kv_heads, attention.head_size
 
-    def plan(self, step: ForwardPass) -> None:
-        self._planned_batch(step)
+    def plan(self, forward_pass: ForwardPass) -> None:
+        self._planned_batch(forward_pass)
 
-    def forward(self, x: Tensor, step: ForwardPass, cache: PagedCache | None) -> Tensor:
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
         assert cache is not None
-        queries, attended = step.buffer(self._queries), step.buffer(self._attended)
-        step.linear(x, self.weights.matrices["query"], queries)
-        batch = self._planned_batch(step)._replace(block_table=cache.block_table)
-        step.kernels.attend(queries, batch, self._attention, cache.layer, attended)
+        queries, attended = forward_pass.buffer(self._queries), forward_pass.buffer(self._attended)
+        forward_pass.linear(x, self.weights.matrices["query"], queries)
+        batch = self._planned_batch(forward_pass)._replace(block_table=cache.block_table)
+        forward_pass.kernels.attend(queries, batch, self._attention, cache.layer, attended)
         return attended
 
-    def store_encoder_output(self, encoded: Tensor, step: ForwardPass, cache: PagedCache | None) -> None:
+    def store_encoder_output(self, encoded: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> None:
         assert cache is not None
-        qkv = step.buffer(self._qkv)
-        step.linear(encoded, self.weights.matrices["keys_and_values"], qkv[:, self._queries.width :])
-        step.kernels.write_kv(qkv, step.batch._replace(block_table=cache.block_table), self._attention, cache.layer)
+        qkv = forward_pass.buffer(self._qkv)
+        forward_pass.linear(encoded, self.weights.matrices["keys_and_values"], qkv[:, self._queries.width :])
+        batch = forward_pass.batch._replace(block_table=cache.block_table)
+        forward_pass.kernels.write_kv(qkv, batch, self._attention, cache.layer)
 
-    def _planned_batch(self, step: ForwardPass) -> Batch:
+    def _planned_batch(self, forward_pass: ForwardPass) -> Batch:
         """Returns the cross batch with the back end's plan, which all layers with the same heads share."""
-        batch = step.cross_batch
+        batch = forward_pass.cross_batch
         assert batch is not None
-        return step.shared.once(self._plan_key, lambda: step.kernels.plan(batch, self._attention))
+        return forward_pass.shared.once(self._plan_key, lambda: forward_pass.kernels.plan(batch, self._attention))

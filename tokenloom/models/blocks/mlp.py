@@ -91,6 +91,6 @@ class MlpBlock(Block):
         super().__init__(weights)
         self._inner = inner
 
-    def forward(self, x: Tensor, step: ForwardPass, cache: PagedCache | None) -> Tensor:
-        step.linear(x, self.weights.matrices["up"], inner := step.buffer(self._inner))
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
+        forward_pass.linear(x, self.weights.matrices["up"], inner := forward_pass.buffer(self._inner))
         return inner

@@ -52,10 +52,10 @@ def _factors(matrix: MatrixSpec, adapter: Adapter) -> tuple[Tensor, Tensor] | No
     updates = [(module, update) for module in matrix.modules for update in adapter.updates.get(module, ())]
     if not updates:
         return None
-    *starts, lora_rank = accumulate((update.rank for _, update in updates), initial=0)
+    *starts, lora_rank = accumulate((update.lora_rank for _, update in updates), initial=0)
     ups = {module: torch.zeros(size, lora_rank) for module, size in matrix.modules.items()}
     for start, (module, update) in zip(starts, updates, strict=True):
-        ups[module][:, start : start + update.rank] = _floats(update.up).view(-1, update.rank)
+        ups[module][:, start : start + update.lora_rank] = _floats(update.up).view(-1, update.lora_rank)
     down, inputs = torch.cat([_floats(update.down) for _, update in updates]).view(lora_rank, -1), matrix.inputs.held
     up = matrix.join([ups[module][axis.held.start : axis.held.stop] for module, axis in matrix.outputs])
     return down[:, inputs.start : inputs.stop], up

@@ -57,7 +57,7 @@ def _lora_targets(spec: ModelSpec, number: int) -> list[MatrixSpec]:
 
 def _installed_bytes(matrix: MatrixSpec, updates: dict[str, list[Update]]) -> int:
     """Returns the memory of a matrix's updates once they are merged into one, which includes the zeros between them."""
-    lora_rank = sum(update.rank for module in matrix.modules for update in updates.get(module, ()))
+    lora_rank = sum(update.lora_rank for module in matrix.modules for update in updates.get(module, ()))
     return 4 * lora_rank * sum(matrix.shape)
 
 

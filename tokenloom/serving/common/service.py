@@ -126,7 +126,8 @@ class Service:
         """Returns the generation for one prompt, not yet started. `adapter` is the name of one of the server's.
 
         Its request is streamed even if the reply is not, so that the metrics see each token's time. A beam search is
-        streamed only with `streams_beams`, because each step repeats the beams whole.
+        streamed only with `streams_beams`, because each step repeats the beams whole. A schema in
+        `params.guided_json` is replaced with its text.
         """
         if len(stops := params.stop_strings) > MAX_STOPS or max(map(len, stops), default=0) > MAX_STOP_LENGTH:
             raise InvalidArgumentError(f"stop may have {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
