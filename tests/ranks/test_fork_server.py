@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -107,6 +108,14 @@ def test_a_rank_starts_afresh_if_something_has_started_a_thread_in_the_server(ti
     code = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
     (tmp_path / "sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
+    with tl.Executor(tiny) as executor:
+        assert psutil.Process(*executor.worker_pids).ppid() == os.getpid()
+        assert run(executor, sampled()).is_final
+
+
+@pytest.mark.slow
+def test_a_rank_starts_afresh_if_a_sandbox_forbids_what_a_server_needs(tiny, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", Mock(side_effect=PermissionError))
     with tl.Executor(tiny) as executor:
         assert psutil.Process(*executor.worker_pids).ppid() == os.getpid()
         assert run(executor, sampled()).is_final

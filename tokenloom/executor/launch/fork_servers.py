@@ -77,5 +77,9 @@ atexit.register(_servers.kill_all)
 
 def through_fork_server(command: list[str], environment: dict[str, str], *, needs_cpu_kernels: bool) -> list[str]:
     """Starts a server for this environment unless one is running, and returns the command of a proxy for `command`."""
-    server, kernels = _servers.find_or_start(environment), "cpu" if needs_cpu_kernels else "other"
+    try:
+        server = _servers.find_or_start(environment)
+    except OSError:  # a sandbox may forbid what a server needs, which the rank itself can do without
+        return command
+    kernels = "cpu" if needs_cpu_kernels else "other"
     return [sys.executable, "-P", "-S", proxy.__file__, server.name, kernels, *command]

@@ -81,7 +81,7 @@ class SpawnedRanks:
         code = self._process.returncode
         if self._launcher:
             return "was killed or crashed" + (f" (mpiexec exited with status {code})" if code else "")
-        if code == UNKNOWN_EXIT_CODE:
+        if code is None or code == UNKNOWN_EXIT_CODE:
             return "was killed or crashed"
         return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
 

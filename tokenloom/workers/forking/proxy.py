@@ -53,7 +53,7 @@ def fingerprint(environment: dict[str, str]) -> str:
     variables = {name: value for name, value in environment.items() if name.startswith(IMPORT_TIME_VARIABLES)}
     limits = {name: resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_")}
     user = os.getresuid(), os.getresgid(), os.getgroups()
-    share = sorted(os.sched_getaffinity(0)), os.nice(0), _read("/proc/self/cgroup")
+    share = sorted(os.sched_getaffinity(0)), os.getpriority(os.PRIO_PROCESS, 0), _read("/proc/self/cgroup")
     return json.dumps([variables, limits, user, share], sort_keys=True)
 
 
@@ -71,12 +71,15 @@ def is_same_user(connection: socket.socket) -> bool:
 
 def main() -> NoReturn:
     server_name, kernels, *command = sys.argv[1:]
+    parent_pid = os.getppid()
     with suppress(OSError):
         request = _describe_this_process(kernels, command)
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(address_of(server_name))
             if is_same_user(connection) and _ask_for_rank(connection, request):
                 _end_as_rank_ends(connection)
+    if os.getppid() != parent_pid:  # the server has ended with its owner, so nobody wants the rank
+        os._exit(1)
     os.execv(command[0], command)
 
 
