@@ -41,3 +41,23 @@ def test_a_pool_of_a_third_holds_such_a_sequence_and_reuses_it_with_the_same_bit
     assert small.runner.limits.model.max_seq_len >= LENGTH
     assert small.run(sent) == small.run(sent) == Engine(folder, enable_chunked_context=False).run(sent)
     assert small.scheduler.cache.stats().reused_blocks == LENGTH // BLOCK
+
+
+@pytest.mark.parametrize(("may_chunk", "num_groups"), [(True, 7), (False, 1)])
+def test_padding_never_takes_the_room_that_keeping_all_would_have_had(tmp_path, may_chunk, num_groups):
+    """Like Gemma 3 1B, this has 22 sliding layers and 4 full ones, so its groups have room for 28."""
+    model = tiny_model("gemma3_text", num_hidden_layers=26, sliding_window=WINDOW, max_position_embeddings=LENGTH)
+    model.save_pretrained(tmp_path)
+    length, pool = 4 * WINDOW, Engine(tmp_path).runner.worker.pool
+    bytes_per_layer_block = pool.bytes_per_block // len(pool.keys)
+    keeping_all = 26 * length // BLOCK * bytes_per_layer_block
+    engine = Engine(
+        tmp_path,
+        max_seq_len=length,
+        enable_chunked_context=may_chunk,
+        fail_fast_on_attention_window_too_large=True,
+        kv_cache_config=tl.KvCacheConfig(max_gpu_total_bytes=keeping_all),
+    )
+    assert len(engine.runner.limits.cache_groups) == num_groups
+    prompt = prompt_of(length - 4)
+    assert_matches_reference(model, prompt, *engine.run(request(prompt, 4)))

@@ -1,13 +1,17 @@
 """How layers are sorted into cache groups, and what sequences hold and reuse in them."""
 
+from datetime import timedelta
+
 import pytest
 
+import tokenloom as tl
 from tokenloom.kvcache.groups import form_groups, place_layers
 from tokenloom.messages.limits import CacheGroup
 
 from helpers import request
 from simulation import Simulation
 
+Range = tl.KvCacheRetentionConfig.TokenRangeRetentionConfig
 FULL, SLIDING, CROSS = CacheGroup(), CacheGroup(512), CacheGroup(holds_encoder_input=True)
 
 
@@ -75,3 +79,25 @@ def test_a_long_prefix_outlives_the_blocks_that_have_left_its_windows():
     assert [num_reused(sim, each) for each in (prompt, [*prompt, 2])] == [0, 48]
     # Its start has lost them, so that is computed again, and then has them back.
     assert [num_reused(sim, prompt[:5]) for _ in range(2)] == [0, 4]
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 8, 8)])
+def test_a_shared_prefix_outlives_what_followed_it(windows):
+    sim, shared = Simulation(num_blocks=16, windows=windows), [0] * 12
+    num_reused(sim, shared + [1] * 28)
+    num_reused(sim, [2] * 48)
+    assert num_reused(sim, [*shared, 2, 2]) == 12
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 8, 8)])
+@pytest.mark.parametrize(("idle_s", "expected"), [(9, 12), (11, 0)])
+def test_a_priority_lasts_from_the_end_of_its_request_and_not_from_leaving_a_window(windows, idle_s, expected):
+    sim, shared = Simulation(num_blocks=16, windows=windows), [0] * 12
+    keep = tl.KvCacheRetentionConfig([Range(0, 12, 80, timedelta(seconds=10))])
+    sim.add(request(shared + [1] * 20, 4, kv_cache_retention_config=keep))
+    while sim.step():
+        sim.now_s += 100 * bool(sim.scheduler.requests)
+    sim.now_s += idle_s
+    for token in 1, 2:
+        num_reused(sim, [token] * 48)
+    assert num_reused(sim, [*shared, 2, 2]) == expected

@@ -43,13 +43,18 @@ def form_groups(stages: list[list[CacheGroup]]) -> tuple[CacheGroup, ...]:
 
 
 def place_layers(needs: list[CacheGroup], groups: tuple[CacheGroup, ...]) -> list[Place]:
-    """Deals one rank's layers out to the groups that meet their needs, in turn."""
+    """Deals one rank's layers out to the groups that meet their needs, in turn. The widest meets any need."""
     places, num_placed = [], Counter[CacheGroup]()
-    for need in needs:
+    for need in (need if need in groups else groups[0] for need in needs):
         level, offset = divmod(num_placed[need], groups.count(need))
         places.append(Place(groups.index(need) + offset, level))
         num_placed[need] += 1
     return places
+
+
+def merged(groups: tuple[CacheGroup, ...]) -> tuple[CacheGroup, ...]:
+    """Returns the groups with the widest in place of all of a sequence's own. One group leaves no room unused."""
+    return groups[0], *(group for group in groups if group.holds_encoder_input)
 
 
 def longest_chunk(groups: tuple[CacheGroup, ...], may_chunk: bool, at_least: int = 0) -> int | None:
@@ -68,6 +73,14 @@ def most_blocks_held(limits: Limits, tokens_per_block: int) -> list[int | None]:
     """Returns, for each of a sequence's groups, how many blocks its window and a chunk can span. None is no bound."""
     chunk = min(limits.max_chunk or limits.max_num_tokens, limits.max_num_tokens)
     return [window and math.ceil((window - 1 + chunk) / tokens_per_block) + 1 for window in limits.windows]
+
+
+def room_for_longest(limits: Limits, stages: list[list[CacheGroup]], tokens_per_block: int) -> int:
+    """Returns the pool that a sequence of `max_seq_len` needs on the fullest stage, in blocks of one layer."""
+    length, num_groups = math.ceil(limits.model.max_seq_len / tokens_per_block), len(limits.windows)
+    num_blocks = sum(min(length, most or length) for most in most_blocks_held(limits, tokens_per_block))
+    num_levels = 1 + max(place.level for needs in stages for place in place_layers(needs, limits.cache_groups))
+    return math.ceil(num_blocks / num_groups) * num_groups * num_levels  # a pool is sized in blocks of all groups
 
 
 def longest_sequence(limits: Limits, tokens_per_block: int) -> int:

@@ -5,7 +5,8 @@ fresh ones, so that no page is touched without need. Idle blocks are evicted lea
 least recently used first.
 
 A node of the tree has a block for each cache group, and lasts as long as those of the widest groups. A narrower group's
-block is evicted on its own, as if it were a leaf, since a longer prefix can be reused without it.
+block can be evicted on its own, since a longer prefix can be reused without it. That is how a sequence which holds the
+only leaves gets back the blocks behind its window.
 """
 
 from collections import Counter
@@ -42,7 +43,7 @@ class BlockPool:
         self._nodes: dict[int, Node] = {}  # block: the node that names it
         self._blank: list[int] = []
         self._num_touched = 0  # the blocks from this number on have never been used
-        self._idle: dict[int, tuple[bool, int, int, int]] = {}  # block: (is depended on, priority, last use, block)
+        self._idle: dict[int, tuple[bool, int, int, int]] = {}  # block: (has children, priority, last use, block)
         self._eviction_order = SortedList()
         self._deadlines: dict[int, float] = {}  # block: when its priority lapses
         self._lapse_order = SortedList()
@@ -91,7 +92,7 @@ class BlockPool:
             self._blank.append(block)
             return
         self._enter_idle(block, next(self._uses))
-        if node.duration_s is not None:
+        if node.duration_s is not None and block == node.blocks[0]:  # a narrower group lets go while it is in use
             self._deadlines[block] = self._now_s + node.duration_s
             self._lapse_order.add((self._deadlines[block], block))
 
@@ -195,8 +196,7 @@ class BlockPool:
 
     def _eviction_key(self, block: int, last_use: int) -> tuple[bool, int, int, int]:
         node = self._nodes[block]
-        is_depended_on = bool(node.children) and node.blocks.index(block) < self._num_widest_groups
-        return is_depended_on, node.priority, last_use, block
+        return bool(node.children), node.priority, last_use, block
 
     def _enter_idle(self, block: int, last_use: int) -> None:
         self._idle[block] = key = self._eviction_key(block, last_use)

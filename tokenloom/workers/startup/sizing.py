@@ -13,7 +13,7 @@ from tokenloom.api.config import ExecutorConfig, KvCacheConfig
 from tokenloom.api.errors import ModelError
 from tokenloom.api.extensions import PeftCacheConfig
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.kvcache.groups import form_groups, longest_chunk, longest_sequence
+from tokenloom.kvcache.groups import form_groups, longest_chunk, longest_sequence, merged, room_for_longest
 from tokenloom.messages.limits import Limits
 from tokenloom.models.sharding import Shard
 from tokenloom.models.spec import ModelSpec
@@ -73,20 +73,29 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
     max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
     beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
     num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
-    stages = [Shard(shard.spec, pp_size=shard.pp_size, pp_rank=pp_rank) for pp_rank in range(shard.pp_size)]
-    groups = form_groups([needs_of(stage.cache_specs) for stage in stages])
     limits = Limits(
         model,
         max_batch_size,
         max_num_tokens,
         num_rows,
         num_blocks=1,
-        cache_groups=groups,
         pp_size=shard.pp_size,
-        max_chunk=longest_chunk(groups, config.enable_chunked_context, GPU_MIN_CHUNK if rank_device.is_gpu else 0),
         long_rope_after=shard.spec.long_rope_after,
     )
+    limits = _with_cache_groups(limits, shard.spec, config, GPU_MIN_CHUNK if rank_device.is_gpu else 0)
     return limits if rank_device.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
+
+
+def _with_cache_groups(limits: Limits, spec: ModelSpec, config: ExecutorConfig, min_chunk: int) -> Limits:
+    """Adds the cache groups. They are merged if their windows would save less room than their padding takes."""
+    shards = [Shard(spec, pp_size=limits.pp_size, pp_rank=pp_rank) for pp_rank in range(limits.pp_size)]
+    stages = [needs_of(shard.cache_specs) for shard in shards]
+    groups = form_groups(stages)
+    choices = [
+        replace(limits, cache_groups=each, max_chunk=longest_chunk(each, config.enable_chunked_context, min_chunk))
+        for each in (groups, merged(groups))
+    ]
+    return min(choices, key=lambda each: room_for_longest(each, stages, config.kv_cache_config.tokens_per_block))
 
 
 def with_kernels(limits: Limits, name: str) -> Limits:
