@@ -7,11 +7,17 @@ import json
 import sys
 
 import torch
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from tokenloom.kernels.cuda.backend import CudaKernels
 
 import twins
+
+
+def dot_in_one_order(_builder, a, b, total, *_precision):
+    """Stands in for `tl.dot`. The interpreter's uses BLAS, which on AVX2 rounds a sum by its place in the tile."""
+    products = a.data[..., None].astype(total.data.dtype) * b.data[..., None, :, :]  # [rows, depth, columns]
+    return TensorHandle(products.sum(-2, dtype=total.data.dtype) + total.data, total.dtype.scalar)
 
 
 def main():
@@ -21,7 +27,7 @@ def main():
         launched.add(kernel.fn.__name__)
         return run(kernel, *args, **kwargs)
 
-    InterpretedFunction.run = note_and_run
+    InterpretedFunction.run, InterpreterBuilder.create_dot = note_and_run, dot_in_one_order
     for name in sys.argv[1:]:
         print(name, file=sys.stderr)
         torch.manual_seed(0)
