@@ -93,17 +93,14 @@ class KvCache:
         """Makes the positions from `start` to `end` writable. Returns False, with no change, if blocks are short."""
         pool, first, length = self.pool, start // self.tokens_per_block, table.num_blocks
         num_new = max(0, self.num_blocks_for(end) - length)
-        begun = table.groups if first < length else []  # the groups in which the first block is there already
-        if num_new * len(table.groups) + sum(pool.is_shared(group.blocks[first]) for group in begun) > pool.num_free:
+        is_begun = first < length  # the first block is there already
+        num_shared = sum(pool.is_shared(group.blocks[first]) for group in table.groups) if is_begun else 0
+        if num_new * len(table.groups) + num_shared > pool.num_free:
             return False
-        has_copied = False
-        for group in begun:
-            if pool.is_shared(block := group.blocks[first]) or pool.is_indexed(block):
-                pool.release(block)
-                group.blocks[first], has_copied = self._copy(block), True
-                group.num_sent = min(group.num_sent, first)
+        has_copied = is_begun and self._copy_on_write(table, first)
         for group in table.groups:
-            group.blocks += [pool.allocate() for _ in range(num_new)]
+            for _ in range(num_new):
+                group.blocks.append(pool.allocate())
         table.num_writable = (length + num_new) * self.tokens_per_block
         for metrics in table.owner.metrics, self._totals:
             metrics.num_total_allocated_blocks += num_new + has_copied
@@ -120,7 +117,7 @@ class KvCache:
     def slide(self, table: BlockTable, position: int) -> None:
         """Releases the blocks that no token from `position` on can see."""
         for group in table.groups:
-            while group.num_dropped < self._num_outside(group.window, position):
+            while group.window and group.num_dropped < self._num_outside(group.window, position):
                 self.pool.release(group.blocks[group.num_dropped])
                 group.num_dropped += 1
 
@@ -194,7 +191,7 @@ class KvCache:
 
     def _claim_partial(self, table: BlockTable, node: Node) -> bool:
         """Appends private blocks with the node's content, if it can: copies, or the node's own if copies are off."""
-        pool, blocks = self.pool, node.blocks.copy()
+        pool, blocks = self.pool, list(node.blocks)
         if self._config.copy_on_partial_reuse:
             if pool.num_free < len(blocks):
                 return False
@@ -218,6 +215,16 @@ class KvCache:
     def _can_take(self, node: Node) -> bool:
         return not node.children and all(map(self.pool.is_idle, node.blocks))
 
+    def _copy_on_write(self, table: BlockTable, index: int) -> bool:
+        """Replaces those of the table's blocks at one index that others may read. Returns whether there were any."""
+        pool, has_copied = self.pool, False
+        for group in table.groups:
+            if pool.is_shared(block := group.blocks[index]) or pool.is_indexed(block):
+                pool.release(block)
+                group.blocks[index], has_copied = self._copy(block), True
+                group.num_sent = min(group.num_sent, index)
+        return has_copied
+
     def _copy(self, source: int) -> int:
         target = self.pool.allocate()
         if target != source:  # an idle source can be evicted to make its own copy
@@ -233,7 +240,7 @@ class KvCache:
             return None
         blocks = [group.blocks[index] if index >= group.num_dropped else EVICTED for group in table.groups]
         known = parent or pool.tree.roots.get(scope)
-        twin, length = known.closest_child(tokens) if known else (None, 0)
+        twin, length = known.closest_child(tokens) if known and known.children else (None, 0)
         retention = table.owner.retention_at(index * self.tokens_per_block)
         if twin and length == len(tokens):  # another sequence has computed the same
             if table.owner.retention:

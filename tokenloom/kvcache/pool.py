@@ -106,8 +106,10 @@ class BlockPool:
         duration_s: float | None,
     ) -> Node:
         """Makes held blocks, one for each group, reusable as a new node of the tree."""
-        node = self.tree.add(parent, scope, blocks, tokens)
-        self._nodes.update((block, node) for block in _present(node))
+        node = self.tree.add(parent, scope, tuple(blocks), tokens)
+        for block in blocks:
+            if block != EVICTED:
+                self._nodes[block] = node
         node.priority, node.duration_s = priority, duration_s
         if parent is not None:
             self._reorder(parent)
@@ -124,13 +126,15 @@ class BlockPool:
         """Replaces the blocks that a node has lost with held ones that have the same content."""
         for number, block in enumerate(blocks):
             if node.blocks[number] == EVICTED and block != EVICTED and block not in self._nodes:
-                node.blocks[number], self._nodes[block] = block, node
+                node.set_block(number, block)
+                self._nodes[block] = node
 
     def touch(self, node: Node) -> None:
         """Counts as a use of the node's blocks, which puts off their eviction."""
-        for block in _present(node):
-            self.hold(block)
-            self.release(block)
+        for block in node.blocks:
+            if block in self._idle:
+                self.hold(block)
+                self.release(block)
 
     def forget(self, node: Node) -> None:
         """Ends the reuse of a node and of all that follow it. Tables that hold their blocks keep them."""
@@ -185,7 +189,7 @@ class BlockPool:
         if (number := node.blocks.index(block)) < self._num_widest_groups:
             self.forget(node)
         else:
-            node.blocks[number] = EVICTED
+            node.set_block(number, EVICTED)
             self._unindex(block)
 
     def _unindex(self, block: int) -> None:

@@ -19,7 +19,7 @@ _by_tokens = attrgetter("tokens")
 class Node:
     """Some tokens that follow those of its parent, and the blocks that hold their keys and values."""
 
-    blocks: list[int]  # by cache group; none in a root
+    blocks: tuple[int, ...]  # by cache group; none in a root. Lists would add to the garbage collector's work
     tokens: tuple[int, ...]  # fewer than a block holds, if a sequence ended in it
     hash: int
     parent: "Node | None" = None
@@ -42,6 +42,9 @@ class Node:
                 best, longest = child, length
         return best, longest
 
+    def set_block(self, group: int, block: int) -> None:
+        self.blocks = (*self.blocks[:group], block, *self.blocks[group + 1 :])
+
     def subtree(self) -> Iterator["Node"]:
         stack = [self]
         while stack:
@@ -58,9 +61,9 @@ class PrefixTree:
     def __init__(self) -> None:
         self.roots: dict[Hashable, Node] = {}
 
-    def add(self, parent: Node | None, scope: Hashable, blocks: list[int], tokens: tuple[int, ...]) -> Node:
+    def add(self, parent: Node | None, scope: Hashable, blocks: tuple[int, ...], tokens: tuple[int, ...]) -> Node:
         if parent is None:
-            parent = self.roots.setdefault(scope, Node([], (), hash((scope,)) if scope is not None else 0, scope=scope))
+            parent = self.roots.setdefault(scope, Node((), (), hash((scope,)) if scope is not None else 0, scope=scope))
         node = Node(blocks, tokens, hash((parent.hash, tokens)) % 2**64, parent)
         insort(parent.children, node, key=_by_tokens)
         return node

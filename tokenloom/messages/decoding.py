@@ -10,7 +10,7 @@ from tokenloom.api.enums import FinishReason, GuideType
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Sampling(Struct, omit_defaults=True):
+class Sampling(Struct, omit_defaults=True, gc=False):
     """The settings by which a token is drawn from the logits."""
 
     seed: int = 0
@@ -40,12 +40,17 @@ class Sampling(Struct, omit_defaults=True):
         return bool(self.no_repeat_ngram_size or self.top_p_decay != 1 or any(word[1:] for word in self.bad_words))
 
 
-class Stops(Struct, omit_defaults=True):
+class Stops(Struct, omit_defaults=True, gc=False):
     """The conditions that end a sequence."""
 
     max_len: int  # prompt and output
     end_ids: frozenset[int] = frozenset()
     words: dict[int, list[list[int]]] = {}  # by last token: what comes before it
+
+    @property
+    def last_tokens(self) -> frozenset[int]:
+        """The only tokens that can end a sequence before `max_len`."""
+        return self.end_ids.union(self.words) if self.words else self.end_ids
 
     def reason(self, tokens: list[int], token: int) -> FinishReason | None:
         """Returns why the sequence ends if `token` follows `tokens`, or None if it goes on."""

@@ -25,7 +25,7 @@ class RowFork(Struct, array_like=True, tag=True):
     row: int
 
 
-class NewBlocks(Struct, array_like=True):
+class NewBlocks(Struct, array_like=True, gc=False):
     """Sets a stretch of one row of one cache group's block table."""
 
     group: int

@@ -56,8 +56,8 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         """Queues a job, or fails it at once if it could never run."""
-        request = RequestState(job, Owner(_scope(job), job.retention), dict(job.outputs))
         decoding = job.decoding
+        request = RequestState(job, Owner(_scope(job), job.retention), dict(job.outputs), decoding.stops.last_tokens)
         request.needs_scores = decoding.output.prompt_scores and not job.has_scores
         needs_host = decoding.beams or decoding.guide or decoding.output.callback or decoding.sampling.reads_tokens
         request.may_draft = self._drafts.may_draft(job)
@@ -150,12 +150,14 @@ class Scheduler:
                 job, is_extra = request.job, i >= first_extra
                 if is_extra:
                     self._keep_draft_token(sequence)
-                reason = job.decoding.stops.reason(sequence.tokens, token)
+                is_full = len(sequence.tokens) >= sequence.max_cached
+                may_end = is_full or token in request.stop_tokens
+                reason = job.decoding.stops.reason(sequence.tokens, token) if may_end else None
                 sequence.tokens.append(token)
                 emit(Token(job.id, sequence.index, token, log_prob, reason, extras_of(i), is_extra))
                 if reason:
                     self._finish(sequence)
-                elif len(sequence.tokens) > sequence.max_cached:
+                elif is_full:
                     self._rows.rewind(sequence)
 
     def _add_metadata(self, step: Step, sequences: list[Sequence]) -> None:

@@ -50,6 +50,7 @@ class RequestState:
     job: Job
     owner: Owner
     dormant: dict[int, list[int]]  # the outputs of the unfinished sequences that have no row
+    stop_tokens: frozenset[int] = frozenset()  # `Stops.last_tokens`, against which every new token is checked
     width: int = 1  # how many of its sequences run at once
     sequences: list[Sequence] = field(default_factory=list)
     followers: list[int] = field(default_factory=list)  # dormant ones that fork off once the prompt is computed
