@@ -44,9 +44,8 @@ def measure(model: str, tp_size: int) -> dict[str, float]:
         expected = [token for result in executor.stream(request) for token in result.output_token_ids[0]]
         figures["pause after a kill, s"] = pause_after_kill_s(executor, request, expected)
         server = psutil.Process(psutil.Process(executor.worker_pids[0]).ppid())
-        memory = server.memory_full_info()
-    figures["fork server's own memory (USS), MB"] = memory.uss / 1e6
-    figures["with its part of what it shares (PSS), MB"] = memory.pss / 1e6
+        # USS would also count the clean pages of libraries, which are the system's file cache.
+        figures["fork server's own memory, MB"] = sum(each.private_dirty for each in server.memory_maps()) / 1e6
     figures["what no file backs, once it has no ranks, MB"] = sum(each.anonymous for each in server.memory_maps()) / 1e6
     started_s = time.perf_counter()
     with tl.Executor(model, config):
