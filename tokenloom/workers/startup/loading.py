@@ -22,7 +22,7 @@ from tokenloom.models.sharding import Shard
 from tokenloom.models.spec_cache import cached_spec
 from tokenloom.models.split import share
 from tokenloom.models.stack import Stack
-from tokenloom.models.weights import WeightLoader
+from tokenloom.models.weights import StackWeights, WeightLoader
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.model_worker import ModelWorker
@@ -58,8 +58,7 @@ def load_rank(
     @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, rank_device)
     def allocate() -> tuple[ModelWorker, ModelRunner | ModelWorker]:
         sizes = limits.max_num_tokens, limits.model.max_seq_len
-        num_layers, done = len(shard.layers) + (shard.spec.encoder.num_layers if shard.spec.encoder else 0), count(1)
-        weights = loader.load(lambda: report("Layers", next(done), num_layers))
+        weights = _load_weights(loader, shard, report)
         add_lora_tables(kernels, shard, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
         encoder = None
         if weights.encoder:
@@ -141,6 +140,17 @@ def _inspect(
         spec.start_token_id,
     )
     return checkpoint, shard, precision, sizing.first_limits(shard, config, rank_device, info)
+
+
+def _load_weights(loader: WeightLoader, shard: Shard, report: ReportProgress) -> StackWeights:
+    num_layers, done = len(shard.layers) + (shard.spec.encoder.num_layers if shard.spec.encoder else 0), count(1)
+
+    def after_layer() -> None:
+        # A layer's small tensors land among its freed temporaries, so the heap would grow with every layer.
+        resources.return_freed_memory()
+        report("Layers", next(done), num_layers)
+
+    return loader.load(after_layer)
 
 
 def _make_communicator(
