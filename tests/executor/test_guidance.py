@@ -108,6 +108,7 @@ async def test_work_that_nobody_waits_for_is_dropped(tiny):
     assert "49" in compiled and len(compiled) <= NUM_THREADS + 1
 
 
+@pytest.mark.slow
 def test_guidance_survives_crowds_pauses_drafts_and_a_restart(llm, wordy):
     people = {"type": "array", "items": PERSON, "minItems": 4}
     requests = [guided(Kind.JSON_SCHEMA, people, 150, seed=i, streaming=True) for i in range(3)]

@@ -80,6 +80,7 @@ def test_a_rank_gets_the_callers_present_directory_umask_stderr_and_variables(ti
     assert not is_gone(server.pid)
 
 
+@pytest.mark.slow
 def test_a_variable_that_imports_read_gets_a_new_server_which_ends_when_idle(tiny, monkeypatch):
     with tl.Executor(tiny) as executor:
         usual = server_of(executor)
@@ -104,6 +105,7 @@ def test_a_rank_outlives_its_server_and_a_restart_gets_another(tiny, monkeypatch
         assert server_of(executor) != server and "Rank 0 was killed or crashed" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_rank_starts_afresh_if_something_has_started_a_thread_in_the_server(tiny, tmp_path, monkeypatch):
     code = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
     (tmp_path / "sitecustomize.py").write_text(code)
