@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from contextlib import suppress
@@ -5,6 +6,7 @@ from contextlib import suppress
 # Tests run two at a time, and torch's idle threads spin on the other's core. Our own kernels do not read this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(50_000)  # every full collection walks all of torch and transformers
+atexit.register(gc.freeze)  # and so would those at exit
 
 import pytest
 import torch

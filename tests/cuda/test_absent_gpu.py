@@ -138,6 +138,7 @@ def test_a_step_is_queued_without_a_wait_and_read_back_once(launches):
     assert (min(sizes), max(sizes), num_ahead) == (1, 8192, 19)
 
 
+@pytest.mark.slow
 def test_the_pool_is_sized_from_free_gpu_memory(launches, monkeypatch):
     with absent_gpu("8B") as (make_engine, _):
 

@@ -176,6 +176,7 @@ def test_an_adapter_a_draft_and_int8(small, tmp_path):
     torch.testing.assert_close(run_together(engine, requests), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_tritons_interpreter_runs_a_model(small, monkeypatch):
     """The worker has the installed Triton. The interpreter of the oldest does not work with the newest NumPy."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")

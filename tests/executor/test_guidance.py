@@ -51,9 +51,14 @@ def text_of(executor, asked):
     return tokenizer().decode(run(executor, asked).output_token_ids[0])
 
 
+def with_tokenizer():
+    """Returns a config that carries the tokenizer, so that the worker need not import transformers to load it."""
+    return tl.GuidedDecodingConfig(0, tokenizer_str=tokenizer().backend_tokenizer.to_str())
+
+
 @pytest.fixture(scope="module")
 def llm(wordy):
-    with tl.LLM(wordy, guided_decoding_config=tl.GuidedDecodingConfig(0)) as llm:
+    with tl.LLM(wordy, guided_decoding_config=with_tokenizer()) as llm:
         yield llm
 
 
@@ -109,15 +114,20 @@ async def test_work_that_nobody_waits_for_is_dropped(tiny):
 
 
 @pytest.mark.slow
+def test_a_worker_that_loads_the_tokenizer_itself_gives_the_same_bits(llm, wordy):
+    requests = [guided(Kind.JSON_SCHEMA, schema) for schema in SCHEMAS]
+    with tl.Executor(wordy, tl.ExecutorConfig(guided_decoding_config=tl.GuidedDecodingConfig(0))) as executor:
+        assert bits_together(executor, requests) == bits_alone(llm.executor, requests)
+
+
+@pytest.mark.slow
 def test_guidance_survives_crowds_pauses_drafts_and_a_restart(llm, wordy):
     people = {"type": "array", "items": PERSON, "minItems": 4}
     requests = [guided(Kind.JSON_SCHEMA, people, 150, seed=i, streaming=True) for i in range(3)]
     requests += [guided(Kind.JSON_SCHEMA, PERSON, 150, num_return_sequences=2), request([1], 150)]
     expected = bits_alone(llm.executor, requests)
     policy, tight = tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION), tl.KvCacheConfig(max_tokens=240)
-    # Given the tokenizer, neither of the two workers has to import transformers.
-    guidance = tl.GuidedDecodingConfig(0, tokenizer_str=tokenizer().backend_tokenizer.to_str())
-    config = tl.ExecutorConfig(1, policy, tight, prompt_lookup_tokens=4, guided_decoding_config=guidance)
+    config = tl.ExecutorConfig(1, policy, tight, prompt_lookup_tokens=4, guided_decoding_config=with_tokenizer())
     with tl.Executor(wordy, config) as executor:
         assert bits_together(executor, requests) == expected
         stats = executor.get_latest_iteration_stats()
@@ -152,7 +162,7 @@ OUT_OF_TIME = [(Kind.REGEX, "a?" * 100_000, "too complex")]  # spends the compil
 
 
 @pytest.mark.parametrize("guides", [BAD, pytest.param(OUT_OF_TIME, marks=pytest.mark.slow)], ids=["bad", "out of time"])
-def test_a_bad_guide_fails_alone_and_names_its_fault(llm, executor, guides):
+def test_a_bad_guide_fails_alone_and_names_its_fault(llm, guides):
     pids, bystander = llm.executor.worker_pids, guided(Kind.REGEX, "[a-z ]{900}", 200)
     bystander_id = llm.executor.enqueue_request(bystander)
     for kind, guide, message in guides:
@@ -161,6 +171,10 @@ def test_a_bad_guide_fails_alone_and_names_its_fault(llm, executor, guides):
             _ = response.result
     assert [bits(results_of(llm.executor, bystander_id))] == bits_alone(llm.executor, [bystander])
     assert llm.executor.worker_pids == pids
+
+
+@pytest.mark.slow
+def test_a_model_without_a_tokenizer_refuses_guides(executor):
     assert "cannot use the tokenizer" in error_of(executor, guided(Kind.JSON))
 
 
