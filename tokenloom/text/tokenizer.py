@@ -2,11 +2,16 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError, ModelError
+from tokenloom.text.chat import ChatEncoder
 
 Conversation = Sequence[Mapping[str, Any]]
+
+# These arguments of a chat template are its own source and tokens, not what a chat says.
+TEMPLATE_SETTINGS = ("chat_template", "continue_final_message", "bos_token", "eos_token", "pad_token", "unk_token")
 
 
 class Tokenizer:
@@ -15,6 +20,8 @@ class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self.parse_special_tokens = False  # whether what a chat's messages say may become control tokens
+        self._chat_encoder = lru_cache(maxsize=8)(partial(ChatEncoder, tokenizer))  # by template
         self._token_texts: dict[int, str] = {}
         # Decoders treat the start of a text apart: SentencePiece drops a space there. So output is decoded after a
         # token of our own, and comes out as it would in the middle of a text.
@@ -61,7 +68,7 @@ class Tokenizer:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def encode_chat(self, messages: Conversation, /, **template_arguments: Any) -> list[int]:
-        """Returns a conversation's tokens. The chat template writes the special tokens, so encoding adds none."""
+        """Returns a conversation's tokens. Only the template writes control tokens: the messages stay text."""
         if not (self.has_chat_template or "chat_template" in template_arguments):
             raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
@@ -69,9 +76,22 @@ class Tokenizer:
         arguments = {"add_generation_prompt": True} | template_arguments
         try:
             text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
+            masked = None if self.parse_special_tokens else self._render_masked(messages, arguments)
         except Exception as error:  # a template can raise anything
             raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: the chat template says: {error}") from None
-        return self.encode_plainly(_whole_characters("messages", text))
+        _whole_characters("messages", text)
+        if masked is None:
+            return self.encode_plainly(text)
+        encoder, masked_text = masked
+        return encoder.encode(text, _whole_characters("messages", masked_text))
+
+    def _render_masked(self, messages: Conversation, arguments: dict[str, Any]) -> tuple[ChatEncoder, str]:
+        """Returns the encoder of the chat's template, and the chat's text with all that the caller gave masked."""
+        template = self.tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+        encoder = self._chat_encoder(template)
+        messages = list(map(encoder.control.mask_message, messages))
+        masked = {name: encoder.control.mask(x) for name, x in arguments.items() if name not in TEMPLATE_SETTINGS}
+        return encoder, self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments | masked)
 
     def spellings(self, word: str) -> list[list[int]]:
         """Returns the ways in which a word is usually tokenized: as given, and with and without a leading space."""
