@@ -1,5 +1,6 @@
 """Answers a JSON Lines file of prompts, in order. A bad line is reported with its number, and the rest go on."""
 
+import re
 import sys
 import time
 from collections import deque
@@ -24,6 +25,8 @@ def params_of(flags: Record, line: Record | None = None) -> SamplingParams:
     """Returns the params that the flags give, overridden by the fields of an input line."""
     given = {name: value for name, value in flags.items() if value is not None} | (line or {})
     settings = {name: given[name] for name in SamplingParams.__struct_fields__ if name in given}
+    if isinstance(bias := settings.get("logit_bias"), dict):  # JSON's keys are always strings
+        settings["logit_bias"] = {int(key) if re.fullmatch(r"\d{1,10}", key) else key: x for key, x in bias.items()}
     return SamplingParams(**apply_command_line_rule(settings))
 
 
@@ -75,10 +78,9 @@ def _start(llm: LLM, given: Any, flags: Record, as_chat: bool) -> GenerationResu
     if not isinstance(fields.get("prompt", ""), str) or not isinstance(fields.get("messages", []), list):
         raise InvalidArgumentError('"prompt" must be a string, and "messages" a list')
     if "messages" in fields or as_chat:
-        prompt = llm.codec.encode_chat(fields.get("messages", [{"role": "user", "content": fields.get("prompt")}]))
-    else:
-        prompt = fields["prompt"]
-    return llm.generate_async(prompt, params_of(flags, fields))
+        messages = fields.get("messages", [{"role": "user", "content": fields.get("prompt")}])
+        return llm.chat_async(messages, params_of(flags, fields))
+    return llm.generate_async(fields["prompt"], params_of(flags, fields))
 
 
 def _complete(record: Record, result: GenerationResult | None) -> Record:

@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="FILE", type=Path, help='one {"prompt": ...} or {"messages": ...} a line')
     parser.add_argument("--output", metavar="FILE", type=Path, help="for the answers to --input (default: stdout)")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument(
+        "--parse-special-tokens", action="store_true", help="let special tokens in a chat's messages count as such"
+    )
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
     parser.add_argument("--temperature", metavar="T", type=float, help="(default: 0, or 1 with --top-k or --top-p)")
     parser.add_argument("--top-k", metavar="K", type=int)
@@ -56,7 +59,7 @@ def _start(args: argparse.Namespace) -> LLM:
     """Starts the model. Garbage collection skips what its imports make, which saves a twentieth of the wait."""
     gc.disable()
     try:
-        llm = LLM(args.model, **config_fields(args))
+        llm = LLM(args.model, parse_special_tokens=args.parse_special_tokens, **config_fields(args))
         gc.freeze()
     finally:
         gc.enable()
@@ -65,9 +68,12 @@ def _start(args: argparse.Namespace) -> LLM:
 
 def _stream(llm: LLM, text: str, params: SamplingParams, as_chat: bool) -> int:
     """Prints the answer to one prompt as it is generated, and then the speed."""
-    prompt = llm.codec.encode_chat([{"role": "user", "content": text}]) if as_chat else text
+    if as_chat:
+        steps = llm.chat_async([{"role": "user", "content": text}], params, streaming=True)
+    else:
+        steps = llm.generate_async(text, params, streaming=True)
     started_s = time.perf_counter()
-    for result in llm.generate_async(prompt, params, streaming=True):
+    for result in steps:
         print(result.outputs[0].text_diff, end="", flush=True)
     elapsed_s, count = time.perf_counter() - started_s, len(result.outputs[0].token_ids)
     print(flush=True)

@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
@@ -17,6 +17,7 @@ from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.executor import Executor
 from tokenloom.text.generation import Generation
 from tokenloom.text.params import SamplingParams
+from tokenloom.text.requests import CHAT, NO_OVERRIDES, Overrides
 from tokenloom.text.result import GenerationResult, UpdateFuture
 from tokenloom.text.tokenizer import Conversation, Tokenizer
 
@@ -29,7 +30,10 @@ PROGRESS_DELAY_S = 2.0
 
 
 class LLM:
-    """Runs a model with its tokenizer. Any further keyword sets the field of `ExecutorConfig` with that name."""
+    """Runs a model with its tokenizer. Any further keyword sets the field of `ExecutorConfig` with that name.
+
+    What a chat's messages say stays text. With `parse_special_tokens`, special tokens in them are read as in a prompt.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class LLM:
         executor_config: ExecutorConfig | None = None,
         *,
         tokenizer: ModelPath | None = None,
+        parse_special_tokens: bool = False,
         **config_fields: Any,
     ) -> None:
         config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH))
@@ -53,6 +58,7 @@ class LLM:
         except BaseException:
             self.shutdown()
             raise
+        self.codec.parse_special_tokens = parse_special_tokens
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +87,7 @@ class LLM:
         lora_request: LoraConfig | None = None,
     ) -> GenerationResult:
         """Starts a generation and returns at once. The result can be awaited, iterated or waited for."""
-        return self._start(prompt, sampling_params, streaming, lora_request)[0]
+        return self._start(prompt, sampling_params, streaming, lora_request, NO_OVERRIDES)[0]
 
     def generate(
         self,
@@ -97,11 +103,20 @@ class LLM:
             raise InvalidArgumentError(f"prompts={reprlib.repr(prompts)}: expected text, token ids, or a list of those")
         if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
             return self.generate([cast(Prompt, prompts)], sampling_params, False, lora_request=lora_request)[0]
-        params, adapters = (
-            _each("sampling_params", sampling_params, prompts),
-            _each("lora_request", lora_request, prompts),
-        )
-        return self._generate_all(zip(prompts, params, adapters, strict=True), use_tqdm)
+        return self._generate_all(prompts, sampling_params, lora_request, use_tqdm, NO_OVERRIDES)
+
+    def chat_async(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        lora_request: LoraConfig | None = None,
+        **template_arguments: Any,
+    ) -> GenerationResult:
+        """Does what `generate_async` does, for one conversation, through the model's chat template."""
+        prompt = self.codec.encode_chat(messages, **template_arguments)
+        return self._start(prompt, sampling_params, streaming, lora_request, CHAT)[0]
 
     def chat(
         self,
@@ -116,15 +131,21 @@ class LLM:
         is_one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Conversation], [messages] if is_one else messages)
         prompts = [self.codec.encode_chat(each, **template_arguments) for each in conversations]
-        return self.generate(prompts[0] if is_one else prompts, sampling_params, use_tqdm, lora_request=lora_request)
+        results = self._generate_all(prompts, sampling_params, lora_request, use_tqdm and not is_one, CHAT)
+        return results[0] if is_one else results
 
-    def _generate_all(self, calls: Iterable[tuple[Any, Any, Any]], use_tqdm: bool) -> list[GenerationResult]:
+    def _generate_all(
+        self, prompts: Sequence[Any], given: Params, adapters: Adapters, use_tqdm: bool, overrides: Overrides
+    ) -> list[GenerationResult]:
         from tqdm import tqdm
 
+        calls = zip(
+            prompts, _each("sampling_params", given, prompts), _each("lora_request", adapters, prompts), strict=True
+        )
         results: dict[Future[None], GenerationResult] = {}
         try:
             for prompt, params, lora in calls:
-                result, done = self._start(prompt, params, False, lora)
+                result, done = self._start(prompt, params, False, lora, overrides)
                 results[done] = result
             finished = as_completed(results)
             for done in tqdm(finished, total=len(results), unit="prompt", delay=PROGRESS_DELAY_S, disable=not use_tqdm):
@@ -136,15 +157,21 @@ class LLM:
         return list(results.values())
 
     def _start(
-        self, prompt: Prompt, params: SamplingParams | None, streaming: bool, lora: LoraConfig | None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        streaming: bool,
+        lora: LoraConfig | None,
+        overrides: Overrides,
     ) -> tuple[GenerationResult, Future[None]]:
         """Enqueues a prompt. Returns its result, and a future that is done once the generation has ended."""
         text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)
         if text is not None and not ids:
             raise InvalidArgumentError(f"prompt={text!r} has no tokens")
         params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
+        model = self.executor.model_info
         generation = Generation(
-            self.codec, self.executor.model_info, cast(list[int], ids), params, streaming=streaming, lora=lora
+            self.codec, model, cast(list[int], ids), params, streaming=streaming, lora=lora, overrides=overrides
         )
         request_id, first = self.executor.enqueue_request(generation.request), UpdateFuture()
         done = self.executor.run_task(partial(_relay, generation, request_id, first))

@@ -27,9 +27,11 @@ class Overrides:
     end_id: int | None = None
     bad_words: list[list[int]] | None = None
     stop_words: list[list[int]] | None = None
+    is_chat: bool = False  # then the tokenizer's EOS, with which templates end a turn, counts as one of the model's
 
 
 NO_OVERRIDES = Overrides()
+CHAT = Overrides(is_chat=True)
 
 
 def make_request(
@@ -50,6 +52,7 @@ def make_request(
     if params.prompt_logprobs is not None and not continues_prompt(model):
         raise params.invalid("prompt_logprobs", "the prompt goes to an encoder, which predicts nothing")
     has_beams = params.beam_width > 1
+    eos_ids = _chat_eos_ids(tokenizer, model) if overrides.is_chat else model.eos_token_ids
     request = request_for(
         model,
         prompt,
@@ -63,7 +66,7 @@ def make_request(
             return_prompt_log_probs=params.prompt_logprobs is not None,
             top_log_probs=max(params.logprobs or 0, params.prompt_logprobs or 0),
         ),
-        end_id=_end_ids(params, model) if overrides.end_id is None else overrides.end_id,
+        end_id=_end_ids(params, eos_ids) if overrides.end_id is None else overrides.end_id,
         bad_words=_bad_words(tokenizer, params) if overrides.bad_words is None else overrides.bad_words,
         stop_words=overrides.stop_words,
         embedding_bias=_bias(params, model.vocab_size),
@@ -75,8 +78,15 @@ def make_request(
     return request
 
 
-def _end_ids(params: SamplingParams, model: ModelInfo) -> list[int]:
-    return ([] if params.ignore_eos else model.eos_token_ids) + (params.stop_token_ids or [])
+def _chat_eos_ids(tokenizer: Tokenizer, model: ModelInfo) -> list[int]:
+    """Returns the model's EOS ids, and the tokenizer's too if the model can write it."""
+    eos = tokenizer.tokenizer.eos_token_id
+    is_new = eos is not None and eos < model.vocab_size and eos not in model.eos_token_ids
+    return [*model.eos_token_ids, eos] if is_new else model.eos_token_ids
+
+
+def _end_ids(params: SamplingParams, eos_ids: list[int]) -> list[int]:
+    return ([] if params.ignore_eos else eos_ids) + (params.stop_token_ids or [])
 
 
 def _bad_words(tokenizer: Tokenizer, params: SamplingParams) -> list[list[int]]:
