@@ -25,7 +25,10 @@ class CompletionOutput:
     token_ids_diff: list[int] = field(default_factory=list)
 
     def extend(self, delta: Delta) -> None:
-        self.text += delta.text
+        # CPython grows a string in place only while a local variable is all that refers to it.
+        text, self.text = self.text, ""
+        text += delta.text
+        self.text = text
         self.token_ids += delta.token_ids
         self.text_diff, self.token_ids_diff = delta.text, delta.token_ids
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
@@ -67,6 +70,7 @@ class GenerationResult:
         self.outputs = [CompletionOutput(index) for index in range(generation.params.n)]
         self.finished = False
         self._has_beams = generation.params.beam_width > 1
+        self._changed: list[CompletionOutput] = []  # by the last update
         self._next_update, self._cancel, self._is_aborted = first, cancel, False
 
     def __repr__(self) -> str:
@@ -110,9 +114,10 @@ class GenerationResult:
         update, self._next_update = self._next_update.result(timeout_s)
         if self._has_beams:
             self.outputs[:] = [CompletionOutput(delta.index) for delta in update.deltas]
-        for output in self.outputs:
+        for output in self._changed:
             output.text_diff, output.token_ids_diff = "", []
-        for delta in update.deltas:
-            self.outputs[delta.index].extend(delta)
+        self._changed = [self.outputs[delta.index] for delta in update.deltas]
+        for output, delta in zip(self._changed, update.deltas, strict=True):
+            output.extend(delta)
         self.prompt_logprobs, self.finished = update.prompt_logprobs, update.is_final
         return self

@@ -1,9 +1,9 @@
 """Turns one sequence's tokens into text that never has to be taken back."""
 
+from tokenloom.text.detokenizer import Detokenizer
 from tokenloom.text.params import SamplingParams
+from tokenloom.text.stop_strings import StopStrings
 from tokenloom.text.tokenizer import Tokenizer
-
-INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class TextStream:
@@ -14,11 +14,11 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, *, starts_text: bool = False) -> None:
         """Begins an empty stream. With `starts_text` it continues no prompt, so a leading space is dropped."""
-        self._starts_text = starts_text
-        self._tokenizer, self._params, self._stops = tokenizer, params, params.stop_strings
-        self._pending_tokens: list[int] = []
-        self._num_taken = 0  # characters of the pending tokens that are whole, and have been passed on
+        self._params, self._starts_text = params, starts_text
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        self._stops = StopStrings.of(tuple(params.stop_strings)) if params.stop else None
         self._held_text = ""
+        self._num_searched = 0  # characters of the held text in which no stop string ends
         self._num_shown = 0  # characters of the held text already returned, where stop strings stay in the output
         self.num_tokens = 0
         self.stop_string: str | None = None  # the stop string that has matched, if one has
@@ -28,36 +28,25 @@ class TextStream:
         self.num_tokens += 1
         if not self._params.detokenize:
             return ""
-        self._pending_tokens.append(token)
-        text = self._tokenizer.decode(self._pending_tokens, self._params.skip_special_tokens)
-        whole = text.rstrip(INCOMPLETE)
-        new_text, self._num_taken = whole[self._num_taken :], max(self._num_taken, len(whole))
-        if whole == text:
-            self._pending_tokens, self._num_taken = [], 0
+        new_text = self._detokenizer.add(token)
         if new_text and self._starts_text:
             new_text, self._starts_text = new_text.removeprefix(" "), False
-        return self._release(self._held_text + new_text)
+        return self._release(self._stops, self._held_text + new_text) if self._stops else new_text
 
     def finish(self) -> str:
         """Returns the text that is still held. The bytes of a character that the end has cut short are dropped."""
         return self._held_text[self._num_shown :]
 
-    def _release(self, text: str) -> str:
+    def _release(self, stops: StopStrings, text: str) -> str:
         """Returns `text` up to a stop string, or up to what may begin one, and holds the rest back."""
-        matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches and self.num_tokens > self._params.min_tokens:
-            end, start, self.stop_string = min(matches)
-            self._held_text = ""
-            return text[self._num_shown : end if self._params.include_stop_str_in_output else start]
-        starts = (
-            start
-            for stop in self._stops
-            for start in range(max(0, len(text) - len(stop) + 1), len(text))
-            if stop.startswith(text[start:])
-        )
-        cut = min(starts, default=len(text))
+        may_stop, shows_stops = self.num_tokens > self._params.min_tokens, self._params.include_stop_str_in_output
+        if may_stop and (match := stops.first_match(text, self._num_searched)):
+            (self.stop_string, end), self._held_text = match, ""
+            return text[self._num_shown : end if shows_stops else end - len(self.stop_string)]
+        cut = stops.first_unfinished(text)
         self._held_text = text[cut:]
-        if not self._params.include_stop_str_in_output:
+        self._num_searched = len(self._held_text) if may_stop else 0
+        if not shows_stops:
             return text[:cut]
         shown, self._num_shown = self._num_shown, len(self._held_text)
         return text[shown:]

@@ -1,5 +1,6 @@
 """A model's tokenizer, as the text layer uses it."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
@@ -23,6 +24,7 @@ class Tokenizer:
         self.parse_special_tokens = False  # whether what a chat's messages say may become control tokens
         self._chat_encoder = lru_cache(maxsize=8)(partial(ChatEncoder, tokenizer))  # by template
         self._token_texts: dict[int, str] = {}
+        self._token_bytes: dict[int, int | None] = {}
         # Decoders treat the start of a text apart: SentencePiece drops a space there. So output is decoded after a
         # token of our own, and comes out as it would in the middle of a text.
         self._anchor = self.encode_plainly(".")
@@ -116,6 +118,14 @@ class Tokenizer:
         if token not in self._token_texts:
             self._token_texts[token] = self.decode([token], skip_special_tokens=False)
         return self._token_texts[token]
+
+    def byte_of(self, token: int) -> int | None:
+        """Returns the byte that one of SentencePiece's byte tokens stands for, or None for any other token."""
+        if token not in self._token_bytes:
+            name = self.tokenizer.convert_ids_to_tokens(token) if len(self.spell(token)) == 1 else ""
+            match = re.fullmatch(r"<0x([0-9A-F]{2})>", name)
+            self._token_bytes[token] = int(match[1], 16) if match else None
+        return self._token_bytes[token]
 
     def _plain_text(self, tokens: list[int], skip_special_tokens: bool) -> str:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
