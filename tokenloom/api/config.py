@@ -200,6 +200,7 @@ class ExecutorConfig(Validated):
     max_restarts: Count = 3
     stall_timeout_s: Annotated[float, Meta(gt=0)] = 300.0
     prompt_lookup_tokens: Count = 0
+    revision: Annotated[str, Meta(min_length=1)] | None = None  # a hub model's branch, tag or commit
 
     _unbuilt = ("additional_model_outputs",)
 

@@ -17,6 +17,10 @@ class ModelError(TokenloomError):
     """The model cannot be found, read or held in memory."""
 
 
+class FilesChangedError(ModelError):
+    """A file no longer holds what it held when the model or adapter was first loaded."""
+
+
 class WorkerError(TokenloomError):
     """A worker process did not start, or is lost for good."""
 

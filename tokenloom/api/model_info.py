@@ -15,6 +15,7 @@ class ModelInfo(Struct, frozen=True):
     max_beam_width: int = 1
     decoder_start_token_id: int | None = None  # the decoder's whole prompt, if the model has an encoder
     kernels: str = "cpu"  # "cpu", "cuda" or "reference"; the last also after a failed self-check
+    commit: str | None = None  # of a hub model; None for a folder
 
     @property
     def model_type(self) -> ModelType:

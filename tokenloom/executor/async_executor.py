@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -27,12 +28,15 @@ from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, S
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.launch.placement import place
 from tokenloom.executor.launch.supervisor import Supervisor
+from tokenloom.executor.lora_registry import RegisteredAdapter
 from tokenloom.executor.outbox import EventBuffer, drain
 from tokenloom.executor.transcript import Transcript
 from tokenloom.messages.commands import Setup
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
+from tokenloom.messages.identity import ModelIdentity
 
 ModelPath = str | os.PathLike[str]
+Registration = RegisteredAdapter | RequestError | None  # what has come of a request's `lora_config`
 
 
 class AsyncExecutor(ExecutorBase):
@@ -70,6 +74,7 @@ class AsyncExecutor(ExecutorBase):
         self._supervisor: Supervisor | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._intake: Intake | None = None
+        self._adapter_thread = ThreadPoolExecutor(1, "tokenloom-adapters")  # one, so that calls keep their order
         self._is_shut_down = False
 
     async def start(self) -> None:
@@ -103,6 +108,7 @@ class AsyncExecutor(ExecutorBase):
         if self._supervisor is None:
             return
         if was_running:
+            self._adapter_thread.shutdown(wait=False)
             self._delivery.tell(Shutdown())
             self._supervising.cancel()
         if pending := [task for task in (self._delivering, self._supervising) if not task.done()]:
@@ -114,6 +120,11 @@ class AsyncExecutor(ExecutorBase):
         if self._supervisor is None or self._intake is None:
             raise WorkerError("The executor has not started: use `async with`, or await `start()`")
         return self._supervisor.started.result().model
+
+    @property
+    def model_identity(self) -> ModelIdentity | None:
+        """Says exactly which files were loaded, for loading the tokenizer to match. It is None until the start."""
+        return self._supervisor.started.result().identity if self._supervisor and self._intake else None
 
     @property
     def worker_pids(self) -> list[int]:
@@ -201,13 +212,14 @@ class AsyncExecutor(ExecutorBase):
 
     def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
         outbox = self._outbox
-        prepared = [self._prepare(i, request, respond) for i, request in enumerate(requests, outbox.last_id + 1)]
-        ids = list(range(outbox.last_id + 1, outbox.last_id + 1 + len(prepared)))
+        ids = list(range(outbox.last_id + 1, outbox.last_id + 1 + len(requests)))
         outbox.last_id += len(ids)
-        reply = asyncio.get_running_loop().create_future()
-        self._delivery.tell(Submit([each for each in prepared if isinstance(each, OpenRequest)], reply))
 
         async def submitted() -> None:
+            adapters = await self._register_adapters(requests)
+            prepared = [self._prepare(*each, respond) for each in zip(ids, requests, adapters, strict=True)]
+            reply = asyncio.get_running_loop().create_future()
+            self._delivery.tell(Submit([each for each in prepared if isinstance(each, OpenRequest)], reply))
             if refusal := await reply:
                 raise refusal
             for each in prepared:
@@ -216,11 +228,31 @@ class AsyncExecutor(ExecutorBase):
 
         return ids, submitted()
 
-    def _prepare(self, request_id: int, request: Request, respond: Respond) -> OpenRequest | Response:
-        """Turns a request into the record that delivery keeps, or into the error response that refuses it."""
+    async def _register_adapters(self, requests: list[Request]) -> list[Registration]:
+        """Registers the requests' adapters on a thread, since that may read or write hundreds of megabytes."""
+        if not any(request.lora_config for request in requests):
+            return [None] * len(requests)
+        registering = self._adapter_thread.submit(lambda: [self._register_adapter(request) for request in requests])
+        adapters = await asyncio.wrap_future(registering)
+        self._refuse_if_shut_down()
+        return adapters
+
+    def _register_adapter(self, request: Request) -> Registration:
         assert self._intake is not None
         try:
-            processor, adapter = Processor.of(request, self._processors), self._intake.register_adapter(request)
+            return self._intake.register_adapter(request)
+        except RequestError as error:
+            return error
+
+    def _prepare(
+        self, request_id: int, request: Request, adapter: Registration, respond: Respond
+    ) -> OpenRequest | Response:
+        """Turns a request into the record that delivery keeps, or into the error response that refuses it."""
+        assert self._intake is not None
+        if isinstance(adapter, RequestError):
+            return Response(request_id, Refusal(adapter), request.client_id)
+        try:
+            processor = Processor.of(request, self._processors)
             job = self._intake.make_job(request_id, request, processor is not None, adapter)
         except RequestError as error:
             return Response(request_id, Refusal(error), request.client_id)

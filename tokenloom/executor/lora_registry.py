@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -12,8 +13,10 @@ from cachetools import LRUCache
 from tokenloom.api.errors import RequestError
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.messages.adapter import AdapterFile
+from tokenloom.storage.adapters import pin_adapter
 
 FOLDER_BYTES = 2**14  # the size that the registry counts for an adapter that is only a path
+NUM_FOLDERS = 4096
 
 
 @dataclass(frozen=True)
@@ -26,19 +29,21 @@ class RegisteredAdapter:
 
 
 class LoraRegistry:
-    """Maps task ids to adapters, and forgets the least recently used beyond `max_bytes`."""
+    """Maps task ids to adapters, and forgets the least recently used beyond `max_bytes`.
+
+    Registering reads and writes files, so the executor does it on a thread, one request at a time.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._known = LRUCache[int, RegisteredAdapter](max(max_bytes, FOLDER_BYTES), lambda adapter: adapter.num_bytes)
+        self._by_folder = LRUCache[Path, AdapterFile](NUM_FOLDERS)  # so that a file is read once, under any task id
 
     def register(self, config: LoraConfig) -> RegisteredAdapter:
         """Returns the adapter of a config's task id. If the config has a path or tensors, they replace the old one."""
         adapter = self._known.get(config.task_id)
         try:
             if config.path is not None:
-                folder = Path(os.fsdecode(config.path)).expanduser().absolute()
-                adapter = RegisteredAdapter(AdapterFile.of_folder(folder))
-                adapter.file.path.encode()  # raises for a path that no message could carry
+                adapter = RegisteredAdapter(self._pin(Path(os.fsdecode(config.path)).expanduser().absolute()))
             elif config.weights is not None:
                 adapter = self._store(config, adapter)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -49,6 +54,12 @@ class LoraRegistry:
             )
         self._known[config.task_id] = adapter
         return adapter
+
+    def _pin(self, folder: Path) -> AdapterFile:
+        str(folder).encode()  # raises for a path that no message could carry
+        last = self._by_folder.get(folder)
+        self._by_folder[folder] = file = pin_adapter(folder, last.files if last else ())
+        return file
 
     def _store(self, given: LoraConfig, known: RegisteredAdapter | None) -> RegisteredAdapter:
         """Writes an adapter's tensors to a temporary file, unless `known` already holds the same."""
@@ -62,14 +73,27 @@ class LoraRegistry:
             raise ValueError(
                 f"weights has {weights.nbytes} bytes, and PeftCacheConfig's host cache {self._known.maxsize}"
             )
+        if known and known.temporary and _holds(known.file.path, weights, config):
+            return known
         digest = hashlib.sha256(config)
         digest.update(weights)
-        if known and known.file.identity == digest.hexdigest():
-            return known
         file = tempfile.NamedTemporaryFile(prefix="tokenloom-adapter-")  # noqa: SIM115
-        np.savez(file, weights=weights, config=config)
+        np.save(file, weights)
+        np.save(file, config)
         file.flush()
         return RegisteredAdapter(AdapterFile(file.name, False, digest.hexdigest()), weights.nbytes, file)
+
+
+def _holds(path: str, weights: Any, config: Any) -> bool:
+    """Whether an adapter's temporary file holds these arrays. Comparing is many times faster than hashing."""
+    import numpy as np
+
+    with suppress(OSError):  # a cleaner of temporary files may have taken it
+        stored = np.load(path, mmap_mode="r")
+        with Path(path).open("rb") as file:
+            file.seek(stored.offset + stored.nbytes)
+            return np.array_equal(np.load(file), config) and np.array_equal(stored, weights)
+    return False
 
 
 def _matrix(given: Any, dtype: Any) -> Any:

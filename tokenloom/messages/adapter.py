@@ -1,8 +1,8 @@
 """An adapter as plain data, for the caller, the scheduler and the wire."""
 
-from pathlib import Path
-
 from msgspec import Struct
+
+from tokenloom.messages.identity import Fingerprint
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -13,11 +13,7 @@ class AdapterFile(Struct, frozen=True):
     path: str
     is_peft: bool
     identity: str  # changes when the content does, so cached prefixes and slots go by it
-
-    @classmethod
-    def of_folder(cls, folder: Path) -> "AdapterFile":
-        files = [(folder / name).stat() for name in (PEFT_CONFIG, *PEFT_WEIGHTS) if (folder / name).is_file()]
-        return cls(str(folder), True, repr([folder, *((each.st_size, each.st_mtime_ns) for each in files)]))
+    files: tuple[Fingerprint, ...] = ()  # of a PEFT folder
 
 
 class Update(Struct):

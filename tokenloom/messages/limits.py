@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from tokenloom.api.model_info import ModelInfo
+from tokenloom.messages.identity import ModelIdentity
 
 MAX_DRAFT_TOKENS = 64  # in one step
 NUM_ADAPTER_SLOTS = 32
@@ -32,6 +33,7 @@ class Limits(Struct, frozen=True):
     num_cheap_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step mostly waits for the weights
     adapter_host_bytes: int = 2**30
     adapter_device_bytes: int = 2**30
+    identity: ModelIdentity | None = None  # None only where a stand-in takes the place of a model
 
     @property
     def has_encoder(self) -> bool:

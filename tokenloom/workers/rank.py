@@ -14,7 +14,9 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import TokenloomError
 from tokenloom.messages.channel import frame, read_blocking
 from tokenloom.messages.commands import Setup
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.limits import Limits
+from tokenloom.messages.reload import Reload
 from tokenloom.messages.reports import Fatal, Hello, Notice, Progress, Ready, ReportProgress
 from tokenloom.workers.batcher import Batcher, Runner
 from tokenloom.workers.distributed.process_group import ProcessGroup
@@ -29,10 +31,12 @@ class Follower(Protocol):
     def follow(self) -> None: ...
 
 
-Load = Callable[[str, ExecutorConfig, ProcessGroup, ReportProgress], Runner | Follower]
+Load = Callable[[ModelIdentity | str, ExecutorConfig, ProcessGroup, ReportProgress], Runner | Follower]
 
 
-def load_model(model: str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress) -> Runner | Follower:
+def load_model(
+    model: ModelIdentity | str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress
+) -> Runner | Follower:
     """Loads a real model. Tests and benchmarks pass a `Load` of their own in its place."""
     from tokenloom.workers.startup.loading import load_rank  # takes seconds, so it waits until the rank has said hello
 
@@ -60,9 +64,10 @@ def prepare(connection: socket.socket, world: ProcessGroup, load: Load, *, is_sp
         with relaying(batcher.tell):
             uvloop.run(batcher.run(connection.dup()))
 
-    setup = world.exchange(read_blocking(connection, Setup), Setup)[0]
+    setup = world.exchange(read_blocking(connection, Setup | Reload), Setup | Reload)[0]
+    model = setup.identity if isinstance(setup, Reload) else setup.model
     with relaying(tell):
-        loaded = load(setup.model, setup.config, world, lambda *news: None if world.rank else tell(Progress(*news)))
+        loaded = load(model, setup.config, world, lambda *news: None if world.rank else tell(Progress(*news)))
     tell(Ready(loaded.limits, world.exchange(os.getpid(), int)))
     return cast(Follower, loaded).follow if world.rank else lead
 

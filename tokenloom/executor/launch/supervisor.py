@@ -6,8 +6,9 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tokenloom.api.errors import TokenloomError, WorkerError, from_rank
+from tokenloom.api.errors import FilesChangedError, TokenloomError, WorkerError, from_rank
 from tokenloom.executor.delivery import Delivery, Down, Lost, Up
+from tokenloom.executor.launch.model_keeper import ModelKeeper
 from tokenloom.executor.launch.placement import Ranks
 from tokenloom.executor.launch.progress import ProgressDisplay
 from tokenloom.messages.channel import Channel, Closed
@@ -28,12 +29,17 @@ class Supervisor:
 
     def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
         self._setup, self._ranks, self._delivery = setup, ranks, delivery
+        self._keeper = ModelKeeper(setup, can_restart=ranks.can_restart)
         self.pids: list[int] = []
         self.num_restarts = 0
         self.started: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
         """Runs the ranks until it is cancelled or has no restarts left. Either way it leaves no rank running."""
+        with closing(self._keeper):
+            await self._keep_running()
+
+    async def _keep_running(self) -> None:
         max_restarts, num_failures = self._setup.config.max_restarts, 0
         while True:
             num_finished = self._delivery.num_finished
@@ -41,6 +47,8 @@ class Supervisor:
                 return None
             if not self.started.done():
                 return self.started.set_exception(error)
+            if isinstance(error, FilesChangedError):  # trying again cannot help
+                return self._delivery.tell(Lost(str(error)))
             num_failures = 1 if self._delivery.num_finished > num_finished else num_failures + 1
             if num_failures > max_restarts or not self._ranks.can_restart:
                 return self._delivery.tell(Lost(f"{error}, and max_restarts={max_restarts} is spent"))
@@ -52,10 +60,11 @@ class Supervisor:
 
         It returns None only on a follower in leader mode, whose rank has ended with the leader's.
         """
-        generation, failure = _Generation(self._setup, self._ranks, self._delivery), None
+        generation, failure = _Generation(self._keeper.next_setup(), self._ranks, self._delivery), None
         try:
             ready = await generation.start(self.pids)
             self.pids[:] = ready.pids
+            self._keeper.keep(ready.limits.identity)
             if not self.started.done():
                 self.started.set_result(ready.limits)
             elif ready.limits.model.max_seq_len < self.started.result().model.max_seq_len:

@@ -4,17 +4,19 @@ import zipfile
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, reduce
 from pathlib import Path
+from typing import NoReturn
 
-import huggingface_hub
 import torch
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 from safetensors import safe_open
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
-from tokenloom.models.checkpoint.files import read_json, reading, unpickle
+from tokenloom.messages.identity import ModelIdentity
+from tokenloom.models.checkpoint.files import unpickle
+from tokenloom.storage import fingerprints, layout
+from tokenloom.storage.identity import complete, folder_of, pin
+from tokenloom.storage.reading import read_json, reading
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; either may have an index
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What has been read of a mapped .bin file stays resident, so the file is mapped anew after each sixteenth of it.
 MAPPINGS_PER_FILE = 16
@@ -24,32 +26,34 @@ CONVERTED = "pass the Hugging Face model that it was built from"
 class Checkpoint:
     """A model's config and stored tensors.
 
-    Files come from the hub one by one as they are needed, all from one revision, and the local cache is asked first.
+    It reads only the files of one identity. A hub model's weights are downloaded when they are first needed.
     """
 
-    def __init__(self, model: str, report: Callable[[str], None] = lambda _: None) -> None:
-        self.name = model
-        self._report = report
-        self._folder = Path(model).expanduser()
-        self._is_local = self._folder.is_dir()
-        self._revision: str | None = None
+    def __init__(self, source: ModelIdentity | str, report: Callable[[str], None] = lambda _: None) -> None:
+        self._pinned, self._report = pin(source, None, report) if isinstance(source, str) else source, report
+        self.name = model = self._pinned.name
+        self._folder = folder_of(self._pinned)
         self._unpickle, self._num_mapped = lru_cache(maxsize=1)(unpickle), 0
-        if self._is_local and (any(self._folder.glob("*.engine")) or any(self._folder.glob("*.plan"))):
+        if any(self._folder.glob("*.engine")) or any(self._folder.glob("*.plan")):
             raise ModelError(f"{model} holds a TensorRT engine: {CONVERTED}")
-        if (config := self._file("config.json")) is None:
-            if self._is_local and any([*self._folder.glob("config.ini"), *self._folder.glob("*-gpu/config.ini")]):
+        if not (config := self._folder / layout.CONFIG).is_file():
+            if any([*self._folder.glob("config.ini"), *self._folder.glob("*-gpu/config.ini")]):
                 raise ModelError(f"{model} holds FasterTransformer weights: {CONVERTED}")
-            raise ModelError(f"File does not exist: {model}/config.json")
-        self._revision = config.parent.name
+            raise ModelError(f"File does not exist: {model}/{layout.CONFIG}")
         self.config = read_json(config)
         if "model_type" not in self.config and self.config.keys() & {"pretrained_config", "builder_config", "mapping"}:
             raise ModelError(f"{model} holds a TensorRT engine or a checkpoint converted for one: {CONVERTED}")
 
     @cached_property
+    def identity(self) -> ModelIdentity:
+        """The model's identity with all its files, which are downloaded now if need be."""
+        return complete(self._pinned, self._report)
+
+    @cached_property
     def eos_token_ids(self) -> list[int]:
         """The end tokens that generation_config.json names, or else those of config.json."""
-        path = self._file("generation_config.json")
-        ids = read_json(path).get("eos_token_id") if path else None
+        name = layout.GENERATION_CONFIG
+        ids = read_json(self._folder / name).get("eos_token_id") if name in self._names else None
         ids = self.config.get("eos_token_id") if ids is None else ids
         return [ids] if isinstance(ids, int) else list(ids or [])
 
@@ -85,6 +89,14 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 return file.get_tensor(name)[slices]  # type: ignore[no-any-return]
 
+    def require_untouched(self) -> None:
+        """Raises ModelError if a file has been written since the identity was taken. Call it after the last read."""
+        fingerprints.require_untouched(self._folder, self.identity.files)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {file.name for file in self.identity.files}
+
     def _list(self, path: Path) -> Iterator[tuple[str, Tensor]]:
         if path.suffix != ".safetensors":
             yield from ((name, tensor.to("meta")) for name, tensor in self._unpickle(path).items())
@@ -94,39 +106,9 @@ class Checkpoint:
                 yield name, file.get_tensor(name).to("meta")
 
     def _weight_files(self) -> list[Path]:
-        for name in WEIGHT_FILES:
-            if whole := self._file(name):
-                return [whole]
-            if index := self._file(f"{name}.index.json"):
-                with reading(index):
-                    shards = sorted(set(read_json(index)["weight_map"].values()))
-                return [self._file(shard) or self._missing(shard) for shard in shards]
-        return [self._missing(" or ".join(WEIGHT_FILES))]
+        weights = layout.choose_weights(self._names) or self._missing(" or ".join(layout.WEIGHTS))
+        shards = layout.shards_of(self._folder, weights)
+        return [self._folder / (shard if shard in self._names else self._missing(shard)) for shard in shards]
 
-    def _missing(self, name: str) -> Path:
+    def _missing(self, name: str) -> NoReturn:
         raise ModelError(f"File does not exist: {self.name} has no {name}")
-
-    def _file(self, name: str) -> Path | None:
-        """Returns the local path of a file, downloading it if need be, or None if it has none."""
-        if self._is_local:
-            return self._folder / name if (self._folder / name).is_file() else None
-        try:
-            cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self._revision)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-            self._report(f"Downloading {self.name}")
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self._revision))
-        except RemoteEntryNotFoundError:
-            return None
-        except HFValidationError:
-            raise ModelError(f"File does not exist: {self.name} is neither a folder nor a hub id") from None
-        except OSError as error:
-            origin = error.__cause__ or error
-            is_absent = isinstance(origin, HfHubHTTPError) and origin.response.status_code == 404  # from a mirror
-            if self._revision and (is_absent or huggingface_hub.is_offline_mode()):
-                return None  # offline, a file that is not in the cache counts as one that the model lacks
-            cause = str(origin).strip().partition("\n")[0]
-            raise ModelError(
-                f"File does not exist: {self.name} is not a folder, and the hub did not give its {name} ({cause}). "
-                "Check the name; a private or gated model needs `hf auth login`."
-            ) from None

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.messages.adapter import PEFT_CONFIG, PEFT_WEIGHTS
-from tokenloom.models.checkpoint.files import read_json, read_tensors
+from tokenloom.models.checkpoint.files import read_tensors
+from tokenloom.storage.reading import read_json
 
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
 # An option in none of these three sets must be off, so that one which PEFT adds later is refused and not ignored.

@@ -1,29 +1,45 @@
 """Reads an adapter in either form, and checks it against the model, because the kernels trust its shapes."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
-from tokenloom.api.errors import ModelError
+from tokenloom.api.errors import FilesChangedError, ModelError
 from tokenloom.messages.adapter import Adapter, AdapterFile, Update
 from tokenloom.models.lora import peft, tensorrt_llm
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.spec import ModelSpec
 from tokenloom.models.split import Split
+from tokenloom.storage import fingerprints
+from tokenloom.storage.adapters import peft_files
 
 
 def read_adapter(file: AdapterFile, spec: ModelSpec, max_lora_rank: int) -> Adapter:
     """Returns an adapter's updates by module, whole and not yet divided among ranks, or raises ModelError."""
-    layers = [_lora_targets(spec, number) for number in range(spec.num_layers)]
+    path, layers = Path(file.path), [_lora_targets(spec, number) for number in range(spec.num_layers)]
+    check = partial(_checked, identity=file.identity, spec=spec, layers=layers, max_lora_rank=max_lora_rank)
+    if not file.is_peft:
+        return check(tensorrt_llm.read(path, layers))
+    try:
+        with fingerprints.unchanged(path, file.files, peft_files(path)):
+            return check(peft.read(path))
+    except FilesChangedError as error:
+        raise ModelError(f"the adapter's files have changed since its path was given: {error}") from None
+
+
+def _checked(
+    pairs: Iterable[tuple[str, Tensor, Tensor]],
+    identity: str,
+    spec: ModelSpec,
+    layers: list[list[MatrixSpec]],
+    max_lora_rank: int,
+) -> Adapter:
+    """Makes an adapter of each module's name, A and B, or raises ModelError if they do not suit the model."""
     matrices = [matrix for layer in layers for matrix in layer]
     shapes = {module: [size, matrix.inputs.size] for matrix in matrices for module, size in matrix.modules.items()}
-    if not file.is_peft:
-        pairs = tensorrt_llm.read(Path(file.path), layers)
-    elif AdapterFile.of_folder(Path(file.path)) == file:
-        pairs = peft.read(Path(file.path))
-    else:
-        raise ModelError("the adapter's files have changed since its path was given: give the path again")
 
     updates = defaultdict[str, list[Update]](list)
     for name, down, up in pairs:
@@ -46,7 +62,7 @@ def read_adapter(file: AdapterFile, spec: ModelSpec, max_lora_rank: int) -> Adap
         updates[module].append(Update(lora_rank, _to_bytes(down), _to_bytes(up)))
     if not updates:
         raise ModelError("the adapter has no weights")
-    return Adapter(file.identity, dict(updates), sum(_installed_bytes(matrix, updates) for matrix in matrices))
+    return Adapter(identity, dict(updates), sum(_installed_bytes(matrix, updates) for matrix in matrices))
 
 
 def _lora_targets(spec: ModelSpec, number: int) -> list[MatrixSpec]:

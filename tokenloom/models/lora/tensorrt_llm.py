@@ -20,8 +20,8 @@ def read(path: Path, layers: list[list[MatrixSpec]]) -> Iterator[tuple[str, Tens
 
     A module id may stand for several stored modules, or for a part of one.
     """
-    with np.load(path) as arrays:
-        weights, config = torch.from_numpy(arrays["weights"]), arrays["config"].tolist()
+    with path.open("rb") as file:
+        weights, config = torch.from_numpy(np.load(file)), np.load(file).tolist()
     by_layer = [_by_module_id(matrices) for matrices in layers]
     taken: list[tuple[MatrixSpec, range]] = []
     for row, (module_id, layer, lora_rank, *is_dora) in zip(weights, config, strict=True):

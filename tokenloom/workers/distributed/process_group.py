@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -37,6 +37,13 @@ def wait_until(is_done: Callable[[], Any]) -> Any:
         else:
             time.sleep(min(waited_s / 32, LONGEST_NAP_S))
     return outcome
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    """Returns an error's class and message, for the other ranks. An unexpected one also prints its traceback."""
+    if not isinstance(error, TokenloomError):
+        traceback.print_exception(error)
+    return type(error).__name__, str(error)
 
 
 class ProcessGroup:
@@ -75,15 +82,27 @@ class ProcessGroup:
         try:
             result = work()
         except Exception as error:
-            failure = type(error).__name__, str(error)
-            if not isinstance(error, TokenloomError):
-                traceback.print_exc()
+            failure = _describe(error)
         failures = self.exchange(failure, tuple[str, str] | None)
         for rank, reported in enumerate(failures):
             if reported:
                 kind, message = reported
                 raise from_rank(rank, kind, message if all(failures) else f"{message} (on rank {rank})")
         return result
+
+    def from_leader(self, work: Callable[[], T], kind: Any) -> T:
+        """Runs `work` on rank 0 alone. Every rank gets its result, decoded as type `kind`, or raises its error."""
+        if self.size == 1:
+            return work()
+        result = failure = None
+        try:
+            result = None if self.rank else work()
+        except Exception as error:
+            failure = _describe(error)
+        result, failure = self.exchange((result, failure), tuple[kind | None, tuple[str, str] | None])[0]
+        if failure:
+            raise from_rank(0, *failure)
+        return cast(T, result)
 
     def first_failure(self, failure: str | None) -> str | None:
         """Returns the failure of the lowest rank that has one, or None. Every rank gets the same answer."""

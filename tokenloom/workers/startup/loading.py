@@ -3,6 +3,7 @@
 Whatever can fail on one rank alone runs under `ProcessGroup.together`, so the ranks either all come up or all raise.
 """
 
+from functools import partial
 from itertools import count
 
 import torch
@@ -12,6 +13,7 @@ from tokenloom.api.config import ExecutorConfig, ParallelConfig
 from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.messages.decoding import Decoding, OutputOptions, Sampling, Stops
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS, Limits
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.messages.sentinels import NO_SLOT
@@ -28,6 +30,7 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.runner import ModelRunner
 from tokenloom.workers.startup import resources, sizing
+from tokenloom.workers.startup.agreement import agree_on_model
 from tokenloom.workers.startup.backends import Precision, choose_precision, confirm_kernels, make_kernels
 from tokenloom.workers.startup.rank_device import RankDevice, open_rank_device
 from tokenloom.workers.startup.self_check.graph_check import check_graphs
@@ -37,7 +40,7 @@ SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_paralle
 
 
 def load_rank(
-    model: str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress
+    source: ModelIdentity | str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress
 ) -> ModelRunner | ModelWorker:
     """Loads this rank. Rank 0 gets a runner, and every other rank a model worker with which to follow it."""
     tp_size, _ = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
@@ -45,7 +48,9 @@ def load_rank(
     rank_device, cache = open_rank_device(config, world), config.kv_cache_config
     torch.set_num_threads(1)  # until the kernels are chosen
 
-    checkpoint, shard, precision, limits = world.together(lambda: _inspect(model, config, world, rank_device, report))
+    identity = agree_on_model(source, config.revision, world, report)
+    model, inspect = identity.name, partial(_inspect, identity, config, world, rank_device, report)
+    checkpoint, shard, precision, limits = world.together(inspect)
     communicator = _make_communicator(config, rank_device, world, tp_size)
     trials = list_trials(shard, config, limits, communicator.num_addends(tp_size))
     name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
@@ -59,6 +64,7 @@ def load_rank(
     def allocate() -> tuple[ModelWorker, ModelRunner | ModelWorker]:
         sizes = limits.max_num_tokens, limits.model.max_seq_len
         weights = _load_weights(loader, shard, report)
+        checkpoint.require_untouched()
         add_lora_tables(kernels, shard, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
         encoder = None
         if weights.encoder:
@@ -118,11 +124,15 @@ def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool 
 
 
 def _inspect(
-    model: str, config: ExecutorConfig, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress
+    identity: ModelIdentity,
+    config: ExecutorConfig,
+    world: ProcessGroup,
+    rank_device: RankDevice,
+    report: ReportProgress,
 ) -> tuple[Checkpoint, Shard, Precision, Limits]:
     """Finds out all that can be known without reading a weight."""
     tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
-    checkpoint = Checkpoint(model, report)
+    model, checkpoint = identity.name, Checkpoint(identity, report)
     spec, max_seq_len = sizing.within_config(cached_spec(checkpoint), config, model)
     shard = Shard(spec, tp_size, world.rank % tp_size, pp_size, pp_size - 1 - world.rank // tp_size)
     # The first check comes before a download that would be in vain.
@@ -138,8 +148,10 @@ def _inspect(
         model,
         config.max_beam_width,
         spec.start_token_id,
+        commit=identity.commit,
     )
-    return checkpoint, shard, precision, sizing.first_limits(shard, config, rank_device, info)
+    limits = sizing.first_limits(shard, config, rank_device, info)
+    return checkpoint, shard, precision, replace(limits, identity=checkpoint.identity)
 
 
 def _load_weights(loader: WeightLoader, shard: Shard, report: ReportProgress) -> StackWeights:

@@ -1,0 +1,75 @@
+"""Remembers which model the ranks first loaded, so that a restart can load the same."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokenloom.api.errors import ModelError
+from tokenloom.messages.commands import Setup
+from tokenloom.messages.identity import Fingerprint, ModelIdentity
+from tokenloom.messages.reload import Reload
+from tokenloom.storage import fingerprints, layout
+
+# Up to this size, a folder's checksums are taken while the ranks start. The files then stay in the page cache, so
+# the disk reads nothing twice.
+MAX_EARLY_BYTES = 2**32
+
+
+class ModelKeeper:
+    """Makes the first command of each start, and takes the checksums of large files on a thread meanwhile.
+
+    With those, a restart can tell a file that has only been touched from one that has changed.
+    """
+
+    def __init__(self, setup: Setup, *, can_restart: bool) -> None:
+        self._setup, self._can_restart = setup, can_restart
+        self._identity: ModelIdentity | None = None
+        self._by_stamp: dict[str, str | None] = {}  # the checksums that have been taken here
+        self._reading, self._closed = threading.Lock(), threading.Event()
+        self._in_background(self._read_early)
+
+    def next_setup(self) -> Setup:
+        """Returns the command that names the model, or after the first start the one that identifies it."""
+        if (identity := self._identity) is None:
+            return self._setup
+        known = self._by_stamp
+        files = tuple(replace(file, checksum=known.get(file.stamp, file.checksum)) for file in identity.files)
+        return Reload(self._setup.model, self._setup.config, replace(identity, files=files))
+
+    def keep(self, identity: ModelIdentity | None) -> None:
+        """Notes what the ranks have loaded. After a restart that is the same model, perhaps with newer stamps."""
+        self._identity = identity
+        if identity and not all(file.checksum for file in identity.files):
+            self._in_background(partial(self._read_loaded, identity))
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _in_background(self, read: Callable[[], None]) -> None:
+        def run() -> None:
+            with self._reading, suppress(ModelError, OSError, RuntimeError):  # the ranks report a folder's faults
+                read()
+
+        if self._can_restart:
+            threading.Thread(target=run, name="tokenloom-checksums", daemon=True).start()
+
+    def _read_early(self) -> None:
+        folder = Path(self._setup.model).expanduser()
+        files = [fingerprints.stamp(folder, name) for name in layout.checkpoint_files(folder)]
+        if sum(file.size for file in files) <= MAX_EARLY_BYTES:
+            self._read(folder, [file for file in files if file.size >= fingerprints.MIN_CACHED_BYTES])
+
+    def _read_loaded(self, identity: ModelIdentity) -> None:
+        from tokenloom.storage.identity import folder_of  # which imports the hub's client, a tenth of a second
+
+        self._read(folder_of(identity), [file for file in identity.files if not file.checksum])
+
+    def _read(self, folder: Path, files: list[Fingerprint]) -> None:
+        for file in files:
+            if file.stamp not in self._by_stamp:
+                with suppress(ModelError):  # it has changed already, which a restart will find
+                    self._by_stamp[file.stamp] = fingerprints.with_checksum(folder, file, self._closed).checksum

@@ -1,0 +1,20 @@
+"""Says exactly which model has been loaded, so that every later reader can find the same one or know that it cannot."""
+
+from msgspec import Struct
+
+
+class Fingerprint(Struct, frozen=True):
+    """Describes one file as it was at some moment."""
+
+    name: str  # within its folder
+    size: int
+    stamp: str  # changes whenever the file is written, touched or replaced, and costs no read
+    checksum: str | None = None  # of its bytes. That of a large file is taken later, in the background
+
+
+class ModelIdentity(Struct, frozen=True):
+    """Names one commit of a hub model, or one state of a folder."""
+
+    name: str  # the hub id or the folder
+    commit: str | None = None  # None for a folder
+    files: tuple[Fingerprint, ...] = ()  # of a hub model: none until it is downloaded, and never its tokenizer's

@@ -1,0 +1,76 @@
+"""Knows which of the files in a folder or a hub repository shape a model."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tokenloom.api.errors import ModelError
+from tokenloom.storage.reading import read_json, reading
+
+CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+INDEX = ".index.json"  # the suffix of the file that lists the shards, where weights have several
+
+# Each of these is enough for a tokenizer's vocabulary. So are the two of BPE_VOCABULARY together.
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.[0-9]*.json", "tekken.json", "vocab.txt"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]", "tiktoken.model", "spiece.model", "spm.model"),
+    *("sentencepiece.model", "sentencepiece.bpe.model"),
+)
+BPE_VOCABULARY = ("vocab.json", "merges.txt")
+TOKENIZER_SETTINGS = (
+    *(TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+# The config counts, because it can decide the tokenizer's class.
+TOKENIZER_FILES = (CONFIG, *TOKENIZER_SETTINGS, *VOCABULARIES, *BPE_VOCABULARY, "bpe.codes", "source.spm", "target.spm")
+
+
+def find(folder: Path, patterns: Iterable[str]) -> list[str]:
+    """Returns the names of the folder's files that match any of the patterns."""
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return [str(path.relative_to(folder)) for path in sorted(paths) if path.is_file()]
+
+
+def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def choose_weights(names: Collection[str]) -> str | None:
+    """Returns the file to take the weights from, which holds them all or is their index, or None if there is none."""
+    return next((each for name in WEIGHTS for each in (name, name + INDEX) if each in names), None)
+
+
+def shards_of(folder: Path, weights: str) -> list[str]:
+    """Returns the names of the files that hold tensors, given the choice of `choose_weights`."""
+    if not weights.endswith(INDEX):
+        return [weights]
+    with reading(folder / weights):
+        return sorted({str(shard) for shard in read_json(folder / weights)["weight_map"].values()})
+
+
+def checkpoint_files(folder: Path) -> list[str]:
+    """Returns the names of the configs and weights that a rank would read, as far as the folder has them."""
+    names = [CONFIG, GENERATION_CONFIG]
+    if weights := _weights_in(folder):
+        names.append(weights)
+        with suppress(ModelError):  # a damaged index is reported when the weights are needed
+            names += shards_of(folder, weights)
+    return [name for name in dict.fromkeys(names) if (folder / name).is_file()]
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Whether the folder has a config and every shard of the weights."""
+    with suppress(ModelError):
+        if weights := _weights_in(folder):
+            return all((folder / name).is_file() for name in (CONFIG, *shards_of(folder, weights)))
+    return False
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return bool(find(folder, VOCABULARIES)) or all((folder / name).is_file() for name in BPE_VOCABULARY)
+
+
+def _weights_in(folder: Path) -> str | None:
+    return choose_weights(find(folder, [name + suffix for name in WEIGHTS for suffix in ("", INDEX)]))

@@ -1,0 +1,89 @@
+"""Chooses one commit of a hub model, and brings the files that are needed of it into the cache.
+
+Whatever is whole in the cache is used without asking the hub.
+"""
+
+import glob
+import logging
+from collections.abc import Callable, Iterable
+
+from tokenloom.api.errors import ModelError
+from tokenloom.storage import hub, layout
+
+logger = logging.getLogger("tokenloom")
+
+Report = Callable[[str], None]
+
+
+def choose_commit(name: str, revision: str | None, report: Report) -> tuple[str, bool]:
+    """Returns the commit to load, and whether its checkpoint can be read as it is. Otherwise only its config can."""
+    if (cached := hub.cached_commit(name, revision)) and has_whole_checkpoint(name, cached):
+        return cached, True
+    report(f"Downloading {name}")
+    try:
+        hub.listing(name, revision, layout.CONFIG)  # unlike a download, this does not hide that the hub is out of reach
+    except ModelError:
+        # A program that fetched only the tokenizer may have moved the cache's branch away from the weights.
+        for commit in [cached, *([] if revision else hub.unnamed_commits(name))]:
+            if commit and layout.has_checkpoint(hub.snapshot(name, commit)):
+                logger.warning("The hub did not give %s, so the cached files of its commit %s are used", name, commit)
+                return commit, True
+        raise
+    return hub.download(name, revision, [layout.CONFIG], layout.CONFIG), False
+
+
+def has_whole_checkpoint(name: str, commit: str) -> bool:
+    """Whether the cache has the configs and weights. Without a listing, an absent generation config counts as none."""
+    return layout.has_checkpoint(hub.snapshot(name, commit)) and not _lacks(name, commit, [layout.GENERATION_CONFIG])
+
+
+def fetch_checkpoint(name: str, commit: str, report: Report) -> None:
+    """Downloads the configs and the weights in one format, unless they are cached. The tokenizer comes along."""
+    if has_whole_checkpoint(name, commit):
+        return
+    report(f"Downloading {name}")
+    listed = hub.cached_listing(name, commit) or hub.listing(name, commit, "weights")
+    if weights := layout.choose_weights(listed):
+        if weights.endswith(layout.INDEX):
+            fetch_files(name, commit, [weights])
+        shards = map(glob.escape, layout.shards_of(hub.snapshot(name, commit), weights))
+        hub.download(name, commit, [*shards, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES], "weights")
+
+
+def fetch_files(name: str, commit: str, files: Iterable[str]) -> None:
+    """Downloads those of these files that the cache lacks."""
+    if missing := [file for file in files if not (hub.snapshot(name, commit) / file).is_file()]:
+        hub.download(name, commit, [glob.escape(file) for file in missing], missing[0])
+
+
+def fetch_tokenizer(name: str, revision: str | None) -> str:
+    """Downloads the tokenizer's files unless they are cached, and returns their commit.
+
+    It keeps to the commit that the cache has for a branch, so as not to move the branch away from cached weights.
+    """
+    if (commit := hub.cached_commit(name, revision)) and _has_whole_tokenizer(name, commit):
+        return commit
+    try:
+        return hub.download(name, commit or revision, layout.TOKENIZER_FILES, "tokenizer")
+    except ModelError:
+        if not (commit and layout.has_vocabulary(hub.snapshot(name, commit))):
+            raise
+        logger.warning("The hub did not give the tokenizer of %s, so the files of it that are cached are used", name)
+        return commit
+
+
+def _has_whole_tokenizer(name: str, commit: str) -> bool:
+    folder = hub.snapshot(name, commit)
+    if hub.cached_listing(name, commit) is not None:
+        # transformers leaves out the forms of the vocabulary that it does not need.
+        needed = [*layout.TOKENIZER_SETTINGS, "tokenizer.json"]
+        return not _lacks(name, commit, needed if layout.has_vocabulary(folder) else layout.TOKENIZER_FILES)
+    settings = layout.TOKENIZER_CONFIG
+    has_settings = (folder / settings).is_file() or hub.is_known_to_lack(name, commit, settings)
+    return has_settings and layout.has_vocabulary(folder)
+
+
+def _lacks(name: str, commit: str, patterns: Iterable[str]) -> bool:
+    """Whether the cache's listing of the commit has a matching file that has not been downloaded."""
+    listed = layout.matching(hub.cached_listing(name, commit) or [], list(patterns))
+    return not all((hub.snapshot(name, commit) / file).is_file() for file in listed)

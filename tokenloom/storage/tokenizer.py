@@ -1,0 +1,39 @@
+"""Loads the tokenizer of exactly one identity. Importing this takes seconds, since it imports transformers."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from tokenloom.api.errors import FilesChangedError
+from tokenloom.messages.identity import ModelIdentity
+from tokenloom.storage import fingerprints, hub, layout, snapshots
+from tokenloom.storage.identity import folder_of, pin_tokenizer
+
+
+def load_tokenizer(source: ModelIdentity | str) -> Any:
+    """Returns transformers' tokenizer for a loaded model, or for a folder or hub id as it is now."""
+    identity = pin_tokenizer(source) if isinstance(source, str) else source
+    if identity is None or identity.commit:
+        name = source if isinstance(source, str) else source.name
+        commit = snapshots.fetch_tokenizer(name, identity.commit if identity else None)
+        return _read(hub.snapshot(name, commit), name)
+    folder = folder_of(identity)
+    files = [file for file in identity.files if layout.matching([file.name], layout.TOKENIZER_FILES)]
+    try:
+        with fingerprints.unchanged(folder, files, layout.find(folder, layout.TOKENIZER_FILES)):
+            return _read(folder, identity.name)
+    except FilesChangedError as error:
+        raise FilesChangedError(f"its files have changed since the start: {error}") from None
+
+
+def _read(folder: Path, name: str) -> Any:
+    """Reads a tokenizer from a folder. Given a hub id instead, transformers would ask the hub."""
+    config = None
+    with suppress(ValueError, OSError):  # a tokenizer needs no config
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = name  # transformers mends the tokenizers of some models, which it knows by hub id
+    tokenizer = AutoTokenizer.from_pretrained(str(folder), config=config, trust_remote_code=False)
+    tokenizer.name_or_path = name
+    return tokenizer
