@@ -19,6 +19,7 @@ def free_memory() -> int:
     for group in _cgroups("memory"):
         for limit_file, usage_file, prefix in [
             ("memory.max", "memory.current", ""),
+            ("memory.high", "memory.current", ""),  # beyond it, the group is throttled nearly to a halt
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ]:
             limit, usage, stat = _words(group / limit_file), _words(group / usage_file), _words(group / "memory.stat")
