@@ -2,17 +2,16 @@
 
 import hashlib
 import json
-import os
 import pickle
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import cast
 
 from tokenloom.kernels import interface
-from tokenloom.kernels.disk_cache import cache_folder
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import describe
 from tokenloom.models.spec import ModelSpec
+from tokenloom.storage.disk_cache import cache_folder, read_entry, write_entry
 
 # The folder is named after the sources that shape a spec, so one that other code has made is never read. They are read
 # at import, because an upgrade may replace them while this process still runs the old ones.
@@ -27,12 +26,8 @@ def cached_spec(checkpoint: Checkpoint) -> ModelSpec:
     """
     key = json.dumps([checkpoint.config, version("transformers"), version("torch")])
     path = FOLDER / hashlib.sha256(key.encode()).hexdigest()
-    with suppress(Exception):  # a missing or damaged file; unpickling one can raise nearly anything
-        if isinstance(spec := pickle.loads(path.read_bytes()), ModelSpec):
-            return spec
+    if entry := read_entry(path):
+        return cast(ModelSpec, pickle.loads(entry))
     spec = describe(checkpoint)
-    with suppress(OSError):
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(spec))
-        unfinished.replace(path)
+    write_entry(path, pickle.dumps(spec))
     return spec

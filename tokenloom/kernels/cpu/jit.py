@@ -5,20 +5,19 @@ An operator is a C function `(frame, piece, thread)`. The frame holds its argume
 """
 
 import operator
-import os
 import struct
 from collections.abc import Callable
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 from typing import Annotated, Any
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic, lower_builtin, type_callable
 from torch import Tensor
 
-from tokenloom.kernels.disk_cache import cache_folder
+from tokenloom.kernels.cpu.compiled_cache import CompiledCache
 
 # A tensor (or None) where an operator is launched; a pointer to its first element inside the operator.
 Floats = Annotated[Any, types.CPointer(types.float32)]
@@ -37,26 +36,12 @@ _FRAME = types.CPointer(types.int64)
 _OPERATOR = types.void(_FRAME, types.intp, types.intp)
 
 
-@cache
-def _folder() -> Path:
-    """Returns a cache folder that depends on all kernel sources. Numba alone checks only a function's own file."""
-    here = Path(__file__).parent
-    return cache_folder("kernels", [*here.parent.glob("*.py"), *here.glob("*.py")])
-
-
 def compile_c_function(body: Callable[..., None], signature: Any) -> Any:
-    """Compiles `body` as a C function, or loads it from the disk cache. An unwritable cache is not used."""
-    folder = _folder()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        writable = os.access(folder, os.W_OK)
-    except OSError:
-        writable = False
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-    try:
-        return numba.cfunc(signature, cache=writable, **_OPTIONS)(body)
-    finally:
-        numba.config.CACHE_DIR = previous
+    """Compiles `body` as a C function, or loads it from the disk cache."""
+    compiled: Any = CFunc(body, (signature.args, signature.return_type), locals={}, options=dict(_OPTIONS))
+    compiled._cache = CompiledCache(body)  # where `numba.cfunc(cache=True)` would put Numba's own
+    compiled.compile()
+    return compiled
 
 
 class Operator:

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 import triton
 
+from tokenloom.kernels.cuda import compiled_cache
+
+compiled_cache.install()  # here, since this is imported before anything is compiled, even the link to the driver
+
 HOPPER = 90
 
 

@@ -1,16 +1,14 @@
 """Remembers on disk which checks have passed. A file that is missing, damaged or unwritable only costs a check."""
 
 import hashlib
-import os
 import re
-import threading
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 import tokenloom.kernels
-from tokenloom.kernels.disk_cache import cache_folder
+from tokenloom.storage.disk_cache import cache_folder, read_entry, write_entry
 from tokenloom.workers.startup.self_check.harness import Harness, Trial
 
 
@@ -30,19 +28,10 @@ class PassRecord:
         self._path = cache_folder("self-checks", sources) / hashlib.sha256(self._content).hexdigest()
 
     def exists(self) -> bool:
-        with suppress(OSError):
-            return self._path.read_bytes() == self._content
-        return False
+        return read_entry(self._path) == self._content
 
     def write(self) -> None:
-        unfinished = self._path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-        with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                unfinished.write_bytes(self._content)
-                unfinished.replace(self._path)
-            finally:
-                unfinished.unlink(missing_ok=True)
+        write_entry(self._path, self._content)
 
 
 def describe_machine(device: torch.device) -> list[str]:
