@@ -67,7 +67,8 @@ def _load(properties: dict[str, str]) -> LLM:
         sizes[f"{kind}_parallel_size"] = int(degree)
     dtype = properties.get("dtype")
     model = properties.get("model_id") or properties["model_dir"]
-    return LLM(model, parallel_config=ParallelConfig(**sizes), dtype=DTYPES.get(dtype or "", dtype))  # type: ignore[arg-type]
+    parallel, revision = ParallelConfig(**sizes), properties.get("revision") or None  # type: ignore[arg-type]
+    return LLM(model, parallel_config=parallel, dtype=DTYPES.get(dtype or "", dtype), revision=revision)
 
 
 def _start(llm: LLM, inputs: Any, is_streamed: bool, unfinished: ExitStack) -> list[tuple[GenerationResult, str]]:

@@ -10,6 +10,7 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.executor.executor import Executor
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.prompts import request_for
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
             speeds = _speed(executor, 1), _speed(executor, BATCH_SIZE)
 
     invariant = config.snapshot()
+    invariant.revision = info.commit
     invariant.batch_invariant, invariant.max_num_tokens = _has_invariant_mode(info.kernels), max(PROMPT_LENGTHS)
     with Executor(model, invariant) as executor:
         if not is_leader:
@@ -79,8 +81,15 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
         unstable = [way for way, requests in others.items() if _run(executor, requests[::-1])[::-1] != alone]
 
     logger.info("Running transformers")
-    error, limit = compare(model, config.dtype or info.dtype, info.device, scored + alone)
+    error, limit = compare(_folder(info), config.dtype or info.dtype, info.device, scored + alone)
     return Findings(info.device, info.dtype, error, limit, unstable, *speeds, info.kernels)
+
+
+def _folder(info: ModelInfo) -> str:
+    """Returns the folder of the loaded model, so that transformers reads the same commit."""
+    from tokenloom.storage.identity import folder_of  # which imports the hub's client
+
+    return str(folder_of(ModelIdentity(info.name, info.commit)))
 
 
 def _has_invariant_mode(kernels: str) -> bool:

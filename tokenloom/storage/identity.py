@@ -24,11 +24,11 @@ def pin(name: str, revision: str | None, report: Report) -> ModelIdentity:
     return _with_cached_files(name, commit) if is_usable else ModelIdentity(name, commit)
 
 
-def pin_tokenizer(name: str) -> ModelIdentity | None:
+def pin_tokenizer(name: str, revision: str | None = None) -> ModelIdentity | None:
     """Returns the identity of a tokenizer that is named apart from a model, or None if only the hub could tell it."""
     if (folder := Path(name).expanduser()).is_dir():
         return ModelIdentity(name, None, _take_fingerprints(folder, layout.find(folder, layout.TOKENIZER_FILES)))
-    commit = hub.cached_commit(name, None)
+    commit = hub.cached_commit(name, revision)
     return ModelIdentity(name, commit) if commit else None
 
 

@@ -12,12 +12,12 @@ from tokenloom.storage import fingerprints, hub, layout, snapshots
 from tokenloom.storage.identity import folder_of, pin_tokenizer
 
 
-def load_tokenizer(source: ModelIdentity | str) -> Any:
-    """Returns transformers' tokenizer for a loaded model, or for a folder or hub id as it is now."""
-    identity = pin_tokenizer(source) if isinstance(source, str) else source
+def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> Any:
+    """Returns transformers' tokenizer for a loaded model, or for a folder or a hub id's revision."""
+    identity = pin_tokenizer(source, revision) if isinstance(source, str) else source
     if identity is None or identity.commit:
         name = source if isinstance(source, str) else source.name
-        commit = snapshots.fetch_tokenizer(name, identity.commit if identity else None)
+        commit = snapshots.fetch_tokenizer(name, identity.commit if identity else revision)
         return _read(hub.snapshot(name, commit), name)
     folder = folder_of(identity)
     files = [file for file in identity.files if layout.matching([file.name], layout.TOKENIZER_FILES)]

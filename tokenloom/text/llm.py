@@ -15,6 +15,7 @@ from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError
 from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.executor import Executor
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.generation import Generation
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.requests import CHAT, NO_OVERRIDES, Overrides
@@ -47,14 +48,16 @@ class LLM:
         config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH))
         for name, value in config_fields.items():
             setattr(config, name, value)
-        # The tokenizer loads in this process while the model loads in the worker's. Each takes seconds.
+        named = Tokenizer.load(os.fspath(tokenizer)) if tokenizer else None
+        if named:
+            use_tokenizer(config, named)
+        # This process imports transformers while the worker's loads the model. Each takes seconds.
         with ThreadPoolExecutor(1) as pool:
-            loading = pool.submit(Tokenizer.load, os.path.expanduser(tokenizer or model))  # noqa: PTH111
-            if tokenizer:
-                use_tokenizer(config, loading.result())
+            pool.submit(Tokenizer.preload)
             self.executor = Executor(model, executor_config=config)
         try:
-            self.codec = loading.result()
+            identity = self.executor.run_task(_model_identity).result()  # a launched rank that takes no part has none
+            self.codec = named or Tokenizer.load(identity or os.fspath(model), config.revision)
         except BaseException:
             self.shutdown()
             raise
@@ -195,6 +198,10 @@ def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
     if isinstance(given, Sequence) and len(given) != len(prompts):
         raise InvalidArgumentError(f"{name} has {len(given)} entries for {len(prompts)} prompts")
     return given if isinstance(given, Sequence) else [given] * len(prompts)
+
+
+async def _model_identity(executor: AsyncExecutor) -> ModelIdentity | None:
+    return executor.model_identity
 
 
 async def _relay(generation: Generation, request_id: int, next_update: UpdateFuture, executor: AsyncExecutor) -> None:

@@ -4,9 +4,11 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError, ModelError
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.chat import ChatEncoder
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -30,13 +32,19 @@ class Tokenizer:
         self._anchor = self.encode_plainly(".")
         self._anchor_len = len(self._plain_text(self._anchor, skip_special_tokens=True))
 
-    @classmethod
-    def load(cls, model: str) -> "Tokenizer":
-        """Loads the tokenizer of a folder or hub id. That takes seconds, since it imports transformers."""
-        from transformers import AutoTokenizer
+    @staticmethod
+    def preload() -> None:
+        """Imports what `load` needs. That takes seconds, which can pass while the model starts."""
+        import_module("tokenloom.storage.tokenizer")
 
+    @classmethod
+    def load(cls, source: ModelIdentity | str, revision: str | None = None) -> "Tokenizer":
+        """Loads the tokenizer that goes with a loaded model, or that of a folder or of a hub id at `revision`."""
+        from tokenloom.storage.tokenizer import load_tokenizer
+
+        model = source if isinstance(source, str) else source.name
         try:
-            tokenizer = cls(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
+            tokenizer = cls(load_tokenizer(source, revision))
         except Exception as error:  # the many tokenizer classes raise many types
             raise ModelError(f"Cannot load the tokenizer of {model}: {error}") from None
         if not tokenizer._anchor:  # where there are no files, transformers makes an empty tokenizer

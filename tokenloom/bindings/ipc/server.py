@@ -13,6 +13,7 @@ from tokenloom.bindings.ipc.connection import MAX_OPEN_SEQUENCES, Connection
 from tokenloom.bindings.ipc.framing import MAX_FRAME_BYTES
 from tokenloom.bindings.ipc.listener import BACKLOG, listening
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.tokenizer import Tokenizer
 
 DRAIN_POLL_S = 0.02
@@ -25,13 +26,16 @@ class IpcServer:
     """
 
     def __init__(self, executor: AsyncExecutor, path: ModelPath, *, tokenizer: ModelPath | None = None) -> None:
-        self._executor, self._path, self._tokenizer_name = executor, Path(path), tokenizer
+        self._executor, self._path = executor, Path(path)
+        self._named_tokenizer: ModelIdentity | str | None = os.fspath(tokenizer) if tokenizer else None
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._tokenizer: asyncio.Future[str] | None = None
 
     async def __aenter__(self) -> Self:
         with ExitStack() as stack:
             listener = stack.enter_context(listening(self._path))
+            if isinstance(self._named_tokenizer, str):
+                self._named_tokenizer = await asyncio.to_thread(_pin, self._named_tokenizer)
             await self._executor.start()
             self._server = await asyncio.start_unix_server(self._accept, sock=listener.dup(), backlog=BACKLOG)
             self._cleanup = stack.pop_all()
@@ -93,5 +97,14 @@ class IpcServer:
             raise UnsupportedError(str(error)) from None
 
     def _load_tokenizer(self) -> str:
-        name = os.path.expanduser(self._tokenizer_name or self._executor.model_info.name)  # noqa: PTH111
-        return Tokenizer.load(name).to_json()
+        source = self._named_tokenizer or self._executor.model_identity or self._executor.model_info.name
+        return Tokenizer.load(source).to_json()
+
+
+def _pin(tokenizer: str) -> ModelIdentity | str:
+    """Fixes which files a tokenizer's name means, as far as that takes no download. A fault shows at its first use."""
+    from tokenloom.storage.identity import pin_tokenizer  # which imports the hub's client
+
+    with suppress(ModelError):
+        return pin_tokenizer(tokenizer) or tokenizer
+    return tokenizer
