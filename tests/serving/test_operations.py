@@ -160,25 +160,23 @@ def test_a_stalled_reader_and_a_megabyte_of_text_hold_nobody_up(gpt2_server):
         huge = thread.submit(gpt2_server.post, "/v1/completions", {"prompt": "many words " * 100_000})
         assert gpt2_server.get("/health").ok
         assert gpt2_server.post("/v1/completions", LONG | {"max_tokens": 12}).json()["choices"][0]["text"] == greedy()
-        assert huge.result().status_code == 400 and "prompt has 200001 tokens" in huge.result().text
+        assert huge.result().status_code == 400 and "prompt has over 1024 tokens" in huge.result().text
     gpt2_server.wait_until_idle()
 
 
-def test_what_a_client_leaves_unread_is_bounded(executor, monkeypatch):
-    async def stall(core):
+def test_a_call_that_is_read_late_waits_for_its_reader_and_loses_nothing(executor, monkeypatch):
+    async def read_late(core):
         await (service := Service(core, Settings("tiny", DISTILGPT2))).start()
-        params = tl.SamplingParams(max_tokens=None, ignore_eos=True)
+        params = tl.SamplingParams(max_tokens=200, ignore_eos=True)
         updates = await service.start_call("test", [service.make_generation([5], params)])
         while core.last_iteration_stats.num_active_requests:
             await asyncio.sleep(0.01)
-        seen = []
-        with pytest.raises(tl.QueueFullError, match="unread"):
-            async for update in updates:
-                seen.append(update)
-        return len(seen)
+        num_ready = service.metrics.registry.get_sample_value("tokenloom_generated_tokens_total")
+        return num_ready, len([update async for update in updates])
 
     monkeypatch.setattr(call, "MAX_UNREAD", 50)
-    assert executor.run_task(stall).result(DEADLINE_S) == 51
+    num_ready, num_read = executor.run_task(read_late).result(DEADLINE_S)
+    assert num_ready <= 51 and num_read == 200
 
 
 async def test_a_server_is_live_before_its_model_is_ready(tiny):

@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -20,7 +22,7 @@ from tokenloom.bindings.ipc.server import IpcServer
 from tokenloom.cli.options import add_model_arguments, config_fields, positive
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.adapters import load_adapters
-from tokenloom.serving.common.settings import MAX_BODY_BYTES, MAX_ROWS, Settings
+from tokenloom.serving.common.settings import Settings
 from tokenloom.text.llm import DEFAULT_MAX_BEAM_WIDTH, use_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -33,12 +35,24 @@ SIZES = {
     "max_beam_width": DEFAULT_MAX_BEAM_WIDTH,
     "max_queue_size": 1024,
 }
+LIMITS = {  # fields of Settings
+    "max_body_bytes": "of one request",
+    "max_upload_bytes": "of the bodies of a port's open calls together",
+    "max_reply_bytes": "counted as 8 for each token and 64 for each log prob",
+    "max_rows": "sequences in a call",
+    "max_connections": "HTTP and gRPC together",
+    "client_timeout_seconds": "to send a request, or to read more of a reply",
+}
+GIL_SWITCH_S = 0.0005  # the loop waits this long for the GIL, many times a turn, while a thread works for a large call
 ERROR_DRAIN_S = 2.0  # for the errors of lost workers to reach the clients
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--tokenizer", metavar="NAME", help="a hub id or a folder (default: the model's)")
+    parser.add_argument(
+        "--parse-special-tokens", action="store_true", help="let special tokens in a chat's messages count as such"
+    )
     parser.add_argument(
         "--lora", metavar="NAME=PATH", action="append", default=[], help="offer a PEFT adapter; may be repeated"
     )
@@ -60,8 +74,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, size in SIZES.items():
         meaning = f"(default: {size})" if size else "as in ExecutorConfig"
         add(f"--{name.replace('_', '-')}", metavar="N", type=positive, default=size, help=meaning)
-    add("--max-body-bytes", metavar="N", type=positive, default=MAX_BODY_BYTES, help="(default: %(default)s)")
-    add("--max-rows", metavar="N", type=positive, default=MAX_ROWS, help="sequences in a call (default: %(default)s)")
+    for name, meaning in LIMITS.items():
+        default = getattr(Settings, name)
+        add(
+            f"--{name.replace('_', '-')}",
+            metavar="N",
+            type=positive,
+            default=default,
+            help=f"{meaning} (default: {default})",
+        )
     add("--kv-cache-tokens", metavar="N", type=positive, help="(default: from the free memory)")
     add("--max-lora-rank", metavar="N", type=positive, default=64, help="(default: %(default)s)")
     add("--max-restarts", metavar="N", type=int, default=3, help="(default: %(default)s)")
@@ -94,7 +115,9 @@ def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
         defaults = file_defaults | defaults
         tp_size, pp_size = args.tp or tp_size, args.pp or pp_size
         config.parallel_config = ParallelConfig(tensor_parallel_size=tp_size, pipeline_parallel_size=pp_size)
-    tokenizer, limits = os.path.expanduser(args.tokenizer or args.model), (args.max_body_bytes, args.max_rows)  # noqa: PTH111
+    tokenizer = os.path.expanduser(args.tokenizer or args.model)  # noqa: PTH111
+    limits = {name: getattr(args, name) for name in LIMITS}
+    limits["max_upload_bytes"] = max(args.max_upload_bytes, args.max_body_bytes)  # a legal body always fits
     if args.tokenizer:
         use_tokenizer(config, Tokenizer.load(tokenizer))
     return config, Settings(
@@ -104,8 +127,9 @@ def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
         defaults,
         args.api_key,
         args.max_queue_size,
-        *limits,
-        _adapters(args),
+        adapters=_adapters(args),
+        parse_special_tokens=args.parse_special_tokens,
+        **limits,
     )
 
 
@@ -154,6 +178,8 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
         if not executor.is_leader:  # under mpirun, the other ranks only follow
             return await executor.start()
         servers = await stack.enter_async_context(open_servers(args, executor, settings))
+        gc.freeze()  # a full collection would hold the loop while it walks all that has been imported
+        sys.setswitchinterval(GIL_SWITCH_S)
 
         stopped = asyncio.ensure_future(executor.wait_stopped())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.cancel)

@@ -1,11 +1,12 @@
 """Listens for HTTP and gRPC, from before the model is loaded until its last call has ended."""
 
 import asyncio
-import resource
 import socket
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Self
+from contextlib import contextmanager
+from functools import partial
+from typing import Self, cast
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -14,7 +15,11 @@ from starlette.responses import Response
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common import web
+from tokenloom.serving.common.admission import Admission
+from tokenloom.serving.common.connection import Connection
+from tokenloom.serving.common.descriptors import share_connections
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.settings import IDLE_S
 from tokenloom.serving.kserve import grpc
 from tokenloom.serving.kserve import routes as kserve
 from tokenloom.serving.openai import routes as openai
@@ -23,15 +28,27 @@ from tokenloom.serving.tgi import routes as tgi
 PROTOCOLS = openai.routes, tgi.routes, kserve.routes  # each takes the service, and returns its HTTP routes
 
 BACKLOG = 2048
-KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that it is they who close it
+LAST_WORDS_S = 1.0  # for the errors of the calls that a shutdown ends to reach their clients
+TICKS_PER_SECOND = 10  # of uvicorn's main loop
 
 
 class _Uvicorn(uvicorn.Server):
-    """Leaves signals alone, since the command handles SIGTERM for all its servers together."""
+    """Watches its connections' deadlines. It leaves signals alone, since the command handles SIGTERM."""
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    @property
+    def connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self.server_state.connections))
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_PER_SECOND == 0:
+            now_s = time.monotonic()
+            for connection in self.connections:
+                connection.check_deadlines(now_s)
+        return await super().on_tick(counter)
 
 
 class NetworkServer:
@@ -44,20 +61,21 @@ class NetworkServer:
         self._service, self._host, self._port, self._grpc_port = service, host, port, grpc_port
         self._http: _Uvicorn | None = None
         self._grpc: grpc.Server | None = None
+        self._admissions: list[Admission] = []
         self.addresses: list[str] = []
 
     async def __aenter__(self) -> Self:
-        # Each client takes a file descriptor. The call fails where the hard limit is infinite.
-        with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        host = f"[{self._host}]" if ":" in self._host else self._host
+        settings, host = self._service.settings, f"[{self._host}]" if ":" in self._host else self._host
+        max_http, max_grpc = share_connections(
+            settings.max_connections, has_http=self._port is not None, has_grpc=self._grpc_port is not None
+        )
         listener = None if self._port is None else self._listen(self._port)
         if self._grpc_port is not None:
-            self._grpc, port = await grpc.start(self._service, f"{host}:{self._grpc_port}")
+            admission = self._admission(settings.max_connections)
+            self._grpc, port = await grpc.start(self._service, admission, max_grpc, f"{host}:{self._grpc_port}")
             self.addresses.append(f"gRPC on {host}:{port}")
         if listener:
-            options = {"lifespan": "off", "log_config": None, "access_log": False, "server_header": False}
-            self._http = _Uvicorn(uvicorn.Config(_app(self._service), timeout_keep_alive=KEEP_ALIVE_S, **options))  # type: ignore[arg-type]
+            self._http = _Uvicorn(self._http_config(max_http))
             self.addresses.insert(0, f"HTTP on http://{host}:{listener.getsockname()[1]}")
             self._serving = asyncio.create_task(self._http.serve([listener]))
         return self
@@ -66,14 +84,39 @@ class NetworkServer:
         await self.drain(0)
 
     async def drain(self, timeout_s: float) -> None:
-        """Takes no more connections or calls, and waits up to this long for those that are open to end."""
+        """Takes no more connections or calls, and gives open ones this long. The rest then end with an error."""
         self._service.stop_taking_calls()
-        stopping = asyncio.ensure_future(self._grpc.stop(timeout_s)) if self._grpc else None
+        stopping = [asyncio.ensure_future(self._grpc.stop(timeout_s + LAST_WORDS_S))] if self._grpc else []
         if self._http:
-            self._http.config.timeout_graceful_shutdown, self._http.should_exit = timeout_s, True  # type: ignore[assignment]
-            await self._serving
-        if stopping:
-            await stopping
+            self._http.should_exit = True
+            stopping.append(self._serving)
+        await asyncio.wait(stopping, timeout=timeout_s)
+        for admission in self._admissions:
+            admission.end_all()
+        await asyncio.wait(stopping, timeout=LAST_WORDS_S)
+        for connection in self._http.connections if self._http else ():
+            connection.abort()
+        await asyncio.gather(*stopping)
+
+    def _admission(self, max_calls: int) -> Admission:
+        self._admissions.append(Admission(max_calls, self._service.settings.max_upload_bytes))
+        return self._admissions[-1]
+
+    def _http_config(self, max_connections: int) -> uvicorn.Config:
+        app = _app(self._service)
+        # Calls leave an eighth of the connections to the probes, and to the refusals of further calls.
+        app.state.admission = self._admission(max(1, max_connections * 7 // 8))
+        connection = partial(Connection, max_connections, self._service.settings.client_timeout_seconds)
+        return uvicorn.Config(
+            app,
+            http=cast(type[Connection], connection),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_S,
+        )
 
     def _listen(self, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in self._host else socket.AF_INET

@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from tokenloom.api.errors import QueueFullError, ShutdownError, TokenloomError
+from tokenloom.api.errors import ShutdownError, TokenloomError
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.metrics import Metrics, TokenTimer
+from tokenloom.serving.common.pacing import Pacer
 from tokenloom.text.generation import Generation, Update
 
-MAX_UNREAD = 2**18  # tokens and log probs that may wait for a client to read them
+MAX_UNREAD = 2**16  # tokens and log probs that are made ready before the client has read them
 
 _running: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
@@ -20,19 +21,22 @@ class ClientCall:
     """Enqueues a call's generations, and is the stream of their updates.
 
     It is cancelled when the task that made it ends, so a client that hangs up frees its requests whatever that task was
-    doing. A task of its own follows the executor, so stop strings act and memory stays bounded however slowly the
-    client reads.
+    doing. A task of its own follows the executor, so stop strings act while the client is a little behind.
     """
 
-    def __init__(self, executor: AsyncExecutor, metrics: Metrics, protocol: str, generations: list[Generation]) -> None:
-        self._executor, self._metrics, self._protocol, self._generations = executor, metrics, protocol, generations
+    def __init__(
+        self, executor: AsyncExecutor, metrics: Metrics, pacer: Pacer, protocol: str, generations: list[Generation]
+    ) -> None:
+        self._executor, self._metrics, self._pacer, self._protocol = executor, metrics, pacer, protocol
+        self._num_generations = len(generations)
         self._unread, self._unread_size = deque[tuple[int, Update]](), 0
+        self._has_room, self._turn = asyncio.Event(), asyncio.Lock()
         self._wakeup, self._is_abandoned = asyncio.Event(), asyncio.Event()
         self._error: Exception | None = None
         self._started_s, self._num_finished = time.monotonic(), 0
-        self._task, owner = asyncio.create_task(self._run()), asyncio.current_task()
+        self._task, owner = asyncio.create_task(self._run(generations)), asyncio.current_task()
         assert owner is not None
-        owner.add_done_callback(lambda _: self._is_abandoned.set())
+        owner.add_done_callback(lambda _: self._abandon())
         _running.add(self._task)
         self._task.add_done_callback(_running.discard)
 
@@ -44,55 +48,68 @@ class ClientCall:
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Update]]:
         """Yields each update with the index of its generation. An error is raised after the updates before it."""
-        num_open = len(self._generations)
+        num_open = self._num_generations
         while num_open:
             while not self._unread:
                 if self._error:
                     raise self._error
                 self._wakeup.clear()
                 await self._wakeup.wait()
+            await self._pacer.pause()
             index, update = self._unread.popleft()
             self._unread_size, num_open = self._unread_size - _size_of(update), num_open - update.is_final
+            if self._unread_size <= MAX_UNREAD // 2:
+                self._has_room.set()
             yield index, update
 
-    async def _run(self) -> None:
+    async def _run(self, generations: list[Generation]) -> None:
         """Enqueues the requests, follows each to its end, and counts the call's outcome."""
         try:
-            ids = await self._executor.enqueue_requests(generation.request for generation in self._generations)
+            ids = await self._executor.enqueue_requests(generation.request for generation in generations)
         except TokenloomError as error:
             self._fail(error)
         else:
             canceller = asyncio.create_task(self._cancel_when_abandoned(ids))
-            await asyncio.gather(*(self._follow(index, request_id) for index, request_id in enumerate(ids)))
+            following = asyncio.gather(*map(self._follow, range(len(ids)), generations, ids))
+            del generations  # so that each goes when it ends, with the log probs of its prompt
+            await following
             canceller.cancel()
-        outcome = "finished" if self._num_finished == len(self._generations) else "cancelled"
+        outcome = "finished" if self._num_finished == self._num_generations else "cancelled"
         self._metrics.calls.labels(self._protocol, "error" if self._error else outcome).inc()
 
-    async def _follow(self, index: int, request_id: int) -> None:
+    async def _follow(self, index: int, generation: Generation, request_id: int) -> None:
         """Queues one generation's updates for the client. Those of an abandoned call are read and dropped."""
-        generation = self._generations[index]
         timer = TokenTimer(self._metrics, self._started_s, len(generation.prompt))
         try:
             async for update in generation.updates(self._executor, request_id):
-                if self._is_abandoned.is_set():
-                    continue
-                if any(delta.finish_reason == "cancelled" for delta in update.deltas):
-                    self._fail(ShutdownError("The server has shut down"))
-                elif self._is_client_behind():
-                    self._fail(QueueFullError(f"The client has left over {MAX_UNREAD} tokens unread"))
-                else:
-                    self._unread.append((index, update))
-                    self._unread_size += _size_of(update)
-                    self._wakeup.set()
-                    self._num_finished += update.is_final
-                if update.deltas:
-                    timer.note_token(update.deltas[0].index)
+                if not self._is_abandoned.is_set():
+                    self._queue(index, update)
+                    if update.deltas:
+                        timer.note_token(update.deltas[0].index)
+                if not update.is_final:
+                    await self._wait_for_turn()
         except Exception as error:
             self._fail(error)
 
-    def _is_client_behind(self) -> bool:
-        """Whether too much is unread. The updates of two steps may be of any size, since no client can avoid those."""
-        return self._unread_size > MAX_UNREAD and len(self._unread) > 2 * len(self._generations)
+    def _queue(self, index: int, update: Update) -> None:
+        if any(delta.finish_reason == "cancelled" for delta in update.deltas):
+            self._fail(ShutdownError("The server has shut down"))
+            return
+        self._unread.append((index, update))
+        self._unread_size += _size_of(update)
+        self._wakeup.set()
+        self._num_finished += update.is_final
+
+    async def _wait_for_turn(self) -> None:
+        """Waits while too much is unread, and while the loop has other work."""
+        while self._unread_size > MAX_UNREAD and not self._is_abandoned.is_set():
+            self._has_room.clear()
+            await self._has_room.wait()
+        if self._pacer.is_spent:
+            async with self._turn:  # so that a wide call takes one place in the pacer's queue
+                await self._pacer.pause()
+        else:
+            await self._pacer.pause()
 
     async def _cancel_when_abandoned(self, ids: list[int]) -> None:
         await self._is_abandoned.wait()
@@ -103,7 +120,11 @@ class ClientCall:
         """Keeps the first error for the client, and has the call's other requests cancelled."""
         self._error = self._error or error
         self._wakeup.set()
+        self._abandon()
+
+    def _abandon(self) -> None:
         self._is_abandoned.set()
+        self._has_room.set()
 
 
 def _size_of(update: Update) -> int:

@@ -17,13 +17,18 @@ class UnauthorizedError(TokenloomError):
 
 
 class TooLargeError(TokenloomError):
-    """The call's body is over `--max-body-bytes`."""
+    """The call's body is over `--max-body-bytes`, or holds too many values."""
+
+
+class TimedOutError(TokenloomError):
+    """The client has taken over `--client-timeout-seconds` to send its request or to read."""
 
 
 STATUSES = {
     InvalidArgumentError: HTTPStatus.BAD_REQUEST,
     UnauthorizedError: HTTPStatus.UNAUTHORIZED,
     NotFoundError: HTTPStatus.NOT_FOUND,
+    TimedOutError: HTTPStatus.REQUEST_TIMEOUT,
     TooLargeError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
     QueueFullError: HTTPStatus.TOO_MANY_REQUESTS,
     WorkerError: HTTPStatus.SERVICE_UNAVAILABLE,

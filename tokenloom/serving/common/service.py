@@ -2,55 +2,65 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
 
 from tokenloom.api.errors import InvalidArgumentError, WorkerError
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.validation import describe_bad_token_id
 from tokenloom.executor.async_executor import AsyncExecutor
-from tokenloom.executor.intake import guide_of
+from tokenloom.executor.intake import MAX_GUIDE_BYTES, guide_of
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.call import ClientCall
+from tokenloom.serving.common.lengths import PIECE, LengthGauge
 from tokenloom.serving.common.metrics import Metrics
+from tokenloom.serving.common.pacing import MAX_INLINE_SIZE, Pacer
+from tokenloom.serving.common.reply_size import ReplyLimit
 from tokenloom.serving.common.settings import Settings
 from tokenloom.text.generation import Generation
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.prompts import decoder_input
+from tokenloom.text.prompts import continues_prompt, decoder_input
 from tokenloom.text.requests import NO_OVERRIDES, Overrides
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.tokenizer import Conversation, Tokenizer
 
-T = TypeVar("T")
-
-MAX_INLINE_SIZE = 4000  # characters or tokens, which take about a millisecond
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
 
 class Service:
     """Holds the executor, its tokenizer, and the limits that apply to all protocols.
 
-    A handler gets token ids from `encode`, checks them with the `check_` methods, calls `make_generation` for each
-    prompt, and reads the updates from `start_call`. A check takes the protocol's own name for a field, for its error.
+    A handler gets token ids from `encode`, checks them with the `check_` methods and `reply_limit`, calls
+    `make_generation` for each prompt, and reads the updates from `start_call`. A check takes the protocol's own name
+    for a field, for its error.
     """
 
     tokenizer: Tokenizer
+    gauge: LengthGauge
 
     def __init__(self, executor: AsyncExecutor, settings: Settings) -> None:
         self.executor, self.settings, self.metrics = executor, settings, Metrics(executor)
         self._refusal: str | None = "The model is still loading"  # why calls are refused, if they are
-        self._threads = ThreadPoolExecutor(2, "tokenloom-text")
+        self.pacer, self.reply_limit = Pacer(), ReplyLimit(settings.max_reply_bytes)
 
     async def start(self) -> None:
         """Starts the executor, and loads the tokenizer and the adapters. Until then, calls are refused."""
-        tokenizer = asyncio.wrap_future(self._threads.submit(Tokenizer.load, self.settings.tokenizer))
+        tokenizer = asyncio.ensure_future(asyncio.to_thread(self._load_tokenizer))
         try:
             await self.executor.start()  # awaited first, since its error is the clearer if there is no such model
             await load_adapters(self.executor, self.settings.adapters)
-            self.tokenizer, self._refusal = await tokenizer, None
+            (self.tokenizer, self.gauge), self._refusal = await tokenizer, None
         finally:
             tokenizer.cancel()
+
+    def _load_tokenizer(self) -> tuple[Tokenizer, LengthGauge]:
+        tokenizer = Tokenizer.load(self.settings.tokenizer)
+        tokenizer.parse_special_tokens = self.settings.parse_special_tokens
+        return tokenizer, LengthGauge(tokenizer)
 
     def stop_taking_calls(self) -> None:
         self._refusal = "The server is shutting down"
@@ -75,16 +85,57 @@ class Service:
         scheme, _, given = authorization.partition(" ")
         return scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
 
-    async def offload(self, size: int, work: Callable[[], T]) -> T:
-        """Runs `work`, and does so on a thread if it is large, so that other clients' streams go on.
+    async def encode(
+        self, texts: Sequence[str], field: str = "prompt", keep_last: int | None = None
+    ) -> list[list[int]]:
+        """Returns the tokens of each prompt, or its last `keep_last`. One that is too long is refused by its start."""
 
-        `size` estimates the work, in characters or tokens to handle.
-        """
-        return work() if size <= MAX_INLINE_SIZE else await asyncio.wrap_future(self._threads.submit(work))
+        def encode(text: str) -> list[int]:
+            if keep_last:
+                return self.tokenizer.encode(self.gauge.tail(text, keep_last))[-keep_last:]
+            self._refuse_if_long(field, text)
+            self.check_length(field, len(prompt := self.tokenizer.encode(text)))
+            return prompt
 
-    async def encode(self, texts: Sequence[str]) -> list[list[int]]:
         self.require_ready()
-        return await self.offload(sum(map(len, texts)), lambda: list(map(self.tokenizer.encode, texts)))
+        return [await self.pacer.offload(len(text), partial(encode, text)) for text in texts]
+
+    async def encode_chat(self, messages: Conversation, arguments: dict[str, Any], size: int) -> list[int]:
+        """Returns the tokens of a chat. `arguments` go to its template, and `size` is about that of all its text."""
+
+        def encode() -> list[int]:
+            if size > PIECE:
+                self._refuse_if_long("messages", self._render(messages, arguments))
+            return self.tokenizer.encode_chat(messages, **arguments)
+
+        return await self.pacer.offload(size, encode)
+
+    async def decode_prompt(self, tokens: list[int]) -> str:
+        """Returns the text that the tokens make at the start of a text, with their special tokens."""
+        backend = getattr(self.tokenizer.tokenizer, "backend_tokenizer", None)
+        if backend is None or len(tokens) <= MAX_INLINE_SIZE:
+            return await self.pacer.offload(len(tokens), partial(self.tokenizer.decode_prompt, tokens))
+        # Of the library's ways to decode, only this one releases the GIL.
+        texts = await self.pacer.offload(
+            len(tokens), partial(backend.decode_batch, [tokens], skip_special_tokens=False)
+        )
+        return str(texts[0])
+
+    def _render(self, messages: Conversation, arguments: dict[str, Any]) -> str:
+        """Returns a chat's text, which is what counts: a template may leave out much of what the messages say."""
+        with suppress(Exception):  # the template will raise it again, where it is reported
+            return str(self.tokenizer.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments))
+        return ""
+
+    def _refuse_if_long(self, field: str, text: str) -> None:
+        if self.gauge.exceeds(text, limit := self.executor.model_info.max_seq_len):
+            raise InvalidArgumentError(f"{field} has over {limit} tokens; it may have 1 to {limit - 1}")
+
+    def check_length(self, field: str, length: int) -> None:
+        """Raises unless a prompt may have this many tokens. One that the model continues must leave room for that."""
+        model = self.executor.model_info
+        if not 0 < length <= model.max_seq_len - continues_prompt(model):
+            raise InvalidArgumentError(f"{field} has {length} tokens; it may have 1 to {model.max_seq_len - 1}")
 
     def check_rows(self, field: str, count: int) -> None:
         """Raises unless one call may have this many sequences and beams."""
@@ -103,14 +154,11 @@ class Service:
 
         The executor would lower a `max_tokens` that does not fit, but the protocols' clients expect an error.
         """
-        model, length = self.model, len(prompt)
-        used = len(decoder_input(model, prompt))
-        if not (0 < length <= model.max_seq_len and used < model.max_seq_len):
-            raise InvalidArgumentError(f"{field} has {length} tokens; it may have 1 to {model.max_seq_len - 1}")
-        if max_tokens is not None and not 0 < max_tokens <= model.max_seq_len - used:
+        self.check_length(field, len(prompt))
+        room = self.model.max_seq_len - len(decoder_input(self.model, prompt))
+        if max_tokens is not None and not 0 < max_tokens <= room:
             raise InvalidArgumentError(
-                f"{length_field}={max_tokens}: after the {length} tokens of {field}, "
-                f"it may be 1 to {model.max_seq_len - used}"
+                f"{length_field}={max_tokens}: after the {len(prompt)} tokens of {field}, it may be 1 to {room}"
             )
         self.check_ids(field, prompt)
 
@@ -131,6 +179,8 @@ class Service:
         """
         if len(stops := params.stop_strings) > MAX_STOPS or max(map(len, stops), default=0) > MAX_STOP_LENGTH:
             raise InvalidArgumentError(f"stop may have {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
+        if isinstance(params.guided_json, dict) and len(text := _json_of(params.guided_json)) > MAX_GUIDE_BYTES:
+            params.guided_json = text  # it is refused below, and the builder would take ten times as long to write it
         lora = LoraConfig(self.settings.adapters[adapter].task_id) if adapter else None
         streaming = params.beam_width == 1 or streams_beams
         generation = Generation(
@@ -148,6 +198,12 @@ class Service:
         It waits for the first update, so that a refusal is raised before any reply has begun.
         """
         self.require_ready()
-        call = ClientCall(self.executor, self.metrics, protocol, generations)
+        call = ClientCall(self.executor, self.metrics, self.pacer, protocol, generations)
         await call.wait_for_first()
         return call
+
+
+def _json_of(schema: dict[str, Any]) -> str:
+    with suppress(RecursionError):  # the builder reports it
+        return msgspec.json.encode(schema).decode()
+    return ""

@@ -1,4 +1,4 @@
-"""`Settings`, which `tokenloom serve` makes from its flags."""
+"""`Settings`, which `tokenloom serve` makes from its flags, and the limits that HTTP and gRPC share."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.text.params import SamplingParams
 
-MAX_BODY_BYTES, MAX_ROWS = 4 * 2**20, 256
+MAX_HEAD_BYTES = 2**16  # of HTTP's request line and headers, and of gRPC's metadata
+IDLE_S = 75  # longer than clients keep an idle connection, so that it is they who close it
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,14 @@ class Settings:
     defaults: dict[str, Any] = field(default_factory=dict)  # SamplingParams fields, for what a request leaves unset
     api_key: str | None = None
     max_queue_size: int | None = None
-    max_body_bytes: int = MAX_BODY_BYTES
-    max_rows: int = MAX_ROWS  # sequences and beams in one call
+    max_body_bytes: int = 4 * 2**20
+    max_rows: int = 256  # sequences and beams in one call
     adapters: dict[str, LoraConfig] = field(default_factory=dict)  # by name, each with its path
+    max_upload_bytes: int = 256 * 2**20  # of the bodies of one port's open calls together
+    max_reply_bytes: int = 64 * 2**20  # as `reply_size.py` counts them
+    max_connections: int = 8192  # of HTTP and gRPC together
+    client_timeout_seconds: float = 60  # to send a request, or to read more of a reply
+    parse_special_tokens: bool = False  # in a chat's messages
 
     def __post_init__(self) -> None:
         SamplingParams(**self.defaults)  # raises if a default is invalid

@@ -1,18 +1,22 @@
 """What the HTTP protocols share: the key, the body's limit, hang-ups, JSON and server-sent events."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError
+from tokenloom.serving.common import json_output
+from tokenloom.serving.common.admission import Admission, Ticket
 from tokenloom.serving.common.errors import TooLargeError, UnauthorizedError, status_of
+from tokenloom.serving.common.json_input import parse
 from tokenloom.serving.common.service import Service
 
 T = TypeVar("T")
@@ -24,7 +28,10 @@ ErrorReply = Callable[[TokenloomError], tuple[int, Any]]  # a protocol's status 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Serves one route: it checks the key, reads the body, runs the handler, and turns errors into replies."""
+    """Serves one route: it checks the key, reads the body, runs the handler, and turns errors into replies.
+
+    A keyless route is a probe. It reads no body, and is answered however many calls are open.
+    """
 
     service: Service
     handler: Handler
@@ -32,21 +39,48 @@ class Endpoint:
     is_keyless: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Answers one HTTP request.
-
-        The handler runs in a task of its own, which is cancelled if the client hangs up.
-        """
-        request = Request(scope, receive)
+        request, writer = Request(scope, receive), _Writer(self.service, send)
         try:
-            if not (self.is_keyless or self.service.is_authorized(request.headers.get("authorization", ""))):
+            if self.is_keyless:
+                await self._reply(request, b"", writer)
+            elif self.service.is_authorized(request.headers.get("authorization", "")):
+                async with (admission := request.app.state.admission).admit() as ticket:
+                    await self._reply_while_connected(request, await self._read(request, admission, ticket), writer)
+            else:
                 raise UnauthorizedError
-            body = await self._read(request)
         except ClientDisconnect:
-            return
+            pass
         except TokenloomError as error:
-            await self._refusal(error)(scope, receive, send)
-            return
-        replying, hanging_up = asyncio.ensure_future(self._reply(request, body, send)), asyncio.ensure_future(receive())
+            if writer.response is None:
+                status, body = self.error_reply(error)
+                await json_response(body, status)(scope, receive, send)
+            elif isinstance(writer.response, EventStream) and not writer.has_ended:
+                await writer.response.end_with(error, send)
+
+    async def _read(self, request: Request, admission: Admission, ticket: Ticket) -> bytes:
+        limit, chunks = self.service.settings.max_body_bytes, []
+        too_large = f"The body is over the limit of {limit} bytes"
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise TooLargeError(too_large)
+        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+            raise InvalidArgumentError(f"Content-Encoding={encoding!r:.100}: the body must not be compressed")
+        admission.set_waiting(ticket, True)
+        try:
+            async for chunk in request.stream():
+                if ticket.num_bytes + len(chunk) > limit:
+                    raise TooLargeError(too_large)
+                admission.hold(ticket, len(chunk))
+                admission.set_waiting(ticket, True)
+                chunks.append(chunk)
+            admission.set_waiting(ticket, False)
+            return b"".join(chunks)
+        finally:
+            chunks.clear()  # an error's traceback would keep them
+
+    async def _reply_while_connected(self, request: Request, body: bytes, writer: "_Writer") -> None:
+        """Replies from a task of its own, which is cancelled if the client hangs up."""
+        replying = asyncio.ensure_future(self._reply(request, body, writer))
+        hanging_up = asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([replying, hanging_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -54,30 +88,68 @@ class Endpoint:
             if not replying.cancel():
                 replying.result()
 
-    async def _read(self, request: Request) -> bytes:
-        limit, body = self.service.settings.max_body_bytes, bytearray()
-        too_large = TooLargeError(f"The body is over the limit of {limit} bytes")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-            raise InvalidArgumentError(f"Content-Encoding={encoding!r}: the body must not be compressed")
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-        return bytes(body)
+    async def _reply(self, request: Request, body: bytes, writer: "_Writer") -> None:
+        await writer.write(await self.handler(self.service, request, body), request.scope)
 
-    async def _reply(self, request: Request, body: bytes, send: Send) -> None:
-        try:
-            response = await self.handler(self.service, request, body)
-        except TokenloomError as error:
-            response = self._refusal(error)
-        # `__call__` is using the real `receive` to watch for a hang-up, so the response gets one that never returns.
-        await response(request.scope, asyncio.Future, send)
 
-    def _refusal(self, error: TokenloomError) -> Response:
-        status, body = self.error_reply(error)
-        return json_response(body, status)
+class _Writer:
+    """Sends one response, with pauses between its parts, and knows how far it has come."""
+
+    def __init__(self, service: Service, send: Send) -> None:
+        self._pacer, self._send = service.pacer, send
+        self.response: Response | None = None  # once its status has been sent
+        self.has_ended = False
+
+    async def write(self, response: Response, scope: Scope) -> None:
+        async def send(message: Message) -> None:
+            if message.get("more_body"):
+                await self._pacer.pause()
+            await self._send(message)
+            self.response = response
+
+        # The real `receive` is in use to watch for a hang-up, so the response gets one that never returns.
+        await response(scope, asyncio.Future, send)
+        self.has_ended = True
+
+
+class PartsResponse(Response):
+    """A response whose body is sent in the parts that it was made in."""
+
+    def __init__(self, parts: list[bytes], status: int, media_type: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(b"", status, {"content-length": str(sum(map(len, parts))), **(headers or {})}, media_type)
+        self._parts = parts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for count, part in enumerate(self._parts, 1):
+            await send({"type": "http.response.body", "body": part, "more_body": count < len(self._parts)})
+
+
+class EventStream(Response):
+    """A response that sends each item as a server-sent event. Its endpoint sends an error as the last event."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncIterator[Any], error_reply: ErrorReply) -> None:
+        self._events, self._error_reply = events, error_reply
+        self._unsent = deque[bytes]()  # the rest of the event that is being sent
+        self.init_headers({"cache-control": "no-cache"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        async for event in self._events:
+            await self._send_event(event, send)
+        await send({"type": "http.response.body"})
+
+    async def end_with(self, error: TokenloomError, send: Send) -> None:
+        await self._send_event(self._error_reply(error)[1], send)
+        await send({"type": "http.response.body"})
+
+    async def _send_event(self, event: Any, send: Send) -> None:
+        self._unsent += json_output.joined([b"data: ", *json_output.encode(event), b"\n\n"])
+        while self._unsent:
+            await send({"type": "http.response.body", "body": self._unsent[0], "more_body": True})
+            self._unsent.popleft()
 
 
 def routes(
@@ -95,28 +167,14 @@ def plain_error_reply(error: TokenloomError) -> tuple[int, Json]:
     return status_of(error), {"error": str(error)}
 
 
-def parse(body: bytes, kind: type[T]) -> T:
-    """Decodes a JSON body as `kind`, or raises InvalidArgumentError with the field at fault."""
-    try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
-    except msgspec.ValidationError as error:
-        raise InvalidArgumentError(str(error)[:1000]) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidArgumentError(f"The body is not JSON in UTF-8, which has no NaN or Infinity: {error}") from None
+async def read_json(service: Service, body: bytes, kind: type[T], *, has_token_ids: bool = False) -> T:
+    """Returns what `parse` makes of a body, on a thread if it is large."""
+    return await service.pacer.offload(len(body) // 4, partial(parse, body, kind, has_token_ids=has_token_ids))
 
 
 def json_response(value: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+    return PartsResponse(json_output.joined(json_output.encode(value)), status, "application/json")
 
 
 def event_stream(events: AsyncIterator[Any], error_reply: ErrorReply) -> Response:
-    """Returns a response that sends each item as a server-sent event. An error is sent as the last event."""
-
-    async def lines() -> AsyncIterator[bytes]:
-        try:
-            async for event in events:
-                yield b"data: %b\n\n" % msgspec.json.encode(event)
-        except TokenloomError as error:
-            yield b"data: %b\n\n" % msgspec.json.encode(error_reply(error)[1])
-
-    return StreamingResponse(lines(), media_type="text/event-stream", headers={"cache-control": "no-cache"})
+    return EventStream(events, error_reply)

@@ -7,20 +7,24 @@ from itertools import accumulate, chain
 import numpy as np
 
 from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.serving.common.reply_size import NUMBER_BYTES
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.kserve.fastertransformer import LENGTHS, OPTIONS, SCORES, Batch, InputNames
-from tokenloom.serving.kserve.forms import Form, Reply, check_words, fields
+from tokenloom.serving.kserve.forms import MAX_WORDS_SIZE, Form, Reply, check_words, fields
 from tokenloom.serving.kserve.tensors import Array, Tensors, of_texts, padded, texts_of
+
+MAX_LINE_LENGTH = 4 * MAX_WORDS_SIZE  # of CSV, which has room for its commas and quotes
 
 
 async def _tokenize(service: Service, name: str, texts: Array) -> tuple[Array, Array]:
     """Returns the texts' token ids, padded with EOS, and their lengths."""
     service.check_rows(f"input {name!r}", len(texts))
-    prompts = await service.encode(texts_of(name, texts))
-    for prompt in prompts:
-        service.check_prompt(f"input {name!r}", prompt, "", None)
+    prompts = await service.encode(texts_of(name, texts), f"input {name!r}")
+    size = len(prompts) * max(map(len, prompts))
+    service.reply_limit.check(f"input {name!r}, padded to {size} ids", size * NUMBER_BYTES)
     fill = next(iter(service.model.eos_token_ids), 0)
-    return padded(prompts, fill, np.uint32), np.array([[len(prompt)] for prompt in prompts], np.uint32)
+    ids = await service.pacer.offload(size // 10, lambda: padded(prompts, fill, np.uint32))
+    return ids, np.array([[len(prompt)] for prompt in prompts], np.uint32)
 
 
 async def _word_lists(service: Service, name: str, lines: Array) -> Array:
@@ -28,30 +32,44 @@ async def _word_lists(service: Service, name: str, lines: Array) -> Array:
 
     A field is tokenized with its spaces, so "Hawks, Hawks" is two different words.
     """
-    try:
-        rows = [[word for fields in csv.reader([line]) for word in fields if word] for line in texts_of(name, lines)]
-    except csv.Error as error:
-        raise InvalidArgumentError(f"input {name!r} is not a line of CSV: {error}") from None
-    for row in rows:
-        check_words(name, row)
+    rows: list[list[str]] = []
+    for line in texts_of(name, lines):
+        await service.pacer.pause()
+        rows.append(_words_in(name, line))
+    check_words(name, rows)
 
     def tokenize() -> Array:
         words = [list(map(service.tokenizer.encode_plainly, row)) for row in rows]
+        size = len(words) * 2 * max(sum(map(len, row)) for row in words)
+        service.reply_limit.check(f"input {name!r}, padded to {size} numbers", size * NUMBER_BYTES)
         ids = padded([list(chain.from_iterable(row)) for row in words], 0, np.int32, 1)
         ends = padded([list(accumulate(map(len, filter(None, row)))) for row in words], -1, np.int32, ids.shape[1])
         return np.stack([ids, ends], axis=1)
 
-    return await service.offload(sum(len(word) + 100 for row in rows for word in row), tokenize)
+    return await service.pacer.offload(sum(len(word) + 100 for row in rows for word in row), tokenize)
+
+
+def _words_in(name: str, line: str) -> list[str]:
+    if len(line) > MAX_LINE_LENGTH:
+        raise InvalidArgumentError(
+            f"input {name!r} has a line of {len(line)} characters; the limit is {MAX_LINE_LENGTH}"
+        )
+    try:
+        words = [word for fields in csv.reader([line]) for word in fields if word]
+    except csv.Error as error:
+        raise InvalidArgumentError(f"input {name!r} is not a line of CSV: {error}") from None
+    check_words(name, [words])
+    return words
 
 
 async def _detokenize(service: Service, name: str, ids: Array) -> Array:
     """Returns a flat array with the text of each row and beam. As in the original, prompt and padding stay in it."""
     rows = ids.reshape(-1, ids.shape[-1]) if ids.size else ids.flatten()
     service.check_rows(f"input {name!r}", len(rows))
+    if ids.shape[-1] > (limit := 2 * service.model.max_seq_len):  # the longest input, and then the longest output
+        raise InvalidArgumentError(f"input {name!r} has rows of {ids.shape[-1]} ids, and the limit is {limit}")
     service.check_ids(f"input {name!r}", [int(rows.min()), int(rows.max())])
-    return await service.offload(
-        ids.size, lambda: of_texts([service.tokenizer.decode_prompt(row) for row in rows.tolist()])
-    )
+    return np.array([(await service.decode_prompt(row.tolist())).encode() for row in rows], object)
 
 
 async def _preprocess(service: Service, given: Tensors, _: bool) -> AsyncIterator[Reply]:
@@ -64,6 +82,8 @@ async def _preprocess(service: Service, given: Tensors, _: bool) -> AsyncIterato
 
 
 async def _postprocess(service: Service, given: Tensors, _: bool) -> AsyncIterator[Reply]:
+    size = given["TOKENS_BATCH"].size
+    service.reply_limit.check(f"input 'TOKENS_BATCH' of {size} ids", size * NUMBER_BYTES)
     yield Reply({"OUTPUT": await _detokenize(service, "TOKENS_BATCH", given["TOKENS_BATCH"])})
 
 

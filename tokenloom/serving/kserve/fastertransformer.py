@@ -3,17 +3,26 @@
 import math
 from collections import deque
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.serving.common.reply_size import NUMBER_BYTES
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.kserve.forms import METRICS_LABEL, Form, Reply, check_words, fields, row_of, sampling_of
-from tokenloom.serving.kserve.tensors import Array, Tensors
-from tokenloom.text.generation import Delta, Generation, Update
+from tokenloom.serving.kserve.forms import (
+    MAX_WORDS_SIZE,
+    METRICS_LABEL,
+    Form,
+    Reply,
+    check_words,
+    fields,
+    row_of,
+    sampling_of,
+)
+from tokenloom.serving.kserve.tensors import Tensors
+from tokenloom.text.generation import Generation, Update
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt
 from tokenloom.text.requests import Overrides
@@ -42,6 +51,9 @@ SAMPLING = {
 }
 
 
+Words = list[list[int]]
+
+
 class InputNames(NamedTuple):
     """Holds a form's names for the three inputs that every form has."""
 
@@ -50,33 +62,51 @@ class InputNames(NamedTuple):
     max_tokens: str
 
 
-@dataclass
-class Row:
-    """Holds what one row has generated up to the step being replied, and the updates that have come ahead of that."""
+class Outputs:
+    """Holds a batch's output tensors, in the shapes that they will have at the end, and writes each step into them.
 
-    prompt: list[int]
-    end_id: int
-    beams: list[list[tuple[int, float]]] = field(default_factory=list)  # tokens with their log probs
-    ahead: deque[Update] = field(default_factory=deque)
-    is_finished: bool = False
+    As in FasterTransformer, rows are padded with their end id, and a sequence's length counts the input's padding.
+    """
 
-    def advance(self, has_beams: bool) -> None:
-        """Applies the row's next update, if it has one."""
-        if self.ahead:
-            update = self.ahead.popleft()
-            if has_beams or not self.beams:
-                self.beams = list(map(_tokens_with_log_probs, update.deltas))
-            else:
-                self.beams[0] += _tokens_with_log_probs(update.deltas[0])
-            self.is_finished = update.is_final
+    def __init__(self, shape: tuple[int, int], echo_width: int, num_steps: int, has_scores: bool) -> None:
+        self._ids = np.empty((*shape, echo_width + num_steps), np.uint32 if echo_width else np.int32)
+        self._log_probs = np.zeros((*shape, num_steps), np.float32) if has_scores else None
+        self._num_made, self._prompt_lengths = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
+        self._echo_width = echo_width
+        self._starts, self._end_ids = [0] * shape[0], [0] * shape[0]
 
+    def begin(self, row: int, prompt: list[int], end_id: int) -> None:
+        start = len(prompt) if self._echo_width else 0
+        self._ids[row], self._ids[row, :, :start] = end_id, prompt[:start]
+        self._starts[row], self._end_ids[row], self._prompt_lengths[row] = start, end_id, len(prompt)
 
-def _tokens_with_log_probs(delta: Delta) -> list[tuple[int, float]]:
-    return [(token, scores[token].logprob if scores else 0.0) for token, scores in delta.scored_tokens]
+    def add(self, row: int, update: Update) -> None:
+        """Writes a row's next update. That of a beam search has the beams whole."""
+        start, has_beams = self._starts[row], self._ids.shape[1] > 1
+        for beam, delta in enumerate(update.deltas):
+            tokens, before = delta.scored_tokens, int(self._num_made[row, beam])
+            first = 0 if has_beams else before
+            self._num_made[row, beam] = last = first + len(tokens)
+            self._ids[row, beam, start + first : start + last] = [token for token, _ in tokens]
+            self._ids[row, beam, start + last : start + before] = self._end_ids[row]
+            if self._log_probs is not None:
+                self._log_probs[row, beam, first:last] = [x[token].logprob if x else 0.0 for token, x in tokens]
+                self._log_probs[row, beam, last:before] = 0.0
+
+    def so_far(self) -> Tensors:
+        """Returns the tensors. They are good until the next update."""
+        tensors: Tensors = {
+            "output_ids": self._ids,
+            "sequence_length": self._num_made + self._echo_width,
+            "response_input_lengths": self._prompt_lengths,
+        }
+        if self._log_probs is not None:
+            tensors |= {"cum_log_probs": self._log_probs.sum(2), "output_log_probs": self._log_probs}
+        return tensors
 
 
 class Batch:
-    """Runs the rows of one call, and lays their tokens out as FasterTransformer does."""
+    """Runs the rows of one call, and replies as FasterTransformer does."""
 
     def __init__(self, service: Service, given: Tensors, names: InputNames, is_decoupled: bool) -> None:
         self._service, self._given, self._names, self._is_decoupled = service, given, names, is_decoupled
@@ -84,30 +114,59 @@ class Batch:
         self._beam_width, self._has_scores = first.get("beam_width") or 1, bool(first.get("is_return_log_probs"))
         service.check_rows(f"input {names.ids!r}, times beam_width,", len(ids) * self._beam_width)
         self._ids = ids.reshape(len(ids), ids.size // len(ids))
-        self._echoes = continues_prompt(service.model)
-        self._rows: list[Row] = []
-        self._generations = [self._add_row(row, row_of(given, row)) for row in range(len(ids))]
-        self._num_steps = max(generation.request.max_tokens for generation in self._generations)
 
     async def run(self) -> AsyncIterator[Reply]:
         """Yields a reply for each step, or for the last alone if the call is not decoupled.
 
         Each row is a request of its own and may run ahead, so a step is replied once every unfinished row has made it.
         """
-        async for index, update in await self._service.start_call(METRICS_LABEL, self._generations):
-            self._rows[index].ahead.append(update)
-            while any(row.ahead for row in self._rows) and all(row.ahead or row.is_finished for row in self._rows):
-                for row in self._rows:
-                    row.advance(self._beam_width > 1)
-                if (is_final := all(row.is_finished for row in self._rows)) or self._is_decoupled:
-                    size = len(self._rows) * self._beam_width * self._num_steps // 10
-                    yield Reply(await self._service.offload(size, self._outputs), is_final)
+        generations, outputs = await self._prepare()
+        ahead = {row: deque[Update]() for row in range(len(generations))}  # of the unfinished rows
+        num_awaited = len(ahead)  # rows that have not made the next step
+        async for index, update in await self._service.start_call(METRICS_LABEL, generations):
+            num_awaited -= not ahead[index]
+            ahead[index].append(update)
+            while ahead and not num_awaited:
+                for row in list(ahead):
+                    await self._service.pacer.pause()
+                    outputs.add(row, step := ahead[row].popleft())
+                    if step.is_final:
+                        del ahead[row]
+                num_awaited = sum(not updates for updates in ahead.values())
+                if self._is_decoupled or not ahead:
+                    yield Reply(outputs.so_far(), is_final=not ahead)
 
-    def _add_row(self, row: int, values: dict[str, Any]) -> Generation:
-        """Checks one row's inputs, adds its `Row`, and returns its generation."""
-        service, (ids_name, length_name, max_tokens_name), model = self._service, self._names, self._service.model
+    async def _prepare(self) -> tuple[list[Generation], Outputs]:
+        """Checks the inputs and the size of the reply, and returns the rows' generations and their outputs."""
+        pacer, rows, generations = self._service.pacer, range(len(self._ids)), []
+        bad_words, stop_words = await self._word_lists("bad_words_list"), await self._word_lists("stop_words_list")
+        for row in rows:
+            await pacer.pause()
+            generations.append(self._generation(row, bad_words[row], stop_words[row]))
+        outputs = self._new_outputs(max(generation.request.max_tokens for generation in generations))
+        eos = next(iter(self._service.model.eos_token_ids), 0)
+        for row, generation in enumerate(generations):
+            await pacer.pause()
+            outputs.begin(row, generation.prompt, row_of(self._given, row).get("end_id", eos))
+        return generations, outputs
+
+    def _new_outputs(self, num_steps: int) -> Outputs:
+        num_rows, width = self._ids.shape
+        echo_width = width if continues_prompt(self._service.model) else 0
+        self._service.reply_limit.check(
+            f"{self._names.max_tokens}={num_steps} for {num_rows} rows of {width} ids, beam_width={self._beam_width}",
+            num_rows * self._beam_width * (echo_width + num_steps * (1 + self._has_scores)) * NUMBER_BYTES,
+            num_steps if self._is_decoupled else 1,
+        )
+        return Outputs((num_rows, self._beam_width), echo_width, num_steps, self._has_scores)
+
+    def _generation(self, row: int, bad_words: Words, stop_words: Words) -> Generation:
+        """Checks one row's inputs, and returns its generation."""
+        service, (ids_name, length_name, max_tokens_name) = self._service, self._names
+        values = row_of(self._given, row)
         if not 0 <= (length := values[length_name]) <= self._ids.shape[1]:
             raise InvalidArgumentError(f"input {length_name!r} holds {length}, and a row has {self._ids.shape[1]} ids")
+        service.check_length(f"input {ids_name!r}", length)
         prompt = self._ids[row, :length].tolist()
         service.check_prompt(f"input {ids_name!r}", prompt, max_tokens_name, values[max_tokens_name])
         for name in {"end_id", "start_id"} & values.keys():
@@ -120,8 +179,8 @@ class Batch:
             sampling,
             start_id=values.get("start_id"),
             end_id=values.get("end_id"),
-            bad_words=self._words("bad_words_list", row),
-            stop_words=self._words("stop_words_list", row),
+            bad_words=bad_words,
+            stop_words=stop_words,
         )
         params = SamplingParams(
             max_tokens=values[max_tokens_name],
@@ -129,10 +188,17 @@ class Batch:
             logprobs=0 if self._has_scores else None,
             detokenize=False,
         )
-        self._rows.append(Row(prompt, values.get("end_id", next(iter(model.eos_token_ids), 0))))
         return service.make_generation(prompt, params, overrides=overrides, streams_beams=self._is_decoupled)
 
-    def _words(self, name: str, row: int) -> list[list[int]]:
+    async def _word_lists(self, name: str) -> list[Words]:
+        rows: list[Words] = []
+        for row in range(len(self._ids)):
+            await self._service.pacer.pause()
+            rows.append(self._words(name, row))
+        check_words(name, rows)
+        return rows
+
+    def _words(self, name: str, row: int) -> Words:
         """Returns one row's bad words or stop words, as lists of ids.
 
         The input has the shape [rows, 2, n]. A row's first line has the words' ids end to end. Its second has the
@@ -144,32 +210,18 @@ class Batch:
             raise InvalidArgumentError(
                 f"input {name!r} has the shape {list(self._given[name].shape)}, not [rows, 2, n]"
             )
-        ids, ends = planes[0].tolist(), [end for end in planes[1].astype(np.int32).tolist() if end >= 0]
-        if ends != sorted(ends) or max(ends, default=0) > len(ids):
-            raise InvalidArgumentError(f"input {name!r} has the offsets {ends!r:.100} for {len(ids)} ids")
-        self._service.check_ids(f"input {name!r}", ids[: max(ends, default=0)])
-        check_words(name, words := [ids[start:end] for start, end in pairwise([0, *ends]) if start < end])
+        ends = (offsets := planes[1].astype(np.int32))[offsets >= 0]
+        size = int(ends.max(initial=0))
+        if (np.diff(ends) < 0).any() or size > planes.shape[1]:
+            raise InvalidArgumentError(
+                f"input {name!r} has the offsets {ends[:20].tolist()!r:.100} for {planes.shape[1]} ids"
+            )
+        if size > MAX_WORDS_SIZE:
+            raise InvalidArgumentError(f"input {name!r} has {size} ids in a row, and the limit is {MAX_WORDS_SIZE}")
+        self._service.check_ids(f"input {name!r}", ids := planes[0, :size].tolist())
+        borders = [0, *ends[np.diff(ends, prepend=0) > 0].tolist()]
+        check_words(name, [words := [ids[start:end] for start, end in pairwise(borders)]])
         return words
-
-    def _outputs(self) -> Tensors:
-        """Returns the output tensors so far, padded to the shapes that they will have at the end.
-
-        As in FasterTransformer, a sequence's length counts the input's padding.
-        """
-        shape, input_width = (len(self._rows), self._beam_width), self._ids.shape[1] if self._echoes else 0
-        ids = np.empty((*shape, input_width + self._num_steps), np.uint32 if self._echoes else np.int32)
-        lengths, log_probs = np.full(shape, input_width, np.int32), np.zeros((*shape, self._num_steps), np.float32)
-        for i, row in enumerate(self._rows):
-            start = len(row.prompt) if self._echoes else 0
-            ids[i], ids[i, :, :start] = row.end_id, row.prompt[:start]
-            for beam, steps in enumerate(row.beams):
-                ids[i, beam, start : start + len(steps)], log_probs[i, beam, : len(steps)] = zip(*steps, strict=True)
-                lengths[i, beam] += len(steps)
-        prompt_lengths: Array = np.array([[len(row.prompt)] * self._beam_width for row in self._rows], np.int32)
-        outputs = {"output_ids": ids, "sequence_length": lengths, "response_input_lengths": prompt_lengths}
-        return outputs | (
-            {"cum_log_probs": log_probs.sum(2), "output_log_probs": log_probs} if self._has_scores else {}
-        )
 
 
 def _in_range(name: str, value: Any) -> Any:

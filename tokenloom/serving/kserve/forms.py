@@ -12,6 +12,9 @@ from tokenloom.text.greedy import apply_kserve_rule
 
 METRICS_LABEL = "triton"  # this protocol's name in `/metrics`, after Triton Inference Server
 MAX_WORDS, MAX_WORDS_SIZE = 1024, 8192  # in one row's word list, since every step tries all its words
+MAX_CALL_WORDS = 2**14  # in all rows of one input
+MAX_CALL_WORDS_SIZE = 2**18  # in all rows of one input, as characters or tokens
+MAX_ID_LENGTH = 1024  # every response repeats it
 
 
 class Field(NamedTuple):
@@ -90,10 +93,21 @@ def sampling_of(service: Service, values: dict[str, Any], config_fields: dict[st
     return config
 
 
-def check_words(name: str, words: Sequence[Sized]) -> None:
-    """Raises if one row's list of words, as texts or as token ids, is over the limits."""
-    if len(words) > MAX_WORDS or sum(map(len, words)) > MAX_WORDS_SIZE:
-        raise InvalidArgumentError(
-            f"input {name!r} has {len(words)} words in a row, {sum(map(len, words))} long in all; "
-            f"the limits are {MAX_WORDS} and {MAX_WORDS_SIZE}"
-        )
+def check_words(name: str, rows: Sequence[Sequence[Sized]]) -> None:
+    """Raises if an input's list of words for each row, as texts or as token ids, is over the limits."""
+    sizes = [(len(words), sum(map(len, words))) for words in rows]
+    total = sum(count for count, _ in sizes), sum(size for _, size in sizes)
+    for where, (count, size), max_count, max_size in [
+        *(("a row", each, MAX_WORDS, MAX_WORDS_SIZE) for each in sizes),
+        ("its rows together", total, MAX_CALL_WORDS, MAX_CALL_WORDS_SIZE),
+    ]:
+        if count > max_count or size > max_size:
+            raise InvalidArgumentError(
+                f"input {name!r} has {count} words in {where}, {size} long in all; "
+                f"the limits are {max_count} and {max_size}"
+            )
+
+
+def check_id(request_id: str) -> None:
+    if len(request_id) > MAX_ID_LENGTH:
+        raise InvalidArgumentError(f"id has {len(request_id)} characters, and the limit is {MAX_ID_LENGTH}")

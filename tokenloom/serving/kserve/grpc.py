@@ -1,40 +1,43 @@
-"""KServe v2 over gRPC, on the stubs that tritonclient ships."""
+"""KServe v2 over gRPC, on the messages that tritonclient ships."""
 
 import asyncio
-import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from http import HTTPStatus
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError
-from tokenloom.serving.common.errors import UnauthorizedError, status_of
+from tokenloom.serving.common.admission import Admission
+from tokenloom.serving.common.errors import TimedOutError
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.kserve import tensors
+from tokenloom.serving.kserve.forms import MAX_ID_LENGTH, check_id
+from tokenloom.serving.kserve.grpc_transport import GrpcCall, guarded, server_options
 from tokenloom.serving.kserve.models import VERSION, Model, server_metadata
 
 Server: TypeAlias = grpc.aio.Server
-Method = Callable[["Servicer", Any, Any], Awaitable[Any]]
 
+SERVICE_NAME = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
 MAX_OPEN_ON_STREAM = 1024
-CODES = {
-    HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
-    HTTPStatus.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
-    HTTPStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    HTTPStatus.TOO_MANY_REQUESTS: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-}
 FINAL = "triton_final_response"
 
 
-async def start(service: Service, address: str) -> tuple[Server, int]:
+async def start(service: Service, admission: Admission, max_connections: int, address: str) -> tuple[Server, int]:
     """Starts listening, and returns the server and its port."""
-    options = {"grpc.max_receive_message_length": service.settings.max_body_bytes, "grpc.so_reuseport": 0}
-    server = grpc.aio.server(options=list(options.items()))
-    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Servicer(service), server)
+    methods = {name: partial(_unary, getattr(service_pb2, f"{name}Request"), answer) for name, answer in UNARY.items()}
+    handlers = {
+        name: guarded(service, admission, partial(method, service))
+        for name, method in (methods | {"ModelStreamInfer": _model_stream_infer}).items()
+    }
+    handlers |= {"ServerLive": _server_live, "ServerReady": partial(_server_ready, service)}
+    server = grpc.aio.server(options=server_options(service.settings, max_connections))
+    # All are declared as streams, which is the same on the wire. gRPC would take in a unary call's message, for as long
+    # as the client likes, before its handler could check anything.
+    streams = {name: grpc.stream_stream_rpc_method_handler(handler) for name, handler in handlers.items()}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, streams)])
     try:
         port = server.add_insecure_port(address)
     except RuntimeError:
@@ -43,103 +46,100 @@ async def start(service: Service, address: str) -> tuple[Server, int]:
     return server, port
 
 
-def _guarded(method: Method) -> Method:
-    """Wraps a method so that it checks the API key first, and turns our errors into gRPC statuses."""
+async def _server_live(*_: object) -> AsyncIterator[bytes]:
+    """Answers the liveness probe. A probe needs no API key, and its message is not read."""
+    yield service_pb2.ServerLiveResponse(live=True).SerializeToString()
 
-    @functools.wraps(method)
-    async def call(self: "Servicer", request: Any, context: Any) -> Any:
+
+async def _server_ready(service: Service, *_: object) -> AsyncIterator[bytes]:
+    yield service_pb2.ServerReadyResponse(ready=await service.is_ready()).SerializeToString()
+
+
+async def _unary(kind: Any, answer: Callable[[Service, Any], Awaitable[Any]], service: Service, call: GrpcCall) -> None:
+    await call.write(await answer(service, await call.read_only_message(kind)))
+
+
+async def _model_ready(service: Service, request: Any) -> Any:
+    with suppress(TokenloomError):
+        Model.find(service, request.name, request.version)
+        return service_pb2.ModelReadyResponse(ready=await service.is_ready())
+    return service_pb2.ModelReadyResponse(ready=False)
+
+
+async def _server_metadata(*_: object) -> Any:
+    return service_pb2.ServerMetadataResponse(**server_metadata())
+
+
+async def _model_metadata(service: Service, request: Any) -> Any:
+    return service_pb2.ModelMetadataResponse(**Model.find(service, request.name, request.version).metadata())
+
+
+async def _model_config(service: Service, request: Any) -> Any:
+    return service_pb2.ModelConfigResponse(config=Model.find(service, request.name, request.version).config())
+
+
+async def _model_infer(service: Service, request: Any) -> Any:
+    (response,) = [each async for each in _responses(service, request, is_decoupled=False)]
+    return response
+
+
+UNARY: dict[str, Callable[[Service, Any], Awaitable[Any]]] = {
+    "ModelReady": _model_ready,
+    "ServerMetadata": _server_metadata,
+    "ModelMetadata": _model_metadata,
+    "ModelConfig": _model_config,
+    "ModelInfer": _model_infer,
+}
+
+
+async def _model_stream_infer(service: Service, call: GrpcCall) -> None:
+    """Answers a stream's requests side by side.
+
+    When the client closes its half of the stream, the requests that it has sent still run to their ends.
+    """
+    room = asyncio.Semaphore(MAX_OPEN_ON_STREAM)
+
+    async def answer(data: bytes) -> None:
+        request_id = ""
         try:
-            if not self.service.is_authorized(dict(context.invocation_metadata()).get("authorization", "")):
-                raise UnauthorizedError
-            return await method(self, request, context)
+            with call.answering(data):
+                request = await call.parse(data, service_pb2.ModelInferRequest)
+                request_id = request.id[:MAX_ID_LENGTH]
+                async for response in _responses(service, request, is_decoupled=True):
+                    await call.write(service_pb2.ModelStreamInferResponse(infer_response=response))
+        except TimedOutError:
+            raise
         except TokenloomError as error:
-            await context.abort(CODES.get(status_of(error), grpc.StatusCode.INTERNAL), str(error))
+            failed = {"id": request_id, "parameters": {FINAL: {"bool_param": True}}}
+            await call.write(service_pb2.ModelStreamInferResponse(error_message=str(error), infer_response=failed))
+        finally:
+            room.release()
 
-    return call
+    try:
+        async with asyncio.TaskGroup() as group:
+            while (data := await call.read()) is not None:
+                await room.acquire()
+                group.create_task(answer(data))
+    except* (TimedOutError, grpc.aio.InternalError) as errors:
+        raise errors.exceptions[0] from None
 
 
-class Servicer(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[misc]
-    """Implements the calls of KServe's gRPC service. The two health probes need no API key."""
-
-    def __init__(self, service: Service) -> None:
-        self.service = service
-
-    async def ServerLive(self, *_: object) -> Any:
-        return service_pb2.ServerLiveResponse(live=True)
-
-    async def ServerReady(self, *_: object) -> Any:
-        return service_pb2.ServerReadyResponse(ready=await self.service.is_ready())
-
-    @_guarded
-    async def ModelReady(self, request: Any, _: Any) -> Any:
-        with suppress(TokenloomError):
-            Model.find(self.service, request.name, request.version)
-            return service_pb2.ModelReadyResponse(ready=await self.service.is_ready())
-        return service_pb2.ModelReadyResponse(ready=False)
-
-    @_guarded
-    async def ServerMetadata(self, request: Any, _: Any) -> Any:
-        return service_pb2.ServerMetadataResponse(**server_metadata())
-
-    @_guarded
-    async def ModelMetadata(self, request: Any, _: Any) -> Any:
-        return service_pb2.ModelMetadataResponse(**Model.find(self.service, request.name, request.version).metadata())
-
-    @_guarded
-    async def ModelConfig(self, request: Any, _: Any) -> Any:
-        return service_pb2.ModelConfigResponse(config=Model.find(self.service, request.name, request.version).config())
-
-    @_guarded
-    async def ModelInfer(self, request: Any, _: Any) -> Any:
-        (response,) = [each async for each in self._responses(request, is_decoupled=False)]
-        return response
-
-    @_guarded
-    async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
-        """Answers a stream's requests side by side.
-
-        When the client closes its half of the stream, the requests that it has sent still run to their ends.
-        """
-        turn, room = asyncio.Lock(), asyncio.Semaphore(MAX_OPEN_ON_STREAM)
-
-        async def answer(request: Any) -> None:
-            try:
-                async for response in self._responses(request, is_decoupled=True):
-                    async with turn:
-                        await context.write(service_pb2.ModelStreamInferResponse(infer_response=response))
-            except TokenloomError as error:
-                failed = {"id": request.id, "parameters": {FINAL: {"bool_param": True}}}
-                async with turn:
-                    await context.write(
-                        service_pb2.ModelStreamInferResponse(error_message=str(error), infer_response=failed)
-                    )
-            finally:
-                room.release()
-
-        try:
-            async with asyncio.TaskGroup() as group:
-                async for request in requests:
-                    await room.acquire()
-                    group.create_task(answer(request))
-        except* grpc.aio.InternalError:  # a write can meet the client's hang-up before gRPC cancels this call
-            raise asyncio.CancelledError from None
-
-    async def _responses(self, request: Any, *, is_decoupled: bool) -> AsyncIterator[Any]:
-        model = Model.find(self.service, request.model_name, request.model_version)
-        given = await self.service.offload(request.ByteSize() // 4, functools.partial(_read_inputs, request))
-        async for outputs, is_final in model.infer(
-            given, [each.name for each in request.outputs], is_decoupled=is_decoupled
-        ):
-            yield service_pb2.ModelInferResponse(
-                model_name=model.name,
-                model_version=VERSION,
-                id=request.id,
-                parameters={FINAL: {"bool_param": is_final}} if is_decoupled else {},
-                outputs=[
-                    {"name": name, "datatype": tensors.datatype_of(x), "shape": x.shape} for name, x in outputs.items()
-                ],
-                raw_output_contents=list(map(tensors.to_bytes, outputs.values())),
-            )
+async def _responses(service: Service, request: Any, *, is_decoupled: bool) -> AsyncIterator[Any]:
+    model = Model.find(service, request.model_name, request.model_version)
+    check_id(request.id)
+    given = await service.pacer.offload(request.ByteSize() // 4, partial(_read_inputs, request))
+    wanted = [each.name for each in request.outputs]
+    async for outputs, is_final in model.infer(given, wanted, is_decoupled=is_decoupled):
+        response = service_pb2.ModelInferResponse(
+            model_name=model.name,
+            model_version=VERSION,
+            id=request.id,
+            parameters={FINAL: {"bool_param": is_final}} if is_decoupled else {},
+        )
+        for name, array in outputs.items():
+            response.outputs.add(name=name, datatype=tensors.datatype_of(array), shape=array.shape)
+            response.raw_output_contents.append(tensors.to_bytes(array))
+        yield response
 
 
 def _read_inputs(request: Any) -> tensors.Tensors:
@@ -151,7 +151,9 @@ def _read_inputs(request: Any) -> tensors.Tensors:
             raise InvalidArgumentError(f"input {each.name!r:.100} is given twice")
         if raw:
             given[each.name] = tensors.from_bytes(each.name, each.datatype, each.shape, raw[i])
-        else:
-            values = [list(contents) for _, contents in each.contents.ListFields()]
-            given[each.name] = tensors.from_values(each.name, each.datatype, each.shape, values)
+            continue
+        values, *others = [contents for _, contents in each.contents.ListFields()] or [[]]
+        if others:
+            raise InvalidArgumentError(f"input {each.name!r:.100} has contents of {1 + len(others)} types")
+        given[each.name] = tensors.from_flat_values(each.name, each.datatype, each.shape, values)
     return given

@@ -4,18 +4,18 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Struct, field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.serving.common import web
+from tokenloom.serving.common import json_output, web
 from tokenloom.serving.common.errors import NotFoundError
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.web import Json
 from tokenloom.serving.kserve import tensors
+from tokenloom.serving.kserve.forms import check_id
 from tokenloom.serving.kserve.models import VERSION, Model, server_metadata
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -103,8 +103,9 @@ async def _infer(service: Service, request: Request, data: bytes) -> Response:
     model, length = _model(service, request), request.headers.get(HEADER_LENGTH, str(len(data)))
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(data)):
         raise InvalidArgumentError(f"{HEADER_LENGTH}={length!r:.100}: the body has {len(data)} bytes")
-    body = web.parse(data[: int(length)], Infer)
-    given = await service.offload(len(data) // 4, partial(_read_inputs, body, data[int(length) :]))
+    body = await web.read_json(service, data[: int(length)], Infer, has_token_ids=True)
+    check_id(body.id)
+    given = await service.pacer.offload(len(data) // 4, partial(_read_inputs, body, data[int(length) :]))
     (reply,) = [each async for each in model.infer(given, [each.name for each in body.outputs], is_decoupled=False)]
 
     choices = {each.name: each.parameters.binary_data for each in body.outputs}
@@ -112,14 +113,15 @@ async def _infer(service: Service, request: Request, data: bytes) -> Response:
     for name, array in reply.outputs.items():
         outputs.append({"name": name, "datatype": tensors.datatype_of(array), "shape": array.shape})
         if body.parameters.binary_data_output if choices.get(name) is None else choices[name]:
-            raw.append(tensors.to_bytes(array))
+            raw.append(await service.pacer.offload(array.size // 100, partial(tensors.to_bytes, array)))
             outputs[-1]["parameters"] = {"binary_data_size": len(raw[-1])}
         else:
-            outputs[-1]["data"] = tensors.to_values(array)
+            outputs[-1]["data"] = await tensors.to_json(service.pacer, array)
     if not raw:
         return web.json_response(_head(model, body.id) | {"outputs": outputs})
-    header = msgspec.json.encode(_head(model, body.id) | {"outputs": outputs})
-    return Response(b"".join([header, *raw]), 200, {HEADER_LENGTH: str(len(header))}, "application/octet-stream")
+    header = json_output.encode(_head(model, body.id) | {"outputs": outputs})
+    headers = {HEADER_LENGTH: str(sum(map(len, header)))}
+    return web.PartsResponse(json_output.joined(header + raw), 200, "application/octet-stream", headers)
 
 
 def _read_inputs(body: Infer, raw: bytes) -> tensors.Tensors:
@@ -162,13 +164,22 @@ async def _flat_replies(service: Service, request: Request, data: bytes, *, is_d
     The body's keys that name inputs make a batch of one row, and as in Triton other keys are ignored. An output with
     one value is sent without a list around it.
     """
-    model, body = _model(service, request), web.parse(data, Json)
-    values = parameters | body if isinstance(parameters := body.get("parameters"), dict) else body
-    inputs = [each for each in model.form_for(values).inputs if values.get(each.name) is not None]
-    given = {each.name: tensors.from_values(each.name, each.datatype, None, values[each.name]) for each in inputs}
+    model, body = _model(service, request), await web.read_json(service, data, Json, has_token_ids=True)
+
+    def read() -> tuple[str, tensors.Tensors]:
+        values = parameters | body if isinstance(parameters := body.get("parameters"), dict) else body
+        inputs = [each for each in model.form_for(values).inputs if values.get(each.name) is not None]
+        if isinstance(request_id := body.get("id") or "", list | dict):
+            raise InvalidArgumentError("id is an array or an object, and must be a string")
+        return str(request_id), {x.name: tensors.from_values(x.name, x.datatype, None, values[x.name]) for x in inputs}
+
+    request_id, given = await service.pacer.offload(len(data) // 4, read)
+    check_id(request_id)
     async for outputs, _ in model.infer(given, [], is_decoupled=is_decoupled):
-        flat = {name: tensors.to_values(array) for name, array in outputs.items()}
-        yield _head(model, str(body.get("id") or "")) | {name: x[0] if len(x) == 1 else x for name, x in flat.items()}
+        yield _head(model, request_id) | {
+            name: tensors.to_values(array)[0] if array.size == 1 else await tensors.to_json(service.pacer, array)
+            for name, array in outputs.items()
+        }
 
 
 def _head(model: Model, request_id: str) -> Json:

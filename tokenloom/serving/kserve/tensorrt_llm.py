@@ -2,11 +2,14 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from tokenloom.api.errors import UnsupportedError
+from tokenloom.serving.common.reply_size import NUMBER_BYTES
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.web import Json
 from tokenloom.serving.kserve.forms import METRICS_LABEL, Form, Reply, check_words, fields, row_of, sampling_of
 from tokenloom.serving.kserve.tensors import Tensors, of_texts, padded, texts_of
 from tokenloom.text.generation import Delta, Generation
@@ -29,12 +32,13 @@ class Output:
 
     row: int
     sequence: int
-    text: str = ""
+    texts: list[str]
     log_probs: list[float] = field(default_factory=list)
     cum_log_prob: float = 0.0
 
     def add(self, delta: Delta) -> None:
-        self.text, self.cum_log_prob = self.text + delta.text, delta.cumulative_logprob or 0.0
+        self.texts.append(delta.text)
+        self.cum_log_prob = delta.cumulative_logprob or 0.0
         self.log_probs += (scores[token].logprob for token, scores in zip(delta.token_ids, delta.logprobs, strict=True))
 
 
@@ -46,31 +50,34 @@ async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIte
     """
     service.check_rows("input 'text_input'", len(given["text_input"]))
     texts = texts_of("text_input", given["text_input"])
-    prompts = await service.encode(texts)
-    words = (word for name in ("bad_words", "stop_words") if name in given for word in given[name].flat)
-    size = sum(len(word) + 400 for word in words) + 100 * len(texts)
-    generations = await service.offload(
-        size, lambda: [_generation(service, given, *each) for each in enumerate(prompts)]
-    )
+    stop_words, bad_words = (_word_lists(given, name) for name in ("stop_words", "bad_words"))
+    options, generations = [row_of(given, row) for row in range(len(texts))], []
+    for row, prompt in enumerate(await service.encode(texts, "input 'text_input'")):
+        size = sum(len(word) + 400 for word in stop_words[row] + bad_words[row]) + len(prompt) // 8
+        make = partial(_generation, service, options[row], prompt, stop_words[row], bad_words[row])
+        generations.append(await service.pacer.offload(size, make))
     service.check_rows(
         "input 'text_input', times its beams,", sum(max(g.params.n, g.params.beam_width) for g in generations)
     )
-    options = [row_of(given, row) for row in range(len(texts))]
-    can_echo = continues_prompt(service.model)
+    is_streamed = [is_decoupled and bool(each.get("stream")) for each in options]
+    echoes = [
+        "" if streams or values.get("exclude_input_in_output") or not continues_prompt(service.model) else text
+        for text, values, streams in zip(texts, options, is_streamed, strict=True)
+    ]
+    _check_size(service, [each.params for each in generations], echoes, options)
     growing: dict[tuple[int, int], Output] = {}
     finished: list[Output] = []
     num_open = sum(1 if each.params.beam_width > 1 else each.params.n for each in generations)
 
     async for row, update in await service.start_call(METRICS_LABEL, generations):
-        is_streamed, has_beams = is_decoupled and options[row].get("stream"), generations[row].params.beam_width > 1
-        echoes = can_echo and not (is_streamed or options[row].get("exclude_input_in_output"))
+        has_beams = generations[row].params.beam_width > 1
         outputs = []
         for delta in update.deltas:
             output = growing.pop((row, delta.index), None) or Output(
-                row, 0 if has_beams else delta.index, texts[row] * echoes
+                row, 0 if has_beams else delta.index, [echoes[row]]
             )
             output.add(delta)
-            if is_streamed or delta.finish_reason:
+            if is_streamed[row] or delta.finish_reason:
                 outputs.append(output)
             elif not has_beams:
                 growing[row, delta.index] = output
@@ -83,27 +90,49 @@ async def _run(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIte
         by_sequence: dict[tuple[int, int], list[Output]] = {}
         for output in sorted(finished, key=lambda each: (each.row, each.sequence)):
             by_sequence.setdefault((output.row, output.sequence), []).append(output)
-        yield Reply(_tensors(list(by_sequence.values())))
+        size = sum(len(output.log_probs) for output in finished) // 10
+        yield Reply(await service.pacer.offload(size, partial(_tensors, list(by_sequence.values()))))
 
 
-def _generation(service: Service, given: Tensors, row: int, prompt: list[int]) -> Generation:
+def _word_lists(given: Tensors, name: str) -> list[list[str]]:
+    """Returns each row's stop words or bad words."""
+    rows = range(len(given["text_input"]))
+    words = [list(filter(None, texts_of(name, given[name][row : row + 1]))) if name in given else [] for row in rows]
+    check_words(name, words)
+    return words
+
+
+def _check_size(service: Service, rows: list[SamplingParams], echoes: list[str], options: list[Json]) -> None:
+    """Raises if the reply could be too large. Its log probs are padded to the most beams and steps of any row."""
+    num_steps, width = max(row.max_tokens or 0 for row in rows), max(row.beam_width for row in rows)
+    num_sequences = sum(1 if row.beam_width > 1 else row.n for row in rows)
+    text_bytes = sum(
+        row.n * (len(echo) + (row.max_tokens or 0) * NUMBER_BYTES) for row, echo in zip(rows, echoes, strict=True)
+    )
+    streams_beams = any(row.beam_width > 1 and values.get("stream") for row, values in zip(rows, options, strict=True))
+    service.reply_limit.check(
+        f"max_tokens={num_steps} for {num_sequences} sequences with beam_width={width}",
+        text_bytes + num_sequences * width * num_steps * NUMBER_BYTES,
+        (num_steps + 1) // 2 if streams_beams else 1,  # the beams are half their length on average
+    )
+
+
+def _generation(
+    service: Service, values: Json, prompt: list[int], stop_words: list[str], bad_words: list[str]
+) -> Generation:
     """Checks one row's inputs, and returns its generation. Its sampling inputs mean what SamplingConfig's fields do."""
-    values, words = row_of(given, row), dict[str, list[str]]()
     service.check_prompt("input 'text_input'", prompt, "max_tokens", values["max_tokens"])
     for name in LOGITS.split():
         if values.get(name):
             raise UnsupportedError(f"input {name!r}: logits are not sent")
-    for name in "stop_words", "bad_words":
-        words[name] = list(filter(None, texts_of(name, given[name][row : row + 1]))) if name in given else []
-        check_words(name, words[name])
 
     sampling = sampling_of(service, values, SAMPLING)
     params = SamplingParams(
         max_tokens=values["max_tokens"],
         beam_width=sampling.beam_width,
         n=sampling.num_return_sequences or sampling.beam_width,
-        stop=words["stop_words"],
-        bad_words=words["bad_words"],
+        stop=stop_words,
+        bad_words=bad_words,
         include_stop_str_in_output=True,
         logprobs=0,
     )
@@ -117,7 +146,7 @@ def _tensors(sequences: list[list[Output]]) -> Tensors:
     steps = max(len(output.log_probs) for output in outputs)
     by_beam = ([beam.log_probs for beam in beams] + [[]] * (width - len(beams)) for beams in sequences)
     return {
-        "text_output": of_texts([output.text for output in outputs]),
+        "text_output": of_texts(["".join(output.texts) for output in outputs]),
         "cum_log_probs": padded([[beam.cum_log_prob for beam in beams] for beams in sequences], 0, np.float32),
         "output_log_probs": np.stack([padded(beams, 0, np.float32, steps) for beams in by_beam]),
         "batch_index": np.array([[beams[0].row] for beams in sequences], np.int32),

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from tritonclient import utils
 
 from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.serving.common.json_output import JsonArray
+from tokenloom.serving.common.pacing import Pacer
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -18,6 +21,8 @@ Tensors = dict[str, Array]
 # The datatypes that some model here takes, each with its values' Python type.
 ELEMENTS = {"BOOL": bool, "INT32": int, "UINT32": int, "UINT64": int, "FP32": float, "BYTES": str}
 MAX_DIMS = 4
+MAX_TEXTS = 2**15  # in one input
+VALUES_AT_ONCE = 2**14  # that one call converts, since it holds the GIL
 
 
 def datatype_of(array: Array) -> str:
@@ -28,7 +33,11 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], data: bytes) -> A
     """Returns the array for an input's raw bytes."""
     dtype = _dtype(name, datatype)
     try:
-        flat = utils.deserialize_bytes_tensor(data) if datatype == "BYTES" else np.frombuffer(data, dtype)
+        flat = (
+            np.array(list(islice(_texts_in(data), MAX_TEXTS + 1)), dtype)
+            if dtype is np.object_
+            else np.frombuffer(data, dtype)
+        )
     except (ValueError, struct.error):
         raise InvalidArgumentError(
             f"input {name!r:.100} has {len(data)} bytes, which are no {datatype} values"
@@ -38,27 +47,46 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], data: bytes) -> A
 
 def from_values(name: str, datatype: str, shape: Sequence[int] | None, values: Any) -> Array:
     """Returns the array for one value, or for lists of values nested to any depth. Without a shape, it is one row."""
-    dtype, flat = _dtype(name, datatype), [values]
+    flat = [values]
     while flat and all(isinstance(each, list) for each in flat):
         flat = [item for each in flat for item in each]
-    try:
-        if not (datatype == "BYTES" and all(isinstance(each, bytes) for each in flat)):
-            flat = msgspec.convert(flat, list[ELEMENTS[datatype]])  # type: ignore[valid-type]
-        with np.errstate(over="ignore"):
-            array = np.array([each.encode() if isinstance(each, str) else each for each in flat], dtype)
-    except (msgspec.ValidationError, OverflowError) as error:
-        raise InvalidArgumentError(f"input {name!r:.100} is not {datatype}: {error}") from None
-    return _shaped(name, array, (1, len(array)) if shape is None else shape)
+    return from_flat_values(name, datatype, (1, len(flat)) if shape is None else shape, flat)
+
+
+def from_flat_values(name: str, datatype: str, shape: Sequence[int], flat: Sequence[Any]) -> Array:
+    array = np.empty(len(flat), _dtype(name, datatype))
+    for start in range(0, len(flat), VALUES_AT_ONCE):
+        some = flat[start : start + VALUES_AT_ONCE]
+        try:
+            if not (datatype == "BYTES" and all(isinstance(each, bytes) for each in some)):
+                some = msgspec.convert(some, list[ELEMENTS[datatype]])  # type: ignore[valid-type]
+            with np.errstate(over="ignore"):
+                array[start : start + len(some)] = (
+                    [each.encode() for each in some] if isinstance(some[0], str) else some
+                )
+        except (msgspec.ValidationError, OverflowError) as error:
+            raise InvalidArgumentError(f"input {name!r:.100} is not {datatype}: {error}") from None
+    return _shaped(name, array, shape)
 
 
 def to_bytes(array: Array) -> bytes:
     if array.dtype == object:
-        return bytes(utils.serialize_byte_tensor(array).item()) if array.size else b""
+        return b"".join(part for text in array.flat for part in (struct.pack("<I", len(text)), text))
     return array.tobytes()
 
 
 def to_values(array: Array) -> list[Any]:
     return [each.decode() if isinstance(each, bytes) else each for each in array.flatten().tolist()]
+
+
+async def to_json(pacer: Pacer, array: Array) -> JsonArray:
+    """Returns an array's values as a flat list in JSON."""
+    values, flat = JsonArray(), array.ravel()
+    step = 1 if array.dtype == object else VALUES_AT_ONCE
+    for start in range(0, len(flat), step):
+        await pacer.pause()
+        values.extend(to_values(flat[start : start + step]))
+    return values
 
 
 def texts_of(name: str, array: Array) -> list[str]:
@@ -80,6 +108,15 @@ def padded(rows: Sequence[Sequence[float]], fill: float, dtype: Any, width: int 
     return array
 
 
+def _texts_in(data: bytes) -> Iterator[bytes]:
+    """Yields the texts of a raw BYTES tensor, each of which follows its length."""
+    at = 0
+    while at < len(data):
+        (length,) = struct.unpack_from("<I", data, at)
+        yield struct.unpack_from(f"{length}s", data, at + 4)[0]
+        at += 4 + length
+
+
 def _dtype(name: str, datatype: str) -> Any:
     if datatype not in ELEMENTS:
         raise InvalidArgumentError(f"input {name!r:.100} has the datatype {datatype!r:.100}, which no model here takes")
@@ -87,8 +124,10 @@ def _dtype(name: str, datatype: str) -> Any:
 
 
 def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
+    if flat.dtype == object and len(flat) > MAX_TEXTS:
+        raise InvalidArgumentError(f"input {name!r:.100} has over {MAX_TEXTS} texts, which is the limit")
     if not (0 < len(shape) <= MAX_DIMS and all(0 <= size < 2**15 + len(flat) for size in shape)):
-        raise InvalidArgumentError(f"input {name!r:.100} cannot have the shape {list(shape)!r:.100}")
+        raise InvalidArgumentError(f"input {name!r:.100} cannot have the shape {list(shape[:20])!r:.100}")
     if math.prod(shape) != len(flat):
         raise InvalidArgumentError(f"input {name!r:.100} has {len(flat)} values for the shape {list(shape)}")
     return flat.reshape(shape)

@@ -97,7 +97,7 @@ class Completion(Body):
         if self.best_of not in (None, 1, self.n):
             raise UnsupportedError(f"best_of={self.best_of}: it must be 1 or n")
         given: list[Any] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        if len(kinds := set(map(type, given))) > 1:
+        if len(kinds := {type(each) for each in given}) > 1:
             raise InvalidArgumentError("prompt mixes texts, token ids and lists of those")
         return [given] if kinds <= {int} else given
 

@@ -70,33 +70,46 @@ class ToolCall(msgspec.Struct):
 
 
 class TaggedCallParser:
-    """Reads calls in `<tool_call>` tags, and returns each whole. Tags around anything else stay in the content."""
+    """Reads calls in `<tool_call>` tags, and returns each whole. Tags around anything else stay in the content.
+
+    What it holds back is not searched again, except for what may be the start of a tag.
+    """
 
     def __init__(self) -> None:
-        self.num_calls, self._held = 0, ""
+        self.num_calls = 0
+        self._tag_start = ""
+        self._blanks: list[str] = []  # held back, since blanks around a call are not content
+        self._body: list[str] | None = None  # the text since an opening tag, until its closing tag
 
     def feed(self, text: str, *, is_last: bool) -> tuple[str, list[ToolCallPiece]]:
-        content, calls, rest = "", [], self._held + text
-        while OPENING_TAG in rest:
-            before, _, after = rest.partition(OPENING_TAG)
-            body, closing, following = after.partition(CLOSING_TAG)
-            if not (closing or is_last):
-                break
-            if call := self._take_call(body):
-                content += before.rstrip()
-                calls.append(call)
+        content, calls, rest = list[str](), list[ToolCallPiece](), self._tag_start + text
+        while True:
+            tag = OPENING_TAG if self._body is None else CLOSING_TAG
+            before, found, rest = rest.partition(tag)
+            self._tag_start = "" if found or is_last else _start_of(tag, before)
+            before = before.removesuffix(self._tag_start)
+            if self._body is None:
+                if words := before.rstrip():
+                    content += self._take_blanks(), words
+                self._blanks.append(before[len(words) :])
+                self._body = [] if found else None
             else:
-                content += before + OPENING_TAG + body + closing
-            rest = following
+                self._body.append(before)
+                if found or is_last:
+                    body, blanks, self._body = "".join(self._body), self._take_blanks(), None
+                    if call := self._take_call(body):
+                        calls.append(call)
+                    else:
+                        content += blanks, OPENING_TAG, body, found
+            if not found:
+                break
+        if is_last and not self.num_calls:
+            content.append(self._take_blanks())
+        return "".join(content), calls
 
-        # Hold back what may begin a tag, and the blanks before it, since blanks around a call are not content.
-        starts = (
-            i for i in range(len(rest)) if rest[i] == "<" and OPENING_TAG.startswith(rest[i : i + len(OPENING_TAG)])
-        )
-        settled = rest if is_last else rest[: next(starts, len(rest))]
-        settled = settled if is_last and not self.num_calls else settled.rstrip()
-        self._held = rest[len(settled) :]
-        return content + settled, calls
+    def _take_blanks(self) -> str:
+        blanks, self._blanks = "".join(self._blanks), []
+        return blanks
 
     def _take_call(self, body: str) -> ToolCallPiece | None:
         """Counts and returns the call that the text between two tags holds, if it holds one."""
@@ -109,3 +122,9 @@ class TaggedCallParser:
             call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
         )
         return ToolCallPiece(self.num_calls - 1, arguments, call.name)
+
+
+def _start_of(tag: str, text: str) -> str:
+    """Returns the end of the text that may be the start of the tag."""
+    _, bracket, end = text[-len(tag) :].rpartition("<")
+    return bracket + end if bracket and tag.startswith(bracket + end) else ""

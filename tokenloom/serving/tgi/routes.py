@@ -2,24 +2,27 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from functools import partial
 from http import HTTPStatus
 from importlib import import_module
-from statistics import fmean
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenloom.api.errors import TokenloomError
+from tokenloom.api.errors import InvalidArgumentError, TokenloomError
 from tokenloom.serving.common import web
 from tokenloom.serving.common.errors import status_of
+from tokenloom.serving.common.json_output import JsonArray
+from tokenloom.serving.common.reply_size import token_bytes
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.web import Json
 from tokenloom.serving.tgi.requests import MAX_BEST_OF, MAX_STOP_SEQUENCES, Body
-from tokenloom.text.generation import Logprobs, likeliest
+from tokenloom.text.generation import Delta, Logprobs, likeliest
+from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt
 
+MAX_TOKENIZED = 2**17  # or twice the model's length: clients ask `/tokenize` how far a text is over that
+TOKENS_AT_ONCE = 512  # that are written between two pauses
 ERRORS = {
     HTTPStatus.BAD_REQUEST: (422, "validation"),
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: (413, "validation"),
@@ -69,25 +72,28 @@ async def _info(service: Service, *_: object) -> Response:
 
 
 async def _tokenize(service: Service, _: Request, data: bytes) -> Response:
-    service.require_ready()
-    text = web.parse(data, Body).inputs
+    limit = max(MAX_TOKENIZED, 2 * service.model.max_seq_len)
+    text, tokens = (await web.read_json(service, data, Body)).inputs, JsonArray()
 
-    def tokenize() -> Response:
-        spans = service.tokenizer.spans(text)
-        return web.json_response([{"id": x, "text": text[a:b], "start": a, "stop": b} for x, (a, b) in spans])
+    def tokenize() -> list[tuple[int, tuple[int, int]]]:
+        if service.gauge.exceeds(text, limit) or len(spans := service.tokenizer.spans(text)) > limit:
+            raise InvalidArgumentError(f"`inputs` has over {limit} tokens, which is the limit of /tokenize")
+        return spans
 
-    return await service.offload(len(text), tokenize)
+    async for spans in service.pacer.slices(await service.pacer.offload(len(text), tokenize), TOKENS_AT_ONCE):
+        tokens.extend([{"id": x, "text": text[a:b], "start": a, "stop": b} for x, (a, b) in spans])
+    return web.json_response(tokens)
 
 
 async def _generate(service: Service, _: Request, data: bytes) -> Response:
-    return web.json_response(await _whole_reply(service, web.parse(data, Body)))
+    return web.json_response(await _whole_reply(service, await web.read_json(service, data, Body)))
 
 
 async def _generate_stream(service: Service, _: Request, data: bytes) -> Response:
     """Streams an event for each token. As in TGI, even a refusal is an event under status 200."""
 
     async def events() -> AsyncIterator[Json]:
-        async for event in _events(service, web.parse(data, Body)):
+        async for event in _events(service, await web.read_json(service, data, Body)):
             yield event
 
     return web.event_stream(events(), _error_reply)
@@ -98,7 +104,7 @@ async def _inference_api(service: Service, _: Request, data: bytes) -> Response:
 
     By default it echoes the input, unless the model has an encoder.
     """
-    body = web.parse(data, Body)
+    body = await web.read_json(service, data, Body)
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = continues_prompt(service.model)
     if body.stream:
@@ -110,26 +116,48 @@ async def _inference_api(service: Service, _: Request, data: bytes) -> Response:
 class Sequence:
     """Holds what one sequence has generated so far, under TGI's names."""
 
-    generated_text: str
+    texts: list[str]
     seed: int | None
     input_length: int
     finish_reason: str | None = None
     generated_tokens: int = 0
-    prefill: list[Json] = field(default_factory=list)
-    tokens: list[Json] = field(default_factory=list)
-    top_tokens: list[list[Json]] = field(default_factory=list)
+    sum_of_logprobs: float = 0.0
+    prefill: JsonArray = field(default_factory=JsonArray)
+    tokens: JsonArray = field(default_factory=JsonArray)
+    top_tokens: JsonArray = field(default_factory=JsonArray)
+
+    @property
+    def generated_text(self) -> str:
+        return "".join(self.texts)
+
+    def add(self, delta: Delta, max_new_tokens: int | None) -> None:
+        """Adds the delta's one token. The end token counts as one."""
+        ((token, scores),) = delta.scored_tokens
+        self.texts.append(delta.text)
+        self.generated_tokens += 1
+        self.sum_of_logprobs += scores[token].logprob if scores else 0.0
+        if delta.finish_reason == "length" or self.generated_tokens == max_new_tokens:
+            self.finish_reason = "length"
+        elif delta.finish_reason:
+            self.finish_reason = "stop_sequence" if delta.end_token is None else "eos_token"
 
     def to_json(self, *names: str) -> Json:
         names = ("finish_reason", "generated_tokens", "seed", *names)
-        return {name: getattr(self, name) for name in names if name != "top_tokens" or self.top_tokens}
+        return {name: getattr(self, name) for name in names if name != "top_tokens" or self.top_tokens.parts}
 
 
 async def _whole_reply(service: Service, body: Body) -> Json:
     """Runs the call to its end. Of `best_of` sequences, the reply is the one with the highest mean log prob."""
-    finished = [sequence async for sequence in _steps(service, body, is_streamed=False) if sequence.finish_reason]
-    best, *others = sorted(finished, key=lambda sequence: -fmean(token["logprob"] for token in sequence.tokens))
+    has_details, finished = body.parameters.details or body.parameters.decoder_input_details, []
+    async for sequence, token, top_tokens in _steps(service, body, is_streamed=False):
+        if has_details:
+            sequence.tokens.extend([token])
+            sequence.top_tokens.extend([top_tokens] if top_tokens else [])
+        if sequence.finish_reason:
+            finished.append(sequence)
+    best, *others = sorted(finished, key=lambda sequence: -sequence.sum_of_logprobs / sequence.generated_tokens)
     reply: Json = {"generated_text": best.generated_text}
-    if body.parameters.details or body.parameters.decoder_input_details:
+    if has_details:
         reply["details"] = best.to_json(*(names := ("prefill", "tokens", "top_tokens")))
         if others:
             reply["details"]["best_of_sequences"] = [other.to_json("generated_text", *names) for other in others]
@@ -138,41 +166,47 @@ async def _whole_reply(service: Service, body: Body) -> Json:
 
 async def _events(service: Service, body: Body) -> AsyncIterator[Json]:
     """Runs the call, and yields TGI's event for each token."""
-    async for sequence in _steps(service, body, is_streamed=True):
+    async for sequence, token, top_tokens in _steps(service, body, is_streamed=True):
         is_last = sequence.finish_reason is not None
         yield {
             "index": sequence.generated_tokens,
-            "token": sequence.tokens[-1],
-            **({"top_tokens": sequence.top_tokens[-1]} if sequence.top_tokens else {}),
+            "token": token,
+            **({"top_tokens": top_tokens} if top_tokens else {}),
             "generated_text": sequence.generated_text if is_last else None,
             "details": sequence.to_json("input_length") if is_last and body.parameters.details else None,
         }
 
 
-async def _steps(service: Service, body: Body, *, is_streamed: bool) -> AsyncIterator[Sequence]:
-    """Runs the call, and yields a sequence each time that it grows by a token. The end token counts as one."""
+async def _steps(
+    service: Service, body: Body, *, is_streamed: bool
+) -> AsyncIterator[tuple[Sequence, Json, list[Json]]]:
+    """Runs the call, and yields a sequence each time that it grows, with its new token and the likeliest ones."""
     given, params = body.parameters, body.parameters.to_params(service, is_streamed=is_streamed)
-    prompt = (await service.encode([body.inputs]))[0][-(given.truncate or 0) :]
+    (prompt,) = await service.encode([body.inputs], "`inputs`", keep_last=given.truncate)
     service.check_prompt("`inputs`", prompt, "`max_new_tokens`", given.max_new_tokens)
+    echo = body.inputs if given.return_full_text else ""
+    _limit_size(service, params, prompt, echo)
     seeds = [params.seed + i if params.temperature and params.seed is not None else None for i in range(params.n)]
-    sequences = [Sequence(body.inputs if given.return_full_text else "", seed, len(prompt)) for seed in seeds]
-    token_of = partial(_token, service)
+    sequences = [Sequence([echo], seed, len(prompt)) for seed in seeds]
 
     async for _, update in await service.start_call("tgi", [service.make_generation(prompt, params, given.adapter_id)]):
         for delta in update.deltas:
             sequence, ((token, scores),) = sequences[delta.index], delta.scored_tokens
-            if update.prompt_logprobs and not sequence.prefill:
-                sequence.prefill = list(map(token_of, prompt, update.prompt_logprobs))
-            sequence.tokens.append(token_of(token, scores, delta.text))
-            if scores and given.top_n_tokens:
-                sequence.top_tokens.append([token_of(each, scores) for each in likeliest(scores)])
-            sequence.generated_text += delta.text
-            sequence.generated_tokens += 1
-            if delta.finish_reason == "length" or sequence.generated_tokens == given.max_new_tokens:
-                sequence.finish_reason = "length"
-            elif delta.finish_reason:
-                sequence.finish_reason = "stop_sequence" if delta.end_token is None else "eos_token"
-            yield sequence
+            if update.prompt_logprobs and not sequence.generated_tokens:
+                scored = list(zip(prompt, update.prompt_logprobs, strict=True))
+                async for some in service.pacer.slices(scored, TOKENS_AT_ONCE):
+                    sequence.prefill.extend([_token(service, *each) for each in some])
+            sequence.add(delta, given.max_new_tokens)
+            top_tokens = [_token(service, each, scores) for each in likeliest(scores or {})]
+            yield sequence, _token(service, token, scores, delta.text), top_tokens
+
+
+def _limit_size(service: Service, params: SamplingParams, prompt: list[int], echo: str) -> None:
+    """Raises if the reply could be too large. With no `max_new_tokens`, it ends before it is."""
+    asked = f"`max_new_tokens`={params.max_tokens} with `best_of`={params.n} and `top_n_tokens`={params.logprobs}"
+    echo_bytes = len(echo) + (0 if params.prompt_logprobs is None else len(prompt) * token_bytes(0))
+    step_bytes = params.n * token_bytes(params.logprobs)
+    params.max_tokens = service.reply_limit.max_tokens(asked, params.max_tokens, step_bytes, params.n * echo_bytes)
 
 
 def _token(service: Service, token: int, scores: Logprobs | None, text: str | None = None) -> Json:
