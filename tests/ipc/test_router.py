@@ -1,6 +1,8 @@
 """TGI's real clients, through the Rust router and `tokenloom serve`, to real workers."""
 
 import json
+import re
+import select
 import shutil
 import signal
 import socket
@@ -8,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,14 +49,20 @@ def health(url):
 
 
 @contextmanager
+def router_on(path, *options, max_files=None):
+    """Starts the router that has been built, and yields its URL."""
+    limited = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh"] if max_files else []
+    with started(*limited, ROUTER / "target/debug/tokenloom-router", "--socket", path, "--port", 0, *options) as router:
+        yield router.stderr.readline().split()[-1]
+
+
+@contextmanager
 def router_before(start_server):
     """Starts the router, and then the server that `start_server(path)` gives, and yields them once they are ready."""
     subprocess.run(["cargo", "build", "--locked", "--quiet"], cwd=ROUTER, check=True, timeout=280)
     with ExitStack() as exits:
         path = Path(exits.enter_context(tempfile.TemporaryDirectory())) / "socket"
-        options = "--socket", path, "--port", 0, "--max-concurrent-requests", 3
-        router = exits.enter_context(started(ROUTER / "target/debug/tokenloom-router", *options))
-        url = router.stderr.readline().split()[-1]
+        url = exits.enter_context(router_on(path, "--max-concurrent-requests", 3))
         assert health(url) == 503
         server = exits.enter_context(start_server(path))
         wait_until(lambda: health(url) == 200, 200)
@@ -66,6 +74,14 @@ def stack():
     """Yields the router, with a server in this process behind it."""
     with router_before(lambda path: serve(SMOL, "--ipc", path, ports=())) as stack:
         yield stack
+
+
+@contextmanager
+def beside(stack, *options, max_files=None):
+    """Yields another router of the same server, with these options."""
+    with router_on(stack.path, *options, max_files=max_files) as url:
+        wait_until(lambda: health(url) == 200)
+        yield SimpleNamespace(url=url, path=stack.path)
 
 
 @pytest.fixture
@@ -89,6 +105,24 @@ def greedy():
 
 def post(stack, route="/generate", inputs=PROMPT, **parameters):
     return requests.post(stack.url + route, json={"inputs": inputs, "parameters": parameters}, timeout=DEADLINE_S)
+
+
+def connect(stack, sent=b""):
+    client = socket.create_connection(("127.0.0.1", stack.url.rpartition(":")[2]), DEADLINE_S)
+    client.sendall(sent)
+    return client
+
+
+def head(length, route="/generate"):
+    return f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+def read_until_closed(client):
+    received = b""
+    with suppress(ConnectionResetError):
+        while data := client.recv(2**16):
+            received += data
+    return received
 
 
 def num_running(stack):
@@ -165,6 +199,7 @@ def test_endings_seeds_and_best_of(stack, greedy):
         {"best_of": 2},
         {"seed": -1},
         {"stop": list("abcde")},
+        {"stop": ["=" * 1001]},
         {"typical_p": 0.5},
         {"watermark": True},
         {"grammar": {"type": "regex", "value": "a"}},
@@ -191,12 +226,106 @@ def test_clients_that_hang_up_free_their_places_and_blocks(stack):
     body = json.dumps({"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 8000}})
     with ExitStack() as connections:
         for route in "/generate", "/generate_stream", "/":
-            client = connections.enter_context(socket.create_connection(("127.0.0.1", stack.url.rpartition(":")[2])))
-            client.sendall(f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            connections.enter_context(connect(stack, head(len(body), route) + body.encode()))
         wait_until(lambda: num_running(stack)[0] == 3)
         assert post(stack).json() == {"error": "Model is overloaded", "error_type": "overloaded"}
     wait_until(lambda: num_running(stack) == (0, 0), 20)
     assert post(stack, max_new_tokens=1).status_code == 200
+
+
+def test_a_head_that_is_too_large_gets_431(stack):
+    def status(headers):
+        return requests.get(f"{stack.url}/health", headers=headers, timeout=DEADLINE_S).status_code
+
+    assert [status({"Cookie": "x" * size}) for size in (60_000, 66_000)] == [200, 431]
+    assert [status({f"x-{i}": "x" for i in range(count)}) for count in (200, 300)] == [200, 431]
+
+
+def test_a_prompt_that_is_far_too_long_is_refused_from_its_start(stack):
+    reply = post(stack, inputs="1 " * 1_000_000)
+    counted = re.search(r"less than 8192 tokens. Given: at least (\d+)", reply.json()["error"])
+    assert reply.status_code == 422 and 8192 < int(counted[1]) < 100_000
+
+
+@pytest.mark.slow
+def test_long_texts_that_fit_or_are_truncated_keep_their_tokens(stack):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    for inputs, kept in (("#" * 80 + "\n") * 750, None), (f"{PROMPT} 12345\n\n  " * 30_000, 40), ("聪明" * 50_000, 9):
+        reply = post(stack, inputs=inputs, truncate=kept, max_new_tokens=1, decoder_input_details=True).json()
+        assert [token["id"] for token in reply["details"]["prefill"]] == tokenizer.encode(inputs)[-(kept or 0) :]
+
+
+def test_a_reply_of_many_chunks_is_whole(stack):
+    inputs = "Some words. " * 20_000
+    reply = post(stack, "/", inputs, truncate=3, max_new_tokens=1)
+    assert reply.json()[0]["generated_text"].startswith(inputs)
+    assert (reply.headers["Content-Type"], reply.headers["Content-Length"]) == (
+        "application/json",
+        str(len(reply.content)),
+    )
+
+
+@pytest.fixture(scope="module")
+def narrow(stack):
+    """Yields a router with small limits on size. Its open files leave room for 8 connections."""
+    with beside(stack, "--max-reply-bytes", 5 * 72, "--max-upload-bytes", 100_000, max_files=40) as router:
+        yield router
+
+
+def test_a_reply_that_could_be_too_large_is_refused_before_it_is_generated(narrow):
+    assert post(narrow, details=True).json()["details"]["generated_tokens"] == 5
+    assert post(narrow, max_new_tokens=5).status_code == 200
+    for more in {"max_new_tokens": 6}, {"top_n_tokens": 1}, {"best_of": 2}, {"decoder_input_details": True}:
+        reply = post(narrow, **{"max_new_tokens": 5, "do_sample": True} | more)
+        assert reply.status_code == 422 and "the reply must take at most 360 bytes" in reply.json()["error"]
+
+
+def test_stalled_uploads_share_a_budget_that_small_requests_do_not_need(narrow):
+    def status(num_blanks):
+        body = b" " * num_blanks + json.dumps({"inputs": ""}).encode()
+        return requests.post(narrow.url, data=body, timeout=DEADLINE_S).status_code
+
+    assert status(150_000) == 422
+    upload = head(10**6) + b" " * 150_000
+    with connect(narrow, upload) as first, connect(narrow, upload) as second:
+        refused, *_ = select.select([first, second], [], [], DEADLINE_S)[0]
+        assert refused.recv(12) == b"HTTP/1.1 429"
+        assert post(narrow, max_new_tokens=1).status_code == 200
+    wait_until(lambda: status(150_000) == 422)
+
+
+@pytest.mark.slow
+def test_idle_and_stalled_connections_give_way_and_running_requests_do_not(stack):
+    body = json.dumps({"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 8000}}).encode()
+    with beside(stack, "--max-connections", 4) as router, ExitStack() as connections:
+        for _ in range(3):
+            connections.enter_context(connect(router, head(len(body)) + body))
+        wait_until(lambda: num_running(stack)[0] == 3)
+        stalled = [connections.enter_context(connect(router, sent)) for sent in (b"", b"GET /hea", head(9)) * 10]
+        assert (health(router.url), post(router).status_code) == (200, 429)
+        assert set(map(read_until_closed, stalled)) == {b""}
+        assert num_running(stack)[0] == 3
+    wait_until(lambda: num_running(stack) == (0, 0))
+
+
+def test_connections_cannot_use_up_the_open_files(narrow):
+    with ExitStack() as connections:
+        for _ in range(100):
+            connections.enter_context(connect(narrow))
+        assert (health(narrow.url), post(narrow, max_new_tokens=1).status_code) == (200, 200)
+
+
+@pytest.mark.slow
+def test_a_client_that_is_late_or_never_reads_is_closed(stack):
+    with beside(stack, "--client-timeout-seconds", 1) as router:
+        with connect(router) as silent, connect(router, b"GET /hea") as in_head, connect(router, head(9)) as in_body:
+            assert read_until_closed(silent) == read_until_closed(in_head) == b""
+            assert read_until_closed(in_body).startswith(b"HTTP/1.1 408")
+        with connect(router) as deaf, pytest.raises(ConnectionError):
+            while True:
+                deaf.sendall(b"GET /info HTTP/1.1\r\nHost: x\r\n\r\n" * 1000)
+        reply = post(router, inputs="1, 2, 3,", max_new_tokens=100, details=True)
+        assert reply.json()["details"]["generated_tokens"] == 100, "the time to generate is not the client's"
 
 
 def test_the_router_connects_again_when_its_executor_comes_back(wordy):

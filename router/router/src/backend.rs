@@ -6,13 +6,18 @@ use std::time::Duration;
 
 use tokenizers::Tokenizer;
 use tokenloom_client::Client;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
+
+use crate::prompt::PromptEncoder;
 
 const RETRY: Duration = Duration::from_millis(200);
+const MAX_LONG_PROMPTS: usize = 2;
 
 pub struct Backend {
     pub client: Client,
-    pub tokenizer: Tokenizer,
+    pub encoder: PromptEncoder,
+    /// Long prompts take turns to be tokenized, which bounds their memory and leaves cores for the rest.
+    pub long_prompt_turns: Arc<Semaphore>,
 }
 
 /// Holds the back end, or `None` while the executor is away.
@@ -51,5 +56,6 @@ async fn connect(socket: &Path) -> tokenizers::Result<Backend> {
     let json = client.tokenizer().await?;
     let mut tokenizer = tokio::task::spawn_blocking(|| Tokenizer::from_bytes(json)).await??;
     tokenizer.with_padding(None).with_truncation(None)?;
-    Ok(Backend { client, tokenizer })
+    let encoder = tokio::task::spawn_blocking(|| PromptEncoder::new(tokenizer)).await?;
+    Ok(Backend { client, encoder, long_prompt_turns: Arc::new(Semaphore::new(MAX_LONG_PROMPTS)) })
 }

@@ -1,7 +1,8 @@
 //! TGI's errors. Its clients choose their exception by `error_type`.
 
+use std::time::Duration;
+
 use axum::Json;
-use axum::extract::rejection::BytesRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
@@ -21,6 +22,20 @@ impl Error {
     pub fn validation(why: impl std::fmt::Display) -> Self {
         let error = format!("Input validation error: {why}");
         Self { status: StatusCode::UNPROCESSABLE_ENTITY, error, error_type: "validation" }
+    }
+
+    pub fn unreadable(why: impl std::fmt::Display) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, ..Self::validation(format!("the body cannot be read: {why}")) }
+    }
+
+    pub fn too_large(max_bytes: usize) -> Self {
+        let why = format!("the body must have at most {max_bytes} bytes");
+        Self { status: StatusCode::PAYLOAD_TOO_LARGE, ..Self::validation(why) }
+    }
+
+    pub fn too_slow(timeout: Duration) -> Self {
+        let why = format!("the body must arrive within {timeout:?}");
+        Self { status: StatusCode::REQUEST_TIMEOUT, ..Self::validation(why) }
     }
 
     pub fn generation(why: impl std::fmt::Display) -> Self {
@@ -51,12 +66,6 @@ impl From<ClientError> for Error {
             ClientError::Failed(_) => Self::generation(error),
             ClientError::Disconnected(_) => Self::incomplete(error),
         }
-    }
-}
-
-impl From<BytesRejection> for Error {
-    fn from(rejection: BytesRejection) -> Self {
-        Self { status: rejection.status(), ..Self::validation(rejection) }
     }
 }
 

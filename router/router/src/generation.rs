@@ -9,8 +9,32 @@ use tokenizers::Tokenizer;
 use tokenloom_client::{FinishReason, Request};
 
 use crate::backend::Backend;
+use crate::detokenizer::Detokenizer;
 use crate::error::{Error, Result};
 use crate::validation::Body;
+
+const LONG_PROMPT_BYTES: usize = 16 << 10;
+
+/// Holds a client's call, and what it needs to run.
+#[derive(Clone)]
+pub struct Call {
+    pub backend: Arc<Backend>,
+    pub body: Arc<Body>,
+    pub max_reply_bytes: u32,
+}
+
+impl Call {
+    /// Checks and tokenizes the call on another thread, which keeps its turn even if the client hangs up.
+    async fn into_request(self, is_streamed: bool) -> Result<Request> {
+        let is_long = self.body.inputs.len() > LONG_PROMPT_BYTES;
+        let turn = if is_long { self.backend.long_prompt_turns.clone().acquire_owned().await.ok() } else { None };
+        let validate = move || {
+            let _turn = turn;
+            self.body.to_request(&self.backend, is_streamed, self.max_reply_bytes)
+        };
+        tokio::task::spawn_blocking(validate).await.map_err(Error::generation)?
+    }
+}
 
 #[derive(Serialize)]
 pub struct Token {
@@ -68,14 +92,11 @@ impl Sequence {
 /// Runs a request, and yields an event for each token. The last event has the whole text.
 ///
 /// Ending or dropping this stream cancels the request.
-pub fn events(backend: Arc<Backend>, body: Arc<Body>, is_streamed: bool) -> impl Stream<Item = Result<Event>> {
-    let validate = {
-        let (backend, body) = (backend.clone(), body.clone());
-        move || body.to_request(&backend, is_streamed)
-    };
+pub fn events(call: Call, is_streamed: bool) -> impl Stream<Item = Result<Event>> {
     try_stream! {
-        let request = tokio::task::spawn_blocking(validate).await.map_err(Error::generation)??;
-        let mut writer = Writer::new(&backend.tokenizer, &body, request.clone()).map_err(Error::generation)?;
+        let request = call.clone().into_request(is_streamed).await?;
+        let Call { backend, body, .. } = call;
+        let mut writer = Writer::new(&backend.encoder.tokenizer, &body, request.clone()).map_err(Error::generation)?;
         let mut steps = backend.client.generate(request);
         for index in 1.. {
             let step = steps.try_next().await?.unwrap_or_default();
@@ -96,32 +117,17 @@ struct Writer<'a> {
     body: &'a Body,
     request: Request,
     text: String,
-    /// Decoders treat the start of a text apart, so a continuation is decoded after these tokens of our own.
-    anchor: Vec<u32>,
-    pending: Vec<u32>,
+    detokenizer: Detokenizer<'a>,
 }
 
 impl<'a> Writer<'a> {
     fn new(tokenizer: &'a Tokenizer, body: &'a Body, request: Request) -> tokenizers::Result<Self> {
-        let anchor = tokenizer.encode_fast(".", false)?.get_ids().to_vec();
-        Ok(Self { tokenizer, body, request, text: String::new(), anchor, pending: Vec::new() })
-    }
-
-    /// Returns the text that this token completes. The tokens of an unfinished character wait for the rest of it.
-    fn decode(&mut self, id: u32) -> tokenizers::Result<String> {
-        self.pending.push(id);
-        let starts_text = self.text.is_empty() && self.request.encoder_input_token_ids.is_some();
-        let anchor = if starts_text { &[] } else { &self.anchor[..] };
-        let text = self.tokenizer.decode(&[anchor, &self.pending].concat(), false)?;
-        if text.ends_with(char::REPLACEMENT_CHARACTER) {
-            return Ok(String::new());
-        }
-        self.pending.clear();
-        Ok(text.get(self.tokenizer.decode(anchor, false)?.len()..).unwrap_or_default().to_owned())
+        Ok(Self { tokenizer, body, request, text: String::new(), detokenizer: Detokenizer::new(tokenizer)? })
     }
 
     fn event(&mut self, index: u32, id: u32, step: tokenloom_client::Token) -> tokenizers::Result<Event> {
-        let token = Token { text: self.decode(id)?, ..self.token(id, step.log_prob) };
+        let starts_text = self.text.is_empty() && self.request.encoder_input_token_ids.is_some();
+        let token = Token { text: self.detokenizer.add(id, starts_text)?, ..self.token(id, step.log_prob) };
         let (given, prompt) = (&self.body.parameters, &self.request.input_token_ids);
         if !token.special {
             self.text += &token.text;
@@ -147,8 +153,17 @@ impl<'a> Writer<'a> {
                 seed,
                 input_length,
             }),
-            prefill: prompt.iter().zip(step.prompt_log_probs).map(|(&id, logprob)| self.token(id, logprob)).collect(),
+            prefill: self.prefill(step.prompt_log_probs),
         })
+    }
+
+    /// Returns the prompt's tokens, if they have log probs. Decoding so many must not hold up other tasks.
+    fn prefill(&self, logprobs: Vec<Option<f64>>) -> Vec<Token> {
+        if logprobs.is_empty() {
+            return Vec::new();
+        }
+        let scored = self.request.input_token_ids.iter().zip(logprobs);
+        tokio::task::block_in_place(|| scored.map(|(&id, logprob)| self.token(id, logprob)).collect())
     }
 
     fn token(&self, id: u32, logprob: Option<f64>) -> Token {
@@ -159,9 +174,9 @@ impl<'a> Writer<'a> {
 }
 
 /// Runs a request to its end, and returns the whole sequence.
-pub async fn complete(backend: Arc<Backend>, body: Arc<Body>) -> Result<Sequence> {
+pub async fn complete(call: Call) -> Result<Sequence> {
     let (mut prefill, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
-    let mut events = std::pin::pin!(events(backend, body, false));
+    let mut events = std::pin::pin!(events(call, false));
     while let Some(event) = events.try_next().await? {
         prefill.extend(event.prefill);
         tokens.push(event.token);

@@ -1,16 +1,22 @@
 //! TGI's HTTP API in front of `tokenloom serve --ipc PATH`: the router owns HTTP and the tokenizer.
 
 mod backend;
+mod connections;
+mod detokenizer;
 mod error;
 mod generation;
+mod limits;
+mod prompt;
 mod routes;
+mod upload;
 mod validation;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use axum::serve::ListenerExt;
 use clap::Parser;
+
+use crate::limits::Limits;
 
 #[derive(Parser)]
 #[command(version, about = "Serves TGI's HTTP API from a Tokenloom executor")]
@@ -22,9 +28,8 @@ struct Args {
     hostname: IpAddr,
     #[arg(long, default_value_t = 3000)]
     port: u16,
-    /// Further requests get a 429
-    #[arg(long, default_value_t = 128)]
-    max_concurrent_requests: u32,
+    #[command(flatten)]
+    limits: Limits,
 }
 
 #[tokio::main]
@@ -32,6 +37,7 @@ async fn main() -> std::io::Result<()> {
     let args = Args::parse();
     let listener = tokio::net::TcpListener::bind((args.hostname, args.port)).await?;
     eprintln!("Listening on http://{}", listener.local_addr()?);
-    let app = routes::app(backend::keep_connected(args.socket), args.max_concurrent_requests);
-    axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), app).await
+    let limits = args.limits.fit_to_system()?;
+    eprintln!("Taking {} connections and {} requests at once", limits.max_connections, limits.max_concurrent_requests);
+    connections::serve(listener, routes::app(backend::keep_connected(args.socket), limits), limits).await
 }

@@ -10,10 +10,11 @@ use tokenloom_client::{Output, Request, Sampling};
 
 use crate::backend::Backend;
 use crate::error::{Error, Result};
+use crate::limits::{MAX_BEST_OF, MAX_STOP_CHARS, MAX_STOP_SEQUENCES, MAX_TOP_N_TOKENS};
 
-pub const MAX_BEST_OF: i64 = 2;
-pub const MAX_STOP_SEQUENCES: usize = 4;
-pub const MAX_TOP_N_TOKENS: i64 = 5;
+/// What a token and a log prob count for in the size of a reply, as in the Python server.
+const TOKEN_BYTES: i64 = 8;
+const LOGPROB_BYTES: i64 = 64;
 
 #[derive(Deserialize)]
 pub struct Body {
@@ -82,6 +83,8 @@ impl Parameters {
         let stops = self.stop.as_deref().unwrap_or_default();
         within("stop", Some(stops.len()), ..=MAX_STOP_SEQUENCES, &format!("at most {MAX_STOP_SEQUENCES} sequences"))?;
         ensure(!stops.iter().any(String::is_empty), "`stop` cannot hold an empty sequence")?;
+        let longest = stops.iter().map(|stop| stop.chars().count()).max();
+        within("stop", longest, ..=MAX_STOP_CHARS, &format!("sequences of at most {MAX_STOP_CHARS} characters"))?;
         if self.best_of > Some(1) {
             ensure(self.samples(), "you must use sampling when `best_of` is > 1")?;
             ensure(self.seed.is_none(), "`seed` must not be set when `best_of` > 1")?;
@@ -94,33 +97,52 @@ impl Parameters {
         ensure(self.grammar.is_none(), "`grammar` is not supported")?;
         ensure(self.adapter_id.is_none(), "`adapter_id` is not supported")
     }
+
+    /// Returns the most tokens to generate. Without `max_new_tokens`, that is as many as fit the model and the reply.
+    fn max_tokens(&self, prompt_len: i64, max_total: i64, max_reply_bytes: i64) -> Result<i64> {
+        let asked = self.max_new_tokens.unwrap_or(1);
+        let rule = format!("`inputs` tokens + `max_new_tokens` must be <= {max_total}");
+        ensure(
+            asked <= max_total - prompt_len,
+            format!("{rule}. Given: {prompt_len} `inputs` tokens and {asked} `max_new_tokens`"),
+        )?;
+
+        let (best_of, top_n) = (self.best_of.unwrap_or(1), self.top_n_tokens.unwrap_or(0));
+        let num_prefill = if self.decoder_input_details == Some(true) { prompt_len } else { 0 };
+        let prefill_bytes = best_of * num_prefill * (TOKEN_BYTES + LOGPROB_BYTES);
+        let step_bytes = best_of * (TOKEN_BYTES + LOGPROB_BYTES * (1 + top_n));
+        let reply_bytes = prefill_bytes + asked * step_bytes;
+        ensure(
+            reply_bytes <= max_reply_bytes,
+            format!(
+                "the reply must take at most {max_reply_bytes} bytes. Given: {reply_bytes}, for {asked} `max_new_tokens`, \
+                 {top_n} `top_n_tokens`, {best_of} `best_of` and {num_prefill} tokens of `decoder_input_details`"
+            ),
+        )?;
+        let fitting = (max_total - prompt_len).min((max_reply_bytes - prefill_bytes) / step_bytes);
+        Ok(self.max_new_tokens.unwrap_or(fitting))
+    }
 }
 
 impl Body {
     /// Checks the body, and returns the executor's request for it. Each call draws a new seed if none is set.
     ///
     /// It tokenizes, which can take long enough to need a thread of its own.
-    pub fn to_request(&self, backend: &Backend, is_streamed: bool) -> Result<Request> {
+    pub fn to_request(&self, backend: &Backend, is_streamed: bool, max_reply_bytes: u32) -> Result<Request> {
         let (given, model) = (&self.parameters, backend.client.hello());
         let max_total = i64::from(model.max_seq_len);
         given.check(max_total - 1, is_streamed)?;
         ensure(!self.inputs.is_empty(), "`inputs` cannot be empty")?;
 
-        let encoding = backend.tokenizer.encode_fast(self.inputs.as_str(), true).map_err(Error::validation)?;
-        let prompt =
-            &encoding.get_ids()[given.truncate.map_or(0, |kept| encoding.len().saturating_sub(kept as usize))..];
-        let length = prompt.len() as i64;
-        ensure(length < max_total, format!("`inputs` must have less than {max_total} tokens. Given: {length}"))?;
-        let max_tokens = given.max_new_tokens.unwrap_or(max_total - length);
-        let rule = format!("`inputs` tokens + `max_new_tokens` must be <= {max_total}");
-        ensure(
-            max_tokens <= max_total - length,
-            format!("{rule}. Given: {length} `inputs` tokens and {max_tokens} `max_new_tokens`"),
-        )?;
+        let prompt = match given.truncate {
+            Some(kept) => backend.encoder.last(&self.inputs, kept as usize)?,
+            None => backend.encoder.whole(&self.inputs, max_total as usize)?,
+        };
+        let max_tokens = given.max_tokens(prompt.len() as i64, max_total, max_reply_bytes.into())?;
 
         let (encoder_input, prompt) = match model.decoder_start_token_id {
-            Some(start) => (Some(prompt.to_vec()), vec![start]),
-            None => (None, prompt.to_vec()),
+            Some(start) => (Some(prompt), vec![start]),
+            None => (None, prompt),
         };
         let sampling = Sampling {
             top_k: given.top_k.map(|k| k.min(model.vocab_size.into()) as u32),
