@@ -206,6 +206,12 @@ def test_a_role_is_not_built_into_another_token():
     assert markup("phi", tokens) == ["<|user|>", "<|end|>", "<|end|>", "<|assistant|>"]
 
 
+def test_a_field_may_have_the_name_of_a_token():
+    template = "{% if messages[0].plan %}<|plan|>{{ messages[0].plan }}{% endif %}"
+    tokenizer = Tokenizer(sentencepiece(template, ["<|plan|>"]))
+    assert tokenizer.encode_chat([user("") | {"plan": "Go"}]) == tokenizer.encode_plainly("<|plan|>Go")
+
+
 def test_a_normalizer_makes_no_token_out_of_other_characters():
     tokenizer = sentencepiece("[END]{{ messages[0].content }}[END]")
     tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])

@@ -15,6 +15,7 @@ KEYS = {"role", "content", "name", "type", "text", "id", "tool_calls", "argument
 
 BARRED = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")  # <|fim_prefix|>
 BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")  # <tool_response>, [INST]
+LOOKED_UP = re.compile(r"""(?<=["'])\w+(?=["'])|(?<=\.)\w+""")  # in a template: 'thinking', or message.thinking
 EMPTY_MASK = "~^"
 
 
@@ -53,7 +54,7 @@ class ControlTokens:
 
         self._names = set(map(_name_of, self.texts.values())) - {""}
         self._longest = max(map(len, self.texts.values()), default=0)
-        self._template_words = ROLES | KEYS | set(re.findall(r"""["'](\w+)["']""", template))
+        self._template_words = ROLES | KEYS | set(LOOKED_UP.findall(template))
 
     def mask_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a masked copy of a message. Tags such as `<think>` stay in what the system or the assistant says."""
