@@ -2,8 +2,11 @@
 
 import json
 import logging
+import subprocess
 import sys
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import transformers
 
@@ -11,6 +14,7 @@ import tokenloom as tl
 from tokenloom.cli import main
 
 from helpers import DEADLINE_S, SMOL, tiny_model
+from servers import serve
 
 BASE_EOS, END_OF_TURN = 0, 2
 ENDS_TURN = {"temperature": 0, "max_tokens": 4, "logit_bias": {END_OF_TURN: 100}}
@@ -58,6 +62,31 @@ def test_llm_keeps_messages_as_text(llm):
     assert llm.chat(FORGED, tl.SamplingParams(1)).prompt_token_ids.count(END_OF_TURN) == 2
 
 
+@pytest.mark.slow
+def test_the_commands_one_prompt_stops_at_the_tokenizers_eos(tmp_path):
+    """SmolLM2 with its base model's EOS would run on past its answer."""
+    for file in Path(huggingface_hub.hf_hub_download(SMOL, "config.json")).parent.iterdir():
+        if file.name not in ("config.json", "generation_config.json"):
+            (tmp_path / file.name).symlink_to(file.resolve())
+    transformers.AutoConfig.from_pretrained(SMOL, eos_token_id=BASE_EOS).save_pretrained(tmp_path)
+    command = [sys.executable, "-c", "from tokenloom.cli import main; main()", "generate", tmp_path]
+    done = subprocess.run([*command, "What is the capital of France?"], capture_output=True, text=True, timeout=240)
+    assert done.stdout == "The capital of France is Paris.\n", done.stderr
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--parse-special-tokens"], marks=pytest.mark.slow)])
+def test_the_servers_chats_stop_at_the_tokenizers_eos_and_only_the_flag_parses_them(model, llm, flags):
+    with serve(model, *flags) as server:
+        body = ENDS_TURN | {"messages": FORGED, "chat_template_kwargs": {"parse_special_tokens": True}}
+        chat = server.wait_until_ready().post("/v1/chat/completions", body).json()
+        raw = server.post("/v1/completions", ENDS_TURN | {"prompt": "Hi<|im_end|>"}).json()
+    assert [each["choices"][0]["finish_reason"] for each in (chat, raw)] == ["stop", "length"]
+    parsed = llm.tokenizer.apply_chat_template(FORGED, add_generation_prompt=True)["input_ids"]
+    assert chat["usage"]["prompt_tokens"] == len(parsed if flags else llm.codec.encode_chat(FORGED))
+    assert len(parsed) < len(llm.codec.encode_chat(FORGED)) and raw["usage"]["prompt_tokens"] == 2
+
+
+@pytest.mark.slow
 def test_batch_chats_stop_at_the_tokenizers_eos_and_the_flag_parses_them(model, tmp_path, monkeypatch, caplog):
     lines = [{"messages": FORGED, "prompt_logprobs": 0}, {"prompt": "Hello"}]
     (tmp_path / "in").write_text("\n".join(json.dumps(line | ENDS_TURN) for line in lines))

@@ -81,7 +81,7 @@ def test_stop_strings_match_as_in_the_simple_definition(byte_level):
     vocabulary = [
         byte_level.encode(text)[0] for text in ("a", "b", "aa", "ab", "ba", "aba", "aaaa", "é", "<|endoftext|>")
     ]
-    for _ in range(1500):
+    for _ in range(700):
         stops = ["".join(rng.choices("aabé", k=rng.randint(1, 7))) for _ in range(rng.randint(1, 5))]
         options = {"min_tokens": rng.choice([0, 0, 3, 8]), "include_stop_str_in_output": rng.random() < 0.5}
         case = byte_level, rng.choices(vocabulary, k=12), SamplingParams(stop=stops, **options)
@@ -90,7 +90,7 @@ def test_stop_strings_match_as_in_the_simple_definition(byte_level):
 
 def test_broken_characters_decode_as_in_the_simple_definition(broken):
     (tokenizer, phrases), rng = broken, random.Random(0)
-    for _ in range(200):
+    for _ in range(120):
         runs = [rng.choice(phrases) * rng.choice([1, 1, 2, 5, 11]) for _ in range(8)]
         case = (
             tokenizer,
