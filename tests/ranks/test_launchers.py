@@ -149,6 +149,71 @@ with tl.Executor(sys.argv[1], tl.ExecutorConfig(stall_timeout_s=3)) as executor:
     wait_until(lambda: all(map(is_gone, pids)), timeout_s=15)
 
 
+ANOTHER_EXECUTOR, FOR_EVER = "tl.Executor(sys.argv[1])", "time.sleep(1000)"
+ENDINGS = {  # what rank 1 does after the first executor, what rank 0 does, and what the job then says
+    "an exception": ("raise ValueError('planted')", ANOTHER_EXECUTOR, "ValueError: planted"),
+    "an exception while rank 0 is busy": ("raise ValueError('planted')", FOR_EVER, "ValueError: planted"),
+    "sys.exit": ("sys.exit('planted')", FOR_EVER, "planted"),
+    "SystemExit": ("raise SystemExit(3)", ANOTHER_EXECUTOR, "Rank 1 has exited"),
+    "the script's end": ("pass", ANOTHER_EXECUTOR, "Rank 1 has exited"),
+    "os._exit": ("os._exit(3)", ANOTHER_EXECUTOR, ""),
+}
+# Ranks that load nothing, and have nothing to follow.
+IDLE = NO_MODEL + "Stub.follow = lambda self: None\n"
+
+
+@either_launcher
+@pytest.mark.parametrize(
+    "ending", [pytest.param(name, marks=[] if name == "an exception" else [pytest.mark.slow]) for name in ENDINGS]
+)
+def test_a_rank_that_ends_between_two_executors_ends_the_job_non_zero(tiny, launcher, ending):
+    leaving, staying, message = ENDINGS[ending]
+    code = f"{IDLE}tl.Executor(sys.argv[1]).shutdown()\nif rank:\n    {leaving}\nelse:\n    {staying}"
+    status, _, err = script(launcher, 2, code, tiny)
+    assert status != 0 and message in err, err
+
+
+@pytest.mark.slow
+@either_launcher
+@pytest.mark.parametrize("leaving", ["raise ValueError", "sys.exit(3)"])
+def test_a_rank_that_fails_before_the_first_executor_ends_the_job_non_zero(tiny, launcher, leaving):
+    assert script(launcher, 2, f"{IDLE}if rank:\n    {leaving}\n{ANOTHER_EXECUTOR}", tiny)[0] != 0
+
+
+@pytest.mark.slow
+@either_launcher
+def test_a_follower_that_fails_while_the_leader_serves_ends_the_job_with_its_status(tiny, launcher):
+    code = f"{NO_MODEL}executor = {ANOTHER_EXECUTOR}\nsys.exit(3) if rank else {FOR_EVER}"
+    assert script(launcher, 2, code, tiny)[0] == 3
+
+
+@pytest.mark.slow
+@either_launcher
+def test_a_caught_exit_and_an_early_success_leave_the_job_alone(tiny, launcher):
+    code = f"""{IDLE}
+try:
+    sys.exit(3)
+except SystemExit as caught:
+    assert caught.code == 3
+for _ in range(2):
+    tl.Executor(sys.argv[1]).shutdown()
+if rank:
+    sys.exit(0)
+time.sleep(1)
+say("done")
+"""
+    assert script(launcher, 2, code, tiny) == (0, [["done"]], "")
+
+
+def test_mpiexec_with_a_pmi_port_makes_one_job_of_two_ranks(tiny):
+    code = (
+        f"{IDLE}with {ANOTHER_EXECUTOR} as each: say(rank, each.can_enqueue_requests(), each.worker_pids)"
+    )
+    status, said, err = script([*MPICH, "-pmi-port"], 2, code, tiny)
+    assert (status, [each[:2] for each in said]) == (0, [[0, True], [1, False]]), err
+    assert said[0][2] == said[1][2] and len(said[0][2]) == 2
+
+
 @needs_open_mpi
 def test_a_library_that_is_not_the_launchers_is_refused(tiny):
     wrong = os.environ | {"MPI4PY_LIBMPI": "libmpi.so.40"}

@@ -3,13 +3,17 @@
 from tokenloom.api.config import ExecutorConfig, ParallelConfig
 from tokenloom.executor.launch.leader_mode import LaunchedRank
 from tokenloom.executor.launch.spawn import SpawnedRanks
-from tokenloom.workers.distributed.launcher import current_launch, start_mpi
+from tokenloom.workers.distributed.failed_exit import end_job_on_failure
+from tokenloom.workers.distributed.launcher import current_launch, may_have_peers, start_mpi
 from tokenloom.workers.distributed.process_group import ProcessGroup
 
 Ranks = SpawnedRanks | LaunchedRank
 
 # The command line sets this from --tp and --pp. It fills in the sizes that a program leaves unset.
 default_sizes = ParallelConfig()
+
+if may_have_peers():
+    end_job_on_failure()  # at import, because a rank may fail before it builds its first executor
 
 
 def place(config: ExecutorConfig) -> Ranks | None:

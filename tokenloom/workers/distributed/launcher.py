@@ -21,7 +21,25 @@ class Launch:
 
 
 def current_launch() -> Launch | None:
-    """Returns this process's place in an MPI job, or None if no launcher started it. It does not start MPI.
+    """Returns this process's place in an MPI job, or None if no launcher started it.
+
+    It starts MPI only under `mpiexec -pmi-port`, which tells nobody else how many ranks there are.
+    """
+    if (launch := _described_launch()) or not _has_pmi_port():
+        return launch
+    everyone = _import_mpi().COMM_WORLD
+    # Another MPI's library sees a job of one. This host's count of ranks lets `start_mpi` notice that.
+    return Launch(everyone.rank, max(everyone.size, int(os.environ.get("MPI_LOCALNRANKS", 1))))
+
+
+def may_have_peers() -> bool:
+    """Whether a launcher has started this process in a job that may have other ranks. It does not start MPI."""
+    launch = _described_launch()
+    return launch.size > 1 if launch else _has_pmi_port()
+
+
+def _described_launch() -> Launch | None:
+    """Returns this process's place in an MPI job, if the environment gives all of it.
 
     Slurm's or PMIx's variables alone do not count, because a batch script or a child process inherits them too.
     """
@@ -39,16 +57,25 @@ def start_mpi(launch: Launch) -> Any:
     """Starts MPI with the library that belongs to the launcher, and returns `mpi4py.MPI`."""
     if launch.library:
         os.environ.setdefault("MPI4PY_LIBMPI", launch.library)
+    mpi = _import_mpi()
+    if mpi.COMM_WORLD.size != launch.size:
+        raise WorkerError(
+            f"The launcher started {launch.size} ranks, but {mpi.get_vendor()[0]} sees {mpi.COMM_WORLD.size}: "
+            "set MPI4PY_LIBMPI to the library of the launcher's own MPI"
+        )
+    return mpi
+
+
+def _import_mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise WorkerError(f"{NO_MPI} ({error})") from None
-    if MPI.COMM_WORLD.size != launch.size:
-        raise WorkerError(
-            f"The launcher started {launch.size} ranks, but {MPI.get_vendor()[0]} sees {MPI.COMM_WORLD.size}: "
-            "set MPI4PY_LIBMPI to the library of the launcher's own MPI"
-        )
     return MPI
+
+
+def _has_pmi_port() -> bool:
+    return "PMI_PORT" in os.environ and "PMI_ID" in os.environ
 
 
 def _is_socket(descriptor: str) -> bool:

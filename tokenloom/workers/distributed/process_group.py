@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from tokenloom.api.errors import TokenloomError, from_rank
+from tokenloom.workers.distributed.departures import departures
 from tokenloom.workers.distributed.launcher import Launch, start_mpi
 
 T = TypeVar("T")
@@ -54,8 +55,10 @@ class ProcessGroup:
         self.rank, self.size = 0, 1
         if launch:
             self._mpi = start_mpi(launch)
-            everyone = self._mpi.COMM_WORLD
-            self._all = everyone.Create_group(everyone.group.Incl(members or range(launch.size)))
+            everyone, members = self._mpi.COMM_WORLD, members or list(range(launch.size))
+            with departures.awaiting(self._mpi, members):
+                self._all = everyone.Create_group(everyone.group.Incl(members))
+            departures.note_group(self._mpi, self._all, members)
             self.rank, self.size = self._all.rank, self._all.size
 
     def arrange(self, tp_size: int) -> None:
