@@ -27,12 +27,16 @@ def cached_commit(name: str, revision: str | None) -> str | None:
     return commit if REGEX_COMMIT_HASH.fullmatch(commit) else None
 
 
+def cached_snapshots(name: str) -> list[Path]:
+    """Returns the folders of all cached commits, the last downloaded first."""
+    return sorted(_repository(name).glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
+
+
 def unnamed_commits(name: str) -> list[str]:
     """Returns the cached commits that no branch or tag names, the last downloaded first."""
     refs = _repository(name) / "refs"
     named = {cached_commit(name, str(ref.relative_to(refs))) for ref in refs.rglob("*")}
-    folders = sorted(_repository(name).glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
-    return [folder.name for folder in folders if folder.name not in named]
+    return [folder.name for folder in cached_snapshots(name) if folder.name not in named]
 
 
 def cached_listing(name: str, commit: str) -> list[str] | None:

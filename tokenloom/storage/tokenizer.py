@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
-from tokenloom.api.errors import FilesChangedError
+from tokenloom.api.errors import FilesChangedError, ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage import fingerprints, hub, layout, snapshots
 from tokenloom.storage.identity import folder_of, pin_tokenizer
@@ -28,12 +28,25 @@ def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> 
         raise FilesChangedError(f"its files have changed since the start: {error}") from None
 
 
+def import_config_class(name: str) -> None:
+    """Has transformers import what a model's config needs, which takes seconds more, if a config of it is at hand."""
+    with suppress(ModelError):
+        folder = Path(name).expanduser()
+        for each in [folder] if folder.is_dir() else hub.cached_snapshots(name)[:1]:
+            _read_config(each, name)
+
+
 def _read(folder: Path, name: str) -> Any:
     """Reads a tokenizer from a folder. Given a hub id instead, transformers would ask the hub."""
-    config = None
-    with suppress(ValueError, OSError):  # a tokenizer needs no config
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config.name_or_path = name  # transformers mends the tokenizers of some models, which it knows by hub id
-    tokenizer = AutoTokenizer.from_pretrained(str(folder), config=config, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(str(folder), config=_read_config(folder, name), trust_remote_code=False)
     tokenizer.name_or_path = name
     return tokenizer
+
+
+def _read_config(folder: Path, name: str) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # a tokenizer needs no config, and the ranks say what is wrong with a model's
+        return None
+    config.name_or_path = name  # transformers mends the tokenizers of some models, which it knows by hub id
+    return config

@@ -53,7 +53,7 @@ class LLM:
             use_tokenizer(config, named)
         # This process imports transformers while the worker's loads the model. Each takes seconds.
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(Tokenizer.preload)
+            pool.submit(lambda: Tokenizer.preload(os.fspath(model)))
             self.executor = Executor(model, executor_config=config)
         try:
             identity = self.executor.run_task(_model_identity).result()  # a launched rank that takes no part has none

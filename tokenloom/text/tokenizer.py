@@ -4,7 +4,6 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from importlib import import_module
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError, ModelError
@@ -33,9 +32,12 @@ class Tokenizer:
         self._anchor_len = len(self._plain_text(self._anchor, skip_special_tokens=True))
 
     @staticmethod
-    def preload() -> None:
-        """Imports what `load` needs. That takes seconds, which can pass while the model starts."""
-        import_module("tokenloom.storage.tokenizer")
+    def preload(model: str | None = None) -> None:
+        """Imports what `load` will need for a model. That takes seconds, which can pass while the model starts."""
+        from tokenloom.storage.tokenizer import import_config_class
+
+        if model:
+            import_config_class(model)
 
     @classmethod
     def load(cls, source: ModelIdentity | str, revision: str | None = None) -> "Tokenizer":
