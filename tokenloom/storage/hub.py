@@ -12,6 +12,8 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tokenloom.api.errors import ModelError
 
+ANSWER_TIMEOUT_S = 10
+
 
 def snapshot(name: str, commit: str) -> Path:
     """Returns the folder in which the cache keeps the files of one commit. It need not exist."""
@@ -51,14 +53,30 @@ def is_known_to_lack(name: str, commit: str, file: str) -> bool:
     return not isinstance(huggingface_hub.try_to_load_from_cache(name, file, revision=commit), str | None)
 
 
-def listing(name: str, revision: str | None, wanted: str) -> list[str]:
-    """Asks the hub for the names of a revision's files. `wanted` says in an error what they were needed for."""
-    with _asking(name, revision, wanted):
-        return huggingface_hub.HfApi().list_repo_files(name, revision=revision)
+def answers(name: str) -> bool:
+    """Asks the hub about a model, once and briefly, and returns whether it has answered."""
+    with suppress(ModelError), _asking(name, None, "description"):
+        return bool(huggingface_hub.HfApi().model_info(name, timeout=ANSWER_TIMEOUT_S))
+    return False
+
+
+def listing(name: str, commit: str) -> list[str]:
+    """Asks the hub for the names of a commit's files."""
+    with _asking(name, commit, "list of files"):
+        return huggingface_hub.HfApi().list_repo_files(name, revision=commit)
+
+
+def download_one(name: str, revision: str | None, file: str) -> str:
+    """Downloads one file from the top of a revision, and returns its commit."""
+    with _asking(name, revision, file):
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision)).parent.name
 
 
 def download(name: str, revision: str | None, patterns: Sequence[str], wanted: str) -> str:
-    """Downloads, side by side, the files of a revision that match a pattern, and returns its commit."""
+    """Downloads, side by side, the files of a revision that match a pattern, and returns its commit.
+
+    `wanted` is what an error calls them.
+    """
     with _asking(name, revision, wanted):
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns))).name
 

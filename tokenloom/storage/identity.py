@@ -20,8 +20,8 @@ def pin(name: str, revision: str | None, report: Report) -> ModelIdentity:
             raise InvalidArgumentError(f"revision={revision!r}: {name} is a folder, and only hub models have revisions")
         names = [*layout.checkpoint_files(folder), *layout.find(folder, layout.TOKENIZER_FILES)]
         return ModelIdentity(name, None, _take_fingerprints(folder, names))
-    commit, is_usable = snapshots.choose_commit(name, revision, report)
-    return _with_cached_files(name, commit) if is_usable else ModelIdentity(name, commit)
+    identity = ModelIdentity(name, snapshots.choose_commit(name, revision, report))
+    return complete(identity, report) if layout.has_checkpoint(folder_of(identity)) else identity
 
 
 def pin_tokenizer(name: str, revision: str | None = None) -> ModelIdentity | None:
@@ -37,7 +37,8 @@ def complete(identity: ModelIdentity, report: Report) -> ModelIdentity:
     if identity.commit is None or identity.files:
         return identity
     snapshots.fetch_checkpoint(identity.name, identity.commit, report)
-    return _with_cached_files(identity.name, identity.commit)
+    folder = folder_of(identity)
+    return replace(identity, files=_take_fingerprints(folder, layout.checkpoint_files(folder)))
 
 
 def find_again(identity: ModelIdentity) -> ModelIdentity:
@@ -53,11 +54,6 @@ def find_again(identity: ModelIdentity) -> ModelIdentity:
 def folder_of(identity: ModelIdentity) -> Path:
     """Returns the folder that has the model's files on this host."""
     return hub.snapshot(identity.name, identity.commit) if identity.commit else Path(identity.name).expanduser()
-
-
-def _with_cached_files(name: str, commit: str) -> ModelIdentity:
-    folder = hub.snapshot(name, commit)
-    return ModelIdentity(name, commit, _take_fingerprints(folder, layout.checkpoint_files(folder)))
 
 
 def _take_fingerprints(folder: Path, names: Iterable[str]) -> tuple[Fingerprint, ...]:

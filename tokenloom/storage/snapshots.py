@@ -15,34 +15,31 @@ logger = logging.getLogger("tokenloom")
 Report = Callable[[str], None]
 
 
-def choose_commit(name: str, revision: str | None, report: Report) -> tuple[str, bool]:
-    """Returns the commit to load, and whether its checkpoint can be read as it is. Otherwise only its config can."""
-    if (cached := hub.cached_commit(name, revision)) and has_whole_checkpoint(name, cached):
-        return cached, True
+def choose_commit(name: str, revision: str | None, report: Report) -> str:
+    """Returns the commit to load, whose config is then in the cache."""
+    if (cached := hub.cached_commit(name, revision)) and layout.has_checkpoint(hub.snapshot(name, cached)):
+        return cached
+    # A program that fetched only the tokenizer may have moved the cache's main branch away from the weights.
+    earlier = [] if revision or not cached else hub.unnamed_commits(name)
+    whole = next((commit for commit in earlier if layout.has_checkpoint(hub.snapshot(name, commit))), None)
+    if whole and not hub.answers(name):
+        logger.warning("The hub did not give the newest %s, so its cached commit %s is used", name, whole)
+        return whole
     report(f"Downloading {name}")
-    try:
-        hub.listing(name, revision, layout.CONFIG)  # unlike a download, this does not hide that the hub is out of reach
-    except ModelError:
-        # A program that fetched only the tokenizer may have moved the cache's branch away from the weights.
-        for commit in [cached, *([] if revision else hub.unnamed_commits(name))]:
-            if commit and layout.has_checkpoint(hub.snapshot(name, commit)):
-                logger.warning("The hub did not give %s, so the cached files of its commit %s are used", name, commit)
-                return commit, True
-        raise
-    return hub.download(name, revision, [layout.CONFIG], layout.CONFIG), False
-
-
-def has_whole_checkpoint(name: str, commit: str) -> bool:
-    """Whether the cache has the configs and weights. Without a listing, an absent generation config counts as none."""
-    return layout.has_checkpoint(hub.snapshot(name, commit)) and not _lacks(name, commit, [layout.GENERATION_CONFIG])
+    return hub.download_one(name, revision, layout.CONFIG)
 
 
 def fetch_checkpoint(name: str, commit: str, report: Report) -> None:
     """Downloads the configs and the weights in one format, unless they are cached. The tokenizer comes along."""
-    if has_whole_checkpoint(name, commit):
+    if layout.has_checkpoint(hub.snapshot(name, commit)):
+        if _lacks(name, commit, [layout.GENERATION_CONFIG]):  # without a listing, its absence counts as the model's
+            try:
+                fetch_files(name, commit, [layout.GENERATION_CONFIG])
+            except ModelError:
+                logger.warning("The hub did not give the %s of %s, so it is left out", layout.GENERATION_CONFIG, name)
         return
     report(f"Downloading {name}")
-    listed = hub.cached_listing(name, commit) or hub.listing(name, commit, "weights")
+    listed = hub.cached_listing(name, commit) or hub.listing(name, commit)
     if weights := layout.choose_weights(listed):
         if weights.endswith(layout.INDEX):
             fetch_files(name, commit, [weights])
