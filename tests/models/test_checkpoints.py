@@ -149,6 +149,14 @@ def test_a_cached_spec_that_cannot_be_used_is_rebuilt(tiny, tmp_path, monkeypatc
     assert spec_cache.cached_spec(Checkpoint(tiny)).num_layers == 3
 
 
+def test_a_cached_spec_with_one_wrong_number_is_rebuilt(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(spec_cache, "FOLDER", tmp_path)
+    vocab_size = spec_cache.cached_spec(Checkpoint(tiny)).vocab_size
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes().replace(bytes([*pickle.BININT1, vocab_size]), bytes([*pickle.BININT1, 7])))
+    assert spec_cache.cached_spec(Checkpoint(tiny)).vocab_size == vocab_size
+
+
 def test_the_cache_of_specs_is_named_after_the_source_of_every_class_in_a_spec(tiny):
     class Recorder(pickle.Unpickler):
         def find_class(self, module, name):
@@ -205,6 +213,15 @@ def test_a_bad_checkpoint_gets_one_clear_error(folder, damage, message):
             },
         ),
         (
+            "0::/app",
+            {
+                "app/memory.max": "max",
+                "app/memory.high": "4000000",
+                "app/memory.current": "1000000",
+                "app/cpu.max": "50000 100000",
+            },
+        ),
+        (
             "4:memory:/not/mounted\n3:cpu,cpuacct:/",
             {
                 "memory/memory.limit_in_bytes": "4000000",
@@ -214,6 +231,7 @@ def test_a_bad_checkpoint_gets_one_clear_error(folder, damage, message):
             },
         ),
     ],
+    ids=["v2", "v2 memory.high", "v1"],
 )
 def test_cgroup_limits_size_the_cache(tiny, tmp_path, monkeypatch, membership, files):
     for name, text in (files | {"membership": membership}).items():

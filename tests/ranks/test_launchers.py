@@ -206,9 +206,7 @@ say("done")
 
 
 def test_mpiexec_with_a_pmi_port_makes_one_job_of_two_ranks(tiny):
-    code = (
-        f"{IDLE}with {ANOTHER_EXECUTOR} as each: say(rank, each.can_enqueue_requests(), each.worker_pids)"
-    )
+    code = f"{IDLE}with {ANOTHER_EXECUTOR} as each: say(rank, each.can_enqueue_requests(), each.worker_pids)"
     status, said, err = script([*MPICH, "-pmi-port"], 2, code, tiny)
     assert (status, [each[:2] for each in said]) == (0, [[0, True], [1, False]]), err
     assert said[0][2] == said[1][2] and len(said[0][2]) == 2
