@@ -1,5 +1,6 @@
 """The real scheduler over a fake model, whose cache holds for each position the prefix that it was computed from."""
 
+import math
 import random
 from collections import Counter, deque
 
@@ -10,20 +11,27 @@ from tokenloom.api.model_info import ModelInfo
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.transcript import Transcript
 from tokenloom.kvcache.groups import longest_chunk, longest_sequence
+from tokenloom.messages.adapter import Adapter
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.events import BeamStep, Failed, Token
 from tokenloom.messages.limits import CacheGroup, Limits
-from tokenloom.messages.sentinels import NOT_YET_READ
+from tokenloom.messages.sentinels import NOT_A_NUMBER, NOT_YET_READ
 from tokenloom.messages.step import RowFork, StepResult
 from tokenloom.scheduler.scheduler import Scheduler
+from tokenloom.scheduler.state import CLOSED
+
+from use_of_room import check_use
 
 VOCAB = 3  # so few that prefixes are shared all the time
+NUM_ADAPTERS_HELD = 2
 
 
 class FakeModel:
     def __init__(self, tokens_per_block, windows):
         self.size, self.windows, self.encoder_group = tokens_per_block, windows, len(windows)
         self.slots, self.tables, self.rows, self.drawn = {}, {}, {}, {}
+        self.adapters = {}  # by LoRA slot
+        self.nan_from = {}  # by request: the position from which it writes NaN
 
     def run(self, plan):
         """Fails if any token reads a slot that does not hold its own prefix, as its own group computed it."""
@@ -35,11 +43,13 @@ class FakeModel:
         for change in step.row_changes:
             self.rows[change.row] = self.rows[change.parent] if isinstance(change, RowFork) else change
 
+        self.adapters |= step.adapters
+
         for each in step.to_encode:
             for position in range(len(each.tokens)):
                 self._write(self.encoder_group, each.row, position, (position, each.tokens))
 
-        fed, spans = iter(step.tokens), []
+        fed, spans, with_nan = iter(step.tokens), [], []
         for entry, (sequence, row, start, count) in enumerate(
             zip(plan.sequences, step.rows, step.starts, step.counts, strict=True)
         ):
@@ -53,15 +63,20 @@ class FakeModel:
                 assert given == tokens[start : start + count]
             job, is_long = sequence.request.job, bool(step.long_rope and step.long_rope[entry])
             assert is_long == bool(step.long_rope and len(tokens) > 7)
-            prefixes = [((job.cache_salt, is_long, job.encoder_input), *tokens[: p + 1]) for p in range(start + count)]
+            adapter = self.adapters.get(step.lora_slots[entry]) if step.lora_slots else None
+            assert adapter == job.adapter
+            scope = job.cache_salt, is_long, job.encoder_input, adapter
+            prefixes = [(scope, *tokens[: p + 1]) for p in range(start + count)]
             spans.append((row, start, prefixes))
+            is_nan = start + count > self.nan_from.get(job.id, math.inf)
+            is_nan = is_nan or any(self._read(group, row, p)[1] for group, p in self._seen_from(start, start))
+            with_nan += [entry] * is_nan
             for group in range(len(self.windows)):
                 for position in range(start, start + count):
-                    self._write(group, row, position, prefixes[position])
+                    self._write(group, row, position, (prefixes[position], is_nan))
         for row, start, prefixes in spans:
-            for group, window in enumerate(self.windows):
-                for position in range(max(0, start + 1 - (window or start + 1)), len(prefixes)):
-                    assert self._read(group, row, position) == prefixes[position]
+            for group, position in self._seen_from(start, len(prefixes)):
+                assert self._read(group, row, position)[0] == prefixes[position]
 
         for entry, sequence in enumerate(plan.sequences):
             if tokens := sequence.request.job.encoder_input:
@@ -73,12 +88,16 @@ class FakeModel:
             row, prefix = step.rows[entry], spans[entry][2][-1 - num_unused]
             rng = random.Random(hash((self.rows[row].sequence_index, prefix[1:])))
             best = SampleExtras(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
-            self.drawn[row] = best.top_tokens[0]
-            return StepResult([entry], best.top_tokens[:1], best.top_log_probs[:1], {0: best})
+            self.drawn[row] = NOT_A_NUMBER if entry in with_nan else best.top_tokens[0]
+            return StepResult([entry], [self.drawn[row]], best.top_log_probs[:1], {0: best})
 
         result = StepResult([], [], [])
         for entry in step.sampled:
-            result.extend(draw(entry, step.drafts.get(entry, 0)))
+            sample = draw(entry, step.drafts.get(entry, 0))
+            if plan.sequences[entry].request.job.decoding.output.callback:
+                result.deferred[entry] = sample  # in place of its logits
+            else:
+                result.extend(sample)
         result.num_extra = 0
         for entry, count in step.drafts.items():
             for num_unused in range(count, 0, -1):
@@ -86,6 +105,11 @@ class FakeModel:
                     break
                 result.extend(draw(entry, num_unused - 1))
         return result
+
+    def _seen_from(self, start, end):
+        """Yields the group and position of all before `end` that the token at `start` can see."""
+        for group, window in enumerate(self.windows):
+            yield from ((group, position) for position in range(max(0, start + 1 - (window or start + 1)), end))
 
     def _write(self, group, row, position, content):
         block = self.tables[group, row][position // self.size]
@@ -123,14 +147,23 @@ class Simulation:
         sizes = config["max_batch_size"], config["max_num_tokens"], 3 * config["max_batch_size"]
         max_chunk, border = longest_chunk(groups, self.config.enable_chunked_context), 7 if kind == "longrope" else None
         limits = Limits(model, *sizes, num_blocks * len(windows), groups, stages, ahead, max_chunk, border)
+        limits = replace(limits, adapter_device_bytes=NUM_ADAPTERS_HELD)
         self.limits = replace(limits, model=replace(model, max_seq_len=longest_sequence(limits, block)))
         self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, windows)
-        self.in_flight, self.now_s = deque(), 0.0
+        self.in_flight, self.with_callback, self.now_s = deque(), deque(), 0.0
         self.transcripts, self.results, self.errors = {}, {}, {}
+        self.num_paused_to_grow, self.paused_calls = 0, set()
+        self._next_to_preempt, self.scheduler.capacity.next_to_preempt = (
+            self.scheduler.capacity.next_to_preempt,
+            self._count_pause,
+        )
 
-    def add(self, request):
+    def add(self, request, *, has_callback=False, adapter=None, nan_from=None, **job_fields):
         request_id = len(self.results) + 1
-        job = Intake(self.config, self.limits).make_job(request_id, request, has_callback=False)
+        job = replace(Intake(self.config, self.limits).make_job(request_id, request, has_callback), **job_fields)
+        job.adapter = adapter and Adapter(adapter, {}, num_bytes=1)
+        if nan_from is not None:
+            self.model.nan_from[request_id] = nan_from
         self.transcripts[request_id], self.results[request_id] = Transcript(request, job, VOCAB), []
         self.scheduler.add(job)
         self._deliver()
@@ -143,14 +176,27 @@ class Simulation:
         self.scheduler.cancel(request_id, sequence_index)
 
     def launch(self):
+        calls_before = self._running_calls()
+        rows_before = [sequence for request in self.scheduler.capacity.running for sequence in request.sequences]
         if plan := self.scheduler.schedule(self.now_s):
             assert len(plan.step.tokens) <= self.limits.max_num_tokens
             self.in_flight.append((plan, self.model.run(plan)))
         self._deliver()
+        self.paused_calls |= calls_before - self._running_calls()
+        if all(sequence.row != CLOSED for sequence in rows_before):  # a pause may free room once admission is over
+            check_use(self, plan)
         return plan
 
     def land(self):
-        self.scheduler.commit(*self.in_flight.popleft())
+        plan, result = self.in_flight.popleft()
+        self.scheduler.commit(plan, result)
+        self.with_callback += [(plan, entry, sample) for entry, sample in result.deferred.items()]
+        self._deliver()
+
+    def answer_callback(self):
+        plan, entry, sample = self.with_callback.popleft()
+        if plan.sequences[entry].row != CLOSED:
+            self.scheduler.accept(plan, sample)
         self._deliver()
 
     def step(self):
@@ -167,6 +213,8 @@ class Simulation:
         while self.in_flight:
             self.land()
         for _ in range(5000):
+            while self.with_callback:
+                self.answer_callback()
             if not self.step():
                 break
         assert not self.scheduler.requests and not self.transcripts
@@ -180,8 +228,18 @@ class Simulation:
         scheduler.cache.pool.audit(Counter(block for table in tables for block in table.held))
         assert len({sequence.row for sequence in sequences}) == len(sequences)
         assert sum(request.batch_size for request in running) <= self.limits.max_batch_size
-        assert {*running, *scheduler.capacity.waiting} == set(scheduler.requests.values())
+        assert set(running) == {request for request in scheduler.requests.values() if request.sequences}
+        waiting_calls = {request.job.call_id for request in scheduler.requests.values() if request.dormant}
+        assert sorted(request.job.call_id for request in scheduler.capacity.queue) == sorted(waiting_calls)
+        assert len(running) == 1 or not any(request.is_suspect for request in running)
         assert scheduler.requests.keys() == self.transcripts.keys()
+
+    def _running_calls(self):
+        return {request.job.call_id for request in self.scheduler.capacity.running}
+
+    def _count_pause(self, sequence):
+        self.num_paused_to_grow += (paused := self._next_to_preempt(sequence)) is not None
+        return paused
 
     def _deliver(self):
         events, self.scheduler.events = self.scheduler.events, []

@@ -1,4 +1,4 @@
-"""Random lives of requests on a nearly full pool, with the blocks audited after every move."""
+"""Random lives of requests on a nearly full pool. The blocks are audited after every move, and so is the use of room."""
 
 from collections import Counter
 from datetime import timedelta
@@ -33,7 +33,7 @@ cache_switches = st.fixed_dictionaries(
 
 class Batching(RuleBasedStateMachine):
     @initialize(
-        num_blocks=st.integers(6, 12),
+        num_blocks=st.sampled_from([*range(6, 13), 40]),
         block=st.sampled_from([2, 3]),
         windows=st.sampled_from([(None,), (None,), (3,), (5,), (None, 3), (None, None, 5, 2), (5, 2, 2)]),
         policy=st.sampled_from([*tl.CapacitySchedulerPolicy, tl.CapacitySchedulerPolicy.MAX_UTILIZATION]),
@@ -50,6 +50,7 @@ class Batching(RuleBasedStateMachine):
         if config["kind"] == "encoder":
             config |= {"windows": (None,), "num_blocks": 2 * config["num_blocks"]}
         self.sim, self.kind, self.requests = Simulation(**config), config["kind"], {}
+        self.call_id, self.has_suspects = 1, False
 
     @rule(
         prompt=tokens,
@@ -61,8 +62,16 @@ class Batching(RuleBasedStateMachine):
         keep=st.booleans(),
         draft=st.lists(st.integers(0, 2), max_size=6),
         source=st.sampled_from([[1], [1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 0, 1]]),
+        adapter=st.sampled_from([None, None, None, "a", "b", "c"]),
+        has_callback=st.sampled_from([False, False, False, True]),
+        nan_from=st.sampled_from([None] * 6 + [0, 3, 9]),
+        alone_until=st.sampled_from([0] * 10 + [1, 3]),
+        joins_last_call=st.sampled_from([False, False, False, True]),
     )
-    def enqueue(self, prompt, max_tokens, shape, keep, draft, source, **options):
+    def enqueue(self, prompt, max_tokens, shape, keep, draft, source, adapter, joins_last_call, **options):
+        self.call_id = self.call_id if joins_last_call else len(self.requests) + 1
+        extras = {name: options.pop(name) for name in ("has_callback", "nan_from", "alone_until")}
+        extras |= {"call_id": self.call_id, "adapter": None if self.kind == "encoder" else adapter}
         options["encoder_input_token_ids"] = source if self.kind == "encoder" else None
         if draft and "beam_width" not in shape:
             options["external_draft_tokens_config"] = tl.ExternalDraftTokensConfig(draft)
@@ -70,7 +79,8 @@ class Batching(RuleBasedStateMachine):
             options["kv_cache_retention_config"] = tl.KvCacheRetentionConfig([], 80, timedelta(seconds=2))
         max_tokens = min(max_tokens, self.sim.limits.model.max_seq_len - len(prompt))
         new = request(prompt, max_tokens, **shape, **options)
-        self.requests[self.sim.add(new)] = new
+        self.requests[self.sim.add(new, **extras)] = new
+        self.has_suspects |= extras["alone_until"] > 0
 
     @rule(request_id=st.integers(1, 12), sequence_index=st.sampled_from([None, None, 0, 1]))
     def cancel(self, request_id, sequence_index):
@@ -80,6 +90,12 @@ class Batching(RuleBasedStateMachine):
     @rule()
     def launch(self):
         self.sim.launch()
+
+    @precondition(lambda self: self.sim.with_callback)
+    @rule(count=st.integers(1, 6))
+    def answer_callbacks(self, count):
+        for _ in range(min(count, len(self.sim.with_callback))):
+            self.sim.answer_callback()
 
     @rule(num_steps=st.integers(1, 4))
     def advance(self, num_steps):
@@ -99,8 +115,10 @@ class Batching(RuleBasedStateMachine):
             return
         self.sim.drain()
         if self.sim.config.scheduler_config.policy != tl.CapacitySchedulerPolicy.MAX_UTILIZATION:
-            assert self.sim.scheduler.tally.num_paused == 0
-        assert all("beam_width" in message for message in self.sim.errors.values())
+            assert self.sim.num_paused_to_grow == 0
+            assert self.has_suspects or not self.sim.paused_calls
+        for request_id, message in self.sim.errors.items():
+            assert "beam_width" in message or ("NaN" in message and request_id in self.sim.model.nan_from)
         for request_id, sent in self.requests.items():
             alone = Simulation(cache={"enable_block_reuse": False}, kind=self.kind)
             alone.add(sent)

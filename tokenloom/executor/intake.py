@@ -71,6 +71,7 @@ class Intake:
             prompt=prompt,
             decoding=decoding,
             outputs={index: [] for index in range(1 if beams else num_returned(request))},
+            call_id=request_id,
             encoder_input=request.encoder_input_token_ids or [],
             draft=_draft(request),
             adapter_file=adapter.file if adapter else None,

@@ -79,7 +79,7 @@ class Transcript:
     def replay(self, *, alone: bool) -> Job:
         """Returns the job that carries on from the tokens so far, for ranks that have been restarted."""
         outputs = {index: track.tokens.copy() for index, track in self._tracks.items()}
-        return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone=alone)
+        return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone_until=2**31 * alone)
 
     def ids_of(self, sequence_index: int) -> list[list[int]] | None:
         """Returns the prompt and output of each beam, as a callback sees them, or None if the sequence has ended."""

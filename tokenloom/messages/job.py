@@ -22,6 +22,7 @@ class Job(Struct, omit_defaults=True):
     prompt: list[int]
     decoding: Decoding
     outputs: dict[int, list[int]]  # by unfinished sequence: its tokens so far
+    call_id: int = 0  # the id of the first of the requests that share the batch as one
     encoder_input: list[int] = []
     draft: list[int] = []  # the caller's guess at the output
     adapter_file: AdapterFile | None = None
@@ -32,4 +33,4 @@ class Job(Struct, omit_defaults=True):
     retention: list[Retention] = []
     wants_metrics: bool = False
     has_scores: bool = False  # the caller has the prompt's scores already
-    alone: bool = False  # it is suspected of having crashed a worker, so no other request runs beside it
+    alone_until: int = 0  # it is suspected of crashing the ranks, and runs alone until its output is this long

@@ -1,30 +1,41 @@
-"""Decides who runs and who waits: the queue, and the capacity policies that admit from it."""
+"""Decides who runs, who waits and who is paused, by the capacity policy and the calls' shares."""
 
-from operator import attrgetter
-
-from sortedcontainers import SortedKeyList
+from bisect import bisect_left
+from typing import NamedTuple
 
 from tokenloom.api.enums import CapacitySchedulerPolicy
 from tokenloom.kvcache.cache import KvCache
-from tokenloom.kvcache.groups import most_blocks_held
 from tokenloom.messages.limits import Limits
-from tokenloom.scheduler.long_rope import LongRope
 from tokenloom.scheduler.lora_slots import LoraSlots
-from tokenloom.scheduler.state import RequestState
+from tokenloom.scheduler.promises import Promises
+from tokenloom.scheduler.queue import Queue
+from tokenloom.scheduler.state import RequestState, Sequence
+
+
+class Usage(NamedTuple):
+    """What a running request counts for against each limit."""
+
+    batch_size: int = 0
+    num_rows: int = 0
+    num_blocks: int = 0  # at its peak, if its sequences shared nothing
 
 
 class Capacity:
-    """Keeps the waiting and the running requests, and what the running ones have been promised."""
+    """Keeps the queue and the running requests, and what those have been promised."""
 
     def __init__(self, limits: Limits, cache: KvCache, policy: CapacitySchedulerPolicy) -> None:
-        self.waiting = SortedKeyList(key=attrgetter("queue_key"))
-        self.running: dict[RequestState, int] = {}  # in order of admission, each with its peak in blocks
+        self.queue = Queue(self._load_of, limits.max_num_tokens)
+        self.running: dict[RequestState, Usage] = {}  # in order of admission
         self.lora_slots = LoraSlots(limits.adapter_device_bytes)
-        self._limits, self._cache, self._long_rope = limits, cache, LongRope(limits.long_rope_after)
-        self._overcommits = policy == CapacitySchedulerPolicy.MAX_UTILIZATION
-        self._most_held = most_blocks_held(limits, cache.tokens_per_block)
-        self._batch_size = self.num_rows = self._num_peak_blocks = 0  # sums over the running requests
-        self._misfit: RequestState | None = None  # the head of the queue, if it has not fitted since a request left
+        self.is_static = policy == CapacitySchedulerPolicy.STATIC_BATCH
+        self._limits, self._cache = limits, cache
+        self._promises = Promises(limits, cache, overcommits=policy == CapacitySchedulerPolicy.MAX_UTILIZATION)
+        # More rows than the steps in flight have tokens would leave none for a newcomer.
+        self._max_rows = min(
+            limits.num_rows, limits.num_rows if self.is_static else limits.max_num_tokens * limits.pp_size
+        )
+        self._batch_size = self.num_rows = self._num_blocks = 0  # sums over the running requests
+        self._misfit: RequestState | None = None  # a request for which there has been no room since the last change
 
     def refusal(self, request: RequestState) -> str | None:
         """Returns why a request could not run even alone, or None if it could."""
@@ -36,7 +47,7 @@ class Capacity:
             )
         if beams and beams.width > limits.max_num_tokens:
             return f"beam_width={beams.width} is more than max_num_tokens={limits.max_num_tokens}"
-        if beams and (peak := self._peak(request, beams.width)) > limits.num_blocks:
+        if beams and (peak := self._promises.peak(request.job, beams.width)) > limits.num_blocks:
             return (
                 f"beam_width={beams.width} may need {in_users_blocks(peak)} KV cache blocks at this length, and the "
                 f"pool has {in_users_blocks(limits.num_blocks)}: lower it or max_tokens, or raise "
@@ -44,98 +55,102 @@ class Capacity:
             )
         return None
 
-    def enqueue(self, request: RequestState) -> None:
-        """Queues a request. If its sequences could never all run at once, they go in waves, which each queue anew."""
-        beams = request.job.decoding.beams
-        request.width = beams.width if beams else min(len(request.dormant), self._limits.max_batch_size)
-        while not beams and request.width > 1 and self._peak(request, request.width) > self._limits.num_blocks:
-            request.width -= 1
-        self.waiting.add(request)
-
-    def admit(self) -> RequestState | None:
-        """Starts the head of the queue and returns it, if it fits. Nothing overtakes a head that does not."""
-        request: RequestState | None = self.waiting[0] if self.waiting else None
-        if request is None or request is self._misfit:
-            return None
-        peak, adapter = self._peak(request, request.width), request.job.adapter
-        if (self.running and not self._fits(request, peak)) or (adapter and not self.lora_slots.has_room(adapter)):
-            self._misfit = request
-            return None
-        if adapter:
-            request.lora_slot = self.lora_slots.take(adapter)
-        self.waiting.pop(0)
-        self.running[request] = peak
-        self._count(request, peak, 1)
-        return request
-
-    def remove(self, request: RequestState) -> None:
-        if request in self.running:
-            self._count(request, self.running.pop(request), -1)
-            if request.job.adapter:
-                self.lora_slots.release(request.job.adapter)
-        else:
-            self.waiting.remove(request)
+    def update(self, request: RequestState) -> None:
+        """Takes note of a request that is new, or of which sequences have started, paused or ended."""
+        before, after = self.running.get(request, Usage()), self._usage(request)
+        self._batch_size += after.batch_size - before.batch_size
+        self.num_rows += after.num_rows - before.num_rows
+        self._num_blocks += after.num_blocks - before.num_blocks
+        adapter = request.job.adapter
+        if after.batch_size:
+            self.running[request] = after
+            if adapter and not before.batch_size:
+                request.lora_slot = self.lora_slots.take(adapter)
+        elif self.running.pop(request, None) and adapter:
+            self.lora_slots.release(adapter)
+        self.queue.update(request)
         self._misfit = None
 
-    def next_to_preempt(self, request: RequestState) -> RequestState | None:
-        """Returns the request to pause so that this one can grow, or None if this one must wait.
+    def first_in_line(self) -> RequestState | None:
+        """Returns the request that is to start next.
 
-        That is the last to have started, if it started later than this one. So the oldest request always finishes.
+        One that lacks a LoRA slot is passed by those that need none, which cannot keep it from getting one.
         """
-        if not self._overcommits and any(other.is_in_flight for other in self.running):
-            return None  # several chunks in flight hold more of a window than was promised, but only until they land
-        for other in reversed(self.running):
-            if other is request:
-                break
-            if not other.is_in_flight:
-                return other
+        is_slot_awaited = False
+        for request in self.queue:
+            adapter = None if request.sequences else request.job.adapter
+            if adapter is None or (not is_slot_awaited and self.lora_slots.has_room(adapter)):
+                return request
+            is_slot_awaited = True
         return None
 
-    def _count(self, request: RequestState, peak: int, sign: int) -> None:
-        self._batch_size += sign * request.batch_size
-        self.num_rows += sign * request.width
-        self._num_peak_blocks += sign * peak
+    def next_wave(self, request: RequestState) -> list[int]:
+        """Returns the indices of the request's dormant sequences that can start now, which may be none."""
+        if request is self._misfit:
+            return []
+        wave, rows_each = request.next_to_wake(), request.rows_per_place
+        width = min(
+            len(wave), self._limits.max_batch_size - self._batch_size, (self._max_rows - self.num_rows) // rows_each
+        )
+        if width and self._may_join(request):
+            width = self._num_with_blocks(request, self.queue.allowance(request, width), len(request.dormant[wave[0]]))
+            if width:
+                return wave[:width]
+        self._misfit = request
+        return []
 
-    def _fits(self, request: RequestState, peak: int) -> bool:
-        """Whether a request can run beside those that are running."""
-        limits = self._limits
-        if request.job.alone or next(iter(self.running)).job.alone:
-            return False
-        if self._batch_size + request.batch_size > limits.max_batch_size:
-            return False
-        if self.num_rows + request.width > limits.num_rows:
-            return False
-        if self._num_peak_blocks + peak <= limits.num_blocks:
-            return True
+    def next_to_give_way(self, request: RequestState) -> RequestState | None:
+        """Returns a request whose newest sequence is to be paused so that this one can start, or None if it must wait."""
+        if next(iter(self.running)).is_suspect:
+            return None
+        if request.is_suspect:
+            candidates = list(reversed(self.running))
+        elif self.queue.is_within_share(request) and not self.is_static:
+            candidates = [each for each in self.queue.borrowers() if each.job.priority <= request.job.priority]
+        else:
+            return None
+        return next((each for each in candidates if not each.awaits_callback), None)
+
+    def next_to_preempt(self, sequence: Sequence) -> RequestState | None:
+        """Returns a request whose newest sequence is to be paused so that this one can grow, or None if it must wait.
+
+        Borrowed sequences go first, and then those that started after this one. So the oldest always finishes.
+        """
+        if not self._promises.overcommits and any(other.is_in_flight for other in self.running):
+            return None  # several chunks in flight hold more of a window than was promised, but only until they land
+        request, running = sequence.request, list(self.running)
+        candidates = self.queue.borrowers()
+        if not self.queue.is_borrowing(request):
+            candidates += reversed(running[running.index(request) :])
+        return next((each for each in candidates if each.can_spare_newest(but=sequence)), None)
+
+    def _may_join(self, request: RequestState) -> bool:
+        """Whether the request may run beside those that are running. A suspect runs alone."""
+        oldest = next(iter(self.running), request)
+        return oldest is request or not (request.is_suspect or oldest.is_suspect)
+
+    def _num_with_blocks(self, request: RequestState, width: int, num_generated: int) -> int:
+        """Returns for how many of `width` more sequences the blocks can be promised."""
+        promises, job, rows_each = self._promises, request.job, request.rows_per_place
+        if self._num_blocks + width * promises.peak(job, rows_each) <= self._limits.num_blocks:
+            return width
         # The sum of peaks counts a shared prefix once for each reader. What each has yet to take is a closer bound.
-        return sum(map(self._yet_to_take, [*self.running, request])) <= self._cache.pool.num_free
+        num_spare = self._cache.pool.num_free - sum(map(promises.yet_to_take, self.running))
+        length, forks = len(job.prompt) + num_generated, not num_generated and request.leader is not None
 
-    def _yet_to_take(self, request: RequestState) -> int:
-        """Returns how many free blocks the policy keeps for a request: enough for its next token, or for its end."""
-        job = request.job
-        # Beams always ask for their full length, because a pause throws their work away.
-        is_thrifty = self._overcommits and not job.decoding.beams
-        length = len(job.prompt) + request.num_generated + 1 if is_thrifty else None
-        needed = self._blocks_without_window(request, request.width, length)
-        if not request.sequences:
-            return self._in_all_groups(needed, request.width) + self._cache.num_blocks_for(len(job.encoder_input))
-        # A rewind lets go of blocks that others may hold too, which frees nothing, and takes them all again.
-        if self._overcommits or not self._long_rope.may_rewind(job):
-            needed = max(0, needed - request.sequences[0].table.num_blocks)
-        return self._in_all_groups(needed, request.width)
+        def is_too_many(count: int) -> bool:
+            return promises.to_start(request, count * rows_each, length, forks=forks) > num_spare
 
-    def _peak(self, request: RequestState, width: int) -> int:
-        """Returns the most blocks that `width` of the request's sequences hold on their way to their end."""
-        of_encoder_input = self._cache.num_blocks_for(len(request.job.encoder_input))
-        return self._in_all_groups(self._blocks_without_window(request, width), width) + of_encoder_input
+        return max(bisect_left(range(1, width + 1), True, key=is_too_many), not self.running)
 
-    def _blocks_without_window(self, request: RequestState, width: int, length: int | None = None) -> int:
-        """Returns how many blocks `width` sequences take at this length, or at their end, in a group that keeps all."""
-        cache, job = self._cache, request.job
-        longest = job.decoding.stops.max_len - 1  # the last token is never computed
-        shared = 0 if self._long_rope.may_rewind(job) else (len(job.prompt) - 1) // cache.tokens_per_block
-        return shared + width * (cache.num_blocks_for(min(length or longest, longest)) - shared)
+    def _usage(self, request: RequestState) -> Usage:
+        if not (size := request.batch_size):
+            return Usage()
+        return Usage(
+            size, size * request.rows_per_place, size * self._promises.peak(request.job, request.rows_per_place)
+        )
 
-    def _in_all_groups(self, num_blocks: int, width: int) -> int:
-        """Sums a need of `width` sequences over the cache groups, each of which holds no more than its window."""
-        return sum(min(num_blocks, width * most) if most else num_blocks for most in self._most_held)
+    def _load_of(self, request: RequestState, batch_size: int) -> float:
+        limits, num_rows = self._limits, batch_size * request.rows_per_place
+        num_blocks = self._promises.peak(request.job, num_rows)
+        return max(batch_size / limits.max_batch_size, num_rows / self._max_rows, num_blocks / limits.num_blocks)

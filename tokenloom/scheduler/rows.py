@@ -18,32 +18,32 @@ class Rows:
         self._changes: list[RowStart | RowFork] = []
         self._new_blocks: list[NewBlocks] = []
 
-    def open(self, request: RequestState, index: int) -> None:
-        """Wakes a dormant sequence on whatever prefix of its tokens is cached."""
-        tokens = request.job.prompt + request.dormant.pop(index)
-        # The last token must run to give logits. Followers need the table as it is at the end of the prompt.
-        max_reused = len(request.job.prompt if request.followers else tokens) - 1
-        if request.needs_scores or not request.may_reuse:
-            max_reused = 0
-        owner = self._long_rope.owner_for(request.owner, len(tokens))
-        table, num_reused = self._cache.open(owner, tokens, max_reused)
-        request.has_reused |= num_reused > 0
-        self._start(request, index, tokens, table, num_reused)
+    def wake(self, request: RequestState, indices: list[int]) -> None:
+        """Gives dormant sequences their places. New ones share the prompt with one that is running, or with the first."""
+        outputs = [request.dormant.pop(index) for index in indices]
+        if outputs[0] or (leader := request.leader) is None:
+            self._open(request, indices[0], request.job.prompt + outputs[0])
+            request.sequences[-1].followers = indices[1:]
+        else:
+            leader.followers += indices
+            if leader.num_computed >= len(request.job.prompt):
+                self.open_followers(leader)
 
     def open_followers(self, leader: Sequence) -> None:
-        """Starts a request's other sequences, once the first has computed the prompt.
+        """Starts the sequences that have waited for this one to compute the prompt.
 
         They share all of the prompt but its last token, which each runs for logits of its own.
         """
-        request, num_shared = leader.request, len(leader.request.job.prompt) - 1
-        for index in request.followers:
-            tokens = request.job.prompt + request.dormant.pop(index)
-            owner = self._long_rope.owner_for(request.owner, len(tokens))
+        request, prompt = leader.request, leader.request.job.prompt
+        owner = self._long_rope.owner_for(request.owner, len(prompt))
+        for index in leader.followers:
             if owner.scope == leader.table.owner.scope:
-                self._start(request, index, tokens, self._cache.fork(leader.table, num_shared), num_shared)
+                self._start(
+                    request, index, prompt.copy(), self._cache.fork(leader.table, len(prompt) - 1), len(prompt) - 1
+                )
             else:
-                self._start(request, index, tokens, self._cache.new_table(owner), 0)
-        request.followers = []
+                self._start(request, index, prompt.copy(), self._cache.new_table(owner), 0)
+        leader.followers = []
 
     def rewind(self, sequence: Sequence) -> None:
         """Gives an empty table to a sequence that has outgrown its own, so that all of it is computed anew."""
@@ -101,6 +101,13 @@ class Rows:
         """Tells the ranks of all changes to rows and blocks since the last step."""
         step.row_changes, step.copies, step.new_blocks = self._changes, self._cache.copies, self._new_blocks
         self._changes, self._new_blocks, self._cache.copies = [], [], []
+
+    def _open(self, request: RequestState, index: int, tokens: list[int]) -> None:
+        """Starts a sequence on whatever prefix of its tokens is cached. The last token must run, to give logits."""
+        max_reused = len(tokens) - 1 if request.may_reuse and not request.needs_scores else 0
+        table, num_reused = self._cache.open(self._long_rope.owner_for(request.owner, len(tokens)), tokens, max_reused)
+        request.has_reused |= num_reused > 0
+        self._start(request, index, tokens, table, num_reused)
 
     def _fork(self, beam: Sequence) -> Sequence:
         table, row, length = self._cache.fork(beam.table, beam.num_computed), self._free.pop(), beam.num_computed

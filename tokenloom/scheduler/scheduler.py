@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import assert_never
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.api.enums import CapacitySchedulerPolicy, ContextChunkingPolicy
+from tokenloom.api.enums import ContextChunkingPolicy
 from tokenloom.kvcache.cache import KvCache
 from tokenloom.kvcache.table import Owner
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
@@ -49,7 +49,6 @@ class Scheduler:
         self._drafts = Drafts(limits, self._rows, config.prompt_lookup_tokens)
         self._encoder_inputs = EncoderInputs(limits, self.cache)
         self._long_rope = LongRope(limits.long_rope_after)
-        self._is_static = config.scheduler_config.capacity_scheduler_policy == CapacitySchedulerPolicy.STATIC_BATCH
         self._chunking = config.scheduler_config.context_chunking_policy
         self._may_chunk = config.enable_chunked_context
         self._measured: set[RequestState] = set()  # the running requests that want perf metrics
@@ -62,11 +61,12 @@ class Scheduler:
         needs_host = decoding.beams or decoding.guide or decoding.output.callback or decoding.sampling.reads_tokens
         request.may_draft = self._drafts.may_draft(job)
         request.can_overlap = self.limits.can_overlap and not (needs_host or request.may_draft)
+        request.is_suspect = job.alone_until > 0
         if refusal := self.capacity.refusal(request):
             self.events.append(Failed(job.id, refusal))
         else:
             self.requests[job.id] = request
-            self.capacity.enqueue(request)
+            self.capacity.update(request)
 
     def cancel(self, request_id: int, sequence_index: int | None = None) -> None:
         """Ends a request, or one of its sequences. It makes no event, since the caller has answered already."""
@@ -76,10 +76,11 @@ class Scheduler:
             self._end(request)
         elif running := [sequence for sequence in request.sequences if sequence.index == sequence_index]:
             self._finish(running[0])
-        elif request.dormant.pop(sequence_index, None) is not None:
-            request.followers = [index for index in request.followers if index != sequence_index]
-            if not request.sequences:
-                self._requeue(request)
+        else:
+            request.dormant.pop(sequence_index, None)
+            for sequence in request.sequences:
+                sequence.followers = [index for index in sequence.followers if index != sequence_index]
+            self._take_stock(request)
 
     def control(self, request: ControlRequest) -> None:
         """Does the scheduler's part of a control request."""
@@ -93,8 +94,8 @@ class Scheduler:
         """Returns the next step, or None if nothing can run until a result or a request arrives."""
         self.cache.pool.set_time(now_s)
         decoding, contexts = self._schedule_decoding()
+        self._admit(decoding, contexts, now_s)
         budget = self.limits.max_num_tokens - len(decoding)
-        self._admit(contexts, budget, now_s)
 
         step = Step(
             rows=[sequence.row for sequence in decoding],
@@ -120,7 +121,7 @@ class Scheduler:
         for sequence, count in zip(plan.sequences, plan.step.sure_counts, strict=True):
             sequence.num_computed = num_computed = sequence.num_computed + count
             if (num_computed <= sequence.context_len or not num_computed % block_size) and sequence.row != CLOSED:
-                if sequence.request.followers and num_computed >= len(sequence.request.job.prompt):
+                if sequence.followers and num_computed >= len(sequence.request.job.prompt):
                     self._rows.open_followers(sequence)
                 self._rows.settle(sequence)
         for entry, scores in result.prompt_scores:
@@ -185,7 +186,7 @@ class Scheduler:
         for request in list(self.capacity.running):
             if request.search:
                 if not decoding:  # a search may be wider than a micro-batch
-                    budget = max(budget, request.width)
+                    budget = max(budget, request.rows_per_place)
                 if not self._make_room_for_beams(request, budget):
                     continue
             for sequence in request.sequences:
@@ -215,33 +216,56 @@ class Scheduler:
         ready = [s for s in request.sequences if s.context_len <= s.num_scheduled < len(s.tokens)]
         return len(ready) <= budget and all(self._make_room(beam, 1) for beam in ready)
 
-    def _admit(self, contexts: list[Sequence], budget: int, now_s: float) -> None:
-        """Starts waiting requests, and adds their first sequences to `contexts`.
+    def _admit(self, decoding: list[Sequence], contexts: list[Sequence], now_s: float) -> None:
+        """Starts waiting sequences, and adds them to `contexts`. Those paused to make room leave both lists.
 
         It starts only those that could get tokens in this step, so a later one of higher priority can still go first.
         """
-        if self._is_static and self.capacity.running:
+        capacity, oldest = self.capacity, next(iter(self.capacity.running), None)
+        if oldest and oldest.is_suspect and oldest.num_generated >= oldest.job.alone_until:
+            oldest.is_suspect = False
+            capacity.update(oldest)
+        if capacity.is_static and oldest:
             return
-        equal = self._chunking == ContextChunkingPolicy.EQUAL_PROGRESS and self._may_chunk
-        claim = self.cache.tokens_per_block if equal else budget
-        budget -= sum(min(claim, self._pending(sequence)) for sequence in contexts)
-        while (budget > 0 or self._is_static) and (request := self.capacity.admit()):
-            job = request.job
-            leader, *request.followers = list(request.dormant)[: request.width]
-            if job.decoding.beams:
-                request.search = BeamSearch(job.decoding)
-                self.events.append(BeamStep(job.id, 0, [], request.search.leaves, is_last=False))
-            self._rows.open(request, leader)
+        spare = self.limits.max_num_tokens - self._claim(contexts)
+        while (spare > 0 or capacity.is_static) and (request := capacity.first_in_line()):
+            if wave := capacity.next_wave(request):
+                if spare <= len(decoding) and not capacity.is_static:
+                    return
+                num_older = len(request.sequences)
+                self._start(request, wave, now_s)
+                contexts += (new := request.sequences[num_older:])
+                spare -= self._claim(new) + (0 if num_older else len(request.job.encoder_input))
+            elif lender := capacity.next_to_give_way(request):
+                self._pause_newest(lender)
+                for sequences in decoding, contexts:
+                    sequences[:] = [sequence for sequence in sequences if sequence.row != CLOSED]
+            else:
+                return
+
+    def _start(self, request: RequestState, wave: list[int], now_s: float) -> None:
+        """Gives some of a request's dormant sequences their places in the batch."""
+        job, was_running = request.job, bool(request.sequences)
+        if job.decoding.beams:
+            request.search = BeamSearch(job.decoding)
+            self.events.append(BeamStep(job.id, 0, [], request.search.leaves, is_last=False))
+        self._rows.wake(request, wave)
+        if not was_running:
             self._encoder_inputs.open(request)
-            contexts += request.sequences
-            budget -= min(claim, self._pending(contexts[-1])) + len(job.encoder_input)
-            if job.wants_metrics:
-                self._measured.add(request)
-            if not request.has_started:
-                request.has_started = True
-                self.events.append(Started(job.id, now_s))
-                self.tally.num_started += 1
-                self.tally.queue_time_s += now_s - job.arrival_s
+        self.capacity.update(request)
+        if job.wants_metrics:
+            self._measured.add(request)
+        if not request.has_started:
+            request.has_started = True
+            self.events.append(Started(job.id, now_s))
+            self.tally.num_started += 1
+            self.tally.queue_time_s += now_s - job.arrival_s
+
+    def _claim(self, contexts: list[Sequence]) -> int:
+        """Returns how many of the step's tokens these contexts get before any that starts after them."""
+        if self._chunking == ContextChunkingPolicy.EQUAL_PROGRESS and self._may_chunk:
+            return sum(min(self.cache.tokens_per_block, self._pending(sequence)) for sequence in contexts)
+        return sum(map(self._pending, contexts))
 
     def _pending(self, sequence: Sequence) -> int:
         """Returns how many of a context's tokens the next step could take."""
@@ -272,11 +296,11 @@ class Scheduler:
         """Takes blocks for a sequence's next tokens, preempting later requests if need be. Returns whether it could."""
         request = sequence.request
         while not self._rows.reserve(sequence, count):
-            if (preempted := self.capacity.next_to_preempt(request)) is None:
-                assert len(self.capacity.running) > 1 or request.is_in_flight, "it would wait for ever"
+            if (preempted := self.capacity.next_to_preempt(sequence)) is None:
+                has_company = len(self.capacity.running) > 1 or request.batch_size > 1
+                assert has_company or request.is_in_flight, "it would wait for ever"
                 return False
-            self._requeue(preempted)
-            self.tally.num_paused += 1
+            self._pause_newest(preempted)
         return True
 
     def _advance_beams(self, request: RequestState, search: BeamSearch) -> None:
@@ -303,44 +327,58 @@ class Scheduler:
             self._fail(request, NO_CHOICE)
         elif request.has_reused and request.may_reuse:
             request.may_reuse = False
-            self._requeue(request, is_sound=False)
+            self._pause(request, request.sequences, is_sound=False)
         else:
             self._fail(request, "The logits are not a number (NaN)", is_sound=False)
 
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request
         request.longest_finished = max(request.longest_finished, len(sequence.tokens) - len(request.job.prompt))
-        self._rows.close(sequence)
-        request.sequences.remove(sequence)
-        if not request.sequences:
-            self._requeue(request)
+        self._close(sequence)
+        self._take_stock(request)
 
     def _fail(self, request: RequestState, message: str, *, is_sound: bool = True) -> None:
         self.events.append(Failed(request.job.id, message, is_refusal=is_sound))
         self._end(request, is_sound=is_sound)
 
-    def _requeue(self, request: RequestState, *, is_sound: bool = True) -> None:
-        """Queues a request's unfinished sequences again, to resume from their tokens. Beams start over."""
-        if not request.sequences and not request.dormant:
-            return self._end(request)
-        for sequence in request.sequences:
-            request.dormant[sequence.index] = [] if request.search else sequence.tokens[len(request.job.prompt) :]
-        self._withdraw(request, is_sound)
-        return self.capacity.enqueue(request)
-
     def _end(self, request: RequestState, *, is_sound: bool = True) -> None:
-        self._withdraw(request, is_sound)
-        del self.requests[request.job.id]
-        self.tally.num_completed += 1
+        for sequence in request.sequences.copy():
+            self._close(sequence, is_sound)
+        request.dormant.clear()
+        self._take_stock(request, is_sound)
 
-    def _withdraw(self, request: RequestState, is_sound: bool) -> None:
-        """Takes back a request's place in the queue or the batch, and its rows and blocks."""
-        self.capacity.remove(request)
-        self._measured.discard(request)
-        for sequence in request.sequences:
-            self._rows.close(sequence, is_sound=is_sound)
-        self._encoder_inputs.close(request, is_sound)
-        request.sequences, request.followers, request.search = [], [], None
+    def _pause_newest(self, request: RequestState) -> None:
+        """Frees one place of a request's: that of the sequence which has the least to lose, or of its beams."""
+        if leader := next((sequence for sequence in request.sequences if sequence.followers), None):
+            request.dormant[leader.followers.pop()] = []
+            self._take_stock(request)
+        else:
+            self._pause(request, request.sequences if request.search else request.sequences[-1:])
+            self.tally.num_paused += not request.sequences
+
+    def _pause(self, request: RequestState, sequences: list[Sequence], *, is_sound: bool = True) -> None:
+        """Queues running sequences again, to resume from their tokens. Beams start over."""
+        for sequence in sequences.copy():
+            request.dormant[sequence.index] = [] if request.search else sequence.tokens[len(request.job.prompt) :]
+            self._close(sequence, is_sound)
+        self._take_stock(request, is_sound)
+
+    def _close(self, sequence: Sequence, is_sound: bool = True) -> None:
+        """Takes back a sequence's row and blocks. Any that were to fork off it are dormant again."""
+        self._rows.close(sequence, is_sound=is_sound)
+        sequence.request.sequences.remove(sequence)
+        sequence.request.dormant |= {index: [] for index in sequence.followers}
+
+    def _take_stock(self, request: RequestState, is_sound: bool = True) -> None:
+        """Frees the places of a request that has lost sequences, and all else that it no longer needs."""
+        if not request.sequences:
+            request.search = None
+            self._measured.discard(request)
+            self._encoder_inputs.close(request, is_sound)
+            if not request.dormant:
+                del self.requests[request.job.id]
+                self.tally.num_completed += 1
+        self.capacity.update(request)
 
 
 def _scope(job: Job) -> Hashable:

@@ -1,6 +1,7 @@
 """The scheduler's records of a request and its sequences."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from tokenloom.kvcache.table import BlockTable, Owner
 from tokenloom.messages.decoding import SampleExtras
@@ -29,8 +30,14 @@ class Sequence:
     num_scheduled: int
     context_len: int  # how many tokens it had when it was given its row, or was rewound
     max_cached: int  # how many positions its table can come to hold. With more tokens it has ended, or is rewound
+    followers: list[int] = field(default_factory=list)  # the indices of those that fork off once it has the prompt
     candidates: SampleExtras | None = None  # of a beam, until its siblings have theirs
     lookup: PromptLookup | None = None
+
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether a step, a callback or a mask still owes it a result."""
+        return self.num_computed < self.num_scheduled or self.num_scheduled >= len(self.tokens)
 
 
 @dataclass(slots=True, eq=False)
@@ -45,15 +52,13 @@ class EncoderRow:
 
 @dataclass(slots=True, eq=False)
 class RequestState:
-    """A request from its arrival to its end, whether it waits or runs."""
+    """A request from its arrival to its end. It runs while it has sequences, and waits while any are dormant."""
 
     job: Job
     owner: Owner
-    dormant: dict[int, list[int]]  # the outputs of the unfinished sequences that have no row
+    dormant: dict[int, list[int]]  # the outputs of the unfinished sequences that have no place in the batch
     stop_tokens: frozenset[int] = frozenset()  # `Stops.last_tokens`, against which every new token is checked
-    width: int = 1  # how many of its sequences run at once
-    sequences: list[Sequence] = field(default_factory=list)
-    followers: list[int] = field(default_factory=list)  # dormant ones that fork off once the prompt is computed
+    sequences: list[Sequence] = field(default_factory=list)  # oldest first
     search: BeamSearch | None = None
     encoder_row: EncoderRow | None = None  # while it runs
     lora_slot: int = NO_SLOT  # of its adapter, while it runs
@@ -62,18 +67,28 @@ class RequestState:
     needs_scores: bool = False  # its prompt's logits or log probs have yet to be sent
     may_draft: bool = False
     can_overlap: bool = False
+    is_queued: bool = False
+    is_suspect: bool = False  # it may have crashed the ranks, and runs alone until `Job.alone_until`
     has_started: bool = False
     has_reused: bool = False
     may_reuse: bool = True  # until cached blocks are suspected of having given it a NaN
 
     @property
-    def queue_key(self) -> tuple[float, int]:
-        return -self.job.priority, self.job.id
+    def queue_key(self) -> tuple[bool, float, int]:
+        return not self.is_suspect, -self.job.priority, self.job.id
 
     @property
     def batch_size(self) -> int:
-        """What it counts for against `max_batch_size`: beams count once, sampled sequences each."""
-        return 1 if self.job.decoding.beams else self.width
+        """How many places of `max_batch_size` it holds: one for a beam search, and else one for each sequence."""
+        return 1 if self.search else sum(1 + len(sequence.followers) for sequence in self.sequences)
+
+    @property
+    def rows_per_place(self) -> int:
+        return self.job.decoding.beams.width if self.job.decoding.beams else 1
+
+    @property
+    def num_input_tokens(self) -> int:
+        return len(self.job.prompt) + len(self.job.encoder_input)
 
     @property
     def num_generated(self) -> int:
@@ -82,6 +97,29 @@ class RequestState:
         return max(self.longest_finished, *running, *map(len, self.dormant.values()), 0)
 
     @property
+    def leader(self) -> Sequence | None:
+        """A running sequence that new ones can fork off: it is still in the prompt, or holds all of its blocks."""
+        for each in self.sequences:
+            if each.num_computed < len(self.job.prompt) or not any(group.num_dropped for group in each.table.groups):
+                return each
+        return None
+
+    @property
     def is_in_flight(self) -> bool:
-        """Whether a step or a callback still owes one of its sequences a result."""
-        return any(s.num_computed < s.num_scheduled or s.num_scheduled >= len(s.tokens) for s in self.sequences)
+        return any(sequence.is_in_flight for sequence in self.sequences)
+
+    @property
+    def awaits_callback(self) -> bool:
+        """Whether the caller has the logits of its newest sequence or its beams. A pause would show it them twice."""
+        newest = self.sequences if self.search else self.sequences[-1:]
+        return self.job.decoding.output.callback and any(each.num_computed >= len(each.tokens) for each in newest)
+
+    def can_spare_newest(self, *, but: Sequence) -> bool:
+        """Whether its newest sequence, or its beams, can be paused with no result lost, and `but` go on."""
+        newest = self.sequences if self.search else self.sequences[-1:]
+        return not any(each is but or each.is_in_flight for each in newest)
+
+    def next_to_wake(self) -> list[int]:
+        """Returns the dormant sequences that would start together: new ones, or one that resumes from its output."""
+        indices = sorted(self.dormant)
+        return list(takewhile(lambda index: not self.dormant[index], indices)) or indices[:1]

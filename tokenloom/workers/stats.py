@@ -32,7 +32,7 @@ def iteration_stats(scheduler: Scheduler, plan: Plan | None, number: int, latenc
         new_active_requests_queue_latency_ms=1000 * tally.queue_time_s,
         num_new_active_requests=tally.num_started,
         num_active_requests=len(scheduler.capacity.running),
-        num_queued_requests=len(scheduler.capacity.waiting),
+        num_queued_requests=len(scheduler.requests) - len(scheduler.capacity.running),
         num_completed_requests=tally.num_completed,
         max_num_active_requests=scheduler.limits.max_batch_size,
         gpu_mem_usage=scheduler.limits.gpu_memory,
