@@ -1,5 +1,6 @@
 """What the tests share: tiny models, transformers as the reference, and waits that have deadlines."""
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -157,6 +158,21 @@ def assert_blocks_come_back(executor):
     assert (blocks.free_num_blocks, blocks.used_num_blocks) == (blocks.max_num_blocks, 0)
 
 
+async def assert_cancelled_enqueues_leave_nothing(executor):
+    """Cancels an enqueue after each number of the loop's turns. What it started would run on, as nobody has its id."""
+    num_cancelled = 0
+    for num_turns in range(12):
+        enqueuing = asyncio.create_task(executor.enqueue_request(request(prompt_of(5), ENDLESS, streaming=True)))
+        for _ in range(num_turns):
+            await asyncio.sleep(0)
+        num_cancelled += enqueuing.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await executor.cancel_request(request_id := await enqueuing)
+            await executor.await_responses(request_id)
+    assert [result async for result in executor.stream(request(prompt_of(5)))][-1].is_final
+    assert num_cancelled > 1 and await executor.await_responses(0.0) == []
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -225,7 +241,10 @@ class Engine:
 
     def step(self):
         if plan := self.scheduler.schedule(0.0):
-            self.scheduler.commit(plan, self.runner.launch(plan.step).wait())
+            self.scheduler.commit(plan, result := self.runner.launch(plan.step).wait())
+            for row in result.postponed:
+                row.mask.result(DEADLINE_S)
+                self.scheduler.accept(plan, row.sample())
         return plan
 
     def finish(self, request_id):

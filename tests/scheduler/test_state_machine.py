@@ -1,4 +1,4 @@
-"""Random lives of requests on a nearly full pool. The blocks are audited after every move, and so is the use of room."""
+"""Random lives of requests on a nearly full pool. Every move is audited, for its blocks and its use of room."""
 
 from collections import Counter
 from datetime import timedelta

@@ -135,7 +135,7 @@ class Request(Validated):
     pad_id: int | None = None
     bad_words: list[Tokens] | None = None
     stop_words: list[Tokens] | None = None
-    embedding_bias: Any = None  # [vocab]
+    embedding_bias: Any = None  # [vocab], or a dict by token id
     external_draft_tokens_config: ExternalDraftTokensConfig | None = None
     prompt_tuning_config: PromptTuningConfig | None = None
     lora_config: LoraConfig | None = None

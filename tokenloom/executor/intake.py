@@ -1,21 +1,19 @@
 """Checks a request against the model, fills in its defaults and makes a job of it."""
 
-import math
 import secrets
 import time
 import warnings
-from array import array
 from datetime import timedelta
 from itertools import chain
-from typing import Any
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import InvalidRequestError, RequestError
 from tokenloom.api.extensions import GuidedDecodingParams
 from tokenloom.api.request import KvCacheRetentionConfig, Request, SamplingConfig
 from tokenloom.api.validation import describe_bad_token_id
+from tokenloom.executor.bias import sparse_bias
 from tokenloom.executor.lora_registry import LoraRegistry, RegisteredAdapter
-from tokenloom.messages.decoding import Beams, Decoding, Guide, OutputOptions, Sampling, Stops
+from tokenloom.messages.decoding import Beams, Bias, Decoding, Guide, OutputOptions, Sampling, Stops
 from tokenloom.messages.job import Job, Retention
 from tokenloom.messages.limits import Limits
 
@@ -49,11 +47,11 @@ class Intake:
         for *start, last in request.stop_words or []:
             words.setdefault(last, []).append(start)
         max_len = min(len(prompt) + request.max_tokens, self._limits.model.max_seq_len)
-        beams = _beams(sampling)
+        beams, bias = _beams(sampling), sparse_bias(request.embedding_bias, self._limits.model.vocab_size)
         decoding = Decoding(
             prompt_len=len(prompt),
             stops=Stops(max_len, frozenset(self._ending_ids(request)), words),
-            sampling=_sampling(sampling, request.bad_words or [], self._bias(request.embedding_bias)),
+            sampling=_sampling(sampling, request.bad_words or [], bias),
             output=OutputOptions(
                 num_top=output.top_log_probs,
                 generation_logits=output.return_generation_logits and not (beams and request.streaming),
@@ -134,23 +132,6 @@ class Intake:
                 f"{limits.model.max_seq_len}"
             )
 
-    def _bias(self, bias: Any) -> bytes | None:
-        """Validates an embedding bias, and returns it as float32 bytes."""
-        if bias is None:
-            return None
-        try:
-            values = array("f", bias.tolist() if hasattr(bias, "tolist") else list(bias))
-        except (TypeError, OverflowError) as error:
-            raise RequestError(f"embedding_bias must be a vector of numbers: {error}") from None
-        if len(values) != (size := self._limits.model.vocab_size):
-            raise RequestError(
-                f"embedding bias shape is not as expected: embedding_bias is [{len(values)}], not [{size}]"
-            )
-        if not sum(values) < math.inf:
-            token = next(i for i, value in enumerate(values) if not value < math.inf)
-            raise RequestError(f"embedding_bias[{token}]={values[token]}: expected a finite number or -inf")
-        return values.tobytes()
-
     def _warn_of_ignored(self, config: SamplingConfig) -> None:
         """Warns of sampling options that will have no effect, once for each kind."""
         samples = (config.top_k or 0) > 1 or (config.top_p or 1) < 1
@@ -205,7 +186,7 @@ def _is_greedy_by_default(config: SamplingConfig) -> bool:
     return not config.top_k and config.top_p is None
 
 
-def _sampling(config: SamplingConfig, bad_words: list[list[int]], bias: bytes | None) -> Sampling:
+def _sampling(config: SamplingConfig, bad_words: list[list[int]], bias: Bias | None) -> Sampling:
     """Fills in the defaults of a sampling config. Every way of asking for greedy decoding becomes `top_k=1`."""
     temperature = 1.0 if config.temperature is None else config.temperature
     is_greedy = temperature < COLDEST or _is_greedy_by_default(config) or config.beam_width > 1

@@ -39,8 +39,12 @@ class Channel(asyncio.Protocol):
 
     def send(self, message: Message) -> None:
         """Sends a message. On a closed channel it does nothing, since the owner learns of that from `Closed`."""
+        self.write(frame(message))
+
+    def write(self, data: bytearray) -> None:
+        """Sends a message that `frame` has encoded."""
         if not self._transport.is_closing():
-            self._transport.write(frame(message))
+            self._transport.write(data)
 
     async def drain(self) -> None:
         """Waits until the transport's write buffer has room, or the connection has ended."""

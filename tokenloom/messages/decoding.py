@@ -10,6 +10,13 @@ from tokenloom.api.enums import FinishReason, GuideType
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+class Bias(Struct, array_like=True):
+    """What is added to some tokens' logits."""
+
+    tokens: bytes  # int32
+    values: bytes  # float32
+
+
 class Sampling(Struct, omit_defaults=True, gc=False):
     """The settings by which a token is drawn from the logits."""
 
@@ -28,7 +35,7 @@ class Sampling(Struct, omit_defaults=True, gc=False):
     min_tokens: int = 0
     no_repeat_ngram_size: int = 0
     bad_words: list[list[int]] = []
-    bias: bytes | None = None  # [vocab] float32
+    bias: Bias | None = None
 
     @property
     def has_penalties(self) -> bool:
@@ -102,7 +109,7 @@ class Decoding(Struct, omit_defaults=True):
     output: OutputOptions
     beams: Beams | None = None
     guide: Guide | None = None
-    grammar: Any = None  # the `Cursor` at the guide's start, which rank 0 adds and never sends
+    grammar: Any = None  # the guide's compiled `Grammar`, which rank 0 adds and never sends
 
     @property
     def num_candidates(self) -> int:

@@ -3,6 +3,9 @@
 A running sequence keeps one row, and the runner keeps state by row, so a step carries only what has changed.
 """
 
+from collections.abc import Callable
+from concurrent.futures import Future
+
 from msgspec import Struct
 
 from tokenloom.messages.adapter import Adapter
@@ -82,6 +85,14 @@ class PromptScores(Struct):
     tops: list[SampleExtras] = []
 
 
+class Postponed(Struct):
+    """An entry that has its logits, and waits for a slow mask. `sample` may be called once that is done."""
+
+    entry: int
+    mask: Future[None]
+    sample: Callable[[], "StepResult"]
+
+
 class StepResult(Struct):
     """The tokens that a step sampled, each with its entry, and whatever else its requests asked for."""
 
@@ -91,6 +102,7 @@ class StepResult(Struct):
     extras: dict[int, SampleExtras] = {}  # by index into `entries`
     prompt_scores: list[tuple[int, PromptScores]] = []
     deferred: dict[int, bytes] = {}  # by entry: the logits that a callback must see before they are sampled
+    postponed: list[Postponed] = []
     encoder_outputs: dict[int, bytes] = {}  # by request
     num_extra: int = 0  # so many of the last samples repeat an entry: each follows a token that its draft had right
 
@@ -100,4 +112,5 @@ class StepResult(Struct):
         self.entries = self.entries + extra.entries
         self.tokens += extra.tokens
         self.log_probs += extra.log_probs
+        self.postponed += extra.postponed
         self.num_extra += len(extra.entries)

@@ -1,57 +1,67 @@
 """What sampling remembers of a sequence."""
 
+from collections import defaultdict
 from copy import copy
 from typing import Self
 
 from tokenloom.messages.decoding import Decoding, ends_with
-from tokenloom.sampling.grammars import Cursor
+
+# An n-gram's start is known by a rolling hash, so that its size costs nothing. With 127 bits, none collide.
+BASE, MODULUS = 0x9E3779B97F4A7C15F39CC0605CEDC835, 2**127 - 1
 
 
 class History:
-    """Follows a sequence's tokens for its bans, its guide and the decay of its top-p, in constant time a token.
+    """Follows a sequence's tokens for its bans and the decay of its top-p, in constant time a token.
 
     It is a function of the tokens alone, so a resumed sequence gets it back by appending them again.
     """
 
     def __init__(self, decoding: Decoding) -> None:
-        self._decoding = decoding
+        self._decoding, sampling = decoding, decoding.sampling
         self.tokens: list[int] = []
-        self.top_p = decoding.sampling.top_p
-        self._followers: dict[tuple[int, ...], frozenset[int]] = {}  # n - 1 tokens: those that have come next
-        self.cursor: Cursor | None = decoding.grammar and decoding.grammar.fork()
+        self.top_p = sampling.top_p
+        self._followers: dict[int, tuple[int, ...]] = {}  # by the hash of n - 1 tokens: those that have come next
+        self._hash, self._weight_of_dropped = 0, pow(BASE, max(0, sampling.no_repeat_ngram_size - 1), MODULUS)
+        self._always_banned = [word[0] for word in sampling.bad_words if len(word) == 1]
+        self._banned_after = defaultdict[int, list[list[int]]](
+            list
+        )  # the longer bad words, by their last token but one
+        for word in sampling.bad_words:
+            if len(word) > 1:
+                self._banned_after[word[-2]].append(word)
 
     @staticmethod
     def is_needed(decoding: Decoding) -> bool:
         sampling = decoding.sampling
         bans = sampling.min_tokens or sampling.bad_words or sampling.no_repeat_ngram_size
-        return bool(bans or decoding.guide or sampling.has_penalties or sampling.top_p_decay != 1)
+        return bool(bans or sampling.has_penalties or sampling.top_p_decay != 1)
 
     def append(self, token: int) -> None:
         sampling = self._decoding.sampling
-        if (context := self._ngram_context()) is not None and token not in self._followers.get(context, ()):
-            self._followers[context] = self._followers.get(context, frozenset()) | {token}
         if len(self.tokens) >= self._decoding.prompt_len and sampling.top_p_decay != 1:
             decayed = max(self.top_p * sampling.top_p_decay, sampling.top_p_min)
             self.top_p = sampling.top_p if token == sampling.top_p_reset_id else decayed
-        if self.cursor and len(self.tokens) >= self._decoding.prompt_len:
-            self.cursor.advance(token)
         self.tokens.append(token)
+        if size := sampling.no_repeat_ngram_size:
+            self._count_ngram(size)
 
     def banned(self) -> list[int]:
         """Returns the tokens that may not come next."""
-        decoding = self._decoding
-        banned = [word[-1] for word in decoding.sampling.bad_words if ends_with(self.tokens, word[:-1])]
-        if len(self.tokens) - decoding.prompt_len < decoding.sampling.min_tokens:
+        decoding, tokens = self._decoding, self.tokens
+        banned = [word[-1] for word in self._banned_after.get(tokens[-1], ()) if ends_with(tokens, word[:-1])]
+        if len(tokens) - decoding.prompt_len < decoding.sampling.min_tokens:
             banned += decoding.stops.end_ids
-        if (context := self._ngram_context()) is not None:
-            banned += self._followers.get(context, ())
-        return banned
+        return [*banned, *self._always_banned, *self._followers.get(self._hash, ())]
 
     def fork(self) -> Self:
         twin = copy(self)
         twin.tokens, twin._followers = self.tokens.copy(), self._followers.copy()
         return twin
 
-    def _ngram_context(self) -> tuple[int, ...] | None:
-        size = self._decoding.sampling.no_repeat_ngram_size
-        return tuple(self.tokens[len(self.tokens) - size + 1 :]) if 0 < size <= len(self.tokens) + 1 else None
+    def _count_ngram(self, size: int) -> None:
+        """Notes the n-gram that the last token ends, and moves the hash on to the last `size - 1` tokens."""
+        token, is_whole = self.tokens[-1], len(self.tokens) >= size
+        if is_whole and token not in (followers := self._followers.get(self._hash, ())):
+            self._followers[self._hash] = (*followers, token)
+        dropped = self.tokens[-size] * self._weight_of_dropped if is_whole else 0
+        self._hash = (self._hash * BASE + token - dropped) % MODULUS

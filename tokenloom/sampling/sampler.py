@@ -1,7 +1,8 @@
 """Samples a batch of rows, each with its own settings, in one kernel call."""
 
 import math
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from tokenloom.kernels.interface import SEEN, Kernels, SamplingRow, SamplingTabl
 from tokenloom.kernels.transfer import download, upload
 from tokenloom.messages.decoding import Decoding, OutputOptions, SampleExtras, Sampling
 from tokenloom.messages.sentinels import NOT_YET_READ
-from tokenloom.sampling.grammars import Cursor, allowed_tokens
 from tokenloom.sampling.history import History
+from tokenloom.sampling.masks import Cursor, make_masks
 from tokenloom.sampling.vocab_rows import VocabRows
 
 TOP_P = SamplingRow._fields.index("top_p")
@@ -60,6 +61,7 @@ class Sampler:
         self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)  # by byte of a mask: its 8 tokens'
         self.decodings: dict[int, Decoding] = {}
         self._histories: dict[int, History | None] = {}
+        self._cursors: dict[int, Cursor] = {}  # of the guided rows
         self._has_extras: dict[int, bool] = {}
 
     def start(self, row: int, decoding: Decoding, sequence_index: int, tokens: list[int]) -> None:
@@ -67,8 +69,9 @@ class Sampler:
         sampling = decoding.sampling
         self._set_settings(row, sampling)
         self._seeds[row].fill_((sampling.seed + sequence_index + 2**63) % 2**64 - 2**63)
-        if sampling.bias is not None:
-            self._biases.of(row)[:] = self._upload(np.frombuffer(sampling.bias, np.float32), np.float32)
+        if bias := sampling.bias:
+            values = self._upload(np.frombuffer(bias.values, np.float32), np.float32)
+            self._biases.of(row).zero_().index_copy_(0, self._upload(np.frombuffer(bias.tokens, np.int32)), values)
         if sampling.has_penalties:
             ids, num_ignored = self._upload(tokens), min(sampling.prompt_ignore_length, decoding.prompt_len)
             _count(self._counts.of(row).zero_().index_fill_(0, ids[:num_ignored], SEEN), ids[num_ignored:])
@@ -78,6 +81,8 @@ class Sampler:
             for token in tokens:
                 history.append(token)
         self._assign(row, decoding, history)
+        if decoding.guide:
+            self._cursors[row] = Cursor(decoding.grammar, decoding.stops.end_ids, tokens, decoding.prompt_len)
 
     def fork(self, parent: int, row: int) -> None:
         """Gives a row to a beam that has the same tokens so far as the one in the row `parent`."""
@@ -89,6 +94,13 @@ class Sampler:
                 vocab_rows.of(row).copy_(vocab_rows.of(parent))
         self._assign(row, decoding, history and history.fork())
 
+    def make_masks(self, rows: list[int], positions: list[int], last_tokens: list[int]) -> dict[int, Future[None]]:
+        """Makes the masks that `sample` needs. Returns, by index, a future for each that is too slow to wait for."""
+        guided = {i: self._cursors[row] for i, row in enumerate(rows) if row in self._cursors} if self._cursors else {}
+        for i, cursor in guided.items():
+            cursor.move_to(positions[i], last_tokens[i])
+        return make_masks(guided, self._num_threads) if guided else {}
+
     def sample(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> PendingSamples:
         """Draws the token at positions[i], which follows last_tokens[i]. Overwrites the logits.
 
@@ -96,6 +108,8 @@ class Sampler:
         """
         if any(map(self._histories.get, rows)):
             self._apply_histories(logits, rows, positions, last_tokens)
+        if self._cursors:
+            self._apply_masks(logits, rows)
         row_numbers, position_numbers = self._upload([rows, positions], np.int32).unbind()
         table = SamplingTable(self._settings, self._seeds, self._counts.table, self._biases.table, self.drawn)
         tensors = [self._kernels.sample(logits, row_numbers, position_numbers, table).words]
@@ -129,14 +143,14 @@ class Sampler:
 
     def _assign(self, row: int, decoding: Decoding, history: History | None) -> None:
         self.decodings[row], self._histories[row] = decoding, history
+        self._cursors.pop(row, None)
         self._has_extras[row] = decoding.beams is not None or decoding.output != OutputOptions()
 
     def _apply_histories(self, logits: Tensor, rows: list[int], positions: list[int], last_tokens: list[int]) -> None:
-        """Brings each row's history up to its last token, and applies its bans, guide, counts and top-p."""
+        """Brings each row's history up to its last token, and applies its bans, counts and top-p."""
         counted: list[tuple[int, int, int]] = []
         banned: list[int] = []
         top_ps: dict[int, float] = {}
-        guided: dict[int, tuple[Cursor, frozenset[int]]] = {}
         for i, row in enumerate(rows):
             if (history := self._histories[row]) is None:
                 continue
@@ -147,8 +161,6 @@ class Sampler:
                     counted.append((row, self._counts.index[row], last_tokens[i]))
             if sampling.top_p_decay != 1:
                 top_ps[row] = history.top_p
-            if history.cursor:
-                guided[i] = history.cursor, self.decodings[row].stops.end_ids
             banned += [i * self._vocab_size + token for token in history.banned()]
         if counted:
             of_rows, counts_rows, tokens = self._upload(counted).unbind(1)
@@ -157,16 +169,14 @@ class Sampler:
             _count(self._counts.table.view(-1), counts_rows * self._vocab_size + tokens)
         if banned:
             logits.view(-1).index_fill_(0, self._upload(banned), -math.inf)
-        if guided:
-            self._apply_guides(logits, guided)
         if top_ps:
             values = self._upload(list(top_ps.values()), np.float32)
             self._settings[:, TOP_P].index_copy_(0, self._upload(list(top_ps)), values)
 
-    def _apply_guides(self, logits: Tensor, guided: dict[int, tuple[Cursor, frozenset[int]]]) -> None:
+    def _apply_masks(self, logits: Tensor, rows: list[int]) -> None:
         """Bans what the guides forbid. It goes a row at a time, so that the row's ceilings stay in the CPU's cache."""
-        octets = self._upload(allowed_tokens(list(guided.values()), self._num_threads), np.int32)
-        for i, row in zip(guided, octets, strict=True):
+        masks: dict[int, Any] = {i: self._cursors[row].mask for i, row in enumerate(rows) if row in self._cursors}
+        for i, row in zip(masks, self._upload(list(masks.values()), np.int32) if masks else (), strict=True):
             logits[i].clamp_(max=self._ceilings.index_select(0, row).view(-1)[: self._vocab_size])
 
     def _upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:

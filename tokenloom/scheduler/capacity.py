@@ -100,7 +100,7 @@ class Capacity:
         return []
 
     def next_to_give_way(self, request: RequestState) -> RequestState | None:
-        """Returns a request whose newest sequence is to be paused so that this one can start, or None if it must wait."""
+        """Returns a request whose newest sequence is to be paused so that this one can start, if there is any."""
         if next(iter(self.running)).is_suspect:
             return None
         if request.is_suspect:

@@ -19,7 +19,7 @@ class Rows:
         self._new_blocks: list[NewBlocks] = []
 
     def wake(self, request: RequestState, indices: list[int]) -> None:
-        """Gives dormant sequences their places. New ones share the prompt with one that is running, or with the first."""
+        """Gives dormant sequences their places. New ones share the prompt of a running one, or of the first."""
         outputs = [request.dormant.pop(index) for index in indices]
         if outputs[0] or (leader := request.leader) is None:
             self._open(request, indices[0], request.job.prompt + outputs[0])

@@ -1,6 +1,5 @@
 """The request builder. Every way in for text makes the executor's request here, from a prompt and SamplingParams."""
 
-from array import array
 from dataclasses import dataclass
 
 from tokenloom.api.extensions import LoraConfig
@@ -93,16 +92,10 @@ def _bad_words(tokenizer: Tokenizer, params: SamplingParams) -> list[list[int]]:
     return [ids for word in params.bad_words or [] for ids in tokenizer.spellings(word)]
 
 
-def _bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":
-    """Returns `logit_bias` as a dense vector over the vocabulary."""
-    if not params.logit_bias:
-        return None
+def _bias(params: SamplingParams, vocab_size: int) -> dict[int, float] | None:
     if fault := describe_bad_token_id(params.logit_bias, vocab_size):
         raise params.invalid("logit_bias", f"it {fault}")
-    bias = array("f", bytes(4 * vocab_size))
-    for token, value in params.logit_bias.items():
-        bias[token] = value
-    return bias
+    return params.logit_bias or None
 
 
 def _stop_words(tokenizer: Tokenizer, stops: list[str], prompt: list[int]) -> list[list[int]]:

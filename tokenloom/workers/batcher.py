@@ -4,22 +4,26 @@ import asyncio
 import socket
 import time
 from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
 from itertools import count
 from typing import Protocol
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.messages.channel import Channel, Closed
+from tokenloom.messages.channel import Channel, Closed, frame
 from tokenloom.messages.commands import Cancel, Command, EditedLogits, Enqueue, Ping
 from tokenloom.messages.control import Control, ControlDone, ControlRequest
 from tokenloom.messages.events import Failed
 from tokenloom.messages.job import Job
 from tokenloom.messages.reports import LogitsRow, LogitsToEdit, Notice, Outputs, Pong
-from tokenloom.messages.step import Step, StepResult
+from tokenloom.messages.step import Postponed, Step, StepResult
 from tokenloom.scheduler.plan import Plan, Tally
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.scheduler.state import CLOSED
 from tokenloom.workers import stats
 from tokenloom.workers.preparation import Preparation, Prepared, Preparer
+
+MAX_MESSAGE_BYTES = 2**20
 
 
 class LaunchedStep(Protocol):
@@ -41,10 +45,11 @@ class Batcher:
     def __init__(self, runner: Runner, config: ExecutorConfig) -> None:
         self._runner, self._config = runner, config
         self._scheduler = Scheduler(config, runner.limits)
-        self._mailbox = asyncio.Queue[Command | Prepared | Closed]()
+        self._mailbox = asyncio.Queue[Command | Prepared | Future[None] | Closed]()
         self._preparation = Preparation(runner, self._mailbox.put_nowait)
         self._channel = Channel(Command, lambda _, message: self._mailbox.put_nowait(message))
         self._parked: dict[int, tuple[Plan, dict[int, bytes]]] = {}  # by ticket: rows whose logits the caller has
+        self._postponed: dict[Future[None], tuple[Plan, Postponed]] = {}  # by the mask that a row waits for
         self._tickets = count()
         self._in_flight = deque[tuple[Plan, LaunchedStep]]()
         self._num_steps = 0
@@ -67,7 +72,7 @@ class Batcher:
         """Sends a warning to the caller. It may be called only while `run` is running."""
         self._channel.send(notice)
 
-    def _receive(self, message: Command | Prepared) -> None:
+    def _receive(self, message: Command | Prepared | Future[None]) -> None:
         match message:
             case Enqueue(jobs):
                 for job in jobs:
@@ -80,7 +85,13 @@ class Batcher:
             case EditedLogits(ticket, logits):
                 plan, raw = self._parked.pop(ticket)
                 still_open = {entry: data for entry, data in logits.items() if plan.sequences[entry].row != CLOSED}
-                self._scheduler.accept(plan, self._runner.sample_deferred(plan.step, raw, still_open))
+                self._scheduler.accept(plan, result := self._runner.sample_deferred(plan.step, raw, still_open))
+                self._await_masks(plan, result)
+            case Future():
+                plan, row = self._postponed.pop(message)
+                if plan.sequences[row.entry].row != CLOSED:
+                    message.result()
+                    self._scheduler.accept(plan, row.sample())
             case Control(call_id, request):
                 self._control(request)
                 self._channel.send(ControlDone(call_id))
@@ -100,6 +111,7 @@ class Batcher:
             if self._scheduler.tally.num_started:  # should this step crash, the caller must know who was in it
                 self._channel.send(self._take_outputs())
             self._in_flight.append((plan, self._runner.launch(plan.step)))
+        self._drop_unwanted_masks()
         if not self._in_flight:
             self._report(None, started_s)
             return False
@@ -118,8 +130,9 @@ class Batcher:
         plan, launched = self._in_flight.popleft()
         self._scheduler.commit(plan, result := launched.wait())
         self._report(plan, started_s)
-        if result.deferred:
-            self._park(plan, result.deferred)
+        self._await_masks(plan, result)
+        if deferred := {entry: x for entry, x in result.deferred.items() if plan.sequences[entry].row != CLOSED}:
+            self._park(plan, deferred)
 
     def _control(self, request: ControlRequest) -> None:
         """Carries out a control request with no step in flight, so that every step is wholly before it or after."""
@@ -132,6 +145,8 @@ class Batcher:
     def _close(self) -> None:
         for _, launched in self._in_flight:  # the other ranks are waiting to hand these on
             launched.wait()
+        for mask in self._postponed:
+            mask.cancel()
         self._preparation.close()
         self._runner.close()
 
@@ -142,6 +157,26 @@ class Batcher:
         sequences = plan.sequences
         rows = [LogitsRow(i, sequences[i].request.job.id, sequences[i].index, data) for i, data in logits.items()]
         self._channel.send(LogitsToEdit(ticket, rows))
+
+    def _await_masks(self, plan: Plan, result: StepResult) -> None:
+        """Lets the rows whose masks are slow sit out the steps. Each mask comes as mail when it is done."""
+        if not result.postponed:
+            return
+        loop = asyncio.get_running_loop()
+
+        def report(mask: Future[None]) -> None:
+            with suppress(RuntimeError):  # the loop has closed in the meantime
+                loop.call_soon_threadsafe(self._mailbox.put_nowait, mask)
+
+        for row in result.postponed:
+            self._postponed[row.mask] = plan, row
+            row.mask.add_done_callback(report)
+
+    def _drop_unwanted_masks(self) -> None:
+        """Cancels the masks of rows that have ended or been paused, or their work could pile up without bound."""
+        for mask, (plan, row) in self._postponed.items():
+            if plan.sequences[row.entry].row == CLOSED:
+                mask.cancel()
 
     def _report(self, plan: Plan | None, started_s: float) -> None:
         """Sends the caller the events so far, with the stats of the step that was just committed, if any.
@@ -157,7 +192,18 @@ class Batcher:
             scheduler.tally = Tally()
             self._num_steps += 1
         if outputs.events or outputs.cache_events or outputs.stats or outputs.request_stats:
-            self._channel.send(outputs)
+            self._send_in_parts(outputs)
+
+    def _send_in_parts(self, outputs: Outputs) -> None:
+        """Sends outputs. Large ones go as several messages, so that none holds the caller's event loop for long."""
+        data, events = frame(outputs), outputs.events
+        if len(data) <= MAX_MESSAGE_BYTES or len(events) < 2:
+            return self._channel.write(data)
+        size = max(1, len(events) * MAX_MESSAGE_BYTES // len(data))
+        *first, outputs.events = (events[start : start + size] for start in range(0, len(events), size))
+        for part in first:
+            self._send_in_parts(Outputs(outputs.iter, outputs.time_s, part, []))
+        return self._send_in_parts(outputs)
 
     def _take_outputs(self) -> Outputs:
         scheduler, pool = self._scheduler, self._scheduler.cache.pool

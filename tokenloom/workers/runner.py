@@ -26,7 +26,7 @@ class ModelRunner:
         self.worker, model = worker, worker.limits.model
         self._sampler = Sampler(worker.kernels, worker.limits.num_rows, model.vocab_size, num_threads)
         guidance, max_lora_rank = config.guided_decoding_config, config.peft_cache_config.max_adapter_size
-        self.compile = Grammars(model, guidance.tokenizer_str if guidance else None).compile
+        self.compile = Grammars(model, guidance.tokenizer_str if guidance else None, worker.limits.identity).compile
         self.read_adapter = partial(read_adapter, spec=worker.shard.spec, max_lora_rank=max_lora_rank)
 
     @property

@@ -3,13 +3,14 @@
 All work is first queued on the device and read back later, so that a GPU can be given the next step in between.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 
 from torch import Tensor
 
 from tokenloom.kernels.transfer import download, upload
-from tokenloom.messages.step import PromptScores, RowFork, RowStart, Step, StepResult
+from tokenloom.messages.step import Postponed, PromptScores, RowFork, RowStart, Step, StepResult
 from tokenloom.sampling.sampler import Sampler
 from tokenloom.workers.model_worker import ModelWorker
 
@@ -33,7 +34,7 @@ class StepInFlight:
                     sampler.start(row, decoding, sequence_index, tokens)
                 case RowFork(parent, row):
                     sampler.fork(parent, row)
-        self._prompt_scores = [(entry, self._score(entry, following)) for entry, following in step.scored]
+        self._prompt_scores = [(entry, x) for entry, following in step.scored for x in self._score(entry, following)]
 
         entries = step.sampled
         logits, self._draft_logits = self._worker.sampled_logits(step).tensor_split([len(entries)])
@@ -79,20 +80,16 @@ class StepInFlight:
             latest = SamplesInFlight(self._sampler, step, agreeing, logits, num_accepted=offset + 1).wait({})
             result.extend(latest)
 
-    def _score(self, entry: int, following: list[int]) -> PromptScores:
-        """Returns the logits or log probs that a request wants for this step's chunk of its prompt."""
-        step = self._step
+    def _score(self, entry: int, following: list[int]) -> Iterator[PromptScores]:
+        """Yields the logits or log probs that a request wants for this step's chunk of its prompt, part by part."""
+        step, num_done = self._step, 0
         options = self._sampler.decodings[step.rows[entry]].output
-        scores, parts = PromptScores(step.starts[entry]), []
         for logits in self._worker.prompt_logits(step, entry):
-            if options.context_logits:
-                parts.append(_to_bytes(logits))
-            if options.prompt_log_probs and (targets := following[len(scores.log_probs) :][: len(logits)]):
-                log_probs, tops = self._sampler.score(logits[: len(targets)], targets, options.num_top)
-                scores.log_probs += log_probs
-                scores.tops += tops
-        scores.logits = b"".join(parts)
-        return scores
+            scores = PromptScores(step.starts[entry] + num_done, _to_bytes(logits) if options.context_logits else b"")
+            if options.prompt_log_probs and (targets := following[num_done : num_done + len(logits)]):
+                scores.log_probs, scores.tops = self._sampler.score(logits[: len(targets)], targets, options.num_top)
+            num_done += len(logits)
+            yield scores
 
 
 class SamplesInFlight:
@@ -104,6 +101,17 @@ class SamplesInFlight:
         rows = [step.rows[entry] for entry in entries]
         positions = [step.starts[entry] + counts[entry] + num_accepted for entry in entries]
         last_tokens = [step.tokens[firsts[entry] + counts[entry] + num_accepted - 1] for entry in entries]
+        late = sampler.make_masks(rows, positions, last_tokens)
+        # A row whose mask is slow keeps a copy of its logits, to be sampled alone when the mask has come.
+        self._late = {entries[i]: (mask, logits[i : i + 1].clone()) for i, mask in late.items()}
+        self._sample_later = partial(SamplesInFlight, sampler, step, num_accepted=num_accepted)
+        self._is_extra = num_accepted > 0
+        if late:
+            now = [i for i in range(len(entries)) if i not in late]
+            entries, rows, positions, last_tokens = (
+                [x[i] for i in now] for x in (entries, rows, positions, last_tokens)
+            )
+            logits = logits[upload(now, logits.device)]
         self._entries = entries
         self._pending = sampler.sample(logits, rows, positions, last_tokens) if entries else None
         # Looked up now: by the time of the wait, the next step may have given these rows to others.
@@ -111,12 +119,17 @@ class SamplesInFlight:
 
     def wait(self, raw_logits: dict[int, bytes]) -> StepResult:
         """Returns the samples. `raw_logits` has the model's own logits, by entry, for the requests that want them."""
-        if self._pending is None:
-            return StepResult([], [], [])
-        samples = self._pending.wait()
+        result = StepResult(self._entries, *self._pending.wait()) if self._pending else StepResult([], [], [])
         for i in self._wanting_logits:
-            samples.extras[i].logits = raw_logits[self._entries[i]]
-        return StepResult(self._entries, *samples)
+            result.extras[i].logits = raw_logits[self._entries[i]]
+        for entry, (mask, logits) in self._late.items():
+            result.postponed.append(Postponed(entry, mask, partial(self._resume, entry, logits, raw_logits)))
+        return result
+
+    def _resume(self, entry: int, logits: Tensor, raw_logits: dict[int, bytes]) -> StepResult:
+        result = self._sample_later([entry], logits).wait(raw_logits)
+        result.num_extra = int(self._is_extra)
+        return result
 
 
 class _Downloads:
