@@ -7,8 +7,19 @@ import pytest
 import pytest_asyncio
 
 import tokenloom as tl
+from tokenloom.executor import delivery
 
-from helpers import DEADLINE_S, ENDLESS, bits, bits_alone, is_gone, mixed_requests, prompt_of, request
+from helpers import (
+    DEADLINE_S,
+    ENDLESS,
+    assert_cancelled_enqueues_leave_nothing,
+    bits,
+    bits_alone,
+    is_gone,
+    mixed_requests,
+    prompt_of,
+    request,
+)
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 PROMPT = prompt_of(7)
@@ -95,3 +106,25 @@ async def test_shutdown_during_the_load(tiny):
     with pytest.raises(tl.ShutdownError):
         await starting
     assert is_gone(*executor.worker_pids)
+
+
+async def test_an_enqueue_that_is_cancelled_leaves_nothing_running(executor):
+    await assert_cancelled_enqueues_leave_nothing(executor)
+    await until_idle(executor)
+
+
+async def test_a_list_longer_than_one_message_runs_whole_and_can_be_cancelled_at_once(executor, monkeypatch):
+    monkeypatch.setattr(delivery, "TOKENS_A_MESSAGE", 1)
+    *ids, last = await executor.enqueue_requests([request(PROMPT, 2)] * 20 + [request(PROMPT, ENDLESS)])
+    await executor.cancel_request(last)
+    finals = [responses[-1].result for responses in await executor.await_responses([*ids, last], DEADLINE_S)]
+    assert [len(final.output_token_ids[0]) for final in finals[:-1]] == [2] * 20
+    await until_idle(executor)
+
+
+async def test_requests_of_one_call_let_a_later_one_go_first(tiny):
+    async with tl.AsyncExecutor(tiny, tl.ExecutorConfig(max_batch_size=2)) as executor, asyncio.timeout(DEADLINE_S):
+        ids = await executor.enqueue_requests([request(PROMPT, ENDLESS, streaming=True)] * 3, as_one_call=True)
+        await executor.await_responses(ids[:2])
+        assert [result async for result in executor.stream(request(PROMPT, 5))][-1].is_final
+        assert not any(each.is_last for each in await executor.await_responses())

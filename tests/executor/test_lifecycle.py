@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import tokenloom as tl
-from tokenloom.executor.delivery import OpenRequest
 from tokenloom.executor.launch import spawn
+from tokenloom.executor.mail import OpenRequest
 
 from helpers import (
     DEADLINE_S,

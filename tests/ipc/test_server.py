@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tokenloom as tl
-from tokenloom.bindings.ipc import connection
+from tokenloom.bindings.ipc import connection, sender
 from tokenloom.bindings.ipc.framing import HEADER, MAX_FRAME_BYTES
 
 from helpers import (
@@ -20,6 +20,7 @@ from helpers import (
     ENDLESS,
     VOCAB,
     assert_blocks_come_back,
+    assert_cancelled_enqueues_leave_nothing,
     mixed_requests,
     prompt_of,
     request,
@@ -199,7 +200,7 @@ def test_each_connection_has_its_own_requests_and_closing_cancels_them(server, e
 
 
 def test_a_reader_that_falls_behind_is_dropped_and_delays_nobody(server, executor, path, monkeypatch):
-    monkeypatch.setattr(connection, "MAX_UNREAD_BYTES", 100_000)
+    monkeypatch.setattr(sender, "MAX_UNREAD_BYTES", 100_000)
     slow, other = Bare(path), Bare(path)
     slow.enqueue(sampling={"top_k": 5, "num_return_sequences": 16}, output={"top_log_probs": 100})
     wait_until(lambda: (other.call("stats")["stats"] or {}).get("num_active_requests"))
@@ -272,3 +273,19 @@ def test_a_stale_socket_file_is_replaced_and_no_other_file_is(executor, path):
     with pytest.raises(tl.InvalidArgumentError, match="not a socket"), serving(executor, path):
         pass
     assert path.read_text() == "precious"
+
+
+async def test_an_enqueue_that_is_cancelled_leaves_nothing_running(server, executor, path):
+    async with tl.IpcClient(path) as client:
+        await assert_cancelled_enqueues_leave_nothing(client)
+        await asyncio.to_thread(assert_blocks_come_back, executor)
+        assert await client.await_responses(0.0) == []
+
+
+def test_whole_histories_wait_unencoded_for_a_reader_that_is_behind(server, executor, path, monkeypatch):
+    monkeypatch.setattr(sender, "MAX_UNREAD_BYTES", 1_000_000)
+    monkeypatch.setattr(sender, "MAX_AHEAD_BYTES", 100_000)
+    client = Bare(path)
+    client.enqueue(max_tokens=800, reply="results", output={"return_log_probs": True})  # 2.9 MB of events
+    assert_blocks_come_back(executor)
+    assert [len(event["log_probs"][0]) for event in client.events()] == list(range(1, 801))

@@ -6,6 +6,7 @@ from msgspec import Struct, StructMeta, field
 
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.errors import InvalidRequestError, RequestError, TokenloomError
+from tokenloom.api.history import HistoryField
 from tokenloom.api.stats import RequestPerfMetrics
 
 if TYPE_CHECKING:
@@ -37,6 +38,20 @@ class RawLogits(Struct):
             values = np.frombuffer(b"".join(group), np.float32)
             share[: len(values)] = values
         return torch.from_numpy(logits)
+
+
+class SharedLogits(RawLogits):
+    """Holds what every result of a request shows. Their tensors share memory, until one of them is written to."""
+
+    original: Any = None
+
+    def to_tensor(self) -> "Tensor":
+        if self.original is None:
+            self.original = super().to_tensor().clone()  # torch can copy on write only the memory that it owns
+        return self.original._lazy_clone()  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RawLogits, (self.groups, self.shape)
 
 
 def _lazy_tensor(raw_field: str) -> Any:
@@ -77,6 +92,15 @@ class Result(Struct):
     context_logits = _lazy_tensor("raw_context_logits")  # [prompt, vocab]
     # [beam, max_tokens, vocab], or when streamed [steps, beam, vocab]
     generation_logits = _lazy_tensor("raw_generation_logits")
+
+    def log_probs_from(self, start: int, beam: int = 0) -> tuple[list[float] | None, list[TopLogProbs] | None]:
+        """Returns `log_probs[beam][start:]` and `top_log_probs[beam][start:]`, without building the whole history."""
+        fields = vars(Result)
+        return fields["log_probs"].tail(self, beam, start), fields["top_log_probs"].tail(self, beam, start)
+
+
+for _name in "log_probs", "top_log_probs", "prompt_log_probs", "prompt_top_log_probs":
+    setattr(Result, _name, HistoryField(getattr(Result, _name)))
 
 
 class NextToken(Struct, gc=False):

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -20,16 +19,18 @@ from tokenloom.api.errors import (
 )
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
-from tokenloom.api.response import Refusal, Response
+from tokenloom.api.response import Refusal
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.base import ExecutorBase, Respond
 from tokenloom.executor.callbacks import Processor
-from tokenloom.executor.delivery import Delivery, OpenRequest, Shutdown, Stop, Submit, SubmitControl
+from tokenloom.executor.delivery import Delivery
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.launch.placement import place
 from tokenloom.executor.launch.supervisor import Supervisor
 from tokenloom.executor.lora_registry import RegisteredAdapter
+from tokenloom.executor.mail import OpenRequest, RefusedRequest, Shutdown, Stop, SubmitControl
 from tokenloom.executor.outbox import EventBuffer, drain
+from tokenloom.executor.pacing import paced_map
 from tokenloom.executor.transcript import Transcript
 from tokenloom.messages.commands import Setup
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
@@ -89,6 +90,7 @@ class AsyncExecutor(ExecutorBase):
             self._supervisor = Supervisor(Setup(self._model, self._config), self._ranks, self._delivery)
             self._delivering = asyncio.create_task(self._delivery.run(), name="tokenloom-delivery")
             self._supervising = asyncio.create_task(self._supervisor.run(), name="tokenloom-supervisor")
+            self._delivery.on_failure = self._supervising.cancel
         awaited: list[asyncio.Future[Any]] = [self._supervisor.started, self._supervising]
         await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         self._refuse_if_shut_down()
@@ -210,32 +212,21 @@ class AsyncExecutor(ExecutorBase):
     async def _settle(self) -> None:
         await self._delivery.caught_up()
 
-    def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
-        outbox = self._outbox
-        ids = list(range(outbox.last_id + 1, outbox.last_id + 1 + len(requests)))
-        outbox.last_id += len(ids)
-
-        async def submitted() -> None:
-            adapters = await self._register_adapters(requests)
-            prepared = [self._prepare(*each, respond) for each in zip(ids, requests, adapters, strict=True)]
-            reply = asyncio.get_running_loop().create_future()
-            self._delivery.tell(Submit([each for each in prepared if isinstance(each, OpenRequest)], reply))
-            if refusal := await reply:
-                raise refusal
-            for each in prepared:
-                if isinstance(each, Response):
-                    respond(each)
-
-        return ids, submitted()
+    async def _submit(self, requests: list[Request], respond: Respond, as_one_call: bool) -> list[int]:
+        adapters = await self._register_adapters(requests)
+        prepared = await paced_map(lambda i: self._prepare(requests[i], adapters[i], respond), range(len(requests)))
+        await asyncio.sleep(0)  # a loop of calls must not hold the event loop either
+        self._refuse_if_shut_down()
+        # Nothing is awaited from here on, so a cancel cannot come between the requests' start and the caller's ids.
+        return self._delivery.open(prepared, as_one_call=as_one_call)
 
     async def _register_adapters(self, requests: list[Request]) -> list[Registration]:
         """Registers the requests' adapters on a thread, since that may read or write hundreds of megabytes."""
         if not any(request.lora_config for request in requests):
             return [None] * len(requests)
-        registering = self._adapter_thread.submit(lambda: [self._register_adapter(request) for request in requests])
-        adapters = await asyncio.wrap_future(registering)
         self._refuse_if_shut_down()
-        return adapters
+        registering = self._adapter_thread.submit(lambda: [self._register_adapter(request) for request in requests])
+        return await asyncio.wrap_future(registering)
 
     def _register_adapter(self, request: Request) -> Registration:
         assert self._intake is not None
@@ -244,22 +235,20 @@ class AsyncExecutor(ExecutorBase):
         except RequestError as error:
             return error
 
-    def _prepare(
-        self, request_id: int, request: Request, adapter: Registration, respond: Respond
-    ) -> OpenRequest | Response:
-        """Turns a request into the record that delivery keeps, or into the error response that refuses it."""
+    def _prepare(self, request: Request, adapter: Registration, respond: Respond) -> OpenRequest | RefusedRequest:
+        """Turns a request into the record that delivery keeps, or into the error that refuses it."""
         assert self._intake is not None
-        if isinstance(adapter, RequestError):
-            return Response(request_id, Refusal(adapter), request.client_id)
         try:
+            if isinstance(adapter, RequestError):
+                raise adapter
             processor = Processor.of(request, self._processors)
-            job = self._intake.make_job(request_id, request, processor is not None, adapter)
+            job = self._intake.make_job(0, request, processor is not None, adapter)  # delivery gives it its id
         except RequestError as error:
-            return Response(request_id, Refusal(error), request.client_id)
+            return RefusedRequest(request.client_id, respond, Refusal(error))
         allotted = request.allotted_time_ms
         allotted_s = allotted.total_seconds() if isinstance(allotted, timedelta) else allotted and allotted / 1000
         transcript = Transcript(request, job, self.model_info.vocab_size)
-        return OpenRequest(request_id, request.client_id, transcript, processor, allotted_s, respond, adapter)
+        return OpenRequest(request.client_id, respond, transcript, processor, allotted_s, adapter)
 
 
 _ENGINE_ARGUMENTS = {

@@ -3,7 +3,7 @@
 import asyncio
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from datetime import timedelta
 from typing import Any, Self, overload
 
@@ -11,6 +11,7 @@ from tokenloom.api.errors import WorkerError
 from tokenloom.api.request import Request
 from tokenloom.api.response import Response, Result
 from tokenloom.executor.outbox import Outbox, deadline_after
+from tokenloom.executor.pacing import paced_map
 
 Timeout = timedelta | float | None
 Respond = Callable[[Response], None]
@@ -42,16 +43,18 @@ class ExecutorBase(ABC):
         """Copies the request and returns its id. Ids count from 1."""
         return (await self.enqueue_requests([request]))[0]
 
-    async def enqueue_requests(self, requests: Iterable[Request], *, respond: Respond | None = None) -> list[int]:
-        """Enqueues all the requests and returns their ids, or raises and enqueues none.
+    async def enqueue_requests(
+        self, requests: Iterable[Request], *, respond: Respond | None = None, as_one_call: bool = False
+    ) -> list[int]:
+        """Enqueues all the requests and returns their ids. If it raises or is cancelled, it enqueues none.
 
         With `respond`, their responses go to that function and not to `await_responses`. It is called on the event
         loop, perhaps before this returns, and must neither block nor raise.
+
+        With `as_one_call`, they have one share of the batch between them, so that they cannot keep later ones waiting.
         """
         await self._start_as_leader()
-        ids, submitted = self._submit([_validated_copy(request) for request in requests], respond or self._outbox.put)
-        await submitted
-        return ids
+        return await self._submit(await paced_map(_validated_copy, requests), respond or self._outbox.put, as_one_call)
 
     def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         """Streams a request's results, whatever its `streaming` says. Leaving early cancels it.
@@ -65,9 +68,8 @@ class ExecutorBase(ABC):
     async def _stream(self, request: Request) -> AsyncGenerator[Result, None]:
         await self._start_as_leader()
         queue = asyncio.Queue[Response]()
-        (request_id,), submitted = self._submit([request], queue.put_nowait)
+        (request_id,) = await self._submit([request], queue.put_nowait, as_one_call=False)
         try:
-            await submitted
             while not (response := await queue.get()).is_last:
                 yield response.result
         except BaseException:
@@ -120,11 +122,8 @@ class ExecutorBase(ABC):
         await self.start()
 
     @abstractmethod
-    def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
-        """Hands requests over, and returns their ids and an awaitable that raises if they were refused.
-
-        The ids are known before anything is awaited, so that a caller who is interrupted can cancel them.
-        """
+    async def _submit(self, requests: list[Request], respond: Respond, as_one_call: bool) -> list[int]:
+        """Hands requests over, and returns their ids. A caller that does not get those leaves nothing running."""
 
     @abstractmethod
     def _stop(self, request_id: int, sequence_index: int | None) -> None: ...

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -96,9 +97,10 @@ def _invoke(calls: list[ProcessorCall], device: str) -> None:
             processor.function(request_ids, tensors, ids, stream, *[client_ids] * processor.takes_client_id)
     except BaseException as error:  # even sys.exit() must not end the thread that other requests wait for
         logger.exception("A logits post-processor failed")
-        cause = str(error).encode(errors="backslashreplace").decode()  # a lone surrogate could not be sent on
+        text = "".join(traceback.format_exception_only(error)).strip()  # which survives a `__str__` that raises
+        cause = text.encode(errors="backslashreplace").decode()  # a lone surrogate could not be sent on
         for call in calls:
-            call.error = f"The logits post-processor raised {type(error).__name__}: {cause}"
+            call.error = f"The logits post-processor raised {cause}"
 
 
 @contextmanager

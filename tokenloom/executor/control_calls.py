@@ -29,7 +29,7 @@ class ControlCalls:
     def answer(self, call_id: int, error: TokenloomError | None = None) -> None:
         """Wakes whoever waits for this call, if it is still open."""
         _, reply = self._open.pop(call_id, (None, None))
-        if reply and not reply.cancelled():
+        if reply and not reply.done():
             reply.set_result(error)
 
     def fail_all(self, error: TokenloomError) -> None:

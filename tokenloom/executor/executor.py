@@ -19,6 +19,7 @@ from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.base import Timeout
 from tokenloom.executor.loop_thread import LoopThread, T
 from tokenloom.executor.outbox import EventBuffer
+from tokenloom.messages.identity import ModelIdentity
 
 
 class KVCacheEventManager:
@@ -71,6 +72,10 @@ class Executor:
         return self._core.model_info
 
     @property
+    def model_identity(self) -> ModelIdentity | None:
+        return self._core.model_identity
+
+    @property
     def worker_pids(self) -> list[int]:
         return self._core.worker_pids
 
@@ -86,8 +91,8 @@ class Executor:
     def enqueue_request(self, request: Request) -> int:
         return self._loop.call(self._core.enqueue_request(request))
 
-    def enqueue_requests(self, requests: Iterable[Request]) -> list[int]:
-        return self._loop.call(self._core.enqueue_requests(list(requests)))
+    def enqueue_requests(self, requests: Iterable[Request], *, as_one_call: bool = False) -> list[int]:
+        return self._loop.call(self._core.enqueue_requests(list(requests), as_one_call=as_one_call))
 
     def stream(self, request: Request) -> Iterator[Result]:
         return self._read(self._core.stream(request))

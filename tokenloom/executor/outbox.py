@@ -111,6 +111,11 @@ class Outbox:
             return [Response(request_id, f"ReqId {request_id} has already been processed and was terminated.")]
         return [Response(request_id, f"ReqId {request_id} was never issued by this executor.")]
 
+    def discard(self, request_id: int) -> None:
+        """Forgets a request, and the responses that it has had."""
+        self._open.discard(request_id)
+        self._num_ready -= len(self._ready.pop(request_id, ()))
+
     def close(self) -> None:
         self._waiters.close()
 

@@ -3,12 +3,14 @@
 import time
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 from msgspec.structs import replace
 
 from tokenloom.api.enums import FinishReason
+from tokenloom.api.history import History
 from tokenloom.api.request import Request
-from tokenloom.api.response import EndToken, NextToken, RawLogits, Result, TopLogProbs
+from tokenloom.api.response import EndToken, NextToken, RawLogits, Result, SharedLogits, TopLogProbs
 from tokenloom.api.stats import KvCacheMetrics, RequestPerfMetrics, SpeculativeDecodingMetrics, TimingMetrics
 from tokenloom.executor.intake import num_returned
 from tokenloom.messages.decoding import OutputOptions, SampleExtras
@@ -25,8 +27,8 @@ class Track:
     """Holds what one sequence or beam has generated."""
 
     tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    tops: list[TopLogProbs] = field(default_factory=list)
+    log_probs: History[float] = field(default_factory=History)
+    tops: History[TopLogProbs] = field(default_factory=History)
     logits: list[bytes] = field(default_factory=list)  # one for each step whose logits have not been sent yet
     cum_log_prob: float = 0.0
     end: EndToken | None = None
@@ -63,10 +65,12 @@ class Transcript:
         self._live_leaves = [ROOT]
         self._shown: tuple[int, list[BeamNode], list[int]] = 0, [], []  # the furthest step that the beams have made
         self._context_logits: list[bytes] = []  # one for each chunk of the prompt
-        self._prompt_log_probs: list[float | None] = [None]
-        self._prompt_tops: list[TopLogProbs | None] = [None]
+        self._raw_context_logits: SharedLogits | None = None  # of those chunks, which all results share
+        self._prompt_log_probs: History[float | None] = History([None])
+        self._prompt_tops: History[TopLogProbs | None] = History([None])
         self.blocks = KvCacheMetrics()
-        self.encoder_output = b""
+        self._encoder_output: SharedLogits | None = None
+        self.num_tokens = 0  # that have come, or for beams the steps
         self.scheduled_s = 0.0
         self.num_drafted = self._num_accepted = 0
         self._first_token: Moment | None = None
@@ -76,10 +80,11 @@ class Transcript:
             output.return_log_probs or output.return_perf_metrics or job.decoding.output != OutputOptions()
         )
 
-    def replay(self, *, alone: bool) -> Job:
-        """Returns the job that carries on from the tokens so far, for ranks that have been restarted."""
+    def job_from_here(self, tokens_to_make_alone: int = 0) -> Job:
+        """Returns the job that carries on from the tokens so far, for ranks that know nothing of the request."""
         outputs = {index: track.tokens.copy() for index, track in self._tracks.items()}
-        return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone_until=2**31 * alone)
+        alone_until = tokens_to_make_alone and tokens_to_make_alone + max(self._shown[0], *map(len, outputs.values()))
+        return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone_until=alone_until)
 
     def ids_of(self, sequence_index: int) -> list[list[int]] | None:
         """Returns the prompt and output of each beam, as a callback sees them, or None if the sequence has ended."""
@@ -91,6 +96,7 @@ class Transcript:
         if (track := self._tracks.get(event.sequence_index)) is None:
             return None
         self._first_token, self._latest = self._first_token or moment, moment
+        self.num_tokens += 1
         track.add(event)
         track.num_steps += not event.is_extra
         self._num_accepted += event.is_extra
@@ -112,6 +118,7 @@ class Transcript:
         if event.step <= self._shown[0] and not event.is_last:
             return None
         self._first_token, self._latest = self._first_token or moment, moment
+        self.num_tokens += 1
         self._shown = event.step, self._nodes, event.leaves
         if event.is_last:
             self._tracks.clear()
@@ -120,8 +127,13 @@ class Transcript:
     def on_scores(self, scores: PromptScores) -> None:
         """Records the scores of a chunk of the prompt. After a pause they start again, and replace the old ones."""
         self._context_logits = [*(self._context_logits if scores.start else []), scores.logits]
+        self._raw_context_logits = None
         self._prompt_log_probs[scores.start + 1 :] = scores.log_probs
         self._prompt_tops[scores.start + 1 :] = map(_top, scores.tops)
+
+    def on_encoded(self, output: bytes) -> None:
+        length = len(self.job.encoder_input)
+        self._encoder_output = SharedLogits([[output]], (length, len(output) // (4 * length)))
 
     def stop(self, reason: FinishReason, sequence_index: int | None) -> list[Result]:
         """Ends one sequence, or all, with what they have so far."""
@@ -157,21 +169,20 @@ class Transcript:
     def _add_extras(self, result: Result, tracks: list[Track]) -> None:
         output, options = self._request.output_config, self.job.decoding.output
         if output.return_log_probs:
-            result.log_probs = [track.log_probs.copy() for track in tracks]
+            result.log_probs = _histories([track.log_probs for track in tracks], tracks[0])
             result.cum_log_probs = [track.cum_log_prob for track in tracks]
         if options.num_top:
-            result.top_log_probs = [track.tops.copy() for track in tracks]
+            result.top_log_probs = _histories([track.tops for track in tracks], tracks[0])
         if options.prompt_log_probs:
-            result.prompt_log_probs = self._prompt_log_probs.copy()
-            result.prompt_top_log_probs = self._prompt_tops.copy() if options.num_top else None
+            result.prompt_log_probs = self._prompt_log_probs.so_far()
+            result.prompt_top_log_probs = self._prompt_tops.so_far() if options.num_top else None
         if options.context_logits:
             shape = sum(map(len, self._context_logits)) // (4 * self._vocab_size), self._vocab_size
-            result.context_logits = RawLogits([self._context_logits], shape)
+            self._raw_context_logits = self._raw_context_logits or SharedLogits([self._context_logits], shape)
+            result.context_logits = self._raw_context_logits
         if options.generation_logits:
             result.generation_logits = self._generation_logits(tracks)
-        if self.encoder_output:
-            shape = len(self.job.encoder_input), len(self.encoder_output) // (4 * len(self.job.encoder_input))
-            result.encoder_output = RawLogits([[self.encoder_output]], shape)
+        result.encoder_output = self._encoder_output
         if output.return_perf_metrics:
             result.request_perf_metrics = self._perf_metrics(result.is_final)
 
@@ -192,6 +203,13 @@ class Transcript:
         accepted, drafted = self._num_accepted, self.num_drafted
         drafts = SpeculativeDecodingMetrics(accepted / max(1, drafted), accepted, drafted)
         return RequestPerfMetrics(timing, self.blocks, drafts, first_iter, last_iter, latest_iter)
+
+
+def _histories(of_beams: list[History[Any]], first: Track) -> Any:
+    """Returns a result's lists of log probs. Those of a sequence that goes on are copied only if they are read."""
+    if len(of_beams) == 1 and not first.reason:
+        return of_beams[0].so_far(in_list=True)
+    return [each.copy() for each in of_beams]
 
 
 def _top(extras: SampleExtras) -> TopLogProbs:

@@ -134,15 +134,16 @@ class Generation:
             if end := result.end_tokens[beam]:
                 delta.end_token = end.token_id
                 delta.stop_reason = end.token_id if end.token_id in (self.params.stop_token_ids or ()) else None
-                if result.log_probs:
+                if result.cum_log_probs:
                     delta.end_logprobs = _ranked(end.token_id, end.log_prob, end.top_log_probs, self.params.logprobs)
 
-        if result.log_probs and result.cum_log_probs:
-            log_probs, tops = result.log_probs[beam], result.top_log_probs
-            delta.cumulative_logprob = result.cum_log_probs[beam] - math.fsum(log_probs[stream.num_tokens :])
+        if result.cum_log_probs:
+            log_probs, tops = result.log_probs_from(first, beam)
+            assert log_probs is not None
+            delta.cumulative_logprob = result.cum_log_probs[beam] - math.fsum(log_probs[len(tokens) :])
             delta.logprobs = [
-                _ranked(token, log_probs[i], tops[beam][i] if tops else None, self.params.logprobs)
-                for i, token in enumerate(tokens, first)
+                _ranked(token, log_probs[i], tops[i] if tops else None, self.params.logprobs)
+                for i, token in enumerate(tokens)
             ]
         return delta
 

@@ -3,23 +3,30 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tokenloom.api.errors import InvalidArgumentError, ShutdownError, UnsupportedError, WorkerError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import Request
-from tokenloom.api.response import Response
+from tokenloom.api.response import Response, Result
 from tokenloom.api.stats import IterationStats
 from tokenloom.bindings.ipc import frames, translate
 from tokenloom.bindings.ipc.framing import HEADER, MAX_FRAME_BYTES, READ_BYTES, Splitter, append_frame
+from tokenloom.bindings.ipc.increments import Joiner
 from tokenloom.executor.base import ExecutorBase, Respond
 from tokenloom.executor.outbox import Outbox
 
 _decoder = msgspec.msgpack.Decoder(frames.FromServer)
+
+
+class _OpenRequest(NamedTuple):
+    respond: Respond
+    client_id: int | None
+    to_result: Callable[[frames.Outcome], Result]
 
 
 class IpcClient(ExecutorBase):
@@ -30,7 +37,7 @@ class IpcClient(ExecutorBase):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self._outbox = os.fspath(path), Outbox()
-        self._open: dict[int, tuple[Respond, int | None]] = {}  # by id: where its responses go, its client id
+        self._open: dict[int, _OpenRequest] = {}
         self._replies = deque[asyncio.Future[frames.Reply]]()
         self._connecting: asyncio.Task[None] | None = None
         self._reading: asyncio.Task[None] | None = None
@@ -69,6 +76,7 @@ class IpcClient(ExecutorBase):
             welcome.max_beam_width,
             welcome.decoder_start_token_id,
             kernels,
+            welcome.commit,
         )
 
     async def can_enqueue_requests(self) -> bool:
@@ -103,21 +111,40 @@ class IpcClient(ExecutorBase):
         self._reading = asyncio.create_task(self._read(reader))
         self._welcome = await _checked(self._call(frames.Hello(frames.VERSION)))
 
-    def _submit(self, requests: list[Request], respond: Respond) -> tuple[list[int], Awaitable[None]]:
+    async def _submit(self, requests: list[Request], respond: Respond, as_one_call: bool) -> list[int]:
+        """Sends the requests in one frame, which the server always takes as one call."""
+        assert self._welcome is not None
         numbered = dict(enumerate(requests, self._outbox.last_id + 1))
-        reply = self._call(frames.Enqueue([translate.to_submission(*each) for each in numbered.items()]))
+        submissions = [translate.to_submission(*each, self._welcome) for each in numbered.items()]
+        reply = self._call(frames.Enqueue(submissions))
         self._outbox.last_id += len(numbered)
-        self._open |= {request_id: (respond, request.client_id) for request_id, request in numbered.items()}
+        for given, request in zip(submissions, requests, strict=True):
+            joiner = Joiner(has_beams=request.sampling_config.beam_width > 1) if given.incremental else None
+            to_result = joiner.to_result if joiner else translate.to_result
+            self._open[given.id] = _OpenRequest(respond, request.client_id, to_result)
 
         def settle(_: object) -> None:
             for request_id in numbered.keys() & self._open.keys():
                 if isinstance(reply.result(), frames.Error):
                     del self._open[request_id]
-                elif respond == self._outbox.put:
+                elif self._open[request_id].respond == self._outbox.put:
                     self._outbox.expect(request_id)
 
         reply.add_done_callback(settle)
-        return list(numbered), _checked(reply)
+        try:
+            await _checked(reply)
+        except asyncio.CancelledError:
+            for request_id in numbered:
+                self._withdraw(request_id)
+            raise
+        return list(numbered)
+
+    def _withdraw(self, request_id: int) -> None:
+        """Cancels a request whose id nobody has got, and drops its responses."""
+        self._stop(request_id, None)
+        self._outbox.discard(request_id)
+        if request := self._open.get(request_id):
+            self._open[request_id] = request._replace(respond=lambda _: None)
 
     def _stop(self, request_id: int, sequence_index: int | None) -> None:
         if request_id in self._open and (sequence_index or 0) >= 0 and not self._is_shut_down:
@@ -168,8 +195,8 @@ class IpcClient(ExecutorBase):
     def _receive(self, frame: Any) -> None:
         """Passes an event to its request, or a reply to the oldest call that is waiting."""
         if isinstance(frame, frames.Outcome | frames.Failed):
-            respond, client_id = self._open[frame.id]
-            outcome = frame.message if isinstance(frame, frames.Failed) else translate.to_result(frame)
+            respond, client_id, to_result = self._open[frame.id]
+            outcome = frame.message if isinstance(frame, frames.Failed) else to_result(frame)
             respond(response := Response(frame.id, outcome, client_id))
             if response.is_last:
                 del self._open[frame.id]

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
 from tokenloom.api.errors import InvalidArgumentError, QueueFullError, ShutdownError, TokenloomError
+from tokenloom.api.request import Request
 from tokenloom.api.response import Response
 from tokenloom.bindings.ipc import frames, translate
 from tokenloom.bindings.ipc.framing import (
@@ -15,14 +17,16 @@ from tokenloom.bindings.ipc.framing import (
     READ_BYTES,
     ProtocolError,
     Splitter,
-    append_frame,
     decode_untrusted,
 )
+from tokenloom.bindings.ipc.increments import Trimmer
+from tokenloom.bindings.ipc.sender import Sender
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.intake import num_returned
+from tokenloom.executor.pacing import paced_map
 
 MAX_OPEN_SEQUENCES = 16_384
-MAX_UNREAD_BYTES = 64 * 2**20
+RESULT_BYTES, NUMBER_BYTES = 500, 16  # about what a result takes while it waits, and each of its numbers
 LINGER_S = 1.0  # for a client to read its last frames
 
 _decoder = msgspec.msgpack.Decoder(frames.FromClient)
@@ -34,8 +38,15 @@ class OpenRequest:
 
     wants_tokens: bool
     num_sequences: int
+    numbers_a_token: int  # in its results
+    trimmer: Trimmer | None  # if it is incremental
     executor_id: int = 0
     begun: set[int] = field(default_factory=set)  # the sequences that have had a token
+
+    @classmethod
+    def of(cls, given: frames.Submission, request: Request) -> "OpenRequest":
+        trimmer = Trimmer(has_beams=request.sampling_config.beam_width > 1) if given.incremental else None
+        return cls(given.reply == "tokens", num_returned(request), 1 + request.output_config.top_log_probs, trimmer)
 
 
 class Connection:
@@ -57,7 +68,8 @@ class Connection:
         self.open: dict[int, OpenRequest] = {}
         self.is_draining = self._is_greeted = False
         self._num_sequences = 0
-        self._unsent = bytearray()
+        self._sender = Sender(writer)
+        self._send = self._sender.send
 
     async def serve(self) -> None:
         """Answers calls in order until the connection ends, and then cancels the requests that are still open."""
@@ -80,21 +92,13 @@ class Connection:
         if not self._writer.is_closing():
             self._writer.transport.pause_reading()  # type: ignore[attr-defined]
         self._reader.set_exception(ConnectionAbortedError())
-        asyncio.get_running_loop().call_later(2 * LINGER_S, self._drop_unread)
+        asyncio.get_running_loop().call_later(2 * LINGER_S, self._sender.abort)
 
     async def _close(self) -> None:
         """Cancels the open requests, and gives the client a moment to read their last frames."""
         with suppress(ShutdownError):
             await asyncio.gather(*(self._executor.cancel_request(each.executor_id) for each in self.open.values()))
-        self._flush()
-        self._writer.close()
-        with suppress(ConnectionError, TimeoutError):
-            await asyncio.wait_for(asyncio.shield(self._writer.wait_closed()), LINGER_S)
-        self._drop_unread()
-
-    def _drop_unread(self) -> None:
-        if self._writer.transport.get_write_buffer_size():
-            self._writer.transport.abort()
+        await self._sender.close(LINGER_S)
 
     async def _reply_to(self, body: bytearray) -> frames.Reply:
         """Returns the reply to a frame, which may be an error. Raises ProtocolError if the connection must end."""
@@ -132,18 +136,24 @@ class Connection:
         """Enqueues all the requests of a call, or none."""
         if self.is_draining:
             raise ShutdownError("The server is shutting down")
-        requests, new, total = [], {}, self._num_sequences
-        for given in submissions:
+        new: dict[int, OpenRequest] = {}
+        total = self._num_sequences
+
+        def to_request(given: frames.Submission) -> Request:
+            nonlocal total
             if given.id in self.open or given.id in new:
                 raise InvalidArgumentError(f"id={given.id} is in use on this connection")
-            requests.append(request := translate.to_request(given))
-            request.client_id, new[given.id] = given.id, OpenRequest(given.reply == "tokens", num_returned(request))
+            request = translate.to_request(given)
+            request.client_id, new[given.id] = given.id, OpenRequest.of(given, request)
             if (total := total + num_returned(request)) > MAX_OPEN_SEQUENCES:
                 raise QueueFullError(f"A connection may have {MAX_OPEN_SEQUENCES} sequences open")
+            return request
+
+        requests = await paced_map(to_request, submissions)
         self.open |= new
-        self._num_sequences = total
+        self._num_sequences += sum(each.num_sequences for each in new.values())
         try:
-            ids = await self._executor.enqueue_requests(requests, respond=self._relay)
+            ids = await self._executor.enqueue_requests(requests, respond=self._relay, as_one_call=True)
         except TokenloomError:
             for request_id in new:
                 self._forget(request_id)
@@ -159,28 +169,19 @@ class Connection:
             self._send(frames.Failed(request_id, response.error_msg))
         elif (request := self.open[request_id]).wants_tokens:
             result = response.result
-            self._send(translate.to_token(request_id, result, is_first=result.sequence_index not in request.begun))
+            if result.sequence_index in request.begun:
+                self._send(translate.to_token(request_id, result, is_first=False))
+            else:  # and each sequence's first repeats those of the prompt
+                self._sender.send_late(partial(translate.to_token, request_id, result, is_first=True), RESULT_BYTES)
             request.begun.add(result.sequence_index)
-        else:
-            self._send(translate.to_outcome(request_id, response.result))
+        elif request.trimmer:
+            self._send(request.trimmer.to_outcome(request_id, response.result))
+        else:  # each repeats all the log probs so far, which must not pile up while the client reads
+            num_tokens = sum(map(len, (result := response.result).output_token_ids))
+            num_bytes = RESULT_BYTES + NUMBER_BYTES * num_tokens * request.numbers_a_token
+            self._sender.send_late(partial(translate.to_outcome, request_id, result), num_bytes)
         if response.is_last:
             self._forget(request_id)
 
     def _forget(self, request_id: int) -> None:
         self._num_sequences -= self.open.pop(request_id).num_sequences
-
-    def _send(self, frame: frames.Frame) -> None:
-        """Queues a frame. All the frames of one turn of the event loop go out in one write."""
-        if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._flush)
-        append_frame(self._unsent, frame)
-
-    def _flush(self) -> None:
-        """Writes the queued frames, or drops the connection if the client has left too much unread."""
-        data, self._unsent, transport = self._unsent, bytearray(), self._writer.transport
-        if transport.is_closing():
-            return
-        if transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
-            transport.abort()  # this ends `serve`
-        else:
-            transport.write(data)

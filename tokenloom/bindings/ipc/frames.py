@@ -8,6 +8,7 @@ from tokenloom.api.response import EndToken, TopLogProbs
 from tokenloom.api.stats import IterationStats, RequestPerfMetrics
 
 VERSION = 1
+EXTENSIONS = ["incremental", "sparse_bias"]
 
 Index = Annotated[int, Meta(ge=0)]
 Reason = Literal["not_finished", "end_id", "stop_words", "length", "timed_out", "cancelled"]
@@ -46,7 +47,7 @@ class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     end_id: list[int] | None = None
     stop_words: list[list[int]] | None = None
     bad_words: list[list[int]] | None = None
-    embedding_bias: list[float] | None = None
+    embedding_bias: list[float] | dict[int, float] | None = None
     return_all_generated_tokens: bool = False
     logits_post_processor_name: str | None = None
     priority: float = 0.5
@@ -56,6 +57,7 @@ class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     draft_tokens: list[int] | None = None
     guide: Guide | None = None
     lora_task_id: Index | None = None  # of an adapter that the server's own process has named
+    incremental: bool = False  # its `result` events leave out the log probs that earlier ones have brought
 
 
 class Enqueue(CallFrame):
@@ -99,6 +101,8 @@ class Welcome(Frame, tag="hello"):
     max_open_sequences: int
     decoder_start_token_id: int | None = None
     kernels: str | None = None
+    commit: str | None = None
+    extensions: list[str] = []  # what this server takes that the first release did not
 
 
 class Ok(Frame):

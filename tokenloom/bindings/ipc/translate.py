@@ -1,7 +1,8 @@
 """Converts between the API's requests, results and errors, and the protocol's frames."""
 
+import operator
+from collections.abc import Mapping
 from datetime import timedelta
-from operator import attrgetter
 from typing import Any, cast, get_args
 
 from tokenloom.api.enums import FinishReason, GuideType
@@ -16,7 +17,7 @@ from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingPa
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Result
 from tokenloom.api.validation import Validated
-from tokenloom.bindings.ipc.frames import Error, ErrorKind, Guide, Outcome, Reason, Submission, Token
+from tokenloom.bindings.ipc.frames import Error, ErrorKind, Guide, Outcome, Reason, Submission, Token, Welcome
 from tokenloom.bindings.ipc.framing import ProtocolError
 
 MAX_WORD_TOKENS = 4096
@@ -32,7 +33,8 @@ REASONS_BY_NAME = {name: reason for reason, name in REASONS.items()}
 
 _REQUEST_FIELDS = [name for name in Submission.__struct_fields__ if name in Request.__struct_fields__]
 _RESULT_FIELDS = Outcome.__struct_fields__[2:]
-_read_result = attrgetter(*_RESULT_FIELDS)
+_read_result = operator.attrgetter(*_RESULT_FIELDS)
+_read_before_log_probs = operator.attrgetter(*_RESULT_FIELDS[: _RESULT_FIELDS.index("log_probs")])
 
 
 def to_error(error: TokenloomError) -> Error:
@@ -65,7 +67,7 @@ def to_request(given: Submission) -> Request:
     return request
 
 
-def to_submission(request_id: int, request: Request) -> Submission:
+def to_submission(request_id: int, request: Request, server: Welcome) -> Submission:
     """Returns a request as the client sends it, or raises if it has an option that IPC cannot carry."""
     for name in "logits_post_processor", "kv_cache_retention_config":
         if getattr(request, name) is not None:
@@ -83,17 +85,30 @@ def to_submission(request_id: int, request: Request) -> Submission:
         fields["end_id"] = [] if request.end_id == -1 else [request.end_id]
     if isinstance(request.allotted_time_ms, timedelta):
         fields["allotted_time_ms"] = max(0.0, 1000 * request.allotted_time_ms.total_seconds())
-    if (bias := request.embedding_bias) is not None:
+    if isinstance(bias := request.embedding_bias, Mapping):
+        if "sparse_bias" not in server.extensions:
+            raise UnsupportedError("embedding_bias is a dict, and this server's release takes only a vector")
+        fields["embedding_bias"] = {operator.index(token): float(value) for token, value in bias.items()}
+    elif bias is not None:
         fields["embedding_bias"] = list(map(float, bias.tolist() if hasattr(bias, "tolist") else bias))
     sampling, output = _changed_fields(request.sampling_config), _changed_fields(request.output_config)
     if request.num_return_sequences > 1:
         sampling.setdefault("num_return_sequences", request.num_return_sequences)
+    wanted = request.output_config
+    has_log_probs = wanted.return_log_probs or wanted.top_log_probs > 0 or wanted.return_prompt_log_probs
+    fields["incremental"] = has_log_probs and "incremental" in server.extensions
     reply = "results" if request.streaming else "final"
     return Submission(request_id, reply=reply, sampling=sampling, output=output, **fields)  # type: ignore[arg-type]
 
 
 def to_outcome(request_id: int, result: Result) -> Outcome:
     return Outcome(request_id, [REASONS[reason] for reason in result.finish_reasons], *_read_result(result))
+
+
+def to_outcome_without_log_probs(request_id: int, result: Result) -> Outcome:
+    outcome = Outcome(request_id, [REASONS[x] for x in result.finish_reasons], *_read_before_log_probs(result))
+    outcome.request_perf_metrics = result.request_perf_metrics
+    return outcome
 
 
 def to_result(outcome: Outcome) -> Result:
@@ -105,10 +120,14 @@ def to_token(request_id: int, result: Result, *, is_first: bool) -> Token:
     """Returns the `token` event for a streamed result. The end token, which a result keeps apart, is its token too."""
     frame = Token(request_id, None, None, result.sequence_index, REASONS[result.finish_reasons[0]], result.is_final)
     if end := result.end_tokens[0]:
-        frame.token, frame.log_prob, top = end.token_id, end.log_prob if result.log_probs else None, end.top_log_probs
+        frame.token, frame.log_prob, top = (
+            end.token_id,
+            end.log_prob if result.cum_log_probs else None,
+            end.top_log_probs,
+        )
     elif result.output_token_ids[0]:
-        (frame.token,), top = result.output_token_ids[0], (result.top_log_probs and result.top_log_probs[0][-1]) or None
-        frame.log_prob = result.log_probs[0][-1] if result.log_probs else None
+        (frame.token,), (log_probs, tops) = result.output_token_ids[0], result.log_probs_from(-1)
+        frame.log_prob, top = log_probs[0] if log_probs else None, tops[0] if tops else None
     else:
         return frame
     frame.top_log_probs = list(top.items()) if top else None

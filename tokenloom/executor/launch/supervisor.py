@@ -7,10 +7,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from tokenloom.api.errors import FilesChangedError, TokenloomError, WorkerError, from_rank
-from tokenloom.executor.delivery import Delivery, Down, Lost, Up
+from tokenloom.executor.delivery import Delivery
 from tokenloom.executor.launch.model_keeper import ModelKeeper
 from tokenloom.executor.launch.placement import Ranks
 from tokenloom.executor.launch.progress import ProgressDisplay
+from tokenloom.executor.mail import Aftermath, Down, Lost, Up
 from tokenloom.messages.channel import Channel, Closed
 from tokenloom.messages.commands import Ping, Setup
 from tokenloom.messages.control import ControlDone
@@ -20,6 +21,7 @@ from tokenloom.messages.reports import Fatal, Hello, LogitsToEdit, Notice, Outpu
 logger = logging.getLogger("tokenloom")
 
 PINGS_PER_TIMEOUT = 4
+BACK_OFF_S = 0, 2, 8, 30, 60  # after the first failure in a row, the second, and so on
 STARTUP_POLL_S = 0.1
 MAX_SOCKET_FOLDER = 70  # characters; the whole path must fit in about 100
 
@@ -35,25 +37,45 @@ class Supervisor:
         self.started: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
-        """Runs the ranks until it is cancelled or has no restarts left. Either way it leaves no rank running."""
-        with closing(self._keeper):
-            await self._keep_running()
+        """Runs the ranks until it is cancelled or has no restarts left.
 
-    async def _keep_running(self) -> None:
-        max_restarts, num_failures = self._setup.config.max_restarts, 0
-        while True:
-            num_finished = self._delivery.num_finished
-            if (error := await self._run_ranks()) is None:
-                return None
+        However it ends, it leaves no rank running, and no request waiting for one.
+        """
+        cause = "The executor's supervisor has been cancelled"
+        try:
+            with closing(self._keeper):
+                cause = await self._keep_running()
+        except Exception as error:  # our own bug, or no memory
             if not self.started.done():
-                return self.started.set_exception(error)
+                raise
+            logger.exception("The executor's supervisor failed")
+            cause = f"The executor's supervisor failed with {error!r}"
+        finally:
+            if cause:
+                self._delivery.tell(Lost(cause))  # after a shutdown, delivery has ended and does not read this
+
+    async def _keep_running(self) -> str:
+        """Starts the ranks again each time that they fail. Returns why it has given up, or "" if it has not.
+
+        The budget counts failures without progress. A delivered token is progress, and so is finding a culprit.
+        """
+        max_restarts, num_failures = self._setup.config.max_restarts, 0
+        while error := await self._run_ranks():
+            if not self.started.done():
+                self.started.set_exception(error)
+                return str(error)
             if isinstance(error, FilesChangedError):  # trying again cannot help
-                return self._delivery.tell(Lost(str(error)))
-            num_failures = 1 if self._delivery.num_finished > num_finished else num_failures + 1
-            if num_failures > max_restarts or not self._ranks.can_restart:
-                return self._delivery.tell(Lost(f"{error}, and max_restarts={max_restarts} is spent"))
+                return str(error)
+            reply: asyncio.Future[Aftermath] = asyncio.get_running_loop().create_future()
+            self._delivery.tell(Down(str(error), reply))
+            has_delivered, was_busy, has_culprit = await reply
+            num_failures = 0 if has_culprit else 1 if has_delivered else num_failures + 1
+            if max(1, num_failures) > max_restarts or not self._ranks.can_restart:
+                return f"{error}, and max_restarts={max_restarts} is spent"
+            if not was_busy:  # while a culprit is being sought, waiting would only hold the other streams up
+                await asyncio.sleep(BACK_OFF_S[min(num_failures, len(BACK_OFF_S)) - 1])
             self.num_restarts += 1
-            self._delivery.tell(Down(str(error)))
+        return ""
 
     async def _run_ranks(self) -> Exception | None:
         """Starts the ranks once, watches them until they fail, stops them, and returns the error.
