@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 
 # The model's name leads each rank to a folder of its own.
 OWN_FOLDERS = """
+import platformdirs
+os.environ.setdefault("TOKENLOOM_CACHE", platformdirs.user_cache_dir("tokenloom"))  # which keeps the compiled kernels
 os.environ["HOME"] = sys.argv[1 + rank]
 for is_first in True, False:
     try:

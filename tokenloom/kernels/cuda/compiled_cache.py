@@ -1,6 +1,7 @@
 """Makes Triton's disk cache disposable. Triton's own trusts any file that exists, and raises when it cannot write."""
 
 import hashlib
+import json
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -27,8 +28,11 @@ class DisposableCache(FileCacheManager):
         return super().has_file(filename) and (self._is_users or _is_intact(Path(self._make_path(filename))))
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        group = super().get_group(filename)
-        return group if group and all(_is_intact(Path(path)) for path in group.values()) else None
+        """Returns all the files of one kernel, or None. Older Tritons would return those that are left of them."""
+        if (listing := self.get_file(f"__grp__{filename}")) is None:
+            return None
+        group: dict[str, str] = json.loads(Path(listing).read_bytes())["child_paths"]
+        return group if all(_is_intact(Path(path)) for path in group.values()) else None
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         """Writes a file and returns its path. Triton reads it back, so if the cache has no room it goes elsewhere."""
