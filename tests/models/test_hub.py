@@ -205,7 +205,6 @@ def test_a_restart_downloads_the_same_commit_into_an_emptied_cache(hub, cache, v
     assert all((folder_of(found) / x.name).read_bytes() == (versions[0] / x.name).read_bytes() for x in found.files)
 
 
-@pytest.mark.xfail(reason="requests-pending")
 def test_guides_use_the_tokenizer_of_the_loaded_commit(hub, versions):
     hub.commit(versions[1], "v2")
     engine = Engine(NAME, revision="v2")

@@ -160,7 +160,6 @@ def test_a_tokenizer_that_is_loaded_later_is_the_models_own_or_an_error(folder, 
         Tokenizer.load(pinned)
 
 
-@pytest.mark.xfail(reason="requests-pending")
 def test_guides_refuse_a_tokenizer_that_has_changed_since_the_start(folder, versions):
     engine = Engine(folder)
     shutil.copy(versions[1] / "tokenizer.json", folder)

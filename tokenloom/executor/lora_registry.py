@@ -78,8 +78,8 @@ class LoraRegistry:
         digest = hashlib.sha256(config)
         digest.update(weights)
         file = tempfile.NamedTemporaryFile(prefix="tokenloom-adapter-")  # noqa: SIM115
-        np.save(file, weights)
-        np.save(file, config)
+        np.save(file.file, weights)  # given the wrapper, NumPy would copy the array while it holds the GIL
+        np.save(file.file, config)
         file.flush()
         return RegisteredAdapter(AdapterFile(file.name, False, digest.hexdigest()), weights.nbytes, file)
 
