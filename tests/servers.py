@@ -6,11 +6,12 @@ import functools
 import io
 import logging
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -70,6 +71,14 @@ class Server:
     def post(self, route, body=None, **options):
         return requests.post(self.url + route, json=body, **{"headers": self.headers, "timeout": DEADLINE_S} | options)
 
+    def connect(self, start=b"", *, to_grpc=False):
+        """Returns a socket that has sent `start`, or as much of it as the server took."""
+        host, port = (self.grpc if to_grpc else self.http).split(":")
+        client = socket.create_connection((host, port), DEADLINE_S)
+        with suppress(ConnectionError):
+            client.sendall(start)
+        return client
+
     def wait_until_ready(self):
         wait_until(lambda: self.get("/health").ok, START_S)
         return self
@@ -84,11 +93,33 @@ class Server:
         wait_until(lambda: not any(map(self.metric, names)), timeout_s)
 
 
+def read_to_end(client):
+    """Returns all that a socket receives until the server closes it."""
+    chunks = []
+    with client, suppress(ConnectionError):
+        while chunk := client.recv(2**20):
+            chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def is_closed(client):
+    """Whether the server has closed a socket. What it has sent is dropped."""
+    client.setblocking(False)
+    try:
+        while client.recv(2**20):
+            pass
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 @contextmanager
-def serve_as_command(model, *options):
+def serve_as_command(model, *options, max_open_files=None):
     """Runs `tokenloom serve` as a real process. Its imports take seconds, so most tests use `serve`."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("w") as stderr:
         command = [Path(sys.executable).with_name("tokenloom"), "serve", model, *ANY_PORTS, *options]
+        if max_open_files:
+            command = ["sh", "-c", f'ulimit -n {max_open_files} && exec "$@"', "sh", *command]
         with subprocess.Popen(list(map(str, command)), stderr=stderr) as process:
             try:
                 addresses = wait_until(lambda: ADDRESSES.search(log.read_text()))

@@ -38,7 +38,7 @@ SIZES = {
 LIMITS = {  # fields of Settings
     "max_body_bytes": "of one request",
     "max_upload_bytes": "of the bodies of a port's open calls together",
-    "max_reply_bytes": "counted as 8 for each token and 64 for each log prob",
+    "max_reply_bytes": "at 8 for a token, 32 for a number in a tensor and 64 for a log prob",
     "max_rows": "sequences in a call",
     "max_connections": "HTTP and gRPC together",
     "client_timeout_seconds": "to send a request, or to read more of a reply",
@@ -115,14 +115,13 @@ def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
         defaults = file_defaults | defaults
         tp_size, pp_size = args.tp or tp_size, args.pp or pp_size
         config.parallel_config = ParallelConfig(tensor_parallel_size=tp_size, pipeline_parallel_size=pp_size)
-    tokenizer = os.path.expanduser(args.tokenizer or args.model)  # noqa: PTH111
     limits = {name: getattr(args, name) for name in LIMITS}
     limits["max_upload_bytes"] = max(args.max_upload_bytes, args.max_body_bytes)  # a legal body always fits
     if args.tokenizer:
-        use_tokenizer(config, Tokenizer.load(tokenizer))
+        use_tokenizer(config, Tokenizer.load(args.tokenizer))
     return config, Settings(
         args.model,
-        tokenizer,
+        args.tokenizer,
         fastertransformer_alias,
         defaults,
         args.api_key,

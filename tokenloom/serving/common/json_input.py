@@ -42,13 +42,21 @@ def _number(text: str) -> Any:
 
 def _count_values(body: bytes, has_token_ids: bool) -> int:
     """Returns about how many values the JSON has, or raises if it has too many of a kind."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
-    _check(marks.count(b'"') // 2, MAX_STRINGS, "strings and keys")
-    marks = b"".join(marks.split(b'"')[::2])  # those outside the strings
-    _check(len(marks) - marks.count(b","), MAX_CONTAINERS, "arrays and objects")
+    num_quotes = num_containers = num_values = 0
+    escape = b""  # a backslash at the end of a slice, whose character is in the next
+    for start in range(0, len(body), MAX_AT_ONCE_BYTES):
+        text = (escape + body[start : start + MAX_AT_ONCE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        between_quotes = text.translate(None, NOT_STRUCTURE).split(b'"')
+        marks = b"".join(between_quotes[num_quotes % 2 :: 2])  # those outside the strings
+        num_quotes += len(between_quotes) - 1
+        num_containers += len(marks) - marks.count(b",")
+        num_values += len(marks)
+    _check(num_quotes // 2, MAX_STRINGS, "strings and keys")
+    _check(num_containers, MAX_CONTAINERS, "arrays and objects")
     if not has_token_ids:
-        _check(len(marks), MAX_VALUES, "values")
-    return len(marks)
+        _check(num_values, MAX_VALUES, "values")
+    return num_values
 
 
 def _check(count: int, limit: int, what: str) -> None:

@@ -2,14 +2,15 @@
 
 from tokenloom.api.errors import InvalidArgumentError
 
-NUMBER_BYTES = 8  # a token of text, or a number in a tensor
+TOKEN_BYTES = 8  # a token of text
+NUMBER_BYTES = 32  # a number in a tensor, which is copied whole several times on its way out
 LOGPROB_BYTES = 64  # a log prob in JSON, with the spelling of its token
-MAX_REPEATS = 64  # a stream that repeats its whole output at each step may send this many times a reply's limit
+MAX_REPEATS = 256  # a stream that repeats its whole output at each step may send this many times a reply's limit
 
 
 def token_bytes(num_likeliest: int | None) -> int:
     """Returns what one token counts for: with no log prob, or with its own and those of this many likeliest tokens."""
-    return NUMBER_BYTES + (0 if num_likeliest is None else LOGPROB_BYTES * (1 + num_likeliest))
+    return TOKEN_BYTES + (0 if num_likeliest is None else LOGPROB_BYTES * (1 + num_likeliest))
 
 
 class ReplyLimit:

@@ -49,16 +49,19 @@ class Service:
 
     async def start(self) -> None:
         """Starts the executor, and loads the tokenizer and the adapters. Until then, calls are refused."""
-        tokenizer = asyncio.ensure_future(asyncio.to_thread(self._load_tokenizer))
+        imports = asyncio.ensure_future(asyncio.to_thread(Tokenizer.preload, self.settings.name))
         try:
-            await self.executor.start()  # awaited first, since its error is the clearer if there is no such model
+            await self.executor.start()  # it fixes the revision, to which the tokenizer must belong
             await load_adapters(self.executor, self.settings.adapters)
-            (self.tokenizer, self.gauge), self._refusal = await tokenizer, None
+            await imports
         finally:
-            tokenizer.cancel()
+            imports.cancel()
+        self.tokenizer, self.gauge = await asyncio.to_thread(self._load_tokenizer)
+        self._refusal = None
 
     def _load_tokenizer(self) -> tuple[Tokenizer, LengthGauge]:
-        tokenizer = Tokenizer.load(self.settings.tokenizer)
+        executor = self.executor
+        tokenizer = Tokenizer.load(self.settings.tokenizer or executor.model_identity or executor.model_info.name)
         tokenizer.parse_special_tokens = self.settings.parse_special_tokens
         return tokenizer, LengthGauge(tokenizer)
 

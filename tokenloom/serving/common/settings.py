@@ -15,7 +15,7 @@ class Settings:
     """Holds what the operator has decided about a server."""
 
     name: str  # of the model, as OpenAI's and TGI's clients are told it
-    tokenizer: str  # a folder or hub id
+    tokenizer: str | None  # a folder or hub id; None for the model's own
     fastertransformer_alias: str | None = None  # another name for the `fastertransformer` model
     defaults: dict[str, Any] = field(default_factory=dict)  # SamplingParams fields, for what a request leaves unset
     api_key: str | None = None

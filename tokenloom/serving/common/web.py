@@ -30,7 +30,7 @@ ErrorReply = Callable[[TokenloomError], tuple[int, Any]]  # a protocol's status 
 class Endpoint:
     """Serves one route: it checks the key, reads the body, runs the handler, and turns errors into replies.
 
-    A keyless route is a probe. It reads no body, and is answered however many calls are open.
+    A GET, such as a probe, reads no body and is answered however many calls are open.
     """
 
     service: Service
@@ -41,13 +41,13 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, writer = Request(scope, receive), _Writer(self.service, send)
         try:
-            if self.is_keyless:
+            if not (self.is_keyless or self.service.is_authorized(request.headers.get("authorization", ""))):
+                raise UnauthorizedError
+            if self.is_keyless or request.method in ("GET", "HEAD"):
                 await self._reply(request, b"", writer)
-            elif self.service.is_authorized(request.headers.get("authorization", "")):
+            else:
                 async with (admission := request.app.state.admission).admit() as ticket:
                     await self._reply_while_connected(request, await self._read(request, admission, ticket), writer)
-            else:
-                raise UnauthorizedError
         except ClientDisconnect:
             pass
         except TokenloomError as error:
@@ -72,10 +72,12 @@ class Endpoint:
                 admission.hold(ticket, len(chunk))
                 admission.set_waiting(ticket, True)
                 chunks.append(chunk)
+                await self.service.pacer.pause()
             admission.set_waiting(ticket, False)
-            return b"".join(chunks)
-        finally:
-            chunks.clear()  # an error's traceback would keep them
+            return await self.service.pacer.offload(ticket.num_bytes // 256, partial(b"".join, chunks))
+        except BaseException:
+            del chunks  # the error's traceback would keep them
+            raise
 
     async def _reply_while_connected(self, request: Request, body: bytes, writer: "_Writer") -> None:
         """Replies from a task of its own, which is cancelled if the client hangs up."""

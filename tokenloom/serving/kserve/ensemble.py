@@ -7,7 +7,7 @@ from itertools import accumulate, chain
 import numpy as np
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.serving.common.reply_size import NUMBER_BYTES
+from tokenloom.serving.common.reply_size import NUMBER_BYTES, TOKEN_BYTES
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.kserve.fastertransformer import LENGTHS, OPTIONS, SCORES, Batch, InputNames
 from tokenloom.serving.kserve.forms import MAX_WORDS_SIZE, Form, Reply, check_words, fields
@@ -83,7 +83,7 @@ async def _preprocess(service: Service, given: Tensors, _: bool) -> AsyncIterato
 
 async def _postprocess(service: Service, given: Tensors, _: bool) -> AsyncIterator[Reply]:
     size = given["TOKENS_BATCH"].size
-    service.reply_limit.check(f"input 'TOKENS_BATCH' of {size} ids", size * NUMBER_BYTES)
+    service.reply_limit.check(f"input 'TOKENS_BATCH' of {size} ids", size * TOKEN_BYTES)
     yield Reply({"OUTPUT": await _detokenize(service, "TOKENS_BATCH", given["TOKENS_BATCH"])})
 
 

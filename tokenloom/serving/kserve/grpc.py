@@ -138,7 +138,11 @@ async def _responses(service: Service, request: Any, *, is_decoupled: bool) -> A
         )
         for name, array in outputs.items():
             response.outputs.add(name=name, datatype=tensors.datatype_of(array), shape=array.shape)
-            response.raw_output_contents.append(tensors.to_bytes(array))
+            await service.pacer.pause()
+            raw = tensors.to_bytes(array)
+            await service.pacer.pause()
+            response.raw_output_contents.append(raw)
+        await service.pacer.pause()
         yield response
 
 

@@ -96,9 +96,12 @@ class GrpcCall:
         return await self._pacer.offload(len(data) // 16, partial(protobuf_input.parse, data, kind))
 
     async def write(self, message: Any) -> None:
+        await self._pacer.pause()
+        data = message.SerializeToString()
+        await self._pacer.pause()
         try:
             async with self._turn, asyncio.timeout(self._timeout_s):
-                await self._context.write(message.SerializeToString())
+                await self._context.write(data)
         except TimeoutError:
             raise TimedOutError(f"The client has read no response for {self._timeout_s:g} s") from None
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tokenloom.api.errors import UnsupportedError
-from tokenloom.serving.common.reply_size import NUMBER_BYTES
+from tokenloom.serving.common.reply_size import NUMBER_BYTES, TOKEN_BYTES
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.web import Json
 from tokenloom.serving.kserve.forms import METRICS_LABEL, Form, Reply, check_words, fields, row_of, sampling_of
@@ -107,7 +107,7 @@ def _check_size(service: Service, rows: list[SamplingParams], echoes: list[str],
     num_steps, width = max(row.max_tokens or 0 for row in rows), max(row.beam_width for row in rows)
     num_sequences = sum(1 if row.beam_width > 1 else row.n for row in rows)
     text_bytes = sum(
-        row.n * (len(echo) + (row.max_tokens or 0) * NUMBER_BYTES) for row, echo in zip(rows, echoes, strict=True)
+        row.n * (len(echo) + (row.max_tokens or 0) * TOKEN_BYTES) for row, echo in zip(rows, echoes, strict=True)
     )
     streams_beams = any(row.beam_width > 1 and values.get("stream") for row, values in zip(rows, options, strict=True))
     service.reply_limit.check(
