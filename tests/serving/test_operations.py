@@ -5,7 +5,7 @@ import json
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -139,7 +139,12 @@ def test_the_surplus_is_refused_and_hang_ups_free_everything(guarded):
     assert guarded.metric("time_to_first_token_seconds_count") > 0 < guarded.metric("time_per_token_seconds_sum")
 
 
-def test_a_stream_survives_one_dead_rank_and_ends_in_an_error_at_the_next(guarded):
+def test_a_stream_survives_a_dead_rank_and_ends_in_an_error_if_the_restart_dies_too(guarded):
+    def kill_ranks():
+        with suppress(psutil.NoSuchProcess):
+            for rank in guarded.ranks()[-1:]:
+                rank.kill()
+
     lines = guarded.post("/v1/completions", LONG | {"stream": True}, stream=True).iter_lines()
     events = (json.loads(line.removeprefix(b"data: ")) for line in lines if line)
     text = next(events)["choices"][0]["text"]
@@ -147,10 +152,12 @@ def test_a_stream_survives_one_dead_rank_and_ends_in_an_error_at_the_next(guarde
     wait_until(lambda: guarded.metric("restarts_total") == 1)
     num_made = guarded.metric("generated_tokens_total")
     wait_until(lambda: guarded.metric("generated_tokens_total") > num_made + 24)
-    guarded.ranks()[-1].kill()
-    *chunks, last = events
+    with ThreadPoolExecutor(1) as thread:
+        rest = thread.submit(list, events)
+        wait_until(lambda: kill_ranks() or rest.done())
+    *chunks, last = rest.result()
     assert (text + "".join(chunk["choices"][0]["text"] for chunk in chunks)).startswith(greedy(count=24))
-    assert re.search(r"Rank \d was killed.*max_restarts=1", last["error"]["message"])
+    assert re.search("killed.*max_restarts=1", last["error"]["message"])
     if guarded.process:
         assert guarded.process.wait(DEADLINE_S) == 1
 
