@@ -16,7 +16,7 @@ import transformers
 import tokenloom as tl
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.launch.fork_servers import SERVER_MODULE
-from tokenloom.executor.transcript import _trace
+from tokenloom.executor.records import trace
 from tokenloom.messages.events import BeamStep, Failed, Token
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.workers.distributed.process_group import ProcessGroup
@@ -257,7 +257,7 @@ class Engine:
         if isinstance(events[-1], BeamStep):
             first = max(i for i, event in enumerate(events) if isinstance(event, BeamStep) and not event.step)
             nodes = [node for event in events[first:] if isinstance(event, BeamStep) for node in event.nodes]
-            return [(track.tokens, track.log_probs) for track in (_trace(nodes, leaf) for leaf in events[-1].leaves)]
+            return [(track.tokens, track.log_probs) for track in (trace(nodes, leaf) for leaf in events[-1].leaves)]
         tokens = [event for event in events if isinstance(event, Token)]
         return [event.token for event in tokens], [event.log_prob for event in tokens]
 

@@ -282,6 +282,34 @@ async def test_an_enqueue_that_is_cancelled_leaves_nothing_running(server, execu
         assert await client.await_responses(0.0) == []
 
 
+async def test_a_long_stream_is_sent_in_increments_and_read_whole(server, executor, path):
+    scores = {"top_log_probs": 2, "return_prompt_log_probs": True, "num_return_sequences": 2}
+    asked = request(prompt_of(300), 300, streaming=True, top_k=5, seed=1, embedding_bias={7: 1.5}, **scores)
+    async with tl.IpcClient(path) as client:
+        assert by_sequence([x async for x in client.stream(asked)]) == by_sequence(list(executor.stream(asked)))
+    bare = Bare(path)
+    bare.enqueue(
+        max_tokens=5,
+        reply="results",
+        incremental=True,
+        output={"return_log_probs": True, "return_prompt_log_probs": True},
+    )
+    assert [(len(x["log_probs"][0]), "prompt_log_probs" in x) for x in bare.events()] == [(1, True)] + [(1, False)] * 4
+
+
+async def test_connections_past_the_limit_are_told_so(server, path, monkeypatch):
+    monkeypatch.setattr("tokenloom.bindings.ipc.server.MAX_CONNECTIONS", 1)
+    first = Bare(path)
+    assert Bare(path, version=None).read() == {
+        "type": "error",
+        "kind": "overloaded",
+        "message": "A server takes 1 connections",
+    }
+    with pytest.raises((tl.QueueFullError, tl.WorkerError)):
+        await tl.IpcClient(path).start()
+    assert first.call("health")["healthy"]
+
+
 def test_whole_histories_wait_unencoded_for_a_reader_that_is_behind(server, executor, path, monkeypatch):
     monkeypatch.setattr(sender, "MAX_UNREAD_BYTES", 1_000_000)
     monkeypatch.setattr(sender, "MAX_AHEAD_BYTES", 100_000)

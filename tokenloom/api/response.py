@@ -1,5 +1,6 @@
 """What comes back from the executor."""
 
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct, StructMeta, field
@@ -33,11 +34,19 @@ class RawLogits(Struct):
         import numpy as np
         import torch
 
-        logits = np.zeros(self.shape, np.float32)  # whose pages take no memory until they are written
-        for share, group in zip(np.split(logits.reshape(-1), len(self.groups)), self.groups, strict=True):
-            values = np.frombuffer(b"".join(group), np.float32)
-            share[: len(values)] = values
-        return torch.from_numpy(logits)
+        return self._fill(
+            torch.from_numpy(np.zeros(self.shape, np.float32))
+        )  # whose pages take no memory until written
+
+    def _fill(self, tensor: "Tensor") -> "Tensor":
+        import numpy as np
+
+        for share, group in zip(
+            np.split(tensor.numpy().reshape(-1).view(np.uint8), len(self.groups)), self.groups, strict=True
+        ):
+            for piece, end in zip(group, accumulate(map(len, group)), strict=True):
+                share.data[end - len(piece) : end] = piece
+        return tensor
 
 
 class SharedLogits(RawLogits):
@@ -46,8 +55,10 @@ class SharedLogits(RawLogits):
     original: Any = None
 
     def to_tensor(self) -> "Tensor":
-        if self.original is None:
-            self.original = super().to_tensor().clone()  # torch can copy on write only the memory that it owns
+        import torch
+
+        if self.original is None:  # torch can copy on write only the memory that it owns
+            self.original = self._fill(torch.empty(self.shape, dtype=torch.float32, device="cpu"))
         return self.original._lazy_clone()  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,7 +1,6 @@
 """The caller's record of an open request. It turns events into results, and holds all that a replay needs."""
 
 import time
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -10,48 +9,16 @@ from msgspec.structs import replace
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.history import History
 from tokenloom.api.request import Request
-from tokenloom.api.response import EndToken, NextToken, RawLogits, Result, SharedLogits, TopLogProbs
+from tokenloom.api.response import NextToken, RawLogits, Result, SharedLogits
 from tokenloom.api.stats import KvCacheMetrics, RequestPerfMetrics, SpeculativeDecodingMetrics, TimingMetrics
 from tokenloom.executor.intake import num_returned
-from tokenloom.messages.decoding import OutputOptions, SampleExtras
-from tokenloom.messages.events import ROOT, BeamNode, BeamStep, Token
+from tokenloom.executor.records import BeamTree, PromptRecord, Track, trace
+from tokenloom.messages.decoding import OutputOptions
+from tokenloom.messages.events import BeamStep, Token
 from tokenloom.messages.job import Job
 from tokenloom.messages.step import PromptScores
 
-NOT_FINISHED = FinishReason.NOT_FINISHED
 Moment = tuple[int, float]  # an iteration, and when it ended
-
-
-@dataclass(slots=True)
-class Track:
-    """Holds what one sequence or beam has generated."""
-
-    tokens: list[int] = field(default_factory=list)
-    log_probs: History[float] = field(default_factory=History)
-    tops: History[TopLogProbs] = field(default_factory=History)
-    logits: list[bytes] = field(default_factory=list)  # one for each step whose logits have not been sent yet
-    cum_log_prob: float = 0.0
-    end: EndToken | None = None
-    reason: FinishReason = NOT_FINISHED
-    num_sent: int = 0
-    num_steps: int = 0
-
-    def add(self, step: Token | BeamNode) -> None:
-        log_prob, top = step.log_prob, None
-        self.cum_log_prob += log_prob
-        if extras := step.extras:
-            log_prob, top = log_prob - extras.top_k_log_mass, _top(extras) or None
-            if extras.logits:
-                self.logits.append(extras.logits)
-        if step.reason:
-            self.reason = step.reason
-            if step.reason == FinishReason.END_ID:
-                self.end = EndToken(step.token, log_prob, top)
-                return
-        self.tokens.append(step.token)
-        self.log_probs.append(log_prob)
-        if top:
-            self.tops.append(top)
 
 
 class Transcript:
@@ -61,13 +28,9 @@ class Transcript:
         self.job = job
         self._request, self._vocab_size = request, vocab_size
         self._tracks = {index: Track() for index in job.outputs}  # the unfinished sequences
-        self._nodes: list[BeamNode] = []
-        self._live_leaves = [ROOT]
-        self._shown: tuple[int, list[BeamNode], list[int]] = 0, [], []  # the furthest step that the beams have made
-        self._context_logits: list[bytes] = []  # one for each chunk of the prompt
-        self._raw_context_logits: SharedLogits | None = None  # of those chunks, which all results share
-        self._prompt_log_probs: History[float | None] = History([None])
-        self._prompt_tops: History[TopLogProbs | None] = History([None])
+        # These two are made only if needed, since every object of every queued request slows the garbage collector.
+        self._beams = BeamTree() if job.decoding.beams else None
+        self._scores = PromptRecord() if job.decoding.output.prompt_scores else None
         self.blocks = KvCacheMetrics()
         self._encoder_output: SharedLogits | None = None
         self.num_tokens = 0  # that have come, or for beams the steps
@@ -83,13 +46,14 @@ class Transcript:
     def job_from_here(self, tokens_to_make_alone: int = 0) -> Job:
         """Returns the job that carries on from the tokens so far, for ranks that know nothing of the request."""
         outputs = {index: track.tokens.copy() for index, track in self._tracks.items()}
-        alone_until = tokens_to_make_alone and tokens_to_make_alone + max(self._shown[0], *map(len, outputs.values()))
+        length = self._beams.num_steps if self._beams else max(map(len, outputs.values()))
+        alone_until = length + tokens_to_make_alone if tokens_to_make_alone else 0
         return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone_until=alone_until)
 
     def ids_of(self, sequence_index: int) -> list[list[int]] | None:
         """Returns the prompt and output of each beam, as a callback sees them, or None if the sequence has ended."""
-        if self.job.decoding.beams:
-            return [self.job.prompt + _trace(self._nodes, leaf).tokens for leaf in self._live_leaves]
+        if beams := self._beams:
+            return [self.job.prompt + trace(beams.nodes, leaf).tokens for leaf in beams.live_leaves]
         return [self.job.prompt + self._tracks[sequence_index].tokens] if sequence_index in self._tracks else None
 
     def on_token(self, event: Token, moment: Moment) -> Result | NextToken | None:
@@ -110,26 +74,20 @@ class Transcript:
         return self._result([track], event.sequence_index, track.num_steps)
 
     def on_beams(self, event: BeamStep, moment: Moment) -> Result | None:
-        """Records a step of beam search. A replay starts again at step 0, and shows nothing until it has caught up."""
-        if event.step == 0:
-            self._nodes = []
-        self._nodes += event.nodes
-        self._live_leaves = event.leaves
-        if event.step <= self._shown[0] and not event.is_last:
+        assert self._beams is not None
+        if not self._beams.add(event):
             return None
         self._first_token, self._latest = self._first_token or moment, moment
         self.num_tokens += 1
-        self._shown = event.step, self._nodes, event.leaves
         if event.is_last:
             self._tracks.clear()
-        return self._result(self._beam_tracks(), 0, event.step) if event.is_last or self._request.streaming else None
+        elif not self._request.streaming:
+            return None
+        return self._result(self._beams.best(num_returned(self._request)), 0, event.step)
 
     def on_scores(self, scores: PromptScores) -> None:
-        """Records the scores of a chunk of the prompt. After a pause they start again, and replace the old ones."""
-        self._context_logits = [*(self._context_logits if scores.start else []), scores.logits]
-        self._raw_context_logits = None
-        self._prompt_log_probs[scores.start + 1 :] = scores.log_probs
-        self._prompt_tops[scores.start + 1 :] = map(_top, scores.tops)
+        assert self._scores is not None
+        self._scores.add(scores)
 
     def on_encoded(self, output: bytes) -> None:
         length = len(self.job.encoder_input)
@@ -140,16 +98,11 @@ class Transcript:
         results = []
         for index in [i for i in self._tracks if sequence_index in (None, i)]:
             track = self._tracks.pop(index)
-            tracks = self._beam_tracks() if self.job.decoding.beams else [track]
+            tracks = self._beams.best(num_returned(self._request)) if self._beams else [track]
             for each in tracks:
                 each.reason = reason
             results.append(self._result(tracks, index, track.num_steps or len(tracks[0].tokens)))
         return results
-
-    def _beam_tracks(self) -> list[Track]:
-        _, nodes, leaves = self._shown
-        count = num_returned(self._request)
-        return [_trace(nodes, leaf) for leaf in leaves[:count] or [ROOT] * count]
 
     def _result(self, tracks: list[Track], sequence_index: int, num_steps: int) -> Result:
         request, first = self._request, tracks[0]
@@ -173,13 +126,11 @@ class Transcript:
             result.cum_log_probs = [track.cum_log_prob for track in tracks]
         if options.num_top:
             result.top_log_probs = _histories([track.tops for track in tracks], tracks[0])
-        if options.prompt_log_probs:
-            result.prompt_log_probs = self._prompt_log_probs.so_far()
-            result.prompt_top_log_probs = self._prompt_tops.so_far() if options.num_top else None
-        if options.context_logits:
-            shape = sum(map(len, self._context_logits)) // (4 * self._vocab_size), self._vocab_size
-            self._raw_context_logits = self._raw_context_logits or SharedLogits([self._context_logits], shape)
-            result.context_logits = self._raw_context_logits
+        if self._scores and options.prompt_log_probs:
+            result.prompt_log_probs = self._scores.log_probs.so_far()
+            result.prompt_top_log_probs = self._scores.tops.so_far() if options.num_top else None
+        if self._scores and options.context_logits:
+            result.context_logits = self._scores.logits(self._vocab_size)
         if options.generation_logits:
             result.generation_logits = self._generation_logits(tracks)
         result.encoder_output = self._encoder_output
@@ -210,19 +161,3 @@ def _histories(of_beams: list[History[Any]], first: Track) -> Any:
     if len(of_beams) == 1 and not first.reason:
         return of_beams[0].so_far(in_list=True)
     return [each.copy() for each in of_beams]
-
-
-def _top(extras: SampleExtras) -> TopLogProbs:
-    return dict(zip(extras.top_tokens, extras.top_log_probs, strict=True))
-
-
-def _trace(nodes: list[BeamNode], leaf: int) -> Track:
-    """Rebuilds a beam by following the parents from its last node."""
-    path = []
-    while leaf != ROOT:
-        path.append(nodes[leaf])
-        leaf = nodes[leaf].parent
-    track = Track()
-    for node in reversed(path):
-        track.add(node)
-    return track

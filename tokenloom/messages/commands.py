@@ -3,6 +3,7 @@
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.messages.base import Message
 from tokenloom.messages.control import Control
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.job import Job
 
 
@@ -11,6 +12,12 @@ class Setup(Message):
 
     model: str
     config: ExecutorConfig
+
+
+class Reload(Setup):
+    """Tells a restarted rank to load exactly the model that the first start loaded."""
+
+    identity: ModelIdentity
 
 
 class Enqueue(Message):

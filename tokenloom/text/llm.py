@@ -15,7 +15,6 @@ from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError
 from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.executor import Executor
-from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.generation import Generation
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.requests import CHAT, NO_OVERRIDES, Overrides
@@ -56,7 +55,7 @@ class LLM:
             pool.submit(lambda: Tokenizer.preload(os.fspath(model)))
             self.executor = Executor(model, executor_config=config)
         try:
-            identity = self.executor.run_task(_model_identity).result()  # a launched rank that takes no part has none
+            identity = self.executor.model_identity  # a launched rank that takes no part has none
             self.codec = named or Tokenizer.load(identity or os.fspath(model), config.revision)
         except BaseException:
             self.shutdown()
@@ -198,10 +197,6 @@ def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
     if isinstance(given, Sequence) and len(given) != len(prompts):
         raise InvalidArgumentError(f"{name} has {len(given)} entries for {len(prompts)} prompts")
     return given if isinstance(given, Sequence) else [given] * len(prompts)
-
-
-async def _model_identity(executor: AsyncExecutor) -> ModelIdentity | None:
-    return executor.model_identity
 
 
 async def _relay(generation: Generation, request_id: int, next_update: UpdateFuture, executor: AsyncExecutor) -> None:

@@ -13,10 +13,9 @@ import uvloop
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import TokenloomError
 from tokenloom.messages.channel import frame, read_blocking
-from tokenloom.messages.commands import Setup
+from tokenloom.messages.commands import Reload, Setup
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.limits import Limits
-from tokenloom.messages.reload import Reload
 from tokenloom.messages.reports import Fatal, Hello, Notice, Progress, Ready, ReportProgress
 from tokenloom.workers.batcher import Batcher, Runner
 from tokenloom.workers.distributed.process_group import ProcessGroup

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -10,13 +11,20 @@ from typing import Self
 from tokenloom.api.errors import ModelError, UnsupportedError
 from tokenloom.bindings.ipc import frames
 from tokenloom.bindings.ipc.connection import MAX_OPEN_SEQUENCES, Connection
-from tokenloom.bindings.ipc.framing import MAX_FRAME_BYTES
+from tokenloom.bindings.ipc.framing import MAX_FRAME_BYTES, append_frame
 from tokenloom.bindings.ipc.listener import BACKLOG, listening
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.tokenizer import Tokenizer
 
 DRAIN_POLL_S = 0.02
+MAX_CONNECTIONS = 1024
+
+
+def max_connections() -> int:
+    """Returns how many clients a server takes: few enough to leave the descriptors that a restart needs."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MAX_CONNECTIONS if limit == resource.RLIM_INFINITY else min(MAX_CONNECTIONS, limit // 4)
 
 
 class IpcServer:
@@ -62,6 +70,9 @@ class IpcServer:
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if not self._server.is_serving():
             return writer.close()
+        if len(self._connections) >= (limit := max_connections()):
+            writer.write(append_frame(bytearray(), frames.Error("overloaded", f"A server takes {limit} connections")))
+            return writer.close()
         connection = Connection(self._executor, self._welcome(), self._get_tokenizer, reader, writer)
         self._connections[connection] = task = asyncio.create_task(connection.serve())
         return task.add_done_callback(lambda _: self._connections.pop(connection))
@@ -82,6 +93,8 @@ class IpcServer:
             max_open_sequences=MAX_OPEN_SEQUENCES,
             decoder_start_token_id=model.decoder_start_token_id,
             kernels=model.kernels,
+            commit=model.commit,
+            extensions=frames.EXTENSIONS,
         )
 
     async def _get_tokenizer(self) -> str:

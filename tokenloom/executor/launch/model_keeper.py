@@ -9,9 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenloom.api.errors import ModelError
-from tokenloom.messages.commands import Setup
+from tokenloom.messages.commands import Reload, Setup
 from tokenloom.messages.identity import Fingerprint, ModelIdentity
-from tokenloom.messages.reload import Reload
 from tokenloom.storage import fingerprints, layout
 
 # Up to this size, a folder's checksums are taken while the ranks start. The files then stay in the page cache, so
