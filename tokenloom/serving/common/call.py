@@ -87,7 +87,8 @@ class ClientCall:
                     if update.deltas:
                         timer.note_token(update.deltas[0].index)
                 if not update.is_final:
-                    await self._wait_for_turn()
+                    await self._wait_for_room()
+                await self._wait_for_turn()  # also after the last, since freeing a long history is work too
         except Exception as error:
             self._fail(error)
 
@@ -100,11 +101,12 @@ class ClientCall:
         self._wakeup.set()
         self._num_finished += update.is_final
 
-    async def _wait_for_turn(self) -> None:
-        """Waits while too much is unread, and while the loop has other work."""
+    async def _wait_for_room(self) -> None:
         while self._unread_size > MAX_UNREAD and not self._is_abandoned.is_set():
             self._has_room.clear()
             await self._has_room.wait()
+
+    async def _wait_for_turn(self) -> None:
         if self._pacer.is_spent:
             async with self._turn:  # so that a wide call takes one place in the pacer's queue
                 await self._pacer.pause()
