@@ -5,7 +5,6 @@ import random
 from collections import Counter, deque
 
 from msgspec.structs import replace
-from use_of_room import check_use
 
 import tokenloom as tl
 from tokenloom.api.model_info import ModelInfo
@@ -20,6 +19,8 @@ from tokenloom.messages.sentinels import NOT_A_NUMBER, NOT_YET_READ
 from tokenloom.messages.step import RowFork, StepResult
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.scheduler.state import CLOSED
+
+from use_of_room import check_use
 
 VOCAB = 3  # so few that prefixes are shared all the time
 NUM_ADAPTERS_HELD = 2

@@ -122,6 +122,15 @@ async def test_a_list_longer_than_one_message_runs_whole_and_can_be_cancelled_at
     await until_idle(executor)
 
 
+async def test_calls_of_several_requests_leave_room_in_the_queue(tiny):
+    async with tl.AsyncExecutor(tiny, tl.ExecutorConfig(max_batch_size=1, max_queue_size=32)) as executor:
+        await executor.await_responses(await executor.enqueue_request(request(PROMPT, ENDLESS, streaming=True)))
+        await executor.enqueue_requests([request(PROMPT)] * 29, as_one_call=True)
+        with pytest.raises(tl.QueueFullError):
+            await executor.enqueue_requests([request(PROMPT)] * 2, as_one_call=True)
+        await executor.enqueue_requests([request(PROMPT)] * 3)
+
+
 async def test_requests_of_one_call_let_a_later_one_go_first(tiny):
     async with tl.AsyncExecutor(tiny, tl.ExecutorConfig(max_batch_size=2)) as executor, asyncio.timeout(DEADLINE_S):
         ids = await executor.enqueue_requests([request(PROMPT, ENDLESS, streaming=True)] * 3, as_one_call=True)

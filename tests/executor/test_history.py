@@ -12,7 +12,9 @@ words = st.lists(st.integers(0, 2), min_size=1, max_size=3)
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(0, 5), st.lists(words, max_size=4))
 def test_bans_are_those_of_the_definition(tokens, size, bad_words):
-    history = History(Decoding(1, Stops(99), Sampling(no_repeat_ngram_size=size, bad_words=bad_words), OutputOptions()))
+    history = History(
+        Decoding(1, Stops(99), Sampling(no_repeat_ngram_size=size, bad_words=bad_words), OutputOptions()), []
+    )
     for length, token in enumerate(tokens, 1):
         history = history.fork()
         history.append(token)

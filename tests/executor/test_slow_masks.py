@@ -1,6 +1,7 @@
 """Guides whose masks are slow: only their own rows wait, and their tokens do not change."""
 
 import asyncio
+import random
 import socket
 import threading
 from collections import defaultdict
@@ -96,8 +97,8 @@ async def test_only_its_own_rows_wait_for_an_ambiguous_grammar(runner, monkeypat
 
 @pytest.mark.parametrize("feature", ["draft", "callback", "logits"])
 async def test_a_mask_that_is_made_late_changes_nothing(runner, monkeypatch, feature):
-    async def tokens(max_debt_s, **options):
-        monkeypatch.setattr(masks, "MAX_DEBT_S", max_debt_s)
+    async def tokens(is_slow, **options):
+        monkeypatch.setattr(masks.Grammar, "is_slow", property(lambda _: is_slow()))
         asked = guided("root ::= [a-f ]+", 12, min_tokens=12, repetition_penalty=1.3, top_log_probs=2, **options)
         asked.output_config.return_generation_logits = feature == "logits"
         async with Caller(runner) as caller:
@@ -105,6 +106,8 @@ async def test_a_mask_that_is_made_late_changes_nothing(runner, monkeypatch, fea
             caller.enqueue(2, request([1], 30))
             return [(each.token, each.log_prob, each.extras) for each in await caller.finished(1)]
 
-    expected = await tokens(1000)
-    draft = tl.ExternalDraftTokensConfig([token for token, *_ in expected[:5]]) if feature == "draft" else None
-    assert await tokens(-1000, external_draft_tokens_config=draft) == expected
+    expected = await tokens(lambda: False)
+    draft = tl.ExternalDraftTokensConfig([token for token, *_ in expected[:9]]) if feature == "draft" else None
+    rng = random.Random(0)
+    for is_slow in lambda: True, *[lambda: rng.random() < 0.15] * 3:
+        assert await tokens(is_slow, external_draft_tokens_config=draft) == expected

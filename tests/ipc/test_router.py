@@ -23,8 +23,8 @@ import torch
 import transformers
 
 from helpers import DEADLINE_S, SMOL, ranks_under, reference_model, wait_until
+from ipc_calls import Bare
 from servers import serve
-from test_server import Bare
 
 ROUTER = Path(__file__).parents[2] / "router"
 PROMPT = "Le café 聪明 😊 means"

@@ -88,7 +88,7 @@ class Delivery:
 
         It is a call and not mail, so that whoever has caused a request to run is sure to have its id.
         """
-        self._check_room(sum(isinstance(request, OpenRequest) for request in requests))
+        self._check_room(sum(isinstance(request, OpenRequest) for request in requests), as_one_call)
         ids = list(range(self.outbox.last_id + 1, self.outbox.last_id + 1 + len(requests)))
         self.outbox.last_id += len(ids)
         for request_id, request in zip(ids, requests, strict=True):
@@ -165,11 +165,13 @@ class Delivery:
             case Marker():
                 message.set()
 
-    def _check_room(self, num_new: int) -> None:
+    def _check_room(self, num_new: int, as_one_call: bool) -> None:
         """Raises unless this many new requests can be taken."""
         if self.outbox.failure:
             raise WorkerError(self.outbox.failure)
-        if self._max_queue_size and len(self._queued) + num_new > self._max_queue_size:
+        size = self._max_queue_size or 0
+        kept = size // 16 if as_one_call and num_new > 1 and self._queued else 0  # so that a few cannot fill the queue
+        if size and len(self._queued) + num_new > size - kept:
             raise QueueFullError(
                 f"Maximum queue size of {self._max_queue_size} has been reached: "
                 f"{len(self._queued)} requests are waiting, and max_queue_size leaves no room for {num_new} more"

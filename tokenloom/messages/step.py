@@ -112,5 +112,4 @@ class StepResult(Struct):
         self.entries = self.entries + extra.entries
         self.tokens += extra.tokens
         self.log_probs += extra.log_probs
-        self.postponed += extra.postponed
         self.num_extra += len(extra.entries)

@@ -16,9 +16,9 @@ class History:
     It is a function of the tokens alone, so a resumed sequence gets it back by appending them again.
     """
 
-    def __init__(self, decoding: Decoding) -> None:
+    def __init__(self, decoding: Decoding, tokens: list[int]) -> None:
         self._decoding, sampling = decoding, decoding.sampling
-        self.tokens: list[int] = []
+        self.tokens = [] if sampling.no_repeat_ngram_size else tokens[: decoding.prompt_len]  # all else ignores these
         self.top_p = sampling.top_p
         self._followers: dict[int, tuple[int, ...]] = {}  # by the hash of n - 1 tokens: those that have come next
         self._hash, self._weight_of_dropped = 0, pow(BASE, max(0, sampling.no_repeat_ngram_size - 1), MODULUS)
@@ -29,6 +29,8 @@ class History:
         for word in sampling.bad_words:
             if len(word) > 1:
                 self._banned_after[word[-2]].append(word)
+        for token in tokens[len(self.tokens) :]:
+            self.append(token)
 
     @staticmethod
     def is_needed(decoding: Decoding) -> bool:

@@ -55,12 +55,18 @@ class Cursor:
         self._matcher, self._length = grammar.start.deep_copy(), len(tokens)
         self._unread = tokens[prompt_len:]
         self.mask: NDArray[np.uint8] | None = None  # a bit for each token, the lowest first, once it has been made
+        self._making: Future[None] | None = None  # on another thread, which has the matcher until it is done
 
     def move_to(self, position: int, last_token: int) -> None:
         """Notes the token before `position`, unless it has it already."""
         if self._length < position:
             self._unread.append(last_token)
-            self._length, self.mask = position, None
+            self._length, self.mask, self._making = position, None, None
+
+    def make_mask_later(self, num_threads: int) -> Future[None]:
+        """Has the grammar's own threads make the mask, unless they are at it already."""
+        self._making = self._making or self.grammar.threads(num_threads).submit(self.make_mask_alone)
+        return self._making
 
     def make_mask_alone(self) -> None:
         """Makes the mask on the calling thread, which holds the GIL for none of the work."""
@@ -86,17 +92,17 @@ class Cursor:
 
     @property
     def is_slow(self) -> bool:
-        return self.grammar.is_slow or len(self._unread) > MAX_TOKENS_BEHIND
+        return self._making is not None or self.grammar.is_slow or len(self._unread) > MAX_TOKENS_BEHIND
 
     def _keep(self, words: NDArray[np.int32]) -> None:
         """Keeps llguidance's mask, with the request's end ids allowed where the grammar may end, and only there."""
-        self._unread, self.mask = [], words.view(np.uint8)
-        mask = self.mask.data
+        mask = words.view(np.uint8).data
         for token in *self.grammar.tokenizer.eos_tokens, *self._end_ids:
             mask[token >> 3] &= ~(1 << (token & 7))
         if self._matcher.is_accepting() and not self._matcher.is_error():
             for token in self._end_ids:
                 mask[token >> 3] |= 1 << (token & 7)
+        self._unread, self.mask = [], words.view(np.uint8)
 
 
 def make_masks(cursors: dict[int, Cursor], num_threads: int) -> dict[int, Future[None]]:
@@ -110,8 +116,7 @@ def make_masks(cursors: dict[int, Cursor], num_threads: int) -> dict[int, Future
         while rest and not grammar.is_slow:
             Cursor.make_masks(rest[:count], num_threads)
             rest, count = rest[count:], 4 * count
-    late = {key: cursor for key, cursor in cursors.items() if cursor.mask is None}
-    return {key: cursor.grammar.threads(num_threads).submit(cursor.make_mask_alone) for key, cursor in late.items()}
+    return {key: cursor.make_mask_later(num_threads) for key, cursor in cursors.items() if cursor.mask is None}
 
 
 @cache

@@ -76,11 +76,7 @@ class Sampler:
             ids, num_ignored = self._upload(tokens), min(sampling.prompt_ignore_length, decoding.prompt_len)
             _count(self._counts.of(row).zero_().index_fill_(0, ids[:num_ignored], SEEN), ids[num_ignored:])
 
-        history = History(decoding) if History.is_needed(decoding) else None
-        if history:
-            for token in tokens:
-                history.append(token)
-        self._assign(row, decoding, history)
+        self._assign(row, decoding, History(decoding, tokens) if History.is_needed(decoding) else None)
         if decoding.guide:
             self._cursors[row] = Cursor(decoding.grammar, decoding.stops.end_ids, tokens, decoding.prompt_len)
 

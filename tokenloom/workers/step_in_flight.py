@@ -103,9 +103,9 @@ class SamplesInFlight:
         last_tokens = [step.tokens[firsts[entry] + counts[entry] + num_accepted - 1] for entry in entries]
         late = sampler.make_masks(rows, positions, last_tokens)
         # A row whose mask is slow keeps a copy of its logits, to be sampled alone when the mask has come.
-        self._late = {entries[i]: (mask, logits[i : i + 1].clone()) for i, mask in late.items()}
-        self._sample_later = partial(SamplesInFlight, sampler, step, num_accepted=num_accepted)
-        self._is_extra = num_accepted > 0
+        # Within a draft it just stops, since it has a token from this step and the next will run it again.
+        self._late = {entries[i]: (mask, logits[i : i + 1].clone()) for i, mask in late.items() if not num_accepted}
+        self._sampler, self._step = sampler, step
         if late:
             now = [i for i in range(len(entries)) if i not in late]
             entries, rows, positions, last_tokens = (
@@ -127,9 +127,7 @@ class SamplesInFlight:
         return result
 
     def _resume(self, entry: int, logits: Tensor, raw_logits: dict[int, bytes]) -> StepResult:
-        result = self._sample_later([entry], logits).wait(raw_logits)
-        result.num_extra = int(self._is_extra)
-        return result
+        return SamplesInFlight(self._sampler, self._step, [entry], logits).wait(raw_logits)
 
 
 class _Downloads:
