@@ -23,7 +23,6 @@ from tokenloom.scheduler.state import CLOSED
 from use_of_room import check_use
 
 VOCAB = 3  # so few that prefixes are shared all the time
-NUM_ADAPTERS_HELD = 2
 
 
 class FakeModel:
@@ -133,6 +132,7 @@ class Simulation:
         stages=1,
         ahead=False,
         kind=None,
+        num_adapters=2,
         **config,
     ):
         config = {"max_batch_size": 8, "max_num_tokens": 64, "max_beam_width": 3} | config
@@ -147,7 +147,7 @@ class Simulation:
         sizes = config["max_batch_size"], config["max_num_tokens"], 3 * config["max_batch_size"]
         max_chunk, border = longest_chunk(groups, self.config.enable_chunked_context), 7 if kind == "longrope" else None
         limits = Limits(model, *sizes, num_blocks * len(windows), groups, stages, ahead, max_chunk, border)
-        limits = replace(limits, adapter_device_bytes=NUM_ADAPTERS_HELD)
+        limits = replace(limits, adapter_device_bytes=num_adapters)
         self.limits = replace(limits, model=replace(model, max_seq_len=longest_sequence(limits, block)))
         self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, windows)
         self.in_flight, self.with_callback, self.now_s = deque(), deque(), 0.0

@@ -42,6 +42,7 @@ class Batching(RuleBasedStateMachine):
         stages=st.sampled_from([1, 1, 3]),
         ahead=st.booleans(),
         kind=st.sampled_from([None, "longrope", "encoder"]),
+        num_adapters=st.sampled_from([1, 1, 2]),
         max_batch_size=st.sampled_from([2, 6]),
         prompt_lookup_tokens=st.sampled_from([0, 4]),
         max_num_tokens=st.sampled_from([1, 3, 7, 16]),
@@ -81,6 +82,22 @@ class Batching(RuleBasedStateMachine):
         new = request(prompt, max_tokens, **shape, **options)
         self.requests[self.sim.add(new, **extras)] = new
         self.has_suspects |= extras["alone_until"] > 0
+
+    @precondition(lambda self: self.kind != "encoder")
+    @rule(prompt=tokens, names=st.permutations(["a", "b", None]))
+    def contend_for_adapters(self, prompt, names):
+        for name in names:
+            new = request(prompt, min(3, self.sim.limits.model.max_seq_len - len(prompt)))
+            self.requests[self.sim.add(new, adapter=name)] = new
+
+    @precondition(lambda self: self.kind != "encoder")
+    @rule(prompt=tokens)
+    def follow_a_request_with_nan(self, prompt):
+        """With a callback, the first one's blocks are cached before its NaN is seen."""
+        new = request(prompt, 1)
+        self.requests[self.sim.add(new, has_callback=True, nan_from=0)] = new
+        self.advance(2)
+        self.requests[self.sim.add(new)] = new
 
     @rule(request_id=st.integers(1, 12), sequence_index=st.sampled_from([None, None, 0, 1]))
     def cancel(self, request_id, sequence_index):
