@@ -15,13 +15,15 @@ from typing import Any
 
 import uvloop
 
-from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig
+from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig, SchedulerConfig
+from tokenloom.api.enums import CapacitySchedulerPolicy
 from tokenloom.api.errors import TokenloomError
 from tokenloom.api.extensions import LoraConfig, PeftCacheConfig
-from tokenloom.bindings.ipc.server import IpcServer
+from tokenloom.bindings.ipc.server import IpcServer, max_connections
 from tokenloom.cli.options import add_model_arguments, config_fields, positive
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.adapters import load_adapters
+from tokenloom.serving.common.descriptors import raise_limit_on_files
 from tokenloom.serving.common.settings import Settings
 from tokenloom.text.llm import DEFAULT_MAX_BEAM_WIDTH, use_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
@@ -84,6 +86,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{meaning} (default: {default})",
         )
     add("--kv-cache-tokens", metavar="N", type=positive, help="(default: from the free memory)")
+    add(
+        "--capacity-policy",
+        choices=["max_utilization", "guaranteed_no_evict"],
+        default="max_utilization",
+        help="whether a request starts once its prompt fits the KV cache, or its whole length (default: %(default)s)",
+    )
     add("--max-lora-rank", metavar="N", type=positive, default=64, help="(default: %(default)s)")
     add("--max-restarts", metavar="N", type=int, default=3, help="(default: %(default)s)")
     add("--drain-seconds", metavar="S", type=float, default=30, help="after SIGTERM (default: %(default)s)")
@@ -105,6 +113,7 @@ def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
     """Returns the executor's config and the server's settings that the flags describe."""
     fields = config_fields(args) | {name: getattr(args, name) for name in (*SIZES, "max_restarts")}
     config = ExecutorConfig(kv_cache_config=KvCacheConfig(max_tokens=args.kv_cache_tokens), **fields)
+    config.scheduler_config = SchedulerConfig(CapacitySchedulerPolicy[args.capacity_policy.upper()])
     config.peft_cache_config = PeftCacheConfig(max_adapter_size=args.max_lora_rank)
     defaults = {name: value for name in ("top_k", "top_p", "temperature") if (value := vars(args)[name]) is not None}
     fastertransformer_alias = None
@@ -149,15 +158,15 @@ async def open_servers(
 ) -> AsyncIterator[list[Any]]:
     """Listens where the flags say, starts the executor, and yields the servers: HTTP and gRPC's first, then IPC's."""
     servers, start, addresses = list[Any](), partial(load_adapters, executor, settings.adapters), []
+    raise_limit_on_files()
     async with AsyncExitStack() as stack:
         if args.port is not None or args.grpc_port is not None:
             from tokenloom.serving.common.service import Service
             from tokenloom.serving.server import NetworkServer
 
             service = Service(executor, settings)
-            servers.append(
-                await stack.enter_async_context(NetworkServer(service, args.host, args.port, args.grpc_port))
-            )
+            network = NetworkServer(service, args.host, args.port, args.grpc_port, max_connections() if args.ipc else 0)
+            servers.append(await stack.enter_async_context(network))
             start, addresses = partial(service.start), servers[0].addresses
             logger.info("Listening for %s", ", ".join(addresses))
         if args.ipc:

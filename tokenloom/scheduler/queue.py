@@ -17,7 +17,7 @@ from tokenloom.scheduler.state import RequestState
 
 NUM_SHARES = 16
 SHARE = 1 / NUM_SHARES + 1e-9  # with room for rounding in a sum of loads
-STEPS_A_TURN = 8  # a call goes to the back of the queue once it has started this many steps' worth of prompts
+STEPS_A_TURN = 2  # a call goes to the back of the queue once it has started this many steps' worth of prompts
 
 # The largest part of any resource that a request takes to run this many of its sequences to their ends.
 LoadOf = Callable[[RequestState, int], float]

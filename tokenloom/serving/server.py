@@ -57,8 +57,11 @@ class NetworkServer:
     Until the service has started, the liveness probe passes and the calls that need the model get a 503.
     """
 
-    def __init__(self, service: Service, host: str, port: int | None, grpc_port: int | None) -> None:
+    def __init__(
+        self, service: Service, host: str, port: int | None, grpc_port: int | None, num_other_connections: int = 0
+    ) -> None:
         self._service, self._host, self._port, self._grpc_port = service, host, port, grpc_port
+        self._num_other_connections = num_other_connections
         self._http: _Uvicorn | None = None
         self._grpc: grpc.Server | None = None
         self._admissions: list[Admission] = []
@@ -67,7 +70,10 @@ class NetworkServer:
     async def __aenter__(self) -> Self:
         settings, host = self._service.settings, f"[{self._host}]" if ":" in self._host else self._host
         max_http, max_grpc = share_connections(
-            settings.max_connections, has_http=self._port is not None, has_grpc=self._grpc_port is not None
+            settings.max_connections,
+            self._num_other_connections,
+            has_http=self._port is not None,
+            has_grpc=self._grpc_port is not None,
         )
         listener = None if self._port is None else self._listen(self._port)
         if self._grpc_port is not None:

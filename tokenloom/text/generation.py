@@ -1,17 +1,19 @@
 """Follows one request through an AsyncExecutor, and turns its results into text and log probs."""
 
 import math
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.response import Result, TopLogProbs
 from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.executor.pacing import paced_map
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt, prompt_of
 from tokenloom.text.requests import NO_OVERRIDES, Overrides, make_request
@@ -96,34 +98,34 @@ class Generation:
         The worker knows no stop strings, so a sequence whose text has reached one is cancelled from here.
         """
         while True:
-            for response in await executor.await_responses(request_id):
-                result = response.result
-                update = Update(self._deltas(result), self._score_prompt(result), result.is_final)
+            responses = deque(await executor.await_responses(request_id))
+            while responses:  # each is dropped as it is read, since freeing a million log probs at once takes long
+                result = responses.popleft().result
+                update = Update(await self._deltas(result), await self._score_prompt(result), result.is_final)
                 if update.deltas and update.deltas[0].finish_reason and not result.is_sequence_final:
                     await executor.cancel_request(request_id, result.sequence_index)
                 yield update
                 if update.is_final:
                     return
 
-    def _deltas(self, result: Result) -> list[Delta]:
+    async def _deltas(self, result: Result) -> list[Delta]:
         """Returns a delta for each beam, or one for the result's sequence unless a stop string has ended that."""
         if self.params.beam_width > 1:
             beams = range(len(result.output_token_ids))
-            deltas = [self._delta(beam, self._new_stream(), result, beam) for beam in beams]
+            deltas = [await self._delta(beam, self._new_stream(), result, beam) for beam in beams]
             for delta in [] if result.is_final else deltas:
                 delta.finish_reason = delta.stop_reason = None
             return deltas
         index = result.sequence_index
         stream = self._streams.get(index) or self._streams.setdefault(index, self._new_stream())
-        return [] if stream.stop_string else [self._delta(index, stream, result, 0)]
+        return [] if stream.stop_string else [await self._delta(index, stream, result, 0)]
 
-    def _delta(self, index: int, stream: TextStream, result: Result, beam: int) -> Delta:
+    async def _delta(self, index: int, stream: TextStream, result: Result, beam: int) -> Delta:
         """Feeds one sequence's new tokens to its text stream, up to a stop string, and returns what they add."""
-        first, text = stream.num_tokens, ""
-        for token in result.output_token_ids[beam]:
-            text += stream.add(token)
-            if stream.stop_string:
-                break
+        first = stream.num_tokens
+        text = "".join(
+            await paced_map(lambda x: "" if stream.stop_string else stream.add(x), result.output_token_ids[beam])
+        )
         tokens = result.output_token_ids[beam][: stream.num_tokens - first]
         delta = Delta(index, text, tokens, [], None, FINISH_REASONS.get(result.finish_reasons[beam]), None)
 
@@ -141,26 +143,30 @@ class Generation:
             log_probs, tops = result.log_probs_from(first, beam)
             assert log_probs is not None
             delta.cumulative_logprob = result.cum_log_probs[beam] - math.fsum(log_probs[len(tokens) :])
-            delta.logprobs = [
-                _ranked(token, log_probs[i], tops[i] if tops else None, self.params.logprobs)
-                for i, token in enumerate(tokens)
-            ]
+            delta.logprobs = await _rank_all(tokens, log_probs, tops, self.params.logprobs)
         return delta
 
-    def _score_prompt(self, result: Result) -> list[Logprobs | None] | None:
+    async def _score_prompt(self, result: Result) -> list[Logprobs | None] | None:
         """Returns the prompt's log probs, which are converted once, from the first result that has them."""
         if self._prompt_logprobs is None and result.prompt_log_probs:
-            prompt, tops, count = self.request.input_token_ids, result.prompt_top_log_probs, self.params.prompt_logprobs
-            self._prompt_logprobs = [
-                None if log_prob is None else _ranked(prompt[i], log_prob, tops[i] if tops else None, count)
-                for i, log_prob in enumerate(result.prompt_log_probs)
-            ]
+            log_probs, tops = result.prompt_log_probs, result.prompt_top_log_probs
+            prompt = self.request.input_token_ids[: len(log_probs)]
+            rest = await _rank_all(prompt[1:], log_probs[1:], tops and tops[1:], self.params.prompt_logprobs)
+            self._prompt_logprobs = [None, *rest]
         return self._prompt_logprobs
 
 
 def likeliest(scores: Logprobs) -> list[int]:
     """Returns the likeliest tokens, best first. The chosen token is left out unless it is among them."""
     return [token for _, token in sorted((each.rank, token) for token, each in scores.items() if each.rank)]
+
+
+async def _rank_all(
+    tokens: list[int], log_probs: list[Any], tops: list[Any] | None, count: int | None
+) -> list[Logprobs]:
+    return await paced_map(
+        lambda i: _ranked(tokens[i], log_probs[i], tops[i] if tops else None, count), range(len(tokens))
+    )
 
 
 def _ranked(token: int, log_prob: float, top: TopLogProbs | None, count: int | None) -> Logprobs:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from tokenloom.api.errors import ShutdownError, TokenloomError
+from tokenloom.api.errors import ShutdownError
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.metrics import Metrics, TokenTimer
 from tokenloom.serving.common.pacing import Pacer
@@ -65,8 +65,8 @@ class ClientCall:
     async def _run(self, generations: list[Generation]) -> None:
         """Enqueues the requests, follows each to its end, and counts the call's outcome."""
         try:
-            ids = await self._executor.enqueue_requests(generation.request for generation in generations)
-        except TokenloomError as error:
+            ids = await self._executor.enqueue_requests([each.request for each in generations], as_one_call=True)
+        except Exception as error:  # whatever it is, the client must not be left waiting
             self._fail(error)
         else:
             canceller = asyncio.create_task(self._cancel_when_abandoned(ids))
