@@ -1,14 +1,14 @@
 """Runs the executor's costliest requests at one and ten times the size, and exits with 1 if any passes a cap.
 
 It prints the caller's CPU time, how much its memory has grown while it keeps every result, and the longest turn of its
-event loop in CPU time. Then it shows how much an ambiguous grammar slows another request.
+event loop and the longest garbage collection, both in CPU time. Then it shows how much an ambiguous grammar slows another request.
 """
 
-import argparse
 import asyncio
 import gc
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -19,6 +19,7 @@ import psutil
 import transformers
 
 import tokenloom as tl
+from tokenloom.api.enums import GuideType
 from tokenloom.text.requests import make_request
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.workers.startup.resources import return_freed_memory
@@ -76,7 +77,7 @@ def cases(small: tl.AsyncExecutor, client: tl.IpcClient, large: tl.AsyncExecutor
 
     async def logits(size: int) -> object:
         results = await kept(large, request(size, size, return_context_logits=True))
-        return await asyncio.to_thread(lambda: [result.context_logits.sum() for result in results]), results
+        return await asyncio.to_thread(lambda: [result.context_logits[-1].sum() for result in results]), results
 
     return [
         Case("Tokens, log probs", 1600, lambda size: kept(small, request(1, size, return_log_probs=True)), 30),
@@ -104,48 +105,75 @@ def cases(small: tl.AsyncExecutor, client: tl.IpcClient, large: tl.AsyncExecutor
     ]
 
 
-async def measure(run: Callable[[int], Awaitable[object]], size: int) -> tuple[float, float, float]:
-    """Returns a run's milliseconds, the megabytes that it keeps, and the milliseconds of the loop's longest turn."""
-    longest_s = 0.0
+class Collections:
+    """Times the garbage collector, whose pauses depend on all that the program keeps."""
+
+    def __init__(self) -> None:
+        self.total_s = self.longest_s = self._started_s = 0.0
+
+    def __call__(self, phase: str, _: object) -> None:
+        if phase == "start":
+            self._started_s = time.thread_time()
+        elif threading.current_thread() is threading.main_thread():
+            self.total_s += (pause_s := time.thread_time() - self._started_s)
+            self.longest_s = max(self.longest_s, pause_s)
+
+
+class Cost(NamedTuple):
+    ms: float
+    mb: float
+    turn_ms: float  # the loop's longest, without garbage collection
+    collection_ms: float  # the longest
+
+
+async def measure(run: Callable[[int], Awaitable[object]], size: int) -> Cost:
+    longest_s, collections, process = 0.0, Collections(), psutil.Process()
+
+    def resident() -> int:
+        gc.collect()
+        return_freed_memory()
+        return process.memory_info().rss
 
     async def watch() -> None:
         nonlocal longest_s
-        while True:
-            before_s = time.thread_time()
+        while process.memory_info().rss - before < GIVE_UP_BYTES:
+            before_s = time.thread_time() - collections.total_s
             await asyncio.sleep(0.001)
-            longest_s = max(longest_s, time.thread_time() - before_s)
-            if process.memory_info().rss - before > GIVE_UP_BYTES:
-                sys.exit(f"Memory has grown by over {GIVE_UP_BYTES} bytes")
+            longest_s = max(longest_s, time.thread_time() - collections.total_s - before_s)
+        sys.exit(f"Memory has grown by over {GIVE_UP_BYTES} bytes")
 
-    gc.collect()
-    return_freed_memory()
-    process, watching = psutil.Process(), asyncio.create_task(watch())
-    before, started_s = process.memory_info().rss, time.process_time()
-    kept = await asyncio.wait_for(run(size), DEADLINE_S)
+    before, watching, started_s = resident(), asyncio.create_task(watch()), time.process_time()
+    gc.callbacks.append(collections)
+    async with asyncio.timeout(DEADLINE_S):
+        kept = await run(size)
     elapsed_s = time.process_time() - started_s
     await asyncio.sleep(0.002)
     watching.cancel()
-    return_freed_memory()
-    grown = process.memory_info().rss - before
+    gc.callbacks.remove(collections)
+    while_kept = resident()
     del kept
-    return 1000 * elapsed_s, grown / 1e6, 1000 * longest_s
+    return Cost(
+        1000 * elapsed_s, (while_kept - min(before, resident())) / 1e6, 1000 * longest_s, 1000 * collections.longest_s
+    )
 
 
-async def seconds_beside_grammar(executor: tl.AsyncExecutor, num_guided: int) -> float:
-    """Returns how long a plain request takes while this many sequences follow an ambiguous grammar."""
-    guided = request(1, 1000, tl.SamplingConfig(top_p=1, min_tokens=1000, num_return_sequences=max(1, num_guided)))
-    guided.guided_decoding_params = tl.GuidedDecodingParams(tl.GuidedDecodingParams.GuideType.EBNF_GRAMMAR, AMBIGUOUS)
-    stream = executor.stream(guided)
-    for _ in range(10 * num_guided):
-        await anext(stream)
+async def seconds_beside_grammars(executor: tl.AsyncExecutor, count: int) -> float:
+    """Returns how long a plain request takes while this many others each follow an ambiguous grammar of their own."""
+    guided = [request(1, 1000, tl.SamplingConfig(top_p=1, min_tokens=1000)) for _ in range(count)]
+    for i, each in enumerate(guided):
+        each.guided_decoding_params = tl.GuidedDecodingParams(GuideType.EBNF_GRAMMAR, f'{AMBIGUOUS} | "{i}"')
+    streams = list(map(executor.stream, guided))
+    for _ in range(5):
+        await asyncio.gather(*map(anext, streams))
     started_s = time.perf_counter()
     await executor.await_responses(await executor.enqueue_request(request(1, 1000)))
     elapsed_s = time.perf_counter() - started_s
-    await stream.aclose()
+    for stream in streams:
+        await stream.aclose()
     return elapsed_s
 
 
-async def main(divisor: int) -> int:
+async def main() -> int:
     async with AsyncExitStack() as stack:
         folder, config = Path(stack.enter_context(tempfile.TemporaryDirectory())), tl.ExecutorConfig(16, device="cpu")
         small, large = [
@@ -158,25 +186,22 @@ async def main(divisor: int) -> int:
         stack.callback(gc.unfreeze)
         gc.freeze()  # as the server does, or a full collection would walk all of torch and transformers
 
-        print(f"{'':28}{'size':>6}{'ms':>8}{'MB':>7}{'ms at 10x':>11}{'MB':>7}{'longest turn, ms':>18}")
+        print(f"{'':28}{'size':>6}{'ms':>8}{'MB':>7}{'ms at 10x':>11}{'MB':>7}{'turn, ms':>10}{'collection':>12}")
         for name, size, run, max_mb in all_cases:
-            size //= divisor
-            (ms, mb, _), (large_ms, large_mb, turn_ms) = await measure(run, size), await measure(run, 10 * size)
-            is_over = large_ms > MAX_GROWTH * ms + SLACK_MS or large_mb > max_mb or turn_ms > MAX_TURN_MS
-            figures = f"{size:6}{ms:8.0f}{mb:7.1f}{large_ms:11.0f}{large_mb:7.1f}{turn_ms:18.0f}"
-            print(f"{name:28}{figures}{'  OVER ITS CAP' * is_over}", flush=True)
-            num_over += is_over
-        alone_s = min([await seconds_beside_grammar(large, 0) for _ in range(2)])
-        for count in 1, 10:
-            slowdown = await seconds_beside_grammar(large, count) / alone_s
-            print(
-                f"Beside {count} of an ambiguous grammar: {slowdown:.2f}x{'  OVER ITS CAP' * (slowdown > MAX_SLOWDOWN)}"
+            one, ten = await measure(run, size), await measure(run, 10 * size)
+            is_over = ten.ms > MAX_GROWTH * one.ms + SLACK_MS or ten.mb > max_mb or ten.turn_ms > MAX_TURN_MS
+            figures = (
+                f"{one.ms:8.0f}{one.mb:7.1f}{ten.ms:11.0f}{ten.mb:7.1f}{ten.turn_ms:10.0f}{ten.collection_ms:12.0f}"
             )
-            num_over += slowdown > MAX_SLOWDOWN
+            print(f"{name:28}{size:6}{figures}{'  OVER ITS CAP' * is_over}", flush=True)
+            num_over += is_over
+        alone_s = min([await seconds_beside_grammars(large, 0) for _ in range(2)])
+        for count in 1, 10:
+            is_over = (slowdown := await seconds_beside_grammars(large, count) / alone_s) > MAX_SLOWDOWN
+            print(f"Beside {count} ambiguous grammars: {slowdown:.2f} times as long{'  OVER ITS CAP' * is_over}")
+            num_over += is_over
     return int(num_over > 0)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smaller", metavar="N", type=int, default=1, help="divide the sizes by this")
-    sys.exit(asyncio.run(main(parser.parse_args().smaller)))
+    sys.exit(asyncio.run(main()))

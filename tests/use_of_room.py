@@ -25,32 +25,28 @@ def check_use(sim, plan):
         request.job.adapter and request.job.adapter.identity not in pinned for request in next_of_call.values()
     )
     # Nothing overtakes a request that lacks blocks or rows, so there is unused room only if each of these would fit.
-    ready = [
-        request for request in next_of_call.values() if request.sequences or not (request.job.adapter and lacks_slot)
-    ]
-    if not ready or (lacks_slot and all(request.job.adapter for request in ready)):
+    ready = [request for request in next_of_call.values() if not (request.job.adapter and lacks_slot)]
+    if not ready:
         return
-    assert not all(_has_room(sim, running, request) for request in next_of_call.values()), (
-        "requests wait beside free room"
-    )
+    held = Counter({request: _places(request) for request in running})
+    assert not all(_has_room(sim, held, request) for request in next_of_call.values()), "requests wait beside free room"
 
-    places = Counter()
-    for request in running:
-        places[request.job.call_id] += _places(request)
+    share, places, within_shares = max(1, limits.max_batch_size // 16), Counter(), Counter()
+    for request in sim.scheduler.capacity.running:
+        within_shares[request] = max(0, min(held[request], share - places[request.job.call_id]))
+        places[request.job.call_id] += held[request]
     top = max(request.job.priority for request in requests)
-    if any(not places[request.job.call_id] and request.job.priority == top for request in ready):
-        share = max(1, limits.max_batch_size // 16)
-        hoarders = [request for request in running if places[request.job.call_id] > share]
-        assert not hoarders or any(request.awaits_callback for request in hoarders), "a call keeps another out"
+    has_newcomer = any(not places[request.job.call_id] and request.job.priority == top for request in ready)
+    if has_newcomer and all(_has_room(sim, within_shares, request) for request in next_of_call.values()):
+        assert any(request.awaits_callback for request in running), "a call keeps another out"
 
 
 def _places(request):
     return 1 if request.search else sum(1 + len(sequence.followers) for sequence in request.sequences)
 
 
-def _has_room(sim, running, newcomer):
-    limits, places = sim.limits, Counter({request: _places(request) for request in running})
-    places[newcomer] += 1
+def _has_room(sim, held, newcomer):
+    limits, places = sim.limits, held + Counter([newcomer])
     num_rows = num_blocks = 0
     for request, count in places.items():
         job, blocks_for = request.job, sim.scheduler.cache.num_blocks_for

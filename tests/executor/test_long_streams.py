@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 
+import msgspec
 import pytest
 import torch
 
@@ -47,6 +48,14 @@ def test_a_long_history_is_a_plain_list_wherever_it_shows(streamed):
     assert len(streamed[-3].log_probs[0]) == LENGTH - 2
     result.log_probs = [[0.0]]
     assert (result.log_probs, result.log_probs_from(0)[0]) == ([[0.0]], [0.0])
+
+
+def test_a_sequences_last_result_has_lists_of_its_own(solo):
+    asked = request(prompt_of(LENGTH), LENGTH, return_prompt_log_probs=True, num_return_sequences=2)
+    first, second = results_of(solo, solo.enqueue_request(asked))
+    assert msgspec.to_builtins(first)["prompt_log_probs"] == second.prompt_log_probs
+    first.prompt_log_probs.pop(0)
+    assert (len(first.prompt_log_probs), len(second.prompt_log_probs)) == (LENGTH - 1, LENGTH)
 
 
 def test_a_bias_by_token_id_is_the_same_as_its_vector(executor):

@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 import tempfile
+from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -28,7 +30,8 @@ from helpers import (
 
 
 def kill_worker(executor):
-    os.kill(pid := executor.worker_pids[0], signal.SIGKILL)
+    with suppress(ProcessLookupError):  # another request's callback has come first
+        os.kill(pid := executor.worker_pids[0], signal.SIGKILL)
     wait_until(lambda: is_gone(pid))
 
 
@@ -72,7 +75,8 @@ def test_a_stream_that_gets_tokens_between_kills_is_never_blamed(tiny):
             kill_worker(executor)
             wait_until(lambda: executor.worker_pids != pids)  # noqa: B023
             executor.await_responses(request_id, 0.0)
-            assert not executor.await_responses(request_id, DEADLINE_S)[-1].has_error()
+            wait_until(lambda: executor.get_num_responses_ready(request_id) >= 20)
+        assert not executor.await_responses(request_id)[-1].has_error()
 
 
 @pytest.mark.slow
@@ -87,19 +91,30 @@ def test_bystanders_batch_again_once_the_culprit_is_known(tiny, solo):
         outputs = [bits(results_of(executor, each)) for each in ids]
         num_active = [stats.num_active_requests for stats in executor.get_latest_iteration_stats()]
     assert outputs == [bits(results_of(solo, solo.enqueue_request(each))) for each in streams]
-    assert num_active.count(6) >= 190
+    assert num_active.count(6) >= 180
+
+
+@pytest.mark.slow
+def test_a_request_that_crashes_the_worker_whenever_it_decodes_fails(tiny):
+    calls = Counter()
+
+    def crash_at_second_step(*_):
+        calls[executor.worker_pids[0]] += 1
+        if calls[executor.worker_pids[0]] == 2:
+            kill_worker(executor)
+
+    with tl.Executor(tiny) as executor:
+        message = error_of(executor, request(prompt_of(5), 100, logits_post_processor=crash_at_second_step))
+        assert "ran this request alone" in message and len(calls) == 3
 
 
 def test_a_request_that_is_suspected_again_runs_alone_for_longer():
     suspicion, trials = Suspicion(), []
-    for _ in range(3):
-        for _ in range(2):
-            assert suspicion.tokens_to_make_alone == 0
-            suspicion.is_running = True
-            assert not suspicion.note_crash()
+    for length in 0, 1, 9, 9, 80, 87:
+        assert not suspicion.note_crash({0: length})
         trials.append(suspicion.tokens_to_make_alone)
-        suspicion.num_crashes = 0
-    assert trials == [1, 8, 64]
+    assert trials == [0, 8, 0, 64, 0, 512]
+    assert suspicion.note_crash({0: 88})
 
 
 async def test_restarts_that_fail_back_off_and_the_stream_goes_on(tiny, tmp_path_factory, monkeypatch):

@@ -272,6 +272,18 @@ async def test_connections_past_the_limit_are_told_so(server, path, monkeypatch)
     assert first.call("health")["healthy"]
 
 
+@pytest.mark.parametrize("ending", ["a bad frame", "a half-close"])
+def test_a_client_that_is_behind_gets_its_last_frames(server, executor, path, caplog, ending):
+    client = Bare(path)
+    client.enqueue(max_tokens=400, output={"top_log_probs": 100})  # more than the socket holds
+    assert_blocks_come_back(executor)
+    client.socket.sendall(frame(b"\xc1")) if ending == "a bad frame" else client.socket.shutdown(socket.SHUT_WR)
+    types = [each["type"] for each in iter(client.read, None)]
+    assert (types.count("token"), types[-1]) == (400, "error" if ending == "a bad frame" else "token")
+    wait_until(lambda: not server._connections)
+    assert "Error" not in caplog.text
+
+
 def test_whole_histories_wait_unencoded_for_a_reader_that_is_behind(server, executor, path, monkeypatch):
     monkeypatch.setattr(sender, "MAX_UNREAD_BYTES", 1_000_000)
     monkeypatch.setattr(sender, "MAX_AHEAD_BYTES", 100_000)

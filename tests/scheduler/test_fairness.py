@@ -117,6 +117,22 @@ def test_a_request_that_lacks_a_lora_slot_holds_up_only_those_that_need_one():
     sim.drain()
 
 
+def test_a_wide_request_lets_go_of_a_lora_slot_between_its_waves():
+    sim = Simulation(max_batch_size=4, num_adapters=1)
+    sim.add(request([0], 5, num_return_sequences=100), adapter="a")
+    sim.step()
+    assert steps_until_answered(sim, sim.add(request([1], 1), adapter="b")) <= 12
+
+
+def test_nothing_is_paused_for_a_request_that_could_not_start_even_then():
+    sim = Simulation(num_blocks=100, max_batch_size=16)
+    sim.add(request([0], 200))
+    wide = sim.add(request([1], 14, num_return_sequences=10))
+    sim.step()
+    sim.add(request([2], 240))
+    assert steps_until_answered(sim, wide) == 14
+
+
 def test_suspects_run_alone_for_a_token_each_and_then_batch_again():
     sim = Simulation()
     innocent, first, second = sim.add(request([0], 9)), *(sim.add(request([1], 9), alone_until=1) for _ in range(2))

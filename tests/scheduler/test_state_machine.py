@@ -33,7 +33,7 @@ cache_switches = st.fixed_dictionaries(
 
 class Batching(RuleBasedStateMachine):
     @initialize(
-        num_blocks=st.sampled_from([*range(6, 13), 40]),
+        num_blocks=st.sampled_from([*range(6, 13), 40, 200]),
         block=st.sampled_from([2, 3]),
         windows=st.sampled_from([(None,), (None,), (3,), (5,), (None, 3), (None, None, 5, 2), (5, 2, 2)]),
         policy=st.sampled_from([*tl.CapacitySchedulerPolicy, tl.CapacitySchedulerPolicy.MAX_UTILIZATION]),
@@ -43,9 +43,9 @@ class Batching(RuleBasedStateMachine):
         ahead=st.booleans(),
         kind=st.sampled_from([None, "longrope", "encoder"]),
         num_adapters=st.sampled_from([1, 1, 2]),
-        max_batch_size=st.sampled_from([2, 6]),
+        max_batch_size=st.sampled_from([2, 6, 32]),
         prompt_lookup_tokens=st.sampled_from([0, 4]),
-        max_num_tokens=st.sampled_from([1, 3, 7, 16]),
+        max_num_tokens=st.sampled_from([1, 3, 7, 16, 40]),
     )
     def start(self, **config):
         if config["kind"] == "encoder":

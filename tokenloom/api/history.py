@@ -12,9 +12,12 @@ class History(list[T]):
 
     _copied: tuple[int, list[Any]] = -1, []
 
-    def so_far(self, *, in_list: bool = False) -> Any:
-        """Returns a value for a result's field: what it holds now, or with `in_list` a list of that, as of one beam."""
-        if len(self) > MAX_COPIED:
+    def so_far(self, is_last: bool, *, in_list: bool = False) -> Any:
+        """Returns a value for a result's field: what it holds now, or with `in_list` a list of that, as of one beam.
+
+        A sequence's last result gets a copy of its own.
+        """
+        if len(self) > MAX_COPIED and not is_last:
             return Snapshot(self, len(self), in_list)
         return [self.copy()] if in_list else self.copy()
 

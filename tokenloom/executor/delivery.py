@@ -228,8 +228,7 @@ class Delivery:
                 transcript.blocks = event.metrics
             elif isinstance(event, Failed):
                 self._respond(request, Refusal(event.message) if event.is_refusal else event.message)
-            if transcript.num_tokens > num_tokens:
-                self._has_delivered, request.suspicion.num_crashes = True, 0
+            self._has_delivered |= transcript.num_tokens > num_tokens
             if result is not None:
                 self._respond(request, result)
         for data in outputs.cache_events:
@@ -297,7 +296,7 @@ class Delivery:
         self._channel, has_delivered, self._has_delivered = None, self._has_delivered, False
         self._unsent.clear()
         running = [request for request in self._requests.values() if request.suspicion.is_running]
-        culprits = [request for request in running if request.suspicion.note_crash()]
+        culprits = [request for request in running if request.suspicion.note_crash(request.transcript.lengths)]
         for request in culprits:
             self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
         return Aftermath(has_delivered, bool(running), bool(culprits))

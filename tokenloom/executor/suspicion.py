@@ -3,28 +3,32 @@
 from dataclasses import dataclass
 
 CRASHES_TO_SUSPECT = 2
+TOKENS_TO_CLEAR = 8  # one would not do: a replay gets that from its prompt, without ever decoding
 TRIAL_GROWTH = 8  # so that requests which only crash the ranks together soon run alone to their ends
 
 
 @dataclass(slots=True)
 class Suspicion:
-    """Counts the crashes that one request has run in since it last got a token.
+    """Counts the crashes in a row that one request has run in, with hardly a token between them.
 
-    After two it is a suspect, and runs alone until it gets a token. A crash before that is its own doing.
+    After two it is a suspect, and runs alone until it has made some tokens. A crash before that is its own doing.
     """
 
     is_running: bool = False
     num_crashes: int = 0
     trial_tokens: int = 0  # how many it had to make alone when it was last a suspect
+    lengths: dict[int, int] | None = None  # of its unfinished outputs at the last crash, by sequence
 
     @property
     def tokens_to_make_alone(self) -> int:
         return self.trial_tokens if self.num_crashes >= CRASHES_TO_SUSPECT else 0
 
-    def note_crash(self) -> bool:
-        """Counts a crash if the request was running. Returns whether that shows it to be the culprit."""
-        if self.is_running:
-            self.is_running, self.num_crashes = False, self.num_crashes + 1
-            if self.num_crashes == CRASHES_TO_SUSPECT:
-                self.trial_tokens = min(TRIAL_GROWTH * self.trial_tokens, 2**31) or 1
+    def note_crash(self, lengths: dict[int, int]) -> bool:
+        """Counts a crash in which the request was running. Returns whether that shows it to be the culprit."""
+        before = (self.lengths or {}).items()
+        if any(index not in lengths or lengths[index] >= length + TOKENS_TO_CLEAR for index, length in before):
+            self.num_crashes = 0
+        self.is_running, self.num_crashes, self.lengths = False, self.num_crashes + 1, lengths
+        if self.num_crashes == CRASHES_TO_SUSPECT:
+            self.trial_tokens = min(TRIAL_GROWTH * self.trial_tokens, 2**31) or TOKENS_TO_CLEAR
         return self.num_crashes > CRASHES_TO_SUSPECT

@@ -43,11 +43,15 @@ class Transcript:
             output.return_log_probs or output.return_perf_metrics or job.decoding.output != OutputOptions()
         )
 
+    @property
+    def lengths(self) -> dict[int, int]:
+        """The length of each unfinished sequence's output. A beam search counts as one, by its steps."""
+        return {0: self._beams.num_steps} if self._beams else {i: len(x.tokens) for i, x in self._tracks.items()}
+
     def job_from_here(self, tokens_to_make_alone: int = 0) -> Job:
         """Returns the job that carries on from the tokens so far, for ranks that know nothing of the request."""
         outputs = {index: track.tokens.copy() for index, track in self._tracks.items()}
-        length = self._beams.num_steps if self._beams else max(map(len, outputs.values()))
-        alone_until = length + tokens_to_make_alone if tokens_to_make_alone else 0
+        alone_until = max(self.lengths.values()) + tokens_to_make_alone if tokens_to_make_alone else 0
         return replace(self.job, outputs=outputs, has_scores=self._latest is not None, alone_until=alone_until)
 
     def ids_of(self, sequence_index: int) -> list[list[int]] | None:
@@ -121,14 +125,15 @@ class Transcript:
 
     def _add_extras(self, result: Result, tracks: list[Track]) -> None:
         output, options = self._request.output_config, self.job.decoding.output
+        is_last = result.is_sequence_final or result.is_final
         if output.return_log_probs:
-            result.log_probs = _histories([track.log_probs for track in tracks], tracks[0])
+            result.log_probs = _histories([track.log_probs for track in tracks], is_last)
             result.cum_log_probs = [track.cum_log_prob for track in tracks]
         if options.num_top:
-            result.top_log_probs = _histories([track.tops for track in tracks], tracks[0])
+            result.top_log_probs = _histories([track.tops for track in tracks], is_last)
         if self._scores and options.prompt_log_probs:
-            result.prompt_log_probs = self._scores.log_probs.so_far()
-            result.prompt_top_log_probs = self._scores.tops.so_far() if options.num_top else None
+            result.prompt_log_probs = self._scores.log_probs.so_far(is_last)
+            result.prompt_top_log_probs = self._scores.tops.so_far(is_last) if options.num_top else None
         if self._scores and options.context_logits:
             result.context_logits = self._scores.logits(self._vocab_size)
         if options.generation_logits:
@@ -156,8 +161,6 @@ class Transcript:
         return RequestPerfMetrics(timing, self.blocks, drafts, first_iter, last_iter, latest_iter)
 
 
-def _histories(of_beams: list[History[Any]], first: Track) -> Any:
-    """Returns a result's lists of log probs. Those of a sequence that goes on are copied only if they are read."""
-    if len(of_beams) == 1 and not first.reason:
-        return of_beams[0].so_far(in_list=True)
-    return [each.copy() for each in of_beams]
+def _histories(of_beams: list[History[Any]], is_last: bool) -> Any:
+    """Returns a result's lists of log probs, by beam."""
+    return of_beams[0].so_far(is_last, in_list=True) if len(of_beams) == 1 else [each.copy() for each in of_beams]

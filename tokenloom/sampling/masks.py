@@ -18,7 +18,8 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask, fi
 from numpy.typing import NDArray
 
 MAX_THREADS = 8
-# A guide may take this long for each mask, and this share of the time besides. It is slow once it is further over.
+# A guide may take this long for each mask, and a step's guides this share of the time besides. It is slow once it is
+# further over.
 FREE_S, FREE_SHARE, MAX_DEBT_S = 0.0005, 0.1, 0.01
 MAX_TOKENS_BEHIND = 16  # a cursor that has more to catch up on, as after a pause, does so outside the step
 NICENESS = 10
@@ -30,6 +31,7 @@ class Grammar:
     def __init__(self, start: LLMatcher, tokenizer: LLTokenizer) -> None:
         self.start, self.tokenizer = start, tokenizer
         self._debt_s = self._charged_at_s = 0.0
+        self.free_share = FREE_SHARE
         self._threads: ThreadPoolExecutor | None = None
 
     @property
@@ -38,11 +40,11 @@ class Grammar:
 
     def charge(self, cost_s: float, num_masks: int) -> None:
         now_s = time.monotonic()
-        owed_s = max(0.0, self._debt_s - FREE_SHARE * (now_s - self._charged_at_s))
+        owed_s = max(0.0, self._debt_s - self.free_share * (now_s - self._charged_at_s))
         self._debt_s, self._charged_at_s = owed_s + cost_s - FREE_S * num_masks, now_s
 
     def threads(self, count: int) -> ThreadPoolExecutor:
-        """Returns its own threads, so that no other guide queues behind it. They end when it is dropped."""
+        """Returns its own threads, so that no other guide queues behind all its rows. They end when it is dropped."""
         self._threads = self._threads or ThreadPoolExecutor(count, "tokenloom-masks", _yield_to_steps)
         return self._threads
 
@@ -65,8 +67,12 @@ class Cursor:
 
     def make_mask_later(self, num_threads: int) -> Future[None]:
         """Has the grammar's own threads make the mask, unless they are at it already."""
-        self._making = self._making or self.grammar.threads(num_threads).submit(self.make_mask_alone)
+        self._making = self._making or self.grammar.threads(num_threads).submit(self._take_turn, num_threads)
         return self._making
+
+    def _take_turn(self, num_threads: int) -> None:
+        with _turns(num_threads):
+            self.make_mask_alone()
 
     def make_mask_alone(self) -> None:
         """Makes the mask on the calling thread, which holds the GIL for none of the work."""
@@ -112,16 +118,24 @@ def make_masks(cursors: dict[int, Cursor], num_threads: int) -> dict[int, Future
         if cursor.mask is None and not cursor.is_slow:
             by_grammar[cursor.grammar].append(cursor)
     for grammar, rest in by_grammar.items():
+        grammar.free_share = FREE_SHARE / len(by_grammar)
         count = num_threads  # few at first, so that a grammar which has just become slow holds up the step only once
         while rest and not grammar.is_slow:
             Cursor.make_masks(rest[:count], num_threads)
             rest, count = rest[count:], 4 * count
-    return {key: cursor.make_mask_later(num_threads) for key, cursor in cursors.items() if cursor.mask is None}
+    num_spare = max(1, num_threads // 2)
+    return {key: cursor.make_mask_later(num_spare) for key, cursor in cursors.items() if cursor.mask is None}
 
 
 @cache
 def _threads(count: int) -> LLExecutor:
     return LLExecutor(count)
+
+
+@cache
+def _turns(num_threads: int) -> threading.Semaphore:
+    """Bounds the slow masks of all grammars together, at one more than a single grammar's threads can be making."""
+    return threading.Semaphore(num_threads + 1)
 
 
 def _yield_to_steps() -> None:

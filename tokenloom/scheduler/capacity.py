@@ -1,6 +1,7 @@
 """Decides who runs, who waits and who is paused, by the capacity policy and the calls' shares."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenloom.api.enums import CapacitySchedulerPolicy
@@ -36,6 +37,7 @@ class Capacity:
         )
         self._batch_size = self.num_rows = self._num_blocks = 0  # sums over the running requests
         self._misfit: RequestState | None = None  # a request for which there has been no room since the last change
+        self._hopeless: RequestState | None = None  # and one for which all that is borrowed would not make room
 
     def refusal(self, request: RequestState) -> str | None:
         """Returns why a request could not run even alone, or None if it could."""
@@ -69,7 +71,7 @@ class Capacity:
         elif self.running.pop(request, None) and adapter:
             self.lora_slots.release(adapter)
         self.queue.update(request)
-        self._misfit = None
+        self._misfit = self._hopeless = None
 
     def first_in_line(self) -> RequestState | None:
         """Returns the request that is to start next.
@@ -78,7 +80,7 @@ class Capacity:
         """
         is_slot_awaited = False
         for request in self.queue:
-            adapter = None if request.sequences else request.job.adapter
+            adapter = request.job.adapter
             if adapter is None or (not is_slot_awaited and self.lora_slots.has_room(adapter)):
                 return request
             is_slot_awaited = True
@@ -93,7 +95,7 @@ class Capacity:
             len(wave), self._limits.max_batch_size - self._batch_size, (self._max_rows - self.num_rows) // rows_each
         )
         if width and self._may_join(request):
-            width = self._num_with_blocks(request, self.queue.allowance(request, width), len(request.dormant[wave[0]]))
+            width = self._num_with_blocks(request, self.queue.allowance(request, width))
             if width:
                 return wave[:width]
         self._misfit = request
@@ -101,12 +103,16 @@ class Capacity:
 
     def next_to_give_way(self, request: RequestState) -> RequestState | None:
         """Returns a request whose newest sequence is to be paused so that this one can start, if there is any."""
-        if next(iter(self.running)).is_suspect:
+        if request is self._hopeless or next(iter(self.running)).is_suspect:
             return None
         if request.is_suspect:
             candidates = list(reversed(self.running))
         elif self.queue.is_within_share(request) and not self.is_static:
-            candidates = [each for each in self.queue.borrowers() if each.job.priority <= request.job.priority]
+            calls = [call for call in self.queue.borrowers() if call[-1].job.priority <= request.job.priority]
+            if not (calls and self._could_make_room(request, calls)):
+                self._hopeless = request
+                return None
+            candidates = [call[-1] for call in calls]
         else:
             return None
         return next((each for each in candidates if not each.awaits_callback), None)
@@ -119,23 +125,35 @@ class Capacity:
         if not self._promises.overcommits and any(other.is_in_flight for other in self.running):
             return None  # several chunks in flight hold more of a window than was promised, but only until they land
         request, running = sequence.request, list(self.running)
-        candidates = self.queue.borrowers()
+        candidates = [call[-1] for call in self.queue.borrowers()]
         if not self.queue.is_borrowing(request):
             candidates += reversed(running[running.index(request) :])
         return next((each for each in candidates if each.can_spare_newest(but=sequence)), None)
+
+    def _could_make_room(self, request: RequestState, calls: list[list[RequestState]]) -> bool:
+        """Whether the request might start if each of these calls kept only its oldest sequence or beam search."""
+
+        def num_blocks(each: RequestState) -> int:
+            return self._promises.yet_to_take(each) + sum(len(sequence.table.held) for sequence in each.sequences)
+
+        lent_rows = sum(sum(self.running[each].num_rows for each in call) - call[0].rows_per_place for call in calls)
+        lent_blocks = (sum(map(num_blocks, call)) - num_blocks(call[0]) // call[0].batch_size for call in calls)
+        has_rows = self.num_rows - lent_rows + request.rows_per_place <= self._max_rows
+        return has_rows and self._num_with_blocks(request, 1, lent_blocks) > 0
 
     def _may_join(self, request: RequestState) -> bool:
         """Whether the request may run beside those that are running. A suspect runs alone."""
         oldest = next(iter(self.running), request)
         return oldest is request or not (request.is_suspect or oldest.is_suspect)
 
-    def _num_with_blocks(self, request: RequestState, width: int, num_generated: int) -> int:
-        """Returns for how many of `width` more sequences the blocks can be promised."""
+    def _num_with_blocks(self, request: RequestState, width: int, lent: Iterable[int] = ()) -> int:
+        """Returns for how many of `width` more sequences the blocks can be promised, if those `lent` were free too."""
         promises, job, rows_each = self._promises, request.job, request.rows_per_place
         if self._num_blocks + width * promises.peak(job, rows_each) <= self._limits.num_blocks:
             return width
         # The sum of peaks counts a shared prefix once for each reader. What each has yet to take is a closer bound.
-        num_spare = self._cache.pool.num_free - sum(map(promises.yet_to_take, self.running))
+        num_spare = self._cache.pool.num_free + sum(lent) - sum(map(promises.yet_to_take, self.running))
+        num_generated = len(request.dormant[min(request.dormant)])
         length, forks = len(job.prompt) + num_generated, not num_generated and request.leader is not None
 
         def is_too_many(count: int) -> bool:

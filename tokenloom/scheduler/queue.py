@@ -86,9 +86,9 @@ class Queue:
         call = self._calls[request.job.call_id]
         return max(1, bisect_left(range(1, wanted + 1), True, key=lambda k: self._load_with(call, request, k) > SHARE))
 
-    def borrowers(self) -> list[RequestState]:
-        """Returns the newest running request of each call that is beyond its share, the furthest beyond first."""
-        return [next(reversed(call.loads)) for call in sorted(self._borrowing, key=attrgetter("load"), reverse=True)]
+    def borrowers(self) -> list[list[RequestState]]:
+        """Returns the running requests, oldest first, of each call that is beyond its share. The furthest is first."""
+        return [list(call.loads) for call in sorted(self._borrowing, key=attrgetter("load"), reverse=True)]
 
     def _load_with(self, call: Call, request: RequestState, num_more: int) -> float:
         return call.load - call.loads.get(request, 0.0) + self._load_of(request, request.batch_size + num_more)

@@ -43,19 +43,17 @@ class Joiner:
         self._prompt_tops: History[TopLogProbs | None] | None = None
 
     def to_result(self, outcome: Outcome) -> Result:
-        result = translate.to_result(outcome)
+        result, is_last = translate.to_result(outcome), outcome.is_sequence_final or outcome.is_final
         if outcome.prompt_log_probs is not None:
             self._prompt_log_probs = History(outcome.prompt_log_probs)
             self._prompt_tops = History(outcome.prompt_top_log_probs) if outcome.prompt_top_log_probs else None
         if self._prompt_log_probs:
-            result.prompt_log_probs = self._prompt_log_probs.so_far()
-            result.prompt_top_log_probs = self._prompt_tops.so_far() if self._prompt_tops else None
+            result.prompt_log_probs = self._prompt_log_probs.so_far(is_last)
+            result.prompt_top_log_probs = self._prompt_tops.so_far(is_last) if self._prompt_tops else None
         if not self._has_beams and (outcome.log_probs or outcome.top_log_probs):
             log_probs, tops = self._histories.setdefault(outcome.sequence_index, (History(), History()))
             for name, history in ("log_probs", log_probs), ("top_log_probs", tops):
                 if new := getattr(outcome, name):
                     history.extend(new[0])
-                    setattr(
-                        result, name, [list(history)] if outcome.is_sequence_final else history.so_far(in_list=True)
-                    )
+                    setattr(result, name, history.so_far(is_last, in_list=True))
         return result

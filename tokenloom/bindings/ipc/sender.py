@@ -47,7 +47,8 @@ class Sender:
 
     def abort(self) -> None:
         self._unsent.clear()
-        self._transport.abort()
+        if not self._transport.is_closing() or self._transport.get_write_buffer_size():  # or it has ended by itself
+            self._transport.abort()
 
     def _begin(self) -> None:
         if not self._unsent:
@@ -57,7 +58,9 @@ class Sender:
 
     def _flush(self) -> None:
         """Writes what the client is ready for, and leaves the rest to a task."""
-        if self._transport.is_closing() or self._transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
+        if self._transport.is_closing():
+            return self._unsent.clear()
+        if self._transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
             return self.abort()  # which ends the connection's `serve`
         data = bytearray()
         while self._unsent:
