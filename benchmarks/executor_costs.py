@@ -1,7 +1,8 @@
 """Runs the executor's costliest requests at one and ten times the size, and exits with 1 if any passes a cap.
 
 It prints the caller's CPU time, how much its memory has grown while it keeps every result, and the longest turn of its
-event loop and the longest garbage collection, both in CPU time. Then it shows how much an ambiguous grammar slows another request.
+event loop and the longest garbage collection, both in CPU time. Then it shows how much ambiguous grammars slow
+another request.
 """
 
 import asyncio
