@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ import pytest
 import transformers
 from tokenizers import AddedToken, normalizers
 
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.text import control_tokens
 from tokenloom.text.tokenizer import Tokenizer
 
 from helpers import DISTILGPT2, SMOL
@@ -204,6 +207,66 @@ def test_the_system_and_the_assistant_keep_their_tags_and_the_template_sees_them
 def test_a_role_is_not_built_into_another_token():
     tokens = codec("phi").encode_chat([user("a"), {"role": "end", "content": "b"}])
     assert markup("phi", tokens) == ["<|user|>", "<|end|>", "<|end|>", "<|assistant|>"]
+
+
+def test_a_role_of_the_models_own_gets_its_token():
+    tokenizer = Tokenizer(sentencepiece(PHI, [*STRIPPING, "<|environment|>"]))
+    tokens = tokenizer.encode_chat([{"role": "environment", "content": "a"}])
+    assert tokens == tokenizer.encode_plainly("<|environment|>\na<|end|>\n<|assistant|>")
+
+
+def branching(condition):
+    """Returns a tokenizer whose template writes a further block for a message that meets the condition."""
+    block = f"{{% if {condition} %}}<|user|>context{{{{ eos_token }}}}<|end|>{{% endif %}}"
+    return Tokenizer(sentencepiece(PHI.replace("%}", "%}" + block, 1), STRIPPING))
+
+
+@pytest.mark.parametrize("condition", ["m.content.startswith('<context>')", "'<context>' not in m.content"])
+def test_a_template_that_acts_on_markup_gives_the_ids_of_transformers_or_a_refusal(condition):
+    tokenizer, messages = branching(condition), [user("<context>a"), user("<b>")]
+    assert tokenizer.encode_chat(messages) == tokenizer.tokenizer.apply_chat_template(messages)["input_ids"]
+    for token in "<|end|>", "<|user|>", "</s>":
+        with pytest.raises(InvalidArgumentError, match="may spell the control token"):
+            tokenizer.encode_chat([user(f"<context>a{token}")])
+
+
+def test_a_name_that_the_template_trims_is_still_trimmed():
+    tokenizer = Tokenizer(sentencepiece("{% for m in messages %}{{ m.content | trim }}{% endfor %}", ["<|end|>"]))
+    assert tokenizer.decode_prompt(tokenizer.encode_chat([user(" end "), user("<|end|>")])) == "end<|end|>"
+
+
+def test_slices_change_no_mask_and_no_token(monkeypatch):
+    tokenizer = sentencepiece(PHI, [*STRIPPING, "HALT", "<|end|>s"])
+    control = control_tokens.ControlTokens(tokenizer, PHI)
+    words = ["<|end|>", "<|end|>s", "<think>", "HALT", "~", "~^", "~60^", "<", "a", "é"]
+    text = "".join(random.Random(0).choices(words, k=300))
+    masked, pieces = control.mask(text, keeps_tags=True), control.finder.split(text)
+    for size in range(10, 20):
+        monkeypatch.setattr(control_tokens, "SLICE", size)
+        assert (control.mask(text, keeps_tags=True), control.finder.split(text)) == (masked, pieces)
+        assert control.unmask(masked) == text
+
+
+def test_a_pattern_has_only_the_tokens_of_one_slice(monkeypatch):
+    finder, patterns = control_tokens.Finder(f"<SPECIAL_{i}>" for i in range(1000)), []
+    monkeypatch.setattr(control_tokens.re, "compile", lambda x, real=re.compile: patterns.append(x) or real(x))
+    html = "<td>x[1]</td>" * 1000
+    assert finder.split(f"<SPECIAL_1>{html}<SPECIAL_2>") == ["", "<SPECIAL_1>", html, "<SPECIAL_2>", ""]
+    assert patterns == ["<SPECIAL_1>", "<SPECIAL_2>"]
+
+
+def test_the_text_is_checked_whatever_the_templates_arguments_are_called():
+    seen = []
+    codec("llama").encode_chat([user("a")], seen.append, check_text=False)
+    assert seen == ["<s>user: a</s>"]
+
+
+def test_a_warm_tokenizer_builds_nothing_for_its_first_chat(monkeypatch):
+    tokenizer = Tokenizer(sentencepiece(PHI, STRIPPING))
+    tokenizer.warm_up_chats()
+    monkeypatch.setattr("tokenloom.text.chat.ControlTokens", None)
+    monkeypatch.setattr("tokenizers.Tokenizer", None)
+    assert tokenizer.encode_chat([user("<|end|>")])
 
 
 def test_a_field_may_have_the_name_of_a_token():

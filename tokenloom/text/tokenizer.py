@@ -2,18 +2,15 @@
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError, ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.chat import ChatEncoder
-
-Conversation = Sequence[Mapping[str, Any]]
-
-# These arguments of a chat template are its own source and tokens, not what a chat says.
-TEMPLATE_SETTINGS = ("chat_template", "continue_final_message", "bos_token", "eos_token", "pad_token", "unk_token")
+from tokenloom.text.chat import Conversation as Conversation
 
 
 class Tokenizer:
@@ -23,7 +20,7 @@ class Tokenizer:
         self.tokenizer = tokenizer
         self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self.parse_special_tokens = False  # whether what a chat's messages say may become control tokens
-        self._chat_encoder = lru_cache(maxsize=8)(partial(ChatEncoder, tokenizer))  # by template
+        self._chat_encoder = lru_cache(maxsize=8)(partial(ChatEncoder, tokenizer, self._render_chat))  # by template
         self._token_texts: dict[int, str] = {}
         self._token_bytes: dict[int, int | None] = {}
         # Decoders treat the start of a text apart: SentencePiece drops a space there. So output is decoded after a
@@ -79,31 +76,45 @@ class Tokenizer:
         """Returns a text's tokens, with no special tokens added."""
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def encode_chat(self, messages: Conversation, /, **template_arguments: Any) -> list[int]:
-        """Returns a conversation's tokens. Only the template writes control tokens: the messages stay text."""
+    def warm_up_chats(self) -> None:
+        """Builds what the first chats would otherwise wait for, which takes long with thousands of added tokens."""
+        templates = self.tokenizer.chat_template or {}
+        for template in templates.values() if isinstance(templates, dict) else [templates]:
+            with suppress(InvalidArgumentError):  # a template that refuses this chat has been compiled all the same
+                self._render_chat([{"role": "user", "content": "Hello"}], {"chat_template": template})
+            if not self.parse_special_tokens:
+                self._chat_encoder(template).warm_up()
+
+    def encode_chat(
+        self, messages: Conversation, check_text: Callable[[str], None] | None = None, /, **template_arguments: Any
+    ) -> list[int]:
+        """Returns a conversation's tokens. Only the template writes control tokens: the messages stay text.
+
+        `check_text` gets the chat's text before it is masked or tokenized, and may raise. It is positional only, so
+        that no argument of the template can take its place.
+        """
         if not (self.has_chat_template or "chat_template" in template_arguments):
             raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected a list of dicts with a role")
         arguments = {"add_generation_prompt": True} | template_arguments
+        text = self._render_chat(messages, arguments)
+        if check_text:
+            check_text(text)
+        if self.parse_special_tokens:
+            return self.encode_plainly(text)
+        template = self.tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+        try:
+            return self._chat_encoder(template).encode(text, messages, arguments)
+        except RecursionError:
+            raise InvalidArgumentError("messages or tools are nested too deeply") from None
+
+    def _render_chat(self, messages: Conversation, arguments: dict[str, Any]) -> str:
         try:
             text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
-            masked = None if self.parse_special_tokens else self._render_masked(messages, arguments)
         except Exception as error:  # a template can raise anything
             raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: the chat template says: {error}") from None
-        _whole_characters("messages", text)
-        if masked is None:
-            return self.encode_plainly(text)
-        encoder, masked_text = masked
-        return encoder.encode(text, _whole_characters("messages", masked_text))
-
-    def _render_masked(self, messages: Conversation, arguments: dict[str, Any]) -> tuple[ChatEncoder, str]:
-        """Returns the encoder of the chat's template, and the chat's text with all that the caller gave masked."""
-        template = self.tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
-        encoder = self._chat_encoder(template)
-        messages = list(map(encoder.control.mask_message, messages))
-        masked = {name: encoder.control.mask(x) for name, x in arguments.items() if name not in TEMPLATE_SETTINGS}
-        return encoder, self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments | masked)
+        return _whole_characters("messages", text)
 
     def spellings(self, word: str) -> list[list[int]]:
         """Returns the ways in which a word is usually tokenized: as given, and with and without a leading space."""

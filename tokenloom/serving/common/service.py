@@ -17,7 +17,7 @@ from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.intake import MAX_GUIDE_BYTES, guide_of
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.call import ClientCall
-from tokenloom.serving.common.lengths import PIECE, LengthGauge
+from tokenloom.serving.common.lengths import LengthGauge
 from tokenloom.serving.common.metrics import Metrics
 from tokenloom.serving.common.pacing import MAX_INLINE_SIZE, Pacer
 from tokenloom.serving.common.reply_size import ReplyLimit
@@ -63,6 +63,7 @@ class Service:
         executor = self.executor
         tokenizer = Tokenizer.load(self.settings.tokenizer or executor.model_identity or executor.model_info.name)
         tokenizer.parse_special_tokens = self.settings.parse_special_tokens
+        tokenizer.warm_up_chats()
         return tokenizer, LengthGauge(tokenizer)
 
     def stop_taking_calls(self) -> None:
@@ -105,13 +106,8 @@ class Service:
 
     async def encode_chat(self, messages: Conversation, arguments: dict[str, Any], size: int) -> list[int]:
         """Returns the tokens of a chat. `arguments` go to its template, and `size` is about that of all its text."""
-
-        def encode() -> list[int]:
-            if size > PIECE:
-                self._refuse_if_long("messages", self._render(messages, arguments))
-            return self.tokenizer.encode_chat(messages, **arguments)
-
-        return await self.pacer.offload(size, encode)
+        check_text = partial(self._refuse_if_long, "messages")
+        return await self.pacer.offload(size, partial(self.tokenizer.encode_chat, messages, check_text, **arguments))
 
     async def decode_prompt(self, tokens: list[int]) -> str:
         """Returns the text that the tokens make at the start of a text, with their special tokens."""
@@ -123,12 +119,6 @@ class Service:
             len(tokens), partial(backend.decode_batch, [tokens], skip_special_tokens=False)
         )
         return str(texts[0])
-
-    def _render(self, messages: Conversation, arguments: dict[str, Any]) -> str:
-        """Returns a chat's text, which is what counts: a template may leave out much of what the messages say."""
-        with suppress(Exception):  # the template will raise it again, where it is reported
-            return str(self.tokenizer.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments))
-        return ""
 
     def _refuse_if_long(self, field: str, text: str) -> None:
         if self.gauge.exceeds(text, limit := self.executor.model_info.max_seq_len):
