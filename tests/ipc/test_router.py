@@ -265,6 +265,25 @@ def test_a_reply_of_many_chunks_is_whole(stack):
     )
 
 
+def most_held_by_kernel(client, num_bytes):
+    """Reads this much of a reply, a little at a time, and returns the most bytes that the server's socket has held."""
+    ports, most = [f"{address[1]:04X}" for address in (client.getpeername(), client.getsockname())], 0
+    while num_bytes > 0:
+        data = client.recv(2**15)
+        assert data
+        num_bytes -= len(data)
+        rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        queues = next(row[4] for row in rows if [row[1][-4:], row[2][-4:]] == ports)
+        most = max(most, int(queues.partition(":")[0], 16))
+    return most
+
+
+def test_the_kernel_takes_little_of_a_reply_so_that_slow_reading_shows(stack):
+    body = json.dumps({"inputs": "Some words. " * 100_000, "parameters": {"truncate": 3, "max_new_tokens": 1}})
+    with connect(stack, head(len(body), "/") + body.encode()) as client:
+        assert most_held_by_kernel(client, 500_000) < 2**18
+
+
 @pytest.fixture(scope="module")
 def narrow(stack):
     """Yields a router with small limits on size. Its open files leave room for 8 connections."""

@@ -90,10 +90,36 @@ def test_a_header_or_trailer_of_100_mib_is_cut_off(gpt2_server, start):
             client.sendall(b"a" * 2**20)
 
 
-def test_a_body_in_too_many_chunks_gets_a_413(gpt2_server):
+def test_a_body_in_too_many_chunks_gets_a_413(gpt2_server, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_CHUNKS", 100)
     chunks = b"1\r\n \r\n" * (connection.MAX_CHUNKS + 1)
     with gpt2_server.connect(b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n" + chunks) as client:
         assert status_of(client) == 413
+
+
+def test_a_body_in_many_small_chunks_is_parsed_over_many_turns_of_the_loop(gpt2_server, monkeypatch):
+    def parse_next_turn(self, parse=connection.Connection._parse_next_turn):
+        counts.append(self._chunks_this_turn)
+        parse(self)
+
+    counts, parts = [], json.JSONEncoder().iterencode(SHORT | {"other": [0] * 30_000})
+    monkeypatch.setattr(connection.Connection, "_parse_next_turn", parse_next_turn)
+    chunks = b"".join(b"%x\r\n%b\r\n" % (len(part), part.encode()) for part in [*parts, ""])
+    request = b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n" + chunks
+    with gpt2_server.connect(request) as client:
+        assert status_of(client) == 200
+    assert sum(counts) > 25_000 and max(counts) < 3000
+
+
+def test_the_kernel_takes_little_of_a_reply_so_that_slow_reading_shows(gpt2_server, monkeypatch):
+    def on_message_begin(self, begin=connection.Connection.on_message_begin):
+        marks.append(self.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT))
+        begin(self)
+
+    marks = []
+    monkeypatch.setattr(connection.Connection, "on_message_begin", on_message_begin)
+    with gpt2_server.connect(b"GET /health HTTP/1.1\r\n\r\n") as client:
+        assert (status_of(client), marks) == (200, [2**16])
 
 
 def test_pipelined_requests_are_answered_up_to_a_limit(gpt2_server):

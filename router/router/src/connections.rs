@@ -42,6 +42,9 @@ pub async fn serve(mut listener: TcpListener, app: Router, limits: Limits) -> ! 
 /// Answers one connection's requests, each of which gets the connection as an extension.
 async fn answer(stream: TcpStream, app: Router, limits: Limits, connection: &Arc<Connection>) -> hyper::Result<()> {
     let _ = stream.set_nodelay(true);
+    // Otherwise the kernel takes megabytes, and no write succeeds until a slow reader has drained much of them.
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(64 << 10);
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(limits.client_timeout()));
     let app = TowerToHyperService::new(app);

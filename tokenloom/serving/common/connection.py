@@ -5,8 +5,10 @@ uvicorn's fast parser has no setting for the first two, and its `limit_concurren
 """
 
 import asyncio
+import socket
 import time
 from collections import deque
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NoReturn, cast
 
@@ -16,7 +18,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from tokenloom.serving.common.settings import IDLE_S, MAX_HEAD_BYTES
 
 MAX_HEADERS = 256
-MAX_CHUNKS = 2**14  # of a chunked body, since each costs a call however small it is
+MAX_CHUNKS = 2**21  # of a chunked body, since each costs a call however small it is
+CHUNKS_PER_TURN = 1024  # after these, the rest of what has been read waits for the loop's next turn
+PIECE_BYTES = 2**13  # that the parser is fed at a time
+# The kernel would take megabytes of a reply, and no more until much of that has gone, so a slow reader would seem idle.
+MAX_KERNEL_UNSENT_BYTES = 2**16
 MAX_PIPELINED = 32  # requests that have been sent and not yet answered
 
 
@@ -29,6 +35,7 @@ class Connection(HttpToolsProtocol):
         self._unanswered = deque[RequestResponseCycle]()
         self._is_receiving = False  # a request has begun, and is not yet whole
         self._head_bytes = self._num_chunks = self._unsent_bytes = 0
+        self._unparsed, self._chunks_this_turn = bytearray(), 0
         self._active_s = self._flushed_s = time.monotonic()
         self._due_s = self._active_s + timeout_s  # when the wait for the client ends
 
@@ -57,6 +64,9 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         """Takes the new connection. Past the cap, it replaces the one whose client has been silent longest."""
         super().connection_made(transport)
+        with suppress(AttributeError, OSError):  # not every system has the option
+            client = transport.get_extra_info("socket")
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_KERNEL_UNSENT_BYTES)
         if len(self.connections) > self._max_connections:
             connections = cast(set[Connection], self.connections)
             waiting = (each for each in connections if each.flow.write_paused or not each._is_answering)
@@ -69,16 +79,33 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        self._active_s, is_behind = time.monotonic(), bool(self._unparsed)
+        self._unparsed += data
+        if is_behind:  # uvicorn has resumed reading before the parser's next turn
+            self.transport.pause_reading()
+        else:
+            self._parse()
+
+    def _parse(self) -> None:
         """Feeds the parser no more at a time than a head may still grow, since it keeps a header until that ends."""
-        self._active_s, rest = time.monotonic(), memoryview(data)
-        while rest and not self.transport.is_closing():
-            room = MAX_HEAD_BYTES - self._head_bytes
-            piece, rest = rest[:room], rest[room:]
+        while self._unparsed and not self.transport.is_closing():
+            if self._chunks_this_turn >= CHUNKS_PER_TURN:
+                self.transport.pause_reading()
+                self.loop.call_soon(self._parse_next_turn)
+                return
+            piece = self._unparsed[: min(PIECE_BYTES, MAX_HEAD_BYTES - self._head_bytes)]
+            del self._unparsed[: len(piece)]
             self._head_bytes += len(piece)  # the end of a head, or any part of a body, resets it
-            super().data_received(piece)  # type: ignore[arg-type]
+            super().data_received(bytes(piece))
             if self._head_bytes == MAX_HEAD_BYTES:
                 why = f"The request line and headers are over the limit of {MAX_HEAD_BYTES} bytes"
                 self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, why)
+
+    def _parse_next_turn(self) -> None:
+        self._chunks_this_turn = 0
+        self._parse()
+        if not (self._unparsed or self.flow.read_paused or self.transport.is_closing()):
+            self.transport.resume_reading()
 
     def on_message_begin(self) -> None:
         if len(self._unanswered) == MAX_PIPELINED:
@@ -99,6 +126,7 @@ class Connection(HttpToolsProtocol):
 
     def on_chunk_header(self) -> None:
         self._num_chunks += 1
+        self._chunks_this_turn += 1
         if self._num_chunks > MAX_CHUNKS:
             self._stop_parsing(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body has over {MAX_CHUNKS} chunks")
 
