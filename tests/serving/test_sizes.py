@@ -20,6 +20,8 @@ from tokenloom.serving.common import json_output
 from tokenloom.serving.common.json_input import parse
 from tokenloom.serving.common.lengths import LengthGauge
 from tokenloom.serving.common.pacing import Pacer
+from tokenloom.serving.common.reply_size import ReplyLimit, token_bytes
+from tokenloom.serving.common.settings import Settings
 from tokenloom.serving.openai.requests import Completion
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -144,7 +146,7 @@ async def test_paced_tasks_take_turns_with_each_other_and_with_the_loop(monkeypa
             {"messages": HELLO, "n": 256, "max_tokens": 320, "logprobs": True, "top_logprobs": 20},
             "max_tokens=320",
         ),
-        ("/v1/completions", {"prompt": [[5] * 1000] * 60, "echo": True, "logprobs": 20, "stream": True}, "echo"),
+        ("/v1/completions", {"prompt": [[5] * 1000] * 64, "echo": True, "logprobs": 20, "stream": True}, "echo"),
         ("/v1/completions", {"prompt": ["a"] * 256, "logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
     ],
     ids=["chat", "echo", "biases"],
@@ -152,7 +154,14 @@ async def test_paced_tasks_take_turns_with_each_other_and_with_the_loop(monkeypa
 def test_a_call_whose_reply_could_be_huge_is_refused_before_it_runs(gpt2_server, route, body, field):
     num_calls, reply = gpt2_server.metric("calls_total"), gpt2_server.post(route, body)
     assert reply.status_code == 400 and field in reply.text and "the limit is" in reply.text
+    assert ("--max-reply-bytes" in reply.text) == (field != "logit_bias")
     assert gpt2_server.metric("calls_total") == num_calls
+
+
+@pytest.mark.parametrize(("num_prompts", "length"), [(64, 8000), (256, 2048)])
+def test_the_default_limit_holds_a_batch_of_lm_eval(num_prompts, length):
+    limit, each = ReplyLimit(Settings("model", None).max_reply_bytes), token_bytes(1)
+    assert limit.max_tokens("echo", 1, num_prompts * each, num_prompts * length * each) == 1
 
 
 def test_a_call_without_max_tokens_ends_at_the_replys_limit(terse):
@@ -182,7 +191,7 @@ def test_every_protocol_counts_its_reply_with_its_echoes_and_padding(terse):
 
 def test_a_stream_of_cumulative_tensors_is_limited_as_a_whole(gpt2_server):
     (error,) = stream(
-        gpt2_server, ("fastertransformer", gpt_inputs(["a"], 1023) | {"input_ids": np.ones((1, 600_000), np.uint32)})
+        gpt2_server, ("fastertransformer", gpt_inputs(["a"], 1023) | {"input_ids": np.ones((1, 700_000), np.uint32)})
     )
     assert "request_output_len=1023" in str(error) and "repeats the whole output" in str(error)
 
@@ -206,6 +215,15 @@ def test_json_with_too_many_values_gets_a_413_but_text_that_looks_like_it_does_n
         reply = gpt2_server.post("/v1/chat/completions", body | {"other": values})
         assert reply.status_code == 413 and what in reply.json()["error"]["message"]
         assert gpt2_server.post("/v1/chat/completions", body | {"other": json.dumps(values) + "\\"}).ok
+
+
+def test_a_chat_and_the_arguments_of_its_past_calls_share_one_limit_on_values(gpt2_server):
+    def post(num_calls, other):
+        calls = [{"function": {"name": "f", "arguments": json.dumps([[]] * 10_000)}}] * num_calls
+        body = {"messages": [{"role": "assistant", "tool_calls": calls}], "max_tokens": 1, "other": other}
+        return gpt2_server.post("/v1/chat/completions", body).status_code
+
+    assert [post(1, []), post(7, []), post(1, [[]] * 60_000)] == [200, 413, 413]
 
 
 def test_a_batch_of_many_token_ids_is_read_as_a_small_one_is():

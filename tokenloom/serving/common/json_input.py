@@ -15,17 +15,38 @@ MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES = 2**16, 2**17, 2**18
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 
 
-def parse(body: bytes, kind: type[T], *, has_token_ids: bool = False) -> T:
+class ValueBudget:
+    """Counts the values in all the JSON of one call. With `has_token_ids`, only its size limits its numbers."""
+
+    def __init__(self, *, has_token_ids: bool = False) -> None:
+        self._has_token_ids = has_token_ids
+        self._num_strings = self._num_containers = self._num_values = 0
+
+    def spend(self, body: bytes) -> int:
+        """Returns about how many values the JSON has, or raises if the call now has too many of a kind."""
+        num_strings, num_containers, num_values = _count_values(body)
+        self._num_strings += num_strings
+        self._num_containers += num_containers
+        self._num_values += num_values
+        _check(self._num_strings, MAX_STRINGS, "strings and keys")
+        _check(self._num_containers, MAX_CONTAINERS, "arrays and objects")
+        if not self._has_token_ids:
+            _check(self._num_values, MAX_VALUES, "values")
+        return num_values
+
+
+def parse(body: bytes, kind: type[T], *, has_token_ids: bool = False, budget: ValueBudget | None = None) -> T:
     """Decodes JSON as `kind`, or raises InvalidArgumentError with the field at fault.
 
-    With `has_token_ids`, only the size of the body limits how many numbers it has.
+    A call with several pieces of JSON gives all of them one `budget`. Otherwise the body has its own, to which
+    `has_token_ids` applies.
     """
     body = body.removeprefix(b"\xef\xbb\xbf")
     try:
-        if len(body) <= MAX_AT_ONCE_BYTES:
+        if budget is None and len(body) <= MAX_AT_ONCE_BYTES:
             return msgspec.json.decode(body, type=kind)
         msgspec.json.decode(body, type=msgspec.Raw)  # checks the syntax, and makes nothing
-        if _count_values(body, has_token_ids) <= MAX_AT_ONCE_BYTES // 4:
+        if (budget or ValueBudget(has_token_ids=has_token_ids)).spend(body) <= MAX_AT_ONCE_BYTES // 4:
             return msgspec.json.decode(body, type=kind)
         # msgspec would make all the values in one call. The standard decoder calls back, which lets other threads in.
         values = json.loads(body.decode(), parse_int=_number, parse_float=_number, object_hook=lambda each: each)
@@ -40,8 +61,8 @@ def _number(text: str) -> Any:
     return msgspec.json.decode(text)
 
 
-def _count_values(body: bytes, has_token_ids: bool) -> int:
-    """Returns about how many values the JSON has, or raises if it has too many of a kind."""
+def _count_values(body: bytes) -> tuple[int, int, int]:
+    """Returns about how many strings, containers and values of any kind the JSON has."""
     num_quotes = num_containers = num_values = 0
     escape = b""  # a backslash at the end of a slice, whose character is in the next
     for start in range(0, len(body), MAX_AT_ONCE_BYTES):
@@ -52,11 +73,7 @@ def _count_values(body: bytes, has_token_ids: bool) -> int:
         num_quotes += len(between_quotes) - 1
         num_containers += len(marks) - marks.count(b",")
         num_values += len(marks)
-    _check(num_quotes // 2, MAX_STRINGS, "strings and keys")
-    _check(num_containers, MAX_CONTAINERS, "arrays and objects")
-    if not has_token_ids:
-        _check(num_values, MAX_VALUES, "values")
-    return num_values
+    return num_quotes // 2, num_containers, num_values
 
 
 def _check(count: int, limit: int, what: str) -> None:

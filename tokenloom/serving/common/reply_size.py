@@ -23,12 +23,13 @@ class ReplyLimit:
         """Raises if a reply of this size is too large, or a stream that sends it this many times."""
         if num_bytes > self._max_bytes:
             raise InvalidArgumentError(
-                f"{asked}: the reply could take {num_bytes} bytes, and the limit is {self._max_bytes}"
+                f"{asked}: the reply could take {num_bytes} bytes, and the limit is {self._max_bytes} "
+                "(--max-reply-bytes)"
             )
         if num_bytes * num_repeats > MAX_REPEATS * self._max_bytes:
             raise InvalidArgumentError(
                 f"{asked}: a stream repeats the whole output at each step, so it could take {num_bytes * num_repeats} "
-                f"bytes, and the limit is {MAX_REPEATS * self._max_bytes}"
+                f"bytes, and the limit is {MAX_REPEATS * self._max_bytes} ({MAX_REPEATS} times --max-reply-bytes)"
             )
 
     def max_tokens(self, asked: str, given: int | None, step_bytes: int, echo_bytes: int = 0, least: int = 1) -> int:

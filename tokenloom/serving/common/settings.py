@@ -24,7 +24,7 @@ class Settings:
     max_rows: int = 256  # sequences and beams in one call
     adapters: dict[str, LoraConfig] = field(default_factory=dict)  # by name, each with its path
     max_upload_bytes: int = 256 * 2**20  # of the bodies of one port's open calls together
-    max_reply_bytes: int = 64 * 2**20  # as `reply_size.py` counts them
+    max_reply_bytes: int = 80 * 2**20  # as `reply_size.py` counts them
     max_connections: int = 8192  # of HTTP and gRPC together
     client_timeout_seconds: float = 60  # to send a request, or to read more of a reply
     parse_special_tokens: bool = False  # in a chat's messages

@@ -16,7 +16,7 @@ from tokenloom.api.errors import InvalidArgumentError, TokenloomError
 from tokenloom.serving.common import json_output
 from tokenloom.serving.common.admission import Admission, Ticket
 from tokenloom.serving.common.errors import TooLargeError, UnauthorizedError, status_of
-from tokenloom.serving.common.json_input import parse
+from tokenloom.serving.common.json_input import ValueBudget, parse
 from tokenloom.serving.common.service import Service
 
 T = TypeVar("T")
@@ -169,9 +169,12 @@ def plain_error_reply(error: TokenloomError) -> tuple[int, Json]:
     return status_of(error), {"error": str(error)}
 
 
-async def read_json(service: Service, body: bytes, kind: type[T], *, has_token_ids: bool = False) -> T:
+async def read_json(
+    service: Service, body: bytes, kind: type[T], *, has_token_ids: bool = False, budget: ValueBudget | None = None
+) -> T:
     """Returns what `parse` makes of a body, on a thread if it is large."""
-    return await service.pacer.offload(len(body) // 4, partial(parse, body, kind, has_token_ids=has_token_ids))
+    read = partial(parse, body, kind, has_token_ids=has_token_ids, budget=budget)
+    return await service.pacer.offload(len(body) // 4, read)
 
 
 def json_response(value: Any, status: int = 200) -> Response:

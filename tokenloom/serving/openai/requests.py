@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.serving.common.errors import NotFoundError
+from tokenloom.serving.common.json_input import ValueBudget
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.openai.tools import PastToolCall, Tool
 from tokenloom.text.params import SamplingParams
@@ -114,13 +115,13 @@ class Message(Struct, omit_defaults=True):
     tool_calls: list[PastToolCall] | None = None
     tool_call_id: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, budget: ValueBudget) -> dict[str, Any]:
         """Returns the message as a chat template takes it, with its parts joined into one text."""
         parts = [Part("text", self.content)] if isinstance(self.content, str) else self.content or []
         if kinds := {part.type for part in parts} - {"text"}:
             raise UnsupportedError(f"messages has content of the type {kinds.pop()!r:.100}; only text is supported")
         role = "system" if self.role == "developer" else self.role
-        calls = [call.for_template() for call in self.tool_calls or ()]
+        calls = [call.for_template(budget) for call in self.tool_calls or ()]
         optional = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
         message = {"role": role, "content": "\n".join(part.text for part in parts)}
         return {**message, **{key: value for key, value in optional.items() if value}}

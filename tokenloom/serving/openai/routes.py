@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.serving.common import web
+from tokenloom.serving.common.json_input import ValueBudget
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.openai.replies import ChatReply, CompletionReply, error_reply
 from tokenloom.serving.openai.requests import Chat, Completion
@@ -65,7 +66,8 @@ async def _complete(service: Service, _: Request, data: bytes) -> Response:
 
 
 async def _chat(service: Service, _: Request, data: bytes) -> Response:
-    body = await web.read_json(service, data, Chat)
+    budget = ValueBudget()  # the arguments of past tool calls are JSON too
+    body = await web.read_json(service, data, Chat, budget=budget)
     if body.functions:
         raise UnsupportedError("functions are not supported: give them as tools")
     length_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
@@ -76,7 +78,7 @@ async def _chat(service: Service, _: Request, data: bytes) -> Response:
         service.check_rows("n", params.n)
         offer = ToolOffer.of(body.tools or [], body.tool_choice, service.tokenizer, params)
         arguments = {**(body.chat_template_kwargs or {}), "tools": offer.for_template() if offer else None}
-        return params, offer, [each.for_template() for each in body.messages], arguments
+        return params, offer, [each.for_template(budget) for each in body.messages], arguments
 
     params, offer, messages, arguments = await service.pacer.offload(len(data) // 4, read)
     prompt = await service.encode_chat(messages, arguments, len(data))

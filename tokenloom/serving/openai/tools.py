@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
-from tokenloom.serving.common.json_input import parse
+from tokenloom.serving.common.json_input import ValueBudget, parse
 from tokenloom.serving.openai.tool_calls import OPENING_TAG, ForcedCallParser, TaggedCallParser, ToolCallParser, head_of
 from tokenloom.text.guides import lark_json_object
 from tokenloom.text.params import GUIDES, SamplingParams
@@ -39,10 +39,10 @@ class PastToolCall(Struct):
     function: Invocation
     id: str = ""
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, budget: ValueBudget) -> dict[str, Any]:
         """Returns the call as a chat template takes it, with the arguments as an object instead of JSON text."""
         try:
-            arguments = parse((self.function.arguments or "{}").encode(), object)
+            arguments = parse((self.function.arguments or "{}").encode(), object, budget=budget)
         except InvalidArgumentError:
             arguments = self.function.arguments  # a call that was cut short
         return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
