@@ -162,7 +162,7 @@ CASES = {
     "many_arrays": Case(posting(COMPLETIONS, lambda size: {"prompt": [[]] * (size * TENTH // 3)}), "413"),
     "many_fields": Case(inferring(lambda size: b"\x2a\x00" * (size * TENTH // 2)), "RESOURCE_EXHAUSTED"),
     "huge_reply": Case(posting(CHAT, lambda size: scored_chat(320 * size)), "400"),
-    "largest_reply": Case(posting(CHAT, lambda size: scored_chat(19 * size)), "200"),
+    "largest_reply": Case(posting(CHAT, lambda size: scored_chat(24 * size)), "200"),
     "echo": Case(posting(COMPLETIONS, lm_eval), "200"),
     "padded_tensors": Case(inferring(padded_batch), "OK"),
     "postprocessing": Case(posting("/v2/models/postprocessing/infer", token_batch), "200"),
