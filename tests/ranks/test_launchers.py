@@ -149,6 +149,21 @@ with tl.Executor(sys.argv[1], tl.ExecutorConfig(stall_timeout_s=3)) as executor:
     wait_until(lambda: all(map(is_gone, pids)), timeout_s=15)
 
 
+def test_the_cause_of_an_abort_is_shown_though_the_launcher_is_slow_to_read_it():
+    code = """
+import subprocess
+from mpi4py import MPI
+from tokenloom.workers.distributed.failed_exit import abort_job
+if not rank:
+    subprocess.run(f"kill -STOP {os.getppid()}; (sleep 0.05; kill -CONT {os.getppid()}) &", shell=True)
+    print("the cause", file=sys.stderr)
+    abort_job(MPI)
+time.sleep(100)
+"""
+    status, _, err = script(MPICH, 2, code)
+    assert status != 0 and "the cause" in err
+
+
 ANOTHER_EXECUTOR, FOR_EVER = "tl.Executor(sys.argv[1])", "time.sleep(1000)"
 ENDINGS = {  # what rank 1 does after the first executor, what rank 0 does, and what the job then says
     "an exception": ("raise ValueError('planted')", ANOTHER_EXECUTOR, "ValueError: planted"),

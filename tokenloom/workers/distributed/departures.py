@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tokenloom.workers.distributed.failed_exit import abort_job
+
 logger = logging.getLogger("tokenloom")
 
 FAREWELL_TAG = 3  # beside the tags of `ProcessGroup`, whose communicators carry it
@@ -39,7 +41,7 @@ class Departures:
             while not is_done.wait(POLL_S):
                 if gone:  # as of the last poll, since a member that has joined may exit before the call returns here
                     logger.error("Rank %d has exited, so it cannot take part in another executor", min(gone))
-                    mpi.COMM_WORLD.Abort(1)
+                    abort_job(mpi)
                 gone = self._listen().intersection(members)
 
         (watcher := threading.Thread(target=watch, name="tokenloom-departures", daemon=True)).start()

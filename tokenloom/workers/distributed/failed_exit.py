@@ -8,13 +8,15 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
 GRACE_S = 5.0  # for the program's own clean-up, which may be waiting for the other ranks
+OUTPUT_S = 0.5  # for the launcher to read a rank's last words
 
-_must_die = threading.Event()
+_has_failed, _must_die = threading.Event(), threading.Event()
 
 
 def end_job_on_failure() -> None:
@@ -43,37 +45,41 @@ def end_job_on_failure() -> None:
         raise Exit(status)
 
     sys.excepthook, sys.exit = excepthook, exit
-    atexit.register(_die_if_failed)  # now, so that it comes after the program's own exit functions
+    atexit.register(_finish_if_failed)  # now, so that it comes after the program's own exit functions
+
+
+def abort_job(mpi: Any, status: int = 1) -> None:
+    """Ends every rank of the job, once the launcher has had time to show why."""
+    _let_output_through()
+    mpi.COMM_WORLD.Abort(status)
 
 
 def _end_job_soon(status: int) -> None:
     """Ends the job when this interpreter has cleaned up, or when it has had time to."""
+    _has_failed.set()
     if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized():
         if mpi.Is_finalized():
             return
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
-        timer = threading.Timer(GRACE_S, _abort, (mpi, status))
+        timer = threading.Timer(GRACE_S, abort_job, (mpi, status))
         timer.daemon = True
         timer.start()
     elif "PMI_RANK" in os.environ or "PMI_ID" in os.environ:
         _must_die.set()
 
 
-def _abort(mpi: Any, status: int) -> None:
-    _flush()
-    mpi.COMM_WORLD.Abort(status)
-
-
-def _die_if_failed() -> None:
-    """Ends this process by a signal. Before MPI has started, MPICH's launcher takes nothing else for a failure."""
-    if _must_die.is_set():
-        _flush()
+def _finish_if_failed() -> None:
+    if _has_failed.is_set():
+        _let_output_through()
+    if _must_die.is_set():  # before MPI has started, MPICH's launcher takes nothing but a signal for a failure
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _flush() -> None:
+def _let_output_through() -> None:
+    """Flushes the output and waits a moment, because MPICH's launcher drops what it has not read by an abort."""
     for stream in sys.stdout, sys.stderr:
         with suppress(OSError, ValueError):
             stream.flush()
+    time.sleep(OUTPUT_S)

@@ -17,6 +17,7 @@ import msgspec
 
 from tokenloom.api.errors import TokenloomError, from_rank
 from tokenloom.workers.distributed.departures import departures
+from tokenloom.workers.distributed.failed_exit import abort_job
 from tokenloom.workers.distributed.launcher import Launch, start_mpi
 
 T = TypeVar("T")
@@ -144,4 +145,4 @@ class ProcessGroup:
 
     def abort(self) -> None:
         """Ends the whole job with a failure."""
-        self._mpi.COMM_WORLD.Abort(1)
+        abort_job(self._mpi)
