@@ -24,9 +24,10 @@ def measure(num_queued: int) -> tuple[float, float]:
     requests = [tl.Request(prompt, 8000, streaming=True) for prompt in prompts]
     with tl.Executor("stub", tl.ExecutorConfig(max_batch_size=NUM_STREAMS, iter_stats_max_iterations=-1)) as executor:
         executor.enqueue_requests(requests)
-        executor.await_responses(60.0)
+        # A long list reaches the batcher in several messages, with steps between them.
+        while not any(each.num_queued_requests == num_queued for each in executor.get_latest_iteration_stats()):
+            assert executor.await_responses(60.0)
         worker = psutil.Process(*executor.worker_pids)
-        executor.get_latest_iteration_stats()
         count, started_s, started_cpu_s = 0, time.perf_counter(), sum(worker.cpu_times()[:2])
         while count < NUM_STREAMS * NUM_TOKENS:
             count += sum(len(response.result.output_token_ids[0]) for response in executor.await_responses(60.0))

@@ -53,20 +53,25 @@ class HistoryField:
     """Takes the place of a struct's field that may hold a `Snapshot`, so that reading it always gives plain lists."""
 
     def __init__(self, slot: Any) -> None:
-        self._slot = slot
+        self._read, self._write = slot.__get__, slot.__set__
+
+    @classmethod
+    def install(cls, struct: type, name: str) -> "HistoryField":
+        setattr(struct, name, field := cls(getattr(struct, name)))
+        return field
 
     def __get__(self, owner: object, _: type | None = None) -> Any:
         if owner is None:
             return self
-        value = self._slot.__get__(owner)
+        value = self._read(owner)
         return value.to_list() if isinstance(value, Snapshot) else value
 
     def __set__(self, owner: object, value: object) -> None:
-        self._slot.__set__(owner, value)
+        self._write(owner, value)
 
     def tail(self, owner: object, beam: int, start: int) -> list[Any] | None:
         """Returns `owner.field[beam][start:]`, in a time that does not depend on what comes before."""
-        value = self._slot.__get__(owner)
+        value = self._read(owner)
         if isinstance(value, Snapshot):
-            return value.history[slice(*slice(start, None).indices(value.length))]
+            return value.history[max(0, value.length + start) if start < 0 else start : value.length]
         return None if value is None else value[beam][start:]

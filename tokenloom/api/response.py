@@ -34,16 +34,14 @@ class RawLogits(Struct):
         import numpy as np
         import torch
 
-        return self._fill(
-            torch.from_numpy(np.zeros(self.shape, np.float32))
-        )  # whose pages take no memory until written
+        zeros = np.zeros(self.shape, np.float32)  # whose pages take no memory until they are written
+        return self._fill(torch.from_numpy(zeros))
 
     def _fill(self, tensor: "Tensor") -> "Tensor":
         import numpy as np
 
-        for share, group in zip(
-            np.split(tensor.numpy().reshape(-1).view(np.uint8), len(self.groups)), self.groups, strict=True
-        ):
+        shares = np.split(tensor.numpy().reshape(-1).view(np.uint8), len(self.groups))
+        for share, group in zip(shares, self.groups, strict=True):
             for piece, end in zip(group, accumulate(map(len, group)), strict=True):
                 share.data[end - len(piece) : end] = piece
         return tensor
@@ -106,12 +104,13 @@ class Result(Struct):
 
     def log_probs_from(self, start: int, beam: int = 0) -> tuple[list[float] | None, list[TopLogProbs] | None]:
         """Returns `log_probs[beam][start:]` and `top_log_probs[beam][start:]`, without building the whole history."""
-        fields = vars(Result)
-        return fields["log_probs"].tail(self, beam, start), fields["top_log_probs"].tail(self, beam, start)
+        return _log_probs.tail(self, beam, start), _top_log_probs.tail(self, beam, start)
 
 
-for _name in "log_probs", "top_log_probs", "prompt_log_probs", "prompt_top_log_probs":
-    setattr(Result, _name, HistoryField(getattr(Result, _name)))
+_log_probs = HistoryField.install(Result, "log_probs")
+_top_log_probs = HistoryField.install(Result, "top_log_probs")
+HistoryField.install(Result, "prompt_log_probs")
+HistoryField.install(Result, "prompt_top_log_probs")
 
 
 class NextToken(Struct, gc=False):

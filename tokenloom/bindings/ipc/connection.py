@@ -38,7 +38,7 @@ class OpenRequest:
 
     wants_tokens: bool
     num_sequences: int
-    numbers_a_token: int  # in its results
+    numbers_a_token: int  # the log probs in its results, which is 0 only if they have none at all
     trimmer: Trimmer | None  # if it is incremental
     executor_id: int = 0
     begun: set[int] = field(default_factory=set)  # the sequences that have had a token
@@ -46,7 +46,8 @@ class OpenRequest:
     @classmethod
     def of(cls, given: frames.Submission, request: Request) -> "OpenRequest":
         trimmer = Trimmer(has_beams=request.sampling_config.beam_width > 1) if given.incremental else None
-        return cls(given.reply == "tokens", num_returned(request), 1 + request.output_config.top_log_probs, trimmer)
+        numbers_a_token = 1 + request.output_config.top_log_probs if translate.has_log_probs(request) else 0
+        return cls(given.reply == "tokens", num_returned(request), numbers_a_token, trimmer)
 
 
 class Connection:
@@ -173,7 +174,9 @@ class Connection:
                 self._send(translate.to_token(request_id, result, is_first=False))
             else:  # and each sequence's first repeats those of the prompt
                 self._sender.send_late(partial(translate.to_token, request_id, result, is_first=True), RESULT_BYTES)
-            request.begun.add(result.sequence_index)
+                request.begun.add(result.sequence_index)
+        elif not request.numbers_a_token:
+            self._send(translate.to_outcome_without_log_probs(request_id, response.result))
         elif request.trimmer:
             self._send(request.trimmer.to_outcome(request_id, response.result))
         else:  # each repeats all the log probs so far, which must not pile up while the client reads

@@ -19,18 +19,19 @@ class Sender:
         self._writer, self._transport = writer, writer.transport
         self._unsent = deque[bytearray | tuple[Callable[[], Frame], int]]()
         self._num_held = 0  # the bytes that `_unsent` takes
+        self._newest = bytearray()  # frames of this turn, which come after `_unsent`
+        self._is_flush_due = False
         self._catching_up: asyncio.Task[None] | None = None
 
     def send(self, frame: Frame) -> None:
-        self._begin()
-        if not (self._unsent and isinstance(buffer := self._unsent[-1], bytearray)):
-            self._unsent.append(buffer := bytearray())
-        self._num_held -= len(buffer)
-        self._num_held += len(append_frame(buffer, frame))
+        if not self._newest:
+            self._flush_soon()
+        append_frame(self._newest, frame)
 
     def send_late(self, make: Callable[[], Frame], num_bytes: int) -> None:
         """Queues a frame that is made only when the client is ready for it. Until then it takes `num_bytes`."""
-        self._begin()
+        self._flush_soon()
+        self._queue_newest()
         self._unsent.append((make, num_bytes))
         self._num_held += num_bytes
 
@@ -50,17 +51,24 @@ class Sender:
         if not self._transport.is_closing() or self._transport.get_write_buffer_size():  # or it has ended by itself
             self._transport.abort()
 
-    def _begin(self) -> None:
-        if not self._unsent:
+    def _flush_soon(self) -> None:
+        if not self._is_flush_due:
+            self._is_flush_due = True
             asyncio.get_running_loop().call_soon(self._flush)
-        elif self._catching_up and self._num_held > MAX_UNREAD_BYTES:
-            self.abort()
+
+    def _queue_newest(self) -> None:
+        if self._newest:
+            self._unsent.append(self._newest)
+            self._num_held += len(self._newest)
+            self._newest = bytearray()
 
     def _flush(self) -> None:
         """Writes what the client is ready for, and leaves the rest to a task."""
+        self._is_flush_due = False
+        self._queue_newest()
         if self._transport.is_closing():
             return self._unsent.clear()
-        if self._transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
+        if max(self._transport.get_write_buffer_size(), self._num_held if self._catching_up else 0) > MAX_UNREAD_BYTES:
             return self.abort()  # which ends the connection's `serve`
         data = bytearray()
         while self._unsent:

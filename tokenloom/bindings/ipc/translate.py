@@ -94,11 +94,14 @@ def to_submission(request_id: int, request: Request, server: Welcome) -> Submiss
     sampling, output = _changed_fields(request.sampling_config), _changed_fields(request.output_config)
     if request.num_return_sequences > 1:
         sampling.setdefault("num_return_sequences", request.num_return_sequences)
-    wanted = request.output_config
-    has_log_probs = wanted.return_log_probs or wanted.top_log_probs > 0 or wanted.return_prompt_log_probs
-    fields["incremental"] = has_log_probs and "incremental" in server.extensions
+    fields["incremental"] = has_log_probs(request) and "incremental" in server.extensions
     reply = "results" if request.streaming else "final"
     return Submission(request_id, reply=reply, sampling=sampling, output=output, **fields)  # type: ignore[arg-type]
+
+
+def has_log_probs(request: Request) -> bool:
+    wanted = request.output_config
+    return wanted.return_log_probs or wanted.top_log_probs > 0 or wanted.return_prompt_log_probs
 
 
 def to_outcome(request_id: int, result: Result) -> Outcome:
@@ -120,13 +123,11 @@ def to_token(request_id: int, result: Result, *, is_first: bool) -> Token:
     """Returns the `token` event for a streamed result. The end token, which a result keeps apart, is its token too."""
     frame = Token(request_id, None, None, result.sequence_index, REASONS[result.finish_reasons[0]], result.is_final)
     if end := result.end_tokens[0]:
-        frame.token, frame.log_prob, top = (
-            end.token_id,
-            end.log_prob if result.cum_log_probs else None,
-            end.top_log_probs,
-        )
+        frame.token, top = end.token_id, end.top_log_probs
+        frame.log_prob = end.log_prob if result.cum_log_probs else None
     elif result.output_token_ids[0]:
-        (frame.token,), (log_probs, tops) = result.output_token_ids[0], result.log_probs_from(-1)
+        (frame.token,) = result.output_token_ids[0]
+        log_probs, tops = result.log_probs_from(-1)
         frame.log_prob, top = log_probs[0] if log_probs else None, tops[0] if tops else None
     else:
         return frame
