@@ -85,6 +85,7 @@ class StoredMatrix:
     scales: Tensor | None = None  # [outputs, groups]
     zeros: Tensor | None = None  # [outputs, groups]: zero points, if the format has them
     group: int = 0  # how many adjacent inputs of one output share a scale; 0 for floats
+    is_exact: bool = False  # the floats keep their type, even where the activations have a narrower one
 
     def __post_init__(self) -> None:
         """Checks the scales and zero points against the values, because the kernels trust their shapes."""

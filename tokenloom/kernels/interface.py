@@ -34,6 +34,13 @@ class Activation(IntEnum):
     LAPLACE = 14
 
 
+class GateClamp(NamedTuple):
+    """gpt-oss's gate: `(up + 1) * gate * sigmoid(slope * gate)`, with gate at most `limit`, and up within ±`limit`."""
+
+    limit: float
+    slope: float
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A linear layer, packed in its back end's own layout. A gated one computes `activation(gate) * up`."""
@@ -47,6 +54,7 @@ class Matrix:
     soft_cap: float = 0.0  # if set, each output y becomes cap * tanh(y / cap)
     scales: Tensor | None = None  # if the format has them
     lora_table: LoraTable | None = None
+    gate_clamp: GateClamp | None = None  # of a gated matrix that has no activation
 
     def overwrite(self, new: "Matrix") -> "Matrix":
         """Copies another matrix's weights into this one's memory, and returns this one."""
@@ -66,6 +74,41 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class MatrixSet:
+    """Matrices of one format, shape and options that one kernel chooses among: one for each expert, or each head."""
+
+    members: list[Matrix]
+    joined: Any = None  # whatever the back end's kernels find the members by
+
+
+@dataclass(frozen=True)
+class Router:
+    """The rule by which a token chooses its experts and weighs them. Of equals, the lower number is chosen.
+
+    An expert's score is the softmax of the logits, or the sigmoid of its own.
+    """
+
+    top_k: int
+    held: range  # the experts that this rank has
+    uses_sigmoid: bool = False
+    normalizes: bool = True  # the chosen scores are divided by their sum
+    factors: Tensor | None = None  # [experts]: these then multiply them
+    choice_bias: Tensor | None = None  # [experts]: added to sigmoid scores for the choice, but not for the weights
+    num_groups: int = 1  # of adjacent experts. A group ranks by the sum of its best two
+    top_groups: int = 1  # only the experts of this many groups can be chosen
+
+
+NO_EXPERT = -1  # in place of an expert that another rank has, and of all those of a token that only pads a batch
+
+
+class Routing(NamedTuple):
+    """Each token's experts, in the order of their numbers. Both tensors are contiguous."""
+
+    experts: Tensor  # [tokens, top k] int32: counted from the start of `Router.held`, or NO_EXPERT
+    weights: Tensor  # [tokens, top k] float32
+
+
+@dataclass(frozen=True)
 class Norm:
     """The parameters of a LayerNorm or an RMSNorm."""
 
@@ -78,7 +121,11 @@ class Norm:
 
 @dataclass(frozen=True)
 class Attention:
-    """The shape and options of one attention layer. A score is first scaled, then capped, then biased."""
+    """The shape and options of one attention layer. A score is first scaled, then capped, then biased.
+
+    In latent attention, all heads share one KV head, whose value is a latent of its own size. Each head has a second
+    query, whose product with the latent is part of the score. These follow the value in qkv.
+    """
 
     num_heads: int
     num_kv_heads: int
@@ -91,11 +138,19 @@ class Attention:
     rope: Tensor | None = None  # [positions, 2, pairs]: cosines and sines; pair i is elements i and i + pairs
     head_gains: Tensor | None = None  # [query | key, head size]: an RMSNorm of each head, before RoPE
     head_eps: float = 0.0
+    norms_values: bool = False  # each value gets an RMSNorm too, without gains
+    sinks: Tensor | None = None  # [heads]: one more score, which joins the softmax and has no value
+    is_read_only: bool = False  # another layer writes its cache, and qkv has only the queries
+    latent_size: int = 0
 
     @property
     def group(self) -> int:
         """How many query heads share a KV head."""
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
 
 PADDING = -1  # the position of a token that only pads a batch: it writes no cache, and its results are garbage
@@ -116,7 +171,10 @@ class Batch(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's view of the paged KV cache. `Kernels.kv_block_shapes` gives the shapes of its blocks."""
+    """One layer's view of the paged KV cache. `Kernels.kv_block_shapes` gives the shapes of its blocks.
+
+    A block is contiguous. The strides between blocks and between heads are any multiples of its size.
+    """
 
     keys: Tensor  # [kv heads, blocks, *key block shape]
     values: Tensor  # [kv heads, blocks, *value block shape]
@@ -206,6 +264,9 @@ class Kernels(Protocol):
         them. They pass through a temporary copy of that one matrix.
         """
 
+    def make_set(self, members: list[Matrix]) -> MatrixSet:
+        """Makes a set of packed matrices. It may move their weights, so only the set's own members stay valid."""
+
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         """Packs `up @ down` for a `LoraTable`, from float32 [LoRA rank, inputs] and [outputs, LoRA rank]."""
 
@@ -226,6 +287,21 @@ class Kernels(Protocol):
 
         With `lora_slots` [tokens], each token's LoRA update is added before the activation.
         """
+
+    def linear_by_head(self, x: Tensor, matrices: MatrixSet, out: Tensor, lora_slots: Tensor | None = None) -> None:
+        """Does `linear` for each head, with its own matrix. The heads are equal runs of the columns of x and `out`."""
+
+    def route(self, logits: Tensor, router: Router, positions: Tensor) -> Routing:
+        """Chooses each token's experts from its float32 logits. The result is valid until the next call."""
+
+    def mix_experts(self, x: Tensor, routing: Routing, up: MatrixSet, down: MatrixSet, out: Tensor, adds: bool) -> None:
+        """Writes the weighted sum of `down(up(x))` over each token's experts to `out`, or with `adds` adds it.
+
+        Tokens are grouped by expert, so only the chosen experts are read. A token's are summed in their order.
+        """
+
+    def scale(self, x: Tensor, factors: Tensor) -> None:
+        """Multiplies x in place by factors [tokens or 1, width or 1]."""
 
     def add_norm(
         self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
@@ -263,3 +339,11 @@ class Kernels(Protocol):
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Returns each row's k largest values, largest first, and their int32 columns. The lower column wins a tie."""
+
+
+def block_shapes(
+    kernels: Kernels, head_size: int, value_size: int, tokens_per_block: int
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns `Kernels.kv_block_shapes` for a head whose values may have another size than its keys."""
+    (key_shape, _), (_, value_shape) = (kernels.kv_block_shapes(x, tokens_per_block) for x in (head_size, value_size))
+    return key_shape, value_shape

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
-from tokenloom.kernels.cpu import embedding, linear, lora, paging, quantized, rounding, sampling
+from tokenloom.kernels.cpu import embedding, experts, linear, lora, paging, quantized, rounding, routing, sampling
 from tokenloom.kernels.cpu.formats import FORMATS
 from tokenloom.kernels.cpu.integer_tile import HAS_VNNI
 from tokenloom.kernels.cpu.norm import add_norm
-from tokenloom.kernels.cpu.thread_pool import Operation, Program, ThreadPool
+from tokenloom.kernels.cpu.scaling import scale
+from tokenloom.kernels.cpu.thread_pool import ROW, Operation, Program, ThreadPool
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
 from tokenloom.kernels.formats import INT8, StoredMatrix, find_support
+from tokenloom.kernels.heads import linear_head_by_head
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -24,7 +26,10 @@ from tokenloom.kernels.interface import (
     Draws,
     LayerCache,
     Matrix,
+    MatrixSet,
     Norm,
+    Router,
+    Routing,
     SamplingTable,
 )
 from tokenloom.kernels.mapped_memory import Allocate, Arena, lazy_zeros
@@ -79,6 +84,9 @@ class CpuKernels:
         matrix = Matrix(stored.format, stored.shape, weights, bias, activation, gated, scales=scales)
         return into.overwrite(matrix) if into else matrix
 
+    def make_set(self, members: list[Matrix]) -> MatrixSet:
+        return MatrixSet(members, experts.addresses_of(members))
+
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return lora.pack(self._adapter_arena.zeros, down, up)
 
@@ -114,16 +122,38 @@ class CpuKernels:
         self._launch(embedding.embed(FORMATS[table.format].embed, ids, table, held, out, scale))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
-        support, addends = FORMATS[matrix.format], None
+        addends = None
         if matrix.lora_table and lora_slots is not None:
             addends = self._intermediate("addends", len(x), -(-out.shape[1] * (1 + matrix.gated) // PANEL) * PANEL)
             scratch = self._scratch(TILE_ROWS, _stride(lora.scratch_width(x.shape[1], matrix.lora_table)))
             self._launch(lora.compute_updates(x, lora_slots, matrix.lora_table, addends, scratch))
-        if per_word := support.inputs_per_word:
-            rounded = self._intermediate("rounded", *rounding.rounded_shape(x, per_word))
-            self._launch(rounding.round_rows(x, rounded, per_word))
-            x = rounded
-        self._launch(linear.linear(support.multiply, x, matrix, out, self._pool.size, lora_slots, addends))
+        operator, x = FORMATS[matrix.format].multiply, self._inputs_for(matrix, x)
+        self._launch(linear.linear(operator, x, matrix, out, self._pool.size, lora_slots, addends))
+
+    def linear_by_head(self, x: Tensor, matrices: MatrixSet, out: Tensor, lora_slots: Tensor | None = None) -> None:
+        linear_head_by_head(self, x, matrices, out, lora_slots)
+
+    def route(self, logits: Tensor, router: Router, positions: Tensor) -> Routing:
+        chosen, weights = self._intermediate("routing", 2, len(logits) * router.top_k).unflatten(1, (len(logits), -1))
+        result = Routing(chosen.view(torch.int32), weights)
+        scratch = self._scratch(routing.SCRATCH_ROWS, _stride(logits.shape[1]))
+        self._launch(routing.route(logits, router, positions, result, scratch))
+        return result
+
+    def mix_experts(self, x: Tensor, routing: Routing, up: MatrixSet, down: MatrixSet, out: Tensor, adds: bool) -> None:
+        num_pairs, num_experts, band_rows = routing.experts.numel(), len(up.members), linear.rows_per_band(x[0].nbytes)
+        words = self._intermediate("sorting", 1, sum(experts.Sorting.sizes(num_pairs, num_experts, band_rows)))
+        sort, sorting = experts.sort(routing, num_experts, band_rows, words[0].view(torch.int32))
+        by_pair = self._intermediate("by pair", num_pairs, x.shape[1])  # the experts' inputs, and then their results
+        inner = self._intermediate("inner", num_pairs, down.members[0].shape[1])
+        self._launch(sort)
+        self._launch(experts.spread(x, routing, sorting, by_pair))
+        self._multiply_groups(by_pair, up, sorting, inner)
+        self._multiply_groups(inner, down, sorting, by_pair)
+        self._launch(experts.collect(by_pair, routing, sorting, out, adds))
+
+    def scale(self, x: Tensor, factors: Tensor) -> None:
+        self._launch(scale(x, factors))
 
     def add_norm(
         self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
@@ -141,7 +171,8 @@ class CpuKernels:
 
     def attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         scratch = self._scratch(paged.QUERIES_AT_ONCE, _stride(paged.scratch_width(batch, cache)))
-        self._launch(paged.attend(qkv, batch, attention, cache, out, scratch))
+        panels = self._scratch(attention.latent_size, PANEL) if attention.latent_size else None
+        self._launch(paged.attend(qkv, batch, attention, cache, out, scratch, panels))
 
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         self.write_kv(qkv, batch, attention, cache)
@@ -164,6 +195,23 @@ class CpuKernels:
         best, columns = torch.empty(shape), torch.empty(shape, dtype=torch.int32)
         self._launch(sampling.top_k(values, best, columns))
         return best, columns
+
+    def _inputs_for(self, matrix: Matrix, x: Tensor) -> Tensor:
+        """Returns x as the matrix's product reads it: as it is, or rounded to integers."""
+        if not (per_word := FORMATS[matrix.format].inputs_per_word):
+            return x
+        rounded = self._intermediate("rounded", *rounding.rounded_shape(x, per_word))
+        self._launch(rounding.round_rows(x, rounded, per_word))
+        return rounded
+
+    def _multiply_groups(self, x: Tensor, matrices: MatrixSet, sorting: experts.Sorting, out: Tensor) -> None:
+        """Multiplies each pair's row of x by its expert's matrix."""
+        first, num_threads = matrices.members[0], self._pool.size
+        support, x = FORMATS[first.format], self._inputs_for(first, x)
+        row_words = x.shape[1] // len(out) if support.inputs_per_word else x.stride(0)  # see `rounding.rounded_shape`
+        product = linear.linear(support.multiply, x, first, out, 1, None, None)
+        frames = self._scratch(2 * ROW).view(torch.int64)
+        self._launch(experts.multiply(product, row_words * x.itemsize, matrices, sorting, num_threads, frames))
 
     def _launch(self, operation: Operation) -> None:
         """Runs an operation now, or records it if a capture is in progress."""

@@ -99,6 +99,13 @@ def activate(x: Vector, activation: int) -> Vector:
 
 
 @function
+def clamped_gate(gate: Vector, up: Vector, limit: float, slope: float) -> Vector:
+    """Computes a `GateClamp`."""
+    gate = minimum(gate, limit)
+    return (minimum(maximum(up, -limit), limit) + 1.0) * (gate / (1.0 + exp(gate * -slope)))
+
+
+@function
 def largest(values: Floats, count: int) -> float:
     """Returns the largest of `count` values, and ignores NaN."""
     top = splat(-math.inf)

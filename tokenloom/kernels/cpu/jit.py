@@ -23,6 +23,7 @@ from tokenloom.kernels.cpu.compiled_cache import CompiledCache
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
+Address = Annotated[Any, types.int64]  # the same pointer as a number, for an operator that only passes it on
 
 # No fastmath: the compiler may not reorder or fuse what the source spells out.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.kernels import lora_table
-from tokenloom.kernels.cpu.functions import activate, tanh
+from tokenloom.kernels.cpu.functions import activate, clamped_gate, tanh
 from tokenloom.kernels.cpu.jit import (
     Floats,
     Ints,
@@ -110,6 +110,8 @@ class Linear(NamedTuple):
     bias: Floats
     activation: int
     gated: bool
+    gate_limit: float  # 0 unless the gate is clamped
+    gate_slope: float
     soft_cap: float
     num_rows: int
     depth: int
@@ -126,6 +128,10 @@ class Linear(NamedTuple):
     addend_stride: int
 
 
+def rows_per_band(row_bytes: int) -> int:
+    return TILE_ROWS * max(4, BAND_BYTES // (row_bytes * TILE_ROWS))
+
+
 def linear(
     operator: Operator,
     x: Tensor,
@@ -137,7 +143,8 @@ def linear(
 ) -> Operation:
     """Returns the operation that runs a format's product operator, divided into pieces for this many threads."""
     num_panels, plane_rows = matrix.weights.shape[1:3]
-    band_rows = TILE_ROWS * max(4, BAND_BYTES * len(out) // (x.nbytes * TILE_ROWS))
+    band_rows = rows_per_band(x.nbytes // len(out))
+    gate_limit, gate_slope = matrix.gate_clamp or (0.0, 0.0)
     num_bands = -(-len(out) // band_rows)
     num_threads = min(num_threads, num_panels)
     pieces_per_band = num_threads * min(num_panels // num_threads, -(-PIECES_PER_THREAD // num_bands))
@@ -151,6 +158,8 @@ def linear(
         bias=matrix.bias,
         activation=matrix.activation,
         gated=matrix.gated,
+        gate_limit=gate_limit,
+        gate_slope=gate_slope,
         soft_cap=matrix.soft_cap,
         num_rows=len(out),
         depth=x.shape[1],
@@ -236,7 +245,8 @@ def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> 
             left, right = left + load(a.bias + panel * PANEL), right + load(a.bias + panel * PANEL + LANES)
         out, left = a.out + (first_row + row) * a.out_stride + column, activate(left, a.activation)
         if a.gated:
-            store_first(out, a.width - column, _cap(a, left * right))
+            product = clamped_gate(left, right, a.gate_limit, a.gate_slope) if a.gate_limit else left * right
+            store_first(out, a.width - column, _cap(a, product))
         else:
             store_first(out, a.width - column, _cap(a, left))
             store_first(out + LANES, a.width - column - LANES, _cap(a, activate(right, a.activation)))

@@ -24,6 +24,7 @@ from tokenloom.kernels.cpu.tile import PANEL
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 
 TOKENS_PER_WRITE = 16
+QUERY, KEY = range(2)  # the rows of `Attention.head_gains`
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -47,7 +48,10 @@ class Paged(NamedTuple):
     blocks_per_row: int
     keys: Floats
     values: Floats
-    num_blocks: int
+    key_head_stride: int
+    key_block_stride: int
+    value_head_stride: int
+    value_block_stride: int
     tokens_per_block: int
     key_width: int
     value_width: int
@@ -56,20 +60,26 @@ class Paged(NamedTuple):
     num_kv_heads: int
     group: int
     head_size: int
+    value_size: int
+    is_read_only: bool
     rope: Floats
     rope_pairs: int
     head_gains: Floats
     head_eps: float
+    norms_values: bool
     scale: float
     window: int
     soft_cap: float
     alibi_slopes: Floats
     distance_bias: Floats
     num_distances: int
+    sinks: Floats
     out: Floats = None
     out_stride: int = 0
     scratch: Floats = None  # [threads, QUERIES_AT_ONCE, scratch stride]
     scratch_stride: int = 0
+    latent_queries: Floats = None  # with the stride of qkv
+    latent_panels: Floats = None  # [threads, latent size, PANEL]
 
 
 def paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, tokens_per_piece: int) -> Paged:
@@ -84,7 +94,10 @@ def paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, to
         blocks_per_row=batch.block_table.stride(0),
         keys=cache.keys,
         values=cache.values,
-        num_blocks=cache.keys.shape[1],
+        key_head_stride=cache.keys.stride(0),
+        key_block_stride=cache.keys.stride(1),
+        value_head_stride=cache.values.stride(0),
+        value_block_stride=cache.values.stride(1),
         tokens_per_block=cache.tokens_per_block,
         key_width=cache.keys.shape[3],
         value_width=cache.values.shape[3],
@@ -93,16 +106,20 @@ def paged(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, to
         num_kv_heads=attention.num_kv_heads,
         group=attention.group,
         head_size=attention.head_size,
+        value_size=attention.value_size,
+        is_read_only=attention.is_read_only,
         rope=attention.rope,
         rope_pairs=0 if attention.rope is None else attention.rope.shape[2],
         head_gains=attention.head_gains,
         head_eps=attention.head_eps,
+        norms_values=attention.norms_values,
         scale=attention.scale,
         window=attention.window or 2**30,
         soft_cap=attention.soft_cap or 0.0,
         alibi_slopes=attention.alibi_slopes,
         distance_bias=attention.distance_bias,
         num_distances=0 if attention.distance_bias is None else attention.distance_bias.shape[1],
+        sinks=attention.sinks,
     )
 
 
@@ -127,12 +144,12 @@ def head_and_tokens(a: Paged, piece: int) -> tuple[int, int, int]:
 
 @inline
 def key_block(a: Paged, kv_head: int, block: int) -> Floats:
-    return a.keys + (kv_head * a.num_blocks + block) * a.head_size * a.key_width
+    return a.keys + (kv_head * a.key_head_stride + block * a.key_block_stride)
 
 
 @inline
 def value_block(a: Paged, kv_head: int, block: int) -> Floats:
-    return a.values + (kv_head * a.num_blocks + block) * a.tokens_per_block * a.value_width
+    return a.values + (kv_head * a.value_head_stride + block * a.value_block_stride)
 
 
 @function
@@ -147,14 +164,23 @@ def _rotate(x: Floats, cosines: Floats, pairs: int) -> None:
 
 
 @function
-def _normalize(x: Floats, gains: Floats, size: int, eps: float) -> None:
+def _normalize(x: Floats, gains: Floats, has_gains: bool, size: int, eps: float) -> None:
     """Applies an RMSNorm to one head in place."""
     squares = splat(0.0)
     for i in range(0, size, LANES):
         squares = fma(load_first(x + i, size - i, 0.0), load_first(x + i, size - i, 0.0), squares)
     scale = 1 / math.sqrt(lane_sum(squares) / size + eps)
     for i in range(0, size, LANES):
-        store_first(x + i, size - i, load_first(x + i, size - i, 0.0) * scale * load_first(gains + i, size - i, 0.0))
+        normed = load_first(x + i, size - i, 0.0) * scale
+        store_first(x + i, size - i, normed * load_first(gains + i, size - i, 0.0) if has_gains else normed)
+
+
+@inline
+def _norm_and_rotate(a: Paged, head: Floats, gains_row: int, token: int) -> None:
+    if given(a.head_gains):
+        _normalize(head, a.head_gains + gains_row * a.head_size, True, a.head_size, a.head_eps)
+    if given(a.rope):
+        _rotate(head, a.rope + a.rope_positions[token] * 2 * a.rope_pairs, a.rope_pairs)
 
 
 @Operator
@@ -163,20 +189,18 @@ def _write_kv(frame: Longs, piece: int, _: int) -> None:
     kv_head, first, end = head_and_tokens(a, piece)
     for token in range(first, end):
         heads, position = a.qkv + token * a.qkv_stride, a.positions[token]
+        for head in range(kv_head * a.group, (kv_head + 1) * a.group):
+            _norm_and_rotate(a, heads + head * a.head_size, QUERY, token)
+        if a.is_read_only:
+            continue
         key = heads + (a.num_kv_heads * a.group + kv_head) * a.head_size
-        if given(a.head_gains):
-            _normalize(key, a.head_gains + a.head_size, a.head_size, a.head_eps)
-            for head in range(kv_head * a.group, (kv_head + 1) * a.group):
-                _normalize(heads + head * a.head_size, a.head_gains, a.head_size, a.head_eps)
-        if given(a.rope):
-            cosines = a.rope + a.rope_positions[token] * 2 * a.rope_pairs
-            _rotate(key, cosines, a.rope_pairs)
-            for head in range(kv_head * a.group, (kv_head + 1) * a.group):
-                _rotate(heads + head * a.head_size, cosines, a.rope_pairs)
+        value = key + a.num_kv_heads * a.head_size
+        _norm_and_rotate(a, key, KEY, token)
+        if a.norms_values:
+            _normalize(value, a.head_gains, False, a.value_size, a.head_eps)
         index, offset = divmod(position, a.tokens_per_block)
         block = a.block_table[a.rows[token] * a.blocks_per_row + index]
         column = key_block(a, kv_head, block) + offset
         for i in range(a.head_size):
             column[i * a.key_width] = key[i]
-        value = key + a.num_kv_heads * a.head_size
-        copy(value, value_block(a, kv_head, block) + offset * a.value_width, a.head_size)
+        copy(value, value_block(a, kv_head, block) + offset * a.value_width, a.value_size)

@@ -22,7 +22,7 @@ from tokenloom.kernels.cpu.jit import Longs, Operator, call_operator, compile_c_
 from tokenloom.kernels.cpu.simd import IS_X86
 
 # A row of a program holds the operator's address, its first piece, the piece after its last, and then its arguments.
-ADDRESS, FIRST, END, FRAME, ROW = 0, 1, 2, 3, 40
+ADDRESS, FIRST, END, FRAME, ROW = 0, 1, 2, 3, 48
 MAX_ARGUMENTS = ROW - FRAME
 CLAIMED, DONE = 0, 16  # the counts of claimed and of finished pieces, on separate cache lines
 NUM_SPINS, NUM_YIELDS = 2000, 2000  # a waiting thread spins, then yields its core, then sleeps

@@ -15,15 +15,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.attention_plan import SPLIT, Work, padded_head, read_item
+from tokenloom.kernels.cuda.attention_plan import MAX_LATENT_GROUP, SPLIT, Work, padded, read_item
 from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs, own_row, tanh
-from tokenloom.kernels.cuda.paging import KEY, QUERY, find_blocks, load_rotated, locate, rotation_of, store_token
+from tokenloom.kernels.cuda.paging import (
+    KEY,
+    QUERY,
+    find_blocks,
+    load_rotated,
+    locate,
+    pool_of,
+    rotation_of,
+    store_token,
+)
 from tokenloom.kernels.cuda.target import launch_options
+from tokenloom.kernels.heads import in_small_groups, latent_queries, with_copies
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 
 NOTHING = tl.constexpr(-1e30)  # the peak of no scores: finite, so that subtracting it never gives NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_WINDOW = 2**30
+NO_ROTATION = None, 0.0, None, None, 0, None, False  # in place of `rotation_of`
 
 # A softmax in progress. For each query: the weighted sum of the values, the greatest score as a power of 2, and the sum
 # of the weights.
@@ -34,18 +45,29 @@ def attend(
     qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor, work: Work, *, writes: bool
 ) -> None:
     """Runs attention for one list of work. With `writes` it also does `write_kv`, which needs one token a sequence."""
-    tile, bias, block_size = work.tile, attention.distance_bias, padded_head(attention)
+    if attention.latent_size:
+        cache = with_copies(cache, attention := in_small_groups(attention, MAX_LATENT_GROUP))
+    tile, bias, value_block = work.tile, attention.distance_bias, padded(attention.value_size)
     totals, stats = (
-        qkv.new_empty((work.max_parts, attention.num_heads, last), dtype=torch.float32) for last in (block_size, 2)
+        qkv.new_empty((work.max_parts, attention.num_heads, last), dtype=torch.float32) for last in (value_block, 2)
     )
     _attend[attention.num_kv_heads, work.num_lanes](
-        *(qkv, qkv.stride(0), out, out.stride(0), len(qkv), batch.positions, batch.rows),
+        *(
+            qkv,
+            qkv.stride(0),
+            latent_queries(qkv, attention),
+            out,
+            out.stride(0),
+            len(qkv),
+            batch.positions,
+            batch.rows,
+        ),
         *(work.header, work.items, work.arrivals, totals, stats, batch.block_table, batch.block_table.stride(0)),
-        *(cache.keys, cache.values, cache.keys.shape[1], cache.tokens_per_block),
-        *(writes, *(rotation_of(attention, batch) if writes else (None, 0.0, None, None, 0))),
+        *(*pool_of(cache), writes, *(rotation_of(attention, batch) if writes else NO_ROTATION)),
         *(attention.scale, batch.lengths is None, attention.window or NO_WINDOW, attention.soft_cap),
-        *(attention.alibi_slopes, bias, 0 if bias is None else bias.shape[1]),
-        *(attention.group, attention.head_size, block_size, work.tile_tokens, tile.queries, tile.keys),
+        *(attention.alibi_slopes, bias, 0 if bias is None else bias.shape[1], attention.sinks),
+        *(attention.group, attention.head_size, padded(attention.head_size), attention.value_size, value_block),
+        *(work.tile_tokens, tile.queries, tile.keys),
         *(triton.next_power_of_2(work.tile_tokens * attention.group), work.is_invariant),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -53,10 +75,11 @@ def attend(
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens", "blocks_per_row", "num_blocks", "window"])
+@triton.jit(do_not_specialize=["num_tokens", "blocks_per_row", "head_rows", "window"])
 def _attend(
     qkv: Pointer,
     qkv_stride: int,
+    latent_queries: Pointer,  # with the same stride
     out: Pointer,
     out_stride: int,
     num_tokens: int,
@@ -65,13 +88,14 @@ def _attend(
     header: Pointer,
     items: Pointer,
     arrivals: Pointer,
-    totals: Pointer,  # [parts, heads, block size]
+    totals: Pointer,  # [parts, heads, value block]
     stats: Pointer,  # [parts, heads, peak | mass]
     block_table: Pointer,
     blocks_per_row: int,
     keys: Pointer,
     values: Pointer,
-    num_blocks: int,
+    head_rows: int,
+    block_rows: tl.constexpr,
     tokens_per_block: tl.constexpr,
     writes: tl.constexpr,
     gains: Pointer,
@@ -79,6 +103,8 @@ def _attend(
     rope: Pointer,
     rope_positions: Pointer,
     pairs: tl.constexpr,
+    value_eps: float,
+    stores: tl.constexpr,
     scale: float,
     is_causal: tl.constexpr,
     window: int,
@@ -86,9 +112,12 @@ def _attend(
     alibi_slopes: Pointer,
     distance_bias: Pointer,
     num_distances: int,
+    sinks: Pointer,
     group: tl.constexpr,
     head_size: tl.constexpr,
     block_size: tl.constexpr,
+    value_size: tl.constexpr,
+    value_block: tl.constexpr,
     tile_tokens: tl.constexpr,
     num_queries: tl.constexpr,
     num_keys: tl.constexpr,
@@ -97,8 +126,8 @@ def _attend(
 ) -> None:
     await_inputs(is_light=True)
     kv_head, num_kv_heads = tl.program_id(0), tl.num_programs(0)
-    num_heads, head_start = num_kv_heads * group, own_row(0) * num_blocks * tokens_per_block * head_size
-    pool = keys + head_start, values + head_start
+    num_heads, head_start = num_kv_heads * group, own_row(0) * head_rows
+    pool = keys + head_start * head_size, values + head_start * value_size
     num_items, span = tl.load(header), tl.load(header + 1)
     part_length, part_stride = SPLIT if is_invariant else span, tile_tokens * num_heads
 
@@ -120,26 +149,37 @@ def _attend(
             queries = load_rotated(
                 queries_at, is_real[:, None], QUERY, gains, eps, rope, rope_position, pairs, head_size, block_size
             )
-            if writes:
+            if latent_queries is not None:
+                latent_at = latent_queries + first.to(tl.int64) * qkv_stride + offset * qkv_stride + head * value_size
+                second_queries = _load_rows(latent_at[:, None], is_real, value_size, value_block)
+            if stores:
                 key_at = own_qkv + (num_heads + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
                 new_key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
-                value_at = key_at + num_kv_heads * head_size
-                store_token(new_key, value_at, pool, blocks, first_position, stop == end, tokens_per_block, head_size)
+                store_token(
+                    *(new_key, key_at + num_kv_heads * head_size, pool, blocks, first_position, stop == end, value_eps),
+                    *(tokens_per_block, block_rows, head_size, value_size),
+                )
                 tl.debug_barrier()
 
             parts = totals, stats, (first_part + offset) * num_heads + head, part_stride, is_real
-            folded, current = _empty(num_queries, block_size), _empty(num_queries, block_size)
+            folded, current = _empty(num_queries, value_block), _empty(num_queries, value_block)
             for at in range(begin, stop, num_keys):
                 seen = tl.multiple_of(at, num_keys) + j
                 is_written = (seen >= oldest) & (seen < end)
-                key, value = _load_cached(pool, block_ids, seen, is_written, tokens_per_block, head_size, block_size)
+                # Unwritten rows are masked: they may hold NaN, which a weight of zero would not cancel.
+                cached = locate(block_ids, seen[:, None], tokens_per_block, block_rows)
+                key = _load_rows(pool[0] + cached * head_size, is_written, head_size, block_size)
+                value = _load_rows(pool[1] + cached * value_size, is_written, value_size, value_block)
                 # Looked up a turn ahead, so that the compiler gives all its stages to the keys and values.
                 following = seen[:, None] + num_keys
                 block_ids = find_blocks(blocks, following, following < stop, tokens_per_block)
 
                 distance = (first_position + offset)[:, None] - seen[None, :]
+                products = tl.dot(queries, tl.trans(key), input_precision="ieee")
+                if latent_queries is not None:
+                    products = tl.dot(second_queries, tl.trans(value), products, input_precision="ieee")
                 scores, to_bits = _score(
-                    queries, key, scale, soft_cap, alibi_slopes, distance_bias, num_distances, head, distance
+                    products, scale, soft_cap, alibi_slopes, distance_bias, num_distances, head, distance
                 )
                 if not is_causal:
                     scores = tl.where(is_written[None, :], scores, -float("inf"))
@@ -152,11 +192,11 @@ def _attend(
                         _store_part(current, parts, at // SPLIT)
                     else:
                         folded = _fold(folded, current)
-                    current = _empty(num_queries, block_size)
+                    current = _empty(num_queries, value_block)
 
             if not is_spread:
                 _store_result(
-                    folded if is_invariant else current, own_out, out_stride, kv_head, count, group, head_size
+                    folded if is_invariant else current, sinks, own_out, out_stride, kv_head, count, group, value_size
                 )
             else:
                 if not is_invariant:
@@ -164,8 +204,8 @@ def _attend(
                 if _arrive(arrivals + first_item * num_kv_heads + kv_head, tl.cdiv(end, span) - oldest // span):
                     few_offsets, few_heads, are_real = _queries_of(kv_head, count, group, num_merged)
                     all_parts = totals, stats, (first_part + few_offsets) * num_heads + few_heads, part_stride, are_real
-                    merged = _fold_parts(all_parts, oldest // part_length, tl.cdiv(end, part_length), block_size)
-                    _store_result(merged, own_out, out_stride, kv_head, count, group, head_size)
+                    merged = _fold_parts(all_parts, oldest // part_length, tl.cdiv(end, part_length), value_block)
+                    _store_result(merged, sinks, own_out, out_stride, kv_head, count, group, value_size)
 
 
 @triton.jit
@@ -198,27 +238,15 @@ def _queries_of(kv_head: Block, count: Block, group: tl.constexpr, block: tl.con
 
 
 @triton.jit
-def _load_cached(
-    pool: Bundle,
-    block_ids: Block,
-    positions: Block,
-    is_written: Block,
-    tokens_per_block: tl.constexpr,
-    head_size: tl.constexpr,
-    block_size: tl.constexpr,
-) -> tuple[Block, Block]:
-    """Loads keys and values. Unwritten ones are masked: they may hold NaN, which a weight of zero would not cancel."""
-    keys, values = pool
+def _load_rows(starts: Pointer, is_real: Block, size: tl.constexpr, block_size: tl.constexpr) -> Block:
+    """Loads rows of `size` elements from `starts` [n, 1], padded with zeros."""
     i = tl.arange(0, block_size)[None, :]
-    places = locate(block_ids, positions[:, None], tokens_per_block, head_size) + i
-    is_inside = is_written[:, None] & (i < head_size)
-    return tl.load(keys + places, is_inside, 0.0), tl.load(values + places, is_inside, 0.0)
+    return tl.load(starts + i, is_real[:, None] & (i < size), 0.0)
 
 
 @triton.jit
 def _score(
-    queries: Block,
-    key: Block,
+    scores: Block,
     scale: float,
     soft_cap: tl.constexpr,
     alibi_slopes: Pointer,
@@ -227,8 +255,7 @@ def _score(
     head: Block,
     distance: Block,
 ) -> tuple[Block, Block]:
-    """Returns the scores, and the factor that makes them base-2 exponents. For plain scores it has the scale too."""
-    scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+    """Turns products into scores, and a factor that makes them base-2 exponents. For plain ones it has the scale."""
     if soft_cap is not None or alibi_slopes is not None or distance_bias is not None:
         scores, scale = scores * scale, 1.0
     if soft_cap is not None:
@@ -314,6 +341,7 @@ def _fold_parts(parts: Bundle, start: Block, stop: Block, block_size: tl.constex
 @triton.jit
 def _store_result(
     softmax: Softmax,
+    sinks: Pointer,
     out: Pointer,
     out_stride: int,
     kv_head: Block,
@@ -321,7 +349,9 @@ def _store_result(
     group: tl.constexpr,
     head_size: tl.constexpr,
 ) -> None:
-    total, _, mass = softmax
+    total, peak, mass = softmax
     offset, head, is_real = _queries_of(kv_head, count, group, total.shape[0])
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head) * LOG2_E - peak)
     result, i = total * (1 / tl.where(is_real, mass, 1.0))[:, None], tl.arange(0, total.shape[1])[None, :]
     tl.store(out + (offset * out_stride + head * head_size)[:, None] + i, result, is_real[:, None] & (i < head_size))

@@ -17,12 +17,15 @@ from torch import Tensor
 
 from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs
 from tokenloom.kernels.cuda.target import launch_options, target
+from tokenloom.kernels.heads import in_small_groups
 from tokenloom.kernels.interface import Attention, Batch
 
 SPLIT = tl.constexpr(256)  # positions; a span is a whole number of these
 MAX_PARTS_BYTES = 128 * 2**20
 PLAN_BLOCK = 256
 MAX_LANES = 65_535  # CUDA's limit on a grid's second side
+MAX_LATENT_GROUP = 16  # heads: their sums over a latent of 512 fill the registers
+MAX_FUSED_HEAD = 256  # a wider head leaves the kernel no registers to write the cache as well
 MAX_WAVES = 4  # a large batch gets this many times the programs that the GPU can run at once
 
 # An item's fields: its tile's first token with its row and position, the start of its span, the end of all that the
@@ -42,9 +45,11 @@ class Tile(NamedTuple):
     @classmethod
     def of(cls, attention: Attention, dtype: torch.dtype, for_runs: bool, is_invariant: bool) -> "Tile":
         """Chooses a tile. In invariant mode both lists get the same one, so a token meets the same instructions."""
-        head_bytes = padded_head(attention) * dtype.itemsize
+        head_bytes = padded(attention.head_size) * dtype.itemsize
         keys = min(max(16384 // head_bytes, 16), 64)
-        if dtype == torch.float32:  # no tensor cores, so the operands take registers too
+        if attention.latent_size or attention.head_size > MAX_FUSED_HEAD:
+            tile = cls(16, 16 if dtype == torch.float32 else 32, 8, 2)
+        elif dtype == torch.float32:  # no tensor cores, so the operands take registers too
             tile = cls(16, min(keys, 32), 4, 2)
         elif head_bytes > 256:
             tile = cls(32 if for_runs and not is_invariant else 16, keys, 4, 3)
@@ -58,8 +63,9 @@ class Tile(NamedTuple):
         return tile._replace(queries=max(tile.queries, triton.next_power_of_2(attention.group)))
 
 
-def padded_head(attention: Attention) -> int:
-    return max(16, triton.next_power_of_2(attention.head_size))
+def padded(size: int) -> int:
+    """Returns the width of the block that holds a head of this size."""
+    return max(16, triton.next_power_of_2(size))
 
 
 class Work(NamedTuple):
@@ -77,7 +83,7 @@ class Work(NamedTuple):
 
 def plan(batch: Batch, attention: Attention, dtype: torch.dtype, is_invariant: bool) -> list[Work]:
     """Lists the work for single tokens, and for runs if there can be any."""
-    kinds = (False,) if batch.is_decoding else (False, True)
+    kinds, attention = (False,) if batch.is_decoding else (False, True), in_small_groups(attention, MAX_LATENT_GROUP)
     return [_list_work(batch, attention, dtype, for_runs, is_invariant) for for_runs in kinds]
 
 
@@ -93,7 +99,7 @@ def _list_work(batch: Batch, attention: Attention, dtype: torch.dtype, for_runs:
     num_spans = wave if for_runs else wave * min(triton.cdiv(num_tokens, 4), MAX_WAVES)
     num_lanes = min(num_spans + (num_tokens // tile_tokens if for_runs else num_sequences), MAX_LANES)
 
-    part_bytes = 4 * attention.num_heads * padded_head(attention)
+    part_bytes = 4 * attention.num_heads * padded(attention.value_size)
     max_parts = MAX_PARTS_BYTES // part_bytes
     if not is_invariant:  # a tile that is spread is longer than a span, so it has fewer than two parts for each
         max_parts = min(max_parts, 2 * num_spans * tile_tokens)

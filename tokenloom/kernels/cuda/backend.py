@@ -6,14 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.cuda import linear, lora, paging, ranking, sampling
+from tokenloom.kernels.cuda import experts, grouped, linear, lora, paging, ranking, sampling
 from tokenloom.kernels.cuda.attention import attend
-from tokenloom.kernels.cuda.attention_plan import plan
+from tokenloom.kernels.cuda.attention_plan import MAX_FUSED_HEAD, plan
 from tokenloom.kernels.cuda.formats import FORMATS
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
 from tokenloom.kernels.cuda.linear_tiles import FEW, MANY, tile_for
 from tokenloom.kernels.cuda.norm import add_norm
+from tokenloom.kernels.cuda.scaling import scale
 from tokenloom.kernels.formats import StoredMatrix, find_support
+from tokenloom.kernels.heads import linear_head_by_head
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -21,12 +23,19 @@ from tokenloom.kernels.interface import (
     Draws,
     LayerCache,
     Matrix,
+    MatrixSet,
     Norm,
+    Router,
+    Routing,
     SamplingTable,
 )
 from tokenloom.kernels.mapped_memory import lazy_zeros
 
 ALIGNMENT = 16  # elements: Triton vectorises loads only if it knows that strides are multiples of this
+
+
+def _aligned(width: int) -> int:
+    return -(-width // ALIGNMENT) * ALIGNMENT
 
 
 def _has_epilogue(matrix: Matrix) -> bool:
@@ -51,7 +60,7 @@ class CudaKernels:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def activations(self, num_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.zeros((num_tokens, -(-width // ALIGNMENT) * ALIGNMENT), dtype or self.dtype)[:, :width]
+        return self.zeros((num_tokens, _aligned(width)), dtype or self.dtype)[:, :width]
 
     def kv_block_shapes(self, head_size: int, tokens_per_block: int) -> tuple[tuple[int, int], tuple[int, int]]:
         return (tokens_per_block, head_size), (tokens_per_block, head_size)
@@ -68,6 +77,9 @@ class CudaKernels:
         weights, scales = find_support(FORMATS, stored, "cuda").pack(self, stored)
         matrix = Matrix(stored.format, stored.shape, weights, self._floats(bias), activation, gated, scales=scales)
         return into.overwrite(matrix) if into else matrix
+
+    def make_set(self, members: list[Matrix]) -> MatrixSet:
+        return grouped.join(members)
 
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return lora.pack(down, up, self.device, self.dtype)
@@ -107,6 +119,27 @@ class CudaKernels:
         if _has_epilogue(matrix):
             linear.finish(sums, matrix, out)
 
+    def linear_by_head(self, x: Tensor, matrices: MatrixSet, out: Tensor, lora_slots: Tensor | None = None) -> None:
+        """Takes one launch for all heads, unless the batch has adapters, whose kernels take one matrix."""
+        if lora_slots is not None and matrices.members[0].lora_table:
+            linear_head_by_head(self, x, matrices, out, lora_slots)
+        else:
+            self._multiply_groups(x, matrices, out, len(x), None)
+
+    def route(self, logits: Tensor, router: Router, positions: Tensor) -> Routing:
+        return experts.route(logits, router, positions)
+
+    def mix_experts(self, x: Tensor, routing: Routing, up: MatrixSet, down: MatrixSet, out: Tensor, adds: bool) -> None:
+        num_pairs, groups = routing.experts.numel(), experts.group(routing, len(up.members))
+        results, inner = (x.new_empty((num_pairs, _aligned(width)))[:, :width] for width in down.members[0].shape)
+        height = min(len(x), 2 * -(-num_pairs // len(up.members)))  # few experts get more than twice their share
+        self._multiply_groups(x, up, inner, height, groups)
+        self._multiply_groups(inner, down, results, height, groups)
+        experts.collect(results, routing, out, adds)
+
+    def scale(self, x: Tensor, factors: Tensor) -> None:
+        scale(x, factors)
+
     def add_norm(
         self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None
     ) -> None:
@@ -124,7 +157,7 @@ class CudaKernels:
 
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         """Uses one kernel for decoding. A prompt's tokens see each other's keys, so those must be written first."""
-        if batch.is_decoding:
+        if batch.is_decoding and not attention.latent_size and attention.head_size <= MAX_FUSED_HEAD:
             attend(qkv, batch, attention, cache, out, *batch.plan, writes=True)
         else:
             self.write_kv(qkv, batch, attention, cache)
@@ -142,6 +175,15 @@ class CudaKernels:
 
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return ranking.top_k(values, k)
+
+    def _multiply_groups(
+        self, x: Tensor, matrices: MatrixSet, out: Tensor, height: int, groups: grouped.Groups | None
+    ) -> None:
+        """Runs a grouped product, with the tile that suits `height` rows for each matrix."""
+        first = matrices.members[0]
+        own_x, own_out = x[: min(height, MANY)], out[:, : first.shape[0] // (1 + first.gated)]
+        tile = tile_for(FORMATS[first.format].tiles, own_x, first, own_out, self.is_invariant)
+        grouped.multiply(x, matrices, out, tile, groups)
 
     def _uses_cublas(self, x: Tensor, matrix: Matrix, out: Tensor) -> bool:
         """Whether cuBLAS should compute this product.

@@ -15,8 +15,9 @@ ROWS_QUANTIZED_AT_ONCE = 8192
 
 
 def _pack_floats(kernels: Kernels, stored: StoredMatrix) -> tuple[Tensor, None]:
-    """Copies the weights as [outputs, inputs], in the activations' type, which the tensor cores require."""
-    return kernels.activations(stored.shape[0], stored.shape[1]).copy_(stored.encoded().values[:]), None
+    """Copies the weights as [outputs, inputs], in the type of their inputs, which the tensor cores require."""
+    dtype = stored.format.dtype if stored.is_exact else None
+    return kernels.activations(stored.shape[0], stored.shape[1], dtype).copy_(stored.encoded().values[:]), None
 
 
 def _pack_int8(kernels: Kernels, stored: StoredMatrix) -> tuple[Tensor, Tensor]:

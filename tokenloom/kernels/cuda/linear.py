@@ -8,7 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.cuda.embedding import GROUP
-from tokenloom.kernels.cuda.functions import Block, Pointer, activate, await_inputs, own_row, prefetch, tanh
+from tokenloom.kernels.cuda.functions import (
+    Block,
+    Pointer,
+    activate,
+    await_inputs,
+    clip,
+    logistic,
+    own_row,
+    prefetch,
+    tanh,
+)
 from tokenloom.kernels.cuda.linear_tiles import Tile
 from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Matrix
@@ -40,15 +50,23 @@ def _product(x: Tensor, weights: Tensor, out: Tensor) -> None:
 
 def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> None:
     """Computes the whole layer except LoRA. One program sums all inputs of an output, so rows stay independent."""
-    depth = x.shape[1]
     _multiply[(triton.cdiv(len(x), tile.height) * triton.cdiv(len(matrix.weights), tile.width),)](
         *(x, x.stride(0), matrix.weights, matrix.weights.stride(0), matrix.scales, matrix.bias, out, out.stride(0)),
-        *(len(x), out.shape[1], depth, depth % tile.depth == 0, matrix.activation.name, matrix.gated, matrix.soft_cap),
-        *(tile.height, tile.width, tile.depth, tile.is_transposed, tile.prefetched),
+        *(len(x), out.shape[1], x.shape[1], tile.prefetched, *constants_of(matrix, tile)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         **launch_options(),
     )
+
+
+def constants_of(matrix: Matrix, tile: Tile) -> tuple[object, ...]:
+    """Returns the arguments of `multiply_tile` from `is_depth_even` on."""
+    shape = tile.height, tile.width, tile.depth, tile.is_transposed
+    return matrix.shape[1] % tile.depth == 0, *_epilogue_of(matrix), *shape
+
+
+def _epilogue_of(matrix: Matrix) -> tuple[object, ...]:
+    return matrix.activation.name, matrix.gated, *(matrix.gate_clamp or (0.0, 0.0)), matrix.soft_cap
 
 
 @triton.jit(do_not_specialize=["height", "prefetched"])
@@ -64,15 +82,17 @@ def _multiply(
     height: int,
     width: int,  # of `out`
     depth: int,
+    prefetched: int,
     is_depth_even: tl.constexpr,
     activation: tl.constexpr,
     gated: tl.constexpr,
+    gate_limit: tl.constexpr,
+    gate_slope: tl.constexpr,
     soft_cap: tl.constexpr,
     tile_height: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
     is_transposed: tl.constexpr,
-    prefetched: int,
 ) -> None:
     tile_outputs: tl.constexpr = tile_width // 2 if gated else tile_width
     tiles_per_band = BAND * tl.cdiv(width, tile_outputs)
@@ -80,20 +100,51 @@ def _multiply(
     band_height = tl.minimum(BAND, tl.cdiv(height, tile_height) - first)
     rows = ((first + tile % band_height) * tile_height + tl.arange(0, tile_height)).to(tl.int64)[:, None]
     first_column = tile // band_height * tile_outputs
-    weight_rows, is_held = _weight_rows(first_column, tl.arange(0, tile_width)[:, None], width, gated)
 
     if prefetched > 0:
         _prefetch_rows(weights, stride, first_column, width, prefetched, gated, tile_width)
     await_inputs()
+    multiply_tile(
+        *(x + rows * x_stride, out + rows * out_stride, rows < height, weights, stride, scales, bias),
+        *(first_column, width, depth, is_depth_even, activation, gated, gate_limit, gate_slope, soft_cap),
+        *(tile_height, tile_width, tile_depth, is_transposed),
+    )
 
+
+@triton.jit
+def multiply_tile(
+    x: Pointer,  # [tile height, 1]: where each row starts
+    out: Pointer,  # the same
+    is_real: Block,  # the same
+    weights: Pointer,
+    stride: int,
+    scales: Pointer,
+    bias: Pointer,
+    first_column: Block,
+    width: int,
+    depth: int,
+    is_depth_even: tl.constexpr,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
+    gate_limit: tl.constexpr,
+    gate_slope: tl.constexpr,
+    soft_cap: tl.constexpr,
+    tile_height: tl.constexpr,
+    tile_width: tl.constexpr,
+    tile_depth: tl.constexpr,
+    is_transposed: tl.constexpr,
+) -> None:
+    """Computes and stores one tile of a linear layer."""
+    tile_outputs: tl.constexpr = tile_width // 2 if gated else tile_width
+    weight_rows, is_held = _weight_rows(first_column, tl.arange(0, tile_width)[:, None], width, gated)
     step: tl.constexpr = tile_depth if scales is None or tile_depth < GROUP else GROUP
     k = tl.arange(0, step)[None, :]
-    inputs_at, weights_at = x + rows * x_stride + k, weights + weight_rows * stride + k
+    inputs_at, weights_at = x + k, weights + weight_rows * stride + k
     total = tl.zeros((tile_width, tile_height) if is_transposed else (tile_height, tile_width), tl.float32)
     for start in range(0, depth, tile_depth):
         for j in tl.static_range(0, tile_depth, step):
             is_inside = (k < step) if is_depth_even else (start + j + k < depth)
-            inputs = tl.load(inputs_at + (start + j), (rows < height) & is_inside, 0.0)
+            inputs = tl.load(inputs_at + (start + j), is_real & is_inside, 0.0)
             factors = tl.load(weights_at + (start + j), is_held & is_inside, 0)
             if scales is not None:
                 scales_at = scales + weight_rows * (stride // GROUP) + tl.minimum(start + j, depth - 1) // GROUP
@@ -107,8 +158,8 @@ def _multiply(
     sums = (tl.trans(total) if is_transposed else total).to(out.dtype.element_ty)
     gates, ups = tl.split(sums.reshape(tile_height, tile_outputs, 2)) if gated else (sums, sums)
     columns = first_column + tl.arange(0, tile_outputs)[None, :]
-    result = _activate_sums(gates, ups, bias, columns, width, activation, gated, soft_cap)
-    tl.store(out + rows * out_stride + columns, result, (rows < height) & (columns < width))
+    result = _activate_sums(gates, ups, bias, columns, width, activation, gated, gate_limit, gate_slope, soft_cap)
+    tl.store(out + columns, result, is_real & (columns < width))
 
 
 @triton.jit
@@ -161,6 +212,8 @@ def _activate_sums(
     width: int,
     activation: tl.constexpr,
     gated: tl.constexpr,
+    gate_limit: tl.constexpr,  # 0 unless the gate is clamped
+    gate_slope: tl.constexpr,
     soft_cap: tl.constexpr,
 ) -> Block:
     """Applies the bias, the activation, the gate and the cap."""
@@ -170,6 +223,9 @@ def _activate_sums(
         if gated:
             up += tl.load(bias + width + columns, columns < width, 0.0)
     x = activate(x, activation)
+    if gate_limit != 0:
+        x, up = tl.where(x > gate_limit, gate_limit, x), clip(up, -gate_limit, gate_limit) + 1
+        x *= logistic(gate_slope * x)
     if gated:
         x *= up
     if soft_cap != 0:
@@ -181,7 +237,7 @@ def finish(sums: Tensor, matrix: Matrix, out: Tensor) -> None:
     """Applies the epilogue (bias, activation, gate and cap) to sums that are in memory. `sums` may be `out`."""
     _finish[len(out), triton.cdiv(out.shape[1], ROW_BLOCK)](
         *(sums, sums.stride(0), matrix.bias, out, out.stride(0), out.shape[1]),
-        *(matrix.activation.name, matrix.gated, matrix.soft_cap, ROW_BLOCK),
+        *(*_epilogue_of(matrix), ROW_BLOCK),
         **launch_options(),
     )
 
@@ -196,6 +252,8 @@ def _finish(
     width: int,
     activation: tl.constexpr,
     gated: tl.constexpr,
+    gate_limit: tl.constexpr,
+    gate_slope: tl.constexpr,
     soft_cap: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -203,5 +261,5 @@ def _finish(
     own, i = sums + own_row(0) * sums_stride, tl.program_id(1) * block + tl.arange(0, block)
     gates = tl.load(own + i, i < width, 0.0)
     ups = tl.load(own + width + i, i < width, 0.0) if gated else gates
-    result = _activate_sums(gates, ups, bias, i, width, activation, gated, soft_cap)
+    result = _activate_sums(gates, ups, bias, i, width, activation, gated, gate_limit, gate_slope, soft_cap)
     tl.store(out + own_row(0) * out_stride + i, result, i < width)

@@ -21,10 +21,17 @@ def find_blocks(blocks: Pointer, positions: Block, wanted: Block, tokens_per_blo
 
 
 @triton.jit
-def locate(block: Block, position: Block, tokens_per_block: tl.constexpr, head_size: tl.constexpr) -> Block:
-    """Returns where a position's key or value starts, counted from the start of its head."""
-    cache_slot = block.to(tl.uint32) * tokens_per_block + position.to(tl.uint32) % tokens_per_block
-    return cache_slot.to(tl.int64) * head_size
+def locate(block: Block, position: Block, tokens_per_block: tl.constexpr, block_rows: tl.constexpr) -> Block:
+    """Returns the row of a position's key or value, counted from the start of its head."""
+    return (block.to(tl.uint32) * block_rows + position.to(tl.uint32) % tokens_per_block).to(tl.int64)
+
+
+def pool_of(cache: LayerCache) -> tuple[object, ...]:
+    """Returns a kernel's arguments for the cache: the keys, the values, and their strides in rows of either."""
+    keys, values, tokens_per_block = cache
+    head_rows, block_rows = (stride // keys.shape[3] for stride in keys.stride()[:2])
+    assert (head_rows * values.shape[3], block_rows * values.shape[3]) == values.stride()[:2]
+    return keys, values, head_rows, block_rows, tokens_per_block
 
 
 @triton.jit
@@ -66,37 +73,45 @@ def store_token(
     blocks: Pointer,
     position: Block,
     is_wanted: Block,
+    value_eps: float,  # None unless the value is normed
     tokens_per_block: tl.constexpr,
+    block_rows: tl.constexpr,
     head_size: tl.constexpr,
+    value_size: tl.constexpr,
 ) -> None:
     """Writes one head's key and value of one token to the cache."""
     keys, values = pool
-    i = tl.arange(0, key.shape[1])[None, :]
-    block, is_inside = find_blocks(blocks, position, is_wanted, tokens_per_block), i < tl.where(is_wanted, head_size, 0)
-    places, value = locate(block, position, tokens_per_block, head_size) + i, tl.load(value_at + i, is_inside)
-    tl.store(keys + places, key, is_inside)
-    tl.store(values + places, value, is_inside)
+    i, j = tl.arange(0, key.shape[1])[None, :], tl.arange(0, triton.next_power_of_2(value_size))[None, :]
+    row = locate(find_blocks(blocks, position, is_wanted, tokens_per_block), position, tokens_per_block, block_rows)
+    is_inside = j < tl.where(is_wanted, value_size, 0)
+    value = tl.load(value_at + j, is_inside, 0.0)
+    if value_eps is not None:
+        value = value.to(tl.float32)
+        value *= 1 / tl.sqrt_rn(sum_in_pairs(value * value) / value_size + value_eps)
+    tl.store(keys + row * head_size + i, key, i < tl.where(is_wanted, head_size, 0))
+    tl.store(values + row * value_size + j, value, is_inside)
 
 
 def rotation_of(attention: Attention, batch: Batch) -> tuple[object, ...]:
-    """Returns the arguments for `load_rotated`: head gains, their epsilon, the RoPE table, positions and pairs."""
+    """Returns a kernel's arguments for `load_rotated` and `store_token`, from `gains` to `stores`."""
     rope_positions = batch.positions if batch.rope_positions is None else batch.rope_positions
     pairs = 0 if attention.rope is None else attention.rope.shape[2]
-    return attention.head_gains, attention.head_eps, attention.rope, rope_positions, pairs
+    rotation = attention.head_gains, attention.head_eps, attention.rope, rope_positions, pairs
+    return *rotation, attention.head_eps if attention.norms_values else None, not attention.is_read_only
 
 
 def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
     block_heads, block_size = triton.next_power_of_2(attention.group), triton.next_power_of_2(attention.head_size)
     _write_kv[len(qkv), attention.num_kv_heads](
         *(qkv, qkv.stride(0), batch.positions, batch.rows, batch.block_table, batch.block_table.stride(0)),
-        *(cache.keys, cache.values, cache.keys.shape[1], cache.tokens_per_block, *rotation_of(attention, batch)),
-        *(attention.group, attention.head_size, block_heads, block_size),
+        *(*pool_of(cache), *rotation_of(attention, batch)),
+        *(attention.group, attention.head_size, attention.value_size, block_heads, block_size),
         num_warps=min(max(block_heads * block_size // 512, 1), 8),
         **launch_options(),
     )
 
 
-@triton.jit(do_not_specialize=["blocks_per_row", "num_blocks"])
+@triton.jit(do_not_specialize=["blocks_per_row", "head_rows"])
 def _write_kv(
     qkv: Pointer,
     qkv_stride: int,
@@ -106,15 +121,19 @@ def _write_kv(
     blocks_per_row: int,
     keys: Pointer,
     values: Pointer,
-    num_blocks: int,
+    head_rows: int,
+    block_rows: tl.constexpr,
     tokens_per_block: tl.constexpr,
     gains: Pointer,
     eps: float,
     rope: Pointer,
     rope_positions: Pointer,
     pairs: tl.constexpr,
+    value_eps: float,
+    stores: tl.constexpr,  # or else it only rotates the queries
     group: tl.constexpr,
     head_size: tl.constexpr,
+    value_size: tl.constexpr,
     block_heads: tl.constexpr,
     block_size: tl.constexpr,
 ) -> None:
@@ -125,7 +144,7 @@ def _write_kv(
     if position < 0:
         return
     blocks = block_table + tl.load(rows + token).to(tl.int64) * blocks_per_row
-    head_start = kv_head * num_blocks * tokens_per_block * head_size
+    pool = keys + kv_head * head_rows * head_size, values + kv_head * head_rows * value_size
 
     member, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_size)[None, :]
     own = qkv + token * qkv_stride
@@ -134,13 +153,17 @@ def _write_kv(
     queries = load_rotated(
         queries_at, member < group, QUERY, gains, eps, rope, rope_position, pairs, head_size, block_size
     )
-    key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
-    pool, value_at = (keys + head_start, values + head_start), key_at + num_kv_heads * head_size
-    store_token(key, value_at, pool, blocks, position, True, tokens_per_block, head_size)
+    if stores:
+        key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
+        store_token(
+            *(key, key_at + num_kv_heads * head_size, pool, blocks, position, True, value_eps),
+            *(tokens_per_block, block_rows, head_size, value_size),
+        )
     if gains is not None or rope is not None:
         tl.debug_barrier()  # every thread must have read its partner
         tl.store(queries_at + i, queries, (member < group) & (i < head_size))
-        tl.store(key_at + i, key, i < head_size)
+        if stores:
+            tl.store(key_at + i, key, i < head_size)
 
 
 def copy_blocks(pool: Tensor, copies: list[tuple[int, int]]) -> None:

@@ -7,6 +7,7 @@ The padding repeats a tile's last query and last key, so nothing is read that th
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenloom.kernels.heads import latent_queries
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 from tokenloom.kernels.transfer import upload
 
@@ -39,7 +41,8 @@ class Group(NamedTuple):
     positions: Tensor  # [tiles, 1, queries, 1]
     ends: Tensor  # [tiles, 1, queries, 1]: one past the last position that a query sees
     key_positions: Tensor  # [tiles, 1, 1, keys]
-    cache_slots: Tensor  # [tiles, keys]: counted from the start of a head's blocks
+    blocks: Tensor  # [tiles, keys]
+    offsets: Tensor  # [tiles, keys]: within the block
 
 
 class Plan:
@@ -84,10 +87,8 @@ class Plan:
         key_positions = (positions[:, :1] + 1 - window).clamp(min=0) + torch.arange(most_keys, device=device)
         read = key_positions.minimum(ends[:, -1:] - 1)
         blocks = block_table[batch.rows[firsts], read // tokens_per_block].long()
-        cache_slots = blocks * tokens_per_block + read % tokens_per_block
-        return Group(
-            tokens, positions[:, None, :, None], ends[:, None, :, None], key_positions[:, None, None], cache_slots
-        )
+        positions, ends = positions[:, None, :, None], ends[:, None, :, None]
+        return Group(tokens, positions, ends, key_positions[:, None, None], blocks, read % tokens_per_block)
 
 
 def _group_by_size(tiles: Iterator[Tile], scores_per_key: int, attention: Attention) -> Iterator[list[Tile]]:
@@ -97,26 +98,26 @@ def _group_by_size(tiles: Iterator[Tile], scores_per_key: int, attention: Attent
         by_size[(tile.num_tokens - 1).bit_length(), (max(tile.num_keys, FEW_KEYS) - 1).bit_length()].append(tile)
     for similar in by_size.values():
         _, most_tokens, most_keys = map(max, zip(*similar, strict=True))
-        room = min(
-            MAX_SCORES // (scores_per_key * most_tokens), MAX_GATHERED // (attention.num_kv_heads * attention.head_size)
-        )
+        gathered_per_key = attention.num_kv_heads * (attention.head_size + attention.latent_size)
+        room = min(MAX_SCORES // (scores_per_key * most_tokens), MAX_GATHERED // gathered_per_key)
         count = max(1, room // most_keys)
         yield from (similar[i : i + count] for i in range(0, len(similar), count))
 
 
 def _is_fused(attention: Attention) -> bool:
     """Whether torch's fused attention can be used. It takes a bias only in 16 bits, which is too coarse for ALiBi."""
-    is_plain = not attention.soft_cap and attention.alibi_slopes is None and attention.distance_bias is None
-    return is_plain and attention.head_size % 8 == 0
+    has_bias = any(each is not None for each in (attention.alibi_slopes, attention.distance_bias, attention.sinks))
+    return not (has_bias or attention.soft_cap or attention.latent_size) and attention.head_size % 8 == 0
 
 
 def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
-    heads, counts = qkv.unflatten(1, (-1, attention.head_size)), [attention.num_heads, *[attention.num_kv_heads] * 2]
-    queries_and_keys = heads[:, : -attention.num_kv_heads]
+    counts = [attention.num_heads, 0 if attention.is_read_only else attention.num_kv_heads]
+    values_start = sum(counts) * attention.head_size
+    queries_and_keys = qkv[:, :values_start].unflatten(1, (-1, attention.head_size))
     if attention.head_gains is not None or attention.rope is not None:
         x = queries_and_keys.float()
         if attention.head_gains is not None:
-            for part, gain in zip(x.split(counts[:2], dim=1), attention.head_gains, strict=True):
+            for part, gain in zip(x.split(counts, dim=1), attention.head_gains, strict=True):
                 part.copy_(functional.rms_norm(part, gain.shape, gain, attention.head_eps))
         if attention.rope is not None:
             rope_positions = batch.positions if batch.rope_positions is None else batch.rope_positions
@@ -125,25 +126,32 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
             a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
             x[..., : 2 * pairs] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
         queries_and_keys.copy_(x)
+    if attention.is_read_only:
+        return
 
-    _, keys, values = heads.split(counts, dim=1)
+    by_head = attention.num_kv_heads, attention.value_size
+    values = qkv.narrow(1, values_start, prod(by_head)).unflatten(1, by_head)
+    if attention.norms_values:
+        values = functional.rms_norm(values.float(), by_head[1:], eps=attention.head_eps).to(values.dtype)
     positions = batch.positions.long()
     blocks = batch.block_table[batch.rows, positions // cache.tokens_per_block].long()
     offsets = positions % cache.tokens_per_block
-    cache.keys[:, blocks, offsets] = keys.transpose(0, 1)
+    cache.keys[:, blocks, offsets] = queries_and_keys[:, attention.num_heads :].transpose(0, 1)
     cache.values[:, blocks, offsets] = values.transpose(0, 1)
 
 
 def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
-    by_head = attention.num_kv_heads, attention.group, attention.head_size
-    all_queries, results = qkv[:, : out.shape[1]].unflatten(1, by_head), out.unflatten(1, by_head)
-    slots_per_head = cache.keys.shape[1] * cache.tokens_per_block
-    first_slots = torch.arange(0, len(cache.keys) * slots_per_head, slots_per_head, device=qkv.device)[:, None]
+    by_head = attention.num_kv_heads, attention.group, -1
+    all_queries = qkv[:, : attention.num_heads * attention.head_size].unflatten(1, by_head)
+    if (second_queries := latent_queries(qkv, attention)) is not None:
+        all_queries = torch.cat([all_queries, second_queries.unflatten(1, by_head)], dim=-1)
+    results = out.unflatten(1, by_head)
     for group in batch.plan.groups(attention, cache.tokens_per_block, batch.block_table):
         # Each is [tiles, kv heads, queries or keys, head size].
         queries = all_queries[group.tokens].transpose(1, 2).flatten(2, 3)
-        cache_slots = first_slots + group.cache_slots[:, None]
-        keys, values = (functional.embedding(cache_slots, half.flatten(0, 2)) for half in (cache.keys, cache.values))
+        keys, values = _gather(cache.keys, group), _gather(cache.values, group)
+        if attention.latent_size:
+            keys = torch.cat([keys, values], dim=-1)
         is_visible = group.key_positions < group.ends
         if attention.window:
             is_visible &= group.key_positions > group.positions - attention.window
@@ -155,8 +163,25 @@ def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, o
                 )
         else:
             scores = _scores(queries.float(), keys.float(), group, attention).masked_fill_(~is_visible, -torch.inf)
-            mixed = scores.softmax(-1).to(values.dtype) @ values
+            mixed = _softmax(scores, attention).to(values.dtype) @ values
         results[group.tokens] = mixed.unflatten(2, (-1, attention.group)).transpose(1, 2)
+
+
+def _gather(half: Tensor, group: Group) -> Tensor:
+    """Returns a group's keys or values. They are looked up as rows of the pool, which torch does fastest."""
+    num_heads, num_blocks, tokens_per_block, size = half.shape
+    head_rows, block_rows = half.stride(0) // size, half.stride(1) // size
+    num_rows = (num_heads - 1) * head_rows + (num_blocks - 1) * block_rows + tokens_per_block
+    first_rows = torch.arange(num_heads, device=half.device)[:, None] * head_rows
+    rows = first_rows + group.offsets.add(group.blocks, alpha=block_rows)[:, None]
+    return functional.embedding(rows, half.as_strided((num_rows, size), (size, 1)))
+
+
+def _softmax(scores: Tensor, attention: Attention) -> Tensor:
+    if attention.sinks is None:
+        return scores.softmax(-1)
+    sinks = attention.sinks.view(-1, attention.group, 1).repeat(1, scores.shape[2] // attention.group, 1)
+    return torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], dim=-1).softmax(-1)[..., :-1]
 
 
 def _scores(queries: Tensor, keys: Tensor, group: Group, attention: Attention) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.kernels.formats import StoredMatrix, find_support
+from tokenloom.kernels.heads import linear_head_by_head
 from tokenloom.kernels.interface import (
     Activation,
     Attention,
@@ -16,11 +17,14 @@ from tokenloom.kernels.interface import (
     Draws,
     LayerCache,
     Matrix,
+    MatrixSet,
     Norm,
+    Router,
+    Routing,
     SamplingTable,
 )
 from tokenloom.kernels.mapped_memory import lazy_zeros
-from tokenloom.kernels.reference import sampling
+from tokenloom.kernels.reference import experts, sampling
 from tokenloom.kernels.reference.attention import Plan, attend, write_kv
 from tokenloom.kernels.reference.formats import FORMATS, slab_rows
 from tokenloom.kernels.transfer import upload
@@ -79,6 +83,9 @@ class ReferenceKernels:
         matrix = Matrix(format, stored.shape, weights, bias, activation, gated, scales=scales)
         return into.overwrite(matrix) if into else matrix
 
+    def make_set(self, members: list[Matrix]) -> MatrixSet:
+        return MatrixSet(members)
+
     def pack_lora(self, down: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         return self._own(down, self.dtype), self._own(up, self.dtype)
 
@@ -105,7 +112,11 @@ class ReferenceKernels:
                     y.index_add_(0, rows, x[rows] @ factors[0].T @ factors[1].T)
         if matrix.bias is not None:
             y += matrix.bias
-        if matrix.gated:
+        if matrix.gate_clamp:
+            (gate, up), (limit, slope) = y.chunk(2, dim=1), matrix.gate_clamp
+            gate = gate.clamp(max=limit)
+            y = (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(slope * gate)
+        elif matrix.gated:
             gate, up = y.chunk(2, dim=1)
             y = activate(gate) * up
         else:
@@ -113,6 +124,18 @@ class ReferenceKernels:
         if matrix.soft_cap:
             y.div_(matrix.soft_cap).tanh_().mul_(matrix.soft_cap)
         out.copy_(y)
+
+    def linear_by_head(self, x: Tensor, matrices: MatrixSet, out: Tensor, lora_slots: Tensor | None = None) -> None:
+        linear_head_by_head(self, x, matrices, out, lora_slots)
+
+    def route(self, logits: Tensor, router: Router, positions: Tensor) -> Routing:
+        return experts.route(logits, router, positions)
+
+    def mix_experts(self, x: Tensor, routing: Routing, up: MatrixSet, down: MatrixSet, out: Tensor, adds: bool) -> None:
+        experts.mix_experts(self, x, routing, up, down, out, adds)
+
+    def scale(self, x: Tensor, factors: Tensor) -> None:
+        x.mul_(factors)
 
     def add_norm(
         self, updates: Tensor | None, residual: Tensor, norm: Norm | None, out: Tensor, update_norm: Norm | None = None

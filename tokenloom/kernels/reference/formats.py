@@ -21,7 +21,8 @@ def slab_rows(depth: int) -> int:
 
 def _pack_floats(stored: StoredMatrix, device: torch.device, dtype: torch.dtype) -> Packed:
     """Copies the weights in the narrower of their own type and the activations'."""
-    narrower = min(dtype, stored.format.dtype, key=lambda each: each.itemsize)
+    own = stored.format.dtype
+    narrower = own if stored.is_exact else min(dtype, own, key=lambda each: each.itemsize)
     return stored.format, stored.encoded().values[:].to(device, narrower, copy=True).contiguous(), None
 
 
