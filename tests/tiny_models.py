@@ -3,6 +3,8 @@
 Little in their sizes divides evenly. torch and transformers are imported on first use, since they take seconds.
 """
 
+import copy
+
 VOCAB = 101
 
 LLAMA = {
@@ -15,10 +17,26 @@ LLAMA = {
 }
 GPT = {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 256}
 PLAIN = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "max_position_embeddings": 256}
+MOE = LLAMA | {"num_experts_per_tok": 3, "moe_intermediate_size": 22}
+GROUPED_MOE = MOE | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+LATENT = {"q_lora_rank": 14, "kv_lora_rank": 20, "qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_head_dim": 12}
+GEMMA_4 = {
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": VOCAB,
+}
 SIZES = {
-    **dict.fromkeys(["llama", "mistral", "qwen2"], LLAMA),
-    **dict.fromkeys(["qwen3", "gemma2", "gemma3_text"], LLAMA | {"head_dim": 12}),
-    "phi3": LLAMA | {"pad_token_id": 0},
+    **dict.fromkeys(["llama", "mistral", "qwen2", "granite", "olmo2", "olmo3"], LLAMA),
+    **dict.fromkeys(["qwen3", "gemma2", "gemma3_text", "ministral", "ministral3"], LLAMA | {"head_dim": 12}),
+    **dict.fromkeys(["phi3", "smollm3"], LLAMA | {"pad_token_id": 0}),
+    **dict.fromkeys(["mixtral", "granitemoe"], LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "gpt_oss": LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 12},
+    "qwen2_moe": MOE | {"num_experts": 7, "shared_expert_intermediate_size": 30},
+    "qwen3_moe": MOE | {"num_experts": 7, "head_dim": 12},
+    "glm4_moe": GROUPED_MOE | {"head_dim": 12},
+    "deepseek_v3": GROUPED_MOE | LATENT | {"num_key_value_heads": 6},
+    "gemma4_text": LLAMA | GEMMA_4,
     "gpt2": GPT,
     "gptj": GPT | {"rotary_dim": 6},
     "gpt_neox": PLAIN | {"intermediate_size": 70},
@@ -26,26 +44,52 @@ SIZES = {
     "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 6},
     "t5": {"d_model": 40, "d_kv": 12, "d_ff": 70, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": 0},
 }
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+# By a multimodal model's type: its decoder's, and its vision tower's.
+WRAPPED = {
+    "gemma3": ("gemma3_text", "siglip_vision_model"),
+    "gemma4": ("gemma4_text", "gemma4_vision"),
+    "mistral3": ("ministral3", "pixtral"),
+    "llava": ("llama", "clip_vision_model"),
+    "idefics3": ("llama", "idefics3_vision"),
+}
+
+
+def tiny_config(family, **changes):
+    """Returns a family's config. For a multimodal one, the changes are its decoder's, and `outer` has its own."""
+    import transformers
+
+    if family not in WRAPPED:
+        defaults = SIZES[family] | {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
+        return transformers.AutoConfig.for_model(family, **copy.deepcopy(defaults | changes))
+    (decoder, tower), outer = WRAPPED[family], changes.pop("outer", {})
+    text, vision = (
+        tiny_config(changes.pop("decoder", decoder), **changes),
+        transformers.AutoConfig.for_model(tower, **TOWER),
+    )
+    return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **outer)
 
 
 def auto_model(config):
     """Returns transformers' class for generating text with a model of this config."""
     import transformers
 
+    if config.model_type in WRAPPED:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
 def tiny_model(family="llama", **changes):
     """Returns a model whose every parameter is random, norms and biases too, and the same at each call."""
     import torch
-    import transformers
 
-    config = transformers.AutoConfig.for_model(
-        family, **SIZES[family] | {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2} | changes
-    )
-    model = auto_model(config).from_config(config, attn_implementation="eager").eval()
+    config = tiny_config(family, **changes)
+    model = auto_model(config).from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(float(is_gain), 0.2, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.normal_(float(name.endswith("scalar")), 0.2, generator=generator)
     return model

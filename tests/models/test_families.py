@@ -12,7 +12,7 @@ import tokenloom as tl
 from tokenloom.kernels.reference import ACTIVATIONS as TWINS
 from tokenloom.models.blocks.mlp import ACTIVATIONS
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.families import FAMILIES, describe
+from tokenloom.models.families import FAMILIES, WRAPPERS, describe
 
 import variants
 from helpers import Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
@@ -49,7 +49,9 @@ def assert_beams_right(model, sent, beams):
 
 def test_every_family_has_variants_and_is_in_the_docs():
     table = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    assert VARIANTS.keys() == FAMILIES.keys() == {family for family in FAMILIES if f"| `{family}` |" in table}
+    assert (
+        VARIANTS.keys() == FAMILIES.keys() | WRAPPERS.keys() == {each for each in VARIANTS if f"| `{each}` |" in table}
+    )
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tokenloom.kernels.interface import Batch, LayerCache
+from tokenloom.kernels.interface import Batch, LayerCache, block_shapes
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.models.cache import PagedCache
 from tokenloom.models.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ class _Rank:
         tokens, positions, rows = torch.tensor([prompt, range(count), [0] * count], dtype=torch.int32)
         self.batch, self.caches = Batch(tokens, positions, rows, rows[:1, None]), []
         for cache in shard.cache_specs:
-            shapes = kernels.kv_block_shapes(cache.head_size, count)
+            shapes = block_shapes(kernels, cache.head_size, cache.value_size, count)
             keys, values = (torch.zeros(cache.num_kv_heads, 1, *shape) for shape in shapes)
             self.caches.append(PagedCache(LayerCache(keys, values, count), self.batch.block_table))
 

@@ -14,7 +14,8 @@ from torch import nn
 
 from tokenloom.kernels.interface import Activation, Attention
 from tokenloom.models import spec_cache
-from tokenloom.models.blocks.base import AttentionUse, Block, BlockNames, BlockSpec, Buffer, TensorSpec
+from tokenloom.models.blocks.base import Block, BlockNames, BlockSpec, Buffer, TensorSpec
+from tokenloom.models.blocks.uses import AttentionUse
 from tokenloom.models.cache import CacheSpec
 from tokenloom.models.families import FAMILIES, llama
 from tokenloom.models.matrix import LoraTarget, MatrixSpec

@@ -17,6 +17,25 @@ from helpers import Engine, prompt_of, request
 
 WINDOW = {"sliding_window": 7}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 2.5,
+}
+TEMPERED = {"rope_parameters": YARN | {"original_max_position_embeddings": 6, "llama_4_scaling_beta": 0.4}}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22}
+SHARED_KV = WINDOW | {
+    "num_hidden_layers": 7,
+    "layer_types": [
+        "sliding_attention",
+        "full_attention",
+        "sliding_attention",
+        *["sliding_attention", "full_attention"] * 2,
+    ],
+    "num_kv_shared_layers": 2,
+}
 
 
 def long_rope(pairs, length, **more):
@@ -67,6 +86,53 @@ VARIANTS = {
         WINDOW | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
         WINDOW | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.7, "tie_word_embeddings": False},
     ],
+    "granite": [MULTIPLIERS | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}, {}],
+    "smollm3": [
+        WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True, "attention_bias": True, "mlp_bias": True},
+        {"no_rope_layers": [0, 1, 1], "tie_word_embeddings": False},
+    ],
+    "olmo2": [{"attention_bias": True, "rms_norm_eps": 0.1}, {"num_key_value_heads": 1, "rope_parameters": YARN}],
+    "olmo3": [MIXED | {"rope_scaling": YARN}, {"num_key_value_heads": 6, "tie_word_embeddings": True}],
+    "ministral": [MIXED, WINDOW],
+    "ministral3": [TEMPERED | WINDOW, {}],
+    # Experts of 520 are wide enough for two ranks to take a slice of each.
+    "mixtral": [WINDOW | {"hidden_act": "gelu"}, {"intermediate_size": 520, "num_experts_per_tok": 5}],
+    "qwen2_moe": [
+        WINDOW | {"use_sliding_window": True, "mlp_only_layers": [1]},
+        {"norm_topk_prob": True, "decoder_sparse_step": 2, "qkv_bias": False},
+    ],
+    "qwen3_moe": [
+        WINDOW | {"use_sliding_window": True, "norm_topk_prob": True, "attention_bias": True, "mlp_only_layers": [0]},
+        {"num_experts_per_tok": 1},
+        {"num_experts": 0},
+    ],
+    "granitemoe": [
+        MULTIPLIERS | {"attention_bias": True, "tie_word_embeddings": True},
+        {"num_local_experts": 1, "num_experts_per_tok": 1},
+    ],
+    "glm4_moe": [
+        {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5, "n_shared_experts": 2},
+        {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "partial_rotary_factor": 1.0},
+    ],
+    "gpt_oss": [
+        WINDOW | {"swiglu_limit": 0.8, "swiglu_alpha": 1.2},
+        {"attention_bias": False, "intermediate_size": 520, "rope_parameters": {"rope_type": "default"}},
+    ],
+    "deepseek_v3": [
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "attention_bias": True, "rms_norm_eps": 0.1},
+        {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "first_k_dense_replace": 0},
+        {"n_shared_experts": 0, "kv_lora_rank": 70, "qk_rope_head_dim": 40, "topk_group": 1},
+    ],
+    "gemma4_text": [
+        SHARED_KV | GEMMA_4_EXPERTS | {"use_double_wide_mlp": True, "final_logit_softcapping": 2.0},
+        WINDOW | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+        SHARED_KV | {"attention_bias": True, "global_head_dim": 20, "tie_word_embeddings": False, "rms_norm_eps": 0.1},
+    ],
+    "gemma3": [WINDOW | {"final_logit_softcapping": 2.0}],
+    "gemma4": [SHARED_KV | {"final_logit_softcapping": 2.0, "use_bidirectional_attention": "vision"}],
+    "mistral3": [TEMPERED, {"decoder": "mistral", "outer": {"tie_word_embeddings": False}}],
+    "llava": [{}, {"decoder": "granite", "tie_word_embeddings": True, **MULTIPLIERS}],
+    "idefics3": [{}],
     "t5": [
         {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
         {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 9},

@@ -16,6 +16,12 @@ class CacheSpec:
     head_size: int
     window: int | None = None  # how many of the latest positions are read; None for all
     holds_encoder_input: bool = False  # they are made once from the encoder's output, not from the generated tokens
+    latent_size: int = 0  # of the values, in latent attention
+    owner: int | None = None  # an earlier layer, if the block only reads that one's cache
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
 
 class PagedCache(NamedTuple):

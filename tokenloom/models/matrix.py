@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Activation
+from tokenloom.kernels.interface import Activation, GateClamp
 from tokenloom.models.split import Axis
 
 
@@ -16,6 +17,9 @@ class LoraTarget:
 
     module_ids: dict[int, range]  # by TensorRT-LLM's module id: its run of the whole matrix's outputs
     stored_order: Tensor | None = None  # of those outputs, where the checkpoint keeps them in another order
+
+
+BY_NAME_ONLY = LoraTarget({})  # of a matrix that PEFT's adapters can name, and TensorRT-LLM's cannot
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class MatrixSpec:
     gated: bool = False  # the first half of the outputs is activated, and multiplies the second half
     order: Tensor | None = None  # of the joined outputs, where the kernels need another order than the stored one
     lora: LoraTarget | None = None
+    gate_clamp: GateClamp | None = None
+    is_reversed: bool = False  # it is applied backwards, from the stored outputs to the stored inputs
+    is_table: bool = False  # its rows are looked up by token, and not multiplied
+    # A router is never quantised, since a small error changes its choice. Some also compute in float32 on a GPU.
+    at_least: Literal["floats", "float32"] | None = None
 
     @property
     def modules(self) -> dict[str, int]:
@@ -38,7 +47,8 @@ class MatrixSpec:
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of outputs and inputs that this rank holds."""
-        return sum(len(axis.held) for _, axis in self.outputs), len(self.inputs.held)
+        outputs, inputs = sum(len(axis.held) for _, axis in self.outputs), len(self.inputs.held)
+        return (inputs, outputs) if self.is_reversed else (outputs, inputs)
 
     def in_layer(self, number: int) -> "MatrixSpec":
         """Returns a copy in whose module names `{}` is replaced by the layer's number."""
@@ -48,6 +58,25 @@ class MatrixSpec:
         """Joins the rows that were read for each of `outputs`, and puts them in the kernels' order."""
         rows = torch.cat(runs) if len(runs) > 1 else runs[0]
         return rows if self.order is None else rows[self.order]
+
+
+@dataclass(frozen=True)
+class FusedExperts:
+    """A stored parameter [experts, outputs, inputs] that holds one matrix of every expert."""
+
+    module: str
+    parameter: str  # the biases have this name followed by `_bias`
+    experts: Axis
+    is_transposed: bool = False  # it is [experts, inputs, outputs]
+    is_interleaved: bool = False  # gate and up outputs alternate, and do not follow each other
+
+
+@dataclass(frozen=True)
+class MatrixSetSpec:
+    """A rank's matrices of one shape that a kernel chooses among: one for each of its experts, or of its heads."""
+
+    members: list[MatrixSpec]
+    fused: FusedExperts | None = None  # where a checkpoint may have them, in place of the members' own modules
 
 
 def merged_outputs(modules: tuple[str, ...], axes: list[Axis]) -> list[tuple[str, Axis]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.api.errors import ModelError
 
 # Dynamic scaling sets in only past max_position_embeddings, which no sequence may exceed, so it needs no code.
-ROPE_KINDS = "default", "dynamic", "linear", "llama3", "yarn", "longrope"
+ROPE_KINDS = "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional"
 
 
 @dataclass(frozen=True, eq=False)

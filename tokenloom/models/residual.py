@@ -30,12 +30,30 @@ class Residual:
 
     def add_update(self, norm: Norm | None = None) -> None:
         """Adds the sum of all ranks' `update`, or a norm of it. Every rank sums in one order, so all get equal bits."""
-        if self._exchange:
-            self._kernels.call(self._exchange)
-        self._pending, self._pending_norm = self._addends, norm
+        self._pending, self._pending_norm = self._exchanged(), norm
+
+    def set_update_aside(self, norm: Norm | None, aside: Tensor) -> None:
+        """Writes the sum of all ranks' `update`, or a norm of it, to `aside`, and does not add it."""
+        addends = self._exchanged()
+        self._kernels.add_norm(addends[1:] if len(addends) > 1 else None, addends[0], norm, aside)
+
+    def add_joint_update(self, norm: Norm | None, aside: Tensor, joint_norm: Norm) -> None:
+        """Does as `add_update`, but joins the update with the one in `aside`, and adds the `joint_norm` of the two."""
+        self._kernels.add_norm(self._exchanged(), aside, joint_norm, self.normed, norm)
+        self._pending = self.normed[None]
+
+    def scale(self, factor: Tensor) -> None:
+        """Multiplies the residual, with all its updates, by a factor [1, 1]."""
+        self.read(None)
+        self._kernels.scale(self.values, factor)
 
     def read(self, norm: Norm | None) -> Tensor:
         """Returns the normed residual, or a copy of it if there is no norm. The next call overwrites the result."""
         self._kernels.add_norm(self._pending, self.values, norm, self.normed, self._pending_norm)
         self._pending = self._pending_norm = None
         return self.normed
+
+    def _exchanged(self) -> Tensor:
+        if self._exchange:
+            self._kernels.call(self._exchange)
+        return self._addends

@@ -1,10 +1,11 @@
 """Says which part of a model a rank holds."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.models.blocks.base import BlockSpec
+from tokenloom.models.blocks.base import EMBEDDINGS, BlockSpec
 from tokenloom.models.cache import CacheSpec
 from tokenloom.models.spec import ModelSpec
 from tokenloom.models.split import Split, share
@@ -32,6 +33,11 @@ class Shard:
             self._check_whole_groups()
         if self.pp_size > spec.num_layers:
             raise InvalidArgumentError(f"pipeline_parallel_size={self.pp_size}: the model has {spec.num_layers} layers")
+        if self.pp_size > (most := self._last_start + 1):
+            raise InvalidArgumentError(
+                f"pipeline_parallel_size={self.pp_size}: the layers from {self._last_start} on share their KV caches "
+                f"(num_kv_shared_layers), so they must be in one stage, and the model takes at most {most}"
+            )
         if self.pp_size > 1 and spec.encoder:
             raise InvalidArgumentError(f"pipeline_parallel_size={self.pp_size}: a model with an encoder takes only 1")
 
@@ -40,7 +46,7 @@ class Shard:
         group = self.spec.scale_group
         splits = [Split(self.tp_size, tp_rank, group) for tp_rank in range(self.tp_size)]
         for block, split in product(self.spec.blocks, splits):
-            for size, held in (matrix.inputs for matrix in block.matrices(split).values()):
+            for size, held in (matrix.inputs for matrix in block.all_matrices(split)):
                 if not held or held.start % group:
                     raise InvalidArgumentError(
                         f"tensor_parallel_size={self.tp_size}: a matrix's {size} inputs cannot be divided among "
@@ -67,7 +73,17 @@ class Shard:
     @property
     def layers(self) -> range:
         """The numbers of this rank's layers."""
-        return share(self.spec.num_layers, self.pp_size, self.pp_rank)
+        num_layers, start = self.spec.num_layers, self._last_start
+        if share(num_layers, self.pp_size, self.pp_size - 1).start <= start:
+            return share(num_layers, self.pp_size, self.pp_rank)
+        return range(start, num_layers) if self.is_last_stage else share(start, self.pp_size - 1, self.pp_rank)
+
+    @cached_property
+    def _last_start(self) -> int:
+        """The latest layer at which the last stage can start. It must have all whose caches other layers read."""
+        caches = (block.cache_spec(Split()) for block in self.spec.blocks)
+        owners = (cache.owner for cache in caches if cache and cache.owner is not None)
+        return min(owners, default=self.spec.num_layers - 1)
 
     @property
     def blocks(self) -> list[tuple[int, BlockSpec]]:
@@ -76,8 +92,37 @@ class Shard:
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        """What this rank's blocks need of the KV cache, in the order in which they run."""
-        return [cache for _, block in self.blocks if (cache := block.cache_spec(self.split))]
+        """What this rank's blocks keep in the KV cache, in the order in which they run."""
+        return self._caches[0]
+
+    @property
+    def cache_indexes(self) -> list[int | None]:
+        """For each of `blocks`, which of `cache_specs` it reads, if any."""
+        return self._caches[1]
+
+    @cached_property
+    def _caches(self) -> tuple[list[CacheSpec], list[int | None]]:
+        specs: list[CacheSpec] = []
+        indexes: list[int | None] = []
+        by_layer: dict[int, int] = {}
+        for number, block in self.blocks:
+            if (cache := block.cache_spec(self.split)) is None:
+                indexes.append(None)
+            elif cache.owner is None:
+                indexes.append(len(specs))
+                by_layer.setdefault(number, len(specs))
+                specs.append(cache)
+            else:  # the owner must keep all that this block reads
+                indexes.append(index := by_layer[cache.owner])
+                window = specs[index].window
+                specs[index] = replace(specs[index], window=window and cache.window and max(window, cache.window))
+        return specs, indexes
+
+    @property
+    def needs_embedding(self) -> bool:
+        """Whether this rank looks tokens up in the embedding."""
+        buffers = (buffer for _, block in self.blocks for buffer in block.buffers(self.split))
+        return self.is_first_stage or any(buffer.name == EMBEDDINGS for buffer in buffers)
 
     @property
     def vocab(self) -> range:

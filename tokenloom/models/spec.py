@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from tokenloom.models.blocks.base import BlockSpec, NormSpec
+from tokenloom.models.blocks.base import BlockSpec, NormSpec, TensorSpec
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.split import Split
 
@@ -21,9 +21,20 @@ class StackNames:
     embedding_norm: str | None = None
     projections: tuple[str, str] | None = None  # from the embedding's width to the layers', and back
     aliases: dict[str, tuple[str, ...]] = field(default_factory=dict)  # other names that a module is saved under
+    other_prefixes: tuple[str, ...] = ()
+    renamings: tuple[tuple[str, str], ...] = ()  # parts of a tensor's name, each with another spelling
+    unread: frozenset[str] = frozenset()  # modules that have no effect on text, such as a vision tower
 
     is_transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
     first_position: int = 0  # the row of `positions` that belongs to position 0
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        """All that may stand before a module's name, with the likeliest first."""
+        return self.prefix, *self.other_prefixes, ""
+
+    def is_unread(self, name: str) -> bool:
+        return not self.unread.isdisjoint(name.split("."))
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class LayerSpec:
     blocks: tuple[BlockSpec, ...]
     # In a parallel layer all blocks read the layer's input, and one that has no norm shares that of the block before.
     is_parallel: bool = False
+    scalar: TensorSpec | None = None  # multiplies the residual after the last block
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,17 @@ class ModelSpec:
         return max((inputs + len(outputs) for inputs, ids in targets for outputs in ids.values()), default=0)
 
     @property
+    def routers(self) -> set[str]:
+        """The names of the modules that choose experts."""
+        matrices = (
+            matrix.in_layer(number)
+            for number, layer in enumerate(self.layers)
+            for block in layer.blocks
+            for matrix in block.matrices(Split()).values()
+        )
+        return {module for matrix in matrices if matrix.at_least for module in matrix.modules}
+
+    @property
     def num_matrix_weights(self) -> int:
         """The number of weights in the layers' matrices, the embedding and the head, those of an encoder included."""
         num_tables = 0 if self.names.head is None else 1 if self.tied_head else 2
@@ -101,4 +124,4 @@ class ModelSpec:
         return replace(self, layers=tuple(layers))
 
     def _matrices(self) -> list[MatrixSpec]:
-        return [matrix for block in self.blocks for matrix in block.matrices(Split()).values()]
+        return [matrix for block in self.blocks for matrix in block.all_matrices(Split())]

@@ -1,19 +1,20 @@
 """Runs a rank's layers. Every family uses this one stack, and so does an encoder."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.interface import Batch, Kernels, Matrix
-from tokenloom.models.blocks.base import Block, Buffer, BuildContext, ForwardPass
+from tokenloom.models.blocks.base import EMBEDDINGS, Block, Buffer, BuildContext, ForwardPass
 from tokenloom.models.cache import PagedCache
 from tokenloom.models.residual import Combine, Residual
 from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import StackWeights
 
 BlockAndCache = tuple[Block, PagedCache | None]
+ASIDE = "update_aside"  # the buffer in which an update waits for the next block's, to be normed with it
 
 
 class Stack:
@@ -29,10 +30,12 @@ class Stack:
         spec, split, block_specs = shard.spec, shard.split, [block for _, block in shard.blocks]
         context = BuildContext(kernels, split, spec.norm, max_seq_len, spec.long_rope_after)
         self._blocks = [block.build(own, context) for block, own in zip(block_specs, weights.blocks, strict=True)]
-        self._has_cache = [block.cache_spec(split) is not None for block in block_specs]
 
-        widths = _widest_by_name([buffer for block in block_specs for buffer in block.buffers(split)])
-        self._memory = {name: kernels.activations(max_num_tokens, width) for name, width in widths.items()}
+        buffers = [buffer for block in block_specs for buffer in block.buffers(split)]
+        buffers += [Buffer(ASIDE, spec.hidden_size) for block in block_specs if block.names.joint_norm]
+        self._memory = {
+            name: kernels.activations(max_num_tokens, width, dtype) for name, width, dtype in _widest_by_name(buffers)
+        }
         self.residual = kernels.activations(max_num_tokens, spec.hidden_size, torch.float32)  # goes to the next stage
         self._normed = kernels.activations(max_num_tokens, spec.hidden_size)
         self._updates = kernels.activations(shard.tp_size * max_num_tokens, spec.hidden_size)
@@ -53,12 +56,18 @@ class Stack:
         for block in self._blocks:
             block.plan(forward_pass)
 
-        if weights.embedding:
+        if weights.embedding and EMBEDDINGS in self._memory:
+            kernels.embed(batch.tokens, weights.embedding, shard.vocab, residual.update, shard.spec.embedding_scale)
+            residual.set_update_aside(None, forward_pass.buffer(Buffer(EMBEDDINGS, shard.spec.hidden_size)))
+        if weights.embedding and shard.is_first_stage:
             self._embed(forward_pass, weights.embedding, residual)
         blocks = self._blocks_with(caches)
-        for layer in (shard.spec.layers[number] for number in shard.layers):
+        for number in shard.layers:
+            layer = shard.spec.layers[number]
             run = _run_in_parallel if layer.is_parallel else _run_in_sequence
             run(list(islice(blocks, len(layer.blocks))), forward_pass, residual)
+            if layer.scalar:
+                residual.scale(weights.layer_scalars[number])
 
         normed = residual.read(weights.final_norm)
         if weights.project_out:
@@ -78,11 +87,10 @@ class Stack:
         self._kernels.linear(hidden, self.weights.head, out)
 
     def _blocks_with(self, caches: list[PagedCache]) -> Iterator[BlockAndCache]:
-        """Pairs each block with its cache, or with None if it keeps none."""
-        assert len(caches) == sum(self._has_cache)
-        remaining = iter(caches)
-        for block, has_cache in zip(self._blocks, self._has_cache, strict=True):
-            yield block, next(remaining) if has_cache else None
+        """Pairs each block with its cache, or with None if it reads none."""
+        assert len(caches) == len(self.shard.cache_specs)
+        for block, index in zip(self._blocks, self.shard.cache_indexes, strict=True):
+            yield block, None if index is None else caches[index]
 
     def _embed(self, forward_pass: ForwardPass, table: Matrix, residual: Residual) -> None:
         """Starts the residual as the embedding of the positions, and adds that of the tokens as its first update."""
@@ -101,11 +109,17 @@ class Stack:
 
 
 def _run_in_sequence(blocks: list[BlockAndCache], forward_pass: ForwardPass, residual: Residual) -> None:
-    """Runs a layer in which each block sees the updates of those before it."""
-    for block, cache in blocks:
-        inner = block.forward(residual.read(block.weights.norm), forward_pass, cache)
-        block.project(inner, forward_pass, residual.update)
-        residual.add_update(block.weights.update_norm)
+    """Runs a layer in which each block sees the updates of those before it, except one that it is joined with."""
+    aside = Buffer(ASIDE, residual.values.shape[1])
+    for (block, cache), following in zip_longest(blocks, blocks[1:]):
+        weights = block.weights
+        block.project(block.forward(residual.read(weights.norm), forward_pass, cache), forward_pass, residual.update)
+        if following and following[0].weights.joint_norm:
+            residual.set_update_aside(weights.update_norm, forward_pass.buffer(aside))
+        elif weights.joint_norm:
+            residual.add_joint_update(weights.update_norm, forward_pass.buffer(aside), weights.joint_norm)
+        else:
+            residual.add_update(weights.update_norm)
 
 
 def _run_in_parallel(blocks: list[BlockAndCache], forward_pass: ForwardPass, residual: Residual) -> None:
@@ -121,8 +135,5 @@ def _run_in_parallel(blocks: list[BlockAndCache], forward_pass: ForwardPass, res
         residual.add_update(block.weights.update_norm)
 
 
-def _widest_by_name(buffers: list[Buffer]) -> dict[str, int]:
-    widths: dict[str, int] = {}
-    for name, width in buffers:
-        widths[name] = max(width, widths.get(name, 0))
-    return widths
+def _widest_by_name(buffers: list[Buffer]) -> list[Buffer]:
+    return list({buffer.name: buffer for buffer in sorted(buffers, key=lambda each: each.width)}.values())

@@ -1,17 +1,18 @@
 """Loads a rank's shard of a model tensor by tensor, and packs it for a back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.formats import StoredMatrix, WeightFormat, Weights
-from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
+from tokenloom.api.errors import ModelError
+from tokenloom.kernels.formats import FLOAT32, FLOAT_FORMATS, StoredMatrix, WeightFormat, Weights
+from tokenloom.kernels.interface import Kernels, Matrix, MatrixSet, Norm
 from tokenloom.models.blocks.base import BlockSpec, BlockWeights, TensorSpec
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.checkpoint.reader import Reader
-from tokenloom.models.matrix import MatrixSpec
+from tokenloom.models.checkpoint.reader import Reader, stored_dtype
+from tokenloom.models.matrix import FusedExperts, MatrixSetSpec, MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import Axis, whole
 
@@ -21,7 +22,8 @@ class StackWeights:
     """A rank's loaded weights. Only the first stage has what precedes the layers, and only the last what follows."""
 
     blocks: list[BlockWeights]  # one for each of `Shard.blocks`
-    embedding: Matrix | None = None
+    layer_scalars: dict[int, Tensor] = field(default_factory=dict)  # by the layer's number, each [1, 1]
+    embedding: Matrix | None = None  # a later stage has it too, if its blocks read the tokens' embeddings
     positions: Matrix | None = None
     project_in: Matrix | None = None
     embedding_norm: Norm | None = None
@@ -44,7 +46,8 @@ class WeightLoader:
 
     def num_bytes(self) -> int:
         """Returns the memory that the whole model's matrices take once loaded."""
-        return self._spec.num_matrix_weights * (self._format or self._checkpoint).dtype.itemsize
+        dtype = self._format.dtype if self._format else stored_dtype(self._checkpoint, self._spec)
+        return self._spec.num_matrix_weights * dtype.itemsize
 
     def load(self, on_layer: Callable[[], None] = lambda: None) -> StackWeights:
         """Loads the shard, with its part of the encoder, and calls `on_layer` after each layer."""
@@ -60,6 +63,8 @@ class WeightLoader:
         spec, shard, names, weights = self._spec, self._shard, self._names, StackWeights([])
         for number in shard.layers:
             weights.blocks += [self._block(block, number) for block in spec.layers[number].blocks]
+            if scalar := spec.layers[number].scalar:
+                weights.layer_scalars[number] = self._tensor(scalar, number)[None]
             on_layer()
 
         embedded = whole(spec.embedding_size or spec.hidden_size)
@@ -90,7 +95,7 @@ class WeightLoader:
             modules = [module for module in modules if reader.find(module)] or modules
         width = whole(spec.embedding_size or spec.hidden_size)
         first, last = (reader.table(module, vocab, width, self._dtype) for module in (modules[0], modules[-1]))
-        embedding = self._pack(first) if shard.is_first_stage else None
+        embedding = self._pack(first) if shard.needs_embedding else None
         if not shard.is_last_stage:
             return embedding, None
         bias = reader.read(self._names.head, vocab, parameter="bias") if spec.has_head_bias else None
@@ -111,22 +116,66 @@ class WeightLoader:
             matrices={key: self._matrix(matrix.in_layer(number)) for key, matrix in block.matrices(split).items()},
             tensors={key: self._tensor(tensor, number) for key, tensor in block.tensors(split).items()},
             update_norm=norm(block.names.update_norm),
+            joint_norm=norm(block.names.joint_norm),
+            matrix_sets={key: self._matrix_set(each, number) for key, each in block.matrix_sets(split).items()},
         )
 
     def _matrix(self, matrix: MatrixSpec) -> Matrix:
         read, inputs, outputs, bias = self._reader.read, matrix.inputs, matrix.outputs, None
+        if matrix.is_table:
+            return self._pack(self._reader.table(*outputs[0], inputs, self._dtype))
         if self._names.is_transposed:
             runs = [read(module, inputs, axis).T for module, axis in outputs]
         else:
             runs = [read(module, axis, inputs) for module, axis in outputs]
         if matrix.has_bias:
             bias = matrix.join([read(module, axis, parameter="bias") for module, axis in outputs])
-        return self._pack(matrix.join(runs), bias, matrix.activation, matrix.gated)
+        return self._pack_as(matrix, matrix.join(runs), bias)
 
-    def _pack(
-        self, weight: Weights, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
-    ) -> Matrix:
-        return self._kernels.pack(StoredMatrix.from_floats(weight, self._format), bias, activation, gated)
+    def _matrix_set(self, matrices: MatrixSetSpec, number: int) -> MatrixSet:
+        """Loads a set member by member, so that no more than one is ever in memory twice."""
+        members, fused = [member.in_layer(number) for member in matrices.members], matrices.fused
+        if fused is None or self._reader.find(first := members[0].outputs[0][0]):
+            return self._kernels.make_set([self._matrix(member) for member in members])
+        fused = replace(fused, module=fused.module.format(number))
+        if not self._reader.find(fused.module, fused.parameter):
+            raise ModelError(
+                f"{self._checkpoint.name} has no tensor {fused.module}.{fused.parameter} or {first}.weight"
+            )
+        experts = zip(fused.experts.held, members, strict=True)
+        return self._kernels.make_set([self._fused_expert(fused, expert, member) for expert, member in experts])
+
+    def _fused_expert(self, fused: FusedExperts, expert: int, matrix: MatrixSpec) -> Matrix:
+        read, own = self._reader.read, Axis(fused.experts.size, range(expert, expert + 1))
+        count, (size, held) = len(matrix.outputs), matrix.outputs[0][1]  # a gate and an up projection are cut alike
+
+        def own_rows(rows: Tensor) -> Tensor:
+            parts = (
+                rows.unflatten(0, (size, count)).transpose(0, 1)
+                if fused.is_interleaved
+                else rows.unflatten(0, (count, size))
+            )
+            return parts[:, held.start : held.stop].flatten(0, 1)
+
+        outputs, bias = whole(count * size), None
+        if fused.is_transposed:
+            weight = read(fused.module, own, matrix.inputs, outputs, parameter=fused.parameter)[0].T
+        else:
+            weight = read(fused.module, own, outputs, matrix.inputs, parameter=fused.parameter)[0]
+        if matrix.has_bias:
+            bias = own_rows(read(fused.module, own, outputs, parameter=f"{fused.parameter}_bias")[0])
+        return self._pack_as(matrix, own_rows(weight), bias)
+
+    def _pack_as(self, matrix: MatrixSpec, weight: Tensor, bias: Tensor | None) -> Matrix:
+        stored = StoredMatrix.from_floats(weight.T if matrix.is_reversed else weight, self._format)
+        if matrix.at_least == "float32":
+            stored = StoredMatrix(FLOAT32, weight, is_exact=True)
+        elif matrix.at_least:
+            stored = StoredMatrix(FLOAT_FORMATS[weight.dtype], weight)
+        return replace(self._kernels.pack(stored, bias, matrix.activation, matrix.gated), gate_clamp=matrix.gate_clamp)
+
+    def _pack(self, weight: Weights, bias: Tensor | None = None) -> Matrix:
+        return self._kernels.pack(StoredMatrix.from_floats(weight, self._format), bias)
 
     def _tensor(self, tensor: TensorSpec, number: int) -> Tensor:
         """Loads a block's small tensor. Layers that name the same one share it, as T5's do their position biases."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from tokenloom.api.errors import InvalidArgumentError, ModelError
 from tokenloom.kernels.interface import Attention, Batch
 from tokenloom.models.blocks.base import (
-    AttentionUse,
     Block,
     BlockNames,
     BlockSpec,
@@ -18,12 +17,18 @@ from tokenloom.models.blocks.base import (
     ForwardPass,
     TensorSpec,
 )
+from tokenloom.models.blocks.uses import AttentionUse
 from tokenloom.models.cache import CacheSpec, PagedCache
 from tokenloom.models.matrix import LoraTarget, MatrixSpec, merged_outputs
 from tokenloom.models.positions import Buckets, alibi_slopes
 from tokenloom.models.split import Axis, Split, share, whole
 
 ATTN_QKV, ATTN_Q, ATTN_K, ATTN_V, ATTN_DENSE = range(5)  # TensorRT-LLM's LoRA module ids
+
+
+def narrower_window(own: int | None, given: int | None, max_seq_len: int) -> int | None:
+    """Returns the narrower of two windows, and drops a window that no sequence can fill."""
+    return min((each for each in (own, given) if each and each < max_seq_len), default=None)
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,10 @@ class Heads:
 class AttentionNames(BlockNames):
     """The names of an attention's modules in a checkpoint."""
 
-    qkv: tuple[str, ...]  # three modules, or one that holds all three
+    qkv: tuple[str, ...]  # three modules, or one that holds all three. With a `cache_owner`, the queries' alone
     out: str
     head_norms: tuple[str, str] | None = None  # of each query head and each key head
+    sinks: str | None = None  # the module whose parameter `sinks` has a score for each head
     distance_bias: str | None = None  # a learned bias for each head and each of `AttentionSpec.buckets`
     is_qkv_by_head: bool = False  # the one module has each head's query, key and value together
 
@@ -98,6 +104,8 @@ class AttentionSpec(BlockSpec):
     buckets: Buckets | None = None
     has_qkv_bias: bool = False
     has_out_bias: bool = False
+    norms_values: bool = False  # with an RMSNorm that has no gains
+    cache_owner: int | None = None  # an earlier layer with the same heads, whose keys and values it reads
 
     def __post_init__(self) -> None:
         if self.rope and 2 * len(self.rope.frequencies) > self.heads.size:
@@ -105,10 +113,9 @@ class AttentionSpec(BlockSpec):
 
     def matrices(self, split: Split) -> dict[str, MatrixSpec]:
         hidden, (queries, keys) = whole(self.hidden_size), self.heads.features(split)
-        projections = [queries.scaled(3)] if self.names.is_qkv_by_head else [queries, keys, keys]
         return {
             "qkv": MatrixSpec(
-                merged_outputs(self.names.qkv, projections),
+                merged_outputs(self.names.qkv, self._projections(split)),
                 hidden,
                 self.has_qkv_bias,
                 order=self._qkv_order(split),
@@ -127,8 +134,10 @@ class AttentionSpec(BlockSpec):
         if names.head_norms:
             gains = (TensorSpec(module, (whole(self.heads.size),)) for module in names.head_norms)
             tensors["query_gain"], tensors["key_gain"] = gains
+        heads, _ = self.heads.cut(split)
+        if names.sinks:
+            tensors["sinks"] = TensorSpec(names.sinks, (heads,), "sinks")
         if names.distance_bias and self.buckets:
-            heads, _ = self.heads.cut(split)
             tensors["bucket_bias"] = TensorSpec(names.distance_bias, (whole(self.buckets.count), heads))
         return tensors
 
@@ -137,7 +146,7 @@ class AttentionSpec(BlockSpec):
 
     def cache_spec(self, split: Split) -> CacheSpec:
         _, num_kv_heads = self.heads.counts(split)
-        return CacheSpec(num_kv_heads, self.heads.size, self.window)
+        return CacheSpec(num_kv_heads, self.heads.size, self.window, owner=self.cache_owner)
 
     def attention_use(self, split: Split) -> AttentionUse:
         num_heads, _ = self.heads.counts(split)
@@ -147,17 +156,20 @@ class AttentionSpec(BlockSpec):
             has_alibi=self.has_alibi,
             num_distances=2 * self.buckets.max_distance + 1 if self.buckets else 0,
             has_head_norms=bool(self.names.head_norms),
+            norms_values=self.norms_values,
+            has_sinks=bool(self.names.sinks),
         )
 
     def check_tp_size(self, tp_size: int) -> None:
         self.heads.check_tp_size(tp_size)
 
     def with_window(self, window: int | None, max_seq_len: int) -> "AttentionSpec":
-        """Takes the narrower of its own window and the given one, and drops a window that no sequence can fill."""
-        windows = [each for each in (self.window, window) if each and each < max_seq_len]
-        return replace(self, window=min(windows, default=None))
+        return replace(self, window=narrower_window(self.window, window, max_seq_len))
 
     def build(self, weights: BlockWeights, context: BuildContext) -> Block:
+        return AttentionBlock(weights, self._attention(weights, context), *self.heads.buffers(context.split))
+
+    def _attention(self, weights: BlockWeights, context: BuildContext) -> Attention:
         tensors, device, once = weights.tensors, context.kernels.device, context.shared.once
         slopes = distance_bias = rope_table = head_gains = None
         if self.has_alibi:
@@ -167,10 +179,10 @@ class AttentionSpec(BlockSpec):
             bias = tensors["bucket_bias"]
             distance_bias = once((id(bias), buckets), lambda: bias[buckets.by_distance()].T.contiguous())
         if rope := self.rope:
-            rope_table = once(rope, lambda: rope.table(context.max_seq_len, context.long_rope_after).to(device))
+            rope_table = context.rope_table(rope)
         if self.names.head_norms:
             head_gains = torch.stack([tensors["query_gain"], tensors["key_gain"]]) + context.norm.gain_offset
-        attention = Attention(
+        return Attention(
             *self.heads.counts(context.split),
             self.heads.size,
             scale=self.heads.size**-0.5 if self.scale is None else self.scale,
@@ -181,8 +193,17 @@ class AttentionSpec(BlockSpec):
             rope=rope_table,
             head_gains=head_gains,
             head_eps=context.norm.eps,
+            norms_values=self.norms_values,
+            sinks=tensors.get("sinks"),
+            is_read_only=self.cache_owner is not None,
         )
-        return AttentionBlock(weights, attention, *self.buffers(context.split))
+
+    def _projections(self, split: Split) -> list[Axis]:
+        """Returns the runs of outputs that the matrix "qkv" joins."""
+        queries, keys = self.heads.features(split)
+        if self.cache_owner is not None:
+            return [queries]
+        return [queries.scaled(3)] if self.names.is_qkv_by_head else [queries, keys, keys]
 
     def _qkv_order(self, split: Split) -> Tensor | None:
         """Returns the stored rows in the kernels' order, or None if they are in that order already.
@@ -211,7 +232,10 @@ class AttentionSpec(BlockSpec):
             ATTN_V: range(values_start, total),
         }
         if not self.names.is_qkv_by_head:
-            return LoraTarget(module_ids)
+            # A layer may have no module of its own for values, or for keys either.
+            num_modules = 1 if self.cache_owner is not None else 2 if len(set(self.names.qkv)) == 2 else None
+            own_ids = (ATTN_Q, ATTN_K)[:num_modules] if num_modules else module_ids
+            return LoraTarget({each: module_ids[each] for each in own_ids})
         return LoraTarget(module_ids, torch.arange(total).view(3, -1, self.heads.size).transpose(0, 1).flatten())
 
 
@@ -229,10 +253,15 @@ class AttentionBlock(Block):
     def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
         assert cache is not None
         qkv, attended = forward_pass.buffer(self._qkv), forward_pass.buffer(self._attended)
-        forward_pass.linear(x, self.weights.matrices["qkv"], qkv)
+        self._write_qkv(x, forward_pass, qkv)
         batch = self._planned_batch(forward_pass)._replace(block_table=cache.block_table)
         forward_pass.kernels.write_and_attend(qkv, batch, self._attention, cache.layer, attended)
         return attended
+
+    def _write_qkv(self, x: Tensor, forward_pass: ForwardPass, qkv: Tensor) -> None:
+        """Computes what the attention kernels read."""
+        matrix = self.weights.matrices["qkv"]
+        forward_pass.linear(x, matrix, qkv[:, : matrix.shape[0]])
 
     def _planned_batch(self, forward_pass: ForwardPass) -> Batch:
         """Returns the batch with the back end's plan, which all layers with the same heads share."""

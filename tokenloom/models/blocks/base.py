@@ -12,11 +12,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Batch, Kernels, Matrix, Norm
+from tokenloom.kernels.interface import Batch, Kernels, Matrix, MatrixSet, Norm
+from tokenloom.models.blocks.uses import AttentionUse, RowUse
 from tokenloom.models.cache import CacheSpec, PagedCache
-from tokenloom.models.matrix import MatrixSpec
+from tokenloom.models.matrix import MatrixSetSpec, MatrixSpec
 from tokenloom.models.positions import Rope
 from tokenloom.models.split import Axis, Split
 
@@ -29,6 +31,8 @@ class BlockNames:
 
     norm: str | None  # of the block's input
     update_norm: str | None = None  # of its update, before that is added to the residual
+    # If set, the block runs beside the one before it. Their normed updates are summed, and get this norm too.
+    joint_norm: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,11 @@ class Buffer(NamedTuple):
 
     name: str
     width: int
+    dtype: torch.dtype | None = None  # if it is not the activations' type
 
 
-class AttentionUse(NamedTuple):
-    """How a block calls the attention kernels, so that the start-up check can try them in just that way."""
-
-    num_heads: int  # of the queries; the KV heads and the window are those of the `CacheSpec`
-    soft_cap: float | None = None
-    has_alibi: bool = False
-    num_distances: int = 0
-    has_head_norms: bool = False
+# The tokens' scaled embeddings. The stack fills this on every stage in which a block lists it.
+EMBEDDINGS = "embeddings"
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,8 @@ class BlockWeights:
     matrices: dict[str, Matrix]
     tensors: dict[str, Tensor]
     update_norm: Norm | None
+    joint_norm: Norm | None
+    matrix_sets: dict[str, MatrixSet]
 
 
 class Memo:
@@ -105,6 +106,16 @@ class BuildContext:
     long_rope_after: int | None
     shared: Memo = field(default_factory=Memo)  # for what outlives a pass, such as a RoPE table
 
+    def rope_table(self, rope: Rope) -> Tensor:
+        """Returns the table of angles on the device. Blocks with the same `rope` share it."""
+        return self.shared.once(
+            rope, lambda: rope.table(self.max_seq_len, self.long_rope_after).to(self.kernels.device)
+        )
+
+    def rms_norm(self, gains: Tensor, eps: float | None = None) -> Norm:
+        """Returns an RMSNorm with these stored gains, by default with the model's epsilon."""
+        return Norm(gains + self.norm.gain_offset, None, self.norm.eps if eps is None else eps, centered=False)
+
 
 @dataclass(frozen=True)
 class ForwardPass:
@@ -123,6 +134,10 @@ class ForwardPass:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Applies a matrix, with each token's LoRA adapter if it is a LoRA target."""
         self.kernels.linear(x, matrix, out, self.batch.lora_slots)
+
+    def normalize(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+        """Writes the norm of x to `out`, which may be x. Without a norm, it copies."""
+        self.kernels.add_norm(None, x, norm, out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +160,15 @@ class BlockSpec(ABC):
     def build(self, weights: BlockWeights, context: BuildContext) -> "Block":
         """Makes the block that runs on these weights."""
 
+    def matrix_sets(self, split: Split) -> dict[str, MatrixSetSpec]:
+        """Returns the sets of matrices to load, such as one for each expert."""
+        return {}
+
+    def all_matrices(self, split: Split) -> list[MatrixSpec]:
+        """Returns the `matrices` and the members of the `matrix_sets`."""
+        members = (member for each in self.matrix_sets(split).values() for member in each.members)
+        return [*self.matrices(split).values(), *members]
+
     def tensors(self, split: Split) -> dict[str, TensorSpec]:
         """Returns the tensors to load besides the linear layers and the norms in `names`."""
         return {}
@@ -156,6 +180,10 @@ class BlockSpec(ABC):
     def attention_use(self, split: Split) -> AttentionUse | None:
         """Returns how the block calls the attention kernels on its cache, if it does."""
         return None
+
+    def row_uses(self, split: Split) -> list[RowUse]:
+        """Returns how the block calls the other kernels, apart from those that apply its `matrices`."""
+        return []
 
     def check_tp_size(self, tp_size: int) -> None:  # noqa: B027
         """Raises InvalidArgumentError if the block cannot be divided among this many ranks."""

@@ -7,7 +7,6 @@ from torch import Tensor
 from tokenloom.kernels.interface import Attention, Batch
 from tokenloom.models.blocks.attention import Heads
 from tokenloom.models.blocks.base import (
-    AttentionUse,
     Block,
     BlockNames,
     BlockSpec,
@@ -16,6 +15,7 @@ from tokenloom.models.blocks.base import (
     BuildContext,
     ForwardPass,
 )
+from tokenloom.models.blocks.uses import AttentionUse
 from tokenloom.models.cache import CacheSpec, PagedCache
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.split import Split, whole

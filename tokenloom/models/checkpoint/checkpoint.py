@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -54,7 +54,8 @@ class Checkpoint:
         """The end tokens that generation_config.json names, or else those of config.json."""
         name = layout.GENERATION_CONFIG
         ids = read_json(self._folder / name).get("eos_token_id") if name in self._names else None
-        ids = self.config.get("eos_token_id") if ids is None else ids
+        for config in self.config, self.config.get("text_config") or {}:
+            ids = config.get("eos_token_id") if ids is None else ids
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     @cached_property
@@ -65,12 +66,6 @@ class Checkpoint:
             with reading(path):
                 found |= {name: (path, stand_in) for name, stand_in in self._list(path)}
         return found
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The narrowest type that holds every matrix as it is stored."""
-        stored = {tensor.dtype for _, tensor in self.tensors.values() if tensor.ndim == 2 and tensor.dtype in DTYPES}
-        return reduce(torch.promote_types, stored or {torch.float32})
 
     def read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
         """Returns slices of a tensor as a view of the mapped file, so that the rest is never read.

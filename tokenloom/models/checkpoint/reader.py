@@ -2,16 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.models.checkpoint.checkpoint import DTYPES, Checkpoint
-from tokenloom.models.spec import StackNames
+from tokenloom.models.spec import ModelSpec, StackNames
 from tokenloom.models.split import Axis
 
 ROWS_COMPARED_AT_ONCE = 2048
+
+
+def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
+    """Returns the narrowest type that holds the model's matrices as they are stored.
+
+    Routers do not count, since some are kept in float32 beside 16-bit experts.
+    """
+    routers = set(map(Reader(checkpoint, spec.names).find, spec.routers))
+    counted = (x for name, (_, x) in checkpoint.tensors.items() if not (name in routers or spec.names.is_unread(name)))
+    stored = {tensor.dtype for tensor in counted if tensor.ndim in (2, 3) and tensor.dtype in DTYPES}
+    return reduce(torch.promote_types, stored or {torch.float32})
 
 
 class Reader:
@@ -21,9 +33,10 @@ class Reader:
         self._checkpoint, self._names = checkpoint, names
 
     def find(self, module: str, parameter: str = "weight") -> str | None:
-        """Returns the name under which a parameter is stored, trying aliases with and without the prefix, or None."""
-        names = (f"{each}.{parameter}" for each in (module, *self._names.aliases.get(module, ())))
-        keys = (prefix + name for name in names for prefix in (self._names.prefix, ""))
+        """Returns the name under which a parameter is stored, trying all its spellings and prefixes, or None."""
+        names = [f"{each}.{parameter}" for each in (module, *self._names.aliases.get(module, ()))]
+        names += [names[0].replace(*renaming) for renaming in self._names.renamings]
+        keys = (prefix + name for name in names for prefix in self._names.prefixes)
         return next((key for key in keys if key in self._checkpoint.tensors), None)
 
     def read(self, module: str, *axes: Axis, parameter: str = "weight") -> Tensor:

@@ -1,27 +1,62 @@
 """The supported architectures, by the `model_type` of their config."""
 
+from typing import Any
+
 from tokenloom.api.errors import ModelError
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.families import bloom, gemma, gpt2, gpt_neox, gptj, llama, mistral, opt, phi3, qwen, t5
+from tokenloom.models.families import (
+    bloom,
+    deepseek,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    gptj,
+    granite,
+    llama,
+    mistral,
+    olmo,
+    opt,
+    phi3,
+    qwen,
+    smollm3,
+    t5,
+)
+from tokenloom.models.families.multimodal import WRAPPERS, text_part
 from tokenloom.models.spec import ModelSpec
 
 FAMILIES = {
     "bloom": bloom.describe,
+    "deepseek_v3": deepseek.describe_v3,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
+    "gemma4_text": gemma4.describe,
+    "glm4_moe": deepseek.describe_glm,
     "gpt2": gpt2.describe,
     "gpt_neox": gpt_neox.describe,
+    "gpt_oss": gpt_oss.describe,
     "gptj": gptj.describe,
+    "granite": granite.describe,
+    "granitemoe": granite.describe_moe,
     "llama": llama.describe,
+    "ministral": mistral.describe,
+    "ministral3": mistral.describe_ministral_3,
     "mistral": mistral.describe,
+    "mixtral": mistral.describe_mixtral,
+    "olmo2": olmo.describe_2,
+    "olmo3": olmo.describe_3,
     "opt": opt.describe,
     "phi3": phi3.describe,
     "qwen2": qwen.describe_2,
+    "qwen2_moe": qwen.describe_2_moe,
     "qwen3": qwen.describe_3,
+    "qwen3_moe": qwen.describe_3_moe,
+    "smollm3": smollm3.describe,
     "t5": t5.describe,
 }
 # Config values that change the arithmetic in ways that no family supports.
-REFUSED = {"add_cross_attention": True, "use_bidirectional_attention": True, "is_causal": False}
+REFUSED = {"add_cross_attention": [True], "use_bidirectional_attention": [True, "all"], "is_causal": [False]}
 
 
 def describe(checkpoint: Checkpoint) -> ModelSpec:
@@ -29,17 +64,27 @@ def describe(checkpoint: Checkpoint) -> ModelSpec:
     from transformers import CONFIG_MAPPING
 
     model_type = checkpoint.config.get("model_type")
-    if model_type not in FAMILIES:
+    if model_type not in FAMILIES and model_type not in WRAPPERS:
         raise ModelError(
             f"{checkpoint.name} has model_type={model_type!r}, an architecture that is not supported; "
-            f"these are: {', '.join(FAMILIES)}"
+            f"these are: {', '.join([*FAMILIES, *WRAPPERS])}"
         )
-    if quantization := checkpoint.config.get("quantization_config"):
-        raise ModelError(f"{checkpoint.name} is already quantised, which is not supported: {quantization}")
-    for name, value in REFUSED.items():
-        if checkpoint.config.get(name) == value:
-            raise ModelError(f"{checkpoint.name} has {name}={value}, which is not supported")
+    _check_switches(checkpoint.name, checkpoint.config)
     try:
-        return FAMILIES[model_type](CONFIG_MAPPING[model_type].from_dict(dict(checkpoint.config)))
+        config = CONFIG_MAPPING[model_type].from_dict(dict(checkpoint.config))
+        if model_type in FAMILIES:
+            return FAMILIES[model_type](config)
+        if (text_type := config.text_config.model_type) not in FAMILIES:
+            raise ModelError(f"text_config has model_type={text_type!r}, an architecture that is not supported")
+        _check_switches("text_config", checkpoint.config.get("text_config") or {})
+        return text_part(config, FAMILIES[text_type](config.text_config))
     except Exception as error:  # transformers' checks raise many types
         raise ModelError(f"The config.json of {checkpoint.name} cannot be used: {error}") from None
+
+
+def _check_switches(subject: str, config: dict[str, Any]) -> None:
+    if quantization := config.get("quantization_config"):
+        raise ModelError(f"{subject} is already quantised, which is not supported: {quantization}")
+    for name, values in REFUSED.items():
+        if config.get(name) in values:
+            raise ModelError(f"{subject} has {name}={config[name]!r}, which is not supported")

@@ -30,8 +30,7 @@ def _describe(config: Any, ropes: dict[str, Rope], **attention_fields: Any) -> M
             rope=rope,
             scale=config.query_pre_attn_scalar**-0.5,
             window=llama.window_of(config, layer_type),
-            has_qkv_bias=config.attention_bias,
-            has_out_bias=config.attention_bias,
+            **llama.attention_biases(config),
             **attention_fields,
         )
         for layer_type, rope in ropes.items()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from tokenloom.api.errors import ModelError
 from tokenloom.models.blocks.attention import AttentionNames, AttentionSpec, Heads
 from tokenloom.models.blocks.base import NormSpec
 from tokenloom.models.blocks.mlp import MlpNames, MlpSpec, activation_of
@@ -25,18 +26,32 @@ HEAD_NORMS = "layers.{}.self_attn.q_norm", "layers.{}.self_attn.k_norm"
 
 
 def describe(config: Any) -> ModelSpec:
-    attention = attention_of(config, has_qkv_bias=config.attention_bias, has_out_bias=config.attention_bias)
-    mlp = mlp_of(config, has_up_bias=config.mlp_bias, has_out_bias=config.mlp_bias)
-    return model_of(config, [LayerSpec((attention, mlp))] * config.num_hidden_layers)
+    layer = LayerSpec((attention_of(config, **attention_biases(config)), mlp_of(config, **mlp_biases(config))))
+    return model_of(config, [layer] * config.num_hidden_layers)
 
 
-def attention_of(config: Any, has_partial_rope: bool = False, **changes: Any) -> AttentionSpec:
-    """Returns Llama's attention at the config's sizes, with any of its fields changed."""
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+def attention_biases(config: Any) -> dict[str, Any]:
+    return {"has_qkv_bias": config.attention_bias, "has_out_bias": config.attention_bias}
+
+
+def mlp_biases(config: Any) -> dict[str, Any]:
+    return {"has_up_bias": config.mlp_bias, "has_out_bias": config.mlp_bias}
+
+
+def head_size_of(config: Any) -> int:
+    size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return size
+
+
+def attention_of(
+    config: Any, has_partial_rope: bool = False, kind: type[AttentionSpec] = AttentionSpec, **changes: Any
+) -> AttentionSpec:
+    """Returns Llama's attention at the config's sizes, or another `kind` of it, with any of its fields changed."""
+    head_size = head_size_of(config)
     if "rope" not in changes:
         changes["rope"] = Rope.of(config, head_size, is_partial=has_partial_rope)
     heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
-    return replace(AttentionSpec(names=ATTENTION, hidden_size=config.hidden_size, heads=heads), **changes)
+    return kind(**{"names": ATTENTION, "hidden_size": config.hidden_size, "heads": heads} | changes)
 
 
 def mlp_of(config: Any, activation_field: str = "hidden_act", **changes: Any) -> MlpSpec:
@@ -72,4 +87,6 @@ def layers_by_type(config: Any, layer_types: list[str], attention: AttentionSpec
 
 
 def window_of(config: Any, layer_type: str) -> int | None:
+    if layer_type not in ("full_attention", "sliding_attention"):
+        raise ModelError(f"layer_types has {layer_type!r}, which is not supported")
     return config.sliding_window if layer_type == "sliding_attention" else None

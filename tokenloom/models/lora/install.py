@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Kernels, Matrix
+from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.messages.adapter import Adapter
 from tokenloom.models.matrix import MatrixSpec
@@ -36,12 +37,16 @@ def install(kernels: Kernels, shard: Shard, weights: StackWeights, slot: int, ad
         table.put(slot, lora_rank, packed)
 
 
-def _targets(shard: Shard, weights: StackWeights) -> Iterator[tuple[MatrixSpec, dict[str, Matrix], str]]:
-    """Yields the spec of each matrix that adapters may change, with its block's loaded matrices and its key in them."""
+def _targets(shard: Shard, weights: StackWeights) -> Iterator[tuple[MatrixSpec, Any, str | int]]:
+    """Yields the spec of each matrix that adapters may change, with the dict or list that has it loaded, and its key."""
     for (number, block), loaded in zip(shard.blocks, weights.blocks, strict=True):
         for key, spec in block.matrices(shard.split).items():
             if spec.lora:
                 yield spec.in_layer(number), loaded.matrices, key
+        for key, matrices in block.matrix_sets(shard.split).items():
+            for i, spec in enumerate(matrices.members):
+                if spec.lora:
+                    yield spec.in_layer(number), loaded.matrix_sets[key].members, i
 
 
 def _factors(matrix: MatrixSpec, adapter: Adapter) -> tuple[Tensor, Tensor] | None:
@@ -58,7 +63,8 @@ def _factors(matrix: MatrixSpec, adapter: Adapter) -> tuple[Tensor, Tensor] | No
         ups[module][:, start : start + update.lora_rank] = _floats(update.up).view(-1, update.lora_rank)
     down, inputs = torch.cat([_floats(update.down) for _, update in updates]).view(lora_rank, -1), matrix.inputs.held
     up = matrix.join([ups[module][axis.held.start : axis.held.stop] for module, axis in matrix.outputs])
-    return down[:, inputs.start : inputs.stop], up
+    down = down[:, inputs.start : inputs.stop]
+    return (up.T, down.T) if matrix.is_reversed else (down, up)
 
 
 def _floats(data: bytes) -> Tensor:

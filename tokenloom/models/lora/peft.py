@@ -35,6 +35,11 @@ def read(folder: Path) -> Iterator[tuple[str, Tensor, Tensor]]:
     if weights is None or not (folder / PEFT_CONFIG).is_file():
         raise ModelError(f"{folder} is not a folder with {PEFT_CONFIG} and {PEFT_WEIGHTS[0]}")
     config = read_json(folder / PEFT_CONFIG)
+    if parameters := config.get("target_parameters"):
+        raise ModelError(
+            f"the PEFT option target_parameters={parameters!r:.100} is not supported: it is how PEFT puts LoRA on "
+            "experts or on their router"
+        )
     for option, value in config.items():
         is_known = option in HONOURED | SHOWN_BY_THE_TENSORS | OF_NO_EFFECT
         if value not in ALLOWED_VALUES.get(option, [value]) or (value and not is_known):

@@ -41,9 +41,16 @@ def _checked(
     matrices = [matrix for layer in layers for matrix in layer]
     shapes = {module: [size, matrix.inputs.size] for matrix in matrices for module, size in matrix.modules.items()}
 
-    updates = defaultdict[str, list[Update]](list)
+    updates, routers = defaultdict[str, list[Update]](list), spec.routers
     for name, down, up in pairs:
-        module, lora_rank = name.removeprefix(spec.names.prefix), len(down)
+        if spec.names.is_unread(name):
+            continue
+        module = next(name.removeprefix(prefix) for prefix in spec.names.prefixes if name.startswith(prefix))
+        lora_rank = len(down)
+        if module not in shapes and (
+            module in routers or {"experts", "block_sparse_moe", "router"} & {*name.split(".")}
+        ):
+            raise ModelError(f"the adapter changes {name}, and LoRA on experts or on their router is not supported")
         if module not in shapes:
             raise ModelError(
                 f"the adapter changes {name}, which is not a linear module of one of this model's layers: "
@@ -67,7 +74,7 @@ def _checked(
 
 def _lora_targets(spec: ModelSpec, number: int) -> list[MatrixSpec]:
     """Returns the whole matrices of one layer that adapters may change."""
-    matrices = (matrix for block in spec.layers[number].blocks for matrix in block.matrices(Split()).values())
+    matrices = (matrix for block in spec.layers[number].blocks for matrix in block.all_matrices(Split()))
     return [matrix.in_layer(number) for matrix in matrices if matrix.lora]
 
 

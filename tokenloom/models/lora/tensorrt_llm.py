@@ -14,6 +14,8 @@ from torch.nn import functional
 from tokenloom.api.errors import ModelError
 from tokenloom.models.matrix import LoraTarget, MatrixSpec
 
+OF_EXPERTS = range(13, 18)  # the module ids moe_h_to_4h, moe_4h_to_h, moe_gate, moe_router and mlp_router
+
 
 def read(path: Path, layers: list[list[MatrixSpec]]) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yields the name, A and B of each stored module that the adapter changes. `layers` has each layer's matrices.
@@ -28,6 +30,8 @@ def read(path: Path, layers: list[list[MatrixSpec]]) -> Iterator[tuple[str, Tens
         where = f"config has the row {[module_id, layer, lora_rank, *is_dora]}"
         if any(is_dora):
             raise ModelError(f"{where}: DoRA is not supported")
+        if module_id in OF_EXPERTS:
+            raise ModelError(f"{where}: LoRA on experts or on their router is not supported")
         if not any(module_id in ids for ids in by_layer) or not 0 <= layer < len(layers) or lora_rank < 1:
             known = sorted({each for ids in by_layer for each in ids})
             raise ModelError(f"{where}; this model has the module ids {known} and {len(layers)} layers")

@@ -12,7 +12,6 @@ from tokenloom.kernels.formats import FLOAT_FORMATS, QUANTIZATIONS, WeightFormat
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.messages.reports import ReportProgress
-from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.startup import sizing
 from tokenloom.workers.startup.rank_device import RankDevice
@@ -30,11 +29,12 @@ class Precision(NamedTuple):
     matrices: WeightFormat | None  # None lets each matrix keep the type that it is stored in
 
 
-def choose_precision(config: ExecutorConfig, rank_device: RankDevice, checkpoint: Checkpoint) -> Precision:
+def choose_precision(config: ExecutorConfig, rank_device: RankDevice, stored: torch.dtype) -> Precision:
+    """Chooses from the config, and from the type in which the checkpoint has its matrices."""
     asked: torch.dtype | None = getattr(torch, config.dtype) if config.dtype else None
     quantized = QUANTIZATIONS[config.quantization] if config.quantization else None
     if rank_device.is_like_gpu:
-        dtype = asked or checkpoint.dtype
+        dtype = asked or stored
         if dtype == torch.bfloat16 and _is_interpreted(rank_device):
             if asked:
                 raise config.invalid("dtype", "Triton's interpreter cannot multiply it")

@@ -19,6 +19,7 @@ from tokenloom.messages.reports import ReportProgress
 from tokenloom.messages.sentinels import NO_SLOT
 from tokenloom.messages.step import EncoderInput, RowStart, Step
 from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint.reader import stored_dtype
 from tokenloom.models.lora.install import add_lora_tables
 from tokenloom.models.sharding import Shard
 from tokenloom.models.spec_cache import cached_spec
@@ -138,7 +139,7 @@ def _inspect(
     # The first check comes before a download that would be in vain.
     least = spec.num_matrix_weights * (1 if config.quantization else 2)
     sizing.check_fit(model, least // world.size, rank_device, "at least ")
-    precision = choose_precision(config, rank_device, checkpoint)
+    precision = choose_precision(config, rank_device, stored_dtype(checkpoint, spec))
     info = ModelInfo(
         spec.vocab_size,
         max_seq_len,
