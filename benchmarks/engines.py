@@ -97,10 +97,12 @@ def openvino(model: str, is_int8: bool, use_defaults: bool = False) -> Generate:
 
 
 def llama(model: str, is_int8: bool, flash_attention: bool = False, **options: Any) -> Generate:
+    import llama_file
+
     import llama_loop
 
     kind = "Q8_0" if is_int8 else "F16"
-    path = converted(model, f"{kind}.gguf", partial(llama_loop.convert, model, kind))
+    path = converted(model, f"{kind}.gguf", partial(llama_file.convert, model, kind))
     return llama_loop.load(path, NUM_THREADS, flash_attention, **options)
 
 

@@ -24,6 +24,8 @@ DEADLINES_S = {
     "speed:8B": 300,
     "promises:1B": 240,
     "speed:1B": 180,
+    "job:30B-A3B": 180,
+    "speed:30B-A3B": 240,
     "features:8B": 300,
     "replays:1B": 240,
     "machine": 60,
@@ -31,6 +33,7 @@ DEADLINES_S = {
     "peers:1B": 180,
     "profile:1B": 120,
     "profile:8B": 180,
+    "profile:30B-A3B": 180,
     "tiles": 240,
     "sanitizer": 600,
 }
@@ -104,7 +107,7 @@ def main() -> int:
     add("--budget-s", type=float, default=float("inf"), metavar="N", help="stop within N seconds (default: no limit)")
     add("--out", type=Path, default=Path("gpu-results.json"), help="the results file (default: %(default)s)")
     add("--stages", nargs="+", choices=DEADLINES_S, help="run these, also if they have passed")
-    add("--models", type=Path, help="a folder that keeps the 19 GB of checkpoints between runs")
+    add("--models", type=Path, help="a folder that keeps the 30 GB of checkpoints between runs")
     add("--wheels", type=Path, default=wheels.FOLDER, help="what wheels.py gathered, if anything (default: wheels/)")
     add("--cpu", action="store_true", help="simulate the GPU")
     args = parser.parse_args()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig, Qwen3MoeConfig
 
 
 def _llama_3(
@@ -18,26 +18,41 @@ def _llama_3(
     return LlamaConfig(**fields | {"max_position_embeddings": length} | changes)
 
 
+def _qwen_3_moe(layers: int, **changes: object) -> Qwen3MoeConfig:
+    fields = {"num_hidden_layers": layers, "hidden_size": 2048, "moe_intermediate_size": 768, "vocab_size": 151_936}
+    fields |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "max_position_embeddings": 40_960}
+    fields |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    return Qwen3MoeConfig(**fields | changes, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+
+
+TINY = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
+TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "max_position_embeddings": 512}
 SHAPES = {
     "1B": _llama_3(16, 2048, 8192, 32.0, tie_word_embeddings=True),  # Llama-3.2-1B
     "8B": _llama_3(32, 4096, 14336, 8.0),  # Llama-3.1-8B
-    "tiny": _llama_3(2, 32, 48, 8.0, 512, num_attention_heads=2, num_key_value_heads=1, vocab_size=512),
+    "30B-A3B": _qwen_3_moe(8),  # Qwen3-30B-A3B, with 8 of its 48 layers
+    "tiny": _llama_3(2, 32, 48, 8.0, 512, **TINY),
+    "tiny mixture": _qwen_3_moe(2, hidden_size=32, head_dim=16, **TINY, **TINY_EXPERTS),
 }
 
 
-def stand_ins(config: LlamaConfig) -> dict[str, torch.Tensor]:
+def stand_ins(config: PreTrainedConfig) -> dict[str, torch.Tensor]:
     """Returns the checkpoint's tensors on the meta device, where they take no memory."""
     with torch.device("meta"):
-        return {name: weight.data.bfloat16() for name, weight in LlamaForCausalLM(config).named_parameters()}
+        network = AutoModelForCausalLM.from_config(config)
+    return {name: weight.data.bfloat16() for name, weight in network.named_parameters()}
 
 
-def bytes_per_step(config: LlamaConfig) -> int:
-    """Returns the bytes of weights that one stream reads for each token. An untied embedding does not count."""
-    tensors = stand_ins(config)
-    return sum(x.nbytes for name, x in tensors.items() if "embed" not in name or config.tie_word_embeddings)
+def bytes_per_step(config: PreTrainedConfig) -> int:
+    """Returns the bytes of weights that one stream reads for each token.
+
+    An untied embedding does not count, and of a tensor [experts, outputs, inputs] only the chosen experts do.
+    """
+    read = (x for name, x in stand_ins(config).items() if "embed" not in name or config.tie_word_embeddings)
+    return sum((x[: config.num_experts_per_tok] if x.ndim == 3 else x).nbytes for x in read)
 
 
-def write_checkpoint(config: LlamaConfig, folder: Path, device: str) -> None:
+def write_checkpoint(config: PreTrainedConfig, folder: Path, device: str) -> None:
     config.save_pretrained(folder)
     generator, files = torch.Generator(device).manual_seed(0), {}
     for number, (name, like) in enumerate(stand_ins(config).items()):

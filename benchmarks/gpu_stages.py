@@ -30,7 +30,9 @@ def run_stage(stage: str, models: Path) -> None:
     name, _, shape = stage.partition(":")
     if not shape:
         return STAGES[name]()
-    folder = models / (shape := shape if IS_GPU else "tiny")
+    if not IS_GPU:
+        shape = "tiny" if SHAPES[shape].model_type == "llama" else "tiny mixture"
+    folder = models / shape
     if not (folder / "model.safetensors.index.json").exists():
         write_checkpoint(SHAPES[shape], folder, DEVICE.type)
     return STAGES[name](str(folder))

@@ -13,35 +13,6 @@ MAX_BATCH = 2048
 _quiet = llama_cpp.llama_log_callback(lambda *_: None)
 
 
-def convert(model: str, kind: str, path: str) -> None:
-    """Writes a Llama as GGUF, for timing only: it has no vocabulary, and its heads keep Hugging Face's order."""
-    import gguf
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    file, config = gguf.GGUFWriter(path, "llama"), network.config
-    for key, field in {
-        "vocab_size": "vocab_size",
-        "context_length": "max_position_embeddings",
-        "block_count": "num_hidden_layers",
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "head_count": "num_attention_heads",
-        "head_count_kv": "num_key_value_heads",
-        "layer_norm_rms_eps": "rms_norm_eps",
-    }.items():
-        getattr(file, f"add_{key}")(getattr(config, field))
-    file.add_tokenizer_model("none")
-    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in network.named_parameters():
-        held = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
-        data = gguf.quantize(tensor.detach().numpy(), held)
-        file.add_tensor(renamed.get_name(name, [".weight"]), data, raw_dtype=held)
-    for write in file.write_header_to_file, file.write_kv_data_to_file, file.write_tensors_to_file, file.close:
-        write()
-
-
 def load(
     path: str, num_threads: int, flash_attention: bool, after_prompts: Callable[[], object] = lambda: None
 ) -> Generate:

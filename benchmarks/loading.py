@@ -8,9 +8,9 @@ import tokenloom as tl
 from tokenloom.models.checkpoint import Checkpoint
 
 from gpu_shapes import SHAPES, write_checkpoint
-from workloads import DEFAULT_MODEL
+from workloads import DEFAULT_MODEL, MIXTURE
 
-MODELS = DEFAULT_MODEL, "distilbert/distilgpt2", "EleutherAI/pythia-70m", "google/flan-t5-base"
+MODELS = DEFAULT_MODEL, "distilbert/distilgpt2", "EleutherAI/pythia-70m", "google/flan-t5-base", MIXTURE
 
 
 def peak_bytes(model: str) -> int:
@@ -26,7 +26,9 @@ def main() -> None:
         interpreter = peak_bytes(folder)
     print(f"The interpreter and its libraries: {interpreter / 1e6:.0f} MB")
     for model in sys.argv[1:] or MODELS:
-        weights = sum(tensor.nbytes for _, tensor in Checkpoint(model).tensors.values() if tensor.ndim <= 2)
+        weights = sum(
+            tensor.nbytes for _, tensor in Checkpoint(model).tensors.values() if tensor.ndim < 4
+        )  # not GPT-2's masks
         print(
             f"{model}: {(peak_bytes(model) - interpreter) / weights:.2f} times its {weights / 1e6:.0f} MB", flush=True
         )

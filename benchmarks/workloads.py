@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 class Workload(NamedTuple):

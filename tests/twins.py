@@ -10,15 +10,19 @@ import torch
 
 from tokenloom.kernels.formats import INT8, StoredMatrix
 from tokenloom.kernels.interface import (
+    NO_EXPERT,
     PADDING,
     SEEN,
     Activation,
     Attention,
     Batch,
+    GateClamp,
     LayerCache,
     Norm,
+    Router,
     SamplingRow,
     SamplingTable,
+    block_shapes,
 )
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.kernels.reference import ReferenceKernels
@@ -39,6 +43,15 @@ FEATURES = {
         "head_eps": 0.1,
         "rope": torch.rand(600, 2, 3),
     },
+    "value norms": lambda heads, size: FEATURES["head norms"](heads, size) | {"norms_values": True},
+    "sinks": lambda heads, size: {"sinks": torch.randn(heads) * 3, "window": 21},
+}
+# Each takes the number of experts.
+ROUTERS = {
+    "softmax": lambda count: {"normalizes": False},
+    "normalised": lambda count: {"factors": torch.rand(count) + 0.5},
+    "sigmoid": lambda count: {"uses_sigmoid": True, "normalizes": False, "choice_bias": torch.randn(count).round() / 8},
+    "groups": lambda count: ROUTERS["sigmoid"](count) | {"normalizes": True, "num_groups": 5, "top_groups": 2},
 }
 SAMPLING_ROWS = [
     SamplingRow(),
@@ -102,27 +115,43 @@ def run_add_norm(kernels, updates, residual, norm, update_norm=None):
     return summed.cpu(), out.float().cpu()
 
 
-def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blocks=0, sees_all=False):
-    """Feeds all sequences up to each cut in turn, over shuffled blocks at the end of a pool full of NaN."""
+def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blocks=0, sees_all=False, spacing=1):
+    """Feeds all sequences up to each cut in turn, over shuffled blocks at the end of a pool full of NaN.
+
+    With a `spacing`, other layers' blocks lie between these. A read-only layer has its cache written just before.
+    """
     longest, attention = max(map(len, sequences)), moved(kernels, attention)
     width = -(-longest // tokens_per_block)
     num_blocks = max(num_blocks, len(sequences) * width)
     table = num_blocks - 1 - ints(torch.randperm(len(sequences) * width), kernels.device).view(-1, width)
     table[0] = table[0].sort().values  # so that some blocks are neighbours
-    shapes = kernels.kv_block_shapes(attention.head_size, tokens_per_block)
-    pool = [kernels.zeros((attention.num_kv_heads, num_blocks, *shape), kernels.dtype) for shape in shapes]
-    cache, outputs = LayerCache(*(half.fill_(torch.nan) for half in pool), tokens_per_block), {}
+    shapes = block_shapes(kernels, attention.head_size, attention.value_size, tokens_per_block)
+    pool = [kernels.zeros((attention.num_kv_heads, num_blocks, spacing, *shape), kernels.dtype) for shape in shapes]
+    cache, outputs = LayerCache(*(half.fill_(torch.nan)[:, :, -1] for half in pool), tokens_per_block), {}
     for start, end in zip([0, *cuts], [*cuts, longest], strict=True):
         step = [(row, p) for row, each in enumerate(sequences) for p in range(start, min(len(each), end))]
         padding = [(0, PADDING)] * (-len(step) % 4 if kernels.buckets else 0)
         rows, positions = (ints(column, kernels.device) for column in zip(*step, *padding, strict=True))
         qkv = given(kernels, torch.stack([sequences[row][position] for row, position in step + padding]))
-        out = kernels.activations(len(qkv), attention.num_heads * attention.head_size)
+        out = kernels.activations(len(qkv), attention.num_heads * attention.value_size)
         lengths = ints(list(map(len, sequences)), kernels.device)[rows] if sees_all else None
         batch = Batch(rows, positions, rows, table, lengths, is_decoding=end - start == 1)
+        if attention.is_read_only:
+            kernels.write_kv(qkv.clone(), batch, replace(attention, is_read_only=False), cache)
+            qkv[:, out.shape[1] :] = torch.nan
         kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, cache, out)
         outputs.update(zip(step, out.float().cpu(), strict=False))
+    assert all(half[:, :, :-1].isnan().all() for half in pool), "wrote to another layer's blocks"
     return torch.stack([outputs[key] for key in sorted(outputs)])
+
+
+def run_route(kernels, logits, router, positions=None):
+    positions = ints(range(len(logits)) if positions is None else positions, kernels.device)
+    return kernels.route(given(kernels, logits, torch.float32), moved(kernels, router), positions)
+
+
+def on_host(routing):
+    return [each.to("cpu", copy=True) for each in routing]
 
 
 def run_sample(kernels, logits, settings, counts=None, bias=None, seed=-5):
@@ -229,11 +258,85 @@ def check_add_norm(kernels, width, centered, num_updates, num_norms=1):
     assert_close(kernels, run_add_norm(kernels, *case), run_add_norm(REFERENCE, *case))
 
 
-def check_attention(kernels, feature, heads, kv_heads, size, tokens_per_block, lengths, cuts, num_blocks=0, **more):
+def check_scale(kernels):
+    x = random_for(kernels, 5, 1030)
+    for shape in (5, 1030), (5, 1), (1, 1):
+        factors, scaled = random_for(kernels, *shape), given(kernels, x)
+        kernels.scale(scaled[:, :-1], given(kernels, factors)[:, :1029])
+        expected = torch.cat([(x * factors)[:, :-1], x[:, -1:]], dim=1)
+        assert torch.equal(scaled.cpu(), expected.to(kernels.dtype))
+
+
+def check_route(kernels, kind, num_experts=20, top_k=3):
+    """Checks a rank's share of the routing. Most tokens have ties, which must break as they do for a token alone."""
+    router = Router(top_k, range(2, num_experts - 3), **ROUTERS[kind](num_experts))
+    logits, positions = torch.randint(4, (19, num_experts)) / 2, [*range(18), PADDING]
+    logits[1], logits[2, ::2], logits[3] = 0, -200, logits[3] + 90
+    experts, weights = on_host(run_route(kernels, logits, router, positions))
+    expected = run_route(REFERENCE, logits, router, positions)
+    assert torch.equal(experts, expected.experts) and (experts[-1] == NO_EXPERT).all()
+    torch.testing.assert_close(weights[:-1], expected.weights[:-1], atol=1e-6, rtol=1e-5)
+    for row in 0, 1, 17:
+        alone = on_host(run_route(kernels, logits[row : row + 1], router))
+        assert torch.equal(alone[0][0], experts[row]) and torch.equal(alone[1][0], weights[row])
+
+
+def check_route_of_odd_logits(kernels):
+    """Of equals the first win, and whatever the logits are, a token gets experts that exist and differ."""
+    logits = torch.zeros(5, 10)
+    logits[1], logits[2], logits[3, 4:], logits[4, 7] = torch.nan, -torch.inf, torch.inf, torch.nan
+    for kind, options in ROUTERS.items():
+        router = replace(Router(3, range(10), **options(10)), choice_bias=None)
+        experts = on_host(run_route(kernels, logits, router))[0].tolist()
+        assert experts == [[0, 1, 2]] * 3 + [[4, 5, 6], [0, 1, 2]], kind
+
+
+def check_experts(kernels, height, hidden, inner, num_experts=7, top_k=3, int8=False, adds=False, gate_clamp=None):
+    """Checks a rank's experts, of which one is crowded and one idle. A token must have the bits that it has alone."""
+    router, activation = Router(top_k, range(1, num_experts + 1)), Activation.NONE if gate_clamp else Activation.SILU
+    x, before = random_for(kernels, 2, height, hidden)
+    logits = torch.randn(height, num_experts + 2)
+    logits[:, 1], logits[:, 2] = 3, -99
+    ups = random_for(kernels, num_experts, 2 * inner, hidden, scale=hidden**-0.5)
+    downs = random_for(kernels, num_experts, hidden, inner, scale=inner**-0.5)
+    ups[1] = torch.nan if not int8 else 0  # it must not be read
+    biases = [torch.randn(each.shape[:2]) if gate_clamp else [None] * num_experts for each in (ups, downs)]
+
+    def run(each, rows):
+        up = [each.pack(stored(w, int8), bias, activation, True) for w, bias in zip(ups, biases[0], strict=True)]
+        up = each.make_set([replace(matrix, gate_clamp=gate_clamp) for matrix in up])
+        down = each.make_set([each.pack(stored(w, int8), bias) for w, bias in zip(downs, biases[1], strict=True)])
+        out = given(each, before[rows])
+        each.mix_experts(given(each, x[rows]), run_route(each, logits[rows], router), up, down, out, adds)
+        return out.float().cpu()
+
+    actual, tolerance = run(kernels, slice(None)), max(1e-3 * int8, 3 * TOLERANCES[kernels.dtype])
+    torch.testing.assert_close(actual, run(REFERENCE, slice(None)), atol=tolerance, rtol=tolerance)
+    assert_same(kernels, run(kernels, slice(-1, None)), actual[-1:])
+
+
+def check_linear_by_head(kernels, height, heads, outputs, inputs, int8=False):
+    x, weights = random_for(kernels, height, heads * inputs), random_for(kernels, heads, outputs, inputs) / 8
+
+    def run(each, rows):
+        out = each.activations(len(rows), heads * outputs).fill_(torch.nan)
+        each.linear_by_head(given(each, rows), each.make_set([each.pack(stored(w, int8)) for w in weights]), out)
+        return out.float().cpu()
+
+    actual, tolerance = run(kernels, x), max(5e-4 * int8, 3 * TOLERANCES[kernels.dtype])
+    torch.testing.assert_close(actual, run(REFERENCE, x), atol=tolerance, rtol=tolerance)
+    assert_same(kernels, run(kernels, x[-1:]), actual[-1:])
+
+
+def check_attention(
+    kernels, feature, heads, kv_heads, size, tokens_per_block, lengths, cuts, num_blocks=0, spacing=1, **more
+):
     """Checks attention, and that a token has the same bits in one long prompt, in a chunk and alone."""
-    attention = replace(Attention(heads, kv_heads, size, size**-0.5), **FEATURES[feature](heads, size) | more)
-    sequences = [random_for(kernels, length, (heads + 2 * kv_heads) * size) for length in lengths]
-    whole = run_attention(kernels, attention, sequences, tokens_per_block, [], num_blocks)
+    latent_size = more.get("latent_size", 0)
+    attention = Attention(heads, kv_heads, size, (size + latent_size) ** -0.5, **FEATURES[feature](heads, size) | more)
+    width = (heads + kv_heads) * (size + latent_size) + (0 if latent_size else kv_heads * size)
+    sequences = [random_for(kernels, length, width) for length in lengths]
+    whole = run_attention(kernels, attention, sequences, tokens_per_block, [], num_blocks, spacing=spacing)
     assert_close(kernels, whole, run_attention(REFERENCE, attention, sequences, tokens_per_block, []))
     assert_same(kernels, run_attention(kernels, attention, sequences[:1], 16, cuts), whole[: lengths[0]])
 
@@ -320,6 +423,19 @@ def check_log_softmax_and_top_k(kernels, k, size=203):
 
 SHORT = {"lengths": (40, 1, 16, 17), "cuts": (1, 2, 15, 16, 17, 39)}
 ACROSS_SPLITS = {"lengths": (515, 20), "cuts": (254, 255, 256, 257, 511, 512, 513)}
+ATTENTION_KINDS = {
+    "latent": {"feature": "rope", "heads": 6, "kv_heads": 1, "size": 8, "latent_size": 70},
+    "latent, many heads": {"feature": "window", "heads": 34, "kv_heads": 1, "size": 16, "latent_size": 32},
+    "read-only": {"feature": "head norms", "heads": 4, "kv_heads": 2, "size": 20, "is_read_only": True},
+    "spaced blocks": {"feature": "rope", "heads": 4, "kv_heads": 2, "size": 16, "spacing": 2},
+}
+EXPERTS = {
+    "one token": {"height": 1, "hidden": 64, "inner": 32},
+    "added": {"height": 70, "hidden": 101, "inner": 37, "adds": True},
+    "clamped": {"height": 9, "hidden": 48, "inner": 20, "gate_clamp": GateClamp(0.8, 1.702)},
+    "int8": {"height": 9, "hidden": 130, "inner": 70, "int8": True},
+    "many pairs": {"height": 600, "hidden": 32, "inner": 16, "num_experts": 3, "top_k": 2},
+}
 IN_ANY_TYPE = {
     "attention, both ways": partial(check_encoder_attention, lengths=(17, 1, 260)),
     "linear, one weight": partial(check_linear, height=1, outputs=1, inputs=1),
@@ -335,6 +451,27 @@ IN_ANY_TYPE = {
     "LoRA, several tiles": partial(check_lora, height=300, outputs=270, inputs=48),
     "embedding": check_embedding,
     "block copies": check_block_copies,
+    "scale": check_scale,
+    "linear by head": partial(check_linear_by_head, height=70, heads=3, outputs=37, inputs=20),
+    "linear by head, int8": partial(check_linear_by_head, height=3, heads=2, outputs=16, inputs=70, int8=True),
+    **{f"experts, {name}": partial(check_experts, **case) for name, case in EXPERTS.items()},
+    **{
+        f"attention, {name}": partial(check_attention, tokens_per_block=16, **SHORT, **case)
+        for name, case in ATTENTION_KINDS.items()
+    },
+    "attention across splits, sinks": partial(
+        check_attention,
+        feature="sinks",
+        heads=2,
+        kv_heads=1,
+        size=16,
+        tokens_per_block=16,
+        window=None,
+        **ACROSS_SPLITS,
+    ),
+    "attention across splits, latent": partial(
+        check_attention, tokens_per_block=16, **ACROSS_SPLITS, **ATTENTION_KINDS["latent"] | {"heads": 2}
+    ),
     **{
         f"long contexts, {name}": partial(check_long_contexts, heads=4, kv_heads=2, size=32, **case)
         for name, case in {
@@ -366,7 +503,7 @@ IN_ANY_TYPE = {
         f"attention, {heads} heads of {size}": partial(
             check_attention, feature="rope", heads=heads, kv_heads=1, size=size, tokens_per_block=24, **SHORT
         )
-        for heads, size in [(1, 8), (14, 80), (71, 16), (2, 256)]
+        for heads, size in [(1, 8), (14, 80), (71, 16), (2, 256), (2, 512)]
     },
     **{
         f"attention across splits, window {window}": partial(
@@ -383,6 +520,9 @@ IN_ANY_TYPE = {
     },
 }
 IN_FLOAT32 = {
+    **{f"route, {kind}": partial(check_route, kind=kind) for kind in ROUTERS},
+    "route, 8 of 160": partial(check_route, kind="groups", num_experts=160, top_k=8),
+    "route, odd logits": check_route_of_odd_logits,
     **{
         f"sample {i}": partial(check_sample, settings=settings, count=12, size=1003)
         for i, settings in enumerate(SAMPLING_ROWS)
@@ -399,9 +539,13 @@ IN_FLOAT32 = {
         f"top {k} of {n}": partial(check_log_softmax_and_top_k, k=k, size=n) for k, n in [(1, 9), (8, 9000), (300, 203)]
     },
 }
-# Llama-3.1-8B's shapes. The pool has more than 2**31 elements, and the sequences lie in its last blocks.
+# Real models' shapes. The 8B's pool has more than 2**31 elements, and the sequences lie in its last blocks.
 AT_FULL_SIZE = {
     "linear, 8B MLP": partial(check_linear, height=300, outputs=4096, inputs=14336),
+    "experts, 30B-A3B": partial(check_experts, height=20, hidden=2048, inner=768, num_experts=16, top_k=8),
+    "attention, DeepSeek's latent": partial(
+        check_attention, feature="rope", heads=16, kv_heads=1, size=64, latent_size=512, tokens_per_block=16, **SHORT
+    ),
     "attention, 8B heads": partial(
         check_attention,
         feature="rope",

@@ -21,7 +21,7 @@ import triton
 import tokenloom as tl
 import tokenloom.kernels.cuda
 from tokenloom.kernels.cuda.backend import CudaKernels
-from tokenloom.kernels.interface import Activation, Attention, Batch, LayerCache, Norm
+from tokenloom.kernels.interface import Activation, Attention, Batch, GateClamp, LayerCache, Norm, Router
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 
 import twins
@@ -61,6 +61,17 @@ ATTENTIONS = {
         (F32, INVARIANT, 128, 16, "rope"),  # Llama-3.1-405B
         (F32, INVARIANT, 256, 2, "soft cap"),  # Gemma 2
     ],
+    "sinks and value norms": [
+        (BF16, DEFAULT, 64, 8, "sinks"),  # gpt-oss
+        (BF16, INVARIANT, 64, 8, "sinks"),
+        (BF16, DEFAULT, 256, 2, "value norms"),  # Gemma 4
+        (BF16, INVARIANT, 256, 8, "value norms"),
+    ],
+    "heads of 512": [  # Gemma 4's full layers
+        (BF16, DEFAULT, 512, 8, "value norms"),
+        (BF16, INVARIANT, 512, 8, "value norms"),
+        (F32, INVARIANT, 512, 4, "value norms"),
+    ],
     # What needs the most shared memory or registers, beside the 8B.
     "widest attention": [
         (BF16, DEFAULT, 256, 2, "soft cap"),
@@ -81,6 +92,48 @@ def launch_attentions(rows):
             lengths = ids if feature == "distance bias" and not is_decoding else None  # as in an encoder
             batch = Batch(ids, ids, ids, kernels.zeros((4, 64), torch.int32), lengths, is_decoding=is_decoding)
             kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, cache, out)
+
+
+def launch_latent_attention():
+    """Launches DeepSeek-V3's attention on one of 4 ranks, and the products on either side of it."""
+    for dtype, is_invariant in (BF16, DEFAULT), (BF16, INVARIANT), (F32, INVARIANT):
+        yield f"{dtype}, {is_invariant=}"
+        kernels, ids = CudaKernels(META, dtype, batch_invariant=is_invariant), torch.empty(300, device=META).int()
+        attention = Attention(32, 1, 64, 0.1, rope=kernels.zeros((600, 2, 32)), latent_size=512)
+        cache = LayerCache(*(kernels.zeros((1, 9, 16, size), dtype) for size in (64, 512)), 16)
+        qkv, out = kernels.activations(300, 33 * 576), kernels.activations(300, 32 * 512)
+        for is_decoding in False, True:
+            batch = Batch(ids, ids, ids, kernels.zeros((4, 64), torch.int32), is_decoding=is_decoding)
+            kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, cache, out)
+        values = kernels.make_set([kernels.pack(twins.stored(torch.empty(128, 512, device=META)))] * 32)
+        for height in 1, 300:
+            kernels.linear_by_head(out[:height], values, kernels.activations(height, 32 * 128))
+
+
+def launch_experts():
+    """Launches gpt-oss's experts with each tile, and the routers that Qwen3 does not use."""
+    for dtype, int8 in (BF16, False), (BF16, True), (F32, False):
+        kernels, weight = CudaKernels(META, dtype, batch_invariant=True), torch.empty(5760, 2880, device=META)
+        up = replace(kernels.pack(twins.stored(weight, int8), weight[:, 0], gated=True), gate_clamp=GateClamp(7, 1.7))
+        down = kernels.pack(twins.stored(weight[:2880], int8), weight[0])
+        for height in 1, 200, 8000:
+            yield f"{dtype}, {int8=}, {height} rows"
+            x, logits = kernels.activations(height, 2880), kernels.activations(height, 32, F32)
+            routing = kernels.route(logits, Router(4, range(32)), kernels.zeros((height,), torch.int32))
+            kernels.mix_experts(x, routing, kernels.make_set([up] * 32), kernels.make_set([down] * 32), x, adds=True)
+    for count, groups in (256, 8), (160, 1), (384, 1):  # DeepSeek-V3, GLM-4.5 and Kimi K2
+        yield f"a sigmoid router of {count}"
+        logits = kernels.zeros((3, count))
+        router = Router(8, range(count), True, True, logits[0], logits[0], groups, -(-groups // 2))
+        kernels.route(logits, router, kernels.zeros((3,), torch.int32))
+
+
+def launch_scaling():
+    kernels = CudaKernels(META, BF16)
+    x = kernels.activations(3, 256)
+    for factors in x, x[:, :1]:
+        yield f"{factors.shape[1]} factors"
+        kernels.scale(x, factors)
 
 
 def launch_products(dtypes):
@@ -129,17 +182,22 @@ def launch_the_rest():
             kernels.add_norm(updates, kernels.zeros((3, width)), own_norm, x, update_norm)
 
 
-def start_the_8b(is_invariant):
-    yield f"the 8B, {'invariant' if is_invariant else 'default'}"
-    with absent_gpu("8B", num_layers=1) as (make_engine, _):
+def start(shape, is_invariant):
+    yield f"the {shape}, {'invariant' if is_invariant else 'default'}"
+    with absent_gpu(shape, num_layers=1) as (make_engine, _):
         make_engine(batch_invariant=is_invariant, kv_cache_config=tl.KvCacheConfig(max_tokens=100_003))
 
 
 # Each yields a description of what it launches next.
 JOBS = {
     **{name: partial(launch_attentions, rows) for name, rows in ATTENTIONS.items()},
-    "8B, default": partial(start_the_8b, DEFAULT),
-    "8B, invariant": partial(start_the_8b, INVARIANT),
+    "8B, default": partial(start, "8B", DEFAULT),
+    "8B, invariant": partial(start, "8B", INVARIANT),
+    "30B-A3B, default": partial(start, "30B-A3B", DEFAULT),
+    "30B-A3B, invariant": partial(start, "30B-A3B", INVARIANT),
+    "experts": launch_experts,
+    "latent attention": launch_latent_attention,
+    "scaling": launch_scaling,
     "bfloat16 products": partial(launch_products, [BF16]),
     "other products": partial(launch_products, [F16, F32]),
     "odd products": launch_odd_products,

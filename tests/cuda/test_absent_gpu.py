@@ -29,10 +29,11 @@ def launches(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize("shape", slow_except(["8B", "30B-A3B"], "8B"))
 @pytest.mark.parametrize(
     "fields", [{}, {"batch_invariant": True}, {"quantization": "int8"}], ids=["default", "invariant", "int8"]
 )
-def test_nothing_is_compiled_after_warm_up(monkeypatch, fields):
+def test_nothing_is_compiled_after_warm_up(monkeypatch, fields, shape):
     variants = set()
 
     def note_variant(kernel, *args, grid, warmup, **kwargs):
@@ -42,7 +43,7 @@ def test_nothing_is_compiled_after_warm_up(monkeypatch, fields):
         variants.add((kernel.fn.__name__, f"{specialization} {options}"))
 
     monkeypatch.setattr(triton.JITFunction, "run", note_variant)
-    with absent_gpu("8B", num_layers=2) as (make_engine, _):
+    with absent_gpu(shape, num_layers=2) as (make_engine, _):
         engine = make_engine(**fields, kv_cache_config=tl.KvCacheConfig(max_tokens=100_003))
         when_ready = set(variants)
         add_traffic(engine)
@@ -70,10 +71,10 @@ class Crossings(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize(("shape", "is_invariant"), [("1B", False), ("1B", True), ("30B-A3B", False)])
 @pytest.mark.parametrize(("size", "is_decoding"), [(1, True), (512, False)])
-def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, is_invariant):
-    with absent_gpu("1B", num_layers=2) as (make_engine, _):
+def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, shape, is_invariant):
+    with absent_gpu(shape, num_layers=1) as (make_engine, _):
         passes = make_engine(batch_invariant=is_invariant).runner.worker._passes[PassKind(False, is_decoding)]
     launches.clear()
     with Crossings() as crossings:
@@ -82,6 +83,7 @@ def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, i
     assert {x.device.type for _, args in launches for x in args if torch.is_tensor(x)} == {"meta"}
     assert ("_write_kv" in dict(launches)) != is_decoding
     assert ("_multiply" in dict(launches)) == (is_invariant or size == 1)
+    assert ("_multiply_groups" in dict(launches)) == (shape == "30B-A3B")
 
 
 def launches_of_decode_steps(engine, launches):

@@ -23,12 +23,13 @@ def run_script(out, *options):
     ("stages", "figure"),
     [
         (["job:1B", "speed:8B", "features:8B"], "1 stream, int8"),
+        (["job:30B-A3B", "profile:30B-A3B", "speed:30B-A3B"], "1 stream, batch_invariant"),
         (
             ["promises:1B", "replays:1B", "machine", "kernels", "profile:1B", "tiles", "peers:1B"],
             "1 stream, transformers",
         ),
     ],
-    ids=["the first", "the others"],
+    ids=["the first", "the mixture", "the others"],
 )
 def test_every_stage_runs_in_the_simulator(tmp_path, stages, figure):
     done = run_script(out := tmp_path / "out.json", "--stages", *stages)

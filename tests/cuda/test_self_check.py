@@ -11,7 +11,9 @@ import torch
 import tokenloom as tl
 from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.kernels.cuda.graphs import CaptureError
+from tokenloom.kernels.interface import Activation, MatrixSet
 from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.models.router import RouterSpec
 from tokenloom.workers.startup import backends
 from tokenloom.workers.startup.rank_device import CPU, RankDevice
 from tokenloom.workers.startup.self_check import kernel_check, pass_record
@@ -19,7 +21,8 @@ from tokenloom.workers.startup.self_check.cache_trials import AttentionTrial, Co
 from tokenloom.workers.startup.self_check.harness import Harness
 from tokenloom.workers.startup.self_check.kernel_check import check_kernels, run_trials
 from tokenloom.workers.startup.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
-from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial
+from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial, ScaleTrial
+from tokenloom.workers.startup.self_check.set_trials import ByHeadTrial, ExpertsTrial, RouteTrial
 
 import planted_rank
 import ptxsim
@@ -32,6 +35,8 @@ LEAN = {"max_num_tokens": 8, "max_batch_size": 2, "kv_cache_config": tl.KvCacheC
 PROMPT = prompt_of(11)
 RANK_DEVICE = RankDevice(CPU, "cuda", 1, 1, True, True)
 COUNTS = (1, 17)
+ROUTER = RouterSpec(8, 2)
+EXPERT = LinearTrial(COUNTS, 24, 48, None, activation=Activation.SILU, gated=True), LinearTrial(COUNTS, 48, 24, None)
 TRIALS = [
     EmbedTrial(COUNTS, range(5, 60), 48, quantization=None),
     NormTrial(COUNTS, 48, 2, NormKind(1e-5, centered=False, has_bias=False, replaces_residual=False)),
@@ -39,7 +44,12 @@ TRIALS = [
     LinearTrial(COUNTS, 70, 48, quantization=None, max_lora_rank=24),
     AttentionTrial("decoder", 4, 2, 16, 16, window=300, num_rope_pairs=8),
     AttentionTrial("cross", 2, 2, 16, 16),
+    AttentionTrial("decoder", 2, 1, 16, 16, has_sinks=True),
     CopyTrial(2, 16, 16),
+    ScaleTrial(COUNTS, 48, 1),
+    RouteTrial(COUNTS, ROUTER, range(8)),
+    ExpertsTrial(*EXPERT, ROUTER, range(2, 8), adds=True),
+    ByHeadTrial(LinearTrial(COUNTS, 16, 32, None), 3),
     *(kind(1000) for kind in (SampleTrial, LogSoftmaxTrial, TopKTrial)),
 ]
 
@@ -116,6 +126,14 @@ WRONG = {
         "plan",
         lambda real, batch, attention: real(batch._replace(lengths=None), attention),
     ),
+    "write_and_attend differs": (
+        "write_and_attend",
+        lambda real, qkv, batch, attention, *rest: real(qkv, batch, replace(attention, sinks=None), *rest),
+    ),
+    "scale": ("scale", lambda real, x, factors: real(x, factors[:1])),
+    "route": ("route", lambda real, logits, *rest: real(logits + 2e-6 * torch.arange(8), *rest)),  # the last of equals
+    "mix_experts": ("mix_experts", lambda real, *args: real(*args[:-1], False)),
+    "linear_by_head": ("linear_by_head", lambda real, x, each, out: real(x, MatrixSet(each.members[::-1]), out)),
     "copy_blocks": ("copy_blocks", lambda real, pool, copies: real(pool, copies[::-1])),
     "sample differs from its torch twin with top-p": ("sample", without_top_p),
     "log_softmax": ("log_softmax", lambda real, logits: (real(logits), logits.add_(0.01))),
@@ -208,20 +226,33 @@ class Noting(ReferenceKernels):
 
     def linear(self, x, matrix, out, lora_slots=None):
         max_lora_rank = lora_slots is not None and matrix.lora_table and matrix.lora_table.max_lora_rank
-        self.note("linear", x, out, matrix.bias, matrix.activation, matrix.gated, matrix.soft_cap, max_lora_rank or 0)
+        epilogue = matrix.bias, matrix.activation, matrix.gated, matrix.gate_clamp, matrix.soft_cap
+        self.note("linear", x, out, *epilogue, max_lora_rank or 0)
         super().linear(x, matrix, out, lora_slots)
+
+    def route(self, logits, router, positions):
+        self.note("route", logits, *vars(router).values())
+        return super().route(logits, router, positions)
+
+    def mix_experts(self, x, routing, up, down, out, adds):
+        self.note("mix_experts", x, routing.experts, len(up.members), adds)
+        super().mix_experts(x, routing, up, down, out, adds)
+
+    def scale(self, x, factors):
+        self.note("scale", x, factors)
+        super().scale(x, factors)
 
     def add_norm(self, updates, residual, norm, out, update_norm=None):
         fields = [field for each in (norm, update_norm) for field in (vars(each).values() if each else [None])]
-        self.note("add_norm", updates is not None and len(updates), residual, *fields)
+        self.note("add_norm", updates is not None and len(updates), residual, out, *fields)
         super().add_norm(updates, residual, norm, out, update_norm)
 
     def attend(self, qkv, batch, attention, cache, out):
         heads = attention.num_heads, attention.num_kv_heads, attention.head_size, attention.head_gains, attention.rope
         scores = bool(attention.window), attention.soft_cap, attention.alibi_slopes, attention.distance_bias
-        self.note(
-            "attend", qkv, batch.lengths is None, batch.rope_positions is None, batch.is_decoding, *heads, *scores
-        )
+        scores += attention.sinks, attention.norms_values, attention.is_read_only, attention.latent_size
+        step = batch.lengths is None, batch.rope_positions is None, batch.is_decoding
+        self.note("attend", qkv, cache.keys.stride(1), *step, *heads, *scores)
         super().attend(qkv, batch, attention, cache, out)
 
 

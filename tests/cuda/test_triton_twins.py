@@ -20,7 +20,7 @@ import twins
 DEVICE = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 MODES = {"default": False, "invariant": True}
-HAVE_TWO_MODES = ("linear", "int8", "LoRA", "attention", "long contexts")
+HAVE_TWO_MODES = ("linear", "int8", "LoRA", "attention", "long contexts", "experts")
 # Compiling takes most of the time. So the simulator runs every check in bfloat16, and these, which reach every kernel,
 # in the other types and on an Ampere too.
 FEW = [
@@ -33,6 +33,9 @@ FEW = [
     "norm of 100, 3 updates",
     "long contexts, mixed",
     "attention, head norms",
+    "attention, latent",
+    "experts, added",
+    "scale",
 ]
 
 
@@ -62,7 +65,7 @@ def test_model_kernels(name, dtype, mode):
 @pytest.mark.slow
 @pytest.mark.gpu_or_simulated
 @pytest.mark.parametrize("name", twins.IN_FLOAT32)
-def test_sampling_kernels(name):
+def test_sampling_and_routing_kernels(name):
     twins.IN_FLOAT32[name](CudaKernels(DEVICE, torch.float32))
 
 
@@ -105,7 +108,7 @@ def ampere():
 
 @pytest.mark.slow
 @pytest.mark.simulated
-@pytest.mark.parametrize("name", [*FEW, "sample 7", "top 1 of 9"])
+@pytest.mark.parametrize("name", [*FEW, "route, groups", "sample 7", "top 1 of 9"])
 def test_on_an_ampere(ampere, name):
     twins.CHECKS[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
     assert target.target().capability == 80

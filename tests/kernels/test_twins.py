@@ -151,6 +151,38 @@ def test_attention(cpu, case):
         twins.check_attention(cpu, feature, *shape, (70, 1, 16, 33), cuts)
 
 
+@pytest.mark.parametrize("kind", twins.ATTENTION_KINDS)
+def test_other_kinds_of_attention(cpu, kind):
+    for tokens_per_block, cuts in (5, range(1, 70)), (16, range(7, 70, 7)):
+        twins.check_attention(
+            cpu, tokens_per_block=tokens_per_block, lengths=(70, 1, 33), cuts=cuts, **twins.ATTENTION_KINDS[kind]
+        )
+
+
+@pytest.mark.parametrize("kind", twins.ROUTERS)
+def test_a_router_breaks_ties_in_the_same_way_in_any_batch(cpu, kind):
+    twins.check_route(cpu, kind)
+    twins.check_route(cpu, kind, num_experts=160, top_k=8)
+
+
+def test_a_router_chooses_real_experts_from_any_logits(kernels):
+    twins.check_route_of_odd_logits(kernels)
+
+
+@pytest.mark.parametrize("case", twins.EXPERTS)
+def test_experts(cpu, case):
+    twins.check_experts(cpu, **twins.EXPERTS[case])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_linear_by_head(cpu, int8):
+    twins.check_linear_by_head(cpu, 30, 3, 37, 70, int8)
+
+
+def test_scale(kernels):
+    twins.check_scale(kernels)
+
+
 def test_attention_that_sees_both_ways(cpu):
     twins.check_encoder_attention(cpu, (33, 1, 16, 70))
 

@@ -1,6 +1,8 @@
 """Every family and every switch against transformers, on every back end and across ranks."""
 
 import functools
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,18 @@ from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import FAMILIES, WRAPPERS, describe
 
 import variants
-from helpers import Engine, assert_matches_reference, prompt_of, reference_logits, request, tiny_model
+from helpers import (
+    Engine,
+    Gate,
+    assert_matches_reference,
+    bits,
+    bits_alone,
+    prompt_of,
+    reference_logits,
+    request,
+    results_of,
+    tiny_model,
+)
 from variants import VARIANTS, YARN, long_rope, run_across_ranks, sample_request
 
 NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
@@ -100,6 +113,20 @@ def test_bits_are_the_same_alone_chunked_crowded_and_reused_and_beams_are_right(
         assert list(map(crowded.finish, [crowded.add(sampled), crowded.add(beams)])) == expected
     assert crowded.scheduler.cache.stats().reused_blocks > 0
     assert_beams_right(model, beams, expected[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FIRSTS)
+def test_bits_are_the_same_after_a_restart(models, name):
+    with tl.Executor(str(models(name)[1]), tl.ExecutorConfig(device="cpu")) as executor:
+        sent = sample_request(name, 30, 12, top_p=0.9, seed=1, streaming=True)
+        expected, (pid,) = bits_alone(executor, [sent]), executor.worker_pids
+        with Gate(num_free=5) as gate:
+            sent.logits_post_processor = gate
+            request_id = executor.enqueue_request(sent)
+            gate.wait()
+            os.kill(pid, signal.SIGKILL)
+        assert [bits(results_of(executor, request_id))] == expected and executor.worker_pids != [pid]
 
 
 @pytest.mark.slow

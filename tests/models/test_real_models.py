@@ -50,6 +50,25 @@ def test_a_batch_of_different_lengths_matches_transformers(request, model):
         assert_matches_reference(name, prompt, tokens[0][0][len(prompt) :], log_probs[0][0][0])
 
 
+@pytest.mark.parametrize(
+    "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"], ids=["experts", "vlm"]
+)
+def test_a_mixture_and_the_text_of_a_multimodal_model_match_transformers(name):
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompts = [theirs.encode(TEXT * 8)[start:][:length] for start, length in enumerate([1, 47, 300])]
+    prompts.append(theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+    with tl.LLM(name, tl.ExecutorConfig(max_num_tokens=96)) as llm:
+        outcomes = bits_together(llm.executor, [request(prompt, 12) for prompt in prompts])
+        answer = llm.chat(chat, tl.SamplingParams(max_tokens=20, temperature=0))
+        assert answer.prompt_token_ids == prompts[-1] and "Paris" in answer.outputs[0].text
+        with pytest.raises(tl.InvalidArgumentError, match="content of the type 'image'"):
+            llm.chat([{"role": "user", "content": [{"type": "image"}]}])
+    model = reference_model.__wrapped__(name)  # too large to keep
+    for prompt, (tokens, log_probs) in zip(prompts, outcomes, strict=True):
+        assert_matches_reference(model, prompt, tokens[0][0], log_probs[0][0][0])
+
+
 def test_pythia_gives_transformers_tokens():
     name = "EleutherAI/pythia-70m"
     prompt = transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)

@@ -150,11 +150,10 @@ class WeightLoader:
         count, (size, held) = len(matrix.outputs), matrix.outputs[0][1]  # a gate and an up projection are cut alike
 
         def own_rows(rows: Tensor) -> Tensor:
-            parts = (
-                rows.unflatten(0, (size, count)).transpose(0, 1)
-                if fused.is_interleaved
-                else rows.unflatten(0, (count, size))
-            )
+            if fused.is_interleaved:
+                parts = torch.unflatten(rows, 0, (size, count)).transpose(0, 1)
+            else:
+                parts = torch.unflatten(rows, 0, (count, size))
             return parts[:, held.start : held.stop].flatten(0, 1)
 
         outputs, bias = whole(count * size), None

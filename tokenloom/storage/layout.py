@@ -9,6 +9,7 @@ from tokenloom.api.errors import ModelError
 from tokenloom.storage.reading import read_json, reading
 
 CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"  # a multimodal model may keep its chat template only here
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX = ".index.json"  # the suffix of the file that lists the shards, where weights have several
 
@@ -21,7 +22,7 @@ VOCABULARIES = (
 BPE_VOCABULARY = ("vocab.json", "merges.txt")
 TOKENIZER_SETTINGS = (
     *(TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja", PROCESSOR_TEMPLATE),
 )
 # The config counts, because it can decide the tokenizer's class.
 TOKENIZER_FILES = (CONFIG, *TOKENIZER_SETTINGS, *VOCABULARIES, *BPE_VOCABULARY, "bpe.codes", "source.spm", "target.spm")

@@ -10,6 +10,7 @@ from tokenloom.api.errors import FilesChangedError, ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage import fingerprints, hub, layout, snapshots
 from tokenloom.storage.identity import folder_of, pin_tokenizer
+from tokenloom.storage.reading import read_json
 
 
 def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> Any:
@@ -40,6 +41,8 @@ def _read(folder: Path, name: str) -> Any:
     """Reads a tokenizer from a folder. Given a hub id instead, transformers would ask the hub."""
     tokenizer = AutoTokenizer.from_pretrained(str(folder), config=_read_config(folder, name), trust_remote_code=False)
     tokenizer.name_or_path = name
+    if not tokenizer.chat_template and (path := folder / layout.PROCESSOR_TEMPLATE).is_file():
+        tokenizer.chat_template = read_json(path).get("chat_template")
     return tokenizer
 
 

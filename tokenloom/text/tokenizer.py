@@ -4,13 +4,16 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError, ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.chat import ChatEncoder
 from tokenloom.text.chat import Conversation as Conversation
+from tokenloom.text.content import in_parts, refuse_media
+
+GREETING = [{"role": "user", "content": "Hello"}]
 
 
 class Tokenizer:
@@ -81,7 +84,7 @@ class Tokenizer:
         templates = self.tokenizer.chat_template or {}
         for template in templates.values() if isinstance(templates, dict) else [templates]:
             with suppress(InvalidArgumentError):  # a template that refuses this chat has been compiled all the same
-                self._render_chat([{"role": "user", "content": "Hello"}], {"chat_template": template})
+                self._render_chat(GREETING, {"chat_template": template})
             if not self.parse_special_tokens:
                 self._chat_encoder(template).warm_up()
 
@@ -97,6 +100,9 @@ class Tokenizer:
             raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected a list of dicts with a role")
+        refuse_media(messages)
+        if "chat_template" not in template_arguments and self._reads_only_parts:
+            messages = in_parts(messages)
         arguments = {"add_generation_prompt": True} | template_arguments
         text = self._render_chat(messages, arguments)
         if check_text:
@@ -108,6 +114,17 @@ class Tokenizer:
             return self._chat_encoder(template).encode(text, messages, arguments)
         except RecursionError:
             raise InvalidArgumentError("messages or tools are nested too deeply") from None
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """Whether the model's template loses a content that is one text, as those of some multimodal models do."""
+
+        def keeps_text(messages: Conversation) -> bool:
+            with suppress(InvalidArgumentError):
+                return "Hello" in self._render_chat(messages, {})
+            return False
+
+        return not keeps_text(GREETING) and keeps_text(in_parts(GREETING))
 
     def _render_chat(self, messages: Conversation, arguments: dict[str, Any]) -> str:
         try:

@@ -80,7 +80,7 @@ def _route(frame: Longs, piece: int, thread: int) -> None:
 
 
 @inline
-def _score(a: Route, logits: Floats, scores: Floats) -> float:
+def _score(a: Route, logits: Floats, scores: Floats) -> np.float32:
     """Writes each expert's score times some divisor, and returns that."""
     peak, total = largest(logits, a.num_experts), splat(0.0)
     for i in range(0, a.num_experts, LANES):

@@ -34,7 +34,7 @@ from tokenloom.kernels.interface import Attention, Batch, LayerCache
 NOTHING = tl.constexpr(-1e30)  # the peak of no scores: finite, so that subtracting it never gives NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_WINDOW = 2**30
-NO_ROTATION = None, 0.0, None, None, 0, None, False  # in place of `rotation_of`
+NO_ROTATION = None, 0.0, None, None, 0, False, False  # in place of `rotation_of`
 
 # A softmax in progress. For each query: the weighted sum of the values, the greatest score as a power of 2, and the sum
 # of the weights.
@@ -52,16 +52,8 @@ def attend(
         qkv.new_empty((work.max_parts, attention.num_heads, last), dtype=torch.float32) for last in (value_block, 2)
     )
     _attend[attention.num_kv_heads, work.num_lanes](
-        *(
-            qkv,
-            qkv.stride(0),
-            latent_queries(qkv, attention),
-            out,
-            out.stride(0),
-            len(qkv),
-            batch.positions,
-            batch.rows,
-        ),
+        *(qkv, qkv.stride(0), latent_queries(qkv, attention), out, out.stride(0)),
+        *(len(qkv), batch.positions, batch.rows),
         *(work.header, work.items, work.arrivals, totals, stats, batch.block_table, batch.block_table.stride(0)),
         *(*pool_of(cache), writes, *(rotation_of(attention, batch) if writes else NO_ROTATION)),
         *(attention.scale, batch.lengths is None, attention.window or NO_WINDOW, attention.soft_cap),
@@ -103,7 +95,7 @@ def _attend(
     rope: Pointer,
     rope_positions: Pointer,
     pairs: tl.constexpr,
-    value_eps: float,
+    norms_values: tl.constexpr,
     stores: tl.constexpr,
     scale: float,
     is_causal: tl.constexpr,
@@ -156,8 +148,8 @@ def _attend(
                 key_at = own_qkv + (num_heads + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
                 new_key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
                 store_token(
-                    *(new_key, key_at + num_kv_heads * head_size, pool, blocks, first_position, stop == end, value_eps),
-                    *(tokens_per_block, block_rows, head_size, value_size),
+                    *(new_key, key_at + num_kv_heads * head_size, pool, blocks, first_position, stop == end),
+                    *(eps, norms_values, tokens_per_block, block_rows, head_size, value_size),
                 )
                 tl.debug_barrier()
 

@@ -1,4 +1,4 @@
-"""Chooses each token's experts, lists each expert's tokens, and sums the experts' results. None of it reaches the host."""
+"""Chooses each token's experts, lists each expert's tokens, and sums their results, all without the host."""
 
 import torch
 import triton

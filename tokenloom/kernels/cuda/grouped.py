@@ -55,10 +55,8 @@ def multiply(x: Tensor, matrices: MatrixSet, out: Tensor, tile: Tile, groups: Gr
     for any routing, so the host need not know it.
     """
     first, count = matrices.members[0], len(matrices.members)
-    if groups:
-        num_tiles = min(count, len(out)) + len(out) // tile.height
-    else:
-        num_tiles = count * triton.cdiv(len(out), tile.height)
+    num_full = len(out) // tile.height  # each member may have a tile more, which is not full
+    num_tiles = num_full + min(count, len(out)) if groups else count * triton.cdiv(len(out), tile.height)
     _multiply_groups[(num_tiles * triton.cdiv(len(first.weights), tile.width),)](
         *(x, x.stride(0), first.weights, first.weights.stride(0), first.scales, first.bias, out, out.stride(0)),
         *(groups or (None, None)),
@@ -112,10 +110,8 @@ def _multiply_groups(
 
     i = first + tl.arange(0, tile_height)[:, None]
     if counts is None:
-        own_x, own_out = (
-            x + member * depth + i.to(tl.int64) * x_stride,
-            out + member * width + i.to(tl.int64) * out_stride,
-        )
+        own_x = x + member * depth + i.to(tl.int64) * x_stride
+        own_out = out + member * width + i.to(tl.int64) * out_stride
     else:
         pair = tl.load(pairs + member * num_tokens + i, i < count, 0)
         own_x, own_out = x + (pair // pairs_per_row).to(tl.int64) * x_stride, out + pair.to(tl.int64) * out_stride

@@ -73,7 +73,8 @@ def store_token(
     blocks: Pointer,
     position: Block,
     is_wanted: Block,
-    value_eps: float,  # None unless the value is normed
+    eps: float,
+    norms_values: tl.constexpr,
     tokens_per_block: tl.constexpr,
     block_rows: tl.constexpr,
     head_size: tl.constexpr,
@@ -85,9 +86,9 @@ def store_token(
     row = locate(find_blocks(blocks, position, is_wanted, tokens_per_block), position, tokens_per_block, block_rows)
     is_inside = j < tl.where(is_wanted, value_size, 0)
     value = tl.load(value_at + j, is_inside, 0.0)
-    if value_eps is not None:
+    if norms_values:
         value = value.to(tl.float32)
-        value *= 1 / tl.sqrt_rn(sum_in_pairs(value * value) / value_size + value_eps)
+        value *= 1 / tl.sqrt_rn(sum_in_pairs(value * value) / value_size + eps)
     tl.store(keys + row * head_size + i, key, i < tl.where(is_wanted, head_size, 0))
     tl.store(values + row * value_size + j, value, is_inside)
 
@@ -97,7 +98,7 @@ def rotation_of(attention: Attention, batch: Batch) -> tuple[object, ...]:
     rope_positions = batch.positions if batch.rope_positions is None else batch.rope_positions
     pairs = 0 if attention.rope is None else attention.rope.shape[2]
     rotation = attention.head_gains, attention.head_eps, attention.rope, rope_positions, pairs
-    return *rotation, attention.head_eps if attention.norms_values else None, not attention.is_read_only
+    return *rotation, attention.norms_values, not attention.is_read_only
 
 
 def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache) -> None:
@@ -129,7 +130,7 @@ def _write_kv(
     rope: Pointer,
     rope_positions: Pointer,
     pairs: tl.constexpr,
-    value_eps: float,
+    norms_values: tl.constexpr,
     stores: tl.constexpr,  # or else it only rotates the queries
     group: tl.constexpr,
     head_size: tl.constexpr,
@@ -156,8 +157,8 @@ def _write_kv(
     if stores:
         key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
         store_token(
-            *(key, key_at + num_kv_heads * head_size, pool, blocks, position, True, value_eps),
-            *(tokens_per_block, block_rows, head_size, value_size),
+            *(key, key_at + num_kv_heads * head_size, pool, blocks, position, True),
+            *(eps, norms_values, tokens_per_block, block_rows, head_size, value_size),
         )
     if gains is not None or rope is not None:
         tl.debug_barrier()  # every thread must have read its partner

@@ -31,6 +31,12 @@ def narrower_window(own: int | None, given: int | None, max_seq_len: int) -> int
     return min((each for each in (own, given) if each and each < max_seq_len), default=None)
 
 
+def planned_batch(forward_pass: ForwardPass, attention: Attention) -> Batch:
+    """Returns the batch with the back end's plan, which all layers with the same heads share."""
+    key = planned_batch, attention.num_heads, attention.num_kv_heads, attention.head_size, attention.latent_size
+    return forward_pass.shared.once(key, lambda: forward_pass.kernels.plan(forward_pass.batch, attention))
+
+
 @dataclass(frozen=True)
 class Heads:
     """An attention's heads, and the rule by which ranks divide them: a query head stays with its KV head."""
@@ -231,11 +237,12 @@ class AttentionSpec(BlockSpec):
             ATTN_K: range(query_width, values_start),
             ATTN_V: range(values_start, total),
         }
+        if self.cache_owner is not None:
+            return LoraTarget({ATTN_Q: module_ids[ATTN_Q]})
+        if len(set(self.names.qkv)) == 2:  # the keys' module gives the values too
+            return LoraTarget({each: module_ids[each] for each in (ATTN_Q, ATTN_K)})
         if not self.names.is_qkv_by_head:
-            # A layer may have no module of its own for values, or for keys either.
-            num_modules = 1 if self.cache_owner is not None else 2 if len(set(self.names.qkv)) == 2 else None
-            own_ids = (ATTN_Q, ATTN_K)[:num_modules] if num_modules else module_ids
-            return LoraTarget({each: module_ids[each] for each in own_ids})
+            return LoraTarget(module_ids)
         return LoraTarget(module_ids, torch.arange(total).view(3, -1, self.heads.size).transpose(0, 1).flatten())
 
 
@@ -245,16 +252,15 @@ class AttentionBlock(Block):
     def __init__(self, weights: BlockWeights, attention: Attention, qkv: Buffer, attended: Buffer) -> None:
         super().__init__(weights)
         self._attention, self._qkv, self._attended = attention, qkv, attended
-        self._plan_key = AttentionBlock, attention.num_heads, attention.num_kv_heads, attention.head_size
 
     def plan(self, forward_pass: ForwardPass) -> None:
-        self._planned_batch(forward_pass)
+        planned_batch(forward_pass, self._attention)
 
     def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
         assert cache is not None
         qkv, attended = forward_pass.buffer(self._qkv), forward_pass.buffer(self._attended)
         self._write_qkv(x, forward_pass, qkv)
-        batch = self._planned_batch(forward_pass)._replace(block_table=cache.block_table)
+        batch = planned_batch(forward_pass, self._attention)._replace(block_table=cache.block_table)
         forward_pass.kernels.write_and_attend(qkv, batch, self._attention, cache.layer, attended)
         return attended
 
@@ -262,8 +268,3 @@ class AttentionBlock(Block):
         """Computes what the attention kernels read."""
         matrix = self.weights.matrices["qkv"]
         forward_pass.linear(x, matrix, qkv[:, : matrix.shape[0]])
-
-    def _planned_batch(self, forward_pass: ForwardPass) -> Batch:
-        """Returns the batch with the back end's plan, which all layers with the same heads share."""
-        batch = forward_pass.batch
-        return forward_pass.shared.once(self._plan_key, lambda: forward_pass.kernels.plan(batch, self._attention))

@@ -38,6 +38,7 @@ class ExpertsNames(BlockNames):
     """The names of the modules of a mixture of experts in a checkpoint."""
 
     router: str
+    router_owner: str | None = None  # the module with the router's other parameters, if it is not `router` itself
     # It has either a module for each expert, by number, or the fused parameters `gate_up_proj` and `down_proj`.
     experts: str
     parts: tuple[str, str, str] = "gate_proj", "up_proj", "down_proj"  # of one expert's module
@@ -97,7 +98,7 @@ class ExpertsSpec(BlockSpec):
 
     def tensors(self, split: Split) -> dict[str, TensorSpec]:
         names, by_expert, by_feature = self.names, (whole(self.router.num_experts),), (whole(self.hidden_size),)
-        owner, tensors = names.router.removesuffix(".proj"), {}
+        owner, tensors = names.router_owner or names.router, {}
         if self.router.uses_sigmoid:
             tensors["choice_bias"] = TensorSpec(owner, by_expert, "e_score_correction_bias")
         if self.router.has_learned_factors:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import Attention, Batch, Norm
-from tokenloom.models.blocks.attention import ATTN_DENSE, ATTN_Q, Heads, narrower_window
+from tokenloom.kernels.interface import Attention, Norm
+from tokenloom.models.blocks.attention import ATTN_DENSE, ATTN_Q, Heads, narrower_window, planned_batch
 from tokenloom.models.blocks.base import (
     Block,
     BlockNames,
@@ -172,7 +172,7 @@ class LatentAttentionBlock(Block):
         self._attention, self._norms, self._buffers = attention, norms, buffers
 
     def plan(self, forward_pass: ForwardPass) -> None:
-        self._planned_batch(forward_pass)
+        planned_batch(forward_pass, self._attention)
 
     def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
         assert cache is not None
@@ -181,10 +181,8 @@ class LatentAttentionBlock(Block):
         query_latent, projected, attended, values = map(forward_pass.buffer, self._buffers)
         widths = [matrices["query"].shape[0], matrices["down"].shape[0], attended.shape[1]]
         queries, key_and_latent, latent_queries = projected.split_with_sizes(widths, dim=1)
-        num_plain, latent = (
-            widths[0] - attention.num_heads * attention.head_size,
-            key_and_latent[:, attention.head_size :],
-        )
+        num_plain = queries.shape[1] - attention.num_heads * attention.head_size
+        latent = key_and_latent[:, attention.head_size :]
 
         forward_pass.linear(x, matrices["down"], key_and_latent)
         forward_pass.normalize(latent, self._norms["latent"], latent)
@@ -194,13 +192,7 @@ class LatentAttentionBlock(Block):
         forward_pass.linear(x, matrices["query"], queries)
         kernels.linear_by_head(queries[:, :num_plain], by_head["key"], latent_queries, lora_slots)
 
-        batch = self._planned_batch(forward_pass)._replace(block_table=cache.block_table)
+        batch = planned_batch(forward_pass, attention)._replace(block_table=cache.block_table)
         kernels.write_and_attend(projected[:, num_plain:], batch, attention, cache.layer, attended)
         kernels.linear_by_head(attended, by_head["value"], values, lora_slots)
         return values
-
-    def _planned_batch(self, forward_pass: ForwardPass) -> Batch:
-        """Returns the batch with the back end's plan, which all layers with the same heads share."""
-        attention, batch = self._attention, forward_pass.batch
-        key = LatentAttentionBlock, attention.num_heads, attention.head_size, attention.latent_size
-        return forward_pass.shared.once(key, lambda: forward_pass.kernels.plan(batch, attention))

@@ -1,6 +1,6 @@
 """Gemma 4's per-layer input: an embedding of the token for this layer alone, which the residual gates.
 
-Each layer has its own columns of the one stored table, so a stage holds only those of its layers. The ranks divide them.
+Each layer has its own columns of the one stored table, so a stage holds only those of its layers. Ranks divide them.
 """
 
 from dataclasses import dataclass

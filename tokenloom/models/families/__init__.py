@@ -56,7 +56,11 @@ FAMILIES = {
     "t5": t5.describe,
 }
 # Config values that change the arithmetic in ways that no family supports.
-REFUSED = {"add_cross_attention": [True], "use_bidirectional_attention": [True, "all"], "is_causal": [False]}
+REFUSED: dict[str, list[object]] = {
+    "add_cross_attention": [True],
+    "use_bidirectional_attention": [True, "all"],
+    "is_causal": [False],
+}
 
 
 def describe(checkpoint: Checkpoint) -> ModelSpec:

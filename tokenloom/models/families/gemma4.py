@@ -26,6 +26,7 @@ EXPERTS = ExpertsNames(
     norm=None,
     own_norm="layers.{}.pre_feedforward_layernorm_2",
     router="layers.{}.router.proj",
+    router_owner="layers.{}.router",
     experts="layers.{}.experts",
     update_norm="layers.{}.post_feedforward_layernorm_2",
     joint_norm=gemma.MLP.update_norm,

@@ -38,7 +38,7 @@ def install(kernels: Kernels, shard: Shard, weights: StackWeights, slot: int, ad
 
 
 def _targets(shard: Shard, weights: StackWeights) -> Iterator[tuple[MatrixSpec, Any, str | int]]:
-    """Yields the spec of each matrix that adapters may change, with the dict or list that has it loaded, and its key."""
+    """Yields the spec of each matrix that adapters may change, with the dict or list that holds it, and its key."""
     for (number, block), loaded in zip(shard.blocks, weights.blocks, strict=True):
         for key, spec in block.matrices(shard.split).items():
             if spec.lora:

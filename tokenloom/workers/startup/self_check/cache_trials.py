@@ -1,13 +1,15 @@
 """Trials of the kernels that use the KV cache: attention, and copies of blocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import PADDING, Attention, Batch, Kernels, LayerCache
+from tokenloom.kernels.interface import PADDING, Attention, Batch, Kernels, LayerCache, block_shapes
+from tokenloom.models.cache import CacheSpec
+from tokenloom.workers.kv_pool import pool_block_shapes
 from tokenloom.workers.startup.self_check.harness import Harness, given, unwritten
 
 LENGTHS = (530, 39, 3)  # one for each sequence; attention splits the first over several programs
@@ -56,13 +58,19 @@ class AttentionTrial:
     num_rope_pairs: int = 0
     has_rope_positions: bool = False
     head_eps: float | None = None  # if heads are normed
+    norms_values: bool = False
+    has_sinks: bool = False
+    is_read_only: bool = False
+    latent_size: int = 0
+    pool: tuple[CacheSpec, ...] = ()  # the caches that share its pool, if heads of other sizes set its strides
 
     @property
     def kernel(self) -> str:
         return "write_kv or attend (cross attention)" if self.role == "cross" else "write_and_attend"
 
     def run(self, harness: Harness) -> None:
-        attention, width = self._attention(harness), (self.num_heads + 2 * self.num_kv_heads) * self.head_size
+        attention, num_heads = self._attention(harness), self.num_heads + self.num_kv_heads
+        width = num_heads * self.head_size + (num_heads * self.latent_size or self.num_kv_heads * self.head_size)
         qkv = harness.random(len(LENGTHS), max(LENGTHS), width, dtype=harness.kernels.dtype)
         own, twin = (_Cache(harness, each, self, attention, qkv) for each in (harness.kernels, harness.twin))
         earlier: dict[tuple[int, int], tuple[Tensor, str]] = {}
@@ -81,7 +89,7 @@ class AttentionTrial:
         angles = harness.random(max(LENGTHS) + 1, self.num_rope_pairs, scale=3)
         return Attention(
             *(heads, self.num_kv_heads, size),
-            scale=size**-0.5,
+            scale=(size + self.latent_size) ** -0.5,
             window=self.window,
             soft_cap=self.soft_cap,
             alibi_slopes=harness.random(heads, scale=0.1).abs() if self.has_alibi else None,
@@ -89,6 +97,10 @@ class AttentionTrial:
             rope=torch.stack([angles.cos(), angles.sin()], dim=1) if self.num_rope_pairs else None,
             head_gains=None if self.head_eps is None else harness.random(2, size, scale=0.2) + 1,
             head_eps=self.head_eps or 0.0,
+            norms_values=self.norms_values,
+            sinks=harness.random(heads) + 2 if self.has_sinks else None,
+            is_read_only=self.is_read_only,
+            latent_size=self.latent_size,
         )
 
 
@@ -101,19 +113,22 @@ class _Cache:
         self._harness, self._kernels, self._trial, self._attention, self._qkv = harness, kernels, trial, attention, qkv
         num_blocks = len(LENGTHS) * -(-max(LENGTHS) // trial.tokens_per_block)
         self._block_table = harness.ints(np.random.default_rng(0).permutation(num_blocks).reshape(len(LENGTHS), -1))
+        shapes = block_shapes(kernels, trial.head_size, attention.value_size, trial.tokens_per_block)
+        rooms = pool_block_shapes(kernels, list(trial.pool), trial.tokens_per_block) if trial.pool else shapes
+        heads = trial.num_kv_heads, num_blocks
         keys, values = (
-            kernels.zeros((trial.num_kv_heads, num_blocks, *shape), kernels.dtype).fill_(torch.nan)
-            for shape in kernels.kv_block_shapes(trial.head_size, trial.tokens_per_block)
+            kernels.zeros((*heads, *room), kernels.dtype).fill_(torch.nan).view(*heads, -1, *shape)
+            for room, shape in zip(rooms, shapes, strict=True)
         )
-        self._layer = LayerCache(keys, values, trial.tokens_per_block)
-        if trial.role == "cross":
-            encoded = [(row, position) for row, length in enumerate(LENGTHS) for position in range(length)]
-            kernels.write_kv(*self._inputs(encoded, 0), attention, self._layer)
+        self._layer = LayerCache(keys[:, :, -1], values[:, :, -1], trial.tokens_per_block)
+        if trial.role == "cross" or trial.is_read_only:
+            every_token = [(row, position) for row, length in enumerate(LENGTHS) for position in range(length)]
+            kernels.write_kv(*self._inputs(every_token, 0), replace(attention, is_read_only=False), self._layer)
 
     def attend(self, tokens: list[tuple[int, int]], num_padding: int) -> Tensor:
         """Returns the result for each (row, position)."""
         kernels, attention, (qkv, batch) = self._kernels, self._attention, self._inputs(tokens, num_padding)
-        out = unwritten(kernels, len(qkv), attention.num_heads * attention.head_size)
+        out = unwritten(kernels, len(qkv), attention.num_heads * attention.value_size)
         if self._trial.role == "cross":
             numbers = self._harness.ints([*range(len(tokens)), *[PADDING] * num_padding])
             batch = kernels.plan(batch._replace(positions=numbers), attention)

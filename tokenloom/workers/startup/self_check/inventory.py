@@ -5,18 +5,22 @@ The trials have the very types and constants that the `Stack` will use, so Trito
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.messages.limits import Limits
-from tokenloom.models.blocks.base import BlockSpec
+from tokenloom.models.blocks.base import EMBEDDINGS, BlockSpec
+from tokenloom.models.blocks.uses import ByHeadUse, ExpertsUse, NormUse, PositionLookupUse, RowUse, ScaleUse
 from tokenloom.models.lora.install import MODULES_PER_MATRIX
+from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.workers.model_worker import max_num_logits
 from tokenloom.workers.startup.self_check.cache_trials import MAX_WINDOW, AttentionTrial, CopyTrial
 from tokenloom.workers.startup.self_check.harness import Trial
 from tokenloom.workers.startup.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
-from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial
+from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial, ScaleTrial
+from tokenloom.workers.startup.self_check.set_trials import ByHeadTrial, ExpertsTrial, RouteTrial
 
 ROW_COUNTS = (1, 17, 200, 600)  # one for each of the kernels among which a linear layer chooses
 
@@ -26,13 +30,17 @@ def list_trials(shard: Shard, config: ExecutorConfig, limits: Limits, num_addend
 
     `num_addends` is how many addends of an update the communicator leaves for the next norm to sum.
     """
-    stacks = [_StackTrials(shard, config, _row_counts(limits.max_num_tokens), num_addends)]
+    max_seq_len = limits.model.max_seq_len
+    stacks = [_StackTrials(shard, config, _row_counts(limits.max_num_tokens), num_addends, max_seq_len)]
     if shard.spec.encoder:
-        most = max(limits.max_num_tokens, limits.model.max_seq_len)
-        stacks.append(_StackTrials(shard.of_encoder(), config, _row_counts(most), num_addends))
+        row_counts = _row_counts(max(limits.max_num_tokens, max_seq_len))
+        stacks.append(_StackTrials(shard.of_encoder(), config, row_counts, num_addends, max_seq_len))
     trials = [trial for stack in stacks for trial in stack.trials()]
     tokens_per_block = config.kv_cache_config.tokens_per_block
-    trials += [CopyTrial(cache.num_kv_heads, cache.head_size, tokens_per_block) for cache in shard.cache_specs]
+    for cache in shard.cache_specs:
+        trials += [
+            CopyTrial(cache.num_kv_heads, size, tokens_per_block) for size in (cache.head_size, cache.value_size)
+        ]
     if shard.is_last_stage:
         trials.append(stacks[0].head(min(limits.max_num_tokens, max_num_logits(limits))))
     if shard.is_last_stage and not shard.tp_rank:
@@ -62,9 +70,12 @@ class _StackTrials:
     config: ExecutorConfig
     row_counts: tuple[int, ...]
     num_addends: int
+    max_seq_len: int
 
     def trials(self) -> list[Trial]:
-        return [*self._embeddings(), *self._norms(), *self._matrices(), *self._attentions()]
+        uses = (use for _, block in self.shard.blocks for use in block.row_uses(self.shard.split))
+        others = (trial for use in uses for trial in self._trials_of(use))
+        return [*self._embeddings(), *self._norms(), *self._matrices(), *self._attentions(), *others]
 
     def head(self, most_rows: int) -> Trial:
         shard, spec = self.shard, self.shard.spec
@@ -78,12 +89,25 @@ class _StackTrials:
     def _linear(self, outputs: int, inputs: int, has_bias: bool = False) -> LinearTrial:
         return LinearTrial(self.row_counts, outputs, inputs, self.config.quantization, has_bias)
 
+    def _linear_of(self, matrix: MatrixSpec) -> LinearTrial:
+        num_rows, inputs = matrix.shape
+        return replace(
+            self._linear(num_rows // (1 + matrix.gated), inputs, matrix.has_bias),
+            quantization=None if matrix.at_least else self.config.quantization,
+            activation=matrix.activation,
+            gated=matrix.gated,
+            gate_clamp=matrix.gate_clamp,
+            to_float32=bool(matrix.at_least),
+            is_exact=matrix.at_least == "float32",
+        )
+
     def _embeddings(self) -> Iterator[Trial]:
         spec, quantization = self.shard.spec, self.config.quantization
+        width = spec.embedding_size or spec.hidden_size
+        if self.shard.needs_embedding:
+            yield EmbedTrial(self.row_counts, self.shard.vocab, width, quantization, spec.embedding_scale)
         if not self.shard.is_first_stage:
             return
-        width = spec.embedding_size or spec.hidden_size
-        yield EmbedTrial(self.row_counts, self.shard.vocab, width, quantization, spec.embedding_scale)
         # Without a table of positions, the same call clears the residual through the tokens' table.
         has_table = bool(spec.names.positions and spec.max_positions)
         held = range(spec.max_positions or 0) if has_table else range(len(self.shard.vocab))
@@ -101,42 +125,59 @@ class _StackTrials:
         def update_of(block: BlockSpec) -> _Update:
             return _Update(self.num_addends, kind if block.names.update_norm else None)
 
+        def aside(norm: NormKind | None, update: _Update) -> Trial:
+            return NormTrial(self.row_counts, spec.hidden_size, update.num_addends, norm, update.norm, True)
+
+        all_but_one = _Update(self.num_addends - 1)  # the first addend is what the others are added to
+        if any(buffer.name == EMBEDDINGS for _, block in shard.blocks for buffer in block.buffers(shard.split)):
+            yield aside(None, all_but_one)
         pending = _Update(self.num_addends) if shard.is_first_stage else NO_UPDATE
         if shard.is_first_stage and names.embedding_norm:
             yield read(replace(kind, replaces_residual=True), pending)
             pending = NO_UPDATE
         for layer in (spec.layers[number] for number in shard.layers):
-            for i, block in enumerate(layer.blocks):
+            for i, (block, following) in enumerate(zip_longest(layer.blocks, layer.blocks[1:])):
                 if i == 0 or block.names.norm or not layer.is_parallel:
                     yield read(kind if block.names.norm else None, pending)
                 pending = NO_UPDATE if layer.is_parallel else update_of(block)
+                if following and following.names.joint_norm:
+                    yield aside(pending.norm, all_but_one)
+                    pending = NO_UPDATE
+                elif block.names.joint_norm:
+                    yield aside(kind, pending)
+                    pending = _Update(1)
             if layer.is_parallel:
                 yield from (read(None, update_of(block)) for block in layer.blocks[:-1])
                 pending = update_of(layer.blocks[-1])
+            if layer.scalar:
+                yield from (read(None, pending), ScaleTrial(self.row_counts, spec.hidden_size, None))
+                pending = NO_UPDATE
         yield read(
             replace(kind, replaces_residual=False) if shard.is_last_stage and names.final_norm else None, pending
         )
 
     def _matrices(self) -> Iterator[Trial]:
         shard, spec = self.shard, self.shard.spec
-        takes_adapters = spec.names.head and not spec.encoder
-        max_lora_rank = MODULES_PER_MATRIX * self.config.peft_cache_config.max_adapter_size
-        adapted = []
         for matrix in (matrix for _, block in shard.blocks for matrix in block.matrices(shard.split).values()):
-            num_rows, inputs = matrix.shape
-            trial = self._linear(num_rows // (1 + matrix.gated), inputs, matrix.has_bias)
-            yield (trial := replace(trial, activation=matrix.activation, gated=matrix.gated))
-            if matrix.lora and takes_adapters:
-                # The warm-up compiles adapters' kernels for the smallest step and the largest.
-                ends = self.row_counts[0], self.row_counts[-1]
-                adapted.append(replace(trial, row_counts=ends, max_lora_rank=max_lora_rank))
-        yield from adapted
+            if matrix.is_table:
+                yield EmbedTrial(self.row_counts, range(matrix.shape[0]), matrix.shape[1], self.config.quantization)
+            else:
+                yield self._linear_of(matrix)
+        if spec.names.head and not spec.encoder:
+            # The warm-up compiles adapters' kernels for the smallest step and the largest.
+            ends = self.row_counts[0], self.row_counts[-1]
+            max_lora_rank = MODULES_PER_MATRIX * self.config.peft_cache_config.max_adapter_size
+            targets = (matrix for _, block in shard.blocks for matrix in block.all_matrices(shard.split) if matrix.lora)
+            yield from (
+                replace(self._linear_of(each), row_counts=ends, max_lora_rank=max_lora_rank) for each in targets
+            )
         if spec.names.projections and spec.embedding_size:
             yield from [self._linear(spec.hidden_size, spec.embedding_size)] if shard.is_first_stage else []
             yield from [self._linear(spec.embedding_size, spec.hidden_size)] if shard.is_last_stage else []
 
     def _attentions(self) -> Iterator[Trial]:
         shard, spec = self.shard, self.shard.spec
+        is_mixed = len({cache.head_size for cache in shard.cache_specs}) > 1
         for _, block in shard.blocks:
             use, cache = block.attention_use(shard.split), block.cache_spec(shard.split)
             if use is None or cache is None:
@@ -154,4 +195,25 @@ class _StackTrials:
                 num_rope_pairs=len(block.rope.frequencies) if block.rope else 0,
                 has_rope_positions=bool(spec.long_rope_after),
                 head_eps=spec.norm.eps if use.has_head_norms else None,
+                norms_values=use.norms_values,
+                has_sinks=use.has_sinks,
+                is_read_only=cache.owner is not None,
+                latent_size=cache.latent_size,
+                pool=tuple(shard.cache_specs) if is_mixed else (),
             )
+
+    def _trials_of(self, use: RowUse) -> Iterator[Trial]:
+        counts = self.row_counts
+        match use:
+            case NormUse(width, eps, num_updates, to_float32):
+                kind = None if eps is None else NormKind(eps)
+                yield NormTrial(counts, width, num_updates, kind, on_activations=True, to_float32=to_float32)
+            case ScaleUse(width, num_factors):
+                yield ScaleTrial(counts, width, num_factors)
+            case PositionLookupUse(width):
+                yield EmbedTrial(counts, range(self.max_seq_len), width, None)
+            case ExpertsUse(router, held, up, down, adds):
+                yield RouteTrial(counts, router, held)
+                yield ExpertsTrial(self._linear_of(up), self._linear_of(down), router, held, adds)
+            case ByHeadUse(num_heads, matrix):
+                yield ByHeadTrial(self._linear_of(matrix), num_heads)

@@ -1,13 +1,14 @@
-"""Trials of the kernels that treat each token on its own: embeddings, linear layers and norms."""
+"""Trials of the kernels that treat each token on its own: embeddings, linear layers, norms and scaling."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.formats import QUANTIZATIONS, StoredMatrix
-from tokenloom.kernels.interface import Activation, Kernels, Matrix, Norm
+from tokenloom.kernels.interface import Activation, GateClamp, Kernels, Matrix, Norm
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS
 from tokenloom.messages.sentinels import NO_SLOT
@@ -49,6 +50,14 @@ class EmbedTrial:
         harness.compare_rows(self.row_counts, run)
 
 
+class RandomLayer(NamedTuple):
+    """The weights of a `LinearTrial`, before a back end packs them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    lora_factors: dict[int, tuple[Tensor, Tensor]]  # by LoRA slot: down and up
+
+
 @dataclass(frozen=True)
 class LinearTrial:
     """Tries one linear layer at several row counts."""
@@ -63,13 +72,17 @@ class LinearTrial:
     soft_cap: float = 0.0
     logits_stride: int | None = None  # set for the output layer, which writes float32 logits
     max_lora_rank: int = 0  # set if the layer is tried with adapters
+    gate_clamp: GateClamp | None = None
+    to_float32: bool = False
+    is_exact: bool = False  # the weights and the input are float32
 
     @property
     def kernel(self) -> str:
         return f"linear ({self.inputs} to {self.outputs}{', with LoRA updates' if self.max_lora_rank else ''})"
 
     def run(self, harness: Harness) -> None:
-        most, dtype, matrices = max(self.row_counts), harness.kernels.dtype, self._matrices(harness)
+        most, dtype, layer = max(self.row_counts), self._dtype(harness), self.make(harness)
+        matrices = {kernels: self.pack(kernels, layer) for kernels in (harness.kernels, harness.twin)}
         x = harness.random(most, self.inputs, scale=max(1, self.soft_cap / 2), dtype=dtype)  # large enough to be capped
         lora_slots = np.resize([*LORA_RANKS, NO_SLOT], most)[::-1]
 
@@ -77,9 +90,9 @@ class LinearTrial:
             if self.logits_stride:
                 out = kernels.zeros((len(x[rows]), self.logits_stride)).fill_(torch.nan)[:, : self.outputs]
             else:
-                out = unwritten(kernels, len(x[rows]), self.outputs)
+                out = unwritten(kernels, len(x[rows]), self.outputs, torch.float32 if self.to_float32 else None)
             own_slots = harness.ints(lora_slots[rows]) if is_adapted else None
-            kernels.linear(given(kernels, x[rows]), matrices[kernels], out, own_slots)
+            kernels.linear(given(kernels, x[rows], dtype if self.is_exact else None), matrices[kernels], out, own_slots)
             return out
 
         result = harness.compare_rows(self.row_counts, run)
@@ -87,9 +100,10 @@ class LinearTrial:
             plain, rows = run(harness.kernels, slice(0, most), False), harness.ints(lora_slots) == NO_SLOT
             harness.expect_invariant(result[rows], plain[rows], "beside rows with adapters")
 
-    def _matrices(self, harness: Harness) -> dict[Kernels, Matrix]:
-        height, scale, dtype = self.outputs * (1 + self.gated), self.inputs**-0.5, harness.kernels.dtype
-        weight = harness.random(height, self.inputs, scale=scale, dtype=dtype)
+    def make(self, harness: Harness) -> RandomLayer:
+        height, scale = self.outputs * (1 + self.gated), self.inputs**-0.5
+        gain = max(1, self.gate_clamp.limit / 2) if self.gate_clamp else 1  # large enough to be clamped
+        weight = harness.random(height, self.inputs, scale=scale * gain, dtype=self._dtype(harness))
         bias = harness.random(height, scale=0.5) if self.has_bias else None
         factors = {}
         for slot, wanted in LORA_RANKS.items() if self.max_lora_rank else ():
@@ -98,15 +112,19 @@ class LinearTrial:
             up = harness.random(height, lora_rank, scale=lora_rank**-0.5)
             up[: height // 2, : lora_rank // 2] = 0  # as in a matrix that joins several modules
             factors[slot] = down.cpu(), up.cpu()
+        return RandomLayer(weight, bias, factors)
 
-        def pack(kernels: Kernels) -> Matrix:
-            matrix = kernels.pack(_stored(weight, self.quantization), bias, self.activation, self.gated)
+    def pack(self, kernels: Kernels, layer: RandomLayer) -> Matrix:
+        stored, lora_table = replace(_stored(layer.weight, self.quantization), is_exact=self.is_exact), None
+        matrix = kernels.pack(stored, layer.bias, self.activation, self.gated)
+        if layer.lora_factors:
             lora_table = LoraTable(kernels.zeros((NUM_ADAPTER_SLOTS, WIDTH), torch.int64), self.max_lora_rank)
-            for slot, (down, up) in factors.items():
+            for slot, (down, up) in layer.lora_factors.items():
                 lora_table.put(slot, len(down), kernels.pack_lora(down, up))
-            return replace(matrix, soft_cap=self.soft_cap, lora_table=lora_table if factors else None)
+        return replace(matrix, soft_cap=self.soft_cap, gate_clamp=self.gate_clamp, lora_table=lora_table)
 
-        return {kernels: pack(kernels) for kernels in (harness.kernels, harness.twin)}
+    def _dtype(self, harness: Harness) -> torch.dtype:
+        return torch.float32 if self.is_exact else harness.kernels.dtype
 
 
 @dataclass(frozen=True)
@@ -114,9 +132,9 @@ class NormKind:
     """The options of a `Norm`, without its weights."""
 
     eps: float
-    centered: bool
-    has_bias: bool
-    replaces_residual: bool
+    centered: bool = False
+    has_bias: bool = False
+    replaces_residual: bool = False
 
     def make(self, harness: Harness, width: int) -> Norm:
         bias = harness.random(width, scale=0.5) if self.has_bias else None
@@ -132,6 +150,8 @@ class NormTrial:
     num_updates: int
     kind: NormKind | None
     update_kind: NormKind | None = None
+    on_activations: bool = False  # they take the place of the float32 residual
+    to_float32: bool = False
 
     @property
     def kernel(self) -> str:
@@ -144,11 +164,35 @@ class NormTrial:
         updates = harness.random(self.num_updates, most, width, dtype=dtype)
 
         def run(kernels: Kernels, rows: slice) -> Tensor:
-            summed = given(kernels, residual[rows], torch.float32)
-            out, addends = unwritten(kernels, len(summed), width), None
+            summed = given(kernels, residual[rows], None if self.on_activations else torch.float32)
+            out, addends = unwritten(kernels, len(summed), width, torch.float32 if self.to_float32 else None), None
             if self.num_updates:
                 addends = given(kernels, updates[:, rows].flatten(0, 1)).unflatten(0, (self.num_updates, -1))
             kernels.add_norm(addends, summed, norm, out, update_norm)
             return torch.cat([out.float(), summed.float()], dim=1)
+
+        harness.compare_rows(self.row_counts, run)
+
+
+@dataclass(frozen=True)
+class ScaleTrial:
+    """Tries one way in which the model calls `scale`."""
+
+    row_counts: tuple[int, ...]
+    width: int
+    num_factors: int | None  # of each token's activations; None for one factor of the whole residual
+
+    @property
+    def kernel(self) -> str:
+        return "scale"
+
+    def run(self, harness: Harness) -> None:
+        most, dtype = max(self.row_counts), harness.kernels.dtype
+        x, factors = (harness.random(most, width, dtype=dtype) for width in (self.width, self.num_factors or 1))
+
+        def run(kernels: Kernels, rows: slice) -> Tensor:
+            scaled = given(kernels, x[rows], None if self.num_factors else torch.float32)
+            kernels.scale(scaled, given(kernels, factors[rows]) if self.num_factors else factors[:1].float())
+            return scaled
 
         harness.compare_rows(self.row_counts, run)
