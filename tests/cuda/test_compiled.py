@@ -16,16 +16,15 @@ HERE = Path(__file__).parent
 MAX_STACK_BYTES = 128
 SHARED_BYTES = {gpu.capability: gpu.max_shared_mem for gpu in GPUS}
 # Compiling is slow, so everything goes through one compiler for one GPU, and the other pairs get every kernel once.
-EVERY_KERNEL = ["30B-A3B, default", "scaling"]
+EVERY_KERNEL = ["8B, default", "30B-A3B, default", "scaling"]
 CASES = [
     *(("oldest", 90, [job]) for job in JOBS if job not in EVERY_KERNEL),
     ("oldest", 90, EVERY_KERNEL),
-    ("oldest", 80, ["latent attention", "heads of 512"]),
     ("oldest", 80, EVERY_KERNEL),
-    ("installed", 90, [*EVERY_KERNEL, "latent attention"]),
-    ("oldest", 80, ["8B, default", "8B, invariant", "widest attention"]),
-    ("installed", 90, ["8B, default", "8B, invariant"]),
-    ("installed", 80, ["8B, default"]),
+    ("oldest", 80, ["8B, invariant", "widest attention", "latent attention", "heads of 512"]),
+    ("installed", 90, EVERY_KERNEL),
+    ("installed", 90, ["8B, invariant", "latent attention"]),
+    ("installed", 80, EVERY_KERNEL),
 ]
 
 
@@ -42,4 +41,4 @@ def test_kernels_keep_to_registers_and_shared_memory(version, capability, jobs):
     built = report["built"]
     too_large = [x for x in built if x["stack"] > MAX_STACK_BYTES or x["shared"] > SHARED_BYTES[capability]]
     assert not too_large, "\n".join(map(str, too_large))
-    assert built and (not set(EVERY_KERNEL) <= set(jobs) or {kernel["name"] for kernel in built} == launched_kernels())
+    assert built and (jobs != EVERY_KERNEL or {kernel["name"] for kernel in built} == launched_kernels())

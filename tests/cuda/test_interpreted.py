@@ -18,6 +18,9 @@ CHECKS = [
     "block copies",
     "norm of 3 normed updates",
     "long contexts, short",
+    "experts, one token",
+    "route, odd logits",
+    "scale",
     "sample 8",
     "top 1 of 9",
 ]

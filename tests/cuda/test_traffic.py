@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tokenloom.kernels.cuda.backend import CudaKernels
-from tokenloom.kernels.interface import Attention, Batch, LayerCache
+from tokenloom.kernels.interface import Activation, Attention, Batch, LayerCache, Routing
 
 import ptxsim
 from absent_gpu import TorchLaunches
 from helpers import Engine, prompt_of, request, tiny_model
-from twins import ints
+from twins import ints, stored
 
 pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 MULTIPROCESSORS = 132  # of an H100
@@ -36,6 +36,22 @@ def test_a_long_context_among_short_streams_keeps_every_multiprocessor_busy(is_i
     shares = max((sum(map(launch.bytes_read, long_keys)) for launch in launches), key=lambda each: each.sum())
     assert shares.sum() == long_keys.nbytes
     assert shares.max() <= long_keys.nbytes / MULTIPROCESSORS  # so at least that many programs have a share
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_a_step_reads_each_chosen_expert_once_and_no_other(is_invariant):
+    kernels = CudaKernels(torch.device("cpu"), torch.bfloat16, batch_invariant=is_invariant)
+    up = kernels.make_set([kernels.pack(stored(torch.zeros(128, 256)), None, Activation.SILU, True)] * 6)
+    down = kernels.make_set([kernels.pack(stored(torch.zeros(256, 64)))] * 6)
+    routing, x = Routing(ints([[0, 2], [2, 5], [0, 2]]), torch.ones(3, 2)), kernels.activations(3, 256)
+    with ptxsim.record() as launches:
+        kernels.mix_experts(x, routing, up, down, kernels.activations(3, 256), adds=False)
+
+    for matrices in up, down:
+        reads = [
+            sum(each.bytes_read(x.weights).sum() for each in launches) / x.weights.nbytes for x in matrices.members
+        ]
+        assert reads == [1, 0, 1, 0, 0, 1]
 
 
 def test_greedy_sampling_reads_the_logits_at_most_twice(tmp_path):

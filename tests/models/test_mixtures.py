@@ -10,6 +10,7 @@ from threaded_ranks import sharded_logits
 import tokenloom as tl
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import WRAPPERS, describe
+from tokenloom.models.sharding import Shard
 from tokenloom.models.split import Split
 
 from adapters import save_adapter
@@ -169,3 +170,37 @@ def test_a_switch_that_cannot_be_honoured_is_refused_by_name(tmp_path, family, c
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(tl.ModelError, match=message):
         Engine(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "gemma4_text"])
+def test_drafts_and_pauses_change_no_bit(tmp_path, family):
+    saved(tmp_path, family)
+    requests = [request(prompt_of(5, seed) * 4, 40) for seed in range(4)]
+    expected = list(map(Engine(tmp_path).run, requests))
+    tight = Engine(
+        tmp_path,
+        prompt_lookup_tokens=3,
+        kv_cache_config=tl.KvCacheConfig(max_tokens=80, tokens_per_block=4),
+        scheduler_config=tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION),
+    )
+    assert list(map(tight.finish, [tight.add(each) for each in requests])) == expected
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "gemma4_text"])
+def test_max_attention_window_is_a_mask(tmp_path, family):
+    model, window = saved(tmp_path, family), 5
+    engine = Engine(tmp_path, kv_cache_config=tl.KvCacheConfig(max_attention_window=[window], tokens_per_block=4))
+    tokens, log_probs = engine.run(request(PROMPT))
+    ids = torch.tensor([PROMPT + tokens[:-1]])
+    distances = torch.arange(ids.shape[1])[:, None] - torch.arange(ids.shape[1])
+    mask = torch.where((distances >= 0) & (distances < window), 0.0, -torch.inf)[None, None]
+    theirs = model(ids, attention_mask=mask).logits[0, len(PROMPT) - 1 :].log_softmax(1)
+    assert log_probs == pytest.approx(theirs[range(len(tokens)), tokens].tolist(), abs=1e-3)
+
+
+def test_stages_do_not_part_a_layer_from_the_cache_that_it_reads(tmp_path):
+    saved(tmp_path, "gemma4_text")
+    spec = spec_of(tmp_path)
+    assert Shard(spec, pp_size=3, pp_rank=2).layers == range(3, 7)
+    with pytest.raises(tl.InvalidArgumentError, match=r"pipeline_parallel_size=5.*num_kv_shared_layers.*at most 4"):
+        Shard(spec, pp_size=5)

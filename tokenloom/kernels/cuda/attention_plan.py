@@ -47,8 +47,9 @@ class Tile(NamedTuple):
         """Chooses a tile. In invariant mode both lists get the same one, so a token meets the same instructions."""
         head_bytes = padded(attention.head_size) * dtype.itemsize
         keys = min(max(16384 // head_bytes, 16), 64)
+        is_roomy = target().shared_bytes >= 128 * 1024
         if attention.latent_size or attention.head_size > MAX_FUSED_HEAD:
-            tile = cls(16, 16 if dtype == torch.float32 else 32, 8, 2)
+            tile = cls(16, 16 if dtype == torch.float32 else 32, 8, 2 if is_roomy or attention.latent_size else 1)
         elif dtype == torch.float32:  # no tensor cores, so the operands take registers too
             tile = cls(16, min(keys, 32), 4, 2)
         elif head_bytes > 256:
@@ -57,7 +58,7 @@ class Tile(NamedTuple):
             wide = cls(64 if attention.distance_bias is None else 32, 32, 4, 3)
             tile = cls(64, keys, 4, 3) if head_bytes <= 128 else wide
         elif for_runs:
-            tile = cls(128, keys, 8, 3 if target().shared_bytes >= 128 * 1024 else 2)
+            tile = cls(128, keys, 8, 3 if is_roomy else 2)
         else:
             tile = cls(16, keys, 4, 3)
         return tile._replace(queries=max(tile.queries, triton.next_power_of_2(attention.group)))
