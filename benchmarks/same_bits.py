@@ -4,7 +4,8 @@
     python benchmarks/same_bits.py ../other t5 'tp2*'      # some cases, by name or pattern
 
 Each tree runs in a process of its own, through the public API. Checkpoints and results are kept in Tokenloom's cache
-folder, by a digest of the sources that made them, so a tree that has not changed is not run again.
+folder, by a digest of the sources that made them, so a tree that has not changed is not run again. A case is left out
+if the other tree is older than its family.
 """
 
 import argparse
@@ -85,6 +86,11 @@ def first_difference(theirs: Any, ours: Any) -> str:
     return f" is {theirs!s:.80} there and {ours!s:.80} here"
 
 
+def has_family(tree: Path, family: str) -> bool:
+    """Looks in the tree's table of families, which its own tests keep complete."""
+    return f"| `{family}` |" in (tree / "docs" / "models.md").read_text()
+
+
 def compare(other_tree: Path, name: str, folder: Path) -> bool:
     """Prints one case's verdict, and returns whether the bits are the same."""
     try:
@@ -119,6 +125,9 @@ def main() -> int:
     if unknown := [pattern for pattern in args.cases if not fnmatch.filter(CASES, pattern)]:
         parser.error(f"no case matches {unknown}")
     names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in args.cases)]
+    if newer := [name for name in names if not has_family(tree, CASES[name].family)]:
+        print("Left out, since the other tree lacks their families:", ", ".join(newer))
+        names = [name for name in names if name not in newer]
     recipe = digest_of([*THIS_TREE.glob("benchmarks/same_bits*.py"), THIS_TREE / "tests" / "tiny_models.py"])
     setting = "-".join([recipe, platform.node(), *map(version, ["numba", "torch", "transformers"])])
     num_same = sum(compare(tree, name, args.results / setting / name) for name in names)

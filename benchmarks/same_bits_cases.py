@@ -35,6 +35,15 @@ FAMILIES = {
     "opt": {"do_layer_norm_before": False, "word_embed_proj_dim": 20},
     "bloom": {},
     "t5": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    "granite": {"residual_multiplier": 0.3, "logits_scaling": 2.0},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo3": WINDOW,
+    "ministral3": {},
+    "qwen2_moe": {"mlp_only_layers": [1]},
+    "gpt_oss": WINDOW | {"swiglu_limit": 0.8},
+    "deepseek_v3": {},
+    "gemma4_text": WINDOW
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22},
 }
 ADAPTERS = [{"r": 4, "target_modules": "all-linear"}, {"r": 3, "target_modules": ["q_proj", "v_proj"]}]
 
@@ -50,12 +59,14 @@ class Case(NamedTuple):
 CASES = {
     **{family: Case(family) for family in FAMILIES},
     "int8": Case("llama", {"quantization": "int8"}),
+    "int8-experts": Case("gpt_oss", {"quantization": "int8"}),
     "int8-t5": Case("t5", {"quantization": "int8"}),
     "bfloat16": Case("qwen3", {"dtype": "bfloat16"}),
     "drafts": Case("gemma3_text", {"prompt_lookup_tokens": 3}),
     "lora": Case("llama", has_adapters=True),
     "tp2": Case("llama", has_adapters=True, tp_size=2),
     "tp2-int8": Case("gpt2", {"quantization": "int8"}, tp_size=2),
+    "tp2-experts": Case("deepseek_v3", tp_size=2),
     "tp2-t5": Case("t5", tp_size=2),
     "pp2": Case("llama", has_adapters=True, pp_size=2),
     "pp2-gemma3": Case("gemma3_text", pp_size=2),

@@ -51,7 +51,12 @@ ROUTERS = {
     "softmax": lambda count: {"normalizes": False},
     "normalised": lambda count: {"factors": torch.rand(count) + 0.5},
     "sigmoid": lambda count: {"uses_sigmoid": True, "normalizes": False, "choice_bias": torch.randn(count).round() / 8},
-    "groups": lambda count: ROUTERS["sigmoid"](count) | {"normalizes": True, "num_groups": 5, "top_groups": 2},
+    "groups": lambda count: {
+        "uses_sigmoid": True,
+        "choice_bias": torch.arange(count) // (count // 5) % 3 / 16,  # by group, so that equal sums round alike
+        "num_groups": 5,
+        "top_groups": 2,
+    },
 }
 SAMPLING_ROWS = [
     SamplingRow(),

@@ -19,15 +19,13 @@ pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is
 # In a decoding step, for a layer that has more than attention and an MLP, which take 8.
 LAUNCHES = {
     **dict.fromkeys(["gpt_oss", "granitemoe", "mixtral", "qwen3_moe"], 11),
-    **{
-        "ministral3": 9,
-        "olmo2": 10,
-        "olmo3": 10,
-        "glm4_moe": 15,
-        "qwen2_moe": 16,
-        "gemma4_text": 19,
-        "deepseek_v3": 22,
-    },
+    "ministral3": 9,
+    "olmo2": 10,
+    "olmo3": 10,
+    "glm4_moe": 15,
+    "qwen2_moe": 16,
+    "gemma4_text": 19,
+    "deepseek_v3": 22,
 }
 
 

@@ -90,16 +90,13 @@ def run_together(engine, requests):
     return list(map(engine.finish, list(map(engine.add, requests))))
 
 
-@pytest.mark.slow
-@pytest.mark.simulated
-@pytest.mark.parametrize("is_invariant", [False, True])
-def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_invariant):
-    requests, engine = long_and_short_requests(), Engine(in_bfloat16, **ON_HOST, batch_invariant=is_invariant)
+def assert_within_twice_the_error_of_transformers(folder, engine, requests):
     assert engine.runner.limits.model.dtype == "bfloat16"
     outcomes = run_together(engine, requests)
 
     def log_probs_by_transformers(dtype):
-        model, chosen = transformers.AutoModelForCausalLM.from_pretrained(in_bfloat16, dtype=dtype), []
+        plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        model, chosen = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **plainly), []
         for sent, (tokens, _) in zip(requests, outcomes, strict=True):
             logits = reference_logits(model, sent.input_token_ids + tokens)[-len(tokens) - 1 : -1]
             chosen.append(logits.float().log_softmax(1)[range(len(tokens)), tokens])
@@ -108,6 +105,31 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_inva
     exact, theirs = map(log_probs_by_transformers, (torch.float32, torch.bfloat16))
     ours = torch.tensor([log_probs for _, log_probs in outcomes])
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_invariant):
+    engine = Engine(in_bfloat16, **ON_HOST, batch_invariant=is_invariant)
+    assert_within_twice_the_error_of_transformers(in_bfloat16, engine, long_and_short_requests())
+
+
+# Each token takes all three experts, or else a near tie in a router would decide the error.
+ALL_EXPERTS = {
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 3},
+    "deepseek_v3": {"n_routed_experts": 3, "n_group": 1, "topk_group": 1},
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 22},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+@pytest.mark.parametrize("family", ALL_EXPERTS)
+def test_mixtures_in_bfloat16(tmp_path, family):
+    tiny_model(family, num_hidden_layers=2, **ALL_EXPERTS[family]).bfloat16().save_pretrained(tmp_path)
+    engine = Engine(tmp_path, **ON_HOST, max_seq_len=64, max_num_tokens=32)
+    assert_within_twice_the_error_of_transformers(tmp_path, engine, [request(prompt_of(n), 4) for n in (1, 9, 18)])
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch
 from threaded_ranks import sharded_logits
 
 import tokenloom as tl
+from tokenloom.cli.checkup import examine
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import WRAPPERS, describe
 from tokenloom.models.sharding import Shard
@@ -204,3 +205,9 @@ def test_stages_do_not_part_a_layer_from_the_cache_that_it_reads(tmp_path):
     assert Shard(spec, pp_size=3, pp_rank=2).layers == range(3, 7)
     with pytest.raises(tl.InvalidArgumentError, match=r"pipeline_parallel_size=5.*num_kv_shared_layers.*at most 4"):
         Shard(spec, pp_size=5)
+
+
+@pytest.mark.slow
+def test_the_checkup_takes_a_multimodal_checkpoint(tmp_path):
+    saved(tmp_path, "idefics3")
+    assert examine(str(tmp_path), tl.ExecutorConfig(device="cpu")).has_passed

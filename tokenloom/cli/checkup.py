@@ -145,9 +145,11 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
     It does not generate its own, since a near tie would lead the two texts apart.
     """
     import torch
-    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
-    kind = AutoModelForSeq2SeqLM if scored[0].encoder_input else AutoModelForCausalLM
+    is_multimodal = hasattr(AutoConfig.from_pretrained(model, trust_remote_code=False), "text_config")
+    decoder = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    kind = AutoModelForSeq2SeqLM if scored[0].encoder_input else decoder
     reference: torch.nn.Module = kind.from_pretrained(
         model, dtype=dtype, attn_implementation="eager", trust_remote_code=False
     )

@@ -24,8 +24,9 @@ def _random_sets(harness: Harness, member: LinearTrial, count: int) -> dict[Kern
 
 
 def _random_router(harness: Harness, spec: RouterSpec, held: range) -> Router:
-    # On a coarse grid, so that two experts either tie, or differ by more than rounding.
-    choice_bias = harness.random(spec.num_experts).round() / 8 if spec.uses_sigmoid else None
+    # One bias for a whole group, or else two groups could have equal sums that round differently.
+    run = spec.num_experts // spec.num_groups if spec.num_groups > 1 else 1
+    choice_bias = harness.ints(np.arange(spec.num_experts) // run % 3) / 16 if spec.uses_sigmoid else None
     factors = harness.random(spec.num_experts, scale=0.2) + 1 if spec.has_learned_factors else None
     return spec.build(held, harness.device, choice_bias, factors)
 
@@ -44,7 +45,7 @@ class RouteTrial:
 
     def run(self, harness: Harness) -> None:
         most, router = max(self.row_counts), _random_router(harness, self.router, self.held)
-        # None is negative, or the sigmoids of x and -x would tie with two of 0 but for rounding.
+        # On this grid, two experts or two groups either tie exactly, or differ by far more than rounding.
         logits = (harness.random(most, self.router.num_experts, scale=4).round().abs() / 4).clamp(max=2)
 
         def route(kernels: Kernels, rows: slice) -> Routing:
