@@ -37,6 +37,7 @@ SIZES = {
     "glm4_moe": GROUPED_MOE | {"head_dim": 12},
     "deepseek_v3": GROUPED_MOE | LATENT | {"num_key_value_heads": 6},
     "gemma4_text": LLAMA | GEMMA_4,
+    "gemma4_unified_text": LLAMA | {"head_dim": 12, "global_head_dim": 24},
     "gpt2": GPT,
     "gptj": GPT | {"rotary_dim": 6},
     "gpt_neox": PLAIN | {"intermediate_size": 70},
@@ -45,10 +46,12 @@ SIZES = {
     "t5": {"d_model": 40, "d_kv": 12, "d_ff": 70, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": 0},
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+EMBEDDER = {"patch_size": 2, "mm_embed_dim": 48, "mm_posemb_size": 4, "output_proj_dims": 48}  # in place of a tower
 # By a multimodal model's type: its decoder's, and its vision tower's.
 WRAPPED = {
     "gemma3": ("gemma3_text", "siglip_vision_model"),
     "gemma4": ("gemma4_text", "gemma4_vision"),
+    "gemma4_unified": ("gemma4_unified_text", "gemma4_unified_vision"),
     "mistral3": ("ministral3", "pixtral"),
     "llava": ("llama", "clip_vision_model"),
     "idefics3": ("llama", "idefics3_vision"),
@@ -63,10 +66,8 @@ def tiny_config(family, **changes):
         defaults = SIZES[family] | {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
         return transformers.AutoConfig.for_model(family, **copy.deepcopy(defaults | changes))
     (decoder, tower), outer = WRAPPED[family], changes.pop("outer", {})
-    text, vision = (
-        tiny_config(changes.pop("decoder", decoder), **changes),
-        transformers.AutoConfig.for_model(tower, **TOWER),
-    )
+    text = tiny_config(changes.pop("decoder", decoder), **changes)
+    vision = transformers.AutoConfig.for_model(tower, **EMBEDDER if family == "gemma4_unified" else TOWER)
     return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **outer)
 
 

@@ -128,8 +128,8 @@ def test_a_large_step_is_a_few_groups_of_bounded_size(name, most_groups):
     groups = batch.plan.groups(LLAMA_8B, 16, batch.block_table)
     assert len(groups) <= most_groups and batch.plan.groups(LLAMA_8B, 16, batch.block_table) is groups
     assert torch.cat([group.tokens.unique() for group in groups]).sort().values.tolist() == [*range(len(batch.rows))]
-    assert max(group.cache_slots.numel() * 8 * 128 for group in groups) <= attention.MAX_GATHERED
-    assert max(group.positions.numel() * group.cache_slots.shape[1] for group in groups) <= attention.MAX_SCORES
+    assert max(group.blocks.numel() * 8 * 128 for group in groups) <= attention.MAX_GATHERED
+    assert max(group.positions.numel() * group.blocks.shape[1] for group in groups) <= attention.MAX_SCORES
 
 
 @pytest.mark.gpu

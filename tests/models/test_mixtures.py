@@ -9,7 +9,8 @@ from threaded_ranks import sharded_logits
 
 import tokenloom as tl
 from tokenloom.cli.checkup import examine
-from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint import Checkpoint, files
+from tokenloom.models.checkpoint.reader import stored_dtype
 from tokenloom.models.families import WRAPPERS, describe
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import Split
@@ -78,6 +79,33 @@ def test_a_missing_expert_is_named(tmp_path):
         Engine(tmp_path)
 
 
+def test_experts_may_be_stored_in_different_types(tmp_path):
+    (model := saved(tmp_path, "mixtral")).bfloat16().float().save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda each: {name: x.bfloat16() if "experts.0." in name else x for name, x in each.items()})
+    assert_matches_reference(model, PROMPT, *Engine(tmp_path).run(request(PROMPT)))
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_float32_routers_do_not_widen_a_model_even_in_its_layer_for_drafts(tmp_path, family):
+    def as_published(tensors):
+        tensors |= {
+            name.replace("layers.2.", "layers.3."): x.clone() for name, x in tensors.items() if "layers.2." in name
+        }
+        return {name: x if ".gate." in name else x.bfloat16() for name, x in tensors.items()}
+
+    saved(tmp_path, family)
+    edit_tensors(tmp_path, as_published)
+    assert stored_dtype(Checkpoint(str(tmp_path)), spec_of(tmp_path)) == torch.bfloat16
+
+
+def test_a_file_is_not_opened_for_each_of_its_many_experts(tmp_path, monkeypatch):
+    tiny_model("qwen3_moe", num_experts=64).save_pretrained(tmp_path)
+    opened = []
+    monkeypatch.setattr(files, "safe_open", lambda *args: opened.append(args) or safetensors.safe_open(*args))
+    Engine(tmp_path)
+    assert 1 < len(opened) <= files.MAPPINGS_PER_SAFETENSORS + 1
+
+
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_the_towers_are_not_read(tmp_path, family, monkeypatch):
     saved(tmp_path, family)
@@ -133,6 +161,17 @@ def test_lora_on_attention_and_dense_mlps(tmp_path, family):
     with_adapter, beside = map(engine.finish, ids)
     assert_matches_reference(adapted, PROMPT, *with_adapter)
     assert beside == plain != with_adapter
+
+
+def test_lora_on_the_keys_of_a_layer_that_makes_none_is_ignored(tmp_path):
+    model = saved(tmp_path, "gemma4_text")
+    config, adapted = save_adapter(model, tmp_path / "adapter", 1, target_modules=["k_proj"])
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    unused = {name.replace("layers.0.", "layers.5."): x.clone() for name, x in tensors.items() if "layers.0." in name}
+    assert unused.keys().isdisjoint(tensors)
+    safetensors.torch.save_file(tensors | unused, path)
+    assert_matches_reference(adapted, PROMPT, *Engine(tmp_path).run(request(PROMPT, lora_config=config)))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -14,6 +14,9 @@ import torch
 
 import tokenloom as tl
 from tokenloom.serving.openai.tool_calls import TaggedCallParser, join
+from tokenloom.serving.openai.tools import Function, Tool, ToolOffer
+from tokenloom.text.params import SamplingParams
+from tokenloom.text.tokenizer import Tokenizer
 
 from adapters import save_adapter
 from helpers import DEADLINE_S, DISTILGPT2, request, tiny_model
@@ -101,6 +104,14 @@ def test_auto_calls_are_parsed_and_go_back_into_the_template(client, wordy):
     usage = client.chat.completions.create(model=wordy, messages=[reply.message, answer], max_tokens=1).usage
     tagged = "".join(f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls)
     assert usage.prompt_tokens == len(tokenizer().encode(f"assistant: Let me see.{tagged}tool: pong"))
+
+
+@pytest.mark.parametrize("call", ["f<arg_key>a</arg_key>", "<function=f><parameter=a>"])
+def test_auto_is_refused_where_the_tags_hold_no_json(call):
+    tagging = Tokenizer.load(DISTILGPT2)
+    tagging.tokenizer.chat_template = f"<tool_call>{call}</tool_call>"
+    with pytest.raises(tl.UnsupportedError, match=r'tool_choice="auto".*around JSON'):
+        ToolOffer.of([Tool(Function("f"))], "auto", tagging, SamplingParams())
 
 
 def test_auto_is_refused_where_the_template_has_no_tags(gpt2_server):

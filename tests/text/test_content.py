@@ -49,9 +49,18 @@ def test_the_text_stays_text_in_a_part(tokenizer):
         ("image_url", {"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}),
         ("images", {"content": "What is this?", "images": ["AAAA"]}),
         ("input_audio", {"content": {"type": "input_audio"}}),
+        ("image", {"role": "tool", "content": [{"type": "image"}]}),
         ("video", {"content": [{"type": "video", "path": "a.mp4"}]}),
     ],
 )
 def test_what_is_not_text_is_refused_by_name(tokenizer, kind, fields):
     with pytest.raises(InvalidArgumentError, match=rf"messages\[1\] has content of the type '{kind}'"):
         tokenizer.encode_chat([{"role": "system", "content": "Be brief."}, {"role": "user"} | fields])
+
+
+@pytest.mark.parametrize("result", [{"image": "nginx:1.27"}, {"type": "video"}, [{"title": "a", "videos": 0}]])
+def test_a_tools_result_may_have_any_keys(result):
+    tokenizer = Tokenizer.load(SMOL)
+    tokenizer.tokenizer.chat_template = "{{ messages[0].content | tojson }}"
+    tokens = tokenizer.encode_chat([{"role": "tool", "content": result}])
+    assert tokens == tokenizer.encode_plainly(json.dumps(result))

@@ -23,8 +23,7 @@ class StackNames:
     aliases: dict[str, tuple[str, ...]] = field(default_factory=dict)  # other names that a module is saved under
     other_prefixes: tuple[str, ...] = ()
     renamings: tuple[tuple[str, str], ...] = ()  # parts of a tensor's name, each with another spelling
-    unread: frozenset[str] = frozenset()  # modules that have no effect on text, such as a vision tower
-
+    unread: frozenset[str] = frozenset()  # stored modules that are never run, such as a vision tower
     is_transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
     first_position: int = 0  # the row of `positions` that belongs to position 0
 
@@ -34,7 +33,8 @@ class StackNames:
         return self.prefix, *self.other_prefixes, ""
 
     def is_unread(self, name: str) -> bool:
-        return not self.unread.isdisjoint(name.split("."))
+        dotted = f".{name}."
+        return any(f".{module}." in dotted for module in self.unread)
 
 
 @dataclass(frozen=True)

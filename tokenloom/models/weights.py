@@ -120,7 +120,7 @@ class WeightLoader:
             matrix_sets={key: self._matrix_set(each, number) for key, each in block.matrix_sets(split).items()},
         )
 
-    def _matrix(self, matrix: MatrixSpec) -> Matrix:
+    def _matrix(self, matrix: MatrixSpec, dtype: torch.dtype | None = None) -> Matrix:
         read, inputs, outputs, bias = self._reader.read, matrix.inputs, matrix.outputs, None
         if matrix.is_table:
             return self._pack(self._reader.table(*outputs[0], inputs, self._dtype))
@@ -130,13 +130,15 @@ class WeightLoader:
             runs = [read(module, axis, inputs) for module, axis in outputs]
         if matrix.has_bias:
             bias = matrix.join([read(module, axis, parameter="bias") for module, axis in outputs])
-        return self._pack_as(matrix, matrix.join(runs), bias)
+        return self._pack_as(matrix, matrix.join(runs).to(dtype), bias)
 
     def _matrix_set(self, matrices: MatrixSetSpec, number: int) -> MatrixSet:
         """Loads a set member by member, so that no more than one is ever in memory twice."""
         members, fused = [member.in_layer(number) for member in matrices.members], matrices.fused
         if fused is None or self._reader.find(first := members[0].outputs[0][0]):
-            return self._kernels.make_set([self._matrix(member) for member in members])
+            # One kernel reads them all, so they need one type.
+            dtype = self._reader.common_dtype(module for member in members for module, _ in member.outputs)
+            return self._kernels.make_set([self._matrix(member, dtype) for member in members])
         fused = replace(fused, module=fused.module.format(number))
         if not self._reader.find(fused.module, fused.parameter):
             raise ModelError(

@@ -1,12 +1,13 @@
 """The two forms of a message's content: one text, or a list of parts that each have a type."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.text.chat import Conversation
 
 # As a part's type, or as a key of a part or of a message.
 MEDIA = [form.format(kind) for kind in ("image", "video", "audio") for form in ("{}", "{}s", "{}_url", "input_{}")]
+TOOL_ROLES = "tool", "ipython", "function"
 
 
 def refuse_media(messages: Conversation) -> None:
@@ -15,13 +16,8 @@ def refuse_media(messages: Conversation) -> None:
     A template would drop it, or write a placeholder that nothing fills.
     """
     for number, message in enumerate(messages):
-        content = message.get("content")
-        for part in message, *(content if isinstance(content, list | tuple) else [content]):
-            fields = part if isinstance(part, Mapping) else {}
-            if kind := next((x for x in MEDIA if fields.get("type") == x or _is_given(fields.get(x))), None):
-                raise InvalidArgumentError(
-                    f"messages[{number}] has content of the type {kind!r}; only text is supported"
-                )
+        if kind := next((each for each in _kinds_in(message) if each in MEDIA), None):
+            raise InvalidArgumentError(f"messages[{number}] has content of the type {kind!r}; only text is supported")
 
 
 def in_parts(messages: Conversation) -> Conversation:
@@ -30,6 +26,19 @@ def in_parts(messages: Conversation) -> Conversation:
         {**each, "content": [{"type": "text", "text": text}]} if isinstance(text := each.get("content"), str) else each
         for each in messages
     ]
+
+
+def _kinds_in(message: Mapping[str, object]) -> Iterator[str]:
+    """Yields the types of a message's parts, and the keys under which it or they hold something.
+
+    A tool's result may be any data, so there only the types in a list count.
+    """
+    content, is_result = message.get("content"), message.get("role") in TOOL_ROLES
+    items = content if isinstance(content, list | tuple) else [] if is_result else [content]
+    parts = [item for item in items if isinstance(item, Mapping)]
+    yield from (kind for part in parts if isinstance(kind := part.get("type"), str))
+    for fields in [message] if is_result else [message, *parts]:
+        yield from (key for key in MEDIA if _is_given(fields.get(key)))
 
 
 def _is_given(value: object) -> bool:

@@ -1,25 +1,21 @@
 """Opens a Hugging Face checkpoint, in a folder or on the hub. Nothing in it is ever run as code."""
 
-import zipfile
-from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.messages.identity import ModelIdentity
-from tokenloom.models.checkpoint.files import unpickle
+from tokenloom.models.checkpoint.files import MappedFile
 from tokenloom.storage import fingerprints, layout
 from tokenloom.storage.identity import complete, folder_of, pin
 from tokenloom.storage.reading import read_json, reading
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# What has been read of a mapped .bin file stays resident, so the file is mapped anew after each sixteenth of it.
-MAPPINGS_PER_FILE = 16
 CONVERTED = "pass the Hugging Face model that it was built from"
 
 
@@ -33,7 +29,7 @@ class Checkpoint:
         self._pinned, self._report = pin(source, None, report) if isinstance(source, str) else source, report
         self.name = model = self._pinned.name
         self._folder = folder_of(self._pinned)
-        self._unpickle, self._num_mapped = lru_cache(maxsize=1)(unpickle), 0
+        self._last_file: MappedFile | None = None
         if any(self._folder.glob("*.engine")) or any(self._folder.glob("*.plan")):
             raise ModelError(f"{model} holds a TensorRT engine: {CONVERTED}")
         if not (config := self._folder / layout.CONFIG).is_file():
@@ -64,41 +60,30 @@ class Checkpoint:
         found: dict[str, tuple[Path, Tensor]] = {}
         for path in self._weight_files():
             with reading(path):
-                found |= {name: (path, stand_in) for name, stand_in in self._list(path)}
+                file = self._open(path)
+                found |= {name: (path, file.tensor(name).to("meta")) for name in file.names}
         return found
 
     def read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
-        """Returns slices of a tensor as a view of the mapped file, so that the rest is never read.
-
-        The file is unmapped soon after the view is dropped.
-        """
+        """Returns slices of a tensor as a view of the mapped file, so that the rest is never read."""
         path = self.tensors[name][0]
         with reading(path):
-            if path.suffix != ".safetensors":
-                tensor = self._unpickle(path)[name][slices]
-                self._num_mapped += tensor.nbytes
-                if self._num_mapped > path.stat().st_size // MAPPINGS_PER_FILE and zipfile.is_zipfile(path):
-                    self._num_mapped = 0
-                    self._unpickle.cache_clear()
-                return tensor
-            with safe_open(path, "pt") as file:
-                return file.get_tensor(name)[slices]  # type: ignore[no-any-return]
+            return self._open(path).read(name, slices)
 
     def require_untouched(self) -> None:
         """Raises ModelError if a file has been written since the identity was taken. Call it after the last read."""
+        self._last_file = None
         fingerprints.require_untouched(self._folder, self.identity.files)
 
     @cached_property
     def _names(self) -> set[str]:
         return {file.name for file in self.identity.files}
 
-    def _list(self, path: Path) -> Iterator[tuple[str, Tensor]]:
-        if path.suffix != ".safetensors":
-            yield from ((name, tensor.to("meta")) for name, tensor in self._unpickle(path).items())
-            return
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                yield name, file.get_tensor(name).to("meta")
+    def _open(self, path: Path) -> MappedFile:
+        if not self._last_file or self._last_file.path != path or self._last_file.is_spent:
+            self._last_file = None  # so that two are never in memory at once
+            self._last_file = MappedFile(path)
+        return self._last_file
 
     def _weight_files(self) -> list[Path]:
         weights = layout.choose_weights(self._names) or self._missing(" or ".join(layout.WEIGHTS))

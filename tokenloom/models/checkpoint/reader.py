@@ -1,6 +1,6 @@
 """Reads a rank's part of a checkpoint's tensors, and checks each against the shape that the config implies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -22,7 +22,11 @@ def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
     """
     routers = set(map(Reader(checkpoint, spec.names).find, spec.routers))
     counted = (x for name, (_, x) in checkpoint.tensors.items() if not (name in routers or spec.names.is_unread(name)))
-    stored = {tensor.dtype for tensor in counted if tensor.ndim in (2, 3) and tensor.dtype in DTYPES}
+    return _holding_all(tensor for tensor in counted if tensor.ndim in (2, 3))
+
+
+def _holding_all(tensors: Iterable[Tensor]) -> torch.dtype:
+    stored = {tensor.dtype for tensor in tensors if tensor.dtype in DTYPES}
     return reduce(torch.promote_types, stored or {torch.float32})
 
 
@@ -38,6 +42,10 @@ class Reader:
         names += [names[0].replace(*renaming) for renaming in self._names.renamings]
         keys = (prefix + name for name in names for prefix in self._names.prefixes)
         return next((key for key in keys if key in self._checkpoint.tensors), None)
+
+    def common_dtype(self, modules: Iterable[str]) -> torch.dtype:
+        """Returns the narrowest type that holds the weights of all these modules."""
+        return _holding_all(self._checkpoint.tensors[key][1] for key in map(self.find, modules) if key)
 
     def read(self, module: str, *axes: Axis, parameter: str = "weight") -> Tensor:
         """Returns the held runs of a parameter. Every weight is checked here, because the kernels trust its shape."""

@@ -32,6 +32,7 @@ FAMILIES = {
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
     "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe,
     "glm4_moe": deepseek.describe_glm,
     "gpt2": gpt2.describe,
     "gpt_neox": gpt_neox.describe,

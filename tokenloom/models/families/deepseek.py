@@ -69,5 +69,7 @@ def _describe(config: Any, attention: BlockSpec) -> ModelSpec:
     shared = shared_expert_of(config, "shared_experts", config.moe_intermediate_size * config.n_shared_experts)
     experts = experts_of(config, router, config.moe_intermediate_size, shared=shared, routes_in_float32=True)
     dense, sparse = LayerSpec((attention, llama.mlp_of(config))), LayerSpec((attention, experts))
-    numbers = range(config.num_hidden_layers)
-    return llama.model_of(config, [dense if number < config.first_k_dense_replace else sparse for number in numbers])
+    layers = [dense if number < config.first_k_dense_replace else sparse for number in range(config.num_hidden_layers)]
+    # The layers after the last predict further tokens, as drafts.
+    unread = frozenset(f"layers.{len(layers) + i}" for i in range(config.num_mtp_layers or 0))
+    return llama.model_of(config, layers, names=replace(llama.STACK, unread=unread))

@@ -16,11 +16,12 @@ from tokenloom.models.router import RouterSpec
 from tokenloom.models.spec import LayerSpec, ModelSpec
 from tokenloom.models.split import whole
 
-QUERY, KEY, _ = gemma.ATTENTION.qkv
+QUERY, KEY, VALUE = gemma.ATTENTION.qkv
 QUERY_NORM, _ = llama.HEAD_NORMS
 ATTENTION = replace(gemma.ATTENTION, head_norms=llama.HEAD_NORMS)
 KEYS_AS_VALUES = replace(ATTENTION, qkv=(QUERY, KEY, KEY))
-QUERIES_ONLY = replace(ATTENTION, qkv=(QUERY,), head_norms=(QUERY_NORM, QUERY_NORM))  # the second is never applied
+# A layer that reads another's cache has no keys to norm. The kernel takes two norms, and then ignores the second.
+QUERIES_ONLY = replace(ATTENTION, qkv=(QUERY,), head_norms=(QUERY_NORM, QUERY_NORM))
 MLP_BESIDE_EXPERTS = replace(gemma.MLP, update_norm="layers.{}.post_feedforward_layernorm_1")
 EXPERTS = ExpertsNames(
     norm=None,
@@ -48,8 +49,10 @@ def describe(config: Any) -> ModelSpec:
         LayerSpec((attention, *_after_attention(config, number, attention.cache_owner is not None)), scalar=SCALAR)
         for number, attention in enumerate(_attentions(config))
     ]
+    sharing = range(len(layers) - config.num_kv_shared_layers, len(layers))
+    unread = frozenset(module.format(number) for number in sharing for module in (KEY, VALUE))
     scales = {"embedding_scale": config.hidden_size**0.5, "logit_cap": config.final_logit_softcapping}
-    return llama.model_of(config, layers, **scales)
+    return llama.model_of(config, layers, names=replace(llama.STACK, unread=unread), **scales)
 
 
 def _attentions(config: Any) -> list[AttentionSpec]:
@@ -81,12 +84,13 @@ def _attentions(config: Any) -> list[AttentionSpec]:
 def _after_attention(config: Any, number: int, shares_cache: bool) -> list[BlockSpec]:
     activation = activation_of(config, "hidden_activation")
     inner_size = config.intermediate_size * (2 if config.use_double_wide_mlp and shares_cache else 1)
-    names = MLP_BESIDE_EXPERTS if config.enable_moe_block else gemma.MLP
+    has_experts = getattr(config, "enable_moe_block", False)  # the unified model has no such switches
+    names = MLP_BESIDE_EXPERTS if has_experts else gemma.MLP
     blocks: list[BlockSpec] = [llama.mlp_of(config, "hidden_activation", names=names, inner_size=inner_size)]
-    if config.enable_moe_block:
+    if has_experts:
         router = RouterSpec(config.num_experts, config.top_k_experts, has_learned_factors=True)
         blocks.append(experts_of(config, router, config.moe_intermediate_size, names=EXPERTS, activation=activation))
-    if config.hidden_size_per_layer_input:
+    if getattr(config, "hidden_size_per_layer_input", 0):
         if (vocab_size := config.vocab_size_per_layer_input) < config.vocab_size:
             raise ModelError(
                 f"vocab_size_per_layer_input={vocab_size} leaves out some of the {config.vocab_size} tokens"

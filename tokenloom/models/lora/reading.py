@@ -16,6 +16,9 @@ from tokenloom.models.split import Split
 from tokenloom.storage import fingerprints
 from tokenloom.storage.adapters import peft_files
 
+# Parts of the names that PEFT gives to experts and routers, in any layout.
+MIXTURE_MODULES = {"experts", "block_sparse_moe", "router"}
+
 
 def read_adapter(file: AdapterFile, spec: ModelSpec, max_lora_rank: int) -> Adapter:
     """Returns an adapter's updates by module, whole and not yet divided among ranks, or raises ModelError."""
@@ -47,9 +50,7 @@ def _checked(
             continue
         module = next(name.removeprefix(prefix) for prefix in spec.names.prefixes if name.startswith(prefix))
         lora_rank = len(down)
-        if module not in shapes and (
-            module in routers or {"experts", "block_sparse_moe", "router"} & {*name.split(".")}
-        ):
+        if module not in shapes and (module in routers or MIXTURE_MODULES & {*name.split(".")}):
             raise ModelError(f"the adapter changes {name}, and LoRA on experts or on their router is not supported")
         if module not in shapes:
             raise ModelError(

@@ -15,6 +15,8 @@ from tokenloom.text.params import GUIDES, SamplingParams
 from tokenloom.text.tokenizer import Tokenizer
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+# Templates that have these, such as GLM-4.5's and Qwen3-Coder's, put markup between the tags and not JSON.
+ARGUMENT_TAGS = "<arg_key>", "<parameter="
 
 
 class Function(Struct, omit_defaults=True):
@@ -66,10 +68,11 @@ class ToolOffer:
         if choice == "none" or (not tools and choice in (None, "auto")):
             return None
         if choice in (None, "auto"):
-            if not tokenizer.chat_template_mentions(OPENING_TAG):
+            mentions = tokenizer.chat_template_mentions
+            if not mentions(OPENING_TAG) or any(map(mentions, ARGUMENT_TAGS)):
                 raise UnsupportedError(
-                    f'tool_choice="auto" needs a chat template that uses {OPENING_TAG} tags, and this model\'s does '
-                    'not: with these tools, set it to "required", "none" or a function'
+                    f'tool_choice="auto" needs a chat template that uses {OPENING_TAG} tags around JSON, and this '
+                    'model\'s does not: with these tools, set it to "required", "none" or a function'
                 )
             params.skip_special_tokens = False  # the tags may be among them
             return cls(tools, is_forced=False)
