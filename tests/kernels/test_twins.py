@@ -15,7 +15,7 @@ from tokenloom.kernels.cpu.backend import CpuKernels
 from tokenloom.kernels.cpu.integer_tile import GROUP
 from tokenloom.kernels.cpu.simd import LANES
 from tokenloom.kernels.formats import INT8
-from tokenloom.kernels.interface import Activation, Norm, SamplingRow
+from tokenloom.kernels.interface import Activation, Norm, Router, SamplingRow
 
 import twins
 from selection import slow_except
@@ -90,6 +90,18 @@ def test_8_bit_activations_at_every_tile_height(quads, outputs, inputs, gated):
     quads.embed(ints([outputs - 1, 0, outputs]), quads.pack(stored(weight, int8=True)), range(outputs), rows, 2.0)
     torch.testing.assert_close(rows[:2], 2 * rotated(rounded_weight)[[-1, 0], :inputs], atol=1e-6, rtol=1e-6)
     assert not rows[2].any()
+
+
+def test_with_8_bit_activations_an_expert_has_the_bits_of_plain_linear_layers(quads):
+    x, logits, out = torch.randn(90, 200), torch.randn(90, 3), torch.empty(90, 200)
+    ups, downs = torch.randn(3, 140, 200), torch.randn(3, 200, 70)
+    up = quads.make_set([quads.pack(stored(each, int8=True), None, Activation.SILU, True) for each in ups])
+    down = quads.make_set([quads.pack(stored(each, int8=True)) for each in downs])
+    quads.mix_experts(x, twins.run_route(quads, logits, Router(1, range(3))), up, down, out, False)
+    for expert in range(3):
+        own = logits.argmax(1) == expert
+        inner = run_linear(quads, x[own], ups[expert], None, Activation.SILU, True, int8=True)
+        assert torch.equal(out[own], run_linear(quads, inner, downs[expert], int8=True))
 
 
 def test_an_outlier_does_not_drown_the_8_bit_activations_beside_it(quads):

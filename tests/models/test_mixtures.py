@@ -9,6 +9,7 @@ from threaded_ranks import sharded_logits
 
 import tokenloom as tl
 from tokenloom.cli.checkup import examine
+from tokenloom.kernels.cpu.backend import CpuKernels
 from tokenloom.models.checkpoint import Checkpoint, files
 from tokenloom.models.checkpoint.reader import stored_dtype
 from tokenloom.models.families import WRAPPERS, describe
@@ -133,10 +134,21 @@ def test_layers_that_share_a_cache_take_no_memory_of_their_own(tmp_path):
 
 
 @pytest.mark.parametrize("family", slow_except(MIXTURES, "gpt_oss", "deepseek_v3"))
-def test_int8_is_near_and_has_the_same_bits_in_any_batch(tmp_path, family):
+def test_int8_agrees_with_the_rounded_weights(tmp_path, family, monkeypatch):
+    """The unrounded weights are no yardstick, since rounding may send a token to other experts."""
+    monkeypatch.setattr(CpuKernels, "in_quads", False)
     saved(tmp_path, family)
-    exact, alone = (Engine(tmp_path, quantization=each).run(request(PROMPT)) for each in (None, "int8"))
-    assert 0 < abs(alone[1][0] - exact[1][0]) < 0.2
+    ours, twin = (Engine(tmp_path, kernels=x, quantization="int8").run(request(PROMPT)) for x in ("cpu", "reference"))
+    torch.testing.assert_close(ours, twin, atol=0.01, rtol=0)
+    assert ours != Engine(tmp_path).run(request(PROMPT))
+
+
+@pytest.mark.parametrize("in_quads", [False, True])
+@pytest.mark.parametrize("family", slow_except(MIXTURES, "deepseek_v3"))
+def test_int8_has_the_same_bits_in_any_batch(tmp_path, family, in_quads, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "in_quads", in_quads)
+    saved(tmp_path, family)
+    alone = Engine(tmp_path, quantization="int8").run(request(PROMPT))
     crowded = Engine(tmp_path, quantization="int8", max_num_tokens=13)
     ids = [crowded.add(request(prompt)) for prompt in (prompt_of(5), PROMPT)]
     assert list(map(crowded.finish, ids))[1] == alone
