@@ -30,7 +30,7 @@ from tokenloom.models.router import RouterSpec
 from tokenloom.models.split import Axis, Split, share, whole
 
 # Slices give every rank the same work whichever experts are chosen, but a narrower one makes a poor product.
-MIN_SLICE = 256
+MIN_SLICE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
