@@ -1,7 +1,12 @@
-"""Measures how near one stream comes to the memory limit: the rate at which the machine can read its active weights."""
+"""Measures how near one stream comes to the memory limit: the rate at which the machine can read its active weights.
 
+A shared machine reads faster in its best moments than it does for seconds on end, so both limits are given.
+"""
+
+import math
 import sys
 import time
+from statistics import harmonic_mean
 from timeit import repeat
 
 import torch
@@ -13,12 +18,13 @@ from gpu_shapes import bytes_per_step
 from workloads import DEFAULT_MODEL, MIXTURE, WORKLOADS
 
 NUM_ROUNDS = 5
+READ_BYTES = 2**30
 
 
-def read_bytes_per_s() -> float:
-    """Returns the best rate at which all cores sum a tensor that is far larger than the caches."""
-    large = torch.rand(2**28)
-    return large.nbytes / min(repeat(large.sum, number=1, repeat=20))
+def read_rates(count: int) -> list[float]:
+    """Has all cores sum a tensor that is far larger than the caches, and returns the bytes a second of each sum."""
+    large = torch.rand(READ_BYTES // 4)
+    return [large.nbytes / each for each in repeat(large.sum, number=1, repeat=count)]
 
 
 def step_s(executor: tl.Executor, seed: int) -> float:
@@ -32,10 +38,15 @@ def main() -> None:
     for model in sys.argv[1:] or [DEFAULT_MODEL, MIXTURE]:
         active = bytes_per_step(transformers.AutoConfig.from_pretrained(model))
         with tl.Executor(model, tl.ExecutorConfig(device="cpu")) as executor:
-            rounds = [(active / step_s(executor, seed), read_bytes_per_s()) for seed in range(NUM_ROUNDS)]
-        rate, limit = map(max, zip(*rounds, strict=True))
+            rounds = []
+            for seed in range(NUM_ROUNDS):
+                rate = active / step_s(executor, seed)
+                reads = read_rates(math.ceil(WORKLOADS["single"].max_tokens * active / READ_BYTES))  # as many bytes
+                rounds.append((rate, harmonic_mean(reads), max(reads)))
+        rate, sustained, peak = (max(each) / 1e9 for each in zip(*rounds, strict=True))
         print(
-            f"{model}: {active / 1e6:.0f} MB a token at {rate / 1e9:.1f} GB/s, {rate / limit:.0%} of {limit / 1e9:.1f}"
+            f"{model}: {active / 1e6:.0f} MB a token at {rate:.1f} GB/s, which is {rate / sustained:.0%} of the "
+            f"sustained {sustained:.1f} GB/s and {rate / peak:.0%} of the peak {peak:.1f} GB/s"
         )
 
 

@@ -9,7 +9,7 @@ from timeit import repeat
 
 import psutil
 import torch
-from bandwidth import read_bytes_per_s
+from bandwidth import read_rates
 
 import tokenloom as tl
 from tokenloom.models.checkpoint import Checkpoint
@@ -35,7 +35,7 @@ def limits() -> None:
     """Prints the machine's rates of arithmetic and of reading. NumPy is tried too, as torch's BLAS favours Intel."""
     square = torch.rand(2048, 2048)
     product_s = min(min(repeat(partial(matmul, x, x), number=1, repeat=20)) for x in (square, square.numpy()))
-    print(f"the machine: {2 * 2048**3 / product_s / 1e9:.0f} GFLOP/s, and {read_bytes_per_s() / 1e9:.1f} GB/s read")
+    print(f"the machine: {2 * 2048**3 / product_s / 1e9:.0f} GFLOP/s, and {max(read_rates(20)) / 1e9:.1f} GB/s read")
 
 
 def growth(executor: tl.Executor, workload: Workload, num_rounds: int) -> None:
