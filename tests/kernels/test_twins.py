@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from tokenloom.kernels.cpu.backend import CpuKernels
 from tokenloom.kernels.cpu.integer_tile import GROUP
-from tokenloom.kernels.cpu.simd import LANES
+from tokenloom.kernels.cpu.simd import CPU_NAME, LANES
 from tokenloom.kernels.formats import INT8
 from tokenloom.kernels.interface import Activation, Norm, Router, SamplingRow
 
@@ -50,7 +50,7 @@ def seeded():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (101, 37), (192, 1600)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (101, 37), (2101, 37), (192, 1600)])
 def test_linear_at_every_tile_height(cpu, dtype, outputs, inputs):
     x, weight = torch.randn(150, inputs), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     whole = run_linear(cpu, x, weight)
@@ -248,12 +248,15 @@ def test_a_capture_reads_its_tensors_when_it_is_replayed(kernels):
 @pytest.mark.slow
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the narrowed run")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows an x86 CPU")
-@pytest.mark.parametrize("name", ["AVX2", "NEON"])
+@pytest.mark.parametrize("name", ["AVX2", "Zen 3", "NEON"])
 def test_other_instruction_sets(name, tmp_path):
     if name == "AVX2" and LANES <= 8:
         pytest.skip("this CPU has no more than that")
+    if name == "Zen 3" and CPU_NAME not in ("znver4", "znver5"):
+        pytest.skip("only a later Zen has all its instructions")
     program = [Path(__file__).with_name("as_neon.py")] if name == "NEON" else ["-m", "pytest", "-qx"]
     features = f"+avx,{'-' if name == 'NEON' else '+'}avx2,+fma,+f16c"
-    env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "TOKENLOOM_CACHE": str(tmp_path)}
+    cpu_name = "znver3" if name == "Zen 3" else "x86-64"
+    env = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": features, "TOKENLOOM_CACHE": str(tmp_path)}
     run = subprocess.run([sys.executable, *program, __file__], env=env, capture_output=True, text=True, timeout=280)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -35,7 +35,9 @@ from tokenloom.kernels.cpu.tile import (
     FLOAT16,
     PANEL,
     PLANES,
+    ROW_PANELS,
     TILE_ROWS,
+    multiply_row,
     multiply_tile,
     prefetch,
     stack_tile,
@@ -219,13 +221,28 @@ def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
     first_row, num_rows = rows_of(a, piece)
     num_tiles = -(-num_rows // TILE_ROWS)
     sums = stack_tile()
-    for panel in range(*panels_of(a, piece)):
+    start, stop = panels_of(a, piece)
+    if ROW_PANELS > 1 and num_rows == 1:
+        start = _multiply_lone_row(a, weights, step, first_row, start, stop)
+    for panel in range(start, stop):
         w = weights + panel * a.plane_rows * step
         for tile in range(num_tiles):
             row, height = tile_of(first_row, num_rows, num_tiles, tile)
             x, walk = a.x + row * a.x_stride, walk_of(a, step, num_tiles, tile)
             multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, a.depth, False, walk)
             finish(a, sums, row, height, panel)
+
+
+@function
+def _multiply_lone_row(a: Linear, weights: Any, step: int, row: int, start: int, stop: int) -> int:
+    """Multiplies a row by ROW_PANELS equal runs of these panels, side by side. Returns the first panel left over."""
+    run, size, sums = (stop - start) // ROW_PANELS, a.plane_rows * step, stack_tile()
+    x, walk = a.x + row * a.x_stride, (step, PREFETCH_ROWS // ROW_PANELS * step)
+    for panel in range(start, start + run):
+        multiply_row(sums, x, weights + panel * size, run * size, a.depth, walk)
+        for i in range(ROW_PANELS):
+            finish(a, sums + i * PANEL, row, 1, panel + i * run)
+    return start + run * ROW_PANELS
 
 
 @function

@@ -33,6 +33,9 @@ TILE_ROWS = 12 if REGISTERS == 32 else 6  # two sums a row, beside two weight ve
 # A packed matrix is spread over planes, which are read side by side. Intel cores read eight streams of memory faster
 # than one, and AMD cores slower.
 PLANES = 8 if IS_X86 and not CPU_NAME.startswith("znver") else 1
+# How many panels a lone row takes side by side. On Zen before AVX-512, one panel's two sums leave memory idle, and more
+# planes would slow a batch.
+ROW_PANELS = 4 if IS_X86 and PLANES == 1 and LANES == 8 else 1
 
 # Numba has no 16-bit floats, so the type of a pointer names the format behind it.
 FLOAT16 = types.uint16
@@ -179,6 +182,35 @@ def multiply_tile(
     plane `k % PLANES`, where `ahead + k // PLANES * pace` is prefetched.
     """
     _tile_of_height(height, (out, out_stride, x, x_stride, left, right, depth, resume, walk))
+
+
+@intrinsic
+def multiply_row(_: Any, out: Any, x: Any, weights: Any, spacing: Any, depth: Any, walk: Any) -> Any:
+    """Multiplies one row by ROW_PANELS panels of one plane, which lie `spacing` apart, into out[ROW_PANELS, PANEL].
+
+    Each element has the bits that `multiply_tile` gives it, and `walk` is as there.
+    """
+    kind = weights.dtype
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        out, x, weights, spacing, depth, walk = args
+        panels = [builder.gep(weights, [builder.mul(I64(i), spacing)]) for i in range(ROW_PANELS)]
+        sums = [cgutils.alloca_once_value(builder, F32V([0.0] * LANES)) for _ in range(2 * ROW_PANELS)]
+
+        def emit_row(k: Any, offset: Any, ahead: Any) -> None:
+            value = emit_splat(builder, builder.load(builder.gep(x, [k])))
+            for i, panel in enumerate(panels):
+                emit_prefetch(builder, builder.gep(panel, [ahead]))
+                left = builder.gep(panel, [offset])
+                halves = emit_weights(builder, kind, left, builder.gep(left, [I64(LANES)]))
+                for total, weight in zip(sums[2 * i : 2 * i + 2], halves, strict=True):
+                    builder.store(emit_call(builder, "fma", value, weight, builder.load(total)), total)
+
+        emit_walk(builder, (I64(0), depth), walk, 1, emit_row)
+        for i, total in enumerate(sums):
+            emit_store(builder, builder.gep(out, [I64(i * LANES)]), builder.load(total))
+
+    return types.void(out, x, weights, types.intp, types.intp, types.UniTuple(types.intp, 2)), emit
 
 
 @intrinsic
