@@ -22,6 +22,7 @@ LAUNCHES = {
     "ministral3": 9,
     "olmo2": 10,
     "olmo3": 10,
+    "gemma4_unified_text": 11,
     "glm4_moe": 15,
     "qwen2_moe": 16,
     "gemma4_text": 19,

@@ -33,6 +33,7 @@ from helpers import (
     wait_until,
     warnings_in,
 )
+from variants import TAKING_ALL_EXPERTS
 
 ON_HOST = {"device": "cpu", "kernels": "cuda"}
 TRITON_DEVICE = "cuda" if torch.cuda.is_initialized() else "cpu"
@@ -115,19 +116,11 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_inva
     assert_within_twice_the_error_of_transformers(in_bfloat16, engine, long_and_short_requests())
 
 
-# Each token takes all three experts, or else a near tie in a router would decide the error.
-ALL_EXPERTS = {
-    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 3},
-    "deepseek_v3": {"n_routed_experts": 3, "n_group": 1, "topk_group": 1},
-    "gemma4_text": {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 22},
-}
-
-
 @pytest.mark.slow
 @pytest.mark.simulated
-@pytest.mark.parametrize("family", ALL_EXPERTS)
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "gemma4_text"])
 def test_mixtures_in_bfloat16(tmp_path, family):
-    tiny_model(family, num_hidden_layers=2, **ALL_EXPERTS[family]).bfloat16().save_pretrained(tmp_path)
+    tiny_model(family, num_hidden_layers=2, **TAKING_ALL_EXPERTS[family]).bfloat16().save_pretrained(tmp_path)
     engine = Engine(tmp_path, **ON_HOST, max_seq_len=64, max_num_tokens=32)
     assert_within_twice_the_error_of_transformers(tmp_path, engine, [request(prompt_of(n), 4) for n in (1, 9, 18)])
 

@@ -16,8 +16,9 @@ from tokenloom.workers.startup.backends import Precision
 import twins
 from helpers import Engine, bits_together, mixed_requests, reference_logits, spread, tiny_model
 from selection import slow_except
+from tiny_models import auto_model
 from twins import REFERENCE, ints
-from variants import VARIANTS, sample_request
+from variants import TAKING_ALL_EXPERTS, VARIANTS, sample_request
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL_POOL = tl.KvCacheConfig(max_tokens=2048)
@@ -56,7 +57,7 @@ def test_a_gpu_samples_as_the_host_does(name):
 @pytest.mark.parametrize("family", slow_except(VARIANTS, "llama"))
 def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_path, monkeypatch):
     dtype = torch.float16 if family in ("gpt2", "opt", "bloom") else torch.bfloat16
-    tiny_model(family, **VARIANTS[family][0]).to(dtype).save_pretrained(tmp_path)
+    tiny_model(family, **VARIANTS[family][0] | TAKING_ALL_EXPERTS.get(family, {})).to(dtype).save_pretrained(tmp_path)
     if device == "cpu":  # which would compute in float32
         monkeypatch.setattr(
             "tokenloom.workers.startup.loading.choose_precision", lambda *_: Precision(dtype, FLOAT_FORMATS[dtype])
@@ -74,8 +75,9 @@ def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_
     outcomes = list(map(engine.finish, list(map(engine.add, requests))))
 
     def log_probs_by_transformers(dtype):
-        kind = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
-        model, chosen = kind.from_pretrained(tmp_path, dtype=dtype, attn_implementation="eager"), []
+        kind = auto_model(transformers.AutoConfig.from_pretrained(tmp_path))
+        plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        model, chosen = kind.from_pretrained(tmp_path, dtype=dtype, **plainly), []
         for sent, (tokens, _) in zip(requests, outcomes, strict=True):
             logits = reference_logits(model, sent.input_token_ids + tokens, sent.encoder_input_token_ids)
             chosen.append(logits[-len(tokens) - 1 : -1].float().log_softmax(1)[range(len(tokens)), tokens])

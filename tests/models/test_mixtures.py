@@ -259,6 +259,7 @@ def test_stages_do_not_part_a_layer_from_the_cache_that_it_reads(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_checkup_takes_a_multimodal_checkpoint(tmp_path):
-    saved(tmp_path, "idefics3")
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_moe"])
+def test_the_checkup_takes_mixtures_and_multimodal_checkpoints(tmp_path, family):
+    saved(tmp_path, family)
     assert examine(str(tmp_path), tl.ExecutorConfig(device="cpu")).has_passed

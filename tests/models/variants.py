@@ -26,6 +26,13 @@ MULTIPLIERS = {
 }
 TEMPERED = {"rope_parameters": YARN | {"original_max_position_embeddings": 6, "llama_4_scaling_beta": 0.4}}
 GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22}
+# For comparing errors in 16 bits, which a near tie in a router would otherwise decide.
+TAKING_ALL_EXPERTS = {
+    **{family: {"num_local_experts": 3, "num_experts_per_tok": 3} for family in ("mixtral", "granitemoe", "gpt_oss")},
+    **{family: {"num_experts": 3} for family in ("qwen2_moe", "qwen3_moe")},
+    **{family: {"n_routed_experts": 3, "n_group": 1, "topk_group": 1} for family in ("glm4_moe", "deepseek_v3")},
+    "gemma4_text": GEMMA_4_EXPERTS | {"num_experts": 3, "top_k_experts": 3},
+}
 SHARED_KV = WINDOW | {
     "num_hidden_layers": 7,
     "layer_types": [

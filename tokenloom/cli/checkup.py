@@ -151,7 +151,7 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
     decoder = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     kind = AutoModelForSeq2SeqLM if scored[0].encoder_input else decoder
     reference: torch.nn.Module = kind.from_pretrained(
-        model, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+        model, dtype=dtype, attn_implementation="eager", experts_implementation="eager", trust_remote_code=False
     )
     if device != "cpu":
         torch.cuda.empty_cache()
