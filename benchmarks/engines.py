@@ -98,7 +98,6 @@ def openvino(model: str, is_int8: bool, use_defaults: bool = False) -> Generate:
 
 def llama(model: str, is_int8: bool, flash_attention: bool = False, **options: Any) -> Generate:
     import llama_file
-
     import llama_loop
 
     kind = "Q8_0" if is_int8 else "F16"

@@ -26,9 +26,8 @@ def main() -> None:
         interpreter = peak_bytes(folder)
     print(f"The interpreter and its libraries: {interpreter / 1e6:.0f} MB")
     for model in sys.argv[1:] or MODELS:
-        weights = sum(
-            tensor.nbytes for _, tensor in Checkpoint(model).tensors.values() if tensor.ndim < 4
-        )  # not GPT-2's masks
+        stored = (tensor for _, tensor in Checkpoint(model).tensors.values())
+        weights = sum(tensor.nbytes for tensor in stored if tensor.ndim < 4)  # not GPT-2's masks
         print(
             f"{model}: {(peak_bytes(model) - interpreter) / weights:.2f} times its {weights / 1e6:.0f} MB", flush=True
         )

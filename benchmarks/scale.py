@@ -9,12 +9,12 @@ from timeit import repeat
 
 import psutil
 import torch
-from bandwidth import read_rates
 
 import tokenloom as tl
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import describe
 
+from bandwidth import read_rates
 from engines import llama, through
 from workloads import DEFAULT_MODEL, WORKLOADS, Workload, seconds
 

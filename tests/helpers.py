@@ -52,6 +52,23 @@ def assert_matches_reference(model, prompt, tokens, log_probs, encoder_input=Non
     assert log_probs == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
 
 
+def assert_within_twice_the_error_of_transformers(folder, dtype, requests, outcomes):
+    """Checks the largest error in the outcomes' log probs against that of transformers in the same 16-bit type."""
+    kind = auto_model(transformers.AutoConfig.from_pretrained(folder))
+
+    def log_probs_by_transformers(dtype):
+        model = kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
+        chosen = []
+        for sent, (tokens, _) in zip(requests, outcomes, strict=True):
+            logits = reference_logits(model, sent.input_token_ids + tokens, sent.encoder_input_token_ids)
+            chosen.append(logits[-len(tokens) - 1 : -1].float().log_softmax(1)[range(len(tokens)), tokens])
+        return torch.stack(chosen)
+
+    exact, theirs = map(log_probs_by_transformers, (torch.float32, dtype))
+    ours = torch.tensor([log_probs for _, log_probs in outcomes])
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
 def spread(tp_size, pp_size, **fields):
     """Returns a config that spreads the model over `tp_size * pp_size` ranks."""
     parallel = tl.ParallelConfig(tensor_parallel_size=tp_size, pipeline_parallel_size=pp_size)

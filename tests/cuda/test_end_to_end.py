@@ -9,7 +9,6 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
-import transformers
 
 import tokenloom as tl
 from tokenloom.cli.checkup import examine
@@ -21,6 +20,7 @@ from helpers import (
     Engine,
     assert_blocks_come_back,
     assert_matches_reference,
+    assert_within_twice_the_error_of_transformers,
     bits_alone,
     bits_together,
     mixed_requests,
@@ -91,21 +91,9 @@ def run_together(engine, requests):
     return list(map(engine.finish, list(map(engine.add, requests))))
 
 
-def assert_within_twice_the_error_of_transformers(folder, engine, requests):
+def assert_right_in_bfloat16(folder, engine, requests):
     assert engine.runner.limits.model.dtype == "bfloat16"
-    outcomes = run_together(engine, requests)
-
-    def log_probs_by_transformers(dtype):
-        plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        model, chosen = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **plainly), []
-        for sent, (tokens, _) in zip(requests, outcomes, strict=True):
-            logits = reference_logits(model, sent.input_token_ids + tokens)[-len(tokens) - 1 : -1]
-            chosen.append(logits.float().log_softmax(1)[range(len(tokens)), tokens])
-        return torch.stack(chosen)
-
-    exact, theirs = map(log_probs_by_transformers, (torch.float32, torch.bfloat16))
-    ours = torch.tensor([log_probs for _, log_probs in outcomes])
-    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+    assert_within_twice_the_error_of_transformers(folder, torch.bfloat16, requests, run_together(engine, requests))
 
 
 @pytest.mark.slow
@@ -113,7 +101,7 @@ def assert_within_twice_the_error_of_transformers(folder, engine, requests):
 @pytest.mark.parametrize("is_invariant", [False, True])
 def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_invariant):
     engine = Engine(in_bfloat16, **ON_HOST, batch_invariant=is_invariant)
-    assert_within_twice_the_error_of_transformers(in_bfloat16, engine, long_and_short_requests())
+    assert_right_in_bfloat16(in_bfloat16, engine, long_and_short_requests())
 
 
 @pytest.mark.slow
@@ -122,7 +110,7 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_inva
 def test_mixtures_in_bfloat16(tmp_path, family):
     tiny_model(family, num_hidden_layers=2, **TAKING_ALL_EXPERTS[family]).bfloat16().save_pretrained(tmp_path)
     engine = Engine(tmp_path, **ON_HOST, max_seq_len=64, max_num_tokens=32)
-    assert_within_twice_the_error_of_transformers(tmp_path, engine, [request(prompt_of(n), 4) for n in (1, 9, 18)])
+    assert_right_in_bfloat16(tmp_path, engine, [request(prompt_of(n), 4) for n in (1, 9, 18)])
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import argparse
 
 import pytest
 import torch
-import transformers
 
 import tokenloom as tl
 from tokenloom.cli import check
@@ -14,9 +13,15 @@ from tokenloom.kernels.reference import ReferenceKernels, attention, formats, sa
 from tokenloom.workers.startup.backends import Precision
 
 import twins
-from helpers import Engine, bits_together, mixed_requests, reference_logits, spread, tiny_model
+from helpers import (
+    Engine,
+    assert_within_twice_the_error_of_transformers,
+    bits_together,
+    mixed_requests,
+    spread,
+    tiny_model,
+)
 from selection import slow_except
-from tiny_models import auto_model
 from twins import REFERENCE, ints
 from variants import TAKING_ALL_EXPERTS, VARIANTS, sample_request
 
@@ -73,19 +78,7 @@ def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_
     worker.pool.keys.fill_(torch.nan), worker.pool.values.fill_(torch.nan)
     requests = [sample_request(family, length, 16, top_p=0.9, seed=length) for length in (50, 9, 17, 30)]
     outcomes = list(map(engine.finish, list(map(engine.add, requests))))
-
-    def log_probs_by_transformers(dtype):
-        kind = auto_model(transformers.AutoConfig.from_pretrained(tmp_path))
-        plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        model, chosen = kind.from_pretrained(tmp_path, dtype=dtype, **plainly), []
-        for sent, (tokens, _) in zip(requests, outcomes, strict=True):
-            logits = reference_logits(model, sent.input_token_ids + tokens, sent.encoder_input_token_ids)
-            chosen.append(logits[-len(tokens) - 1 : -1].float().log_softmax(1)[range(len(tokens)), tokens])
-        return torch.stack(chosen)
-
-    exact, theirs = map(log_probs_by_transformers, (torch.float32, dtype))
-    ours = torch.tensor([log_probs for _, log_probs in outcomes])
-    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+    assert_within_twice_the_error_of_transformers(tmp_path, dtype, requests, outcomes)
 
 
 @pytest.mark.parametrize("feature", ["plain", "window", "alibi"])

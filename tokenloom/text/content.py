@@ -34,8 +34,9 @@ def _kinds_in(message: Mapping[str, object]) -> Iterator[str]:
     A tool's result may be any data, so there only the types in a list count.
     """
     content, is_result = message.get("content"), message.get("role") in TOOL_ROLES
-    items = content if isinstance(content, list | tuple) else [] if is_result else [content]
-    parts = [item for item in items if isinstance(item, Mapping)]
+    if not isinstance(content, list | tuple):
+        content = [] if is_result else [content]
+    parts = [item for item in content if isinstance(item, Mapping)]
     yield from (kind for part in parts if isinstance(kind := part.get("type"), str))
     for fields in [message] if is_result else [message, *parts]:
         yield from (key for key in MEDIA if _is_given(fields.get(key)))

@@ -12,8 +12,10 @@ WRAPPERS = {
     **dict.fromkeys(["gemma3", "gemma4", "gemma4_unified", "llava", "mistral3"], "language_model"),
     "idefics3": "text_model",
 }
-VISION = {"vision_tower", "vision_model", "vision_embedder", "embed_vision", "multi_modal_projector", "connector"}
-TOWERS = VISION | {"audio_tower", "embed_audio"}
+TOWERS = {
+    *("vision_tower", "vision_model", "vision_embedder", "embed_vision", "multi_modal_projector", "connector"),
+    *("audio_tower", "embed_audio"),
+}
 
 
 def text_part(config: Any, decoder: ModelSpec) -> ModelSpec:
