@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice, zip_longest
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,21 @@ from tokenloom.models.weights import StackWeights
 
 BlockAndCache = tuple[Block, PagedCache | None]
 ASIDE = "update_aside"  # the buffer in which an update waits for the next block's, to be normed with it
+
+
+class Decoder(Protocol):
+    """What a model worker runs: a `Stack`, whose methods these are, or transformers' modelling code."""
+
+    shard: Shard
+    weights: StackWeights
+    residual: Tensor
+    hidden: Tensor
+
+    def forward(
+        self, batch: Batch, caches: list[PagedCache], combine: Combine, cross_batch: Batch | None = None
+    ) -> None: ...
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None: ...
 
 
 class Stack:

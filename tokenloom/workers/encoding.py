@@ -11,7 +11,7 @@ from tokenloom.kernels.transfer import upload
 from tokenloom.messages.step import EncoderInput
 from tokenloom.models.cache import PagedCache
 from tokenloom.models.residual import Combine
-from tokenloom.models.stack import Stack
+from tokenloom.models.stack import Decoder, Stack
 from tokenloom.workers.graph_runner import GraphRunner
 
 
@@ -21,11 +21,12 @@ class Encoding:
     def __init__(
         self,
         encoder: Stack,
-        decoder: Stack,
+        decoder: Decoder,
         kernels: Kernels,
         combine: Combine,
         caches: list[PagedCache],
     ) -> None:
+        assert isinstance(decoder, Stack)  # only a native model has an encoder
         self._encoder, self._device, self._capacity = encoder, kernels.device, len(encoder.hidden)
         self._columns = kernels.zeros((4, self._capacity), torch.int32)
         # An encoder layer's keys are spent once it has run, so all borrow the room of the first cross-attention.

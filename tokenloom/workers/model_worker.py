@@ -22,7 +22,7 @@ from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import Step
 from tokenloom.models.lora.install import install
 from tokenloom.models.split import share
-from tokenloom.models.stack import Stack
+from tokenloom.models.stack import Decoder, Stack
 from tokenloom.workers.distributed.communicator import Communicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.encoding import Encoding
@@ -55,7 +55,7 @@ class ModelWorker:
 
     def __init__(
         self,
-        decoder: Stack,
+        decoder: Decoder,
         encoder: Stack | None,
         kernels: Kernels,
         world: ProcessGroup,
