@@ -1,4 +1,7 @@
-"""The real scheduler over a fake model, whose cache holds for each position the prefix that it was computed from."""
+"""The real scheduler over a fake model, whose cache holds for each position the prefix that it was computed from.
+
+Each of its recurrent states holds the prefix that it has taken in.
+"""
 
 import math
 import random
@@ -30,6 +33,7 @@ class FakeModel:
         self.size, self.windows, self.encoder_group = tokens_per_block, windows, len(windows)
         self.slots, self.tables, self.rows, self.drawn = {}, {}, {}, {}
         self.adapters = {}  # by LoRA slot
+        self.states = {}
         self.nan_from = {}  # by request: the position from which it writes NaN
 
     def run(self, plan):
@@ -37,6 +41,10 @@ class FakeModel:
         step = plan.step
         for source, target in step.copies:
             self.slots[target] = dict(self.slots.get(source, {}))
+        for source, target in step.state_copies:
+            self.states[target] = self.states[source]
+        written = [*step.states, *step.kept_states.values()]
+        assert len(set(written)) == len(written)
         for new in step.new_blocks:
             self.tables.setdefault((new.group, new.row), {}).update(enumerate(new.blocks, new.first))
         for change in step.row_changes:
@@ -69,6 +77,8 @@ class FakeModel:
             spans.append((row, start, prefixes))
             is_nan = start + count > self.nan_from.get(job.id, math.inf)
             is_nan = is_nan or any(self._read(group, row, p)[1] for group, p in self._seen_from(start, start))
+            if step.states:
+                is_nan = self._advance_state(step, entry, prefixes, is_nan)
             with_nan += [entry] * is_nan
             for group in range(len(self.windows)):
                 for position in range(start, start + count):
@@ -105,6 +115,21 @@ class FakeModel:
                 result.extend(draw(entry, num_unused - 1))
         return result
 
+    def _advance_state(self, step, entry, prefixes, is_nan):
+        """Fails unless the entry's state has taken in just the tokens before it. Returns whether it ends up NaN."""
+        start, first = step.starts[entry], sum(step.counts[:entry])
+        if start:
+            prefix, was_nan = self.states[step.states[entry]]
+            assert prefix == prefixes[start - 1]
+            is_nan |= was_nan
+        last_sure = first + step.sure_counts[entry] - 1
+        assert last_sure not in step.kept_states
+        targets = step.kept_states | {last_sure: step.states[entry]}
+        for index, prefix in enumerate(prefixes[start:], first):
+            if index in targets:
+                self.states[targets[index]] = prefix, is_nan
+        return is_nan
+
     def _seen_from(self, start, end):
         """Yields the group and position of all before `end` that the token at `start` can see."""
         for group, window in enumerate(self.windows):
@@ -133,6 +158,7 @@ class Simulation:
         ahead=False,
         kind=None,
         num_adapters=2,
+        spare_states=None,
         **config,
     ):
         config = {"max_batch_size": 8, "max_num_tokens": 64, "max_beam_width": 3} | config
@@ -148,6 +174,9 @@ class Simulation:
         max_chunk, border = longest_chunk(groups, self.config.enable_chunked_context), 7 if kind == "longrope" else None
         limits = Limits(model, *sizes, num_blocks * len(windows), groups, stages, ahead, max_chunk, border)
         limits = replace(limits, adapter_device_bytes=num_adapters)
+        if spare_states is not None:  # with as few rows as the ranks would leave, so that the states are all used
+            num_rows = max(config["max_batch_size"], config["max_beam_width"])
+            limits = replace(limits, num_rows=num_rows, num_states=num_rows + spare_states)
         self.limits = replace(limits, model=replace(model, max_seq_len=longest_sequence(limits, block)))
         self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, windows)
         self.in_flight, self.with_callback, self.now_s = deque(), deque(), 0.0
@@ -226,6 +255,8 @@ class Simulation:
         sequences = [sequence for request in running for sequence in request.sequences]
         tables = [each.table for each in (*sequences, *(request.encoder_row for request in running)) if each]
         scheduler.cache.pool.audit(Counter(block for table in tables for block in table.held))
+        if states := scheduler.cache.states:
+            states.audit([sequence.table.states for sequence in sequences], self.limits.num_rows)
         assert len({sequence.row for sequence in sequences}) == len(sequences)
         assert sum(request.batch_size for request in running) <= self.limits.max_batch_size
         assert set(running) == {request for request in scheduler.requests.values() if request.sequences}

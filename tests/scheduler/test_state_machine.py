@@ -43,13 +43,14 @@ class Batching(RuleBasedStateMachine):
         ahead=st.booleans(),
         kind=st.sampled_from([None, "longrope", "encoder"]),
         num_adapters=st.sampled_from([1, 1, 2]),
+        spare_states=st.sampled_from([None, None, None, 0, 2, 30]),
         max_batch_size=st.sampled_from([2, 6, 32]),
         prompt_lookup_tokens=st.sampled_from([0, 4]),
         max_num_tokens=st.sampled_from([1, 3, 7, 16, 40]),
     )
     def start(self, **config):
         if config["kind"] == "encoder":
-            config |= {"windows": (None,), "num_blocks": 2 * config["num_blocks"]}
+            config |= {"windows": (None,), "num_blocks": 2 * config["num_blocks"], "spare_states": None}
         self.sim, self.kind, self.requests = Simulation(**config), config["kind"], {}
         self.call_id, self.has_suspects = 1, False
 

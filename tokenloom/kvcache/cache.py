@@ -11,6 +11,7 @@ from tokenloom.api.config import KvCacheConfig
 from tokenloom.api.stats import KvCacheMetrics, KvCacheStats
 from tokenloom.kvcache.pool import BlockPool
 from tokenloom.kvcache.prefix_tree import EVICTED, Node
+from tokenloom.kvcache.states import Prefix, StatePool, StateTable
 from tokenloom.kvcache.table import BlockTable, GroupTable, Owner
 
 
@@ -25,8 +26,15 @@ class Match(NamedTuple):
 class KvCache:
     """Opens, grows and frees block tables over one pool."""
 
-    def __init__(self, config: KvCacheConfig, num_blocks: int, windows: tuple[int | None, ...] = (None,)) -> None:
-        """Takes the window of each cache group, widest first."""
+    def __init__(
+        self,
+        config: KvCacheConfig,
+        num_blocks: int,
+        windows: tuple[int | None, ...] = (None,),
+        states: StatePool | None = None,
+    ) -> None:
+        """Takes the window of each cache group, widest first, and the states of a model with recurrent layers."""
+        self.states = states
         self.pool = BlockPool(num_blocks, windows, record_events=config.event_buffer_max_size > 0)
         self.tokens_per_block = config.tokens_per_block
         self.windows = windows
@@ -44,25 +52,15 @@ class KvCache:
         return -(-num_blocks // len(self.windows))
 
     def new_table(self, owner: Owner) -> BlockTable:
-        return BlockTable(owner, [GroupTable(window) for window in self.windows], self._num_resets)
+        groups = [GroupTable(window) for window in self.windows]
+        return BlockTable(owner, groups, self._num_resets, states=StateTable() if self.states else None)
 
     def open(self, owner: Owner, tokens: list[int], max_reused: int) -> tuple[BlockTable, int]:
         """Returns a table that starts with the longest cached prefix of `tokens[:max_reused]`, and its length."""
-        table, size = self.new_table(owner), self.tokens_per_block
-        path, partial, num_partial = self._match(owner.scope, tokens, max_reused)
-        num_reused = len(path) * size
-        table.num_published, table.node = len(path), path[-1] if path else None
-        for number, group in enumerate(table.groups):
-            group.blocks = [node.blocks[number] for node in path]
-            group.num_dropped = self._num_outside(group.window, num_reused)
-            for block in group.held:
-                self.pool.hold(block)
-        if owner.retention:
-            for index in range(table.groups[0].num_dropped, len(path)):
-                self.pool.set_priority(path[index], *owner.retention_at(index * size))
-        if partial and self._claim_partial(table, partial):
-            num_reused += num_partial
-            self.slide(table, num_reused)
+        if self.states:
+            table, num_reused = self._open_at_state(self.states, owner, tokens, max_reused)
+        else:
+            table, num_reused = self._open_blocks(owner, tokens, max_reused)
         for metrics in owner.metrics, self._totals:
             metrics.num_reused_blocks += table.num_blocks
             metrics.num_missed_blocks += self.num_blocks_for(len(tokens)) - table.num_blocks
@@ -76,7 +74,10 @@ class KvCache:
         return len(path) * self.tokens_per_block == len(tokens)
 
     def fork(self, table: BlockTable, num_tokens: int) -> BlockTable:
-        """Returns a table that shares the first `num_tokens` positions with this one."""
+        """Returns a table that shares the first `num_tokens` positions with this one.
+
+        With recurrent layers, that must be where its current state is, or the one for its followers.
+        """
         length = self.num_blocks_for(num_tokens)
         groups = [GroupTable(group.window, group.blocks[:length], group.num_dropped) for group in table.groups]
         child = BlockTable(table.owner, groups, table.epoch, num_published=table.num_published, node=table.node)
@@ -86,6 +87,8 @@ class KvCache:
                 child.node = child.node.parent
         for block in child.held:
             self.pool.hold(block)
+        if self.states and (own := table.states):
+            child.states = self.states.share(own.current if own.position == num_tokens else own.for_followers, num_tokens)
         table.num_writable = 0
         return child
 
@@ -108,11 +111,15 @@ class KvCache:
         return True
 
     def publish(self, table: BlockTable, tokens: list[int], num_computed: int) -> None:
-        """Offers the blocks that `num_computed` tokens fill for reuse."""
+        """Offers the blocks that `num_computed` tokens fill for reuse, and the states that were kept among them."""
         size = self.tokens_per_block
         for index in range(table.num_published, num_computed // size):
             table.node = self._offer(table, index, tuple(tokens[index * size : (index + 1) * size]))
             table.num_published = index + 1
+        if self.states and table.states:
+            for position in [position for position in table.states.to_save if position <= num_computed]:
+                self._offer_state(table, state := table.states.to_save.pop(position), tokens, position)
+                self.states.give_back(state)
 
     def slide(self, table: BlockTable, position: int) -> None:
         """Releases the blocks that no token from `position` on can see."""
@@ -127,11 +134,11 @@ class KvCache:
         rest = tuple(tokens[table.num_published * self.tokens_per_block : num_computed])
         if rest and self._config.enable_partial_reuse:
             self._offer(table, table.num_published, rest)
-        # The widest group's tail goes first. The narrower groups' windows are of no use once that has been evicted.
-        for group in table.groups:
-            for block in reversed(group.held):
-                self.pool.release(block)
-            group.blocks, group.num_dropped = [], 0
+        if self.states and table.states:
+            if 0 < num_computed == table.states.position and (self._config.enable_partial_reuse or not rest):
+                self._offer_state(table, table.states.current, tokens, num_computed)
+            self.states.free(table.states)
+        self._release_blocks(table)
 
     def distrust(self, table: BlockTable) -> None:
         """Withdraws from reuse everything that this table has read or written."""
@@ -158,6 +165,49 @@ class KvCache:
             missed_blocks=totals.num_missed_blocks,
             cache_hit_rate=totals.kv_cache_hit_rate,
         )
+
+    def _open_blocks(self, owner: Owner, tokens: list[int], limit: int) -> tuple[BlockTable, int]:
+        """Returns a table with the blocks of the longest cached prefix of `tokens[:limit]`, and its length."""
+        table, size = self.new_table(owner), self.tokens_per_block
+        path, partial, num_partial = self._match(owner.scope, tokens, limit)
+        num_reused = len(path) * size
+        table.num_published, table.node = len(path), path[-1] if path else None
+        for number, group in enumerate(table.groups):
+            group.blocks = [node.blocks[number] for node in path]
+            group.num_dropped = self._num_outside(group.window, num_reused)
+            for block in group.held:
+                self.pool.hold(block)
+        if owner.retention:
+            for index in range(table.groups[0].num_dropped, len(path)):
+                self.pool.set_priority(path[index], *owner.retention_at(index * size))
+        if partial and self._claim_partial(table, partial):
+            num_reused += num_partial
+            self.slide(table, num_reused)
+        return table, num_reused
+
+    def _open_at_state(self, states: StatePool, owner: Owner, tokens: list[int], limit: int) -> tuple[BlockTable, int]:
+        """Does as `_open_blocks`, for the longest prefix that has both its blocks and a saved state."""
+        size, root = self.tokens_per_block, self.pool.tree.roots.get(owner.scope)
+        path, partial, num_partial = self._walk_tree(owner.scope, tokens, limit)
+        cached = tokens[: len(path) * size + (num_partial if partial else 0)]
+        for position, state in states.saved_along([root, *path], cached, size) if root else ():
+            table, num_reused = self._open_blocks(owner, tokens, position)
+            if num_reused == position:
+                table.states = states.share(state, position)
+                break
+            self._release_blocks(table)  # a window has lost some, or a part of one cannot be claimed
+        else:
+            table, num_reused = self.new_table(owner), 0
+        assert table.states is not None
+        table.states.parting = len(path) * size
+        return table, num_reused
+
+    def _release_blocks(self, table: BlockTable) -> None:
+        # The widest group's tail goes first. The narrower groups' windows are of no use once that has been evicted.
+        for group in table.groups:
+            for block in reversed(group.held):
+                self.pool.release(block)
+            group.blocks, group.num_dropped = [], 0
 
     def _num_outside(self, window: int | None, position: int) -> int:
         """Returns how many leading blocks lie wholly outside the window of the token at this position."""
@@ -252,3 +302,12 @@ class KvCache:
         if any(map(pool.is_indexed, blocks)):  # a fork has offered fewer of their tokens
             return None
         return pool.index(parent, scope, blocks, tokens, *retention)
+
+    def _offer_state(self, table: BlockTable, state: int, tokens: list[int], position: int) -> None:
+        """Offers the state after so many tokens for reuse, if the tree has the table's blocks before it."""
+        depth = position // self.tokens_per_block
+        node = table.node if depth else self.pool.tree.roots.get(table.owner.scope)
+        for _ in range(depth, table.num_published) if depth else ():
+            node = node and node.parent
+        if self.states and node and not node.removed and table.epoch == self._num_resets:
+            self.states.save(state, Prefix(node, tuple(tokens[depth * self.tokens_per_block : position])))

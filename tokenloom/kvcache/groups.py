@@ -27,6 +27,8 @@ def form_groups(stages: list[list[CacheGroup]]) -> tuple[CacheGroup, ...]:
     counts = Counter[CacheGroup]()
     for needs in stages:
         counts |= Counter(needs)  # the most that any stage has
+    if not counts:  # all layers are recurrent. Blocks then take no memory, but still count tokens and name prefixes
+        return (CacheGroup(),)
     of_encoder = [need for need in counts if need.holds_encoder_input]
     of_sequence = sorted(counts.keys() - of_encoder, key=lambda need: -(need.window or math.inf))
 
@@ -50,6 +52,11 @@ def place_layers(needs: list[CacheGroup], groups: tuple[CacheGroup, ...]) -> lis
         places.append(Place(groups.index(need) + offset, level))
         num_placed[need] += 1
     return places
+
+
+def count_levels(places: list[Place]) -> int:
+    """Returns for how many layers a block must have room."""
+    return max((place.level + 1 for place in places), default=0)
 
 
 def merged(groups: tuple[CacheGroup, ...]) -> tuple[CacheGroup, ...]:
@@ -79,7 +86,7 @@ def room_for_longest(limits: Limits, stages: list[list[CacheGroup]], tokens_per_
     """Returns the pool that a sequence of `max_seq_len` needs on the fullest stage, in blocks of one layer."""
     length, num_groups = math.ceil(limits.model.max_seq_len / tokens_per_block), len(limits.windows)
     num_blocks = sum(min(length, most or length) for most in most_blocks_held(limits, tokens_per_block))
-    num_levels = 1 + max(place.level for needs in stages for place in place_layers(needs, limits.cache_groups))
+    num_levels = max(count_levels(place_layers(needs, limits.cache_groups)) for needs in stages)
     return math.ceil(num_blocks / num_groups) * num_groups * num_levels  # a pool is sized in blocks of all groups
 
 

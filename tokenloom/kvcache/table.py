@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
 from tokenloom.api.stats import KvCacheMetrics
 from tokenloom.kvcache.prefix_tree import Node
+from tokenloom.kvcache.states import StateTable
 from tokenloom.messages.job import Retention
 
 
@@ -49,6 +50,7 @@ class BlockTable:
     num_writable: int = 0  # positions below this can be written without a call of `reserve`
     num_published: int = 0  # leading blocks that the prefix tree has been offered
     node: Node | None = None  # the tree's node for the last of those
+    states: StateTable | None = None  # in a model with recurrent layers
 
     @property
     def num_blocks(self) -> int:

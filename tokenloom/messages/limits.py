@@ -34,6 +34,7 @@ class Limits(Struct, frozen=True):
     adapter_host_bytes: int = 2**30
     adapter_device_bytes: int = 2**30
     identity: ModelIdentity | None = None  # None only where a stand-in takes the place of a model
+    num_states: int = 0  # in a model with recurrent layers: one for each row, and some to spare
 
     @property
     def has_encoder(self) -> bool:

@@ -5,3 +5,4 @@ ALL_BANNED = -2  # in a result: no token was allowed
 NOT_YET_READ = -3  # in a step: the token that its row draws in the step before, which is still on the device
 
 NO_SLOT = -1  # in place of an adapter
+NO_STATE = -1  # in place of the number of a recurrent state

@@ -56,11 +56,13 @@ class Step(Struct, array_like=True, tag=True):
     scored: list[tuple[int, list[int]]] = []  # entries whose prompt scores are wanted, with the tokens that follow
     drafts: dict[int, int] = {}  # by sampled entry: how many of its last tokens are guesses
     has_unread_tokens: bool = False  # some of the tokens are NOT_YET_READ
+    kept_states: dict[int, int] = {}  # by index into `tokens`: where to keep the recurrent state that follows it
 
     # What happens before the batch runs. Each list is in order.
     row_changes: list[RowStart | RowFork] = []
     adapters: dict[int, Adapter | None] = {}  # by LoRA slot: its new adapter, or None to empty it
     copies: list[tuple[int, int]] = []  # (source block, target block)
+    state_copies: list[tuple[int, int]] = []  # (source state, target state)
     new_blocks: list[NewBlocks] = []
     to_encode: list[EncoderInput] = []
 
@@ -69,6 +71,7 @@ class Step(Struct, array_like=True, tag=True):
     long_rope: list[bool] = []  # whether the sequence has LongRoPE's long angles
     encoder_rows: list[int] = []  # the row of the encoder input that the sequence attends to
     encoder_lengths: list[int] = []  # and its length
+    states: list[int] = []  # the recurrent state that it goes on from, and that its sure tokens advance
 
     @property
     def sure_counts(self) -> list[int]:

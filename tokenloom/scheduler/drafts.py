@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from tokenloom.messages.job import Job
-from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
+from tokenloom.messages.limits import Limits
 from tokenloom.messages.step import Step
 from tokenloom.scheduler.prompt_lookup import PromptLookup
 from tokenloom.scheduler.rows import Rows
@@ -24,7 +24,7 @@ class Drafts:
         """Puts each sampled entry's guesses behind its tokens, as far as the step and the pool have room."""
         if not (entries := [entry for entry in step.sampled if sequences[entry].request.may_draft]):
             return
-        spare = min(MAX_DRAFT_TOKENS, self._limits.max_num_tokens - len(step.tokens))
+        spare = min(self._rows.max_guesses, self._limits.max_num_tokens - len(step.tokens))
         share = min(self._max_looked_up, (self._limits.num_cheap_tokens - len(step.tokens)) // len(entries))
         ends, num_added = list(accumulate(step.counts)), 0
         for entry in entries:

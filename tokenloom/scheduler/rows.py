@@ -2,7 +2,7 @@
 
 from tokenloom.kvcache.cache import KvCache
 from tokenloom.kvcache.table import BlockTable
-from tokenloom.messages.limits import Limits
+from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
 from tokenloom.messages.step import NewBlocks, RowFork, RowStart, Step
 from tokenloom.scheduler.beams import BeamSearch
 from tokenloom.scheduler.long_rope import LongRope
@@ -43,7 +43,13 @@ class Rows:
                 )
             else:
                 self._start(request, index, prompt.copy(), self._cache.new_table(owner), 0)
-        leader.followers = []
+        self.set_followers(leader, [])
+
+    def set_followers(self, leader: Sequence, indices: list[int]) -> None:
+        """Leaves a sequence with only these of its followers."""
+        leader.followers = indices
+        if self._cache.states and leader.table.states and not indices:
+            self._cache.states.drop_followers(leader.table.states)
 
     def rewind(self, sequence: Sequence) -> None:
         """Gives an empty table to a sequence that has outgrown its own, so that all of it is computed anew."""
@@ -84,6 +90,23 @@ class Rows:
                 group.num_sent = len(group.blocks)
         return True
 
+    @property
+    def max_guesses(self) -> int:
+        """How many draft tokens the next step can take. With recurrent layers, each needs a state."""
+        return min(MAX_DRAFT_TOKENS, self._cache.states.num_to_lend) if self._cache.states else MAX_DRAFT_TOKENS
+
+    def keep_guess(self, sequence: Sequence) -> None:
+        """Counts the sequence's last token as computed: it was guessed right, so the step has run it already."""
+        sequence.num_computed = sequence.num_scheduled = len(sequence.tokens)
+        if self._cache.states and sequence.table.states:
+            self._cache.states.keep_guess(sequence.table.states)
+        self.settle(sequence)
+
+    def drop_guesses(self, sequence: Sequence) -> None:
+        """Frees what was computed for the wrong part of a draft. Its keys and values are simply overwritten."""
+        if self._cache.states and sequence.table.states:
+            self._cache.states.drop_guesses(sequence.table.states)
+
     def settle(self, sequence: Sequence) -> None:
         """Offers newly filled blocks for reuse, and drops those that have left the window."""
         self._cache.publish(sequence.table, sequence.tokens, _num_reusable(sequence))
@@ -93,7 +116,7 @@ class Rows:
         """Frees a sequence's row and blocks. Unless it is sound, nothing that it has read or written is reused."""
         if not is_sound:
             self._cache.distrust(sequence.table)
-        self._cache.free(sequence.table, sequence.tokens, _num_reusable(sequence) if is_sound else 0)
+        self._cache.free(sequence.table, sequence.tokens, _num_left_behind(sequence) if is_sound else 0)
         self._free.append(sequence.row)
         sequence.row = CLOSED
 
@@ -125,3 +148,14 @@ def _num_reusable(sequence: Sequence) -> int:
     """Returns how many positions are worth keeping for reuse: of a beam only the prompt, as most beams are dropped."""
     request = sequence.request
     return min(sequence.num_computed, len(request.job.prompt)) if request.search else sequence.num_computed
+
+
+def _num_left_behind(sequence: Sequence) -> int:
+    """Returns how many positions a closed sequence leaves for reuse.
+
+    A recurrent state is of use only with all the tokens that it has taken in, so those of steps in flight count too.
+    """
+    states = sequence.table.states
+    if states and not sequence.request.search and states.position <= len(sequence.tokens):
+        return states.position
+    return _num_reusable(sequence)

@@ -11,6 +11,7 @@ from typing import assert_never
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ContextChunkingPolicy
 from tokenloom.kvcache.cache import KvCache
+from tokenloom.kvcache.states import StatePool
 from tokenloom.kvcache.table import Owner
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.decoding import SampleExtras
@@ -26,6 +27,7 @@ from tokenloom.scheduler.drafts import Drafts
 from tokenloom.scheduler.encoder_inputs import EncoderInputs
 from tokenloom.scheduler.long_rope import LongRope
 from tokenloom.scheduler.plan import Plan, Tally
+from tokenloom.scheduler.recurrent_states import RecurrentStates
 from tokenloom.scheduler.rows import Rows
 from tokenloom.scheduler.state import CLOSED, RequestState, Sequence
 
@@ -40,7 +42,8 @@ class Scheduler:
 
     def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
         self.limits = limits
-        self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.windows)
+        states = StatePool(limits.num_states, limits.num_rows) if limits.num_states else None
+        self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.windows, states)
         self.capacity = Capacity(limits, self.cache, config.scheduler_config.capacity_scheduler_policy)
         self.requests: dict[int, RequestState] = {}
         self.events: list[Event] = []
@@ -49,6 +52,7 @@ class Scheduler:
         self._drafts = Drafts(limits, self._rows, config.prompt_lookup_tokens)
         self._encoder_inputs = EncoderInputs(limits, self.cache)
         self._long_rope = LongRope(limits.long_rope_after)
+        self._states = RecurrentStates(self.cache, saves=config.kv_cache_config.enable_block_reuse)
         self._chunking = config.scheduler_config.context_chunking_policy
         self._may_chunk = config.enable_chunked_context
         self._measured: set[RequestState] = set()  # the running requests that want perf metrics
@@ -79,7 +83,7 @@ class Scheduler:
         else:
             request.dormant.pop(sequence_index, None)
             for sequence in request.sequences:
-                sequence.followers = [index for index in sequence.followers if index != sequence_index]
+                self._rows.set_followers(sequence, [index for index in sequence.followers if index != sequence_index])
             self._take_stock(request)
 
     def control(self, request: ControlRequest) -> None:
@@ -132,6 +136,8 @@ class Scheduler:
             Encoded(each, output) for each, output in result.encoder_outputs.items() if each in self.requests
         ]
         self.accept(plan, result)
+        for entry in plan.step.drafts:
+            self._rows.drop_guesses(plan.sequences[entry])
 
     def accept(self, plan: Plan, result: StepResult) -> None:
         """Takes the samples of a committed step. Those that wait for a callback come in a later call."""
@@ -164,16 +170,14 @@ class Scheduler:
     def _add_metadata(self, step: Step, sequences: list[Sequence]) -> None:
         """Adds all that the ranks must know besides the tokens, and tells the requests that want metrics."""
         self._rows.add_to(step)
-        for feature in self.capacity.lora_slots, self._long_rope, self._encoder_inputs:
+        for feature in self.capacity.lora_slots, self._long_rope, self._encoder_inputs, self._states:
             feature.add_to(step, sequences)
         drafted = ((sequences[entry].request.job, count) for entry, count in step.drafts.items())
         self.events += [Drafted(job.id, count) for job, count in drafted if job.wants_metrics]
         self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
 
     def _keep_draft_token(self, sequence: Sequence) -> None:
-        """Counts the sequence's last token as computed: it was guessed right, so the step has run it already."""
-        sequence.num_computed = sequence.num_scheduled = len(sequence.tokens)
-        self._rows.settle(sequence)
+        self._rows.keep_guess(sequence)
         sequence.request.num_accepted += 1
         self.tally.num_accepted += 1
 
@@ -350,7 +354,8 @@ class Scheduler:
     def _pause_newest(self, request: RequestState) -> None:
         """Frees one place of a request's: that of the sequence which has the least to lose, or of its beams."""
         if leader := next((sequence for sequence in request.sequences if sequence.followers), None):
-            request.dormant[leader.followers.pop()] = []
+            request.dormant[leader.followers[-1]] = []
+            self._rows.set_followers(leader, leader.followers[:-1])
             self._take_stock(request)
         else:
             self._pause(request, request.sequences if request.search else request.sequences[-1:])

@@ -39,6 +39,14 @@ class Sequence:
         """Whether a step, a callback or a mask still owes it a result."""
         return self.num_computed < self.num_scheduled or self.num_scheduled >= len(self.tokens)
 
+    @property
+    def can_lead(self) -> bool:
+        """Whether it has, or will have, all that a new sequence needs to start at the prompt's last token."""
+        prompt_len = len(self.request.job.prompt)
+        if self.table.states:
+            return self.num_scheduled < prompt_len or bool(self.followers)
+        return self.num_computed < prompt_len or not any(group.num_dropped for group in self.table.groups)
+
 
 @dataclass(slots=True, eq=False)
 class EncoderRow:
@@ -98,11 +106,8 @@ class RequestState:
 
     @property
     def leader(self) -> Sequence | None:
-        """A running sequence that new ones can fork off: it is still in the prompt, or holds all of its blocks."""
-        for each in self.sequences:
-            if each.num_computed < len(self.job.prompt) or not any(group.num_dropped for group in each.table.groups):
-                return each
-        return None
+        """A running sequence that new ones can fork off."""
+        return next((each for each in self.sequences if each.can_lead), None)
 
     @property
     def is_in_flight(self) -> bool:
