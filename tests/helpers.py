@@ -42,7 +42,7 @@ def reference_logits(model, tokens, encoder_input=None):
     model = model if isinstance(model, torch.nn.Module) else reference_model(model)
     if encoder_input:
         return model(torch.tensor([encoder_input]), decoder_input_ids=torch.tensor([tokens])).logits[0]
-    return model(torch.tensor([tokens])).logits[0]
+    return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def assert_matches_reference(model, prompt, tokens, log_probs, encoder_input=None):

@@ -26,6 +26,37 @@ GEMMA_4 = {
     "hidden_size_per_layer_input": 10,
     "vocab_size_per_layer_input": VOCAB,
 }
+DELTA_NET = {
+    "head_dim": 16,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+DELTA_NET_MOE = DELTA_NET | MOE | {"num_experts": 7, "shared_expert_intermediate_size": 30}
+LFM_2 = LLAMA | {"layer_types": ["conv", "full_attention", "conv"]}
+NEMOTRON_H = {
+    **{key: value for key, value in MOE.items() if key != "num_hidden_layers"},
+    "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention", "moe"],
+    "head_dim": 12,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 7,
+    "n_groups": 3,
+    "ssm_state_size": 10,
+    "chunk_size": 16,
+    "n_routed_experts": 7,
+    "moe_shared_expert_intermediate_size": 30,
+}
+GRANITE_4 = {
+    "layer_types": DELTA_NET["layer_types"],
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "shared_intermediate_size": 30,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 16,
+}
 SIZES = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "granite", "olmo2", "olmo3"], LLAMA),
     **dict.fromkeys(["qwen3", "gemma2", "gemma3_text", "ministral", "ministral3"], LLAMA | {"head_dim": 12}),
@@ -38,6 +69,12 @@ SIZES = {
     "deepseek_v3": GROUPED_MOE | LATENT | {"num_key_value_heads": 6},
     "gemma4_text": LLAMA | GEMMA_4,
     "gemma4_unified_text": LLAMA | {"head_dim": 12, "global_head_dim": 24},
+    "lfm2": LFM_2 | {"block_multiple_of": 10},
+    "lfm2_moe": LFM_2 | MOE | {"num_experts": 7, "num_dense_layers": 1},
+    "qwen3_5_text": LLAMA | DELTA_NET,
+    **dict.fromkeys(["qwen3_5_moe_text", "qwen3_next"], DELTA_NET_MOE),
+    "nemotron_h": NEMOTRON_H,
+    "granitemoehybrid": LLAMA | GRANITE_4,
     "gpt2": GPT,
     "gptj": GPT | {"rotary_dim": 6},
     "gpt_neox": PLAIN | {"intermediate_size": 70},
@@ -47,6 +84,8 @@ SIZES = {
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 EMBEDDER = {"patch_size": 2, "mm_embed_dim": 48, "mm_posemb_size": 4, "output_proj_dims": 48}  # in place of a tower
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
+TOWERS = {"gemma4_unified": EMBEDDER, "qwen3_5": QWEN_TOWER, "qwen3_5_moe": QWEN_TOWER}
 # By a multimodal model's type: its decoder's, and its vision tower's.
 WRAPPED = {
     "gemma3": ("gemma3_text", "siglip_vision_model"),
@@ -55,6 +94,8 @@ WRAPPED = {
     "mistral3": ("ministral3", "pixtral"),
     "llava": ("llama", "clip_vision_model"),
     "idefics3": ("llama", "idefics3_vision"),
+    "qwen3_5": ("qwen3_5_text", "qwen3_5_vision"),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "qwen3_5_moe_vision"),
 }
 
 
@@ -67,7 +108,7 @@ def tiny_config(family, **changes):
         return transformers.AutoConfig.for_model(family, **copy.deepcopy(defaults | changes))
     (decoder, tower), outer = WRAPPED[family], changes.pop("outer", {})
     text = tiny_config(changes.pop("decoder", decoder), **changes)
-    vision = transformers.AutoConfig.for_model(tower, **EMBEDDER if family == "gemma4_unified" else TOWER)
+    vision = transformers.AutoConfig.for_model(tower, **TOWERS.get(family, TOWER))
     return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **outer)
 
 
@@ -90,7 +131,9 @@ def tiny_model(family="llama", **changes):
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(float(is_gain), 0.2, generator=generator)
+        if name.endswith("A_log"):  # heads that remember for hundreds of tokens, beside ones that forget at once
+            parameter.data += torch.linspace(-6, 1, len(parameter))
     for name, buffer in model.named_buffers():
-        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+        if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
             buffer.normal_(float(name.endswith("scalar")), 0.2, generator=generator)
     return model

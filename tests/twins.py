@@ -27,6 +27,9 @@ from tokenloom.kernels.interface import (
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.messages.sentinels import ALL_BANNED, NOT_A_NUMBER
+from tokenloom.models.blocks.uses import ConvolutionUse, GatedNormUse, RecurrenceUse
+from tokenloom.workers.startup.self_check.harness import Harness
+from tokenloom.workers.startup.self_check.state_trials import ConvolutionTrial, GatedNormTrial, RecurrenceTrial
 
 REFERENCE = ReferenceKernels()
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -441,7 +444,33 @@ EXPERTS = {
     "int8": {"height": 9, "hidden": 130, "inner": 70, "int8": True},
     "many pairs": {"height": 600, "hidden": 32, "inner": 16, "num_experts": 3, "top_k": 2},
 }
+
+
+def check_trial(kernels, trial):
+    """Runs a trial of the self-check. The kernels of recurrent layers have the same bits in any batch in every mode."""
+    trial.run(Harness(kernels, is_invariant=not isinstance(kernels, ReferenceKernels)))
+
+
+RECURRENT_TRIALS = {
+    "convolution": ConvolutionTrial(ConvolutionUse(70, 4, True, Activation.SILU)),
+    "convolution, several slabs": ConvolutionTrial(ConvolutionUse(1040, 2, False, Activation.NONE)),
+    "convolution, one tap": ConvolutionTrial(ConvolutionUse(16, 1, False, Activation.GELU)),
+    "convolution, longer than a prompt": ConvolutionTrial(ConvolutionUse(5, 37, False, Activation.NONE)),
+    "recurrence, DeltaNet": RecurrenceTrial(RecurrenceUse(4, 2, 10, 7, True, 0.0, torch.inf)),
+    "recurrence, DeltaNet in bands": RecurrenceTrial(RecurrenceUse(1, 1, 128, 37, True, 0.0, torch.inf)),
+    "recurrence, Mamba": RecurrenceTrial(RecurrenceUse(3, 1, 20, 33, False, 0.01, 1.5)),
+    "gated norm, by head": GatedNormTrial((1, 9), GatedNormUse(21, 7, 0.1, False)),
+    "gated norm, of all heads": GatedNormTrial((1, 9), GatedNormUse(1536, 1536, 1e-5, True)),
+}
+REAL_RECURRENT_TRIALS = {
+    "convolution, Qwen 3.5": ConvolutionTrial(ConvolutionUse(8192, 4, False, Activation.SILU)),
+    "recurrence, Qwen 3.5": RecurrenceTrial(RecurrenceUse(32, 16, 128, 128, True, 0.0, torch.inf)),
+    "recurrence, Nemotron": RecurrenceTrial(RecurrenceUse(128, 8, 128, 80, False, 0.0, torch.inf)),
+    "gated norm, Qwen 3.5": GatedNormTrial((1, 300), GatedNormUse(4096, 128, 1e-6, False)),
+    "gated norm, Granite": GatedNormTrial((1, 300), GatedNormUse(8192, 8192, 1e-5, True)),
+}
 IN_ANY_TYPE = {
+    **{name: partial(check_trial, trial=trial) for name, trial in RECURRENT_TRIALS.items()},
     "attention, both ways": partial(check_encoder_attention, lengths=(17, 1, 260)),
     "linear, one weight": partial(check_linear, height=1, outputs=1, inputs=1),
     "linear, few rows": partial(check_linear, height=70, outputs=101, inputs=200),
@@ -546,6 +575,7 @@ IN_FLOAT32 = {
 }
 # Real models' shapes. The 8B's pool has more than 2**31 elements, and the sequences lie in its last blocks.
 AT_FULL_SIZE = {
+    **{name: partial(check_trial, trial=trial) for name, trial in REAL_RECURRENT_TRIALS.items()},
     "linear, 8B MLP": partial(check_linear, height=300, outputs=4096, inputs=14336),
     "experts, 30B-A3B": partial(check_experts, height=20, hidden=2048, inner=768, num_experts=16, top_k=8),
     "attention, DeepSeek's latent": partial(

@@ -21,7 +21,19 @@ import triton
 import tokenloom as tl
 import tokenloom.kernels.cuda
 from tokenloom.kernels.cuda.backend import CudaKernels
-from tokenloom.kernels.interface import Activation, Attention, Batch, GateClamp, LayerCache, Norm, Router
+from tokenloom.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Convolution,
+    GateClamp,
+    GatedNorm,
+    LayerCache,
+    Norm,
+    Recurrence,
+    Router,
+    Sequences,
+)
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
 
 import twins
@@ -136,6 +148,20 @@ def launch_scaling():
         kernels.scale(x, factors)
 
 
+def launch_recurrent_layers():
+    """Launches the kernels of Qwen 3.5's DeltaNet, and of Mamba-2 with Granite 4's norm and the largest state."""
+    for dtype, is_delta in itertools.product([BF16, F32], [True, False]):
+        yield f"{dtype}, {is_delta=}"
+        kernels, ids = CudaKernels(META, dtype), torch.empty(300, device=META).int()
+        x, states, floats = kernels.activations(300, 8192), kernels.zeros((3, 2**21)), kernels.zeros((4, 8192))
+        sizes, skip = ((32, 16, 128, 128), None) if is_delta else ((128, 1, 256, 64), floats)
+        for is_decoding in False, True:
+            batch = Batch(ids, ids, ids, ids, is_decoding=is_decoding, sequences=Sequences(ids, ids, ids, ids))
+            kernels.convolve(x, batch, Convolution(floats, skip, Activation.SILU), states, x)
+        kernels.recur(x, x, batch, Recurrence(*sizes, is_delta, 0.0, torch.inf, floats, floats, skip), states, x)
+        kernels.gated_norm(x, x, GatedNorm(floats, 128 if is_delta else 8192, 1e-6, not is_delta))
+
+
 def launch_products(dtypes):
     """Launches each tile, for floats and for int8, with the epilogue that takes the most registers."""
     for dtype in dtypes:
@@ -198,6 +224,7 @@ JOBS = {
     "experts": launch_experts,
     "latent attention": launch_latent_attention,
     "scaling": launch_scaling,
+    "recurrent layers": launch_recurrent_layers,
     "bfloat16 products": partial(launch_products, [BF16]),
     "other products": partial(launch_products, [F16, F32]),
     "odd products": launch_odd_products,

@@ -13,6 +13,7 @@ from tokenloom.workers.model_worker import ModelWorker, PassKind
 from absent_gpu import AbsentDevice, TorchLaunches, absent_gpu, add_traffic, on_absent_device
 from helpers import Engine, prompt_of, request, tiny_model
 from selection import slow_except
+from tiny_models import SIZES
 
 pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is like
 
@@ -27,6 +28,11 @@ LAUNCHES = {
     "qwen2_moe": 16,
     "gemma4_text": 19,
     "deepseek_v3": 22,
+    "nemotron_h": 6,
+    **dict.fromkeys(["lfm2", "qwen3_5_text"], 10),
+    "lfm2_moe": 13,
+    "granitemoehybrid": 16,
+    **dict.fromkeys(["qwen3_5_moe_text", "qwen3_next"], 18),
 }
 
 
@@ -127,7 +133,10 @@ def test_a_decode_layer_of_any_family_is_few_launches(launches, family, tmp_path
     """T5 is left out, because its layers attend twice."""
 
     def count(num_layers):
-        tiny_model(family, num_hidden_layers=num_layers).save_pretrained(folder := tmp_path / str(num_layers))
+        changes = {"num_hidden_layers": num_layers}
+        for field in {"layer_types", "layers_block_type"} & SIZES[family].keys():  # a hybrid's first layer is recurrent
+            changes[field] = SIZES[family][field][:1] * num_layers
+        tiny_model(family, **changes).save_pretrained(folder := tmp_path / str(num_layers))
         with on_absent_device():
             return list(launches_of_decode_steps(Engine(folder, max_num_tokens=1024), launches))
 

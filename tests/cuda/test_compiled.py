@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 MAX_STACK_BYTES = 128
 SHARED_BYTES = {gpu.capability: gpu.max_shared_mem for gpu in GPUS}
 # Compiling is slow, so everything goes through one compiler for one GPU, and the other pairs get every kernel once.
-EVERY_KERNEL = ["8B, default", "30B-A3B, default", "scaling"]
+EVERY_KERNEL = ["8B, default", "30B-A3B, default", "scaling", "recurrent layers"]
 CASES = [
     *(("oldest", 90, [job]) for job in JOBS if job not in EVERY_KERNEL),
     ("oldest", 90, EVERY_KERNEL),

@@ -247,6 +247,18 @@ class Noting(ReferenceKernels):
         self.note("add_norm", updates is not None and len(updates), residual, out, *fields)
         super().add_norm(updates, residual, norm, out, update_norm)
 
+    def convolve(self, x, batch, convolution, states, out):
+        self.note("convolve", x, states, out, len(convolution.weights), *vars(convolution).values(), batch.is_decoding)
+        super().convolve(x, batch, convolution, states, out)
+
+    def recur(self, qkv, gates, batch, recurrence, states, out):
+        self.note("recur", qkv, gates, states, out, *vars(recurrence).values())
+        super().recur(qkv, gates, batch, recurrence, states, out)
+
+    def gated_norm(self, x, gate, norm):
+        self.note("gated_norm", x, gate, *vars(norm).values())
+        super().gated_norm(x, gate, norm)
+
     def attend(self, qkv, batch, attention, cache, out):
         heads = attention.num_heads, attention.num_kv_heads, attention.head_size, attention.head_gains, attention.rope
         scores = bool(attention.window), attention.soft_cap, attention.alibi_slopes, attention.distance_bias

@@ -49,6 +49,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.parametrize("name", twins.RECURRENT_TRIALS | twins.REAL_RECURRENT_TRIALS)
+def test_recurrent_layers(cpu, name):
+    twins.CHECKS[name](cpu)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (101, 37), (2101, 37), (192, 1600)])
 def test_linear_at_every_tile_height(cpu, dtype, outputs, inputs):

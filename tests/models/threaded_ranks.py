@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tokenloom.kernels.interface import Batch, LayerCache, block_shapes
+from tokenloom.kernels.interface import Batch, LayerCache, Sequences, block_shapes
 from tokenloom.kernels.reference import ReferenceKernels
-from tokenloom.models.cache import PagedCache
+from tokenloom.messages.sentinels import NO_STATE
+from tokenloom.models.cache import PagedCache, StateSpec
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.sharding import Shard
 from tokenloom.models.stack import Stack
@@ -35,8 +36,13 @@ class _Rank:
         weights = WeightLoader(Checkpoint(str(folder)), shard, kernels, weight_format).load()
         self.stack = Stack(shard, weights, kernels, count, count)
         tokens, positions, rows = torch.tensor([prompt, range(count), [0] * count], dtype=torch.int32)
-        self.batch, self.caches = Batch(tokens, positions, rows, rows[:1, None]), []
+        spans = torch.tensor([[0], [count], [NO_STATE]], dtype=torch.int32)
+        sequences = Sequences(*spans, targets=torch.full_like(tokens, NO_STATE))
+        self.batch, self.caches = Batch(tokens, positions, rows, rows[:1, None], sequences=sequences), []
         for cache in shard.cache_specs:
+            if isinstance(cache, StateSpec):
+                self.caches.append(torch.zeros(1, cache.size))
+                continue
             shapes = block_shapes(kernels, cache.head_size, cache.value_size, count)
             keys, values = (torch.zeros(cache.num_kv_heads, 1, *shape) for shape in shapes)
             self.caches.append(PagedCache(LayerCache(keys, values, count), self.batch.block_table))

@@ -31,6 +31,9 @@ TAKING_ALL_EXPERTS = {
     **{family: {"num_local_experts": 3, "num_experts_per_tok": 3} for family in ("mixtral", "granitemoe", "gpt_oss")},
     **{family: {"num_experts": 3} for family in ("qwen2_moe", "qwen3_moe")},
     **{family: {"n_routed_experts": 3, "n_group": 1, "topk_group": 1} for family in ("glm4_moe", "deepseek_v3")},
+    **{family: {"num_experts": 3} for family in ("lfm2_moe", "qwen3_5_moe_text", "qwen3_5_moe", "qwen3_next")},
+    "nemotron_h": {"n_routed_experts": 3},
+    "granitemoehybrid": {"num_local_experts": 3, "num_experts_per_tok": 3},
     "gemma4_text": GEMMA_4_EXPERTS | {"num_experts": 3, "top_k_experts": 3},
 }
 SHARED_KV = WINDOW | {
@@ -51,6 +54,46 @@ def long_rope(pairs, length, **more):
     return {"rope_parameters": rope, "original_max_position_embeddings": length}
 
 
+# Models that keep a recurrent state. The first of a family has the most of what is peculiar to it.
+HYBRIDS = {
+    "lfm2": [
+        {"conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": 1.5, "norm_eps": 0.1},
+        {"block_auto_adjust_ff_dim": False, "tie_word_embeddings": False, "rope_parameters": YARN},
+        {"layer_types": ["conv"] * 3, "conv_L_cache": 1},
+        {"layer_types": None, "full_attn_idxs": [0], "conv_L_cache": 2},
+    ],
+    "lfm2_moe": [{"routed_scaling_factor": 2.5}, {"use_expert_bias": False, "norm_topk_prob": False}],
+    "qwen3_5_text": [
+        {"attention_bias": True, "rms_norm_eps": 0.1, "tie_word_embeddings": True},
+        {"linear_num_key_heads": 1, "linear_conv_kernel_dim": 2, "hidden_act": "gelu", "num_key_value_heads": 1},
+        {
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 40,
+        },
+        {"layer_types": None, "full_attention_interval": 3, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
+    ],
+    "qwen3_5_moe_text": [{}],
+    "qwen3_next": [
+        {"mlp_only_layers": [1], "attention_bias": True},
+        {"norm_topk_prob": False, "decoder_sparse_step": 2, "linear_num_key_heads": 1},
+    ],
+    "qwen3_5": [{}],
+    "qwen3_5_moe": [{"outer": {"tie_word_embeddings": True}}],
+    "nemotron_h": [
+        {"moe_latent_size": 20, "mlp_bias": True, "use_bias": True, "time_step_limit": (0.3, 1.0)},
+        {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5, "n_groups": 1},
+        {"use_conv_bias": False, "conv_kernel": 3, "mamba_hidden_act": "gelu", "mlp_hidden_act": "silu"},
+        # The first of two stages keeps nothing from step to step.
+        {"layers_block_type": ["mlp", "moe", "linear_attention", "full_attention"], "moe_intermediate_size": 520},
+    ],
+    "granitemoehybrid": [
+        MULTIPLIERS | {"attention_bias": True, "mamba_proj_bias": True, "rms_norm_eps": 0.1},
+        {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2, "tie_word_embeddings": True},
+        {"layer_types": None, "mamba_conv_bias": False, "mamba_expand": 1, "time_step_limit": (0.0, 0.8)},
+    ],
+}
 # The first of a family has the most of what is peculiar to it.
 VARIANTS = {
     "llama": [
@@ -142,6 +185,7 @@ VARIANTS = {
     "mistral3": [TEMPERED, {"decoder": "mistral", "outer": {"tie_word_embeddings": False}}],
     "llava": [{}, {"decoder": "granite", "tie_word_embeddings": True, **MULTIPLIERS}],
     "idefics3": [{}],
+    **HYBRIDS,
     "t5": [
         {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
         {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 9},

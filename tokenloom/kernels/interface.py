@@ -153,6 +153,63 @@ class Attention:
         return self.latent_size or self.head_size
 
 
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution of each channel with itself. Its state is the inputs [taps - 1, width], oldest first."""
+
+    weights: Tensor  # [taps, width] float32: the last multiplies the token's own input
+    bias: Tensor | None
+    activation: Activation
+
+
+UNIT_EPS = 1e-6  # joins the sum of squares by which DeltaNet makes a unit vector
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The rule of a recurrent layer. Its state has a matrix S [value size, key size] for each head.
+
+    A token has a query q and a key k for each key head, and for each head a value v and a step, the softplus of a
+    logit plus `step_bias`. It multiplies S by exp(-rate * step), adds an outer product with k, and gives S q.
+
+    Mamba-2 adds step * v. DeltaNet adds strength * (v - S k), with the sigmoid of a second logit as the strength. It
+    makes unit vectors of k and q, and divides q by the root of its size.
+    """
+
+    num_heads: int
+    num_key_heads: int  # each serves an equal run of the heads
+    key_size: int
+    value_size: int
+    is_delta: bool
+    min_step: float
+    max_step: float
+    rates: Tensor  # [heads]
+    step_bias: Tensor  # [heads]
+    skip: Tensor | None  # [heads]: this multiple of v is added to the result
+
+
+@dataclass(frozen=True)
+class GatedNorm:
+    """An RMSNorm of each group of adjacent features, and a product with the SiLU of a gate."""
+
+    weight: Tensor  # [width] float32
+    group_size: int
+    eps: float
+    gates_first: bool  # the product is normed, and not the norm multiplied
+
+
+class Sequences(NamedTuple):
+    """How a batch takes recurrent states through its tokens, as int32 tensors.
+
+    A state may be both the source and a target of one sequence. No other sequence touches a target.
+    """
+
+    firsts: Tensor  # [sequences]: the index of each one's first token
+    counts: Tensor  # [sequences]: of its tokens; 0 where it only pads
+    sources: Tensor  # [sequences]: the state before its first token, or NO_STATE for zeros
+    targets: Tensor  # [tokens]: where to keep the state after each token, or NO_STATE
+
+
 PADDING = -1  # the position of a token that only pads a batch: it writes no cache, and its results are garbage
 
 
@@ -168,6 +225,7 @@ class Batch(NamedTuple):
     lora_slots: Tensor | None = None  # [tokens]: the slot of each token's LoRA adapter, or NO_SLOT
     is_decoding: bool = False  # no sequence has more than one token
     plan: Any = None  # whatever the back end's `plan` method has prepared for attention
+    sequences: Sequences | None = None  # in a model with recurrent layers
 
 
 class LayerCache(NamedTuple):
@@ -323,6 +381,20 @@ class Kernels(Protocol):
 
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         """Does `write_kv` and then `attend`, perhaps in one kernel. It need not write the rotated heads to `qkv`."""
+
+    def convolve(self, x: Tensor, batch: Batch, convolution: Convolution, states: Tensor, out: Tensor) -> None:
+        """Convolves each sequence's tokens with those before them. `states` [states, size] are float32."""
+
+    def recur(
+        self, qkv: Tensor, gates: Tensor, batch: Batch, recurrence: Recurrence, states: Tensor, out: Tensor
+    ) -> None:
+        """Takes each sequence's state through its tokens, and writes their results [tokens, heads * value size].
+
+        `qkv` is [tokens, q | k | v], and `gates` has the logits of the heads' steps, and then of any strengths.
+        """
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> None:
+        """Norms and gates x in place."""
 
     def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
         """Copies (source, target) blocks, in order, within a pool [layers, kv heads, blocks, *block shape]."""

@@ -15,6 +15,8 @@ CACHE_LINE_BYTES = 64
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32, *, huge_pages: bool = False) -> Tensor:
     """Returns zeros that take memory page by page as they are written."""
+    if 0 in shape:  # a mapping cannot be empty
+        return torch.zeros(shape, dtype=dtype)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):  # only Linux has this advice, and not every build of it
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)

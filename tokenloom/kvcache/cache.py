@@ -88,7 +88,9 @@ class KvCache:
         for block in child.held:
             self.pool.hold(block)
         if self.states and (own := table.states):
-            child.states = self.states.share(own.current if own.position == num_tokens else own.for_followers, num_tokens)
+            child.states = self.states.share(
+                own.current if own.position == num_tokens else own.for_followers, num_tokens
+            )
         table.num_writable = 0
         return child
 

@@ -24,8 +24,19 @@ class CacheSpec:
         return self.latent_size or self.head_size
 
 
+@dataclass(frozen=True)
+class StateSpec:
+    """The recurrent state that one block of a layer keeps for a sequence on one rank."""
+
+    size: int  # in float32s
+
+
 class PagedCache(NamedTuple):
     """The memory that meets one `CacheSpec`, and the block table that leads into it."""
 
     layer: LayerCache
     block_table: Tensor
+
+
+# What a block runs with: its keys and values, its part of every recurrent state [states, size], or nothing.
+Cache = PagedCache | Tensor | None

@@ -1,14 +1,13 @@
 """Describes one of a rank's matrices: which runs of which stored modules make it up, and what it computes."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.interface import Activation, GateClamp
-from tokenloom.models.split import Axis
+from tokenloom.models.split import Axis, end_to_end
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,5 @@ def merged_outputs(modules: tuple[str, ...], axes: list[Axis]) -> list[tuple[str
     """
     if len(modules) == len(axes):
         return list(zip(modules, axes, strict=True))
-    (module,), (*starts, total) = modules, accumulate((axis.size for axis in axes), initial=0)
-    runs = (range(start + axis.held.start, start + axis.held.stop) for start, axis in zip(starts, axes, strict=True))
-    return [(module, Axis(total, run)) for run in runs]
+    (module,) = modules
+    return [(module, run) for run in end_to_end(axes)]

@@ -6,7 +6,7 @@ from itertools import product
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.models.blocks.base import EMBEDDINGS, BlockSpec
-from tokenloom.models.cache import CacheSpec
+from tokenloom.models.cache import CacheSpec, StateSpec
 from tokenloom.models.spec import ModelSpec
 from tokenloom.models.split import Split, share
 
@@ -82,7 +82,7 @@ class Shard:
     def _last_start(self) -> int:
         """The latest layer at which the last stage can start. It must have all whose caches other layers read."""
         caches = (block.cache_spec(Split()) for block in self.spec.blocks)
-        owners = (cache.owner for cache in caches if cache and cache.owner is not None)
+        owners = (cache.owner for cache in caches if isinstance(cache, CacheSpec) and cache.owner is not None)
         return min(owners, default=self.spec.num_layers - 1)
 
     @property
@@ -91,9 +91,14 @@ class Shard:
         return [(number, block) for number in self.layers for block in self.spec.layers[number].blocks]
 
     @property
-    def cache_specs(self) -> list[CacheSpec]:
-        """What this rank's blocks keep in the KV cache, in the order in which they run."""
+    def cache_specs(self) -> list[CacheSpec | StateSpec]:
+        """What this rank's blocks keep from one step to the next, in the order in which they run."""
         return self._caches[0]
+
+    @property
+    def kv_specs(self) -> list[CacheSpec]:
+        """Those of `cache_specs` that are keys and values."""
+        return [spec for spec in self.cache_specs if isinstance(spec, CacheSpec)]
 
     @property
     def cache_indexes(self) -> list[int | None]:
@@ -101,21 +106,22 @@ class Shard:
         return self._caches[1]
 
     @cached_property
-    def _caches(self) -> tuple[list[CacheSpec], list[int | None]]:
-        specs: list[CacheSpec] = []
+    def _caches(self) -> tuple[list[CacheSpec | StateSpec], list[int | None]]:
+        specs: list[CacheSpec | StateSpec] = []
         indexes: list[int | None] = []
         by_layer: dict[int, int] = {}
         for number, block in self.blocks:
             if (cache := block.cache_spec(self.split)) is None:
                 indexes.append(None)
-            elif cache.owner is None:
+            elif isinstance(cache, StateSpec) or cache.owner is None:
                 indexes.append(len(specs))
                 by_layer.setdefault(number, len(specs))
                 specs.append(cache)
             else:  # the owner must keep all that this block reads
                 indexes.append(index := by_layer[cache.owner])
-                window = specs[index].window
-                specs[index] = replace(specs[index], window=window and cache.window and max(window, cache.window))
+                kept = specs[index]
+                assert isinstance(kept, CacheSpec)
+                specs[index] = replace(kept, window=kept.window and cache.window and max(kept.window, cache.window))
         return specs, indexes
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from tokenloom.models.blocks.base import BlockSpec, NormSpec, TensorSpec
+from tokenloom.models.cache import StateSpec
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.split import Split
 
@@ -77,6 +78,11 @@ class ModelSpec:
     def blocks(self) -> list[BlockSpec]:
         """The blocks of all layers, in the order in which they run."""
         return [block for layer in self.layers for block in layer.blocks]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some block keeps a recurrent state."""
+        return any(isinstance(block.cache_spec(Split()), StateSpec) for block in self.blocks)
 
     @property
     def long_rope_after(self) -> int | None:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tokenloom.kernels.interface import Batch, Kernels, Matrix
 from tokenloom.models.blocks.base import EMBEDDINGS, Block, Buffer, BuildContext, ForwardPass
-from tokenloom.models.cache import PagedCache
+from tokenloom.models.cache import Cache
 from tokenloom.models.residual import Combine, Residual
 from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import StackWeights
 
-BlockAndCache = tuple[Block, PagedCache | None]
+BlockAndCache = tuple[Block, Cache]
 ASIDE = "update_aside"  # the buffer in which an update waits for the next block's, to be normed with it
 
 
@@ -27,7 +27,7 @@ class Decoder(Protocol):
     hidden: Tensor
 
     def forward(
-        self, batch: Batch, caches: list[PagedCache], combine: Combine, cross_batch: Batch | None = None
+        self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None = None
     ) -> None: ...
 
     def logits(self, hidden: Tensor, out: Tensor) -> None: ...
@@ -58,9 +58,7 @@ class Stack:
         self._embedded = kernels.activations(max_num_tokens, spec.embedding_size or 1)  # for a projected embedding
         self.hidden = self._embedded if weights.project_out else self._normed  # the last stage's input to the head
 
-    def forward(
-        self, batch: Batch, caches: list[PagedCache], combine: Combine, cross_batch: Batch | None = None
-    ) -> None:
+    def forward(self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None = None) -> None:
         """Runs this rank's layers on a batch, and leaves the result in `residual` and `hidden`.
 
         `caches` has one cache for each of `Shard.cache_specs`. A decoder that has an encoder also needs `cross_batch`.
@@ -89,7 +87,7 @@ class Stack:
         if weights.project_out:
             kernels.linear(normed, weights.project_out, self._embedded[:count])
 
-    def store_encoder_output(self, encoder: "Stack", batch: Batch, caches: list[PagedCache]) -> None:
+    def store_encoder_output(self, encoder: "Stack", batch: Batch, caches: list[Cache]) -> None:
         """Lets each block cache what it needs of the output that the encoder has just computed for this batch."""
         # Only the encoder's buffers are long enough.
         forward_pass = ForwardPass(self._kernels, batch, None, encoder._memory)
@@ -102,7 +100,7 @@ class Stack:
         assert self.weights.head is not None
         self._kernels.linear(hidden, self.weights.head, out)
 
-    def _blocks_with(self, caches: list[PagedCache]) -> Iterator[BlockAndCache]:
+    def _blocks_with(self, caches: list[Cache]) -> Iterator[BlockAndCache]:
         """Pairs each block with its cache, or with None if it reads none."""
         assert len(caches) == len(self.shard.cache_specs)
         for block, index in zip(self._blocks, self.shard.cache_indexes, strict=True):

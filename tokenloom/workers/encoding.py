@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenloom.kernels.interface import Batch, Kernels
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.step import EncoderInput
-from tokenloom.models.cache import PagedCache
+from tokenloom.models.cache import Cache, PagedCache
 from tokenloom.models.residual import Combine
 from tokenloom.models.stack import Decoder, Stack
 from tokenloom.workers.graph_runner import GraphRunner
@@ -24,14 +24,15 @@ class Encoding:
         decoder: Decoder,
         kernels: Kernels,
         combine: Combine,
-        caches: list[PagedCache],
+        caches: list[Cache],
     ) -> None:
         assert isinstance(decoder, Stack)  # only a native model has an encoder
         self._encoder, self._device, self._capacity = encoder, kernels.device, len(encoder.hidden)
         self._columns = kernels.zeros((4, self._capacity), torch.int32)
         # An encoder layer's keys are spent once it has run, so all borrow the room of the first cross-attention.
-        specs = decoder.shard.cache_specs
+        specs = decoder.shard.kv_specs
         borrowed = next(cache for spec, cache in zip(specs, caches, strict=True) if spec.holds_encoder_input)
+        assert isinstance(borrowed, PagedCache)
 
         def launch(size: int) -> None:
             tokens, positions, rows, lengths = self._columns[:, :size]

@@ -1,21 +1,21 @@
-"""Lays a step's metadata out by token, in the fixed buffers on the device from which a captured pass reads it.
+"""Lays a step's metadata out by token or by sequence, in the fixed buffers from which a captured pass reads it.
 
-To give the kernels something new, add a list by entry to `Step`, a field to `FIELDS` and its values to `_by_token`.
+To give the kernels something new, add a list by entry to `Step`, a field to `FIELDS` and its values to `_values`.
 """
 
-from itertools import chain, repeat
+from itertools import accumulate, chain, repeat
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.interface import PADDING, Batch, Kernels
+from tokenloom.kernels.interface import PADDING, Batch, Kernels, Sequences
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.limits import Limits
-from tokenloom.messages.sentinels import NO_SLOT
+from tokenloom.messages.sentinels import NO_SLOT, NO_STATE
 from tokenloom.messages.step import Step
 
-# Each field that a token may have, with the value that it takes in a token that only pads a bucket.
+# Each field that a batch may have, with the value that pads it to a bucket.
 FIELDS = {
     "tokens": 0,
     "positions": PADDING,
@@ -25,7 +25,12 @@ FIELDS = {
     "encoder_order": PADDING,
     "encoder_rows": 0,
     "encoder_lengths": 0,
+    "state_targets": NO_STATE,
+    "firsts": 0,
+    "counts": 0,
+    "state_sources": NO_STATE,
 }
+BY_SEQUENCE = "firsts", "counts", "state_sources"  # the others are by token
 ALIGNMENT = 4  # int32s. Triton compiles a kernel anew for a tensor that does not start at a multiple of 16 bytes
 
 
@@ -34,9 +39,11 @@ class Inputs:
 
     def __init__(self, kernels: Kernels, limits: Limits, tokens_per_block: int) -> None:
         self._device, self._long_rope_after = kernels.device, limits.long_rope_after
+        self._num_rows = limits.num_rows
         names = ["tokens", "positions", "rows"]
         names += ["rope_positions"] if limits.long_rope_after else []
         names += ["encoder_order", "encoder_rows", "encoder_lengths"] if limits.has_encoder else []
+        names += [*BY_SEQUENCE, "state_targets"] if limits.num_states else []
         names += ["lora_slots"]  # last, because a step without adapters leaves it out of the upload
         self._buffer = kernels.zeros((len(names), _aligned(limits.max_num_tokens)), torch.int32)
         self._fields: dict[str, Tensor] = dict(zip(names, self._buffer, strict=True))
@@ -61,8 +68,8 @@ class Inputs:
 
         The padding is written anew each step, since a stale position would corrupt its row's cache.
         """
-        values, num_spare = self._by_token(step), size - len(step.tokens)
-        padded = [values[name] + [FIELDS[name]] * num_spare for name in self._fields if name in values]
+        values = self._values(step)
+        padded = [values[name] + [FIELDS[name]] * (size - len(values[name])) for name in self._fields if name in values]
         self._buffer[: len(padded), :size].copy_(upload(padded, self._device, np.int32))
 
     def field(self, name: str, size: int) -> Tensor:
@@ -78,6 +85,7 @@ class Inputs:
             rope_positions=self.field("rope_positions", size) if self._long_rope_after else None,
             lora_slots=self.field("lora_slots", size) if is_adapted else None,
             is_decoding=is_decoding,
+            sequences=self._sequences(size) if "firsts" in self._fields else None,
         )
 
     def cross_batch(self, size: int) -> Batch | None:
@@ -92,7 +100,11 @@ class Inputs:
             lengths=self.field("encoder_lengths", size),
         )
 
-    def _by_token(self, step: Step) -> dict[str, list[int]]:
+    def _sequences(self, size: int) -> Sequences:
+        firsts, counts, sources = (self.field(name, min(size, self._num_rows)) for name in BY_SEQUENCE)
+        return Sequences(firsts, counts, sources, self.field("state_targets", size))
+
+    def _values(self, step: Step) -> dict[str, list[int]]:
         """Returns the values of each field that this model and this step use."""
         is_ragged = len(step.tokens) > len(step.rows)
 
@@ -116,7 +128,19 @@ class Inputs:
             values["encoder_order"] = list(range(len(step.tokens)))
             values["encoder_rows"] = spread(step.encoder_rows)
             values["encoder_lengths"] = spread(step.encoder_lengths)
-        return values
+        return values | _states_of(step) if "firsts" in self._fields else values
+
+
+def _states_of(step: Step) -> dict[str, list[int]]:
+    """Returns the fields of recurrent layers. A made-up step that names no states starts from zeros."""
+    *firsts, num_tokens = accumulate(step.counts, initial=0)
+    targets = [NO_STATE] * num_tokens
+    for first, count, state in zip(firsts, step.sure_counts, step.states, strict=False):
+        targets[first + count - 1] = state
+    for index, state in step.kept_states.items():
+        targets[index] = state
+    sources = [state if start else NO_STATE for start, state in zip(step.starts, step.states, strict=False)]
+    return {"firsts": firsts, "counts": step.counts, "state_sources": sources, "state_targets": targets}
 
 
 def _aligned(count: int) -> int:

@@ -166,6 +166,8 @@ class ModelWorker:
             self._install(step.adapters)
         if step.copies:
             self.pool.copy_blocks(step.copies)
+        if step.state_copies:
+            self.pool.copy_states(step.state_copies)
         self._inputs.update_blocks(step)
         encoded = self._encoding.run(step.to_encode) if self._encoding else {}
 

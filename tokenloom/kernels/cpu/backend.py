@@ -11,9 +11,12 @@ from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
 from tokenloom.kernels.cpu import embedding, experts, linear, lora, paging, quantized, rounding, routing, sampling
+from tokenloom.kernels.cpu.convolution import SLAB, convolve
 from tokenloom.kernels.cpu.formats import FORMATS
+from tokenloom.kernels.cpu.gated_norm import gated_norm
 from tokenloom.kernels.cpu.integer_tile import HAS_VNNI
 from tokenloom.kernels.cpu.norm import add_norm
+from tokenloom.kernels.cpu.recurrence import recur, scratch_size
 from tokenloom.kernels.cpu.scaling import scale
 from tokenloom.kernels.cpu.thread_pool import ROW, Operation, Program, ThreadPool
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
@@ -23,11 +26,14 @@ from tokenloom.kernels.interface import (
     Activation,
     Attention,
     Batch,
+    Convolution,
     Draws,
+    GatedNorm,
     LayerCache,
     Matrix,
     MatrixSet,
     Norm,
+    Recurrence,
     Router,
     Routing,
     SamplingTable,
@@ -177,6 +183,21 @@ class CpuKernels:
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         self.write_kv(qkv, batch, attention, cache)
         self.attend(qkv, batch, attention, cache, out)
+
+    def convolve(self, x: Tensor, batch: Batch, convolution: Convolution, states: Tensor, out: Tensor) -> None:
+        assert batch.sequences is not None
+        scratch = self._scratch(len(convolution.weights), SLAB)
+        self._launch(convolve(x, batch.sequences, convolution, states, out, scratch))
+
+    def recur(
+        self, qkv: Tensor, gates: Tensor, batch: Batch, recurrence: Recurrence, states: Tensor, out: Tensor
+    ) -> None:
+        assert batch.sequences is not None
+        scratch = self._scratch(scratch_size(recurrence))
+        self._launch(recur(qkv, gates, batch.sequences, recurrence, states, out, scratch))
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> None:
+        self._launch(gated_norm(x, gate, norm))
 
     def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
         for source, target in copies:

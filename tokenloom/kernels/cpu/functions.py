@@ -10,6 +10,7 @@ from tokenloom.kernels.cpu.simd import (
     fma,
     if_less,
     lane_max,
+    lane_sum,
     load_first,
     power_of_two,
     splat,
@@ -112,6 +113,21 @@ def largest(values: Floats, count: int) -> float:
     for i in range(0, count, LANES):
         top = maximum(top, load_first(values + i, count - i, -math.inf))
     return lane_max(top)
+
+
+@function
+def sum_of_squares(values: Floats, count: int) -> float:
+    squares = splat(0.0)
+    for i in range(0, count, LANES):
+        x = load_first(values + i, count - i, 0.0)
+        squares = fma(x, x, squares)
+    return lane_sum(squares)
+
+
+@function
+def fill(target: Floats, value: float, count: int) -> None:
+    for i in range(0, count, LANES):
+        store_first(target + i, count - i, splat(value))
 
 
 @function

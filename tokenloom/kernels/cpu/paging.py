@@ -9,16 +9,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tokenloom.kernels.cpu.functions import copy
+from tokenloom.kernels.cpu.functions import copy, sum_of_squares
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline
-from tokenloom.kernels.cpu.simd import (
-    LANES,
-    fma,
-    lane_sum,
-    load_first,
-    splat,
-    store_first,
-)
+from tokenloom.kernels.cpu.simd import LANES, load_first, store_first
 from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.cpu.tile import PANEL
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
@@ -166,10 +159,7 @@ def _rotate(x: Floats, cosines: Floats, pairs: int) -> None:
 @function
 def _normalize(x: Floats, gains: Floats, has_gains: bool, size: int, eps: float) -> None:
     """Applies an RMSNorm to one head in place."""
-    squares = splat(0.0)
-    for i in range(0, size, LANES):
-        squares = fma(load_first(x + i, size - i, 0.0), load_first(x + i, size - i, 0.0), squares)
-    scale = 1 / math.sqrt(lane_sum(squares) / size + eps)
+    scale = 1 / math.sqrt(sum_of_squares(x, size) / size + eps)
     for i in range(0, size, LANES):
         normed = load_first(x + i, size - i, 0.0) * scale
         store_first(x + i, size - i, normed * load_first(gains + i, size - i, 0.0) if has_gains else normed)

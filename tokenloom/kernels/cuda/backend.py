@@ -9,10 +9,13 @@ from torch import Tensor
 from tokenloom.kernels.cuda import experts, grouped, linear, lora, paging, ranking, sampling
 from tokenloom.kernels.cuda.attention import attend
 from tokenloom.kernels.cuda.attention_plan import MAX_FUSED_HEAD, plan
+from tokenloom.kernels.cuda.convolution import convolve
 from tokenloom.kernels.cuda.formats import FORMATS
+from tokenloom.kernels.cuda.gated_norm import gated_norm
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
 from tokenloom.kernels.cuda.linear_tiles import FEW, MANY, tile_for
 from tokenloom.kernels.cuda.norm import add_norm
+from tokenloom.kernels.cuda.recurrence import recur
 from tokenloom.kernels.cuda.scaling import scale
 from tokenloom.kernels.formats import StoredMatrix, find_support
 from tokenloom.kernels.heads import linear_head_by_head
@@ -20,11 +23,14 @@ from tokenloom.kernels.interface import (
     Activation,
     Attention,
     Batch,
+    Convolution,
     Draws,
+    GatedNorm,
     LayerCache,
     Matrix,
     MatrixSet,
     Norm,
+    Recurrence,
     Router,
     Routing,
     SamplingTable,
@@ -162,6 +168,19 @@ class CudaKernels:
         else:
             self.write_kv(qkv, batch, attention, cache)
             self.attend(qkv, batch, attention, cache, out)
+
+    def convolve(self, x: Tensor, batch: Batch, convolution: Convolution, states: Tensor, out: Tensor) -> None:
+        assert batch.sequences is not None
+        convolve(x, batch.sequences, convolution, states, out, batch.is_decoding)
+
+    def recur(
+        self, qkv: Tensor, gates: Tensor, batch: Batch, recurrence: Recurrence, states: Tensor, out: Tensor
+    ) -> None:
+        assert batch.sequences is not None
+        recur(qkv, gates, batch.sequences, recurrence, states, out)
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> None:
+        gated_norm(x, gate, norm)
 
     def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
         paging.copy_blocks(pool, copies)

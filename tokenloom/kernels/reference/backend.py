@@ -14,11 +14,14 @@ from tokenloom.kernels.interface import (
     Activation,
     Attention,
     Batch,
+    Convolution,
     Draws,
+    GatedNorm,
     LayerCache,
     Matrix,
     MatrixSet,
     Norm,
+    Recurrence,
     Router,
     Routing,
     SamplingTable,
@@ -27,6 +30,7 @@ from tokenloom.kernels.mapped_memory import lazy_zeros
 from tokenloom.kernels.reference import experts, sampling
 from tokenloom.kernels.reference.attention import Plan, attend, write_kv
 from tokenloom.kernels.reference.formats import FORMATS, slab_rows
+from tokenloom.kernels.reference.recurrence import convolve, gated_norm, recur
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.sentinels import NO_SLOT
 
@@ -164,6 +168,19 @@ class ReferenceKernels:
     def write_and_attend(self, qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
         self.write_kv(qkv, batch, attention, cache)
         self.attend(qkv, batch, attention, cache, out)
+
+    def convolve(self, x: Tensor, batch: Batch, convolution: Convolution, states: Tensor, out: Tensor) -> None:
+        assert batch.sequences is not None
+        out.copy_(ACTIVATIONS[convolution.activation](convolve(x, batch.sequences, convolution, states)))
+
+    def recur(
+        self, qkv: Tensor, gates: Tensor, batch: Batch, recurrence: Recurrence, states: Tensor, out: Tensor
+    ) -> None:
+        assert batch.sequences is not None
+        out.copy_(recur(qkv, gates, batch.sequences, recurrence, states))
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> None:
+        x.copy_(gated_norm(x, gate, norm))
 
     def copy_blocks(self, pool: Tensor, copies: list[tuple[int, int]]) -> None:
         origins: dict[int, int] = {}  # by target: the block whose present content it ends up with

@@ -18,10 +18,10 @@ from tokenloom.models.blocks.base import (
     TensorSpec,
 )
 from tokenloom.models.blocks.uses import AttentionUse
-from tokenloom.models.cache import CacheSpec, PagedCache
+from tokenloom.models.cache import Cache, CacheSpec, PagedCache
 from tokenloom.models.matrix import LoraTarget, MatrixSpec, merged_outputs
 from tokenloom.models.positions import Buckets, alibi_slopes
-from tokenloom.models.split import Axis, Split, share, whole
+from tokenloom.models.split import Axis, Split, whole
 
 ATTN_QKV, ATTN_Q, ATTN_K, ATTN_V, ATTN_DENSE = range(5)  # TensorRT-LLM's LoRA module ids
 
@@ -59,15 +59,8 @@ class Heads:
 
         With more ranks than KV heads, several ranks each keep a copy of one KV head, and divide its query heads.
         """
-        count, heads_each = self.num_kv_heads, self.num_heads // self.num_kv_heads
-        if split.tp_size <= count:
-            kv_heads = split.cut(count, heads_each * self.size)
-            return kv_heads.scaled(heads_each), kv_heads
-        kv_head = next(head for head in range(count) if split.tp_rank in share(split.tp_size, count, head))
-        ranks = share(split.tp_size, count, kv_head)
-        own = Split(len(ranks), ranks.index(split.tp_rank), split.scale_group).cut(heads_each, self.size).held
-        heads = range(kv_head * heads_each + own.start, kv_head * heads_each + own.stop)
-        return Axis(self.num_heads, heads), Axis(count, range(kv_head, kv_head + 1))
+        kv_heads, heads = split.cut_groups(self.num_kv_heads, self.num_heads // self.num_kv_heads, self.size)
+        return heads, kv_heads
 
     def counts(self, split: Split) -> tuple[int, int]:
         """Returns how many query heads and KV heads a rank holds."""
@@ -256,8 +249,8 @@ class AttentionBlock(Block):
     def plan(self, forward_pass: ForwardPass) -> None:
         planned_batch(forward_pass, self._attention)
 
-    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
-        assert cache is not None
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
+        assert isinstance(cache, PagedCache)
         qkv, attended = forward_pass.buffer(self._qkv), forward_pass.buffer(self._attended)
         self._write_qkv(x, forward_pass, qkv)
         batch = planned_batch(forward_pass, self._attention)._replace(block_table=cache.block_table)

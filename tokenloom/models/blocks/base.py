@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tokenloom.kernels.interface import Batch, Kernels, Matrix, MatrixSet, Norm
 from tokenloom.models.blocks.uses import AttentionUse, RowUse
-from tokenloom.models.cache import CacheSpec, PagedCache
+from tokenloom.models.cache import Cache, CacheSpec, StateSpec
 from tokenloom.models.matrix import MatrixSetSpec, MatrixSpec
 from tokenloom.models.positions import Rope
 from tokenloom.models.split import Axis, Split
@@ -173,7 +173,7 @@ class BlockSpec(ABC):
         """Returns the tensors to load besides the linear layers and the norms in `names`."""
         return {}
 
-    def cache_spec(self, split: Split) -> CacheSpec | None:
+    def cache_spec(self, split: Split) -> CacheSpec | StateSpec | None:
         """Returns what the block keeps from one step to the next, if anything."""
         return None
 
@@ -206,7 +206,7 @@ class Block(ABC):
         """Prepares what depends on the batch alone. The stack calls this on every block before the first one runs."""
 
     @abstractmethod
-    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
         """Computes the block's inner activations from the normed residual x [tokens, hidden size]."""
 
     def project(self, inner: Tensor, forward_pass: ForwardPass, update: Tensor) -> None:
@@ -216,5 +216,5 @@ class Block(ABC):
         """
         forward_pass.linear(inner, self.weights.matrices["out"], update)
 
-    def store_encoder_output(self, encoded: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> None:  # noqa: B027
+    def store_encoder_output(self, encoded: Tensor, forward_pass: ForwardPass, cache: Cache) -> None:  # noqa: B027
         """Caches what the block needs of the encoder's output [tokens, hidden size]. The pass is the encoder's."""

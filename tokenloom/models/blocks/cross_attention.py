@@ -16,7 +16,7 @@ from tokenloom.models.blocks.base import (
     ForwardPass,
 )
 from tokenloom.models.blocks.uses import AttentionUse
-from tokenloom.models.cache import CacheSpec, PagedCache
+from tokenloom.models.cache import Cache, CacheSpec, PagedCache
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.split import Split, whole
 
@@ -78,16 +78,16 @@ class CrossAttentionBlock(Block):
     def plan(self, forward_pass: ForwardPass) -> None:
         self._planned_batch(forward_pass)
 
-    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
-        assert cache is not None
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
+        assert isinstance(cache, PagedCache)
         queries, attended = forward_pass.buffer(self._queries), forward_pass.buffer(self._attended)
         forward_pass.linear(x, self.weights.matrices["query"], queries)
         batch = self._planned_batch(forward_pass)._replace(block_table=cache.block_table)
         forward_pass.kernels.attend(queries, batch, self._attention, cache.layer, attended)
         return attended
 
-    def store_encoder_output(self, encoded: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> None:
-        assert cache is not None
+    def store_encoder_output(self, encoded: Tensor, forward_pass: ForwardPass, cache: Cache) -> None:
+        assert isinstance(cache, PagedCache)
         qkv = forward_pass.buffer(self._qkv)
         forward_pass.linear(encoded, self.weights.matrices["keys_and_values"], qkv[:, self._queries.width :])
         batch = forward_pass.batch._replace(block_table=cache.block_table)

@@ -1,4 +1,4 @@
-"""A mixture of experts: a router chooses a few of many gated MLPs for each token, and their results are summed.
+"""A mixture of experts: a router chooses a few of many MLPs for each token, and their results are summed.
 
 The ranks divide either the experts or each one's inner width. Either way every rank routes every token, and its own
 experts give its addend of the update, so no token travels between ranks.
@@ -24,7 +24,7 @@ from tokenloom.models.blocks.base import (
 )
 from tokenloom.models.blocks.mlp import MlpSpec
 from tokenloom.models.blocks.uses import ExpertsUse, NormUse, RowUse, ScaleUse
-from tokenloom.models.cache import PagedCache
+from tokenloom.models.cache import Cache
 from tokenloom.models.matrix import BY_NAME_ONLY, FusedExperts, MatrixSetSpec, MatrixSpec
 from tokenloom.models.router import RouterSpec
 from tokenloom.models.split import Axis, Split, share, whole
@@ -39,9 +39,10 @@ class ExpertsNames(BlockNames):
 
     router: str
     router_owner: str | None = None  # the module with the router's other parameters, if it is not `router` itself
-    # It has either a module for each expert, by number, or the fused parameters `gate_up_proj` and `down_proj`.
+    choice_bias: str | None = "e_score_correction_bias"  # that parameter, in a router that uses the sigmoid
+    # It has either a module for each expert, by number, or fused parameters, such as `gate_up_proj` and `down_proj`.
     experts: str
-    parts: tuple[str, str, str] = "gate_proj", "up_proj", "down_proj"  # of one expert's module
+    parts: tuple[str, ...] = "gate_proj", "up_proj", "down_proj"  # of one expert's module; two if it has no gate
     is_transposed: bool = False  # the fused parameters are, and their gate and up outputs alternate
     shared_gate: str | None = None  # its sigmoid multiplies the shared expert's result
     # If set, `norm` is None, since the experts and the router each norm the residual for themselves. The experts use
@@ -70,6 +71,11 @@ class ExpertsSpec(BlockSpec):
     routes_in_float32: bool = False
     shared: MlpSpec | None = None
 
+    @property
+    def outer_size(self) -> int:
+        """The width of a routed expert's input and of its result."""
+        return self.hidden_size
+
     def matrices(self, split: Split) -> dict[str, MatrixSpec]:
         names, hidden = self.names, whole(self.hidden_size)
         router = MatrixSpec([(names.router, whole(self.router.num_experts))], hidden, self.has_bias)
@@ -82,25 +88,23 @@ class ExpertsSpec(BlockSpec):
         return matrices
 
     def matrix_sets(self, split: Split) -> dict[str, MatrixSetSpec]:
-        names, hidden, (experts, inner) = self.names, whole(self.hidden_size), self._cut(split)
-        ups, downs = [], []
+        names, hidden, (experts, inner) = self.names, whole(self.outer_size), self._cut(split)
+        ups, downs, gated = [], [], len(names.parts) == 3
         for expert in experts.held:
-            gate, up, down = (f"{names.experts}.{expert}.{part}" for part in names.parts)
-            both = MatrixSpec([(gate, inner), (up, inner)], hidden, self.has_bias, self.activation, gated=True)
-            ups.append(replace(both, gate_clamp=self.gate_clamp))
+            *inward, down = (f"{names.experts}.{expert}.{part}" for part in names.parts)
+            up = MatrixSpec([(module, inner) for module in inward], hidden, self.has_bias, self.activation, gated)
+            ups.append(replace(up, gate_clamp=self.gate_clamp))
             # The results of an expert's slices are summed, so only the first adds the bias.
             downs.append(MatrixSpec([(down, hidden)], inner, self.has_bias and inner.held.start == 0))
         fused = FusedExperts(names.experts, "down_proj", experts, names.is_transposed)
-        return {
-            "up": MatrixSetSpec(ups, replace(fused, parameter="gate_up_proj", is_interleaved=names.is_transposed)),
-            "down": MatrixSetSpec(downs, fused),
-        }
+        fused_up = replace(fused, parameter="gate_up_proj" if gated else "up_proj", is_interleaved=names.is_transposed)
+        return {"up": MatrixSetSpec(ups, fused_up), "down": MatrixSetSpec(downs, fused)}
 
     def tensors(self, split: Split) -> dict[str, TensorSpec]:
         names, by_expert, by_feature = self.names, (whole(self.router.num_experts),), (whole(self.hidden_size),)
         owner, tensors = names.router_owner or names.router, {}
-        if self.router.uses_sigmoid:
-            tensors["choice_bias"] = TensorSpec(owner, by_expert, "e_score_correction_bias")
+        if self.router.uses_sigmoid and names.choice_bias:
+            tensors["choice_bias"] = TensorSpec(owner, by_expert, names.choice_bias)
         if self.router.has_learned_factors:
             tensors["factors"] = TensorSpec(owner, by_expert, "per_expert_scale")
         if names.own_norm:
@@ -134,13 +138,16 @@ class ExpertsSpec(BlockSpec):
             raise InvalidArgumentError(f"tensor_parallel_size={tp_size}: the model has {experts}")
 
     def build(self, weights: BlockWeights, context: BuildContext) -> Block:
-        (experts, _), tensors, norms = self._cut(context.split), weights.tensors, None
-        choice_bias, factors = tensors.get("choice_bias"), tensors.get("factors")
-        router = self.router.build(experts.held, context.kernels.device, choice_bias, factors)
+        tensors, norms = weights.tensors, None
         if self.names.own_norm:
             router_gains = tensors["router_gains"] * self.hidden_size**-0.5
             norms = context.rms_norm(router_gains, self.eps), context.rms_norm(tensors["gains"], self.eps)
-        return ExpertsBlock(weights, router, norms, Buffers(*self.buffers(context.split)))
+        return ExpertsBlock(weights, self._router(weights, context), norms, Buffers(*self.buffers(context.split)))
+
+    def _router(self, weights: BlockWeights, context: BuildContext) -> Router:
+        (experts, _), tensors, device = self._cut(context.split), weights.tensors, context.kernels.device
+        no_bias = torch.zeros(self.router.num_experts, device=device) if self.router.uses_sigmoid else None
+        return self.router.build(experts.held, device, tensors.get("choice_bias", no_bias), tensors.get("factors"))
 
     def _cut(self, split: Split) -> tuple[Axis, Axis]:
         """Returns a rank's experts, and its run of each one's inner width."""
@@ -162,7 +169,7 @@ class ExpertsBlock(Block):
         super().__init__(weights)
         self._router, self._norms, self._buffers = router, norms, buffers
 
-    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
         """Computes the router's logits, and returns the experts' input."""
         router_input = x
         if self._norms:
@@ -174,11 +181,14 @@ class ExpertsBlock(Block):
         return x
 
     def project(self, inner: Tensor, forward_pass: ForwardPass, update: Tensor) -> None:
-        kernels, experts = forward_pass.kernels, self.weights.matrix_sets
         if has_shared := "out" in self.weights.matrices:
             self._run_shared(inner, forward_pass, update)
+        self._run_routed(inner, forward_pass, update, adds=has_shared)
+
+    def _run_routed(self, x: Tensor, forward_pass: ForwardPass, update: Tensor, adds: bool) -> None:
+        kernels, experts = forward_pass.kernels, self.weights.matrix_sets
         routing = kernels.route(forward_pass.buffer(self._buffers.logits), self._router, forward_pass.batch.positions)
-        kernels.mix_experts(inner, routing, experts["up"], experts["down"], update, adds=has_shared)
+        kernels.mix_experts(x, routing, experts["up"], experts["down"], update, adds)
 
     def _run_shared(self, x: Tensor, forward_pass: ForwardPass, update: Tensor) -> None:
         matrices = self.weights.matrices

@@ -26,7 +26,7 @@ from tokenloom.models.blocks.base import (
     TensorSpec,
 )
 from tokenloom.models.blocks.uses import AttentionUse, ByHeadUse, NormUse, RowUse
-from tokenloom.models.cache import CacheSpec, PagedCache
+from tokenloom.models.cache import Cache, CacheSpec, PagedCache
 from tokenloom.models.matrix import BY_NAME_ONLY, LoraTarget, MatrixSetSpec, MatrixSpec
 from tokenloom.models.positions import Rope
 from tokenloom.models.split import Axis, Split, whole
@@ -174,8 +174,8 @@ class LatentAttentionBlock(Block):
     def plan(self, forward_pass: ForwardPass) -> None:
         planned_batch(forward_pass, self._attention)
 
-    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
-        assert cache is not None
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
+        assert isinstance(cache, PagedCache)
         kernels, attention, lora_slots = forward_pass.kernels, self._attention, forward_pass.batch.lora_slots
         matrices, by_head = self.weights.matrices, self.weights.matrix_sets
         query_latent, projected, attended, values = map(forward_pass.buffer, self._buffers)

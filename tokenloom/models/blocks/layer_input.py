@@ -21,7 +21,7 @@ from tokenloom.models.blocks.base import (
     TensorSpec,
 )
 from tokenloom.models.blocks.uses import NormUse, RowUse, ScaleUse
-from tokenloom.models.cache import PagedCache
+from tokenloom.models.cache import Cache
 from tokenloom.models.matrix import BY_NAME_ONLY, MatrixSpec
 from tokenloom.models.split import Axis, Split, whole
 
@@ -107,7 +107,7 @@ class LayerInputBlock(Block):
         super().__init__(weights)
         self._norm, self._inner, self._buffers = norm, inner, buffers
 
-    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
         kernels, matrices, (size, held) = forward_pass.kernels, self.weights.matrices, self._inner
         embeddings, projected, layer_input, inner = map(forward_pass.buffer, self._buffers)
         forward_pass.linear(embeddings, matrices["projection"], projected)

@@ -8,7 +8,7 @@ from torch import Tensor
 from tokenloom.api.errors import ModelError
 from tokenloom.kernels.interface import Activation
 from tokenloom.models.blocks.base import Block, BlockNames, BlockSpec, BlockWeights, Buffer, BuildContext, ForwardPass
-from tokenloom.models.cache import PagedCache
+from tokenloom.models.cache import Cache
 from tokenloom.models.matrix import LoraTarget, MatrixSpec, merged_outputs
 from tokenloom.models.split import Split, whole
 
@@ -91,6 +91,6 @@ class MlpBlock(Block):
         super().__init__(weights)
         self._inner = inner
 
-    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: PagedCache | None) -> Tensor:
+    def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
         forward_pass.linear(x, self.weights.matrices["up"], inner := forward_pass.buffer(self._inner))
         return inner

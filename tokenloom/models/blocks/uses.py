@@ -5,6 +5,9 @@ A block's linear layers and its lookups by token are not among them: their `Matr
 
 from typing import NamedTuple
 
+from torch import Tensor
+
+from tokenloom.kernels.interface import Activation, GatedNorm, Recurrence
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.router import RouterSpec
 
@@ -60,4 +63,48 @@ class ByHeadUse(NamedTuple):
     matrix: MatrixSpec
 
 
-RowUse = NormUse | ScaleUse | PositionLookupUse | ExpertsUse | ByHeadUse
+class ConvolutionUse(NamedTuple):
+    """A call of `convolve`."""
+
+    width: int
+    num_taps: int
+    has_bias: bool
+    activation: Activation
+
+    @property
+    def state_size(self) -> int:
+        return (self.num_taps - 1) * self.width
+
+
+class RecurrenceUse(NamedTuple):
+    """A call of `recur`: a `Recurrence` without its weights."""
+
+    num_heads: int
+    num_key_heads: int
+    key_size: int
+    value_size: int
+    is_delta: bool
+    min_step: float
+    max_step: float
+
+    @property
+    def state_size(self) -> int:
+        return self.num_heads * self.value_size * self.key_size
+
+    def build(self, rates: Tensor, step_bias: Tensor, skip: Tensor | None) -> Recurrence:
+        return Recurrence(*self, rates, step_bias, skip)
+
+
+class GatedNormUse(NamedTuple):
+    """A call of `gated_norm`."""
+
+    width: int
+    group_size: int
+    eps: float
+    gates_first: bool
+
+    def build(self, weight: Tensor) -> GatedNorm:
+        return GatedNorm(weight, self.group_size, self.eps, self.gates_first)
+
+
+RowUse = NormUse | ScaleUse | PositionLookupUse | ExpertsUse | ByHeadUse | ConvolutionUse | RecurrenceUse | GatedNormUse

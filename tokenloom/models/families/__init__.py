@@ -1,5 +1,6 @@
 """The supported architectures, by the `model_type` of their config."""
 
+import json
 from typing import Any
 
 from tokenloom.api.errors import ModelError
@@ -14,12 +15,15 @@ from tokenloom.models.families import (
     gpt_oss,
     gptj,
     granite,
+    lfm2,
     llama,
     mistral,
+    nemotron_h,
     olmo,
     opt,
     phi3,
     qwen,
+    qwen_hybrid,
     smollm3,
     t5,
 )
@@ -40,11 +44,15 @@ FAMILIES = {
     "gptj": gptj.describe,
     "granite": granite.describe,
     "granitemoe": granite.describe_moe,
+    "granitemoehybrid": granite.describe_hybrid,
+    "lfm2": lfm2.describe,
+    "lfm2_moe": lfm2.describe_moe,
     "llama": llama.describe,
     "ministral": mistral.describe,
     "ministral3": mistral.describe_ministral_3,
     "mistral": mistral.describe,
     "mixtral": mistral.describe_mixtral,
+    "nemotron_h": nemotron_h.describe,
     "olmo2": olmo.describe_2,
     "olmo3": olmo.describe_3,
     "opt": opt.describe,
@@ -52,7 +60,10 @@ FAMILIES = {
     "qwen2": qwen.describe_2,
     "qwen2_moe": qwen.describe_2_moe,
     "qwen3": qwen.describe_3,
+    "qwen3_5_moe_text": qwen_hybrid.describe_3_5_moe,
+    "qwen3_5_text": qwen_hybrid.describe_3_5,
     "qwen3_moe": qwen.describe_3_moe,
+    "qwen3_next": qwen_hybrid.describe_next,
     "smollm3": smollm3.describe,
     "t5": t5.describe,
 }
@@ -76,7 +87,7 @@ def describe(checkpoint: Checkpoint) -> ModelSpec:
         )
     _check_switches(checkpoint.name, checkpoint.config)
     try:
-        config = CONFIG_MAPPING[model_type].from_dict(dict(checkpoint.config))
+        config = CONFIG_MAPPING[model_type].from_dict(_with_special_floats(checkpoint.config))
         if model_type in FAMILIES:
             return FAMILIES[model_type](config)
         if (text_type := config.text_config.model_type) not in FAMILIES:
@@ -85,6 +96,11 @@ def describe(checkpoint: Checkpoint) -> ModelSpec:
         return text_part(config, FAMILIES[text_type](config.text_config))
     except Exception as error:  # transformers' checks raise many types
         raise ModelError(f"The config.json of {checkpoint.name} cannot be used: {error}") from None
+
+
+def _with_special_floats(config: dict[str, Any]) -> Any:
+    """Returns a copy of a config with the floats that JSON lacks. transformers saves one as {"__float__": "NaN"}."""
+    return json.loads(json.dumps(config), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
 
 
 def _check_switches(subject: str, config: dict[str, Any]) -> None:

@@ -53,11 +53,9 @@ def describe_glm(config: Any) -> ModelSpec:
     return _describe(config, attention)
 
 
-def _describe(config: Any, attention: BlockSpec) -> ModelSpec:
-    for name, fixed in FIXED.items():
-        if (value := getattr(config, name, fixed)) != fixed:
-            raise ModelError(f"{name}={value!r} is not supported; only {fixed!r} is")
-    router = RouterSpec(
+def router_of(config: Any) -> RouterSpec:
+    """Returns DeepSeek's router, which scores by the sigmoid, and chooses among the best groups."""
+    return RouterSpec(
         config.n_routed_experts,
         config.num_experts_per_tok,
         normalizes=bool(config.norm_topk_prob),
@@ -66,8 +64,14 @@ def _describe(config: Any, attention: BlockSpec) -> ModelSpec:
         top_groups=config.topk_group or 1,
         factor=config.routed_scaling_factor,
     )
+
+
+def _describe(config: Any, attention: BlockSpec) -> ModelSpec:
+    for name, fixed in FIXED.items():
+        if (value := getattr(config, name, fixed)) != fixed:
+            raise ModelError(f"{name}={value!r} is not supported; only {fixed!r} is")
     shared = shared_expert_of(config, "shared_experts", config.moe_intermediate_size * config.n_shared_experts)
-    experts = experts_of(config, router, config.moe_intermediate_size, shared=shared, routes_in_float32=True)
+    experts = experts_of(config, router_of(config), config.moe_intermediate_size, shared=shared, routes_in_float32=True)
     dense, sparse = LayerSpec((attention, llama.mlp_of(config))), LayerSpec((attention, experts))
     layers = [dense if number < config.first_k_dense_replace else sparse for number in range(config.num_hidden_layers)]
     # The layers after the last predict further tokens, as drafts.

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenloom.api.errors import ModelError
 from tokenloom.models.blocks.attention import AttentionNames, AttentionSpec, Heads
-from tokenloom.models.blocks.base import NormSpec
+from tokenloom.models.blocks.base import BlockSpec, NormSpec
 from tokenloom.models.blocks.mlp import MlpNames, MlpSpec, activation_of
 from tokenloom.models.positions import Rope
 from tokenloom.models.spec import LayerSpec, ModelSpec, StackNames
@@ -74,7 +74,7 @@ def model_of(config: Any, layers: Iterable[LayerSpec], **changes: Any) -> ModelS
         max_positions=config.max_position_embeddings,
         hidden_size=config.hidden_size,
         layers=tuple(layers),
-        norm=NormSpec(config.rms_norm_eps),
+        norm=changes.pop("norm", None) or NormSpec(config.rms_norm_eps),
         tied_head=config.tie_word_embeddings,
     )
     return replace(model, **changes)
@@ -84,6 +84,13 @@ def layers_by_type(config: Any, layer_types: list[str], attention: AttentionSpec
     """Returns layers of this attention and Llama's MLP, of which the sliding ones have the config's window."""
     mlp = mlp_of(config)
     return [LayerSpec((replace(attention, window=window_of(config, kind)), mlp)) for kind in layer_types]
+
+
+def by_layer_type(config: Any, **blocks: BlockSpec) -> list[BlockSpec]:
+    """Returns the block of each layer, given the one for each of the `layer_types` that the family has."""
+    if unknown := [kind for kind in config.layer_types if kind not in blocks]:
+        raise ModelError(f"layer_types has {unknown[0]!r}, which is not supported; these are: {', '.join(blocks)}")
+    return [blocks[kind] for kind in config.layer_types]
 
 
 def window_of(config: Any, layer_type: str) -> int | None:

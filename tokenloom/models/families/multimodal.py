@@ -10,6 +10,7 @@ from tokenloom.models.spec import ModelSpec
 # By `model_type`: the decoder's module.
 WRAPPERS = {
     **dict.fromkeys(["gemma3", "gemma4", "gemma4_unified", "llava", "mistral3"], "language_model"),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "language_model"),
     "idefics3": "text_model",
 }
 TOWERS = {

@@ -16,16 +16,20 @@ from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import StackWeights
 
-# A matrix may merge this many modules (queries, keys and values), and each may have an update of the largest LoRA rank.
-MODULES_PER_MATRIX = 3
+MODULES_PER_MATRIX = 3  # queries, keys and values. One that has fewer gets as much room, and so the same kernels
+
+
+def max_merged_rank(matrix: MatrixSpec, max_lora_rank: int) -> int:
+    """Returns the largest LoRA rank of a matrix's update, in which each of its modules may have one of its own."""
+    return max(MODULES_PER_MATRIX, len(matrix.modules)) * max_lora_rank
 
 
 def add_lora_tables(kernels: Kernels, shard: Shard, weights: StackWeights, num_slots: int, max_lora_rank: int) -> None:
     """Gives every matrix that adapters may change an empty table of LoRA slots."""
     targets = list(_targets(shard, weights))
     tables = kernels.zeros((len(targets), num_slots, WIDTH), torch.int64)
-    for (_, matrices, key), table in zip(targets, tables, strict=True):
-        matrices[key] = replace(matrices[key], lora_table=LoraTable(table, MODULES_PER_MATRIX * max_lora_rank))
+    for (spec, matrices, key), table in zip(targets, tables, strict=True):
+        matrices[key] = replace(matrices[key], lora_table=LoraTable(table, max_merged_rank(spec, max_lora_rank)))
 
 
 def install(kernels: Kernels, shard: Shard, weights: StackWeights, slot: int, adapter: Adapter | None) -> None:

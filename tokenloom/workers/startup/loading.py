@@ -93,11 +93,11 @@ def load_rank(
 
     world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
     limits = sizing.with_adapters(limits, shard.spec, config.peft_cache_config, rank_device)
-    affordable = world.together(lambda: sizing.affordable_blocks(worker.pool, cache, rank_device, limits))
-    num_blocks = min(world.exchange(affordable, int))
+    affordable = world.together(lambda: sizing.affordable_pool(worker.pool, cache, rank_device, limits))
+    pool_sizes = world.exchange(affordable, sizing.PoolSize)
     smaller_pool = "lower KvCacheConfig.free_gpu_memory_fraction"
     allocate_pool = sizing.needing_memory("the KV cache", smaller_pool, rank_device)(worker.allocate_pool)
-    world.together(lambda: allocate_pool(sizing.with_pool(limits, config, num_blocks)))
+    world.together(lambda: allocate_pool(sizing.with_pool(limits, config, pool_sizes)))
     with sizing.needing_memory("the CUDA graphs", smaller_pool, rank_device, alone):
         worker.capture_buckets()
         check_graphs(worker, rank_device, cache.tokens_per_block)
@@ -115,6 +115,7 @@ def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool 
     step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, row_changes=[*starts])
     step.long_rope, step.copies = [False] * len(rows), [(0, 0)]
     step.lora_slots = [] if limits.has_encoder else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
+    step.state_copies = [(0, 0)] if limits.num_states else []
     if limits.has_encoder:
         step.encoder_rows, step.encoder_lengths = [0] * len(rows), [1] * len(rows)
         step.to_encode = [EncoderInput(0, [0] * min(num_tokens, limits.model.max_seq_len))]

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from tokenloom.api.errors import ModelError
 from tokenloom.api.extensions import PeftCacheConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.kvcache.groups import form_groups, longest_chunk, longest_sequence, merged, room_for_longest
-from tokenloom.messages.limits import Limits
+from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
 from tokenloom.models.sharding import Shard
 from tokenloom.models.spec import ModelSpec
 from tokenloom.workers.kv_pool import KvPool, needs_of
@@ -30,6 +31,15 @@ HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with
 HOST_CHEAP_TOKENS = 12
 ADAPTER_HOST_BYTES, ADAPTER_FRACTION = 2**30, 0.02
 GRAPH_BYTES = 2**30  # left free on a GPU
+STATES_PER_ROW = 3  # at most: its own, and two that are saved
+SPARE_STATE_SHARE = 4  # where states are few, one in this many is kept from the rows, for drafts and for saving
+
+
+class PoolSize(NamedTuple):
+    """How much a KV pool holds. Its blocks have all layers, as the config counts them."""
+
+    num_blocks: int
+    num_states: int
 
 
 def check_fit(model: str, num_bytes: int, rank_device: RankDevice, qualifier: str = "") -> None:
@@ -67,7 +77,7 @@ def within_config(spec: ModelSpec, config: ExecutorConfig, model: str) -> tuple[
 
 
 def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, model: ModelInfo) -> Limits:
-    """Returns the limits that the config implies. The pool has one block for now: it gets what all else leaves."""
+    """Returns the limits that the config implies. For now the pool is one block and one state: it gets what is left."""
     max_batch_size = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
     chunk = max(GPU_MAX_NUM_TOKENS if rank_device.is_gpu else HOST_MAX_NUM_TOKENS, config.max_beam_width)
     max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
@@ -81,6 +91,7 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
         num_blocks=1,
         pp_size=shard.pp_size,
         long_rope_after=shard.spec.long_rope_after,
+        num_states=int(shard.spec.is_recurrent),
     )
     limits = _with_cache_groups(limits, shard.spec, config, GPU_MIN_CHUNK if rank_device.is_gpu else 0)
     return limits if rank_device.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
@@ -89,7 +100,7 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
 def _with_cache_groups(limits: Limits, spec: ModelSpec, config: ExecutorConfig, min_chunk: int) -> Limits:
     """Adds the cache groups. They are merged if their windows would save less room than their padding takes."""
     shards = [Shard(spec, pp_size=limits.pp_size, pp_rank=pp_rank) for pp_rank in range(limits.pp_size)]
-    stages = [needs_of(shard.cache_specs) for shard in shards]
+    stages = [needs_of(shard.kv_specs) for shard in shards]
     groups = form_groups(stages)
     choices = [
         replace(limits, cache_groups=each, max_chunk=longest_chunk(each, config.enable_chunked_context, min_chunk))
@@ -115,11 +126,13 @@ def with_adapters(limits: Limits, spec: ModelSpec, config: PeftCacheConfig, rank
     return replace(limits, adapter_host_bytes=kept, adapter_device_bytes=int(min(in_use, spare / 2)))
 
 
-def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits:
-    """Adds the pool, and shortens the longest sequence to what that holds.
-
-    `num_blocks` is what every rank can afford, in blocks of all layers, as the config counts them.
-    """
+def with_pool(limits: Limits, config: ExecutorConfig, affordable: list[PoolSize]) -> Limits:
+    """Adds the pool that every rank can afford, and cuts the longest sequence and the batch to what that holds."""
+    num_blocks, num_states = map(min, zip(*affordable, strict=True))
+    if num_states:
+        num_rows = min(limits.num_rows, max(config.max_beam_width, num_states - num_states // SPARE_STATE_SHARE))
+        max_batch_size = min(limits.max_batch_size, num_rows)
+        limits = replace(limits, num_states=num_states, num_rows=num_rows, max_batch_size=max_batch_size)
     max_seq_len, block_size = limits.model.max_seq_len, config.kv_cache_config.tokens_per_block
     num_tables = 1 + limits.has_encoder  # of a request, each as long as a sequence may be
     if config.kv_cache_config.max_tokens is None:
@@ -134,10 +147,11 @@ def with_pool(limits: Limits, config: ExecutorConfig, num_blocks: int) -> Limits
     return replace(limits, model=replace(limits.model, max_seq_len=room))
 
 
-def affordable_blocks(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice, limits: Limits) -> int:
-    """Returns how many blocks of all layers this rank has memory for, given a pool that shows their size.
+def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice, limits: Limits) -> PoolSize:
+    """Returns how many blocks and states this rank has memory for, given a pool that shows their sizes.
 
     The smallest of the config's sizes counts. Only `max_tokens`, set alone, may go past the default share of memory.
+    States get up to half, and whatever the blocks have no use for.
     """
     bytes_per_block = pool.bytes_per_block * len(limits.windows)
     fraction = config.free_gpu_memory_fraction or (
@@ -147,13 +161,23 @@ def affordable_blocks(pool: KvPool, config: KvCacheConfig, rank_device: RankDevi
     budget = min(
         int(spare * fraction), max(0, spare - limits.adapter_device_bytes), config.max_gpu_total_bytes or 2**63
     )
-    if budget < bytes_per_block:
+    fewest_states = limits.model.max_beam_width if limits.num_states else 0
+    if budget < (least := bytes_per_block + fewest_states * pool.bytes_per_state):
+        smallest = f"one block and {fewest_states} recurrent state(s) need" if fewest_states else "one block needs"
         raise ModelError(
-            f"The KV cache may take {_size(budget)} of the {_size(free)} that is free, and one block needs "
-            f"{_size(bytes_per_block)}: free some memory, lower max_num_tokens or max_batch_size, "
+            f"The KV cache may take {_size(budget)} of the {_size(free)} that is free, and {smallest} "
+            f"{_size(least)}: free some memory, lower max_num_tokens or max_batch_size, "
             "or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
         )
-    return min(budget // bytes_per_block, math.ceil((config.max_tokens or 2**31) / config.tokens_per_block))
+    most_blocks = math.ceil((config.max_tokens or 2**31) / config.tokens_per_block)
+    most_states = STATES_PER_ROW * limits.num_rows + MAX_DRAFT_TOKENS if limits.num_states else 0
+    for_blocks = min(max(budget // 2, bytes_per_block), most_blocks * bytes_per_block)
+    num_states = max(fewest_states, _how_many(budget - for_blocks, pool.bytes_per_state, most_states))
+    return PoolSize(_how_many(budget - num_states * pool.bytes_per_state, bytes_per_block, most_blocks), num_states)
+
+
+def _how_many(num_bytes: int, bytes_each: int, most: int) -> int:
+    return min(num_bytes // bytes_each, most) if bytes_each else most
 
 
 def _spare_bytes(rank_device: RankDevice) -> int:

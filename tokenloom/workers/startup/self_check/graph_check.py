@@ -56,6 +56,7 @@ def _made_up_steps(limits: Limits, tokens_per_block: int) -> tuple[dict[str, Ste
     for i, (group, row) in enumerate(table_rows):
         prompts.new_blocks.append(NewBlocks(group, row, 0, list(range(i * width, (i + 1) * width))))
     prompts.long_rope = decoding.long_rope = [False] * count
+    prompts.states = decoding.states = rows if limits.num_states else []
     if limits.has_encoder:
         prompts.to_encode = [EncoderInput(0, tokens[:length])]
         prompts.encoder_rows = decoding.encoder_rows = [0] * count

@@ -11,8 +11,19 @@ from typing import NamedTuple
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.messages.limits import Limits
 from tokenloom.models.blocks.base import EMBEDDINGS, BlockSpec
-from tokenloom.models.blocks.uses import ByHeadUse, ExpertsUse, NormUse, PositionLookupUse, RowUse, ScaleUse
-from tokenloom.models.lora.install import MODULES_PER_MATRIX
+from tokenloom.models.blocks.uses import (
+    ByHeadUse,
+    ConvolutionUse,
+    ExpertsUse,
+    GatedNormUse,
+    NormUse,
+    PositionLookupUse,
+    RecurrenceUse,
+    RowUse,
+    ScaleUse,
+)
+from tokenloom.models.cache import CacheSpec, StateSpec
+from tokenloom.models.lora.install import max_merged_rank
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.workers.model_worker import max_num_logits
@@ -21,6 +32,12 @@ from tokenloom.workers.startup.self_check.harness import Trial
 from tokenloom.workers.startup.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
 from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial, ScaleTrial
 from tokenloom.workers.startup.self_check.set_trials import ByHeadTrial, ExpertsTrial, RouteTrial
+from tokenloom.workers.startup.self_check.state_trials import (
+    ConvolutionTrial,
+    GatedNormTrial,
+    RecurrenceTrial,
+    StateCopyTrial,
+)
 
 ROW_COUNTS = (1, 17, 200, 600)  # one for each of the kernels among which a linear layer chooses
 
@@ -37,7 +54,8 @@ def list_trials(shard: Shard, config: ExecutorConfig, limits: Limits, num_addend
         stacks.append(_StackTrials(shard.of_encoder(), config, row_counts, num_addends, max_seq_len))
     trials = [trial for stack in stacks for trial in stack.trials()]
     tokens_per_block = config.kv_cache_config.tokens_per_block
-    for cache in shard.cache_specs:
+    trials += [StateCopyTrial(cache.size) for cache in shard.cache_specs if isinstance(cache, StateSpec)]
+    for cache in shard.kv_specs:
         trials += [
             CopyTrial(cache.num_kv_heads, size, tokens_per_block) for size in (cache.head_size, cache.value_size)
         ]
@@ -166,21 +184,21 @@ class _StackTrials:
         if spec.names.head and not spec.encoder:
             # The warm-up compiles adapters' kernels for the smallest step and the largest.
             ends = self.row_counts[0], self.row_counts[-1]
-            max_lora_rank = MODULES_PER_MATRIX * self.config.peft_cache_config.max_adapter_size
+            max_lora_rank = self.config.peft_cache_config.max_adapter_size
             targets = (matrix for _, block in shard.blocks for matrix in block.all_matrices(shard.split) if matrix.lora)
-            yield from (
-                replace(self._linear_of(each), row_counts=ends, max_lora_rank=max_lora_rank) for each in targets
-            )
+            for each in targets:
+                merged_rank = max_merged_rank(each, max_lora_rank)
+                yield replace(self._linear_of(each), row_counts=ends, max_lora_rank=merged_rank)
         if spec.names.projections and spec.embedding_size:
             yield from [self._linear(spec.hidden_size, spec.embedding_size)] if shard.is_first_stage else []
             yield from [self._linear(spec.embedding_size, spec.hidden_size)] if shard.is_last_stage else []
 
     def _attentions(self) -> Iterator[Trial]:
         shard, spec = self.shard, self.shard.spec
-        is_mixed = len({cache.head_size for cache in shard.cache_specs}) > 1
+        is_mixed = len({cache.head_size for cache in shard.kv_specs}) > 1
         for _, block in shard.blocks:
             use, cache = block.attention_use(shard.split), block.cache_spec(shard.split)
-            if use is None or cache is None:
+            if use is None or not isinstance(cache, CacheSpec):
                 continue
             yield AttentionTrial(
                 "cross" if cache.holds_encoder_input else "decoder" if spec.names.head else "encoder",
@@ -199,7 +217,7 @@ class _StackTrials:
                 has_sinks=use.has_sinks,
                 is_read_only=cache.owner is not None,
                 latent_size=cache.latent_size,
-                pool=tuple(shard.cache_specs) if is_mixed else (),
+                pool=tuple(shard.kv_specs) if is_mixed else (),
             )
 
     def _trials_of(self, use: RowUse) -> Iterator[Trial]:
@@ -217,3 +235,9 @@ class _StackTrials:
                 yield ExpertsTrial(self._linear_of(up), self._linear_of(down), router, held, adds)
             case ByHeadUse(num_heads, matrix):
                 yield ByHeadTrial(self._linear_of(matrix), num_heads)
+            case ConvolutionUse():
+                yield ConvolutionTrial(use)
+            case RecurrenceUse():
+                yield RecurrenceTrial(use)
+            case GatedNormUse():
+                yield GatedNormTrial(counts, use)
