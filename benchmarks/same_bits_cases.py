@@ -42,6 +42,9 @@ FAMILIES = {
     "qwen2_moe": {"mlp_only_layers": [1]},
     "gpt_oss": WINDOW | {"swiglu_limit": 0.8},
     "deepseek_v3": {},
+    "lfm2": {},
+    "qwen3_next": {},
+    "nemotron_h": {},
     "gemma4_text": WINDOW
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22},
 }

@@ -98,3 +98,10 @@ def test_a_paused_sequence_resumes_from_its_state():
     sim.add(request([2], 1), alone_until=1)
     assert sum(counts[1] for counts in iter(sim.step, {})) == 5
     assert sim.paused_calls
+
+
+def test_the_states_of_evicted_blocks_are_taken_before_fresh_ones():
+    sim = hybrid(spare_states=100, num_blocks=8)
+    for salt in range(1, 30):
+        run(sim, PROMPT, cache_salt_id=salt)
+    assert len(sim.model.states) <= 6

@@ -75,6 +75,7 @@ class PrefixTree:
         del parent.children[bisect_left(parent.children, node.tokens, key=_by_tokens)]
         if parent.parent is None and not parent.children:
             del self.roots[parent.scope]
+            parent.removed = True
         removed = list(node.subtree())
         for each in removed:
             each.removed, each.parent, each.children = True, None, []

@@ -49,16 +49,17 @@ class StatePool:
         self.num_to_lend = num_states - num_rows
         self.copies: list[tuple[int, int]] = []  # (source, target), for the next step to make in order
         self._holders = Counter[int]()
-        self._blank = list(reversed(range(num_states)))  # those used before go first, so no page is touched in vain
+        self._blank: list[int] = []
+        self._num_touched = 0  # the states from this number on have never been used
         self._prefixes: dict[int, Prefix] = {}  # of the saved states, least recently used first
         self._by_node: dict[Node, dict[tuple[int, ...], int]] = {}  # the same, by node and tail
 
     def take(self) -> int:
         """Returns a state with one holder, on the account of a row."""
         if not self._blank:
-            idle = (state for state in self._prefixes if state not in self._holders)
-            self._forget(min(idle, key=self._worth))
-        self._holders[state := self._blank.pop()] = 1
+            self._make_blank()
+        state = self._blank.pop()
+        self._holders[state] = 1
         return state
 
     def borrow(self, state: int | None = None) -> int:
@@ -145,11 +146,22 @@ class StatePool:
     def audit(self, tables: list[StateTable], num_rows: int) -> None:
         """Checks every invariant, given the live tables."""
         assert Counter(state for table in tables for state in table.held) == self._holders
-        assert sorted([*self._holders.keys() | self._prefixes.keys(), *self._blank]) == list(range(self.num_states))
+        assert sorted([*self._holders.keys() | self._prefixes.keys(), *self._blank]) == list(range(self._num_touched))
+        assert self._num_touched <= self.num_states
         num_lent = sum(len(table.to_save) + len(table.guessed) for table in tables)
         assert 0 <= self.num_to_lend == self.num_states - num_rows - num_lent
         by_state = {state: (node, tail) for node, saved in self._by_node.items() for tail, state in saved.items()}
         assert by_state == self._prefixes and all(self._by_node.values())
+
+    def _make_blank(self) -> None:
+        """Frees a saved state that is of no more use, or else touches a fresh one, or else evicts."""
+        idle = (state for state in self._prefixes if state not in self._holders)
+        least = min(idle, key=self._worth, default=None)
+        if least is not None and (self._prefixes[least].node.removed or self._num_touched == self.num_states):
+            self._forget(least)
+        else:
+            self._blank.append(self._num_touched)
+            self._num_touched += 1
 
     def _worth(self, state: int) -> tuple[bool, int]:
         """Ranks a saved state for eviction. One whose blocks have left the tree can never be found again."""

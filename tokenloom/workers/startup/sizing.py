@@ -151,7 +151,7 @@ def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice
     """Returns how many blocks and states this rank has memory for, given a pool that shows their sizes.
 
     The smallest of the config's sizes counts. Only `max_tokens`, set alone, may go past the default share of memory.
-    States get up to half, and whatever the blocks have no use for.
+    States get up to half, or all on a rank that has no keys and values.
     """
     bytes_per_block = pool.bytes_per_block * len(limits.windows)
     fraction = config.free_gpu_memory_fraction or (
@@ -170,8 +170,8 @@ def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice
             "or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
         )
     most_blocks = math.ceil((config.max_tokens or 2**31) / config.tokens_per_block)
-    most_states = STATES_PER_ROW * limits.num_rows + MAX_DRAFT_TOKENS if limits.num_states else 0
-    for_blocks = min(max(budget // 2, bytes_per_block), most_blocks * bytes_per_block)
+    most_states = STATES_PER_ROW * min(limits.num_rows, most_blocks) + MAX_DRAFT_TOKENS if limits.num_states else 0
+    for_blocks = max(budget // 2, bytes_per_block) if bytes_per_block else 0
     num_states = max(fewest_states, _how_many(budget - for_blocks, pool.bytes_per_state, most_states))
     return PoolSize(_how_many(budget - num_states * pool.bytes_per_state, bytes_per_block, most_blocks), num_states)
 
