@@ -113,8 +113,8 @@ def test_the_towers_are_not_read(tmp_path, family, monkeypatch):
     names, read = [], Checkpoint.read
     monkeypatch.setattr(Checkpoint, "read", lambda self, name, part: names.append(name) or read(self, name, part))
     Engine(tmp_path)
-    assert names and not any("vision" in name for name in names)
-    assert any("vision" in name for name in Checkpoint(str(tmp_path)).tensors)
+    of_towers = {name for name in Checkpoint(str(tmp_path)).tensors if "vision" in name or "visual" in name}
+    assert names and of_towers and of_towers.isdisjoint(names)
 
 
 def test_latent_attention_caches_only_the_latent_and_the_rotary_key(tmp_path):
