@@ -40,13 +40,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--model-impl", nargs="+", choices=["native", "transformers"], help="a column for each")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["transformers"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", metavar="FILE", type=Path, help="JSON for chart.py; the other rows in it are kept")
     args = parser.parse_args()
     peers = {name: in_own_process(name, args.model, args.int8) for name in args.peers}
-    table = print_table({"Tokenloom": tokenloom(args.model, args.int8)} | peers, args.workloads, args.rounds)
+    ways = {f"Tokenloom, {way}": way for way in args.model_impl or ()} or {"Tokenloom": None}
+    ours = {name: tokenloom(args.model, args.int8, way) for name, way in ways.items()}
+    table = print_table(ours | peers, args.workloads, args.rounds)
     if args.save:
         runs = json.loads(args.save.read_bytes()) if args.save.exists() else {}
         title = f"{Path(args.model).name.removesuffix('-Instruct')}, {'int8' if args.int8 else '16 bits or wider'}"

@@ -32,8 +32,9 @@ def through(executor: tl.Executor, options: Callable[[int], dict[str, Any]] = la
     return generate
 
 
-def tokenloom(model: str, is_int8: bool) -> Generate:
-    return through(tl.Executor(model, tl.ExecutorConfig(max_beam_width=4, quantization="int8" if is_int8 else None)))
+def tokenloom(model: str, is_int8: bool, model_impl: Any = None) -> Generate:
+    config = tl.ExecutorConfig(max_beam_width=4, quantization="int8" if is_int8 else None, model_impl=model_impl)
+    return through(tl.Executor(model, config))
 
 
 def transformers(model: str, is_int8: bool) -> Generate:

@@ -174,7 +174,7 @@ def truncate(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_config(f, model_type="mamba"), "model_type='mamba'.*not supported.*llama"),
+        (lambda f: edit_config(f, model_type="mamba"), "model_type='mamba'.*not plain attention: linear_attention"),
         (lambda f: edit_config(f, rope_scaling={"rope_type": "spiral", "factor": 2.0}), "spiral"),
         (lambda f: edit_config(f, hidden_act="prelu"), "hidden_act='prelu'"),
         (lambda f: edit_config(f, add_cross_attention=True), "add_cross_attention=True"),

@@ -201,6 +201,7 @@ class ExecutorConfig(Validated):
     stall_timeout_s: Annotated[float, Meta(gt=0)] = 300.0
     prompt_lookup_tokens: Count = 0
     revision: Annotated[str, Meta(min_length=1)] | None = None  # a hub model's branch, tag or commit
+    model_impl: Literal["native", "transformers"] | None = None  # None is native wherever a model has a family
 
     _unbuilt = ("additional_model_outputs",)
 
@@ -224,6 +225,15 @@ class ExecutorConfig(Validated):
         for name in self.__struct_fields__:
             if isinstance(nested := getattr(self, name), Validated):
                 nested.refuse_unbuilt()
+
+    def refuse_native_only(self, reason: str) -> None:
+        """Raises InvalidArgumentError for a setting that a model cannot have if it runs through transformers."""
+        why = f"it needs a native model, and {reason}"
+        if self.batch_invariant:
+            raise self.invalid("batch_invariant", why)
+        for name in "tensor_parallel_size", "pipeline_parallel_size":
+            if self.parallel_config and (getattr(self.parallel_config, name) or 1) > 1:
+                raise self.parallel_config.invalid(name, why)
 
     @classmethod
     def _positional_names(cls, args: tuple[Any, ...]) -> tuple[str, ...]:

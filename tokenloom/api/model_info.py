@@ -16,6 +16,14 @@ class ModelInfo(Struct, frozen=True):
     decoder_start_token_id: int | None = None  # the decoder's whole prompt, if the model has an encoder
     kernels: str = "cpu"  # "cpu", "cuda" or "reference"; the last also after a failed self-check
     commit: str | None = None  # of a hub model; None for a folder
+    model_impl: str = "native"  # or "transformers", if its modelling code runs the model
+    batch_invariant: bool = False  # as the config has it
+
+    @property
+    def is_reproducible(self) -> bool:
+        """Whether a greedy or seeded request is promised the same bits in any batch."""
+        is_invariant = self.batch_invariant or self.kernels == self.device == "cpu"
+        return is_invariant and self.model_impl == "native"
 
     @property
     def model_type(self) -> ModelType:

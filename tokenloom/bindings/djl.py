@@ -67,8 +67,9 @@ def _load(properties: dict[str, str]) -> LLM:
         sizes[f"{kind}_parallel_size"] = int(degree)
     dtype = properties.get("dtype")
     model = properties.get("model_id") or properties["model_dir"]
-    parallel, revision = ParallelConfig(**sizes), properties.get("revision") or None  # type: ignore[arg-type]
-    return LLM(model, parallel_config=parallel, dtype=DTYPES.get(dtype or "", dtype), revision=revision)
+    fields: dict[str, Any] = {name: properties.get(name) or None for name in ("revision", "model_impl")}
+    parallel = ParallelConfig(**sizes)  # type: ignore[arg-type]
+    return LLM(model, parallel_config=parallel, dtype=DTYPES.get(dtype or "", dtype), **fields)
 
 
 def _start(llm: LLM, inputs: Any, is_streamed: bool, unfinished: ExitStack) -> list[tuple[GenerationResult, str]]:

@@ -15,9 +15,11 @@ def main(args: argparse.Namespace) -> int:
     if (found := examine(args.model, ExecutorConfig(**config_fields(args)))) is None:
         return 0
     change = f"the bits change when {' and when '.join(found.unstable)}"
-    changed = f"FAILED  {change}" if found.promises_bits else f"no      {change}, as the reference kernels allow"
+    excuse = "the reference kernels allow" if found.model_impl == "native" else "transformers' modelling code allows"
+    changed = f"FAILED  {change}" if found.promises_bits else f"no      {change}, as {excuse}"
+    way = "" if found.model_impl == "native" else " through transformers"
     kernels = "" if found.kernels == "cpu" else f" with the {found.kernels} kernels"
-    print(f"{args.model} on {found.device}, computing in {found.dtype}{kernels}")
+    print(f"{args.model}{way} on {found.device}, computing in {found.dtype}{kernels}")
     print(
         f"Right         {'ok' if found.is_right else 'FAILED':6}  "
         f"log probs are within {found.error:.1e} of transformers' in float32; the limit is {found.limit:.1e}"

@@ -44,6 +44,7 @@ class Findings:
     single_speed: float  # tokens a second
     batch_speed: float
     kernels: str
+    model_impl: str
 
     @property
     def is_right(self) -> bool:
@@ -51,7 +52,7 @@ class Findings:
 
     @property
     def promises_bits(self) -> bool:
-        return _has_invariant_mode(self.kernels)
+        return _has_invariant_mode(self.kernels, self.model_impl)
 
     @property
     def has_passed(self) -> bool:
@@ -70,8 +71,9 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
             speeds = _speed(executor, 1), _speed(executor, BATCH_SIZE)
 
     invariant = config.snapshot()
-    invariant.revision = info.commit
-    invariant.batch_invariant, invariant.max_num_tokens = _has_invariant_mode(info.kernels), max(PROMPT_LENGTHS)
+    invariant.revision, invariant.max_num_tokens = info.commit, max(PROMPT_LENGTHS)
+    invariant.batch_invariant = _has_invariant_mode(info.kernels, info.model_impl)
+    invariant.model_impl = "native" if info.model_impl == "native" else "transformers"
     with Executor(model, invariant) as executor:
         if not is_leader:
             return None
@@ -82,7 +84,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
 
     logger.info("Running transformers")
     error, limit = compare(_folder(info), config.dtype or info.dtype, info.device, scored + alone)
-    return Findings(info.device, info.dtype, error, limit, unstable, *speeds, info.kernels)
+    return Findings(info.device, info.dtype, error, limit, unstable, *speeds, info.kernels, info.model_impl)
 
 
 def _folder(info: ModelInfo) -> str:
@@ -92,9 +94,9 @@ def _folder(info: ModelInfo) -> str:
     return str(folder_of(ModelIdentity(info.name, info.commit)))
 
 
-def _has_invariant_mode(kernels: str) -> bool:
-    """Whether these kernels can promise the same bits in any batch. The reference kernels cannot, and need not."""
-    return kernels != "reference"
+def _has_invariant_mode(kernels: str, model_impl: str) -> bool:
+    """Whether the same bits in any batch can be promised. Where torch computes, they cannot, and need not."""
+    return kernels != "reference" and model_impl == "native"
 
 
 def _request(info: ModelInfo, length: int, seed: int, max_tokens: int, **fields: Any) -> Request:
@@ -145,11 +147,12 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
     It does not generate its own, since a near tie would lead the two texts apart.
     """
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+    import transformers
 
-    is_multimodal = hasattr(AutoConfig.from_pretrained(model, trust_remote_code=False), "text_config")
-    decoder = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-    kind = AutoModelForSeq2SeqLM if scored[0].encoder_input else decoder
+    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    is_multimodal = hasattr(config, "text_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    decoder = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForSeq2SeqLM if scored[0].encoder_input else decoder
     reference: torch.nn.Module = kind.from_pretrained(
         model, dtype=dtype, attn_implementation="eager", experts_implementation="eager", trust_remote_code=False
     )

@@ -13,6 +13,9 @@ def positive(text: str) -> int:
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id or a folder")
     parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit (default: main)")
+    parser.add_argument(
+        "--model-impl", choices=["native", "transformers"], help="whose modelling code runs (default: ours if any)"
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU where there is one)")
     parser.add_argument(
         "--dtype", choices=["float32", "float16", "bfloat16"], help="(default: as the weights are stored)"
@@ -39,4 +42,5 @@ def config_fields(args: argparse.Namespace) -> dict[str, Any]:
         "num_threads": args.threads,
         "batch_invariant": args.batch_invariant,
         "revision": args.revision,
+        "model_impl": args.model_impl,
     }

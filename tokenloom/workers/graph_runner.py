@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any, cast
 
 from tokenloom.kernels.cuda.graphs import CaptureError
 from tokenloom.kernels.interface import Kernels
@@ -51,3 +52,21 @@ class GraphRunner:
             return launch
         self.has_graphs |= replay is not launch
         return replay
+
+
+class _Eager:
+    buckets: tuple[int, ...] = ()
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        return launch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)
+
+
+def without_captures(kernels: Kernels) -> Kernels:
+    """Returns the same kernels, but for a forward pass that must run anew in each step, at its own size."""
+    return cast(Kernels, _Eager(kernels))

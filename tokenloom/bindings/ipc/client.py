@@ -77,6 +77,8 @@ class IpcClient(ExecutorBase):
             welcome.decoder_start_token_id,
             kernels,
             welcome.commit,
+            welcome.model_impl,
+            welcome.batch_invariant,
         )
 
     async def can_enqueue_requests(self) -> bool:

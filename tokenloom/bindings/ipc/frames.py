@@ -103,6 +103,8 @@ class Welcome(Frame, tag="hello"):
     kernels: str | None = None
     commit: str | None = None
     extensions: list[str] = []  # what this server takes that the first release did not
+    model_impl: str = "native"
+    batch_invariant: bool = False
 
 
 class Ok(Frame):

@@ -95,6 +95,8 @@ class IpcServer:
             kernels=model.kernels,
             commit=model.commit,
             extensions=frames.EXTENSIONS,
+            model_impl=model.model_impl,
+            batch_invariant=model.batch_invariant,
         )
 
     async def _get_tokenizer(self) -> str:

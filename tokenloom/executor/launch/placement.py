@@ -25,6 +25,8 @@ def place(config: ExecutorConfig) -> Ranks | None:
     parallel.tensor_parallel_size = parallel.tensor_parallel_size or default_sizes.tensor_parallel_size
     parallel.pipeline_parallel_size = parallel.pipeline_parallel_size or default_sizes.pipeline_parallel_size
     config.parallel_config, launch = parallel, current_launch()
+    if config.model_impl == "transformers":
+        config.refuse_native_only('model_impl is "transformers"')
 
     num_launched = launch.size if launch else 1
     if max(parallel.participant_ids or [0]) >= num_launched:

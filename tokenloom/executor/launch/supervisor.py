@@ -6,7 +6,9 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import FilesChangedError, TokenloomError, WorkerError, from_rank
+from tokenloom.api.model_info import ModelInfo
 from tokenloom.executor.delivery import Delivery
 from tokenloom.executor.launch.model_keeper import ModelKeeper
 from tokenloom.executor.launch.placement import Ranks
@@ -89,6 +91,7 @@ class Supervisor:
             self._keeper.keep(ready.limits.identity)
             if not self.started.done():
                 self.started.set_result(ready.limits)
+                _log_implementation(ready.limits.model, self._setup.config)
             elif ready.limits.model.max_seq_len < self.started.result().model.max_seq_len:
                 raise WorkerError("Too little memory is free for the KV cache to hold the longest sequence again")
             if self._ranks.is_leader:
@@ -107,6 +110,16 @@ class Supervisor:
             finally:
                 await stopping
         return failure
+
+
+def _log_implementation(model: ModelInfo, config: ExecutorConfig) -> None:
+    """Says that a model runs through transformers. That is a warning, unless the config has asked for it."""
+    if model.model_impl == "transformers":
+        logger.log(
+            logging.INFO if config.model_impl else logging.WARNING,
+            "%s runs through transformers' modelling code, so the same bits in any batch are not promised",
+            model.name,
+        )
 
 
 class _Generation:

@@ -4,7 +4,6 @@ Whatever can fail on one rank alone runs under `ProcessGroup.together`, so the r
 """
 
 from functools import partial
-from itertools import count
 
 import torch
 from msgspec.structs import replace
@@ -19,20 +18,18 @@ from tokenloom.messages.reports import ReportProgress
 from tokenloom.messages.sentinels import NO_SLOT
 from tokenloom.messages.step import EncoderInput, RowStart, Step
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.checkpoint.reader import stored_dtype
 from tokenloom.models.lora.install import add_lora_tables
 from tokenloom.models.sharding import Shard
-from tokenloom.models.spec_cache import cached_spec
 from tokenloom.models.split import share
-from tokenloom.models.stack import Stack
-from tokenloom.models.weights import StackWeights, WeightLoader
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.graph_runner import without_captures
 from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.runner import ModelRunner
 from tokenloom.workers.startup import resources, sizing
 from tokenloom.workers.startup.agreement import agree_on_model
 from tokenloom.workers.startup.backends import Precision, choose_precision, confirm_kernels, make_kernels
+from tokenloom.workers.startup.implementations import Implementation, choose_implementation
 from tokenloom.workers.startup.rank_device import RankDevice, open_rank_device
 from tokenloom.workers.startup.self_check.graph_check import check_graphs
 from tokenloom.workers.startup.self_check.inventory import list_trials
@@ -51,34 +48,23 @@ def load_rank(
 
     identity = agree_on_model(source, config.revision, world, report)
     model, inspect = identity.name, partial(_inspect, identity, config, world, rank_device, report)
-    checkpoint, shard, precision, limits = world.together(inspect)
+    checkpoint, implementation, shard, precision, limits = world.together(inspect)
     communicator = _make_communicator(config, rank_device, world, tp_size)
     trials = list_trials(shard, config, limits, communicator.num_addends(tp_size))
     name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
     limits = sizing.with_kernels(limits, name)
     kernels = world.together(lambda: make_kernels(name, config, rank_device, world, precision.activations))
-    loader = WeightLoader(checkpoint, shard, kernels, precision.matrices)
-    world.together(lambda: sizing.check_fit(model, loader.num_bytes() // world.size, rank_device))
+    kernels = kernels if implementation.can_be_captured else without_captures(kernels)
+    num_bytes = implementation.num_bytes(precision.matrices)
+    world.together(lambda: sizing.check_fit(model, num_bytes // world.size, rank_device))
     report(f"Loading {model}")
 
     @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, rank_device)
     def allocate() -> tuple[ModelWorker, ModelRunner | ModelWorker]:
-        sizes = limits.max_num_tokens, limits.model.max_seq_len
-        weights = _load_weights(loader, shard, report)
+        decoder, encoder = implementation.load(shard, kernels, precision.matrices, limits, report)
         checkpoint.require_untouched()
-        add_lora_tables(kernels, shard, weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
-        encoder = None
-        if weights.encoder:
-            encoder = Stack(shard.of_encoder(), weights.encoder, kernels, max(sizes), max(sizes))
-        worker = ModelWorker(
-            Stack(shard, weights, kernels, *sizes),
-            encoder,
-            kernels,
-            world,
-            communicator,
-            limits,
-            cache.tokens_per_block,
-        )
+        add_lora_tables(kernels, shard, decoder.weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
+        worker = ModelWorker(decoder, encoder, kernels, world, communicator, limits, cache.tokens_per_block)
         return worker, worker if world.rank else ModelRunner(worker, config, rank_device.num_threads)
 
     worker, loaded = world.together(allocate)
@@ -131,16 +117,14 @@ def _inspect(
     world: ProcessGroup,
     rank_device: RankDevice,
     report: ReportProgress,
-) -> tuple[Checkpoint, Shard, Precision, Limits]:
-    """Finds out all that can be known without reading a weight."""
+) -> tuple[Checkpoint, Implementation, Shard, Precision, Limits]:
+    """Finds out all that must be known before the kernels are chosen. For a native model it reads no weight."""
     tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     model, checkpoint = identity.name, Checkpoint(identity, report)
-    spec, max_seq_len = sizing.within_config(cached_spec(checkpoint), config, model)
+    implementation = choose_implementation(checkpoint, config, world.size, rank_device, report)
+    spec, max_seq_len = sizing.within_config(implementation.spec, config, model)
     shard = Shard(spec, tp_size, world.rank % tp_size, pp_size, pp_size - 1 - world.rank // tp_size)
-    # The first check comes before a download that would be in vain.
-    least = spec.num_matrix_weights * (1 if config.quantization else 2)
-    sizing.check_fit(model, least // world.size, rank_device, "at least ")
-    precision = choose_precision(config, rank_device, stored_dtype(checkpoint, spec))
+    precision = choose_precision(config, rank_device, implementation.stored_dtype())
     info = ModelInfo(
         spec.vocab_size,
         max_seq_len,
@@ -151,20 +135,11 @@ def _inspect(
         config.max_beam_width,
         spec.start_token_id,
         commit=identity.commit,
+        model_impl=implementation.name,
+        batch_invariant=config.batch_invariant,
     )
     limits = sizing.first_limits(shard, config, rank_device, info)
-    return checkpoint, shard, precision, replace(limits, identity=checkpoint.identity)
-
-
-def _load_weights(loader: WeightLoader, shard: Shard, report: ReportProgress) -> StackWeights:
-    num_layers, done = len(shard.layers) + (shard.spec.encoder.num_layers if shard.spec.encoder else 0), count(1)
-
-    def after_layer() -> None:
-        # A layer's small tensors land among its freed temporaries, so the heap would grow with every layer.
-        resources.return_freed_memory()
-        report("Layers", next(done), num_layers)
-
-    return loader.load(after_layer)
+    return checkpoint, implementation, shard, precision, replace(limits, identity=checkpoint.identity)
 
 
 def _make_communicator(

@@ -1,0 +1,35 @@
+"""Runs transformers' model for a model worker, in the place of a `Stack`."""
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.interface import Batch
+from tokenloom.models.blocks.base import BlockWeights
+from tokenloom.models.cache import Cache
+from tokenloom.models.residual import Combine
+from tokenloom.models.sharding import Shard
+from tokenloom.models.transformers_impl.attention import PagedAttention
+from tokenloom.models.transformers_impl.description import CallSpec
+from tokenloom.models.transformers_impl.network import Network
+from tokenloom.models.transformers_impl.weights import Packed
+from tokenloom.models.weights import StackWeights
+
+
+class TransformersDecoder:
+    """The forward pass of a whole model on one rank. torch computes between the kernels, so it cannot be captured."""
+
+    def __init__(self, shard: Shard, network: Network, packed: Packed, max_num_tokens: int) -> None:
+        self.shard, self._network, self._packed, kernels = shard, network, packed, packed.kernels
+        # Matrices have their whole paths as keys, so all blocks can share the one dict, in which adapters find them.
+        self.weights = StackWeights([BlockWeights(None, packed.matrices, {}, None, None, {})] * len(shard.blocks))
+        self.hidden = self.residual = kernels.activations(max_num_tokens, shard.spec.hidden_size, torch.float32)
+        self._layers = [block.call.on(kernels.device) for block in shard.spec.blocks if isinstance(block, CallSpec)]
+
+    def forward(self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None = None) -> None:
+        self._packed.lora_slots = batch.lora_slots
+        attention = PagedAttention(self._packed.kernels, batch, self._layers, caches)
+        self.hidden[: len(batch.tokens)] = self._network.hidden(batch.tokens, batch.positions, attention)
+        attention.finish()
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        out.copy_(self._network.logits(hidden))
