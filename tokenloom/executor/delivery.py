@@ -304,7 +304,8 @@ class Delivery:
     def _give_up(self, cause: str) -> None:
         """Fails every open request and control call, and makes later ones fail too."""
         self.outbox.failure = cause = self.outbox.failure or cause
-        self.on_failure()
+        on_failure, self.on_failure = self.on_failure, lambda: None
+        on_failure()  # only once: another cancel would cut short the supervisor's wait for the ranks to end
         self._control_calls.fail_all(WorkerError(cause))
         for request in list(self._requests.values()):
             self._respond(request, cause)
