@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokenloom.kernels.cpu.functions import activate, copy, fill
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline
-from tokenloom.kernels.cpu.simd import LANES, fma, load_first, splat, store_first
+from tokenloom.kernels.cpu.simd import LANES, fma, load_first, store_first
 from tokenloom.kernels.cpu.thread_pool import Operation
 from tokenloom.kernels.interface import Convolution, Sequences
 from tokenloom.messages.sentinels import NO_STATE
@@ -72,6 +72,15 @@ def _input(x: Floats, stride: int, history: Floats, depth: int, offset: int) -> 
 
 
 @function
+def _add_products(x: Floats, weights: Floats, sums: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        n = count - i
+        store_first(
+            sums + i, n, fma(load_first(x + i, n, 0.0), load_first(weights + i, n, 0.0), load_first(sums + i, n, 0.0))
+        )
+
+
+@function
 def _run_sequence(a: Convolve, sequence: int, start: int, history: Floats) -> None:
     """Convolves one slab of a sequence's channels. Its state is copied first, since it may be a target too."""
     first, source, depth, count = a.firsts[sequence], a.sources[sequence], a.num_taps - 1, min(SLAB, a.width - start)
@@ -84,12 +93,15 @@ def _run_sequence(a: Convolve, sequence: int, start: int, history: Floats) -> No
     x = a.x + (first * a.x_stride + start)
     for offset in range(a.counts[sequence]):
         out = a.out + ((first + offset) * a.out_stride + start)
+        if given(a.bias):
+            copy(a.bias + start, out, count)
+        else:
+            fill(out, 0.0, count)
+        for tap in range(a.num_taps):
+            inputs = _input(x, a.x_stride, history, depth, offset + tap - depth)
+            _add_products(inputs, a.weights + (tap * a.width + start), out, count)
         for i in range(0, count, LANES):
-            total = load_first(a.bias + (start + i), count - i, 0.0) if given(a.bias) else splat(0.0)
-            for tap in range(a.num_taps):
-                inputs = load_first(_input(x, a.x_stride, history, depth, offset + tap - depth) + i, count - i, 0.0)
-                total = fma(inputs, load_first(a.weights + (tap * a.width + start + i), count - i, 0.0), total)
-            store_first(out + i, count - i, activate(total, a.activation))
+            store_first(out + i, count - i, activate(load_first(out + i, count - i, 0.0), a.activation))
         target = a.targets[first + offset]
         for row in range(0 if target == NO_STATE else depth):
             kept = a.states + (target * a.state_stride + row * a.width + start)

@@ -5,20 +5,25 @@ tokens of a sequence.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from tokenloom.kernels.cpu.functions import fill, sum_of_squares
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, function, given, inline
-from tokenloom.kernels.cpu.simd import LANES, fma, lane_sum, load_first, splat, store_first
+from tokenloom.kernels.cpu.simd import LANES, Vector, fma, lane_sum, load, load_first, splat, store_first
 from tokenloom.kernels.cpu.thread_pool import Operation
+from tokenloom.kernels.cpu.tile import prefetch
 from tokenloom.kernels.interface import UNIT_EPS, Recurrence, Sequences
 from tokenloom.messages.sentinels import NO_STATE
 
 BAND = 32  # rows
 SEQUENCES_PER_PIECE = 16
+CACHE_LINE = 16  # floats
+
+T = TypeVar("T")
+Four: TypeAlias = tuple[T, T, T, T]
 
 
 class Recur(NamedTuple):
@@ -100,6 +105,9 @@ def _run_band(a: Recur, sequence: int, head: int, first_row: int, scratch: Float
     key_head, written = head // (a.num_heads // a.num_key_heads), scratch + BAND * size
     bands, source = a.states + feature * size, a.sources[sequence]
     before = scratch if source == NO_STATE else bands + source * a.state_stride
+    # In decoding each band comes from memory, so the next sequence's is prefetched, or else the next band.
+    following = a.sources[sequence + 1] if sequence + 1 < a.num_sequences else NO_STATE
+    ahead = before + BAND * size if following == NO_STATE else bands + following * a.state_stride
     if source == NO_STATE:
         fill(scratch, 0.0, num_rows * size)
 
@@ -107,6 +115,10 @@ def _run_band(a: Recur, sequence: int, head: int, first_row: int, scratch: Float
         own, gates = a.qkv + token * a.qkv_stride, a.gates + token * a.gate_stride
         query, key = own + key_head * size, own + (a.num_key_heads + key_head) * size
         values, out = own + (2 * a.num_key_heads * size + feature), a.out + (token * a.out_stride + feature)
+        # The next token's inputs are too far away for the CPU to foresee.
+        _prefetch_run(query + a.qkv_stride, size)
+        _prefetch_run(key + a.qkv_stride, size)
+        _prefetch_run(values + a.qkv_stride, num_rows)
         step = _step_of(gates[head] + a.step_bias[head], a.min_step, a.max_step)
         decay, query_scale = _flushed(np.exp(-a.rates[head] * step)), np.float32(1)
         if a.is_delta:  # the scales that make unit vectors of the key and the query go into the rows' scalars
@@ -122,10 +134,16 @@ def _run_band(a: Recur, sequence: int, head: int, first_row: int, scratch: Float
 
         target = a.targets[token]
         after = scratch if target == NO_STATE else bands + target * a.state_stride
-        _update_and_multiply(before, after, num_rows, size, decay, written, key, query, out)
+        _update_and_multiply(before, after, num_rows, size, decay, written, key, query, out, ahead)
         before = after
         for row in range(num_rows):
             out[row] = out[row] * query_scale + (a.skip[head] * values[row] if given(a.skip) else np.float32(0))
+
+
+@inline
+def _prefetch_run(start: Floats, count: int) -> None:
+    for i in range(0, count, CACHE_LINE):
+        prefetch(start + i)
 
 
 @inline
@@ -142,7 +160,7 @@ def _flushed(decay: float) -> np.float32:
 
 
 @inline
-def _four_rows(row: int, num_rows: int) -> tuple[int, int, int, int]:
+def _four_rows(row: int, num_rows: int) -> Four[int]:
     """Returns four rows from this one on, which run side by side to hide the latency of their sums.
 
     Past the end it repeats the last, which then gets the same result several times.
@@ -150,18 +168,55 @@ def _four_rows(row: int, num_rows: int) -> tuple[int, int, int, int]:
     return row, min(row + 1, num_rows - 1), min(row + 2, num_rows - 1), min(row + 3, num_rows - 1)
 
 
+@inline
+def _starts_of(state: Floats, rows: Four[int], size: int) -> Four[Floats]:
+    return state + rows[0] * size, state + rows[1] * size, state + rows[2] * size, state + rows[3] * size
+
+
+@inline
+def _load(starts: Four[Floats], i: int, count: int) -> Four[Vector]:
+    a, b, c, d = starts[0] + i, starts[1] + i, starts[2] + i, starts[3] + i
+    return load_first(a, count, 0.0), load_first(b, count, 0.0), load_first(c, count, 0.0), load_first(d, count, 0.0)
+
+
+@inline
+def _add_products(sums: Four[Vector], x: Four[Vector], y: Vector) -> Four[Vector]:
+    return fma(x[0], y, sums[0]), fma(x[1], y, sums[1]), fma(x[2], y, sums[2]), fma(x[3], y, sums[3])
+
+
+@inline
+def _write_sums(sums: Four[Vector], rows: Four[int], out: Floats) -> None:
+    out[rows[0]], out[rows[1]] = lane_sum(sums[0]), lane_sum(sums[1])
+    out[rows[2]], out[rows[3]] = lane_sum(sums[2]), lane_sum(sums[3])
+
+
+@inline
+def _update(
+    old: Four[Floats], new: Four[Floats], decay: float, written: Four[float], key: Floats, i: int, count: int
+) -> Four[Vector]:
+    """Makes a vector of each row `decay * row + written * key`, and returns them."""
+    k, (a, b, c, d) = load_first(key + i, count, 0.0), _load(old, i, count)
+    a, b = fma(k, written[0], a * decay), fma(k, written[1], b * decay)
+    c, d = fma(k, written[2], c * decay), fma(k, written[3], d * decay)
+    store_first(new[0] + i, count, a)
+    store_first(new[1] + i, count, b)
+    store_first(new[2] + i, count, c)
+    store_first(new[3] + i, count, d)
+    return a, b, c, d
+
+
 @function
 def _multiply(state: Floats, num_rows: int, size: int, key: Floats, out: Floats) -> None:
-    """Writes each row's product with the key."""
+    """Writes each row's product with the key. Whole vectors have a loop of their own, which tests for no end."""
+    whole, rest = size - size % LANES, size % LANES
     for row in range(0, num_rows, 4):
-        r0, r1, r2, r3 = _four_rows(row, num_rows)
-        t0 = t1 = t2 = t3 = splat(0.0)
-        for i in range(0, size, LANES):
-            n, own = size - i, state + i
-            k = load_first(key + i, n, 0.0)
-            t0, t1 = fma(load_first(own + r0 * size, n, 0.0), k, t0), fma(load_first(own + r1 * size, n, 0.0), k, t1)
-            t2, t3 = fma(load_first(own + r2 * size, n, 0.0), k, t2), fma(load_first(own + r3 * size, n, 0.0), k, t3)
-        out[r0], out[r1], out[r2], out[r3] = lane_sum(t0), lane_sum(t1), lane_sum(t2), lane_sum(t3)
+        rows = _four_rows(row, num_rows)
+        starts, sums = _starts_of(state, rows, size), (splat(0.0), splat(0.0), splat(0.0), splat(0.0))
+        for i in range(0, whole, LANES):
+            sums = _add_products(sums, _load(starts, i, LANES), load(key + i))
+        if rest:
+            sums = _add_products(sums, _load(starts, whole, rest), load_first(key + whole, rest, 0.0))
+        _write_sums(sums, rows, out)
 
 
 @function
@@ -175,22 +230,19 @@ def _update_and_multiply(
     key: Floats,
     query: Floats,
     out: Floats,
+    ahead: Floats,
 ) -> None:
-    """Makes each row `decay * row + written[row] * key`, and writes its product with the query."""
+    """Updates each row, and writes its product with the query. Meanwhile it prefetches a band at `ahead`."""
+    whole, rest = size - size % LANES, size % LANES
     for row in range(0, num_rows, 4):
-        r0, r1, r2, r3 = _four_rows(row, num_rows)
-        w0, w1, w2, w3 = written[r0], written[r1], written[r2], written[r3]
-        t0 = t1 = t2 = t3 = splat(0.0)
-        for i in range(0, size, LANES):
-            n, old, new = size - i, before + i, after + i
-            k, q = load_first(key + i, n, 0.0), load_first(query + i, n, 0.0)
-            s0 = fma(k, w0, load_first(old + r0 * size, n, 0.0) * decay)
-            s1 = fma(k, w1, load_first(old + r1 * size, n, 0.0) * decay)
-            s2 = fma(k, w2, load_first(old + r2 * size, n, 0.0) * decay)
-            s3 = fma(k, w3, load_first(old + r3 * size, n, 0.0) * decay)
-            store_first(new + r0 * size, n, s0)
-            store_first(new + r1 * size, n, s1)
-            store_first(new + r2 * size, n, s2)
-            store_first(new + r3 * size, n, s3)
-            t0, t1, t2, t3 = fma(s0, q, t0), fma(s1, q, t1), fma(s2, q, t2), fma(s3, q, t3)
-        out[r0], out[r1], out[r2], out[r3] = lane_sum(t0), lane_sum(t1), lane_sum(t2), lane_sum(t3)
+        rows = _four_rows(row, num_rows)
+        old, new = _starts_of(before, rows, size), _starts_of(after, rows, size)
+        own = written[rows[0]], written[rows[1]], written[rows[2]], written[rows[3]]
+        sums = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
+        for i in range(0, whole, LANES):
+            sums = _add_products(sums, _update(old, new, decay, own, key, i, LANES), load(query + i))
+            _prefetch_run(ahead + (row * size + 4 * i), 4 * LANES)
+        if rest:
+            last = _update(old, new, decay, own, key, whole, rest)
+            sums = _add_products(sums, last, load_first(query + whole, rest, 0.0))
+        _write_sums(sums, rows, out)
