@@ -11,6 +11,9 @@ import torch
 from msgspec.structs import replace
 
 import tokenloom as tl
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint.reader import stored_dtype
+from tokenloom.models.families import describe
 
 from adapters import save_adapter
 from helpers import (
@@ -175,8 +178,10 @@ def test_states_and_blocks_share_one_budget(folders):
         assert limits.max_batch_size == limits.num_rows <= limits.num_states == pool.states.shape[1]
         assert list(map(small.finish, list(map(small.add, requests)))) == expected
     assert limits.num_rows == 1
-    with pytest.raises(tl.ModelError, match=r"one block and 4 recurrent state\(s\) need .*max_gpu_total_bytes"):
-        engine(70_000, max_beam_width=4)
+    refusal = engine(70_000, max_beam_width=16).run(request(prompt_of(5), 2, beam_width=2))
+    assert refusal.startswith("beam_width=2 needs as many recurrent states")
+    with pytest.raises(tl.ModelError, match=r"one block and one recurrent state need .*max_gpu_total_bytes"):
+        engine(20_000)
 
 
 def test_a_window_applies_to_the_attention_layers(folders):
@@ -237,12 +242,13 @@ def test_configs_as_their_publishers_write_them(folders, tmp_path, name, removed
     assert Engine(tmp_path).run(sent := request(prompt_of(9))) == Engine(folders(name)).run(sent)
 
 
-def test_the_head_that_predicts_further_tokens_is_not_read(folders, tmp_path):
+def test_neither_the_taps_nor_the_head_for_further_tokens_decide_the_stored_type(tmp_path):
     model_of("qwen3_5 0").bfloat16().save_pretrained(tmp_path)
     tensors = safetensors.torch.load_file(path := tmp_path / "model.safetensors")
-    safetensors.torch.save_file(tensors | {"mtp.fc.weight": torch.ones(48, 96)}, path)
-    head = Engine(tmp_path).runner.worker._decoder.weights.head
-    assert head.format.dtype == torch.bfloat16
+    taps = {name: tensor.float() for name, tensor in tensors.items() if "conv1d" in name}
+    safetensors.torch.save_file(tensors | taps | {"mtp.fc.weight": torch.ones(48, 96)}, path)
+    checkpoint = Checkpoint(str(tmp_path))
+    assert stored_dtype(checkpoint, describe(checkpoint)) == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -252,6 +258,11 @@ def test_the_head_that_predicts_further_tokens_is_not_read(folders, tmp_path):
         ("qwen3_5_text 0", {"linear_num_key_heads": 4}, "6 recurrent heads do not divide into 4 groups"),
         ("qwen3_5_text 0", {"linear_conv_kernel_dim": 3}, r"conv1d.weight .* its config implies \[102, 1, 3\]"),
         ("nemotron_h 0", {"conv_kernel": 0}, "its convolution has 0 taps"),
+        ("nemotron_h 0", {"time_step_limit": [0.0]}, r"time_step_limit=\[0.0\] must be two numbers"),
+        ("nemotron_h 0", {"time_step_limit": [1.0, 0.1]}, "the lower first"),
+        ("granitemoehybrid 0", {"time_step_limit": None}, "time_step_limit=None"),
+        ("granitemoehybrid 0", {"mamba_d_state": None}, "mamba_d_state=None"),
+        ("lfm2_moe 0", {"layer_types": None}, "layer_types=None"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, name, changes, message):

@@ -1,5 +1,7 @@
 """Where recurrent states are saved, and what starts from them. The fake model checks every state that is read."""
 
+from itertools import product
+
 import pytest
 
 import tokenloom as tl
@@ -105,3 +107,28 @@ def test_the_states_of_evicted_blocks_are_taken_before_fresh_ones():
     for salt in range(1, 30):
         run(sim, PROMPT, cache_salt_id=salt)
     assert len(sim.model.states) <= 6
+
+
+def test_a_small_cache_saves_few_states_even_behind_one_system_message():
+    sim = hybrid(spare_states=100, num_blocks=40)
+    for question in product(range(3), repeat=4):
+        run(sim, PROMPT[:8] + list(question), 2)
+    assert len(sim.model.states) <= 19
+
+
+@pytest.mark.parametrize("config", [{}, {"ahead": True}, {"cache": {"enable_partial_reuse": False}}])
+def test_a_second_turn_that_lacks_the_end_of_a_long_reply_computes_little_of_it(config):
+    sim = hybrid(num_blocks=250, **config)
+    reply, _ = run(sim, PROMPT, 400)
+    kept = [PROMPT + reply[:length] + [(reply[length] + 1) % 3] * 2 for length in (398, 350, 200)]
+    assert [num_reused(sim, each) for each in kept] == [384, 256, 16]
+
+
+def test_chats_that_take_turns_keep_hitting_where_states_are_few():
+    sim, chats = hybrid(spare_states=15, max_batch_size=3, num_blocks=900), [[i % 3, i // 3] * 3 for i in range(6)]
+    for turn in range(5):
+        for chat in chats:
+            chat += [1] * 8
+            reply, num_computed = run(sim, chat, 4)
+            assert not turn or num_computed == 1 + 8 + 3
+            chat += reply

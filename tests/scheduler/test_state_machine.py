@@ -19,6 +19,7 @@ import tokenloom as tl
 from tokenloom.kvcache.cache import KvCache
 from tokenloom.kvcache.table import Owner
 from tokenloom.messages.job import Retention
+from tokenloom.scheduler import recurrent_states
 
 from helpers import request
 from simulation import Simulation
@@ -224,5 +225,7 @@ class Caching(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("machine", [Batching, Caching])
 @pytest.mark.parametrize("num_lives", [100, pytest.param(1000, marks=pytest.mark.slow)])
-def test_random_lives(machine, num_lives):
+def test_random_lives(machine, num_lives, monkeypatch):
+    monkeypatch.setattr(recurrent_states, "OUTPUT_INTERVAL", 2)  # so that short sequences save states too
+    monkeypatch.setattr(recurrent_states, "MIN_INTERVAL", 5)
     run_state_machine_as_test(machine, settings=settings(SEEDED, max_examples=num_lives))

@@ -118,10 +118,12 @@ class KvCache:
         for index in range(table.num_published, num_computed // size):
             table.node = self._offer(table, index, tuple(tokens[index * size : (index + 1) * size]))
             table.num_published = index + 1
-        if self.states and table.states:
-            for position in [position for position in table.states.to_save if position <= num_computed]:
-                self._offer_state(table, state := table.states.to_save.pop(position), tokens, position)
+        if self.states and (own := table.states):
+            for position in [position for position in own.to_save if position <= num_computed]:
+                prefix = self._offer_state(table, state := own.to_save.pop(position), tokens, position)
                 self.states.give_back(state)
+                if position == own.latest_position:
+                    own.latest = prefix
 
     def slide(self, table: BlockTable, position: int) -> None:
         """Releases the blocks that no token from `position` on can see."""
@@ -305,11 +307,14 @@ class KvCache:
             return None
         return pool.index(parent, scope, blocks, tokens, *retention)
 
-    def _offer_state(self, table: BlockTable, state: int, tokens: list[int], position: int) -> None:
-        """Offers the state after so many tokens for reuse, if the tree has the table's blocks before it."""
-        depth = position // self.tokens_per_block
-        node = table.node if depth else self.pool.tree.roots.get(table.owner.scope)
-        for _ in range(depth, table.num_published) if depth else ():
+    def _offer_state(self, table: BlockTable, state: int, tokens: list[int], position: int) -> Prefix | None:
+        """Offers the state after so many tokens for reuse. Returns its prefix, if the tree has the blocks before it."""
+        depth, node = position // self.tokens_per_block, table.node
+        for _ in range(depth, table.num_published):
             node = node and node.parent
-        if self.states and node and not node.removed and table.epoch == self._num_resets:
-            self.states.save(state, Prefix(node, tuple(tokens[depth * self.tokens_per_block : position])))
+        if not depth:
+            node = self.pool.tree.roots.get(table.owner.scope)
+        if self.states is None or node is None or node.removed or table.epoch != self._num_resets:
+            return None
+        self.states.save(state, prefix := Prefix(node, tuple(tokens[depth * self.tokens_per_block : position])))
+        return prefix

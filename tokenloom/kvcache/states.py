@@ -7,13 +7,17 @@ before anything else.
 Taking a state never fails. The pool has one for each row, and only the rest are lent for drafts and for saving.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
+from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
 from tokenloom.kvcache.prefix_tree import Node
 from tokenloom.messages.sentinels import NO_STATE
+
+NUM_CONSIDERED = 32  # of the least recently used states, for one eviction
 
 
 class Prefix(NamedTuple):
@@ -21,6 +25,11 @@ class Prefix(NamedTuple):
 
     node: Node
     tail: tuple[int, ...]
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether the tree has the blocks of all these tokens, without which the state is of no use."""
+        return not self.node.removed and (not self.tail or self.node.closest_child(self.tail)[1] == len(self.tail))
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +43,8 @@ class StateTable:
     guessed: list[int] = field(default_factory=list)  # after each token of a draft in flight
     opened_at: int = 0  # the position that it started from
     parting: int = 0  # where its tokens then left the prefix tree
+    latest: Prefix | None = None  # of the last state that it has saved among its output
+    latest_position: int = 0  # and where that is, or will be
 
     @property
     def held(self) -> list[int]:
@@ -44,14 +55,15 @@ class StateTable:
 class StatePool:
     """Hands out the numbers of states, and keeps saved ones until their room is needed."""
 
-    def __init__(self, num_states: int, num_rows: int) -> None:
-        self.num_states = num_states
+    def __init__(self, num_states: int, num_rows: int, enough_saved: int) -> None:
+        """With `enough_saved` states kept for reuse, it evicts one sooner than touch more memory."""
+        self.num_states, self._enough_saved = num_states, enough_saved
         self.num_to_lend = num_states - num_rows
         self.copies: list[tuple[int, int]] = []  # (source, target), for the next step to make in order
         self._holders = Counter[int]()
         self._blank: list[int] = []
         self._num_touched = 0  # the states from this number on have never been used
-        self._prefixes: dict[int, Prefix] = {}  # of the saved states, least recently used first
+        self._prefixes = OrderedDict[int, Prefix]()  # of the saved states, the first to be evicted first
         self._by_node: dict[Node, dict[tuple[int, ...], int]] = {}  # the same, by node and tail
 
     def take(self) -> int:
@@ -78,7 +90,7 @@ class StatePool:
         """Returns a table that goes on from a state which is saved, or which another sequence holds."""
         if state != NO_STATE:
             self._holders[state] += 1
-        return StateTable(state, position, opened_at=position)
+        return StateTable(state, position, opened_at=position, latest_position=position)
 
     def release(self, state: int) -> None:
         if state == NO_STATE:
@@ -86,9 +98,7 @@ class StatePool:
         self._holders[state] -= 1
         if not self._holders[state]:
             del self._holders[state]
-            if state in self._prefixes:
-                self._prefixes[state] = self._prefixes.pop(state)
-            else:
+            if state not in self._prefixes:
                 self._blank.append(state)
 
     def make_writable(self, table: StateTable) -> None:
@@ -96,6 +106,8 @@ class StatePool:
         source = table.current
         if self._holders[source] == 1 and source not in self._prefixes:
             return
+        if prefix := self._prefixes.get(source):  # a sequence's end, which has a tail, is seldom gone on from twice
+            self._prefixes.move_to_end(source, last=not prefix.tail)
         self.release(source)
         table.current = self.take()
         if source not in (NO_STATE, table.current):  # an idle source can be evicted to make its own copy
@@ -127,10 +139,19 @@ class StatePool:
         """Makes a held state reusable. It replaces any other of the same prefix, which may have been a NaN's."""
         if state in self._prefixes:
             return
-        if (older := self._by_node.get(prefix.node, {}).get(prefix.tail)) is not None:
+        if (older := self._find(prefix)) is not None:
             self._forget(older)
         self._prefixes[state] = prefix
         self._by_node.setdefault(prefix.node, {})[prefix.tail] = state
+
+    def supersede(self, prefix: Prefix, *, keeps: bool) -> None:
+        """Forgets a saved state in favour of a later one, or `keeps` it until any other needs its room."""
+        if (state := self._find(prefix)) is None:
+            return
+        if keeps:
+            self._prefixes.move_to_end(state, last=False)
+        else:
+            self._forget(state)
 
     def saved_along(self, nodes: list[Node], tokens: list[int], block_size: int) -> Iterator[tuple[int, int]]:
         """Yields the position and number of each saved state of a prefix of `tokens`, the longest first.
@@ -155,18 +176,28 @@ class StatePool:
 
     def _make_blank(self) -> None:
         """Frees a saved state that is of no more use, or else touches a fresh one, or else evicts."""
-        idle = (state for state in self._prefixes if state not in self._holders)
-        least = min(idle, key=self._worth, default=None)
-        if least is not None and (self._prefixes[least].node.removed or self._num_touched == self.num_states):
-            self._forget(least)
-        else:
+        least = self._least_worth(NUM_CONSIDERED)
+        has_room = self._num_touched < self.num_states and len(self._prefixes) < self._enough_saved
+        if least is None or (has_room and self._prefixes[least].is_cached):
             self._blank.append(self._num_touched)
             self._num_touched += 1
+            return
+        if self._worth(least) > DEFAULT_RETENTION_PRIORITY:  # the oldest were all to be retained
+            least = self._least_worth(None)
+        assert least is not None
+        self._forget(least)
 
-    def _worth(self, state: int) -> tuple[bool, int]:
-        """Ranks a saved state for eviction. One whose blocks have left the tree can never be found again."""
-        node = self._prefixes[state].node
-        return not node.removed, node.priority
+    def _least_worth(self, count: int | None) -> int | None:
+        """Returns the state to evict among the first so many that nobody holds."""
+        idle = (state for state in self._prefixes if state not in self._holders)
+        return min(islice(idle, count), key=self._worth, default=None)
+
+    def _worth(self, state: int) -> int:
+        prefix = self._prefixes[state]
+        return prefix.node.priority if prefix.is_cached else -1
+
+    def _find(self, prefix: Prefix) -> int | None:
+        return self._by_node.get(prefix.node, {}).get(prefix.tail)
 
     def _forget(self, state: int) -> None:
         node, tail = self._prefixes.pop(state)

@@ -49,6 +49,11 @@ class Capacity:
             )
         if beams and beams.width > limits.max_num_tokens:
             return f"beam_width={beams.width} is more than max_num_tokens={limits.max_num_tokens}"
+        if beams and beams.width > limits.num_rows:
+            return (
+                f"beam_width={beams.width} needs as many recurrent states, and the KV cache's memory has room for "
+                f"{limits.num_rows}: lower it, or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
+            )
         if beams and (peak := self._promises.peak(request.job, beams.width)) > limits.num_blocks:
             return (
                 f"beam_width={beams.width} may need {in_users_blocks(peak)} KV cache blocks at this length, and the "

@@ -11,7 +11,6 @@ from typing import assert_never
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ContextChunkingPolicy
 from tokenloom.kvcache.cache import KvCache
-from tokenloom.kvcache.states import StatePool
 from tokenloom.kvcache.table import Owner
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.decoding import SampleExtras
@@ -27,7 +26,7 @@ from tokenloom.scheduler.drafts import Drafts
 from tokenloom.scheduler.encoder_inputs import EncoderInputs
 from tokenloom.scheduler.long_rope import LongRope
 from tokenloom.scheduler.plan import Plan, Tally
-from tokenloom.scheduler.recurrent_states import RecurrentStates
+from tokenloom.scheduler.recurrent_states import RecurrentStates, state_pool
 from tokenloom.scheduler.rows import Rows
 from tokenloom.scheduler.state import CLOSED, RequestState, Sequence
 
@@ -42,7 +41,7 @@ class Scheduler:
 
     def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
         self.limits = limits
-        states = StatePool(limits.num_states, limits.num_rows) if limits.num_states else None
+        states = state_pool(limits, config.kv_cache_config.tokens_per_block)
         self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.windows, states)
         self.capacity = Capacity(limits, self.cache, config.scheduler_config.capacity_scheduler_policy)
         self.requests: dict[int, RequestState] = {}
@@ -121,10 +120,10 @@ class Scheduler:
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         """Counts a step's tokens as computed, and takes its results."""
-        block_size = self.cache.tokens_per_block
+        interval = 1 if plan.step.states else self.cache.tokens_per_block  # a state may be saved after any step
         for sequence, count in zip(plan.sequences, plan.step.sure_counts, strict=True):
             sequence.num_computed = num_computed = sequence.num_computed + count
-            if (num_computed <= sequence.context_len or not num_computed % block_size) and sequence.row != CLOSED:
+            if (num_computed <= sequence.context_len or not num_computed % interval) and sequence.row != CLOSED:
                 if sequence.followers and num_computed >= len(sequence.request.job.prompt):
                     self._rows.open_followers(sequence)
                 self._rows.settle(sequence)

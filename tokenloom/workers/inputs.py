@@ -128,7 +128,9 @@ class Inputs:
             values["encoder_order"] = list(range(len(step.tokens)))
             values["encoder_rows"] = spread(step.encoder_rows)
             values["encoder_lengths"] = spread(step.encoder_lengths)
-        return values | _states_of(step) if "firsts" in self._fields else values
+        if "firsts" in self._fields:
+            values |= _states_of(step)
+        return values
 
 
 def _states_of(step: Step) -> dict[str, list[int]]:

@@ -1,9 +1,19 @@
 """Mamba-2, the recurrent block of Nemotron-H and Granite 4."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from tokenloom.api.errors import ModelError
 from tokenloom.models.blocks.recurrent import Part, RecurrentSpec
 from tokenloom.models.split import Axis, end_to_end
+
+
+def step_limits_of(config: Any) -> tuple[float, float]:
+    """Returns the least step and the largest, or raises ModelError."""
+    limits = config.time_step_limit
+    if limits is None or len(limits) != 2 or not limits[0] <= limits[1]:
+        raise ModelError(f"time_step_limit={limits!r} must be two numbers, the lower first")
+    return float(limits[0]), float(limits[1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -138,7 +138,7 @@ class RecurrentSpec(BlockSpec):
 
     def _recurrence_use(self, part: Part) -> RecurrenceUse:
         counts = len(part.heads.held), len(part.key_heads.held)
-        return RecurrenceUse(*counts, self.key_size, self.value_size, self.is_delta, *map(float, self.step_limits))
+        return RecurrenceUse(*counts, self.key_size, self.value_size, self.is_delta, *self.step_limits)
 
     def _norm_use(self, part: Part) -> GatedNormUse:
         """DeltaNet norms each head and then gates. Mamba-2 gates, and then norms all heads of a key head together."""

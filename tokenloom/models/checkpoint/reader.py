@@ -18,11 +18,11 @@ ROWS_COMPARED_AT_ONCE = 2048
 def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
     """Returns the narrowest type that holds the model's matrices as they are stored.
 
-    Routers do not count, since some are kept in float32 beside 16-bit experts.
+    Routers do not count, since some are kept in float32 beside 16-bit experts. Nor do a convolution's taps.
     """
     routers = set(map(Reader(checkpoint, spec.names).find, spec.routers))
     counted = (x for name, (_, x) in checkpoint.tensors.items() if not (name in routers or spec.names.is_unread(name)))
-    return _holding_all(tensor for tensor in counted if tensor.ndim in (2, 3))
+    return _holding_all(tensor for tensor in counted if tensor.ndim == 2 or (tensor.ndim == 3 and tensor.shape[1] > 1))
 
 
 def _holding_all(tensors: Iterable[Tensor]) -> torch.dtype:

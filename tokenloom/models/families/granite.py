@@ -6,7 +6,7 @@ from typing import Any
 from tokenloom.api.errors import ModelError
 from tokenloom.models.blocks.base import BlockSpec, NormSpec
 from tokenloom.models.blocks.convolution import Taps
-from tokenloom.models.blocks.mamba import MambaSpec
+from tokenloom.models.blocks.mamba import MambaSpec, step_limits_of
 from tokenloom.models.blocks.mlp import MlpNames, activation_of
 from tokenloom.models.blocks.recurrent import RecurrentNames
 from tokenloom.models.families import llama
@@ -37,6 +37,9 @@ def describe_moe(config: Any) -> ModelSpec:
 
 
 def describe_hybrid(config: Any) -> ModelSpec:
+    for name in "mamba_d_state", "mamba_d_conv", "mamba_n_groups":  # transformers lets these be null
+        if getattr(config, name) is None:
+            raise ModelError(f"{name}=None, but it must be a number")
     activation = activation_of(config, "hidden_act")
     mamba = MambaSpec(
         names=MAMBA,
@@ -48,7 +51,7 @@ def describe_hybrid(config: Any) -> ModelSpec:
         taps=Taps(f"{MAMBA.owner}.conv1d", config.mamba_d_conv, config.mamba_conv_bias, activation),
         eps=config.rms_norm_eps,
         has_bias=config.mamba_proj_bias,
-        step_limits=tuple(config.time_step_limit),
+        step_limits=step_limits_of(config),
     )
     attention = _attention(config) if config.position_embedding_type == "rope" else _attention(config, rope=None)
     mixers = llama.by_layer_type(config, linear_attention=mamba, full_attention=attention)

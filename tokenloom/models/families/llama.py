@@ -88,6 +88,8 @@ def layers_by_type(config: Any, layer_types: list[str], attention: AttentionSpec
 
 def by_layer_type(config: Any, **blocks: BlockSpec) -> list[BlockSpec]:
     """Returns the block of each layer, given the one for each of the `layer_types` that the family has."""
+    if config.layer_types is None:
+        raise ModelError("layer_types=None, but it must list the type of each layer")
     if unknown := [kind for kind in config.layer_types if kind not in blocks]:
         raise ModelError(f"layer_types has {unknown[0]!r}, which is not supported; these are: {', '.join(blocks)}")
     return [blocks[kind] for kind in config.layer_types]

@@ -7,7 +7,7 @@ from tokenloom.models.blocks.base import NormSpec
 from tokenloom.models.blocks.convolution import Taps
 from tokenloom.models.blocks.experts import ExpertsNames, ExpertsSpec
 from tokenloom.models.blocks.latent_experts import LatentExpertsSpec
-from tokenloom.models.blocks.mamba import MambaSpec
+from tokenloom.models.blocks.mamba import MambaSpec, step_limits_of
 from tokenloom.models.blocks.mlp import MlpNames, MlpSpec, activation_of
 from tokenloom.models.blocks.recurrent import RecurrentNames
 from tokenloom.models.families import deepseek, llama
@@ -37,15 +37,12 @@ def describe(config: Any) -> ModelSpec:
         taps=Taps(f"{MIXER}.conv1d", config.conv_kernel, config.use_conv_bias, activation),
         eps=config.layer_norm_epsilon,
         has_bias=config.use_bias,
-        step_limits=tuple(config.time_step_limit),
+        step_limits=step_limits_of(config),
     )
-    blocks = llama.by_layer_type(
-        config,
-        linear_attention=mamba,
-        full_attention=llama.attention_of(config, names=ATTENTION, rope=None),
-        mlp=_mlp(config, MIXER, NORM, config.intermediate_size),
-        **{"moe": _experts(config)} if "moe" in config.layer_types else {},
-    )
+    attention = llama.attention_of(config, names=ATTENTION, rope=None)
+    mlp = _mlp(config, MIXER, NORM, config.intermediate_size)
+    experts = _experts(config) if "moe" in config.layer_types else mlp  # a dense model's sizes of experts mean nothing
+    blocks = llama.by_layer_type(config, linear_attention=mamba, full_attention=attention, mlp=mlp, moe=experts)
     layers = (LayerSpec((block,)) for block in blocks)
     # transformers never ties its head.
     return llama.model_of(config, layers, names=STACK, norm=NormSpec(config.layer_norm_epsilon), tied_head=False)

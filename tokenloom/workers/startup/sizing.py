@@ -31,7 +31,7 @@ HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with
 HOST_CHEAP_TOKENS = 12
 ADAPTER_HOST_BYTES, ADAPTER_FRACTION = 2**30, 0.02
 GRAPH_BYTES = 2**30  # left free on a GPU
-STATES_PER_ROW = 3  # at most: its own, and two that are saved
+SAVED_STATES_PER_ROW = 3  # at most: near the end of a prompt, near that of its output, and at the very end
 SPARE_STATE_SHARE = 4  # where states are few, one in this many is kept from the rows, for drafts and for saving
 
 
@@ -130,7 +130,7 @@ def with_pool(limits: Limits, config: ExecutorConfig, affordable: list[PoolSize]
     """Adds the pool that every rank can afford, and cuts the longest sequence and the batch to what that holds."""
     num_blocks, num_states = map(min, zip(*affordable, strict=True))
     if num_states:
-        num_rows = min(limits.num_rows, max(config.max_beam_width, num_states - num_states // SPARE_STATE_SHARE))
+        num_rows = min(limits.num_rows, num_states - num_states // SPARE_STATE_SHARE)
         max_batch_size = min(limits.max_batch_size, num_rows)
         limits = replace(limits, num_states=num_states, num_rows=num_rows, max_batch_size=max_batch_size)
     max_seq_len, block_size = limits.model.max_seq_len, config.kv_cache_config.tokens_per_block
@@ -151,7 +151,7 @@ def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice
     """Returns how many blocks and states this rank has memory for, given a pool that shows their sizes.
 
     The smallest of the config's sizes counts. Only `max_tokens`, set alone, may go past the default share of memory.
-    States get up to half, or all on a rank that has no keys and values.
+    States get up to half, and whatever the blocks have no use for.
     """
     bytes_per_block = pool.bytes_per_block * len(limits.windows)
     fraction = config.free_gpu_memory_fraction or (
@@ -161,18 +161,24 @@ def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice
     budget = min(
         int(spare * fraction), max(0, spare - limits.adapter_device_bytes), config.max_gpu_total_bytes or 2**63
     )
-    fewest_states = limits.model.max_beam_width if limits.num_states else 0
-    if budget < (least := bytes_per_block + fewest_states * pool.bytes_per_state):
-        smallest = f"one block and {fewest_states} recurrent state(s) need" if fewest_states else "one block needs"
+    if budget < (least := bytes_per_block + pool.bytes_per_state):
+        smallest = "one block and one recurrent state need" if pool.bytes_per_state else "one block needs"
         raise ModelError(
             f"The KV cache may take {_size(budget)} of the {_size(free)} that is free, and {smallest} "
             f"{_size(least)}: free some memory, lower max_num_tokens or max_batch_size, "
             "or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
         )
     most_blocks = math.ceil((config.max_tokens or 2**31) / config.tokens_per_block)
-    most_states = STATES_PER_ROW * min(limits.num_rows, most_blocks) + MAX_DRAFT_TOKENS if limits.num_states else 0
-    for_blocks = max(budget // 2, bytes_per_block) if bytes_per_block else 0
-    num_states = max(fewest_states, _how_many(budget - for_blocks, pool.bytes_per_state, most_states))
+    num_states = 0
+    if limits.num_states:
+        num_rows = min(limits.num_rows, most_blocks)
+        num_spare = (
+            SAVED_STATES_PER_ROW * num_rows if config.enable_block_reuse else num_rows // (SPARE_STATE_SHARE - 1)
+        )
+        for_blocks = min(max(budget // 2, bytes_per_block), most_blocks * bytes_per_block)
+        num_states = max(
+            1, _how_many(budget - for_blocks, pool.bytes_per_state, num_rows + num_spare + MAX_DRAFT_TOKENS)
+        )
     return PoolSize(_how_many(budget - num_states * pool.bytes_per_state, bytes_per_block, most_blocks), num_states)
 
 
