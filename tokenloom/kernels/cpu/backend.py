@@ -58,8 +58,8 @@ class CpuKernels:
     buckets: tuple[int, ...] = ()
     in_quads = HAS_VNNI  # whether weights quantised at load are multiplied by 8-bit activations, not 16-bit ones
 
-    def __init__(self, num_threads: int) -> None:
-        self._pool, self._arena, self._adapter_arena = ThreadPool(num_threads), Arena(2**28), Arena(2**23)
+    def __init__(self, num_threads: int, lingers: bool = False) -> None:
+        self._pool, self._arena, self._adapter_arena = ThreadPool(num_threads, lingers), Arena(2**28), Arena(2**23)
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
         self._intermediates: dict[str, Tensor] = {}

@@ -2,7 +2,7 @@
 
 An operation is divided into independent pieces. A thread claims one piece at a time, and only once all earlier
 operations are done. So if the system takes a waiting thread off its core, it holds nobody up. Between programs the
-pool's threads sleep.
+pool's threads sleep, unless it is told that the next follows at once.
 """
 
 import ctypes
@@ -25,6 +25,7 @@ from tokenloom.kernels.cpu.simd import IS_X86
 ADDRESS, FIRST, END, FRAME, ROW = 0, 1, 2, 3, 48
 MAX_ARGUMENTS = ROW - FRAME
 CLAIMED, DONE = 0, 16  # the counts of claimed and of finished pieces, on separate cache lines
+TURN = 1  # beside them: the program's number if threads are to linger after it, or else 0
 NUM_SPINS, NUM_YIELDS = 2000, 2000  # a waiting thread spins, then yields its core, then sleeps
 
 Words = ctypes.Array[ctypes.c_int64]
@@ -80,8 +81,22 @@ def _wait_for(counter: Longs, value: int) -> None:
             usleep(50)
 
 
-def _work(row: Longs, num_pieces: int, counters: Longs, thread: int) -> None:
+@inline
+def _linger(num_started: Longs, turn: int) -> None:
+    """Stays awake until a later program has started, or for a millisecond or so."""
+    tries = 0
+    while _read(num_started) <= turn and tries < NUM_SPINS + NUM_YIELDS:
+        tries += 1
+        if tries < NUM_SPINS:
+            _pause()
+        else:
+            sched_yield()
+
+
+def _work(row: Longs, num_pieces: int, counters: Longs, num_started: Longs, thread: int) -> None:
     """Claims and runs a program's pieces until none is left. Thread 0, the caller, then waits for the others."""
+    if thread == 0:
+        _increment(num_started)  # here and not in Python, so that a lingering thread finds the GIL free
     piece = _read(counters + CLAIMED)
     while piece < num_pieces:
         while piece >= row[END]:
@@ -93,14 +108,17 @@ def _work(row: Longs, num_pieces: int, counters: Longs, thread: int) -> None:
         piece = _read(counters + CLAIMED)
     if thread == 0:
         _wait_for(counters + DONE, num_pieces)
+    elif counters[TURN]:
+        _linger(num_started, counters[TURN])
 
 
 @cache
-def _compiled_work() -> tuple[Any, Callable[[Words, int, Words, int], None]]:
+def _compiled_work() -> tuple[Any, Callable[[Words, int, Words, Words, int], None]]:
     """Returns the compiled `_work`, which must be kept alive, and a ctypes call into it, which releases the GIL."""
     longs = types.CPointer(types.int64)
-    compiled = compile_c_function(_work, types.void(longs, types.intp, longs, types.intp))
-    return compiled, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p, ctypes.c_ssize_t] * 2)(compiled.address)
+    compiled = compile_c_function(_work, types.void(longs, types.intp, longs, longs, types.intp))
+    address, number = ctypes.c_void_p, ctypes.c_ssize_t
+    return compiled, ctypes.CFUNCTYPE(None, address, number, address, address, number)(compiled.address)
 
 
 class Operation(NamedTuple):
@@ -127,7 +145,7 @@ class Program:
 
 
 # A pool thread gets the table but never the tensors: freeing one there while Python shuts down aborts the process.
-_Inbox = SimpleQueue[tuple[Words, int, Words] | None]
+_Inbox = SimpleQueue[tuple[Words, int, Words, Words] | None]
 
 
 def _serve(inbox: _Inbox, thread: int) -> None:
@@ -136,11 +154,14 @@ def _serve(inbox: _Inbox, thread: int) -> None:
 
 
 class ThreadPool:
-    """Runs programs on the calling thread and on `size - 1` threads of its own."""
+    """Runs programs on the calling thread and on `size - 1` threads of its own.
 
-    def __init__(self, size: int) -> None:
+    If it `lingers`, those stay awake briefly after a program. That suits a caller with many short programs in a step.
+    """
+
+    def __init__(self, size: int, lingers: bool = False) -> None:
         _compiled_work()
-        self.size = size
+        self.size, self._lingers, self._num_started = size, lingers, (ctypes.c_int64 * 1)()
         self._inboxes = [_Inbox() for _ in range(1, size)]
         for thread, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=_serve, args=(inbox, thread), name=f"kernels-{thread}", daemon=True).start()
@@ -148,7 +169,9 @@ class ThreadPool:
 
     def run(self, program: Program) -> None:
         # Each run has counters of its own, so a thread that wakes up late finds only finished work.
-        run = program.table, program.num_pieces, (ctypes.c_int64 * (2 * DONE))()
+        counters = (ctypes.c_int64 * (2 * DONE))()
+        counters[TURN] = self._num_started[0] + 1 if self._lingers else 0
+        run = program.table, program.num_pieces, counters, self._num_started
         for inbox in self._inboxes[: max(0, program.num_pieces - 1)]:
             inbox.put(run)
         _compiled_work()[1](*run, 0)
