@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers.models.gemma import modeling_gemma as gemma
 
 import tokenloom as tl
 from tokenloom.cli import check
@@ -208,6 +209,30 @@ def test_int8_rounds_as_the_native_family_does(tmp_path, family):
     assert all(matrix.format.is_quantized for matrix in matrices_of(general).values())
     (tokens, log_probs), (found, found_log_probs) = (each.run(request(PROMPT, 4)) for each in (native, general))
     assert found == tokens and found_log_probs == pytest.approx(log_probs, abs=0.05)
+
+
+def test_only_a_module_that_computes_the_same_gets_a_shortcut(tmp_path, monkeypatch):
+    def modules_with_shortcuts():
+        model = Engine(saved(tmp_path, "gemma")).runner.worker._decoder._network.model
+        return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
+
+    assert modules_with_shortcuts() == {"GemmaRMSNorm", "GemmaMLP", "Linear"}
+    # Neither twist would show in the comparison at load.
+    norm = gemma.GemmaRMSNorm.forward
+    monkeypatch.setattr(gemma.GemmaRMSNorm, "forward", lambda module, x: norm(module, x.clamp(-1000, 1000)))
+    monkeypatch.setattr(
+        gemma.GemmaMLP, "forward", lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x).clamp(max=1000))
+    )
+    assert modules_with_shortcuts() == {"Linear"}
+
+
+def test_a_matrix_whose_input_was_changed_in_place_is_not_computed_ahead(tmp_path, monkeypatch):
+    def forward(mlp, x):
+        gate = mlp.gate_proj(x)
+        return mlp.down_proj(mlp.act_fn(gate) * mlp.up_proj(x.mul_(2)))
+
+    monkeypatch.setattr(gemma.GemmaMLP, "forward", forward)
+    assert_matches_reference(any_tiny_model("gemma"), PROMPT, *Engine(saved(tmp_path, "gemma")).run(request(PROMPT)))
 
 
 def test_a_wrapper_runs_its_text_part_and_leaves_its_tower(tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tokenloom.kernels.interface import Batch, Kernels, LayerCache, block_shapes
 from tokenloom.models.cache import PagedCache
-from tokenloom.models.transformers_impl.attention import AttentionCall, PagedAttention
+from tokenloom.models.transformers_impl.attention import AttentionCall, AttentionLayers, PagedAttention
 from tokenloom.models.transformers_impl.network import Network
 from tokenloom.models.transformers_impl.probe import Findings
 from tokenloom.models.transformers_impl.refusal import Refusal
@@ -65,7 +65,7 @@ class Comparison:
         num_blocks = count * -(-length // self._tokens_per_block)
         table = torch.arange(num_blocks, dtype=torch.int32, device=device).view(count, -1)
         caches = [PagedCache(self._empty_cache(kernels, call, num_blocks), table) for call in self._calls]
-        layers, found = [call.on(device) for call in self._calls], torch.empty_like(self._expected)
+        layers, found = AttentionLayers(kernels, self._calls, self._tokens.numel()), torch.empty_like(self._expected)
         spans = [list(pairwise(accumulate(chunks, initial=0))) for chunks in CHUNKS]
         for step in range(len(CHUNKS[0])):
             order = [(step + i) % count for i in range(count)]
@@ -75,9 +75,8 @@ class Comparison:
             upload = partial(Tensor.to, device=device, dtype=torch.int32)
             batch = Batch(upload(self._tokens[rows, positions]), upload(positions), upload(rows), table)
             batch = batch._replace(is_decoding=len(places) == len(rows.unique()))
-            attention = PagedAttention(kernels, batch, layers, caches)
-            hidden = self._network.hidden(batch.tokens, batch.positions, attention)
-            attention.finish()
+            with (attention := PagedAttention(layers, batch, caches)).one_pass():
+                hidden = self._network.hidden(batch.tokens, batch.positions, attention)
             found[rows, positions] = self._network.logits(hidden).log_softmax(-1).cpu()
         return found
 

@@ -92,7 +92,7 @@ def _matrix_spec(weight: Weight, lora: LoraTarget | None) -> MatrixSpec:
 
 def _lora_target(weight: Weight, findings: Findings, names: set[str]) -> LoraTarget | None:
     """Lets adapters change a matrix of a layer if it takes one row for each token, which a routed expert does not."""
-    if weight not in findings.by_token or "experts" in weight.name.split("."):
+    if not findings.products.is_by_token.get(weight) or "experts" in weight.name.split("."):
         return None
     parent, _, name = weight.name.rpartition(".")
     for ids, module in (ATTENTION_IDS, "self_attn"), (MLP_IDS, "mlp"):

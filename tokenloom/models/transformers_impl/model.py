@@ -20,10 +20,12 @@ from tokenloom.models.transformers_impl.comparison import Comparison
 from tokenloom.models.transformers_impl.decoder import TransformersDecoder
 from tokenloom.models.transformers_impl.description import describe
 from tokenloom.models.transformers_impl.network import Network
+from tokenloom.models.transformers_impl.packed import Packed
 from tokenloom.models.transformers_impl.probe import probe
 from tokenloom.models.transformers_impl.reading import read_model, stored_dtype
 from tokenloom.models.transformers_impl.refusal import Refusal, naming_the_model
-from tokenloom.models.transformers_impl.weights import Packed, Use, Weight, is_router
+from tokenloom.models.transformers_impl.shortcuts import add_shortcuts
+from tokenloom.models.transformers_impl.weights import Use, Weight, is_router
 
 logger = logging.getLogger("tokenloom")
 
@@ -50,7 +52,7 @@ class TransformersModel:
         report(f"Checking how transformers runs {self._checkpoint.name}")
         with self._naming_the_model():
             self._network = network = Network(read_model(self._checkpoint, self._architecture))
-            findings = probe(network, length)
+            self._findings = findings = probe(network, length)
             self._comparison = Comparison(network, findings, length, self._config.kv_cache_config.tokens_per_block)
             self._to_pack, self._to_keep, unread = _sorted_by_fate(network, findings.body)
             self._check_quantization(findings.body)
@@ -85,8 +87,12 @@ class TransformersModel:
 
     def _pack(self, kernels: Kernels, format: WeightFormat | None, on_progress: Callable[[int, int], None]) -> Packed:
         """Moves every weight out of the mapped files, one at a time."""
-        network = self._network
-        packed = Packed(kernels, network.head.name if network.head else None)
+        network, to_pack = self._network, set(self._to_pack)
+        followers = {
+            first.name: [each.name for each in others if each in to_pack]
+            for first, others in self._findings.products.followers.items()
+        }
+        packed = Packed(kernels, network.head.name if network.head else None, followers)
         for done, weight in enumerate(self._to_pack, 1):
             for each in weight.experts or [weight]:
                 packed.matrices[each.name] = kernels.pack(StoredMatrix.from_floats(each.hand_over(packed), format))
@@ -96,6 +102,7 @@ class TransformersModel:
             weight.keep_on(kernels.device)
         for tensor in chain(network.model.parameters(), network.model.buffers()):
             tensor.data = tensor.data.to(kernels.device, copy=True)
+        add_shortcuts(network.model.get_submodule(self._findings.body), packed)
         return packed
 
     def _longest_sequence(self) -> int | None:

@@ -17,8 +17,8 @@ from transformers import DynamicCache
 from tokenloom.models.transformers_impl.attention import AttentionCall
 from tokenloom.models.transformers_impl.masks import window_of
 from tokenloom.models.transformers_impl.network import NO_INTERFACE, Network
+from tokenloom.models.transformers_impl.products import Products, watching_products
 from tokenloom.models.transformers_impl.refusal import Refusal
-from tokenloom.models.transformers_impl.weights import Weight
 
 NUM_TOKENS = 8  # at each end of a sequence
 NUM_COPIES = 24  # of one token, which would overflow an expert that has a capacity
@@ -33,7 +33,7 @@ class Findings(NamedTuple):
     body: str  # the path of the module that has the layers
     hidden_size: int  # of the body's output
     vocab_size: int
-    by_token: set[Weight]  # the matrices whose input is always one row for each token
+    products: Products
 
 
 def probe(network: Network, max_seq_len: int) -> Findings:
@@ -50,7 +50,8 @@ def probe(network: Network, max_seq_len: int) -> Findings:
     # Then as a step runs them.
     order = torch.tensor(random.Random(0).sample(range(2 * count), 2 * count) + [0] * NUM_COPIES)
     body = network.find_body(first.calls[0].module)
-    hidden_size = (packed := _Recorder(network)).run_as_step(tokens[order], positions[order])
+    with watching_products(network.weights, len(order)) as products:
+        hidden_size = (packed := _Recorder(network)).run_as_step(tokens[order], positions[order])
 
     if not first.calls == final.calls == packed.calls:
         raise Refusal("the options of its attention depend on the tokens or their positions")
@@ -60,9 +61,7 @@ def probe(network: Network, max_seq_len: int) -> Findings:
     # Rounding may decide a near tie between experts the other way for one token, but then for all its copies.
     if len(changed) > network.has_experts or of_copies.any() != of_copies.all():
         raise Refusal(_cause(network, tokens, positions, first, changed))
-    rows = {(count,), (len(order),)}
-    by_token = {weight for weight in network.weights if weight.input_shapes and weight.input_shapes <= rows}
-    return Findings(first.calls, body, hidden_size, first.features[-1].shape[1], by_token)
+    return Findings(first.calls, body, hidden_size, first.features[-1].shape[1], products)
 
 
 def _tokens(network: Network, count: int) -> Tensor:

@@ -5,7 +5,7 @@ loop over experts all run as they are written, and torch hands the products in t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from tokenloom.kernels.interface import Kernels, Matrix
+from tokenloom.models.transformers_impl.packed import Packed
 from tokenloom.models.transformers_impl.refusal import Refusal
 
 WIDENED_AT_ONCE = 2**20  # weights
@@ -41,33 +41,6 @@ class Use(Enum):
     OTHER = auto()  # the model computes with the values in a way of its own
 
 
-@dataclass
-class Packed:
-    """A model's matrices in a back end's layout, and the kernels that read them."""
-
-    kernels: Kernels
-    head: str | None  # the name of the matrix whose results are logits, and so always float32
-    matrices: dict[str, Matrix] = field(default_factory=dict)
-    lora_slots: Tensor | None = None  # of the pass that is running
-
-    def multiply(self, name: str, x: Tensor) -> Tensor:
-        kernels, matrix = self.kernels, self.matrices[name]
-        rows = x.reshape(-1, x.shape[-1]).to(kernels.dtype).contiguous()
-        out = rows.new_empty((len(rows), matrix.shape[0]), dtype=torch.float32 if name == self.head else None)
-        lora_slots = self.lora_slots if matrix.lora_table else None
-        # The kernels trust these shapes.
-        assert rows.shape[1] == matrix.shape[1] and (lora_slots is None or len(lora_slots) == len(rows))
-        if len(rows):
-            kernels.linear(rows, matrix, out, lora_slots)
-        return out.view(*x.shape[:-1], matrix.shape[0]).float()
-
-    def look_up(self, name: str, ids: Tensor) -> Tensor:
-        kernels, table = self.kernels, self.matrices[name]
-        out = ids.new_empty((ids.numel(), table.shape[1]), dtype=kernels.dtype)
-        kernels.embed(ids.flatten().int().contiguous(), table, range(table.shape[0]), out)
-        return out.view(*ids.shape, table.shape[1]).float()
-
-
 class Weight:
     """Acts as a float32 matrix, or as a matrix for each expert, whatever type its values are held in.
 
@@ -79,8 +52,8 @@ class Weight:
     def __init__(self, name: str, stored: Tensor, uses: set[Use] | None = None) -> None:
         self.name, self.shape, self.ndim, self.device = name, stored.shape, stored.ndim, stored.device
         self.uses = set() if uses is None else uses  # experts share theirs, since a short pass chooses only some
-        self.input_shapes: set[tuple[int, ...]] = set()  # of its products, without the last axis and those of size 1
         self.experts = [Weight(f"{name}.{i}", x, self.uses) for i, x in enumerate(stored if stored.ndim == 3 else ())]
+        self.on_product: Callable[[Weight, Tensor], None] | None = None  # is told the input
         self._stored: Tensor | None = stored
         self._packed: Packed | None = None
 
@@ -109,7 +82,8 @@ class Weight:
         if self._packed:
             return self._packed.multiply(self.name, x)
         self.uses.add(use)
-        self.input_shapes.add(tuple(size for size in x.shape[:-1] if size > 1))
+        if self.on_product:
+            self.on_product(self, x)
         stored = self._require_stored() if use is Use.PRODUCT else self._require_stored().T
         if stored.dtype == torch.float32:
             return functional.linear(x, stored)

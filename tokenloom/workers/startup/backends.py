@@ -77,19 +77,22 @@ def confirm_kernels(
 
 
 def make_kernels(
-    name: str, config: ExecutorConfig, rank_device: RankDevice, world: ProcessGroup, dtype: torch.dtype
+    name: str, config: ExecutorConfig, rank_device: RankDevice, world: ProcessGroup, dtype: torch.dtype, is_eager: bool
 ) -> Kernels:
-    """Creates the back end with this name, and sets torch's thread count to suit it."""
+    """Creates the back end with this name, and sets torch's thread count to suit it.
+
+    With `is_eager`, a forward pass will call its kernels one by one, and not replay a capture of all.
+    """
     # Beside our own kernels torch only moves data, and its idle threads would spin on their cores.
     torch.set_num_threads(rank_device.num_threads if name == "reference" and not rank_device.is_gpu else 1)
     if name == "cuda":
         use_graphs = (rank_device.has_own_device or world.size == 1) and os.environ.get("TOKENLOOM_CUDA_GRAPHS") != "0"
-        return _cuda_kernels(config, rank_device, dtype, use_graphs=use_graphs)
+        return _cuda_kernels(config, rank_device, dtype, use_graphs=use_graphs and not is_eager)
     if name == "reference":
         return ReferenceKernels(rank_device.device, dtype)
     from tokenloom.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(rank_device.num_threads)
+    return CpuKernels(rank_device.num_threads, lingers=is_eager)
 
 
 def _cuda_kernels(config: ExecutorConfig, rank_device: RankDevice, dtype: torch.dtype, *, use_graphs: bool) -> Kernels:

@@ -29,7 +29,7 @@ class Implementation(Protocol):
     """A checkpoint, and the code that will run it."""
 
     name: str  # the value of `model_impl`
-    can_be_captured: bool
+    is_eager: bool  # torch computes between the kernels, so a forward pass cannot be captured
     spec: ModelSpec
 
     def stored_dtype(self) -> torch.dtype:
@@ -69,7 +69,7 @@ def _has_family(checkpoint: Checkpoint) -> bool:
 
 
 class _Native:
-    name, can_be_captured = "native", True
+    name, is_eager = "native", False
 
     def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig, check_fit: Callable[[int], None]) -> None:
         self._checkpoint = checkpoint
@@ -106,7 +106,7 @@ class _Native:
 
 
 class _ThroughTransformers:
-    name, can_be_captured = "transformers", False
+    name, is_eager = "transformers", True
 
     def __init__(
         self,

@@ -53,8 +53,8 @@ def load_rank(
     trials = list_trials(shard, config, limits, communicator.num_addends(tp_size))
     name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
     limits = sizing.with_kernels(limits, name)
-    kernels = world.together(lambda: make_kernels(name, config, rank_device, world, precision.activations))
-    kernels = kernels if implementation.can_be_captured else without_captures(kernels)
+    is_eager = implementation.is_eager
+    kernels = world.together(lambda: make_kernels(name, config, rank_device, world, precision.activations, is_eager))
     num_bytes = implementation.num_bytes(precision.matrices)
     world.together(lambda: sizing.check_fit(model, num_bytes // world.size, rank_device))
     report(f"Loading {model}")
@@ -64,7 +64,8 @@ def load_rank(
         decoder, encoder = implementation.load(shard, kernels, precision.matrices, limits, report)
         checkpoint.require_untouched()
         add_lora_tables(kernels, shard, decoder.weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
-        worker = ModelWorker(decoder, encoder, kernels, world, communicator, limits, cache.tokens_per_block)
+        for_steps = without_captures(kernels) if is_eager else kernels
+        worker = ModelWorker(decoder, encoder, for_steps, world, communicator, limits, cache.tokens_per_block)
         return worker, worker if world.rank else ModelRunner(worker, config, rank_device.num_threads)
 
     worker, loaded = world.together(allocate)
