@@ -34,20 +34,23 @@ def step_s(executor: tl.Executor, seed: int) -> float:
     return (times_s[-1] - times_s[0]) / (count - 1)
 
 
+def report(executor: tl.Executor, config: transformers.PreTrainedConfig) -> str:
+    active, rounds = bytes_per_step(config), []
+    for seed in range(NUM_ROUNDS):
+        rate = active / step_s(executor, seed)
+        reads = read_rates(math.ceil(WORKLOADS["single"].max_tokens * active / READ_BYTES))  # as many bytes
+        rounds.append((rate, harmonic_mean(reads), max(reads)))
+    rate, sustained, peak = (max(each) / 1e9 for each in zip(*rounds, strict=True))
+    return (
+        f"{active / 1e6:.0f} MB a token at {rate:.1f} GB/s, which is {rate / sustained:.0%} of the "
+        f"sustained {sustained:.1f} GB/s and {rate / peak:.0%} of the peak {peak:.1f} GB/s"
+    )
+
+
 def main() -> None:
     for model in sys.argv[1:] or [DEFAULT_MODEL, MIXTURE]:
-        active = bytes_per_step(transformers.AutoConfig.from_pretrained(model))
         with tl.Executor(model, tl.ExecutorConfig(device="cpu")) as executor:
-            rounds = []
-            for seed in range(NUM_ROUNDS):
-                rate = active / step_s(executor, seed)
-                reads = read_rates(math.ceil(WORKLOADS["single"].max_tokens * active / READ_BYTES))  # as many bytes
-                rounds.append((rate, harmonic_mean(reads), max(reads)))
-        rate, sustained, peak = (max(each) / 1e9 for each in zip(*rounds, strict=True))
-        print(
-            f"{model}: {active / 1e6:.0f} MB a token at {rate:.1f} GB/s, which is {rate / sustained:.0%} of the "
-            f"sustained {sustained:.1f} GB/s and {rate / peak:.0%} of the peak {peak:.1f} GB/s"
-        )
+            print(f"{model}: {report(executor, transformers.AutoConfig.from_pretrained(model))}")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,9 @@ DEADLINES_S = {
     "speed:1B": 180,
     "job:30B-A3B": 180,
     "speed:30B-A3B": 240,
+    "job:0.8B-hybrid": 180,
+    "promises:0.8B-hybrid": 240,
+    "speed:0.8B-hybrid": 240,
     "features:8B": 300,
     "replays:1B": 240,
     "machine": 60,
@@ -34,6 +37,7 @@ DEADLINES_S = {
     "profile:1B": 120,
     "profile:8B": 180,
     "profile:30B-A3B": 180,
+    "profile:0.8B-hybrid": 180,
     "tiles": 240,
     "sanitizer": 600,
 }

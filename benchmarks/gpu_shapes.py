@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig, Qwen3_5TextConfig, Qwen3MoeConfig
 
 
 def _llama_3(
@@ -25,14 +25,25 @@ def _qwen_3_moe(layers: int, **changes: object) -> Qwen3MoeConfig:
     return Qwen3MoeConfig(**fields | changes, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
 
 
+def qwen_3_5(layers: int, **changes: object) -> Qwen3_5TextConfig:
+    fields = {"num_hidden_layers": layers, "hidden_size": 1024, "intermediate_size": 3584, "tie_word_embeddings": True}
+    fields |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+    return Qwen3_5TextConfig(**fields | changes)
+
+
 TINY = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "max_position_embeddings": 512}
+TINY_HYBRID = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "max_position_embeddings": 512}
+TINY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "full_attention_interval": 2}
+TINY_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
 SHAPES = {
     "1B": _llama_3(16, 2048, 8192, 32.0, tie_word_embeddings=True),  # Llama-3.2-1B
     "8B": _llama_3(32, 4096, 14336, 8.0),  # Llama-3.1-8B
     "30B-A3B": _qwen_3_moe(8),  # Qwen3-30B-A3B, with 8 of its 48 layers
+    "0.8B-hybrid": qwen_3_5(24),  # Qwen3.5-0.8B
     "tiny": _llama_3(2, 32, 48, 8.0, 512, **TINY),
     "tiny mixture": _qwen_3_moe(2, hidden_size=32, head_dim=16, **TINY, **TINY_EXPERTS),
+    "tiny hybrid": qwen_3_5(2, **TINY, **TINY_HYBRID),
 }
 
 
@@ -48,8 +59,8 @@ def bytes_per_step(config: PreTrainedConfig) -> int:
 
     An untied embedding does not count, and of a tensor [experts, outputs, inputs] only the chosen experts do.
     """
-    read = (x for name, x in stand_ins(config).items() if "embed" not in name or config.tie_word_embeddings)
-    return sum((x[: config.num_experts_per_tok] if x.ndim == 3 else x).nbytes for x in read)
+    read = {name: x for name, x in stand_ins(config).items() if "embed" not in name or config.tie_word_embeddings}
+    return sum((x[: config.num_experts_per_tok] if ".experts." in name else x).nbytes for name, x in read.items())
 
 
 def write_checkpoint(config: PreTrainedConfig, folder: Path, device: str) -> None:

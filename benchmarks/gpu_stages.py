@@ -31,7 +31,7 @@ def run_stage(stage: str, models: Path) -> None:
     if not shape:
         return STAGES[name]()
     if not IS_GPU:
-        shape = "tiny" if SHAPES[shape].model_type == "llama" else "tiny mixture"
+        shape = {"30B-A3B": "tiny mixture", "0.8B-hybrid": "tiny hybrid"}.get(shape, "tiny")
     folder = models / shape
     if not (folder / "model.safetensors.index.json").exists():
         write_checkpoint(SHAPES[shape], folder, DEVICE.type)

@@ -1,34 +1,23 @@
 """Times a hybrid model on the CPU: random weights in the shape of Qwen 3.5 0.8B. It takes about ten minutes."""
 
 import argparse
-import math
 import tempfile
 import time
 from pathlib import Path
-from statistics import harmonic_mean, median
-
-from transformers import Qwen3_5TextConfig
+from statistics import median
 
 import tokenloom as tl
 
-from bandwidth import READ_BYTES, read_rates, step_s
+import bandwidth
 from compare import print_table
 from engines import in_own_process, through
-from gpu_shapes import stand_ins, write_checkpoint
-from workloads import WORKLOADS, Workload
+from gpu_shapes import SHAPES, qwen_3_5, write_checkpoint
+from workloads import Workload
 
 NUM_ROUNDS = 3
 CONTEXTS = 1000, 10_000
 CHAT, REPLY, MESSAGE = 2000, 32, 32  # tokens
-
-
-def qwen_3_5(**changes: object) -> Qwen3_5TextConfig:
-    fields = {"num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584, "tie_word_embeddings": True}
-    fields |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
-    return Qwen3_5TextConfig(**fields | changes)
-
-
-WHOLE, RECURRENT_LAYERS = qwen_3_5(), qwen_3_5(num_hidden_layers=18, layer_types=["linear_attention"] * 18)
+WHOLE, RECURRENT_LAYERS = SHAPES["0.8B-hybrid"], qwen_3_5(18, layer_types=["linear_attention"] * 18)
 
 
 def prompt_of(length: int, seed: int) -> list[int]:
@@ -37,16 +26,7 @@ def prompt_of(length: int, seed: int) -> list[int]:
 
 def single(executor: tl.Executor, _: Path) -> None:
     """Prints how near one stream comes to the rate at which the machine can read the weights."""
-    weights, rounds = sum(each.nbytes for each in stand_ins(WHOLE).values()), []
-    for seed in range(NUM_ROUNDS):
-        rate = weights / step_s(executor, seed)
-        reads = read_rates(math.ceil(WORKLOADS["single"].max_tokens * weights / READ_BYTES))  # as many bytes
-        rounds.append((rate, harmonic_mean(reads), max(reads)))
-    rate, sustained, peak = (max(each) / 1e9 for each in zip(*rounds, strict=True))
-    print(
-        f"`single`: {weights / 1e6:.0f} MB a token at {rate:.1f} GB/s, which is {rate / sustained:.0%} of the "
-        f"sustained {sustained:.1f} GB/s and {rate / peak:.0%} of the peak {peak:.1f} GB/s"
-    )
+    print("`single`:", bandwidth.report(executor, WHOLE))
 
 
 def peers(executor: tl.Executor, folder: Path) -> None:

@@ -67,6 +67,8 @@ def absent_gpu(shape, num_layers=None):
     """Yields a maker of engines of a real model's shape, which need no checkpoint, and the list of read-backs."""
     config = copy.deepcopy(SHAPES[shape])
     config.num_hidden_layers = num_layers or config.num_hidden_layers
+    if hasattr(config, "layer_types"):  # the layers around the first that attends
+        config.layer_types = config.layer_types[max(0, 4 - config.num_hidden_layers) :][: config.num_hidden_layers]
     tensors = stand_ins(config)
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -208,9 +208,9 @@ def launch_the_rest():
             kernels.add_norm(updates, kernels.zeros((3, width)), own_norm, x, update_norm)
 
 
-def start(shape, is_invariant):
+def start(shape, is_invariant, num_layers=1):
     yield f"the {shape}, {'invariant' if is_invariant else 'default'}"
-    with absent_gpu(shape, num_layers=1) as (make_engine, _):
+    with absent_gpu(shape, num_layers) as (make_engine, _):
         make_engine(batch_invariant=is_invariant, kv_cache_config=tl.KvCacheConfig(max_tokens=100_003))
 
 
@@ -221,6 +221,7 @@ JOBS = {
     "8B, invariant": partial(start, "8B", INVARIANT),
     "30B-A3B, default": partial(start, "30B-A3B", DEFAULT),
     "30B-A3B, invariant": partial(start, "30B-A3B", INVARIANT),
+    "0.8B-hybrid, invariant": partial(start, "0.8B-hybrid", INVARIANT, num_layers=2),
     "experts": launch_experts,
     "latent attention": launch_latent_attention,
     "scaling": launch_scaling,

@@ -48,7 +48,7 @@ def launches(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("shape", slow_except(["8B", "30B-A3B"], "8B"))
+@pytest.mark.parametrize("shape", slow_except(["8B", "30B-A3B", "0.8B-hybrid"], "8B"))
 @pytest.mark.parametrize(
     "fields", [{}, {"batch_invariant": True}, {"quantization": "int8"}], ids=["default", "invariant", "int8"]
 )
@@ -90,18 +90,21 @@ class Crossings(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("shape", "is_invariant"), [("1B", False), ("1B", True), ("30B-A3B", False)])
+@pytest.mark.parametrize(
+    ("shape", "is_invariant"), [("1B", False), ("1B", True), ("30B-A3B", False), ("0.8B-hybrid", False)]
+)
 @pytest.mark.parametrize(("size", "is_decoding"), [(1, True), (512, False)])
 def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, shape, is_invariant):
-    with absent_gpu(shape, num_layers=1) as (make_engine, _):
+    with absent_gpu(shape, num_layers=2) as (make_engine, _):
         passes = make_engine(batch_invariant=is_invariant).runner.worker._passes[PassKind(False, is_decoding)]
     launches.clear()
     with Crossings() as crossings:
         passes.run(size)
     assert crossings.on_host == []
     assert {x.device.type for _, args in launches for x in args if torch.is_tensor(x)} == {"meta"}
+    assert ("_recur" in dict(launches)) == (shape == "0.8B-hybrid")
     assert ("_write_kv" in dict(launches)) != is_decoding
-    assert ("_multiply" in dict(launches)) == (is_invariant or size == 1)
+    assert ("_multiply" in dict(launches)) == (is_invariant or size == 1 or shape == "0.8B-hybrid")  # its gate
     assert ("_multiply_groups" in dict(launches)) == (shape == "30B-A3B")
 
 

@@ -24,12 +24,13 @@ def run_script(out, *options):
     [
         (["job:1B", "speed:8B", "features:8B"], "1 stream, int8"),
         (["job:30B-A3B", "profile:30B-A3B", "speed:30B-A3B"], "1 stream, batch_invariant"),
+        (["job:0.8B-hybrid", "promises:0.8B-hybrid", "speed:0.8B-hybrid"], "1 stream, batch_invariant"),
         (
             ["promises:1B", "replays:1B", "machine", "kernels", "profile:1B", "tiles", "peers:1B"],
             "1 stream, transformers",
         ),
     ],
-    ids=["the first", "the mixture", "the others"],
+    ids=["the first", "the mixture", "the hybrid", "the others"],
 )
 def test_every_stage_runs_in_the_simulator(tmp_path, stages, figure):
     done = run_script(out := tmp_path / "out.json", "--stages", *stages)
