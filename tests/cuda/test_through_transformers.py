@@ -34,7 +34,14 @@ def run_together(folder, requests, **config):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model_type", "kernels"),
-    [("cohere2", None), ("granite_swa", None), ("deepseek_v2", None), ("gpt_bigcode", None), ("olmoe", "reference")],
+    [
+        ("cohere2", None),
+        ("llama4_text", None),
+        ("granite_swa", None),
+        ("deepseek_v2", None),
+        ("gpt_bigcode", None),
+        ("olmoe", "reference"),
+    ],
 )
 def test_float32_on_a_gpu(tmp_path, caplog, model_type, kernels):
     (model := any_tiny_model(model_type)).save_pretrained(tmp_path)

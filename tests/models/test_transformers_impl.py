@@ -235,6 +235,13 @@ def test_a_matrix_whose_input_was_changed_in_place_is_not_computed_ahead(tmp_pat
     assert_matches_reference(any_tiny_model("gemma"), PROMPT, *Engine(saved(tmp_path, "gemma")).run(request(PROMPT)))
 
 
+@pytest.mark.parametrize(("model_type", "is_grouped"), [("olmoe", True), ("gpt_oss", False), ("llama4_text", False)])
+def test_plain_experts_are_grouped_and_others_keep_their_loop(tmp_path, model_type, is_grouped):
+    engine = Engine(folder := saved(tmp_path, model_type), model_impl="transformers")
+    assert any(".experts." in name for name in matrices_of(engine)) != is_grouped
+    assert_matches_reference(folder, PROMPT, *engine.run(request(PROMPT)))
+
+
 def test_a_wrapper_runs_its_text_part_and_leaves_its_tower(tmp_path):
     engine = Engine(folder := saved(tmp_path, "qwen2_5_vl"))
     assert not any("visual" in name for name in matrices_of(engine))

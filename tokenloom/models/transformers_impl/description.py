@@ -7,12 +7,13 @@ from itertools import groupby
 from tokenloom.models.blocks.attention import ATTN_DENSE, ATTN_K, ATTN_Q, ATTN_V, narrower_window
 from tokenloom.models.blocks.base import Block, BlockNames, BlockSpec, BlockWeights, Buffer, BuildContext, NormSpec
 from tokenloom.models.blocks.mlp import MLP_4H_TO_H, MLP_GATE, MLP_H_TO_4H
-from tokenloom.models.blocks.uses import AttentionUse
+from tokenloom.models.blocks.uses import AttentionUse, ExpertsUse, RowUse
 from tokenloom.models.cache import CacheSpec
 from tokenloom.models.matrix import BY_NAME_ONLY, LoraTarget, MatrixSpec
 from tokenloom.models.spec import LayerSpec, ModelSpec, StackNames
 from tokenloom.models.split import Split, whole
 from tokenloom.models.transformers_impl.attention import AttentionCall
+from tokenloom.models.transformers_impl.experts import Experts
 from tokenloom.models.transformers_impl.network import Network
 from tokenloom.models.transformers_impl.probe import Findings
 from tokenloom.models.transformers_impl.weights import Use, Weight
@@ -25,10 +26,11 @@ MLP_IDS = {"gate_proj": MLP_H_TO_4H, "up_proj": MLP_GATE, "down_proj": MLP_4H_TO
 
 @dataclass(frozen=True, kw_only=True)
 class CallSpec(BlockSpec):
-    """One call to the attention interface. The first of a layer also lists that layer's matrices."""
+    """One call to the attention interface. It lists its layer's experts, and if it is the first its matrices."""
 
     call: AttentionCall
     listed: tuple[MatrixSpec, ...]
+    experts: tuple[ExpertsUse, ...]
 
     def matrices(self, split: Split) -> dict[str, MatrixSpec]:
         return {matrix.outputs[0][0]: matrix for matrix in self.listed}
@@ -42,6 +44,9 @@ class CallSpec(BlockSpec):
     def attention_use(self, split: Split) -> AttentionUse:
         return AttentionUse(self.call.num_heads, self.call.soft_cap, has_sinks=bool(self.call.sinks))
 
+    def row_uses(self, split: Split) -> list[RowUse]:
+        return list(self.experts)
+
     def with_window(self, window: int | None, max_seq_len: int) -> "CallSpec":
         return replace(self, call=replace(self.call, window=narrower_window(self.call.window, window, max_seq_len)))
 
@@ -50,9 +55,14 @@ class CallSpec(BlockSpec):
 
 
 def describe(
-    network: Network, findings: Findings, weights: list[Weight], unread: list[Weight], limit: int | None
+    network: Network,
+    findings: Findings,
+    weights: list[Weight],
+    experts: list[Experts],
+    unread: list[Weight],
+    limit: int | None,
 ) -> ModelSpec:
-    """Returns the spec of a model in which `weights` are packed, and whose sequences may have `limit` tokens."""
+    """Returns the spec of a model that packs `weights` and `experts`, and whose sequences may have `limit` tokens."""
     embedding, head, hidden_size = network.embedding, network.head, findings.hidden_size
     inner = [matrix for weight in weights if weight not in (embedding, head) for matrix in weight.experts or [weight]]
     paths = [_layer_of(call.module) for call in findings.calls]
@@ -64,8 +74,9 @@ def describe(
         by_layer[layer if layer in by_layer else paths[0]].append(_matrix_spec(weight, lora))
 
     def block(call: AttentionCall) -> CallSpec:
-        listed = tuple(by_layer.pop(_layer_of(call.module), ()))
-        return CallSpec(names=BlockNames(norm=None), hidden_size=hidden_size, call=call, listed=listed)
+        listed = tuple(by_layer.pop(layer := _layer_of(call.module), ()))
+        uses = tuple(each.use for each in experts if _layer_of(each.up.name) == layer)
+        return CallSpec(names=BlockNames(norm=None), hidden_size=hidden_size, call=call, listed=listed, experts=uses)
 
     layers = groupby(findings.calls, key=lambda call: _layer_of(call.module))
     return ModelSpec(

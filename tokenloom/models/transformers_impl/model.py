@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import chain
 
 import torch
 from torch import Tensor
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.kernels.formats import FLOAT32, FLOAT_FORMATS, StoredMatrix, WeightFormat
+from tokenloom.kernels.formats import FLOAT32, FLOAT_FORMATS, WeightFormat
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.messages.reports import ReportProgress
@@ -19,6 +20,7 @@ from tokenloom.models.transformers_impl.architecture import Architecture
 from tokenloom.models.transformers_impl.comparison import Comparison
 from tokenloom.models.transformers_impl.decoder import TransformersDecoder
 from tokenloom.models.transformers_impl.description import describe
+from tokenloom.models.transformers_impl.experts import Experts
 from tokenloom.models.transformers_impl.network import Network
 from tokenloom.models.transformers_impl.packed import Packed
 from tokenloom.models.transformers_impl.probe import probe
@@ -41,8 +43,8 @@ class TransformersModel:
         self._checkpoint, self._config = checkpoint, config
         with self._naming_the_model():
             self._architecture = Architecture.of(checkpoint.config)
+            self._limit = self._longest_sequence()
         self.num_weights = self._architecture.num_weights
-        self._limit = self._longest_sequence()
 
     def examine(self, default_seq_len: int, report: ReportProgress) -> None:
         """Reads the weights, probes the model, and sets `spec`. It computes with torch on the host."""
@@ -58,7 +60,10 @@ class TransformersModel:
             self._check_quantization(findings.body)
             for weight in unread:
                 weight.drop()
-            self.spec = describe(network, findings, self._to_pack, unread, self._limit)
+            self._experts = list(filter(None, map(Experts.of, network.model.modules())))
+            grouped = {weight for each in self._experts for weight in (each.up, each.down)}
+            self._to_pack_singly = [weight for weight in self._to_pack if weight not in grouped]
+            self.spec = describe(network, findings, self._to_pack_singly, self._experts, unread, self._limit)
 
     def num_bytes(self, format: WeightFormat | None) -> int:
         """Returns the memory that the weights take once loaded."""
@@ -93,11 +98,11 @@ class TransformersModel:
             for first, others in self._findings.products.followers.items()
         }
         packed = Packed(kernels, network.head.name if network.head else None, followers)
-        for done, weight in enumerate(self._to_pack, 1):
-            for each in weight.experts or [weight]:
-                packed.matrices[each.name] = kernels.pack(StoredMatrix.from_floats(each.hand_over(packed), format))
-            weight.drop()
-            on_progress(done, len(self._to_pack))
+        jobs = [partial(each.pack, packed, format) for each in self._to_pack_singly]
+        jobs += [partial(each.pack, kernels, format) for each in self._experts]
+        for done, job in enumerate(jobs, 1):
+            job()
+            on_progress(done, len(jobs))
         for weight in self._to_keep:
             weight.keep_on(kernels.device)
         for tensor in chain(network.model.parameters(), network.model.buffers()):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenloom.kernels.interface import Activation
-from tokenloom.kernels.reference.backend import ACTIVATIONS
+from tokenloom.kernels.reference.backend import ACTIVATIONS, CPU
 from tokenloom.models.transformers_impl.packed import GatedMlp, Packed
 
 Shortcut = Callable[[Tensor], Tensor | None]  # returns None for an input that it does not take
@@ -64,25 +64,36 @@ def _mlp_shortcut(module: nn.Module, packed: Packed) -> Shortcut | None:
     if len([*module.children()]) > len(parts) + 1 or [*module.parameters(), *module.buffers()]:
         return None
     (inner_size, size), device = parts[0].weight.shape, packed.kernels.device
-    x, gate, up, update = (_trial_rows(n, device, seed) for seed, n in enumerate((size, inner_size, inner_size, size)))
+    x, update = _trial_rows(size, device), _trial_rows(size, device, seed=1)
     inputs: dict[nn.Module, Tensor] = {}
 
     def product(part: nn.Module, result: Tensor, given: Tensor) -> Tensor:
         inputs[part] = given.clone()
         return result.clone()
 
-    try:
-        for part, result in zip(parts, (gate, up, update), strict=True):
-            part.forward = partial(product, part, result)
-        output = module(x)
-    finally:
-        for part in parts:
-            del part.forward
-    for activation in GATES:
-        wanted = x, x, ACTIVATIONS[activation](gate) * up
-        if _is_same(update, output) and all(map(_is_same, wanted, map(inputs.get, parts))):
-            return partial(packed.run_mlp, GatedMlp(tuple(part.weight.name for part in parts), activation))
-    return None
+    def inner_of(gate: Tensor, up: Tensor) -> Tensor | None:
+        """Returns what the module gives its last product, if it does nothing else."""
+        try:
+            for part, result in zip(parts, (gate, up, update), strict=True):
+                part.forward = partial(product, part, result)
+            found = module(x), inputs.get(parts[0]), inputs.get(parts[1])
+        finally:
+            for part in parts:
+                del part.forward
+        return inputs.get(parts[2]) if all(map(_is_same, (update, x, x), found)) else None
+
+    if (activation := gate_activation(inner_of, inner_size, device)) is None:
+        return None
+    return partial(packed.run_mlp, GatedMlp(tuple(part.weight.name for part in parts), activation))
+
+
+def gate_activation(
+    inner_of: Callable[[Tensor, Tensor], Tensor | None], width: int, device: torch.device = CPU
+) -> Activation | None:
+    """Returns the activation with which `inner_of(gate, up)` is `activation(gate) * up`, or None if there is none."""
+    gate, up = _trial_rows(width, device), _trial_rows(width, device, seed=1)
+    found = inner_of(gate, up)
+    return next((each for each in GATES if _is_same(ACTIVATIONS[each](gate) * up, found)), None)
 
 
 def _trial_rows(width: int, device: torch.device, seed: int = 0) -> Tensor:

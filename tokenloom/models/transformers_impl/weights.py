@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
+from tokenloom.kernels.formats import StoredMatrix, WeightFormat
 from tokenloom.models.transformers_impl.packed import Packed
 from tokenloom.models.transformers_impl.refusal import Refusal
 
@@ -62,10 +63,13 @@ class Weight:
         """The numbers of outputs and inputs."""
         return self.shape[::-1] if Use.TRANSPOSED_PRODUCT in self.uses else self.shape
 
-    def hand_over(self, packed: Packed) -> Tensor:
-        """Returns the values [outputs, inputs], and from now on computes with the matrix of its name in `packed`."""
-        stored, self._stored, self._packed, self.device = self._require_stored(), None, packed, packed.kernels.device
-        return stored.T if Use.TRANSPOSED_PRODUCT in self.uses else stored
+    def pack(self, packed: Packed, format: WeightFormat | None) -> None:
+        """Moves the values into `packed`, whose kernels compute with them from now on."""
+        stored, self.device = self.drop(), packed.kernels.device
+        for each, values in zip(self.experts or [self], stored if self.experts else [stored], strict=True):
+            by_output = values.T if Use.TRANSPOSED_PRODUCT in self.uses else values
+            packed.matrices[each.name] = packed.kernels.pack(StoredMatrix.from_floats(by_output, format))
+            each._packed, each.device = packed, self.device
 
     def keep_on(self, device: torch.device) -> None:
         """Copies the values to this device as float32, where torch goes on computing with them."""
@@ -73,10 +77,12 @@ class Weight:
         for i, each in enumerate(self.experts):
             each._stored, each.device = self._stored[i], device
 
-    def drop(self) -> None:
-        """Lets go of the stored values."""
+    def drop(self) -> Tensor:
+        """Lets go of the stored values, and returns them."""
+        stored = self._require_stored()
         for each in self, *self.experts:
             each._stored = None
+        return stored
 
     def multiply(self, x: Tensor, use: Use) -> Tensor:
         if self._packed:
