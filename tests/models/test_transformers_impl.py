@@ -16,7 +16,8 @@ from transformers.models.gemma import modeling_gemma as gemma
 
 import tokenloom as tl
 from tokenloom.cli import check
-from tokenloom.kernels.formats import BFLOAT16, FLOAT16
+from tokenloom.kernels.cpu.backend import CpuKernels
+from tokenloom.kernels.formats import BFLOAT16, FLOAT16, INT8
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.transformers_impl.architecture import Architecture
 from tokenloom.models.transformers_impl.reading import read_model
@@ -209,6 +210,22 @@ def test_int8_rounds_as_the_native_family_does(tmp_path, family):
     assert all(matrix.format.is_quantized for matrix in matrices_of(general).values())
     (tokens, log_probs), (found, found_log_probs) = (each.run(request(PROMPT, 4)) for each in (native, general))
     assert found == tokens and found_log_probs == pytest.approx(log_probs, abs=0.05)
+
+
+@pytest.mark.parametrize("model_type", ["gemma", "jetmoe", "minimax_m3_vl_text", "phi4_multimodal"])
+def test_int8_changes_little_in_weights_that_it_holds_exactly(tmp_path, model_type):
+    model = any_tiny_model(model_type)
+    for weight in (each for each in model.parameters() if each.ndim in (2, 3)):
+        rows = weight.data.flatten(0, -2)
+        rows.copy_(INT8.dequantize(INT8.quantize(rows, INT8.default_group)))
+    model.save_pretrained(tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuKernels, "in_quads", False)  # those round a rotation of the weights
+        engine = Engine(tmp_path, quantization="int8")
+    assert all(matrix.format == INT8 for matrix in matrices_of(engine).values())
+    tokens, log_probs = engine.run(request(PROMPT))
+    expected = reference_logits(model, PROMPT + tokens).log_softmax(1)[len(PROMPT) - 1 : -1]
+    assert log_probs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=0.02)
 
 
 def test_only_a_module_that_computes_the_same_gets_a_shortcut(tmp_path, monkeypatch):

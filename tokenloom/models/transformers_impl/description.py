@@ -1,6 +1,5 @@
 """Describes a probed model as a `ModelSpec`, from which start-up sizes the cache, checks kernels and fits adapters."""
 
-import re
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -14,11 +13,10 @@ from tokenloom.models.spec import LayerSpec, ModelSpec, StackNames
 from tokenloom.models.split import Split, whole
 from tokenloom.models.transformers_impl.attention import AttentionCall
 from tokenloom.models.transformers_impl.experts import Experts
-from tokenloom.models.transformers_impl.network import Network
+from tokenloom.models.transformers_impl.network import Network, layer_of
 from tokenloom.models.transformers_impl.probe import Findings
 from tokenloom.models.transformers_impl.weights import Use, Weight
 
-LAYER = re.compile(r".*?\.\d+\.")  # a module's path, as far as the number of its layer
 # TensorRT-LLM's LoRA module ids, for the layers that name their modules as Llama does.
 ATTENTION_IDS = {"q_proj": ATTN_Q, "k_proj": ATTN_K, "v_proj": ATTN_V, "o_proj": ATTN_DENSE}
 MLP_IDS = {"gate_proj": MLP_H_TO_4H, "up_proj": MLP_GATE, "down_proj": MLP_4H_TO_H}
@@ -65,20 +63,20 @@ def describe(
     """Returns the spec of a model that packs `weights` and `experts`, and whose sequences may have `limit` tokens."""
     embedding, head, hidden_size = network.embedding, network.head, findings.hidden_size
     inner = [matrix for weight in weights if weight not in (embedding, head) for matrix in weight.experts or [weight]]
-    paths = [_layer_of(call.module) for call in findings.calls]
+    paths = [layer_of(call.module) for call in findings.calls]
     by_layer: dict[str, list[MatrixSpec]] = {path: [] for path in paths}
     names = {weight.name for weight in weights}
     for weight in inner:
-        layer = _layer_of(weight.name)
+        layer = layer_of(weight.name)
         lora = _lora_target(weight, findings, names) if layer in by_layer else None
         by_layer[layer if layer in by_layer else paths[0]].append(_matrix_spec(weight, lora))
 
     def block(call: AttentionCall) -> CallSpec:
-        listed = tuple(by_layer.pop(layer := _layer_of(call.module), ()))
-        uses = tuple(each.use for each in experts if _layer_of(each.up.name) == layer)
+        listed = tuple(by_layer.pop(layer := layer_of(call.module), ()))
+        uses = tuple(each.use for each in experts if layer_of(each.up.name) == layer)
         return CallSpec(names=BlockNames(norm=None), hidden_size=hidden_size, call=call, listed=listed, experts=uses)
 
-    layers = groupby(findings.calls, key=lambda call: _layer_of(call.module))
+    layers = groupby(findings.calls, key=lambda call: layer_of(call.module))
     return ModelSpec(
         # Matrices have their whole paths as names, and so no prefix.
         names=StackNames(prefix="", embedding="", final_norm=None, unread=frozenset(each.name for each in unread)),
@@ -89,11 +87,6 @@ def describe(
         norm=NormSpec(eps=0.0),
         tied_head=head is embedding,
     )
-
-
-def _layer_of(path: str) -> str:
-    match = LAYER.match(path)
-    return match[0] if match else path
 
 
 def _matrix_spec(weight: Weight, lora: LoraTarget | None) -> MatrixSpec:
@@ -108,6 +101,6 @@ def _lora_target(weight: Weight, findings: Findings, names: set[str]) -> LoraTar
     parent, _, name = weight.name.rpartition(".")
     for ids, module in (ATTENTION_IDS, "self_attn"), (MLP_IDS, "mlp"):
         is_like_llama = {f"{parent}.{each}" for each in ids} <= names
-        if name in ids and parent == _layer_of(parent) + module and is_like_llama:
+        if name in ids and parent == layer_of(parent) + module and is_like_llama:
             return LoraTarget({ids[name]: range(weight.matrix_shape[0])})
     return BY_NAME_ONLY

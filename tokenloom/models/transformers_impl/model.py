@@ -21,7 +21,7 @@ from tokenloom.models.transformers_impl.comparison import Comparison
 from tokenloom.models.transformers_impl.decoder import TransformersDecoder
 from tokenloom.models.transformers_impl.description import describe
 from tokenloom.models.transformers_impl.experts import Experts
-from tokenloom.models.transformers_impl.network import Network
+from tokenloom.models.transformers_impl.network import Network, layer_of
 from tokenloom.models.transformers_impl.packed import Packed
 from tokenloom.models.transformers_impl.probe import probe
 from tokenloom.models.transformers_impl.reading import read_model, stored_dtype
@@ -56,8 +56,9 @@ class TransformersModel:
             self._network = network = Network(read_model(self._checkpoint, self._architecture))
             self._findings = findings = probe(network, length)
             self._comparison = Comparison(network, findings, length, self._config.kv_cache_config.tokens_per_block)
-            self._to_pack, self._to_keep, unread = _sorted_by_fate(network, findings.body)
-            self._check_quantization(findings.body)
+            layers = {layer_of(call.module) for call in findings.calls}
+            self._to_pack, self._to_keep, unread = _sorted_by_fate(network, findings.body, layers)
+            self._check_quantization(layers)
             for weight in unread:
                 weight.drop()
             self._experts = list(filter(None, map(Experts.of, network.model.modules())))
@@ -121,10 +122,10 @@ class TransformersModel:
             raise self._config.invalid("max_seq_len", why)
         return border.length
 
-    def _check_quantization(self, body: str) -> None:
+    def _check_quantization(self, layers: set[str]) -> None:
         """Refuses to quantise a model that would leave more than a few of its matrices to torch, in float32."""
         left: dict[str, Weight | Tensor] = {each.name: each for each in self._to_keep if each.uses - {Use.LOOKUP}}
-        parameters = self._network.model.get_submodule(body).named_parameters(body)
+        parameters = ((name, each) for name, each in self._network.model.named_parameters() if layer_of(name) in layers)
         left |= {name: each for name, each in parameters if each.ndim > 1 and not is_router(name)}
         if self._config.quantization and _count(left.values()) > MAX_UNPACKED_SHARE * self.num_weights:
             largest = max(left, key=lambda name: left[name].shape.numel())
@@ -134,15 +135,15 @@ class TransformersModel:
         return naming_the_model(self._checkpoint.name, self._checkpoint.config.get("model_type"))
 
 
-def _sorted_by_fate(network: Network, body: str) -> tuple[list[Weight], list[Weight], list[Weight]]:
+def _sorted_by_fate(network: Network, body: str, layers: set[str]) -> tuple[list[Weight], list[Weight], list[Weight]]:
     """Returns the weights to pack, those to leave to torch, and those that text never needs, such as a tower's."""
     to_pack, to_keep, unread = list[Weight](), list[Weight](), list[Weight]()
     num_tokens = network.embedding.shape[0] if network.embedding else None
     for weight in network.weights:
-        if not weight.uses and not weight.name.startswith(f"{body}."):
-            unread.append(weight)
-        elif not weight.uses:  # if it is an expert's own module, no token has chosen it yet
-            (to_pack if "expert" in weight.name and not weight.experts else to_keep).append(weight)
+        if not weight.uses and "expert" in weight.name and weight.name.startswith(f"{body}."):
+            (to_keep if weight.experts else to_pack).append(weight)  # no token has chosen it yet
+        elif not weight.uses:
+            (to_keep if layer_of(weight.name) in layers else unread).append(weight)
         elif weight.uses == {Use.LOOKUP}:  # a table of positions is never quantised
             (to_pack if weight.shape[0] == num_tokens else to_keep).append(weight)
         else:

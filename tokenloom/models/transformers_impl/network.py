@@ -1,6 +1,7 @@
 """Calls transformers' model, with a function of ours in its attention interface."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, cast
@@ -38,6 +39,12 @@ def _attend(
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
 AttentionMaskInterface.register(IMPLEMENTATION, lambda **request: _mixer.get().mask(**request))
+
+
+def layer_of(path: str) -> str:
+    """Returns a module's path as far as the number of its layer, with the dot after it, or all of it if it has none."""
+    match = re.match(r".*?\.\d+\.", path)
+    return match[0] if match else path
 
 
 class _BodyDone(BaseException):
