@@ -22,5 +22,7 @@ def experts_of(config: Any, router: RouterSpec, inner_size: int, **changes: Any)
 def shared_expert_of(config: Any, module: str, inner_size: int) -> MlpSpec | None:
     """Returns the expert that every token takes, or None if it has no width."""
     gate, up, down = (f"layers.{{}}.mlp.{module}.{part}" for part in EXPERTS.parts)
-    names = MlpNames(norm=None, up=(gate, up), out=down)
-    return llama.mlp_of(config, names=names, inner_size=inner_size) if inner_size else None
+    names, activation = MlpNames(norm=None, up=(gate, up), out=down), activation_of(config, "hidden_act")
+    # Not Llama's MLP at another size, since a config without dense layers may have no `intermediate_size`.
+    mlp = MlpSpec(names=names, hidden_size=config.hidden_size, inner_size=inner_size, activation=activation, gated=True)
+    return mlp if inner_size else None
