@@ -214,7 +214,8 @@ def test_int8_rounds_as_the_native_family_does(tmp_path, family):
 
 @pytest.mark.parametrize("model_type", ["gemma", "jetmoe", "minimax_m3_vl_text", "phi4_multimodal"])
 def test_int8_changes_little_in_weights_that_it_holds_exactly(tmp_path, model_type):
-    model = any_tiny_model(model_type)
+    """Every token takes all experts, so that rounding cannot change its choice."""
+    model = any_tiny_model(model_type, num_local_experts=2)
     for weight in (each for each in model.parameters() if each.ndim in (2, 3)):
         rows = weight.data.flatten(0, -2)
         rows.copy_(INT8.dequantize(INT8.quantize(rows, INT8.default_group)))
