@@ -1,5 +1,6 @@
 """DeepSeek V3, with latent attention, and GLM-4.5, which has its experts beside ordinary attention."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -28,8 +29,6 @@ FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq":
 
 
 def describe_v3(config: Any) -> ModelSpec:
-    from transformers.modeling_rope_utils import yarn_apply_mscale
-
     attention = LatentAttentionSpec(
         names=ATTENTION if config.q_lora_rank else replace(ATTENTION, query=llama.ATTENTION.qkv[0]),
         hidden_size=config.hidden_size,
@@ -40,7 +39,7 @@ def describe_v3(config: Any) -> ModelSpec:
         value_size=config.v_head_dim,
         latent_size=config.kv_lora_rank,
         query_latent_size=config.q_lora_rank,
-        scale=yarn_apply_mscale(config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5),
+        scale=_scale_of(config),
         eps=LATENT_EPS,
         has_bias=config.attention_bias,
     )
@@ -64,6 +63,15 @@ def router_of(config: Any) -> RouterSpec:
         top_groups=config.topk_group or 1,
         factor=config.routed_scaling_factor,
     )
+
+
+def _scale_of(config: Any) -> float:
+    """Returns the scale of latent attention's scores, which YaRN's `mscale_all_dim` raises."""
+    rope, scale = config.rope_parameters, math.pow(config.qk_nope_head_dim + config.qk_rope_head_dim, -0.5)
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
+        return scale
+    magnitude: float = 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"]) + 1
+    return scale * magnitude * magnitude
 
 
 def _describe(config: Any, attention: BlockSpec) -> ModelSpec:

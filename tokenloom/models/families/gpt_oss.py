@@ -14,8 +14,10 @@ ATTENTION = replace(llama.ATTENTION, sinks="layers.{}.self_attn")
 
 
 def describe(config: Any) -> ModelSpec:
-    if not config.swiglu_limit > 0:
-        raise ModelError(f"swiglu_limit={config.swiglu_limit} is not supported; it must be positive")
+    # Older versions of transformers have these as constants.
+    limit, slope = getattr(config, "swiglu_limit", 7.0), getattr(config, "swiglu_alpha", 1.702)
+    if not limit > 0:
+        raise ModelError(f"swiglu_limit={limit} is not supported; it must be positive")
     attention = llama.attention_of(config, names=ATTENTION, **llama.attention_biases(config))
     experts = experts_of(
         config,
@@ -23,7 +25,7 @@ def describe(config: Any) -> ModelSpec:
         config.intermediate_size,
         names=replace(EXPERTS, router="layers.{}.mlp.router", is_transposed=True),
         activation=Activation.NONE,  # transformers does not apply this family's `hidden_act`
-        gate_clamp=GateClamp(float(config.swiglu_limit), float(config.swiglu_alpha)),
+        gate_clamp=GateClamp(float(limit), float(slope)),
         has_bias=True,
     )
     windows = (llama.window_of(config, layer_type) for layer_type in config.layer_types)
