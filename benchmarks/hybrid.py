@@ -14,7 +14,7 @@ from engines import in_own_process, through
 from gpu_shapes import SHAPES, qwen_3_5, write_checkpoint
 from workloads import Workload
 
-NUM_ROUNDS = 3
+NUM_ROUNDS = 5
 CONTEXTS = 1000, 10_000
 CHAT, REPLY, MESSAGE = 2000, 32, 32  # tokens
 WHOLE, RECURRENT_LAYERS = SHAPES["0.8B-hybrid"], qwen_3_5(18, layer_types=["linear_attention"] * 18)

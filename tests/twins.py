@@ -457,7 +457,7 @@ RECURRENT_TRIALS = {
     "convolution, one tap": ConvolutionTrial(ConvolutionUse(16, 1, False, Activation.GELU)),
     "convolution, longer than a prompt": ConvolutionTrial(ConvolutionUse(5, 37, False, Activation.NONE)),
     "recurrence, DeltaNet": RecurrenceTrial(RecurrenceUse(4, 2, 10, 7, True, 0.0, torch.inf)),
-    "recurrence, DeltaNet in bands": RecurrenceTrial(RecurrenceUse(1, 1, 128, 37, True, 0.0, torch.inf)),
+    "recurrence, DeltaNet in bands": RecurrenceTrial(RecurrenceUse(1, 1, 128, 69, True, 0.0, torch.inf)),
     "recurrence, Mamba": RecurrenceTrial(RecurrenceUse(3, 1, 20, 33, False, 0.01, 1.5)),
     "gated norm, by head": GatedNormTrial((1, 9), GatedNormUse(21, 7, 0.1, False)),
     "gated norm, of all heads": GatedNormTrial((1, 9), GatedNormUse(1536, 1536, 1e-5, True)),

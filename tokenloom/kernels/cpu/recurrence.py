@@ -1,7 +1,7 @@
 """The recurrence of Gated DeltaNet and Mamba-2, token by token, so that a prompt has the same bits in any chunks.
 
-The rows of a head's state do not depend on each other. A piece takes a band of them that stays in L1, through all
-tokens of a sequence.
+The rows of a head's state do not depend on each other. A piece takes a band of them that stays in the core's cache,
+through all tokens of a sequence.
 """
 
 import math
@@ -18,7 +18,7 @@ from tokenloom.kernels.cpu.tile import prefetch
 from tokenloom.kernels.interface import UNIT_EPS, Recurrence, Sequences
 from tokenloom.messages.sentinels import NO_STATE
 
-BAND = 32  # rows
+BAND = 64  # rows
 SEQUENCES_PER_PIECE = 16
 CACHE_LINE = 16  # floats
 
@@ -111,7 +111,8 @@ def _run_band(a: Recur, sequence: int, head: int, first_row: int, scratch: Float
     if source == NO_STATE:
         fill(scratch, 0.0, num_rows * size)
 
-    for token in range(a.firsts[sequence], a.firsts[sequence] + a.counts[sequence]):
+    end = a.firsts[sequence] + a.counts[sequence]
+    for token in range(a.firsts[sequence], end):
         own, gates = a.qkv + token * a.qkv_stride, a.gates + token * a.gate_stride
         query, key = own + key_head * size, own + (a.num_key_heads + key_head) * size
         values, out = own + (2 * a.num_key_heads * size + feature), a.out + (token * a.out_stride + feature)
@@ -119,6 +120,8 @@ def _run_band(a: Recur, sequence: int, head: int, first_row: int, scratch: Float
         _prefetch_run(query + a.qkv_stride, size)
         _prefetch_run(key + a.qkv_stride, size)
         _prefetch_run(values + a.qkv_stride, num_rows)
+        _prefetch_run(gates + a.gate_stride, 2 * a.num_heads)
+        _prefetch_run(out + a.out_stride, num_rows)
         step = _step_of(gates[head] + a.step_bias[head], a.min_step, a.max_step)
         decay, query_scale = _flushed(np.exp(-a.rates[head] * step)), np.float32(1)
         if a.is_delta:  # the scales that make unit vectors of the key and the query go into the rows' scalars
@@ -134,7 +137,7 @@ def _run_band(a: Recur, sequence: int, head: int, first_row: int, scratch: Float
 
         target = a.targets[token]
         after = scratch if target == NO_STATE else bands + target * a.state_stride
-        _update_and_multiply(before, after, num_rows, size, decay, written, key, query, out, ahead)
+        _update_and_multiply(before, after, num_rows, size, decay, written, key, query, out, ahead, token == end - 1)
         before = after
         for row in range(num_rows):
             out[row] = out[row] * query_scale + (a.skip[head] * values[row] if given(a.skip) else np.float32(0))
@@ -231,17 +234,18 @@ def _update_and_multiply(
     query: Floats,
     out: Floats,
     ahead: Floats,
+    is_last: bool,
 ) -> None:
-    """Updates each row, and writes its product with the query. Meanwhile it prefetches a band at `ahead`."""
+    """Updates each row, and writes its product with the query. A sequence's last token prefetches `ahead`."""
     whole, rest = size - size % LANES, size % LANES
     for row in range(0, num_rows, 4):
         rows = _four_rows(row, num_rows)
         old, new = _starts_of(before, rows, size), _starts_of(after, rows, size)
         own = written[rows[0]], written[rows[1]], written[rows[2]], written[rows[3]]
         sums = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
+        _prefetch_run(ahead + row * size, 4 * size if is_last else 0)
         for i in range(0, whole, LANES):
             sums = _add_products(sums, _update(old, new, decay, own, key, i, LANES), load(query + i))
-            _prefetch_run(ahead + (row * size + 4 * i), 4 * LANES)
         if rest:
             last = _update(old, new, decay, own, key, whole, rest)
             sums = _add_products(sums, last, load_first(query + whole, rest, 0.0))
