@@ -1,4 +1,4 @@
-"""Times a hybrid model on the CPU: random weights in the shape of Qwen 3.5 0.8B. It takes about ten minutes."""
+"""Times a hybrid model on the CPU: random weights in the shape of Qwen 3.5 0.8B. It takes ten to fifteen minutes."""
 
 import argparse
 import tempfile
