@@ -21,6 +21,9 @@ CHECKS = [
     "experts, one token",
     "route, odd logits",
     "scale",
+    "convolution",
+    "recurrence, DeltaNet",
+    "gated norm, by head",
     "sample 8",
     "top 1 of 9",
 ]

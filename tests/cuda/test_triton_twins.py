@@ -36,6 +36,9 @@ FEW = [
     "attention, latent",
     "experts, added",
     "scale",
+    "convolution",
+    "recurrence, DeltaNet",
+    "gated norm, by head",
 ]
 
 

@@ -60,7 +60,8 @@ def _convolve(
             back = num_taps - 1 - tap
             inputs = tl.load(x + (tokens - back) * x_stride + i, is_real & (offsets >= back), 0.0).to(tl.float32)
             if back:
-                inputs += tl.load(history + (offsets - back) * width, is_real & (offsets < back) & (source >= 0), 0.0)
+                is_kept = offsets < tl.where(source >= 0, back, 0)
+                inputs += tl.load(history + (offsets - back) * width, is_real & is_kept, 0.0)
             total += inputs * tl.load(weights + tap * width + i, i < width, 0.0)
             taps += (inputs,)
         tl.store(out + tokens * out_stride + i, activate(total, activation), is_real)

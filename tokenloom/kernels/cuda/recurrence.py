@@ -63,7 +63,8 @@ def _recur(
     rows, i = tl.program_id(0) * band + tl.arange(0, band)[:, None], tl.arange(0, block_size)[None, :]
     features, is_row, is_column = head * value_size + rows, rows < value_size, i < key_size
     own_states, is_inside = states + features * key_size + i, is_row & is_column
-    state = tl.load(own_states + source.to(tl.int64) * state_stride, is_inside & (source >= 0), 0.0)
+    is_kept = rows < tl.where(source >= 0, value_size, 0)
+    state = tl.load(own_states + source.to(tl.int64) * state_stride, is_kept & is_column, 0.0)
     rate, bias = tl.load(rates + head), tl.load(step_bias + head)
 
     queries = qkv + head // (num_heads // num_key_heads) * key_size + i
