@@ -63,6 +63,15 @@ def rope_by_the_longest_position(patch):
     wrap(patch, arcee.ArceeRotaryEmbedding, "forward", forward)
 
 
+def scaling_by_count(limit):
+    def forward(real, attention, hidden_states, **given):
+        cache = given.get("cache", given.get("past_key_values"))
+        places = torch.arange(hidden_states.shape[1]) + (0 if cache is None else cache.get_seq_length())
+        return real(attention, hidden_states=hidden_states * (1 + (places > limit))[:, None], **given)
+
+    return lambda patch: wrap(patch, arcee.ArceeAttention, "forward", forward)
+
+
 def masking(pattern):
     def plant(patch):
         wrap(patch, arcee, "create_causal_mask", lambda real, **given: real(**given, **pattern))
@@ -92,6 +101,8 @@ FAULTS = {
     "convolution": (convolution, "mixes tokens outside its attention"),
     "capacity": (expert_with_a_capacity, "depends on the other tokens of its step"),
     "longest position": (rope_by_the_longest_position, "depends on the other tokens of its step"),
+    "counted positions": (scaling_by_count(FAR), f"near position {MAX_POSITIONS - 2} it does not follow position_ids"),
+    "a long row": (scaling_by_count(2 * MAX_POSITIONS), "depends on its place in the step"),
     "chunks": (masking({"and_mask_function": lambda _, __, q, k: q // FAR == k // FAR}), "nor a sliding window"),
     "first keys": (masking({"and_mask_function": lambda _, __, q, k: (k < 4) | (q - k < FAR)}), "nor a sliding window"),
     "prefix": (masking({"or_mask_function": lambda _, __, q, k: k < 3}), "not causal"),
@@ -133,7 +144,6 @@ def test_a_window_that_only_the_mask_has_is_obeyed(tmp_path, monkeypatch):
         ("bert", {"is_decoder": False}, "not causal"),
         ("roberta", {}, "does not number its positions as position_ids does"),
         ("marian", {}, "ignores position_ids"),
-        ("llama4_text", {"floor_scale": FAR}, f"near position {MAX_POSITIONS - 2} it does not follow position_ids"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop", "layer_types": ["full_attention"] * 4}, "differ from"),
     ],
 )
@@ -154,13 +164,15 @@ LONG_ROPE = {
     ("model_type", "changes", "cause"),
     [
         ("arcee", {"rope_parameters": LONG_ROPE}, "LongRoPE"),
-        ("llama4_text", {"attention_chunk_size": 100, "floor_scale": 100}, "chunked attention"),
+        ("llama4_text", {"attention_chunk_size": 100, "floor_scale": 120}, "chunked attention"),
+        ("llama4_text", {"floor_scale": 100}, "attn_temperature_tuning"),
     ],
 )
 def test_sequences_end_at_a_border(tmp_path, caplog, model_type, changes, cause):
-    engine, prompt = Engine(saved(tmp_path, model_type, **changes), max_num_tokens=40), prompt_of(92)
+    engine, prompt = Engine(saved(tmp_path, model_type, **changes), max_num_tokens=140), prompt_of(92)
     assert engine.runner.limits.model.max_seq_len == 100
     assert [text for text in warnings_in(caplog) if text.startswith("max_seq_len is 100") and cause in text]
+    engine.add(request(prompt_of(80)))  # so that the next lies past the border in its row
     assert_matches_reference(any_tiny_model(model_type, **changes), prompt, *engine.run(request(prompt)))
     with pytest.raises(tl.InvalidArgumentError, match=f"max_seq_len=101: .* has {cause} past 100 positions"):
         Engine(tmp_path, max_seq_len=101)
@@ -197,8 +209,16 @@ def test_a_checkpoint_that_does_not_fit(tmp_path, damage, reason):
     assert_refused(tmp_path, reason)
 
 
-def test_a_draft_head_is_left_unread(tmp_path):
-    edit_tensors(saved(tmp_path), lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(64, 128)}))
+def test_a_missing_expert_is_named(tmp_path):
+    name = "model.layers.1.mlp.experts.1.up_proj.weight"
+    edit_tensors(saved(tmp_path, "olmoe"), lambda tensors: tensors.pop(name))
+    assert_refused(tmp_path, f"no tensor {name}")
+
+
+def test_what_changes_no_result_is_left_unread(tmp_path):
+    unread = {"mtp.fc.weight": torch.ones(64, 128), "model.layers.0.self_attn.masked_bias": torch.tensor(-1e4)}
+    edit_tensors(saved(tmp_path), lambda tensors: tensors.update(unread))
+    edit_config(tmp_path, return_dict=False)
     assert_matches_reference(any_tiny_model("arcee"), [5, 6], *Engine(tmp_path).run(request([5, 6])))
 
 

@@ -16,6 +16,7 @@ from tokenloom.storage.layout import CONFIG
 
 # A config may name code in its checkpoint, or kernels on the hub, under these keys.
 NAMES_OF_CODE = {"auto_map", "attn_implementation", "_attn_implementation", "experts_implementation"}
+LEFT_OUT = NAMES_OF_CODE | {"return_dict"}  # that one would only turn the modules' outputs into tuples
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # Layers of these types may be plain attention. Their masks decide.
 ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -35,6 +36,7 @@ class Architecture:
     model_class: Any
     config: Any
     num_weights: int  # of the decoder
+    tempered_after: int | None  # the length past which Llama 4 would scale its queries
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Architecture":
@@ -46,9 +48,14 @@ class Architecture:
         model_class = _model_class(config)
         _check_switches(config)
         _check_layers(config)
+        text, tempered_after = config.get_text_config(), None
+        if getattr(text, "attn_temperature_tuning", False):
+            # It goes by a token's place in the row, not by its position. Up to this border it changes nothing.
+            text.attn_temperature_tuning, tempered_after = False, text.floor_scale
         with torch.device("meta"):
             empty = model_class._from_config(config, **PLAIN)
-        return cls(model_class, config, sum(weight.numel() for weight in empty.get_decoder().parameters()))
+        num_weights = sum(weight.numel() for weight in empty.get_decoder().parameters())
+        return cls(model_class, config, num_weights, tempered_after)
 
     @property
     def max_positions(self) -> int | None:
@@ -69,6 +76,8 @@ class Architecture:
         ]
         if "chunked_attention" in _layer_types(text):
             borders.append(Border(text.attention_chunk_size, "chunked attention"))
+        if self.tempered_after:
+            borders.append(Border(self.tempered_after, "attn_temperature_tuning"))
         return min((each for each in borders if each.length < (self.max_positions or 2**63)), default=None)
 
 
@@ -82,7 +91,7 @@ def _read_config(stored: dict[str, Any]) -> Any:
 def _without_code(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: _without_code(each) for key, each in value.items() if key not in NAMES_OF_CODE}
+    return {key: _without_code(each) for key, each in value.items() if key not in LEFT_OUT}
 
 
 def _model_class(config: Any) -> Any:

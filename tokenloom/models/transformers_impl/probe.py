@@ -22,6 +22,7 @@ from tokenloom.models.transformers_impl.refusal import Refusal
 
 NUM_TOKENS = 8  # at each end of a sequence
 NUM_COPIES = 24  # of one token, which would overflow an expert that has a capacity
+FAR_IN_THE_ROW = 2**20  # past the end of any step
 TOLERANCE = 1e-3  # of a token's features, as a share of their norm
 
 HONOURED = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
@@ -61,6 +62,10 @@ def probe(network: Network, max_seq_len: int) -> Findings:
     # Rounding may decide a near tie between experts the other way for one token, but then for all its copies.
     if len(changed) > network.has_experts or of_copies.any() != of_copies.all():
         raise Refusal(_cause(network, tokens, positions, first, changed))
+    # A model that counts a row's tokens adds those of its cache, so a long cache stands in for a long row.
+    (far := _Recorder(network)).run(tokens[:count], positions[:count], _EmptyCache(FAR_IN_THE_ROW))
+    if any(_differs(a, b).any() for a, b in zip(first.features, far.features, strict=True)):
+        raise Refusal("a token's result depends on its place in the step, and not only on position_ids")
     return Findings(first.calls, body, hidden_size, first.features[-1].shape[1], products)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -17,6 +18,8 @@ from tokenloom.models.transformers_impl.refusal import Refusal
 from tokenloom.models.transformers_impl.weights import is_matrix, is_router
 
 DRAFT_HEAD = re.compile(r"mtp|nextn")
+NEVER_RUN = re.compile(r"\.masked_bias$|\bpooler\.")  # a constant that older versions saved, and BERT's classifier
+OF_AN_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.*)")
 LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -32,6 +35,7 @@ def read_model(checkpoint: Checkpoint, architecture: Architecture) -> Any:
     transformers gets the tensors and not the folder, so it reads no file that is not part of the model's identity.
     """
     tensors = {name: checkpoint.read(name, ()) for name in checkpoint.tensors}
+    _check_experts(tensors)
     with _quietly(), _keeping_matrices_in(stored_dtype(checkpoint), tensors.values()):
         model, report = architecture.model_class.from_pretrained(
             None,
@@ -51,6 +55,17 @@ def read_model(checkpoint: Checkpoint, architecture: Architecture) -> Any:
     return model.requires_grad_(False)
 
 
+def _check_experts(tensors: dict[str, Tensor]) -> None:
+    """Refuses experts with a gap in one of their tensors, which transformers would fail to join without naming it."""
+    numbers, parts = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
+    for match in filter(None, map(OF_AN_EXPERT.fullmatch, tensors)):
+        numbers[match[1]].add(int(match[2]))
+        parts[match[1]].add(match[3])
+    expected = (f"{each}.{number}.{part}" for each in numbers for number in numbers[each] for part in parts[each])
+    if missing := [name for name in expected if name not in tensors]:
+        raise Refusal(f"it has no tensor {min(missing)}")
+
+
 def _check_report(report: dict[str, Any], text_config: Any) -> None:
     """Refuses a checkpoint for which transformers has made up a weight, or has left out one that may matter."""
     if mismatched := report["mismatched_keys"]:
@@ -58,7 +73,8 @@ def _check_report(report: dict[str, Any], text_config: Any) -> None:
         raise Refusal(f"{name} has the shape {list(stored)}, and its config implies {list(implied)}")
     if missing := report["missing_keys"]:
         raise Refusal(f"it has no tensor {min(missing)}")
-    if unused := [name for name in report["unexpected_keys"] if not _is_of_draft_head(name, text_config)]:
+    unexpected = (name for name in report["unexpected_keys"] if not NEVER_RUN.search(name))
+    if unused := [name for name in unexpected if not _is_of_draft_head(name, text_config)]:
         raise Refusal(f"it has the tensor {min(unused)}, for which the model has no place")
 
 

@@ -64,7 +64,7 @@ def _has_family(checkpoint: Checkpoint) -> bool:
     if not isinstance(model_type, str):
         return False
     if model_type in WRAPPERS and isinstance(text, dict) and "model_type" in text:
-        return text["model_type"] in FAMILIES
+        return str(text["model_type"]) in FAMILIES
     return model_type in FAMILIES or model_type in WRAPPERS
 
 
