@@ -11,7 +11,7 @@ from tokenloom.kernels.formats import FLOAT32, FLOAT_FORMATS, StoredMatrix, Weig
 from tokenloom.kernels.interface import Kernels, Matrix, MatrixSet, Norm
 from tokenloom.models.blocks.base import BlockSpec, BlockWeights, TensorSpec
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.checkpoint.reader import Reader, stored_dtype
+from tokenloom.models.checkpoint.reader import Reader
 from tokenloom.models.matrix import FusedExperts, MatrixSetSpec, MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import Axis, whole
@@ -43,11 +43,6 @@ class WeightLoader:
         self._spec, self._names, self._reader = shard.spec, shard.spec.names, Reader(checkpoint, shard.spec.names)
         self._hidden = whole(shard.spec.hidden_size)
         self._tensors: dict[TensorSpec, Tensor] = {}
-
-    def num_bytes(self) -> int:
-        """Returns the memory that the whole model's matrices take once loaded."""
-        dtype = self._format.dtype if self._format else stored_dtype(self._checkpoint, self._spec)
-        return self._spec.num_matrix_weights * dtype.itemsize
 
     def load(self, on_layer: Callable[[], None] = lambda: None) -> StackWeights:
         """Loads the shard, with its part of the encoder, and calls `on_layer` after each layer."""

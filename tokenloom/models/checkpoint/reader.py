@@ -22,10 +22,11 @@ def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
     """
     routers = set(map(Reader(checkpoint, spec.names).find, spec.routers))
     counted = (x for name, (_, x) in checkpoint.tensors.items() if not (name in routers or spec.names.is_unread(name)))
-    return _holding_all(tensor for tensor in counted if tensor.ndim == 2 or (tensor.ndim == 3 and tensor.shape[1] > 1))
+    return dtype_holding(tensor for tensor in counted if tensor.ndim == 2 or (tensor.ndim == 3 and tensor.shape[1] > 1))
 
 
-def _holding_all(tensors: Iterable[Tensor]) -> torch.dtype:
+def dtype_holding(tensors: Iterable[Tensor]) -> torch.dtype:
+    """Returns the narrowest type that holds all of these tensors that are floats."""
     stored = {tensor.dtype for tensor in tensors if tensor.dtype in DTYPES}
     return reduce(torch.promote_types, stored or {torch.float32})
 
@@ -45,7 +46,7 @@ class Reader:
 
     def common_dtype(self, modules: Iterable[str]) -> torch.dtype:
         """Returns the narrowest type that holds the weights of all these modules."""
-        return _holding_all(self._checkpoint.tensors[key][1] for key in map(self.find, modules) if key)
+        return dtype_holding(self._checkpoint.tensors[key][1] for key in map(self.find, modules) if key)
 
     def read(self, module: str, *axes: Axis, parameter: str = "weight") -> Tensor:
         """Returns the held runs of a parameter. Every weight is checked here, because the kernels trust its shape."""

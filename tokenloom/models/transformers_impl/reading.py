@@ -5,7 +5,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import reduce
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
 from tokenloom.models.checkpoint.checkpoint import DTYPES, Checkpoint
+from tokenloom.models.checkpoint.reader import dtype_holding
 from tokenloom.models.transformers_impl.architecture import PLAIN, Architecture
 from tokenloom.models.transformers_impl.refusal import Refusal
 from tokenloom.models.transformers_impl.weights import is_matrix, is_router
@@ -25,8 +25,7 @@ LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """Returns the narrowest type that holds the checkpoint's matrices. Routers, which may be wider, do not count."""
-    found = {x.dtype for name, (_, x) in checkpoint.tensors.items() if x.ndim in (2, 3) and not is_router(name)}
-    return reduce(torch.promote_types, found.intersection(DTYPES) or {torch.float32})
+    return dtype_holding(x for name, (_, x) in checkpoint.tensors.items() if x.ndim in (2, 3) and not is_router(name))
 
 
 def read_model(checkpoint: Checkpoint, architecture: Architecture) -> Any:
