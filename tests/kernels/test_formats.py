@@ -17,12 +17,12 @@ from tokenloom.kernels.formats import (
     BFLOAT16,
     FLOAT_FORMATS,
     INT8,
-    QUANTIZATIONS,
     StoredMatrix,
     WeightFormat,
     in_groups,
 )
 from tokenloom.kernels.interface import Activation
+from tokenloom.kernels.quantizations import QUANTIZATIONS
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.reference import formats as reference_formats
 
@@ -51,8 +51,11 @@ class Int4(WeightFormat):
         groups = in_groups(stored.values, stored.group) * stored.scales[..., None] + stored.zeros[..., None]
         return groups.flatten(1)[:, : stored.shape[1]]
 
+    def takes(self, scaling):
+        return bool(scaling.zeros)
 
-INT4 = Int4("int4", torch.uint8, scale_dtype=torch.float32, default_group=32, has_zeros=True)
+
+INT4 = Int4("int4", torch.uint8, default_group=32)
 
 
 @pytest.fixture(autouse=True)
@@ -102,8 +105,8 @@ def test_a_stored_matrix_is_cut_at_group_borders_only(format):
         ({"scales": None}, r"need scales of shape \(4, 2\), not None"),
         ({"group": 32}, r"need scales of shape \(4, 4\), not \(4, 2\)"),
         ({"group": 0}, "positive group size, not 0"),
-        ({"scales": torch.ones(4, 2)}, "need scales of torch.bfloat16, not torch.float32"),
-        ({"zeros": torch.ones(4, 2)}, "need zero points of shape None"),
+        ({"scales": torch.ones(4, 2)}, "cannot have group=64, scales=torch.float32"),
+        ({"zeros": torch.ones(4, 2)}, "cannot have group=64, scales=torch.bfloat16, zeros=torch.float32"),
         ({"values": torch.ones(4, 128)}, "given as torch.float32 need scales of shape None"),
         ({"values": torch.ones(4, 128).int()}, "must be torch.int8 or floats, not torch.int32"),
     ],

@@ -1,5 +1,6 @@
 """How an executor is set up. Fields are in TensorRT-LLM's positional order; Tokenloom's own come last."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
@@ -193,7 +194,7 @@ class ExecutorConfig(Validated):
     device: str | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     kernels: Literal["reference", "cpu", "cuda"] | None = None
-    quantization: Literal["int8"] | None = None
+    quantization: Literal["int8", "int4", "fp8"] | None = None
     max_seq_len: Annotated[int, Meta(ge=2)] | None = None
     num_threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     batch_invariant: bool = False
@@ -202,6 +203,9 @@ class ExecutorConfig(Validated):
     prompt_lookup_tokens: Count = 0
     revision: Annotated[str, Meta(min_length=1)] | None = None  # a hub model's branch, tag or commit
     model_impl: Literal["native", "transformers"] | None = None  # None is native wherever a model has a family
+    activation_dtype: Literal["float32", "bfloat16"] | None = None  # None rounds them only beside quantised weights
+    kv_cache_dtype: Literal["fp8"] | None = None  # None is the activations' type
+    draft_model: Annotated[str, Meta(min_length=1)] | None = None  # a hub id, a folder or a GGUF file
 
     _unbuilt = ("additional_model_outputs",)
 
@@ -258,6 +262,8 @@ class ExecutorConfig(Validated):
 
     @classmethod
     def _convert(cls, name: str, value: Any) -> Any:
-        if name in ("device", "dtype") and value is not None:  # torch's objects stand for their names
-            value = str(value).removeprefix("torch.")
+        if name in ("device", "dtype", "activation_dtype") and value is not None:
+            value = str(value).removeprefix("torch.")  # torch's objects stand for their names
+        if name == "draft_model" and isinstance(value, os.PathLike):
+            value = os.fspath(value)
         return super()._convert(name, value)

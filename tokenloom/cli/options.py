@@ -11,7 +11,7 @@ def positive(text: str) -> int:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id, a folder, a GGUF file or REPO:Q4_K_M")
     parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit (default: main)")
     parser.add_argument(
         "--model-impl", choices=["native", "transformers"], help="whose modelling code runs (default: ours if any)"
@@ -20,7 +20,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["float32", "float16", "bfloat16"], help="(default: as the weights are stored)"
     )
-    parser.add_argument("--quantization", choices=["int8"], help="round the weights as they are loaded")
+    parser.add_argument("--quantization", choices=["int8", "int4", "fp8"], help="round the weights as they are loaded")
+    parser.add_argument(
+        "--activation-dtype",
+        choices=["float32", "bfloat16"],
+        help="what the weights multiply (default: rounded only beside quantised weights)",
+    )
+    parser.add_argument("--kv-cache-dtype", choices=["fp8"], help="on a GPU, round the keys and values")
+    parser.add_argument("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to draft tokens")
     parser.add_argument(
         "--prompt-lookup-tokens",
         metavar="N",
@@ -38,6 +45,9 @@ def config_fields(args: argparse.Namespace) -> dict[str, Any]:
         "device": args.device,
         "dtype": args.dtype,
         "quantization": args.quantization,
+        "activation_dtype": args.activation_dtype,
+        "kv_cache_dtype": args.kv_cache_dtype,
+        "draft_model": args.draft_model,
         "prompt_lookup_tokens": args.prompt_lookup_tokens,
         "num_threads": args.threads,
         "batch_invariant": args.batch_invariant,

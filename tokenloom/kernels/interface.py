@@ -4,15 +4,15 @@ Kernels write into buffers that the caller owns, and read the batch from tensors
 pass once and replay it. Activations are [tokens, width], with contiguous rows and any row stride.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.formats import StoredMatrix, WeightFormat, shape_of
+from tokenloom.kernels.formats import Scaling, StoredMatrix, WeightFormat, shape_of
 from tokenloom.kernels.lora_table import LoraTable
 
 
@@ -55,10 +55,31 @@ class Matrix:
     scales: Tensor | None = None  # if the format has them
     lora_table: LoraTable | None = None
     gate_clamp: GateClamp | None = None  # of a gated matrix that has no activation
+    scaling: Scaling | None = None  # how its kernels read `scales`, if its format has more than one way
+    parts: tuple["Matrix", ...] = ()  # see `stacked`
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Matrix"]) -> "Matrix":
+        """Makes one layer of ungated matrices that differ in format, with each one's outputs after the last's.
+
+        A GGUF file has such queries and values. Only `Kernels.linear` takes the result.
+        """
+        assert not any(part.gated or part.parts for part in parts)
+        shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        return replace(parts[0], shape=shape, parts=tuple(parts)) if len(parts) > 1 else parts[0]
+
+    def runs(self) -> Iterator[tuple["Matrix", slice]]:
+        """Yields the matrices of one format each that make this one up, with their columns of its outputs."""
+        if not self.parts:
+            yield self, slice(None)
+        start = 0
+        for part in self.parts:
+            yield replace(part, soft_cap=self.soft_cap, lora_table=self.lora_table), slice(start, start + part.shape[0])
+            start += part.shape[0]
 
     def overwrite(self, new: "Matrix") -> "Matrix":
         """Copies another matrix's weights into this one's memory, and returns this one."""
-        if new._description() != self._description():
+        if self.parts or new._description() != self._description():
             raise ValueError(f"Cannot pack {new._description()} into {self._description()}")
         for target, source in (self.weights, new.weights), (self.scales, new.scales), (self.bias, new.bias):
             if target is not None and source is not None:
@@ -69,7 +90,8 @@ class Matrix:
         """Names all that two matrices must share for one to replace the other."""
         return (
             f"a {'gated ' * self.gated}matrix {tuple(self.shape)} of {self.format.name} (activation "
-            f"{self.activation.name}, packed bias {shape_of(self.bias)}, packed scales {shape_of(self.scales)})"
+            f"{self.activation.name}, packed bias {shape_of(self.bias)}, packed scales {shape_of(self.scales)}, "
+            f"scaling {self.scaling})"
         )
 
 

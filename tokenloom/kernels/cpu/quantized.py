@@ -35,7 +35,7 @@ class RotatedInt8(SymmetricInt8):
         return counter_rotate(super().dequantize(stored)) * LANES
 
 
-ROTATED_INT8 = RotatedInt8("rotated int8", torch.int8, scale_dtype=torch.bfloat16, default_group=GROUP)
+ROTATED_INT8 = RotatedInt8("rotated int8", torch.int8, default_group=GROUP)
 
 
 def pack_pairs(zeros: Allocate, stored: StoredMatrix, gated: bool) -> tuple[Tensor, Tensor]:

@@ -84,7 +84,8 @@ class ReferenceKernels:
     ) -> Matrix:
         format, weights, scales = find_support(FORMATS, stored, "reference").pack(stored, self.device, self.dtype)
         bias = None if bias is None else self._own(bias)
-        matrix = Matrix(format, stored.shape, weights, bias, activation, gated, scales=scales)
+        scaling = stored.final_scaling if format.is_quantized else None
+        matrix = Matrix(format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=scaling)
         return into.overwrite(matrix) if into else matrix
 
     def make_set(self, members: list[Matrix]) -> MatrixSet:
@@ -108,14 +109,16 @@ class ReferenceKernels:
         out.copy_(torch.where(is_held[:, None], rows * scale, 0))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
-        y, activate = _multiply(x, matrix, out.dtype), ACTIVATIONS[matrix.activation]
+        products = [_multiply(x, part, out.dtype) for part, _ in matrix.runs()]
+        y, activate = torch.cat(products, 1) if matrix.parts else products[0], ACTIVATIONS[matrix.activation]
         if matrix.lora_table and lora_slots is not None:
             rows_by_slot = self._planned_rows if lora_slots is self._planned_slots else _rows_by_slot(lora_slots)
             for slot, rows in rows_by_slot.items():
                 if factors := matrix.lora_table.held.get(slot):
                     y.index_add_(0, rows, x[rows] @ factors[0].T @ factors[1].T)
-        if matrix.bias is not None:
-            y += matrix.bias
+        for part, columns in matrix.runs():
+            if part.bias is not None:
+                y[:, columns] += part.bias
         if matrix.gate_clamp:
             (gate, up), (limit, slope) = y.chunk(2, dim=1), matrix.gate_clamp
             gate = gate.clamp(max=limit)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, INT8, StoredMatrix, WeightFormat, in_groups
+from tokenloom.kernels.grids import GRIDS, Grid, repeat
 from tokenloom.kernels.interface import Matrix
 
 MAX_CONVERTED = 2**25  # how many weights are converted to another type at once
@@ -46,6 +47,22 @@ def _read_int8(matrix: Matrix, rows: slice | Tensor, depth: int, dtype: torch.dt
     return groups.flatten(1)[:, :depth]
 
 
+def _pack_grid(stored: StoredMatrix, device: torch.device, dtype: torch.dtype) -> Packed:
+    """Holds a byte for each code, and float32 [outputs, factor | offset, groups]."""
+    grid, slabs = stored.format, (slab.encoded(device) for slab in stored.slabs(slab_rows(stored.shape[1])))
+    assert isinstance(grid, Grid)
+    if device.type == "cpu" and dtype == torch.float32:
+        return FLOAT32, torch.cat([grid.dequantize(slab) for slab in slabs]), None
+    codes, scales = zip(*((slab.values[:], torch.stack(grid.affine(slab), 1)) for slab in slabs), strict=True)
+    return grid, torch.cat(codes), torch.cat(scales)
+
+
+def _read_grid(matrix: Matrix, rows: slice | Tensor, depth: int, dtype: torch.dtype) -> Tensor:
+    assert isinstance(matrix.format, Grid) and matrix.scales is not None and matrix.scaling
+    factors, offsets = (repeat(each, matrix.scaling.group, depth) for each in matrix.scales[rows].unbind(1))
+    return matrix.format.levels(matrix.weights[rows]).mul_(factors).add_(offsets).to(dtype)
+
+
 class Support(NamedTuple):
     """How the reference kernels run one weight format."""
 
@@ -59,4 +76,5 @@ FORMATS: dict[WeightFormat, Support] = {
     FLOAT16: Support(_pack_floats, _read_floats),
     BFLOAT16: Support(_pack_floats, _read_floats),
     INT8: Support(_pack_int8, _read_int8),
+    **dict.fromkeys(GRIDS, Support(_pack_grid, _read_grid)),
 }

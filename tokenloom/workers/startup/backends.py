@@ -8,8 +8,9 @@ import torch
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import WorkerError
-from tokenloom.kernels.formats import FLOAT_FORMATS, QUANTIZATIONS, WeightFormat
+from tokenloom.kernels.formats import FLOAT_FORMATS, WeightFormat
 from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.quantizations import QUANTIZATIONS
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.workers.distributed.process_group import ProcessGroup

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.formats import QUANTIZATIONS, StoredMatrix
+from tokenloom.kernels.formats import StoredMatrix
 from tokenloom.kernels.interface import Activation, GateClamp, Kernels, Matrix, Norm
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
+from tokenloom.kernels.quantizations import QUANTIZATIONS
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS
 from tokenloom.messages.sentinels import NO_SLOT
 from tokenloom.workers.startup.self_check.harness import Harness, given, unwritten
