@@ -46,7 +46,7 @@ class Shard:
         group = self.spec.scale_group
         splits = [Split(self.tp_size, tp_rank, group) for tp_rank in range(self.tp_size)]
         for block, split in product(self.spec.blocks, splits):
-            for size, held in (matrix.inputs for matrix in block.all_matrices(split)):
+            for size, held in (matrix.inputs for matrix in block.all_matrices(split) if not matrix.is_table):
                 if not held or held.start % group:
                     raise InvalidArgumentError(
                         f"tensor_parallel_size={self.tp_size}: a matrix's {size} inputs cannot be divided among "

@@ -64,8 +64,8 @@ class ModelSpec:
     embedding_scale: float = 1.0
     output_scale: float = 1.0  # of the final norm's result
     logit_cap: float | None = None
-    # How many adjacent inputs of a stored matrix share a scale; ranks cut only between such groups. It is 1 for float
-    # weights, even if they are quantised at load, since each rank then makes groups of its own part.
+    # Ranks cut a matrix's inputs only at multiples of this, which stored scales require. It is 1 for float weights,
+    # even if they are quantised at load, since each rank then makes groups of its own part.
     scale_group: int = 1
     encoder: "ModelSpec | None" = None  # a stack with no head, which takes a whole encoder input at once
     start_token_id: int | None = None  # of a decoder that has an encoder
@@ -128,6 +128,9 @@ class ModelSpec:
             for number, layer in enumerate(self.layers)
         )
         return replace(self, layers=tuple(layers))
+
+    def with_scale_group(self, size: int) -> "ModelSpec":
+        return replace(self, scale_group=size, encoder=self.encoder and self.encoder.with_scale_group(size))
 
     def _matrices(self) -> list[MatrixSpec]:
         return [matrix for block in self.blocks for matrix in block.all_matrices(Split())]

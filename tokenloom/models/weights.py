@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from tokenloom.api.errors import ModelError
-from tokenloom.kernels.formats import FLOAT32, FLOAT_FORMATS, StoredMatrix, WeightFormat, Weights
+from tokenloom.kernels.formats import StoredMatrix, WeightFormat
 from tokenloom.kernels.interface import Kernels, Matrix, MatrixSet, Norm
 from tokenloom.models.blocks.base import BlockSpec, BlockWeights, TensorSpec
 from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint.matrices import MatrixReader, Plan
 from tokenloom.models.checkpoint.reader import Reader
-from tokenloom.models.matrix import FusedExperts, MatrixSetSpec, MatrixSpec
+from tokenloom.models.matrix import MatrixSetSpec, MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import Axis, whole
 
@@ -37,11 +37,11 @@ class WeightLoader:
     """Reads what the shard's spec asks for, and no more of a tensor than the rank holds."""
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard, kernels: Kernels, format: WeightFormat | None) -> None:
-        """Prepares to load in `format`, or else in the stored types. A table of positions is never quantised."""
+        """Prepares to load in `format`, or else as the weights are stored. A table of positions is never quantised."""
         self._checkpoint, self._shard, self._kernels, self._format = checkpoint, shard, kernels, format
         self._dtype = format.dtype if format and not format.is_quantized else None
         self._spec, self._names, self._reader = shard.spec, shard.spec.names, Reader(checkpoint, shard.spec.names)
-        self._hidden = whole(shard.spec.hidden_size)
+        self._matrices, self._hidden = MatrixReader(checkpoint, shard.spec, format), whole(shard.spec.hidden_size)
         self._tensors: dict[TensorSpec, Tensor] = {}
 
     def load(self, on_layer: Callable[[], None] = lambda: None) -> StackWeights:
@@ -67,10 +67,10 @@ class WeightLoader:
             if names.positions and spec.max_positions:
                 end = names.first_position + spec.max_positions
                 rows = Axis(end, range(names.first_position, end))
-                table = self._reader.table(names.positions, rows, self._hidden, self._dtype)
+                table = self._reader.run(names.positions, rows, self._hidden).floats(self._dtype)
                 weights.positions = self._kernels.pack(StoredMatrix.from_floats(table))
             if names.projections:
-                weights.project_in = self._pack(self._reader.read(names.projections[0], self._hidden, embedded))
+                weights.project_in = self._matrix(MatrixSpec([(names.projections[0], self._hidden)], embedded))
             if names.embedding_norm:
                 weights.embedding_norm = replace(self._norm(names.embedding_norm), replaces_residual=True)
         if shard.is_last_stage:
@@ -78,25 +78,23 @@ class WeightLoader:
                 norm = self._norm(names.final_norm)
                 weights.final_norm = replace(norm, weight=norm.weight * spec.output_scale)
             if names.projections:
-                weights.project_out = self._pack(self._reader.read(names.projections[1], embedded, self._hidden))
+                weights.project_out = self._matrix(MatrixSpec([(names.projections[1], embedded)], self._hidden))
         return weights
 
     def _embedding_and_head(self) -> tuple[Matrix | None, Matrix | None]:
         """Loads those of the two that this stage holds. A tied head shares the embedding's memory."""
-        spec, shard, reader = self._spec, self._shard, self._reader
+        spec, shard = self._spec, self._shard
         assert self._names.head is not None
-        modules, vocab = [self._names.embedding, self._names.head], Axis(spec.vocab_size, shard.vocab)
-        if spec.tied_head:
-            modules = [module for module in modules if reader.find(module)] or modules
-        width = whole(spec.embedding_size or spec.hidden_size)
-        first, last = (reader.table(module, vocab, width, self._dtype) for module in (modules[0], modules[-1]))
-        embedding = self._pack(first) if shard.needs_embedding else None
+        first, last = self._matrices.plan_embedding_and_head(shard.vocab)
+        embedding = self._load(first) if shard.needs_embedding else None
         if not shard.is_last_stage:
             return embedding, None
-        bias = reader.read(self._names.head, vocab, parameter="bias") if spec.has_head_bias else None
+        vocab = Axis(spec.vocab_size, shard.vocab)
+        bias = self._reader.read(self._names.head, vocab, parameter="bias") if spec.has_head_bias else None
         # Like transformers, trust a saved head that differs over a config that calls it tied.
-        is_shared = spec.tied_head and bias is None and (len(modules) == 1 or first.equals(last))
-        head = embedding if embedding and is_shared else self._pack(last, bias)
+        is_shared = spec.tied_head and bias is None
+        is_shared = is_shared and (first is last or first.runs[0].floats().equals(last.runs[0].floats()))
+        head = embedding if embedding and is_shared else self._kernels.pack(self._matrices.read(last)[0], bias)
         return embedding, replace(head, soft_cap=spec.logit_cap or 0.0)
 
     def _block(self, block: BlockSpec, number: int) -> BlockWeights:
@@ -115,63 +113,20 @@ class WeightLoader:
             matrix_sets={key: self._matrix_set(each, number) for key, each in block.matrix_sets(split).items()},
         )
 
-    def _matrix(self, matrix: MatrixSpec, dtype: torch.dtype | None = None) -> Matrix:
-        read, inputs, outputs, bias = self._reader.read, matrix.inputs, matrix.outputs, None
-        if matrix.is_table:
-            return self._pack(self._reader.table(*outputs[0], inputs, self._dtype))
-        if self._names.is_transposed:
-            runs = [read(module, inputs, axis).T for module, axis in outputs]
-        else:
-            runs = [read(module, axis, inputs) for module, axis in outputs]
-        if matrix.has_bias:
-            bias = matrix.join([read(module, axis, parameter="bias") for module, axis in outputs])
-        return self._pack_as(matrix, matrix.join(runs).to(dtype), bias)
+    def _matrix(self, matrix: MatrixSpec) -> Matrix:
+        return self._load(self._matrices.plan(matrix))
 
     def _matrix_set(self, matrices: MatrixSetSpec, number: int) -> MatrixSet:
         """Loads a set member by member, so that no more than one is ever in memory twice."""
-        members, fused = [member.in_layer(number) for member in matrices.members], matrices.fused
-        if fused is None or self._reader.find(first := members[0].outputs[0][0]):
-            # One kernel reads them all, so they need one type.
-            dtype = self._reader.common_dtype(module for member in members for module, _ in member.outputs)
-            return self._kernels.make_set([self._matrix(member, dtype) for member in members])
-        fused = replace(fused, module=fused.module.format(number))
-        if not self._reader.find(fused.module, fused.parameter):
-            raise ModelError(
-                f"{self._checkpoint.name} has no tensor {fused.module}.{fused.parameter} or {first}.weight"
-            )
-        experts = zip(fused.experts.held, members, strict=True)
-        return self._kernels.make_set([self._fused_expert(fused, expert, member) for expert, member in experts])
+        return self._kernels.make_set([self._load(plan) for plan in self._matrices.plan_set(matrices, number)])
 
-    def _fused_expert(self, fused: FusedExperts, expert: int, matrix: MatrixSpec) -> Matrix:
-        read, own = self._reader.read, Axis(fused.experts.size, range(expert, expert + 1))
-        count, (size, held) = len(matrix.outputs), matrix.outputs[0][1]  # a gate and an up projection are cut alike
-
-        def own_rows(rows: Tensor) -> Tensor:
-            if fused.is_interleaved:
-                parts = torch.unflatten(rows, 0, (size, count)).transpose(0, 1)
-            else:
-                parts = torch.unflatten(rows, 0, (count, size))
-            return parts[:, held.start : held.stop].flatten(0, 1)
-
-        outputs, bias = whole(count * size), None
-        if fused.is_transposed:
-            weight = read(fused.module, own, matrix.inputs, outputs, parameter=fused.parameter)[0].T
-        else:
-            weight = read(fused.module, own, outputs, matrix.inputs, parameter=fused.parameter)[0]
-        if matrix.has_bias:
-            bias = own_rows(read(fused.module, own, outputs, parameter=f"{fused.parameter}_bias")[0])
-        return self._pack_as(matrix, own_rows(weight), bias)
-
-    def _pack_as(self, matrix: MatrixSpec, weight: Tensor, bias: Tensor | None) -> Matrix:
-        stored = StoredMatrix.from_floats(weight.T if matrix.is_reversed else weight, self._format)
-        if matrix.at_least == "float32":
-            stored = StoredMatrix(FLOAT32, weight, is_exact=True)
-        elif matrix.at_least:
-            stored = StoredMatrix(FLOAT_FORMATS[weight.dtype], weight)
-        return replace(self._kernels.pack(stored, bias, matrix.activation, matrix.gated), gate_clamp=matrix.gate_clamp)
-
-    def _pack(self, weight: Weights, bias: Tensor | None = None) -> Matrix:
-        return self._kernels.pack(StoredMatrix.from_floats(weight, self._format), bias)
+    def _load(self, plan: Plan) -> Matrix:
+        matrix, parts, bias = plan.matrix, self._matrices.read(plan), self._matrices.read_bias(plan)
+        biases = [None] * len(parts) if bias is None else bias.split_with_sizes([part.shape[0] for part in parts])
+        packed = [
+            self._kernels.pack(*pair, matrix.activation, matrix.gated) for pair in zip(parts, biases, strict=True)
+        ]
+        return Matrix.stacked(packed) if packed[1:] else replace(packed[0], gate_clamp=matrix.gate_clamp)
 
     def _tensor(self, tensor: TensorSpec, number: int) -> Tensor:
         """Loads a block's small tensor. Layers that name the same one share it, as T5's do their position biases."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.messages.identity import ModelIdentity
+from tokenloom.models.checkpoint.encoded import EncodedTensor
 from tokenloom.models.checkpoint.files import MappedFile
 from tokenloom.storage import fingerprints, layout
 from tokenloom.storage.identity import complete, folder_of, pin
@@ -63,6 +64,16 @@ class Checkpoint:
                 file = self._open(path)
                 found |= {name: (path, file.tensor(name).to("meta")) for name in file.names}
         return found
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the checkpoint is of a kind that has `encoded` tensors. Asking downloads no weights."""
+        return False
+
+    @cached_property
+    def encoded(self) -> dict[str, EncodedTensor]:
+        """The quantised matrices, by the names that they would have as floats. They take precedence over `tensors`."""
+        return {}
 
     def read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
         """Returns slices of a tensor as a view of the mapped file, so that the rest is never read."""

@@ -1,28 +1,34 @@
 """Reads a rank's part of a checkpoint's tensors, and checks each against the shape that the config implies."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import reduce
 
 import torch
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
+from tokenloom.kernels.formats import StoredMatrix
 from tokenloom.models.checkpoint.checkpoint import DTYPES, Checkpoint
+from tokenloom.models.checkpoint.runs import Encoding, Run
 from tokenloom.models.spec import ModelSpec, StackNames
 from tokenloom.models.split import Axis
 
-ROWS_COMPARED_AT_ONCE = 2048
-
 
 def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
-    """Returns the narrowest type that holds the model's matrices as they are stored.
+    """Returns the narrowest type that holds those of the model's matrices that are stored as floats.
 
-    Routers do not count, since some are kept in float32 beside 16-bit experts. Nor do a convolution's taps.
+    Routers do not count, since some are kept in float32 beside 16-bit experts. Nor do a convolution's taps, or scales.
+    If all matrices are quantised, it is bfloat16, whose range suits any model's activations.
     """
     routers = set(map(Reader(checkpoint, spec.names).find, spec.routers))
-    counted = (x for name, (_, x) in checkpoint.tensors.items() if not (name in routers or spec.names.is_unread(name)))
-    return dtype_holding(tensor for tensor in counted if tensor.ndim == 2 or (tensor.ndim == 3 and tensor.shape[1] > 1))
+    quantized = {name.rpartition(".")[0] for name in checkpoint.encoded}
+    matrices = [
+        tensor
+        for name, (_, tensor) in checkpoint.tensors.items()
+        if tensor.ndim == 2 or (tensor.ndim == 3 and tensor.shape[1] > 1)
+        if not (name in routers or spec.names.is_unread(name) or name.rpartition(".")[0] in quantized)
+    ]
+    return torch.bfloat16 if quantized and not matrices else dtype_holding(matrices)
 
 
 def dtype_holding(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -32,7 +38,7 @@ def dtype_holding(tensors: Iterable[Tensor]) -> torch.dtype:
 
 
 class Reader:
-    """Finds tensors by the names that a family gives their modules."""
+    """Finds tensors by the names that a family gives their modules. `MatrixReader` puts matrices together from them."""
 
     def __init__(self, checkpoint: Checkpoint, names: StackNames) -> None:
         self._checkpoint, self._names = checkpoint, names
@@ -42,45 +48,58 @@ class Reader:
         names = [f"{each}.{parameter}" for each in (module, *self._names.aliases.get(module, ()))]
         names += [names[0].replace(*renaming) for renaming in self._names.renamings]
         keys = (prefix + name for name in names for prefix in self._names.prefixes)
-        return next((key for key in keys if key in self._checkpoint.tensors), None)
-
-    def common_dtype(self, modules: Iterable[str]) -> torch.dtype:
-        """Returns the narrowest type that holds the weights of all these modules."""
-        return dtype_holding(self._checkpoint.tensors[key][1] for key in map(self.find, modules) if key)
+        return next((key for key in keys if key in self._checkpoint.encoded or key in self._checkpoint.tensors), None)
 
     def read(self, module: str, *axes: Axis, parameter: str = "weight") -> Tensor:
-        """Returns the held runs of a parameter. Every weight is checked here, because the kernels trust its shape."""
-        model, shape = self._checkpoint.name, [size for size, _ in axes]
+        """Returns the held runs of a parameter as floats. A quantised matrix is widened."""
+        if len(axes) == 2 and self.find(module, parameter) in self._checkpoint.encoded:
+            return self.run(module, axes[0], axes[1], parameter).floats()[:]
+        return self._checkpoint.read(self._checked(module, parameter, axes), tuple(_slice(held) for _, held in axes))
+
+    def run(
+        self,
+        module: str,
+        outputs: Axis,
+        inputs: Axis,
+        parameter: str = "weight",
+        expert: Axis | None = None,
+        is_transposed: bool = False,
+    ) -> Run:
+        """Returns the held part of a matrix, or of one expert's in a fused parameter, to be read on demand.
+
+        With `is_transposed`, floats are stored as [inputs, outputs].
+        """
+        checkpoint, leading = self._checkpoint, [expert] if expert else []
+        is_transposed &= self.find(module, parameter) not in checkpoint.encoded
+        key = self._checked(module, parameter, leading + ([inputs, outputs] if is_transposed else [outputs, inputs]))
+        shape = len(outputs.held), len(inputs.held)
+
+        def read_encoded(rows: slice) -> StoredMatrix:
+            stored = checkpoint.encoded[key].read(outputs.held[rows], expert.held.start if expert else None)
+            return stored.cut(slice(None), _slice(inputs.held))
+
+        def read_floats(rows: slice) -> StoredMatrix:
+            runs = [inputs.held, outputs.held[rows]] if is_transposed else [outputs.held[rows], inputs.held]
+            tensor = checkpoint.read(key, tuple(map(_slice, [axis.held for axis in leading] + runs)))
+            tensor = tensor[0] if expert else tensor
+            return StoredMatrix.from_floats(tensor.T if is_transposed else tensor)
+
+        if key in checkpoint.encoded:
+            return Run(shape, torch.float32, Encoding.of(read_encoded(slice(1))), read_encoded)
+        return Run(shape, checkpoint.tensors[key][1].dtype, None, read_floats)
+
+    def _checked(self, module: str, parameter: str, axes: Iterable[Axis]) -> str:
+        """Returns a parameter's stored name. Every weight is checked here, because the kernels trust its shape."""
+        checkpoint, model, shape = self._checkpoint, self._checkpoint.name, [size for size, _ in axes]
         if (key := self.find(module, parameter)) is None:
             raise ModelError(f"{model} has no tensor {module}.{parameter}")
-        _, stored = self._checkpoint.tensors[key]
+        stored = checkpoint.encoded.get(key) or checkpoint.tensors[key][1]
         if list(stored.shape) != shape:
             raise ModelError(f"{key} in {model} has the shape {list(stored.shape)}; its config implies {shape}")
-        if stored.dtype not in DTYPES:
+        if isinstance(stored, Tensor) and stored.dtype not in DTYPES:
             raise ModelError(f"{key} in {model} is {stored.dtype}; weights must be float32, float16 or bfloat16")
-        return self._checkpoint.read(key, tuple(slice(held.start, held.stop) for _, held in axes))
-
-    def table(self, module: str, rows: Axis, columns: Axis, dtype: torch.dtype | None) -> "Table":
-        """Returns a table, such as an embedding, whose rows are read and converted to `dtype` only on demand."""
-
-        def read(run: slice) -> Tensor:
-            tensor = self.read(module, Axis(rows.size, rows.held[run]), columns)
-            return tensor.to(dtype or tensor.dtype)
-
-        return Table((len(rows.held), len(columns.held)), read(slice(1)).dtype, read)
+        return key
 
 
-@dataclass(frozen=True)
-class Table:
-    """A matrix that is read a run of rows at a time, because an embedding can be most of a model's memory."""
-
-    shape: tuple[int, int]
-    dtype: torch.dtype
-    read: Callable[[slice], Tensor]
-
-    def __getitem__(self, rows: slice) -> Tensor:
-        return self.read(rows)
-
-    def equals(self, other: "Table") -> bool:
-        runs = (slice(at, at + ROWS_COMPARED_AT_ONCE) for at in range(0, self.shape[0], ROWS_COMPARED_AT_ONCE))
-        return all(self[run].equal(other[run]) for run in runs)
+def _slice(held: range) -> slice:
+    return slice(held.start, held.stop)

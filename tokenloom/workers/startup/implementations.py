@@ -8,7 +8,7 @@ import torch
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import InvalidArgumentError, ModelError
-from tokenloom.kernels.formats import WeightFormat
+from tokenloom.kernels.formats import CUT_UNIT, WeightFormat
 from tokenloom.kernels.interface import Kernels
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.reports import ReportProgress
@@ -79,6 +79,8 @@ class _Native:
             if "quantization_config" in checkpoint.config or "not supported" not in str(error):
                 raise
             raise ModelError(f'{error}. It may run with model_impl="transformers"') from None
+        if checkpoint.is_quantized:
+            self.spec = self.spec.with_scale_group(CUT_UNIT)
         check_fit(self.spec.num_matrix_weights)
 
     def stored_dtype(self) -> torch.dtype:
