@@ -23,6 +23,11 @@ class CacheSpec:
     def value_size(self) -> int:
         return self.latent_size or self.head_size
 
+    @property
+    def is_written(self) -> bool:
+        """Whether the block adds a step's tokens to the cache, and does not only read it."""
+        return self.owner is None and not self.holds_encoder_input
+
 
 @dataclass(frozen=True)
 class StateSpec:

@@ -27,6 +27,11 @@ class Residual:
         self._exchange, self._addends = combine(updates) if len(updates) > 1 else (None, updates)
         self._pending: Tensor | None = None
         self._pending_norm: Norm | None = None
+        self._is_read = False
+
+    def resume(self) -> None:
+        """Goes on from an earlier pass, which ended with the `read` that comes next. That one then runs no kernel."""
+        self._is_read = True
 
     def add_update(self, norm: Norm | None = None) -> None:
         """Adds the sum of all ranks' `update`, or a norm of it. Every rank sums in one order, so all get equal bits."""
@@ -49,8 +54,9 @@ class Residual:
 
     def read(self, norm: Norm | None) -> Tensor:
         """Returns the normed residual, or a copy of it if there is no norm. The next call overwrites the result."""
-        self._kernels.add_norm(self._pending, self.values, norm, self.normed, self._pending_norm)
-        self._pending = self._pending_norm = None
+        if not self._is_read:
+            self._kernels.add_norm(self._pending, self.values, norm, self.normed, self._pending_norm)
+        self._pending, self._pending_norm, self._is_read = None, None, False
         return self.normed
 
     def _exchanged(self) -> Tensor:

@@ -124,6 +124,28 @@ class Shard:
                 specs[index] = replace(kept, window=kept.window and cache.window and max(kept.window, cache.window))
         return specs, indexes
 
+    @cached_property
+    def tail(self) -> range:
+        """The indexes of the last `blocks`, which a token needs only for its own logits. There may be none.
+
+        The first may keep keys and values, since `Block.write_cache` can store those of the other tokens. A recurrent
+        block cannot run a token twice, so the tail starts after it. It never starts between blocks that run together.
+        """
+        blocks, start = self.blocks, 0
+        for index, (_, block) in enumerate(blocks):
+            if isinstance(cache := block.cache_spec(self.split), StateSpec):
+                start = index + 1
+            elif cache and cache.is_written:
+                start = index
+
+        def can_start_at(index: int) -> bool:
+            number, block = blocks[index]
+            is_within_layer = index > 0 and blocks[index - 1][0] == number
+            return not (is_within_layer and (self.spec.layers[number].is_parallel or block.names.joint_norm))
+
+        starts = filter(can_start_at, range(start, len(blocks)) if self.is_last_stage else ())
+        return range(next(starts, len(blocks)), len(blocks))
+
     @property
     def needs_embedding(self) -> bool:
         """Whether this rank looks tokens up in the embedding."""

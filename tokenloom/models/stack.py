@@ -1,7 +1,6 @@
 """Runs a rank's layers. Every family uses this one stack, and so does an encoder."""
 
-from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import Protocol
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tokenloom.kernels.interface import Batch, Kernels, Matrix
 from tokenloom.models.blocks.base import EMBEDDINGS, Block, Buffer, BuildContext, ForwardPass
-from tokenloom.models.cache import Cache
+from tokenloom.models.cache import Cache, CacheSpec
 from tokenloom.models.residual import Combine, Residual
 from tokenloom.models.sharding import Shard
 from tokenloom.models.weights import StackWeights
@@ -63,29 +62,40 @@ class Stack:
 
         `caches` has one cache for each of `Shard.cache_specs`. A decoder that has an encoder also needs `cross_batch`.
         """
-        kernels, weights, shard, count = self._kernels, self.weights, self.shard, len(batch.tokens)
-        updates = self._updates[: shard.tp_size * count].unflatten(0, (shard.tp_size, count))
-        residual = Residual(kernels, self.residual[:count], self._normed[:count], updates, shard.tp_rank, combine)
-        forward_pass = ForwardPass(kernels, batch, cross_batch, self._memory)
-        for block in self._blocks:
-            block.plan(forward_pass)
+        forward_pass, residual = self._start(self._blocks, batch, cross_batch, combine)
+        self._embed(forward_pass, residual)
+        self._run(range(len(self._blocks)), caches, forward_pass, residual)
+        self._finish(residual)
 
-        if weights.embedding and EMBEDDINGS in self._memory:
-            kernels.embed(batch.tokens, weights.embedding, shard.vocab, residual.update, shard.spec.embedding_scale)
-            residual.set_update_aside(None, forward_pass.buffer(Buffer(EMBEDDINGS, shard.spec.hidden_size)))
-        if weights.embedding and shard.is_first_stage:
-            self._embed(forward_pass, weights.embedding, residual)
-        blocks = self._blocks_with(caches)
-        for number in shard.layers:
-            layer = shard.spec.layers[number]
-            run = _run_in_parallel if layer.is_parallel else _run_in_sequence
-            run(list(islice(blocks, len(layer.blocks))), forward_pass, residual)
-            if layer.scalar:
-                residual.scale(weights.layer_scalars[number])
+    @property
+    def has_tail(self) -> bool:
+        """Whether `forward` can be done in two parts, of which the second takes only some of the tokens."""
+        return bool(self.shard.tail)
 
-        normed = residual.read(weights.final_norm)
-        if weights.project_out:
-            kernels.linear(normed, weights.project_out, self._embedded[:count])
+    def forward_trunk(self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None) -> None:
+        """Does `forward` until all caches are written, and leaves the input of the blocks of `Shard.tail`."""
+        end = self.shard.tail.start
+        forward_pass, residual = self._start(self._blocks[: end + 1], batch, cross_batch, combine)
+        self._embed(forward_pass, residual)
+        self._run(range(end), caches, forward_pass, residual)
+        (block, cache), (_, block_spec) = self._blocks_with(caches)[end], self.shard.blocks[end]
+        x = residual.read(block.weights.norm)
+        if isinstance(spec := block_spec.cache_spec(self.shard.split), CacheSpec) and spec.is_written:
+            block.write_cache(x, forward_pass, cache)
+
+    def keep(self, indexes: Tensor) -> None:
+        """Moves what the trunk has left of these tokens to the front, where the tail will find it. No capture does."""
+        for carried in self.residual, self._normed, self._memory.get(EMBEDDINGS):
+            if carried is not None:
+                carried[: len(indexes)] = carried.index_select(0, indexes)
+
+    def forward_tail(self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None) -> None:
+        """Does the rest of `forward` for a batch of the tokens that were kept. Each meets the same kernels as there."""
+        tail = self.shard.tail
+        forward_pass, residual = self._start(self._blocks[tail.start :], batch, cross_batch, combine)
+        residual.resume()
+        self._run(tail, caches, forward_pass, residual)
+        self._finish(residual)
 
     def store_encoder_output(self, encoder: "Stack", batch: Batch, caches: list[Cache]) -> None:
         """Lets each block cache what it needs of the output that the encoder has just computed for this batch."""
@@ -100,13 +110,51 @@ class Stack:
         assert self.weights.head is not None
         self._kernels.linear(hidden, self.weights.head, out)
 
-    def _blocks_with(self, caches: list[Cache]) -> Iterator[BlockAndCache]:
+    def _blocks_with(self, caches: list[Cache]) -> list[BlockAndCache]:
         """Pairs each block with its cache, or with None if it reads none."""
         assert len(caches) == len(self.shard.cache_specs)
-        for block, index in zip(self._blocks, self.shard.cache_indexes, strict=True):
-            yield block, None if index is None else caches[index]
+        pairs = zip(self._blocks, self.shard.cache_indexes, strict=True)
+        return [(block, None if index is None else caches[index]) for block, index in pairs]
 
-    def _embed(self, forward_pass: ForwardPass, table: Matrix, residual: Residual) -> None:
+    def _start(
+        self, blocks: list[Block], batch: Batch, cross_batch: Batch | None, combine: Combine
+    ) -> tuple[ForwardPass, Residual]:
+        """Cuts the buffers to a batch's size, and lets the blocks that will run prepare for it."""
+        kernels, shard, count = self._kernels, self.shard, len(batch.tokens)
+        updates = self._updates[: shard.tp_size * count].unflatten(0, (shard.tp_size, count))
+        residual = Residual(kernels, self.residual[:count], self._normed[:count], updates, shard.tp_rank, combine)
+        forward_pass = ForwardPass(kernels, batch, cross_batch, self._memory)
+        for block in blocks:
+            block.plan(forward_pass)
+        return forward_pass, residual
+
+    def _run(self, indexes: range, caches: list[Cache], forward_pass: ForwardPass, residual: Residual) -> None:
+        """Runs the blocks with these indexes, layer by layer."""
+        blocks, end = self._blocks_with(caches), 0
+        for number in self.shard.layers:
+            layer = self.shard.spec.layers[number]
+            start, end = end, end + len(layer.blocks)
+            run = _run_in_parallel if layer.is_parallel else _run_in_sequence
+            run(blocks[max(start, indexes.start) : min(end, indexes.stop)], forward_pass, residual)
+            if layer.scalar and end - 1 in indexes:
+                residual.scale(self.weights.layer_scalars[number])
+
+    def _finish(self, residual: Residual) -> None:
+        normed = residual.read(self.weights.final_norm)
+        if self.weights.project_out:
+            self._kernels.linear(normed, self.weights.project_out, self._embedded[: len(normed)])
+
+    def _embed(self, forward_pass: ForwardPass, residual: Residual) -> None:
+        """Looks the tokens up for the blocks that read their embeddings, and on the first stage for the residual."""
+        shard, table = self.shard, self.weights.embedding
+        if table and EMBEDDINGS in self._memory:
+            tokens = forward_pass.batch.tokens
+            self._kernels.embed(tokens, table, shard.vocab, residual.update, shard.spec.embedding_scale)
+            residual.set_update_aside(None, forward_pass.buffer(Buffer(EMBEDDINGS, shard.spec.hidden_size)))
+        if table and shard.is_first_stage:
+            self._start_residual(forward_pass, table, residual)
+
+    def _start_residual(self, forward_pass: ForwardPass, table: Matrix, residual: Residual) -> None:
         """Starts the residual as the embedding of the positions, and adds that of the tokens as its first update."""
         kernels, weights, shard, batch = self._kernels, self.weights, self.shard, forward_pass.batch
         # Without a table of positions, looking up an empty range of any table clears the residual.

@@ -22,9 +22,9 @@ class GraphRunner:
         self.has_graphs = False
         self.failure: str | None = None  # of a capture
 
-    def capture_buckets(self, max_num_tokens: int) -> None:
+    def capture_buckets(self, max_num_tokens: int, min_num_tokens: int = 1) -> None:
         """Captures every bucket, the largest first so that the others fit its memory. Inputs must be all padding."""
-        self._buckets = sorted({min(size, max_num_tokens) for size in self._kernels.buckets})
+        self._buckets = sorted({min(size, max_num_tokens) for size in self._kernels.buckets if size >= min_num_tokens})
         for size in () if self.is_eager else reversed(self._buckets):
             self._replay_of(size)
 

@@ -48,6 +48,7 @@ class Inputs:
         self._buffer = kernels.zeros((len(names), _aligned(limits.max_num_tokens)), torch.int32)
         self._fields: dict[str, Tensor] = dict(zip(names, self._buffer, strict=True))
         self._fields["lora_slots"].fill_(NO_SLOT)
+        self._padding = upload([[FIELDS[name]] for name in names], self._device, np.int32)
         width = -(-limits.model.max_seq_len // tokens_per_block)
         self.block_tables = kernels.zeros((len(limits.cache_groups), _aligned(limits.num_rows), width), torch.int32)
 
@@ -71,6 +72,15 @@ class Inputs:
         values = self._values(step)
         padded = [values[name] + [FIELDS[name]] * (size - len(values[name])) for name in self._fields if name in values]
         self._buffer[: len(padded), :size].copy_(upload(padded, self._device, np.int32))
+
+    def keep(self, indexes: Tensor, size: int) -> None:
+        """Makes a batch of only these tokens, padded to `size`. Its fields by sequence are no longer valid."""
+        kept = self._buffer.index_select(1, indexes)
+        if "encoder_order" in self._fields:  # it must count on without a gap
+            kept[list(self._fields).index("encoder_order")] = self.field("encoder_order", len(indexes))
+        self._buffer[:, : len(indexes)] = kept
+        if size > len(indexes):
+            self._buffer[:, len(indexes) : size] = self._padding
 
     def field(self, name: str, size: int) -> Tensor:
         return self._fields[name][:size]

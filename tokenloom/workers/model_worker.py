@@ -29,6 +29,7 @@ from tokenloom.workers.encoding import Encoding
 from tokenloom.workers.graph_runner import GraphRunner
 from tokenloom.workers.inputs import Inputs
 from tokenloom.workers.kv_pool import KvPool
+from tokenloom.workers.split_pass import SplitPass
 
 logger = logging.getLogger("tokenloom")
 
@@ -68,6 +69,7 @@ class ModelWorker:
         self._decoder, self._encoder, self._communicator = decoder, encoder, communicator
         self._tokens_per_block = tokens_per_block
         self._inputs = Inputs(kernels, limits, tokens_per_block)
+        self._hidden_counts: list[int] = []  # by entry of the last step: how many of its last tokens `hidden` holds
 
         num_logits = max_num_logits(limits) if shard.is_last_stage else 1
         self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
@@ -86,16 +88,19 @@ class ModelWorker:
         kinds = map(PassKind._make, product((False, True), repeat=2))
         self._passes = {kind: GraphRunner(kernels, partial(self._launch, kind)) for kind in kinds}
         self._has_had_adapters = False
+        # Passes run whole until `capture_buckets`, so that the warm-up takes all the memory that a step may need.
+        self._split_pass: SplitPass | None = None
         shared = self._decoder, kernels, self._communicator.combine, self.pool.caches
         self._encoding = self._encoder and Encoding(self._encoder, *shared)
 
     @property
     def graph_runners(self) -> list[GraphRunner]:
-        return [*self._passes.values(), self._head_of_leading, self._head_of_selected]
+        of_split_pass = self._split_pass.graph_runners if self._split_pass else []
+        return [*self._passes.values(), *of_split_pass, self._head_of_leading, self._head_of_selected]
 
     @property
     def residual(self) -> Tensor:
-        """The residual of each token after the last pass."""
+        """The residual after the last pass: of each token, or after a split pass of those that took the tail."""
         return self._decoder.residual
 
     def capture_buckets(self, is_adapted: bool = False) -> None:
@@ -104,6 +109,10 @@ class ModelWorker:
         self._inputs.fill(Step([], [], [], [], []), most)
         self._passes[PassKind(is_adapted, is_decoding=False)].capture_buckets(most)
         self._passes[PassKind(is_adapted, is_decoding=True)].capture_buckets(min(most, self.limits.num_rows))
+        if isinstance(stack := self._decoder, Stack) and stack.has_tail:
+            shared = self.kernels, self._inputs, self.pool.caches, self._communicator.combine
+            self._split_pass = self._split_pass or SplitPass(stack, *shared)
+            self._split_pass.capture_buckets(self.limits, is_adapted)
         if self.shard.is_last_stage and not is_adapted:
             for head in self._head_of_leading, self._head_of_selected:
                 head.capture_buckets(min(most, len(self._selected)))
@@ -157,10 +166,11 @@ class ModelWorker:
                     pass
             self.sampled_logits(step)
 
-    def forward(self, step: Step, drawn: Tensor | None = None) -> dict[int, Tensor]:
+    def forward(self, step: Step, drawn: Tensor | None = None, min_skipped: int | None = None) -> dict[int, Tensor]:
         """Queues a step's forward pass, and returns the encoder outputs that requests have asked for.
 
-        Rank 0 passes `drawn`, the token that each row sampled last, which stands in for each NOT_YET_READ.
+        Rank 0 passes `drawn`, the token that each row sampled last, which stands in for each NOT_YET_READ. A check may
+        pass `min_skipped`, in place of the back end's own number of tokens for which a pass is split.
         """
         if step.adapters:
             self._install(step.adapters)
@@ -172,7 +182,10 @@ class ModelWorker:
         encoded = self._encoding.run(step.to_encode) if self._encoding else {}
 
         shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank
-        passes = self._passes[PassKind(bool(step.lora_slots), num_tokens == len(step.rows))]
+        kind, split_pass = PassKind(bool(step.lora_slots), num_tokens == len(step.rows)), self._split_pass
+        tail_counts = split_pass.tail_counts(step, min_skipped) if split_pass else None
+        passes = split_pass.trunks[kind.is_adapted] if split_pass and tail_counts else self._passes[kind]
+        self._hidden_counts = tail_counts or step.counts
         self._inputs.fill(step, size := passes.padded(num_tokens))
         if step.has_unread_tokens:
             tokens, rows = self._inputs.field("tokens", num_tokens), self._inputs.field("rows", num_tokens)
@@ -184,20 +197,22 @@ class ModelWorker:
         if not shard.is_first_stage:
             self._communicator.receive(self._decoder.residual[:num_tokens], rank + shard.tp_size)
         passes.run(size)
+        if split_pass and tail_counts:
+            split_pass.run_tail(step, tail_counts)
         if not shard.is_last_stage:
             self._communicator.send(self._decoder.residual[:num_tokens], rank - shard.tp_size)
         return encoded
 
     def prompt_logits(self, step: Step, entry: int) -> Iterator[Tensor]:
         """Yields the logits of every token of an entry, a few tokens at a time."""
-        first = sum(step.counts[:entry])
+        first = sum(self._hidden_counts[:entry])
         indexes = list(range(first, first + step.counts[entry]))
         for start in range(0, len(indexes), NUM_SCORED_AT_ONCE):
             yield self._logits_at(indexes[start : start + NUM_SCORED_AT_ONCE])
 
     def sampled_logits(self, step: Step) -> Tensor:
         """Returns the logits of each sampled entry's last sure token, and then those of each draft token."""
-        ends, drafts = list(accumulate(step.counts)), step.drafts
+        ends, drafts = list(accumulate(self._hidden_counts)), step.drafts
         guessed = [i for entry, count in drafts.items() for i in range(ends[entry] - count, ends[entry])]
         return self._logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
 
@@ -222,7 +237,7 @@ class ModelWorker:
         return self._in_transit[: count * len(columns)].view(count, -1)
 
     def _logits_at(self, indexes: list[int]) -> Tensor:
-        """Returns the logits of these tokens of the batch. Only rank 0 gets them whole, until its next call."""
+        """Returns the logits of these rows of `hidden`. Only rank 0 gets them whole, until its next call."""
         shard, count = self.shard, len(indexes)
         logits = self._logits[:count]
         if not indexes:

@@ -257,6 +257,12 @@ class AttentionBlock(Block):
         forward_pass.kernels.write_and_attend(qkv, batch, self._attention, cache.layer, attended)
         return attended
 
+    def write_cache(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> None:
+        assert isinstance(cache, PagedCache)
+        self._write_qkv(x, forward_pass, qkv := forward_pass.buffer(self._qkv))
+        batch = forward_pass.batch._replace(block_table=cache.block_table)
+        forward_pass.kernels.write_kv(qkv, batch, self._attention, cache.layer)
+
     def _write_qkv(self, x: Tensor, forward_pass: ForwardPass, qkv: Tensor) -> None:
         """Computes what the attention kernels read."""
         matrix = self.weights.matrices["qkv"]

@@ -209,6 +209,13 @@ class Block(ABC):
     def forward(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> Tensor:
         """Computes the block's inner activations from the normed residual x [tokens, hidden size]."""
 
+    def write_cache(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> None:
+        """Stores the keys and values that `forward` would, and need do no more. It must leave x as it is.
+
+        The stack calls this on the last block that has keys and values, and then `forward` for only some of the tokens.
+        """
+        self.forward(x, forward_pass, cache)
+
     def project(self, inner: Tensor, forward_pass: ForwardPass, update: Tensor) -> None:
         """Turns the result of `forward` into this rank's addend of the update [tokens, hidden size].
 

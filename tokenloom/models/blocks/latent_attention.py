@@ -170,6 +170,8 @@ class LatentAttentionBlock(Block):
     def __init__(self, weights: BlockWeights, attention: Attention, norms: dict[str, Norm], buffers: Buffers) -> None:
         super().__init__(weights)
         self._attention, self._norms, self._buffers = attention, norms, buffers
+        self._widths = [weights.matrices["query"].shape[0], weights.matrices["down"].shape[0], buffers.attended.width]
+        self._num_plain = self._widths[0] - attention.num_heads * attention.head_size  # the kernels' qkv follows these
 
     def plan(self, forward_pass: ForwardPass) -> None:
         planned_batch(forward_pass, self._attention)
@@ -179,20 +181,29 @@ class LatentAttentionBlock(Block):
         kernels, attention, lora_slots = forward_pass.kernels, self._attention, forward_pass.batch.lora_slots
         matrices, by_head = self.weights.matrices, self.weights.matrix_sets
         query_latent, projected, attended, values = map(forward_pass.buffer, self._buffers)
-        widths = [matrices["query"].shape[0], matrices["down"].shape[0], attended.shape[1]]
-        queries, key_and_latent, latent_queries = projected.split_with_sizes(widths, dim=1)
-        num_plain = queries.shape[1] - attention.num_heads * attention.head_size
-        latent = key_and_latent[:, attention.head_size :]
+        queries, key_and_latent, latent_queries = projected.split_with_sizes(self._widths, dim=1)
 
-        forward_pass.linear(x, matrices["down"], key_and_latent)
-        forward_pass.normalize(latent, self._norms["latent"], latent)
+        self._write_key_and_latent(x, forward_pass, key_and_latent)
         if "query_down" in matrices:
             forward_pass.linear(x, matrices["query_down"], query_latent)
             forward_pass.normalize(query_latent, self._norms["query"], x := query_latent)
         forward_pass.linear(x, matrices["query"], queries)
-        kernels.linear_by_head(queries[:, :num_plain], by_head["key"], latent_queries, lora_slots)
+        kernels.linear_by_head(queries[:, : self._num_plain], by_head["key"], latent_queries, lora_slots)
 
         batch = planned_batch(forward_pass, attention)._replace(block_table=cache.block_table)
-        kernels.write_and_attend(projected[:, num_plain:], batch, attention, cache.layer, attended)
+        kernels.write_and_attend(projected[:, self._num_plain :], batch, attention, cache.layer, attended)
         kernels.linear_by_head(attended, by_head["value"], values, lora_slots)
         return values
+
+    def write_cache(self, x: Tensor, forward_pass: ForwardPass, cache: Cache) -> None:
+        """Computes no queries. The kernel rotates whatever lies in their place, which nothing reads."""
+        assert isinstance(cache, PagedCache)
+        projected = forward_pass.buffer(self._buffers.projected)
+        self._write_key_and_latent(x, forward_pass, projected.split_with_sizes(self._widths, dim=1)[1])
+        batch = forward_pass.batch._replace(block_table=cache.block_table)
+        forward_pass.kernels.write_kv(projected[:, self._num_plain :], batch, self._attention, cache.layer)
+
+    def _write_key_and_latent(self, x: Tensor, forward_pass: ForwardPass, out: Tensor) -> None:
+        forward_pass.linear(x, self.weights.matrices["down"], out)
+        latent = out[:, self._attention.head_size :]
+        forward_pass.normalize(latent, self._norms["latent"], latent)

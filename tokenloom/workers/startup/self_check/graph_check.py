@@ -1,22 +1,27 @@
 """Compares replayed graphs with eager passes, on the real model and a few made-up sequences."""
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from tokenloom.api.errors import summary_of
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.step import EncoderInput, NewBlocks, Step
 from tokenloom.workers.model_worker import ModelWorker
+from tokenloom.workers.split_pass import min_skipped_on
 from tokenloom.workers.startup.rank_device import RankDevice
 from tokenloom.workers.startup.self_check.harness import relative_error, tolerance_of
 
 MAX_SEQUENCES, MAX_LENGTH = 3, 7
+SPLIT_STEP = "a step whose pass is split"
 
 
 def check_graphs(worker: ModelWorker, rank_device: RankDevice, tokens_per_block: int) -> None:
     """Checks the graphs, and makes all ranks drop theirs if any finds a difference. All call it before serving."""
     if not any(worker.world.exchange(any(passes.has_graphs for passes in worker.graph_runners), bool)):
         return
-    steps, num_blocks = _made_up_steps(worker.limits, tokens_per_block)
+    # With buckets, the made-up prompts are too short to be split unasked. Every stage must come to the same steps.
+    splits = bool(worker.kernels.buckets) and worker.limits.max_num_tokens >= min_skipped_on(worker.kernels)
+    steps, num_blocks = _made_up_steps(worker.limits, tokens_per_block, splits)
     try:
         # Graphs go first: after the eager passes, one that did nothing would find the right results in place.
         replayed, eager = (_run(worker, steps, num_blocks, is_eager) for is_eager in (False, True))
@@ -38,7 +43,7 @@ def check_graphs(worker: ModelWorker, rank_device: RankDevice, tokens_per_block:
     worker.drop_graphs_on(next(failures, None))
 
 
-def _made_up_steps(limits: Limits, tokens_per_block: int) -> tuple[dict[str, Step], int]:
+def _made_up_steps(limits: Limits, tokens_per_block: int, splits: bool) -> tuple[dict[str, Step], int]:
     """Returns steps that fit the smallest pool, and how many of its first blocks they use."""
     num_groups = len(limits.windows)
     most = (limits.num_blocks - limits.has_encoder) // num_groups
@@ -61,7 +66,10 @@ def _made_up_steps(limits: Limits, tokens_per_block: int) -> tuple[dict[str, Ste
         prompts.to_encode = [EncoderInput(0, tokens[:length])]
         prompts.encoder_rows = decoding.encoder_rows = [0] * count
         prompts.encoder_lengths = decoding.encoder_lengths = [length] * count
-    return {"a step of prompts": prompts, "a decoding step": decoding}, len(table_rows) * width
+    steps = {"a step of prompts": prompts, "a decoding step": decoding}
+    if splits:
+        steps[SPLIT_STEP] = replace(prompts, tokens=tokens[::-1])
+    return steps, len(table_rows) * width
 
 
 def _run(worker: ModelWorker, steps: dict[str, Step], num_blocks: int, is_eager: bool) -> dict[str, Tensor]:
@@ -70,9 +78,10 @@ def _run(worker: ModelWorker, steps: dict[str, Step], num_blocks: int, is_eager:
         passes.is_eager = is_eager
     results = {}
     for name, step in steps.items():
-        worker.forward(step)
+        worker.forward(step, min_skipped=1 if name == SPLIT_STEP else len(step.tokens))
+        count = len(step.sampled if name == SPLIT_STEP else step.tokens)  # a tail's padding leaves garbage
         # A model may well give NaN, as long as it does so both ways.
-        results[f"the residual of {name}"] = worker.residual[: len(step.tokens)].nan_to_num(0, 0, 0)
+        results[f"the residual of {name}"] = worker.residual[:count].nan_to_num(0, 0, 0)
         if worker.shard.is_last_stage:
             logits = worker.sampled_logits(step)
             if not worker.world.rank:
