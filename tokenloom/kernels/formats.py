@@ -168,7 +168,9 @@ class StoredMatrix:
     @property
     def final_scaling(self) -> Scaling | None:
         """Describes the scales that the matrix has once it is encoded."""
-        return self.scaling or self.cut(slice(1)).encoded().scaling
+        if self.is_encoded or not self.format.is_quantized:
+            return self.scaling
+        return self.cut(slice(1)).encoded().scaling
 
     def encoded(self, device: torch.device | None = None) -> "StoredMatrix":
         """Reads the values onto `device`, and rounds them to the format there if they are not in it yet."""

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
-from tokenloom.kernels.cpu import embedding, experts, linear, lora, paging, quantized, rounding, routing, sampling
+from tokenloom.kernels.cpu import embedding, experts, linear, lora, paging, quantized, routing, sampling
+from tokenloom.kernels.cpu.byte_vectors import HAS_VNNI
 from tokenloom.kernels.cpu.convolution import SLAB, convolve
-from tokenloom.kernels.cpu.formats import FORMATS
+from tokenloom.kernels.cpu.formats import FORMATS, layout_of, product_of
 from tokenloom.kernels.cpu.gated_norm import gated_norm
-from tokenloom.kernels.cpu.integer_tile import HAS_VNNI
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.recurrence import recur, scratch_size
+from tokenloom.kernels.cpu.rounding import Product
 from tokenloom.kernels.cpu.scaling import scale
 from tokenloom.kernels.cpu.thread_pool import ROW, Operation, Program, ThreadPool
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
@@ -58,7 +59,8 @@ class CpuKernels:
     buckets: tuple[int, ...] = ()
     in_quads = HAS_VNNI  # whether weights quantised at load are multiplied by 8-bit activations, not 16-bit ones
 
-    def __init__(self, num_threads: int, lingers: bool = False) -> None:
+    def __init__(self, num_threads: int, lingers: bool = False, activation_dtype: str | None = None) -> None:
+        self._activation_dtype = activation_dtype
         self._pool, self._arena, self._adapter_arena = ThreadPool(num_threads, lingers), Arena(2**28), Arena(2**23)
         self._captured: list[Operation | Callable[[], object]] | None = None
         self._scratches: dict[tuple[int, ...], Tensor] = {}
@@ -82,12 +84,16 @@ class CpuKernels:
         *,
         into: Matrix | None = None,
     ) -> Matrix:
-        if self.in_quads and stored.format == INT8 and not stored.is_encoded:  # stored integers must keep their grid
+        if stored.format == INT8 and self._activation_dtype:  # its own operators take only integers
+            stored = quantized.as_grid(stored)
+        elif stored.format == INT8 and self.in_quads and not stored.is_encoded:  # stored integers must keep their grid
             stored = replace(stored, format=quantized.ROTATED_INT8)
         zeros: Allocate = lazy_zeros if into else self._arena.zeros  # the arena would never free a temporary
         weights, scales = find_support(FORMATS, stored, "cpu").pack(zeros, stored, gated)
         bias = linear.pack_bias(bias, gated)
-        matrix = Matrix(stored.format, stored.shape, weights, bias, activation, gated, scales=scales)
+        matrix = Matrix(
+            stored.format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=stored.final_scaling
+        )
         return into.overwrite(matrix) if into else matrix
 
     def make_set(self, members: list[Matrix]) -> MatrixSet:
@@ -125,7 +131,7 @@ class CpuKernels:
         pass
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        self._launch(embedding.embed(FORMATS[table.format].embed, ids, table, held, out, scale))
+        self._launch(embedding.embed(FORMATS[table.format].embed, ids, table, layout_of(table), held, out, scale))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
         addends = None
@@ -133,8 +139,12 @@ class CpuKernels:
             addends = self._intermediate("addends", len(x), -(-out.shape[1] * (1 + matrix.gated) // PANEL) * PANEL)
             scratch = self._scratch(TILE_ROWS, _stride(lora.scratch_width(x.shape[1], matrix.lora_table)))
             self._launch(lora.compute_updates(x, lora_slots, matrix.lora_table, addends, scratch))
-        operator, x = FORMATS[matrix.format].multiply, self._inputs_for(matrix, x)
-        self._launch(linear.linear(operator, x, matrix, out, self._pool.size, lora_slots, addends))
+        for part, columns in matrix.runs():
+            product, own = product_of(part, self._activation_dtype), None if addends is None else addends[:, columns]
+            inputs, size = self._inputs_for(product, x), self._pool.size
+            self._launch(
+                linear.linear(product.operator, inputs, part, layout_of(part), out[:, columns], size, lora_slots, own)
+            )
 
     def linear_by_head(self, x: Tensor, matrices: MatrixSet, out: Tensor, lora_slots: Tensor | None = None) -> None:
         linear_head_by_head(self, x, matrices, out, lora_slots)
@@ -217,22 +227,23 @@ class CpuKernels:
         self._launch(sampling.top_k(values, best, columns))
         return best, columns
 
-    def _inputs_for(self, matrix: Matrix, x: Tensor) -> Tensor:
-        """Returns x as the matrix's product reads it: as it is, or rounded to integers."""
-        if not (per_word := FORMATS[matrix.format].inputs_per_word):
+    def _inputs_for(self, product: Product, x: Tensor) -> Tensor:
+        """Returns x as the product reads it: as it is, or rounded."""
+        if not product.rounding:
             return x
-        rounded = self._intermediate("rounded", *rounding.rounded_shape(x, per_word))
-        self._launch(rounding.round_rows(x, rounded, per_word))
+        rounded = self._intermediate("rounded", *product.rounding.shape_for(x))
+        self._launch(product.rounding.operation(x, rounded))
         return rounded
 
     def _multiply_groups(self, x: Tensor, matrices: MatrixSet, sorting: experts.Sorting, out: Tensor) -> None:
         """Multiplies each pair's row of x by its expert's matrix."""
         first, num_threads = matrices.members[0], self._pool.size
-        support, x = FORMATS[first.format], self._inputs_for(first, x)
-        row_words = x.shape[1] // len(out) if support.inputs_per_word else x.stride(0)  # see `rounding.rounded_shape`
-        product = linear.linear(support.multiply, x, first, out, 1, None, None)
+        product = product_of(first, self._activation_dtype)
+        x = self._inputs_for(product, x)
+        row_words = product.rounding.words if product.rounding else x.stride(0)
+        plain = linear.linear(product.operator, x, first, layout_of(first), out, 1, None, None)
         frames = self._scratch(2 * ROW).view(torch.int64)
-        self._launch(experts.multiply(product, row_words * x.itemsize, matrices, sorting, num_threads, frames))
+        self._launch(experts.multiply(plain, row_words * x.itemsize, matrices, sorting, num_threads, frames))
 
     def _launch(self, operation: Operation) -> None:
         """Runs an operation now, or records it if a capture is in progress."""

@@ -26,15 +26,19 @@ class Embed(NamedTuple):
     out_stride: int
     weights: Floats
     scales: Floats
+    layout: Longs  # of a grid
     plane_rows: int
     plane_step: int
     width: int
     scale: float
 
 
-def embed(operator: Operator, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
+def embed(
+    operator: Operator, ids: Tensor, table: Matrix, layout: Tensor | None, held: range, out: Tensor, scale: float
+) -> Operation:
     """Returns the lookup's operation. It reads `linear`'s layout, so a tied output layer needs no second copy."""
-    packed = table.weights, table.scales, table.weights.shape[2], table.weights.stride(0) // table.weights.stride(2)
+    weights = table.weights
+    packed = weights, table.scales, layout, weights.shape[2], weights.stride(0) // weights.stride(2)
     operands = Embed(ids, held.start, len(held), out, out.stride(0), *packed, out.shape[1], scale)
     return Operation(operator, len(ids), operands)
 

@@ -9,15 +9,14 @@ weights, which are stored 128 too large, multiply "quads": four int8 activations
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tokenloom.kernels.cpu.byte_vectors import BYTES, SHORTS, emit_add_products
 from tokenloom.kernels.cpu.simd import (
     F32V,
-    FEATURES,
-    I32,
     I32V,
     LANES,
     emit_call,
@@ -36,33 +35,9 @@ from tokenloom.kernels.cpu.tile import (
     emit_weights,
 )
 
-HAS_VNNI = LANES == 16 and "+avx512vnni" in FEATURES
 GROUP = 64  # these kernels are compiled for this many inputs to a scale
 TRAILER = 2  # words after a group of activations: the integer that its sums start from, and its scale
-PAIRS, QUADS = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
-X86_PAIR_SUMS = {
-    16: ("+avx512bw", "avx512.pmaddw.d.512"),
-    8: ("+avx2", "avx2.pmadd.wd"),
-    4: ("+sse2", "sse2.pmadd.wd"),
-}
-
-binding.initialize_native_asmparser()
-
-
-def _emit_add_products(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
-    """Adds to each lane of `total` the products that lie in that lane's word."""
-    kind, (feature, name) = weights.type, X86_PAIR_SUMS[LANES]
-    if kind == QUADS and HAS_VNNI:  # as assembly, which LLVM cannot split into two instructions
-        signature = ir.FunctionType(I32V, [I32V, QUADS, QUADS])
-        return builder.asm(signature, "vpdpbusd $3, $2, $0", "=v,0,v,v", [total, weights, inputs], side_effect=False)
-    if kind == PAIRS and feature in FEATURES:
-        sums = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32V, [PAIRS] * 2), f"llvm.x86.{name}")
-        return builder.add(total, builder.call(sums, [weights, inputs]))
-    wide, per_word = ir.VectorType(I32, kind.count), kind.count // LANES
-    products = builder.mul((builder.zext if kind == QUADS else builder.sext)(weights, wide), builder.sext(inputs, wide))
-    for i in range(per_word):
-        total = builder.add(total, builder.shuffle_vector(products, products, I32V([*range(i, kind.count, per_word)])))
-    return total
+PAIRS, QUADS = SHORTS, BYTES
 
 
 def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
@@ -90,7 +65,7 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
             for row in range(height):
                 inputs = builder.bitcast(copies(row, builder.sub(word, start)), kind)
                 for total, half in zip(sums[2 * row : 2 * row + 2], halves, strict=True):
-                    added = _emit_add_products(builder, builder.load(total), half, inputs)
+                    added = emit_add_products(builder, builder.load(total), half, inputs)
                     builder.store(emit_now(builder, added), total)
                 emit_in_order(builder)
 

@@ -22,6 +22,7 @@ from tokenloom.kernels.cpu.compiled_cache import CompiledCache
 # A tensor (or None) where an operator is launched; a pointer to its first element inside the operator.
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
+Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Address = Annotated[Any, types.int64]  # the same pointer as a number, for an operator that only passes it on
 

@@ -110,6 +110,7 @@ class Linear(NamedTuple):
     weights: Floats
     scales: Floats
     bias: Floats
+    layout: Longs  # of a grid
     activation: int
     gated: bool
     gate_limit: float  # 0 unless the gate is clamped
@@ -138,13 +139,14 @@ def linear(
     operator: Operator,
     x: Tensor,
     matrix: Matrix,
+    layout: Tensor | None,
     out: Tensor,
     num_threads: int,
     lora_slots: Tensor | None,
     addends: Tensor | None,
 ) -> Operation:
     """Returns the operation that runs a format's product operator, divided into pieces for this many threads."""
-    num_panels, plane_rows = matrix.weights.shape[1:3]
+    num_panels, plane_rows = -(-matrix.shape[0] // PANEL), matrix.weights.shape[2]
     band_rows = rows_per_band(x.nbytes // len(out))
     gate_limit, gate_slope = matrix.gate_clamp or (0.0, 0.0)
     num_bands = -(-len(out) // band_rows)
@@ -158,13 +160,14 @@ def linear(
         weights=matrix.weights,
         scales=matrix.scales,
         bias=matrix.bias,
+        layout=layout,
         activation=matrix.activation,
         gated=matrix.gated,
         gate_limit=gate_limit,
         gate_slope=gate_slope,
         soft_cap=matrix.soft_cap,
         num_rows=len(out),
-        depth=x.shape[1],
+        depth=matrix.shape[1],
         plane_rows=plane_rows,
         plane_step=matrix.weights.stride(0) // matrix.weights.stride(2),
         width=out.shape[1],

@@ -4,6 +4,7 @@ A matrix is packed as in `linear`, but each element is a word of two or four inp
 plane.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tokenloom.kernels.cpu.rounding import EXCESS, counter_rotate
 from tokenloom.kernels.cpu.simd import LANES, hadamard, load, store_first
 from tokenloom.kernels.cpu.tile import BFLOAT16_PAIR, PANEL, PLANES, TILE_ROWS, stack_tile
 from tokenloom.kernels.formats import StoredMatrix, SymmetricInt8, in_groups
+from tokenloom.kernels.grids import UINT8
 from tokenloom.kernels.mapped_memory import Allocate
 
 
@@ -36,6 +38,14 @@ class RotatedInt8(SymmetricInt8):
 
 
 ROTATED_INT8 = RotatedInt8("rotated int8", torch.int8, default_group=GROUP)
+
+
+def as_grid(stored: StoredMatrix) -> StoredMatrix:
+    """Returns int8 weights as the same weights on a grid, whose operators can multiply floats."""
+    slabs = (slab.encoded() for slab in stored.slabs(linear.ROWS_PACKED_AT_ONCE))
+    return StoredMatrix.joined(
+        [replace(slab, format=UINT8, values=slab.values[:].view(torch.uint8) + EXCESS) for slab in slabs]
+    )
 
 
 def pack_pairs(zeros: Allocate, stored: StoredMatrix, gated: bool) -> tuple[Tensor, Tensor]:

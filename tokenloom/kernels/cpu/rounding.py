@@ -12,14 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.kernels.cpu import grid_tile
+from tokenloom.kernels.cpu.byte_vectors import SUMS_IN_HALVES
 from tokenloom.kernels.cpu.functions import maximum
+from tokenloom.kernels.cpu.grid_layout import STEP
 from tokenloom.kernels.cpu.integer_tile import GROUP, TRAILER
 from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, inline, view_as
 from tokenloom.kernels.cpu.simd import (
     LANES,
     ROUNDER,
+    floor,
     hadamard,
     lane_max,
+    lane_numbers,
     lane_sum,
     load,
     load_first,
@@ -41,15 +46,6 @@ def counter_rotate(weight: Tensor) -> Tensor:
     return torch.cat([(part.double() @ (HADAMARD / LANES)).float() for part in vectors.split(256)]).flatten(1)
 
 
-def rounded_shape(x: Tensor, per_word: int) -> tuple[int, int]:
-    """Returns the shape of rounded activations, in 32-bit words.
-
-    There is one row for each group. It holds every token's words and trailer in turn, so that a tile reads one run of
-    memory.
-    """
-    return -(-x.shape[1] // GROUP), len(x) * (GROUP // per_word + TRAILER)
-
-
 class Round(NamedTuple):
     x: Floats
     x_stride: int
@@ -57,12 +53,37 @@ class Round(NamedTuple):
     out_stride: int
     num_rows: int
     depth: int
+    num_groups: int
+    group: int
+    middle: int
 
 
-def round_rows(x: Tensor, out: Tensor, per_word: int) -> Operation:
-    """Returns the operation that rounds x to integers, `per_word` of which fit into 32 bits."""
-    operands = Round(x, x.stride(0), out, out.stride(0), *x.shape)
-    return Operation(_to_quads if per_word == 4 else _to_pairs, -(-len(x) // ROWS_PER_PIECE), operands)
+class Rounding(NamedTuple):
+    """One way to round activations. The result has a row of 32-bit words for each group of inputs.
+
+    That row holds every token's words in turn, so that a tile reads one run of memory.
+    """
+
+    operator: Operator
+    group: int
+    words: int  # for one token's group, with any trailer
+    middle: int = 0  # of the unsigned weights that the result is for
+
+    def shape_for(self, x: Tensor) -> tuple[int, int]:
+        """Returns the result's shape. It has zeros up to the end of a grid's last step."""
+        unit = max(self.group, STEP)
+        return -(-x.shape[1] // unit) * unit // self.group, len(x) * self.words
+
+    def operation(self, x: Tensor, out: Tensor) -> Operation:
+        operands = Round(x, x.stride(0), out, out.stride(0), *x.shape, len(out), self.group, self.middle)
+        return Operation(self.operator, -(-len(x) // ROWS_PER_PIECE), operands)
+
+
+class Product(NamedTuple):
+    """An operator that multiplies by a matrix, and how the activations must first be rounded for it."""
+
+    operator: Operator
+    rounding: Rounding | None = None
 
 
 @inline
@@ -96,3 +117,39 @@ def _to_pairs(frame: Longs, piece: int, _: int) -> None:
 @Operator
 def _to_quads(frame: Longs, piece: int, _: int) -> None:
     _round(arguments(frame, Round), piece, np.int8, 4, 127)
+
+
+@Operator
+def _to_spans(frame: Longs, piece: int, _: int) -> None:
+    a = arguments(frame, Round)
+    num_words = a.group // 4
+    is_upper = floor(lane_numbers() / 2) - 2 * floor(lane_numbers() / 4)  # the lanes that go to a word's upper half
+    for row in range(piece * ROWS_PER_PIECE, min(a.num_rows, (piece + 1) * ROWS_PER_PIECE)):
+        x, out = a.x + row * a.x_stride, a.out + row * (num_words + grid_tile.TRAILER)
+        for start in range(0, a.num_groups * a.group, a.group):
+            top, total = splat(1e-30), splat(0.0)
+            for k in range(start, start + a.group, LANES):
+                vector = load_first(x + k, a.depth - k, 0.0)
+                top = maximum(top, maximum(vector, 0 - vector))
+            peak = lane_max(top)
+            for k in range(start, start + a.group, LANES):
+                rounded = load_first(x + k, a.depth - k, 0.0) * (np.float32(127) / peak) + ROUNDER
+                store_low_bits(view_as(out, np.int8) + (k - start), rounded)
+                total = total + (rounded - ROUNDER)
+            trailer, whole = out + num_words, lane_sum(total)
+            trailer[grid_tile.START] = -a.middle * np.int32(whole)
+            if SUMS_IN_HALVES:
+                upper, halves = lane_sum(total * is_upper), view_as(trailer + grid_tile.START, np.int16)
+                halves[0], halves[1] = -a.middle * np.int32(whole - upper), -a.middle * np.int32(upper)
+            view_as(trailer, np.float32)[grid_tile.SCALE] = peak * np.float32(1 / 127)
+            view_as(trailer, np.float32)[grid_tile.SUM] = whole  # which passes NaN on
+            out = out + a.out_stride
+
+
+PAIRS = Rounding(_to_pairs, GROUP, GROUP // 2 + TRAILER)
+QUADS = Rounding(_to_quads, GROUP, GROUP // 4 + TRAILER)
+
+
+def in_spans(span: int, middle: int) -> Rounding:
+    """Returns the rounding to 8 bits that `grid_tile` reads. A stored grid allows no rotation, so spans are short."""
+    return Rounding(_to_spans, span, span // 4 + grid_tile.TRAILER, middle)

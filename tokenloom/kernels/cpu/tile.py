@@ -140,17 +140,21 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
         emit_store(builder, target, builder.load(total))
 
 
-def emit_by_height(builder: Any, height: Any, emit: Callable[[int], None]) -> None:
-    """Emits a switch on `height`, with a separately unrolled loop for each height."""
-    done = builder.append_basic_block()
-    switch = builder.switch(height, done)
-    for rows in range(1, TILE_ROWS + 1):
-        block = builder.append_basic_block()
-        switch.add_case(I64(rows), block)
+def emit_switch(builder: Any, value: Any, cases: range, emit: Callable[[int], None]) -> None:
+    """Emits separate code for each of the cases that `value` can be."""
+    done, blocks = builder.append_basic_block(), [builder.append_basic_block() for _ in cases]
+    switch = builder.switch(value, blocks[-1])
+    for case, block in zip(cases, blocks, strict=True):
+        switch.add_case(I64(case), block)
         builder.position_at_end(block)
-        emit(rows)
+        emit(case)
         builder.branch(done)
     builder.position_at_end(done)
+
+
+def emit_by_height(builder: Any, height: Any, emit: Callable[[int], None]) -> None:
+    """Emits a switch on `height`, with a separately unrolled loop for each height."""
+    emit_switch(builder, height, range(1, TILE_ROWS + 1), emit)
 
 
 @intrinsic
@@ -228,8 +232,17 @@ def load_weights(_: Any, pointer: Any) -> Any:
 @intrinsic
 def stack_tile(_: Any) -> Any:
     """Allocates [TILE_ROWS, PANEL] floats on the calling function's stack."""
+    return types.CPointer(types.float32)(), _stack_allocation(2 * TILE_ROWS)
 
+
+@intrinsic(prefer_literal=True)
+def stack_vectors(_: Any, count: Any) -> Any:
+    """Allocates a constant number of vectors on the calling function's stack."""
+    return types.CPointer(types.float32)(count), _stack_allocation(count.literal_value)
+
+
+def _stack_allocation(num_vectors: int) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, *_: Any) -> Any:
-        return builder.bitcast(cgutils.alloca_once(builder, F32V, 2 * TILE_ROWS), ir.FloatType().as_pointer())
+        return builder.bitcast(cgutils.alloca_once(builder, F32V, num_vectors), ir.FloatType().as_pointer())
 
-    return types.CPointer(types.float32)(), emit
+    return emit

@@ -93,7 +93,7 @@ def make_kernels(
         return ReferenceKernels(rank_device.device, dtype)
     from tokenloom.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(rank_device.num_threads, lingers=is_eager)
+    return CpuKernels(rank_device.num_threads, lingers=is_eager, activation_dtype=config.activation_dtype)
 
 
 def _cuda_kernels(config: ExecutorConfig, rank_device: RankDevice, dtype: torch.dtype, *, use_graphs: bool) -> Kernels:
