@@ -59,7 +59,7 @@ GRANITE_4 = {
 }
 SIZES = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "granite", "olmo2", "olmo3"], LLAMA),
-    **dict.fromkeys(["qwen3", "gemma2", "gemma3_text", "ministral", "ministral3"], LLAMA | {"head_dim": 12}),
+    **dict.fromkeys(["qwen3", "gemma", "gemma2", "gemma3_text", "ministral", "ministral3"], LLAMA | {"head_dim": 12}),
     **dict.fromkeys(["phi3", "smollm3"], LLAMA | {"pad_token_id": 0}),
     **dict.fromkeys(["mixtral", "granitemoe"], LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2}),
     "gpt_oss": LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 12},

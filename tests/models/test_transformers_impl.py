@@ -186,7 +186,7 @@ def test_a_16_bit_checkpoint_keeps_its_width_and_computes_in_float32(tmp_path, m
     checkpoint = Checkpoint(folder)
     model = read_model(checkpoint, Architecture.of(checkpoint.config))
     assert {each.dtype for name, each in model.named_parameters() if "proj" in name} == {torch.bfloat16}
-    engine = Engine(folder)
+    engine = Engine(folder, model_impl="transformers")
     assert {matrix.format for matrix in matrices_of(engine).values()} == {BFLOAT16}
     assert_matches_reference(folder, PROMPT, *engine.run(request(PROMPT)))
 
@@ -222,7 +222,7 @@ def test_int8_changes_little_in_weights_that_it_holds_exactly(tmp_path, model_ty
     model.save_pretrained(tmp_path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CpuKernels, "in_quads", False)  # those round a rotation of the weights
-        engine = Engine(tmp_path, quantization="int8")
+        engine = Engine(tmp_path, quantization="int8", model_impl="transformers")
     assert all(matrix.format == INT8 for matrix in matrices_of(engine).values())
     tokens, log_probs = engine.run(request(PROMPT))
     expected = reference_logits(model, PROMPT + tokens).log_softmax(1)[len(PROMPT) - 1 : -1]
@@ -231,7 +231,7 @@ def test_int8_changes_little_in_weights_that_it_holds_exactly(tmp_path, model_ty
 
 def test_only_a_module_that_computes_the_same_gets_a_shortcut(tmp_path, monkeypatch):
     def modules_with_shortcuts():
-        model = Engine(saved(tmp_path, "gemma")).runner.worker._decoder._network.model
+        model = Engine(saved(tmp_path, "gemma"), model_impl="transformers").runner.worker._decoder._network.model
         return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
 
     assert modules_with_shortcuts() == {"GemmaRMSNorm", "GemmaMLP", "Linear"}
@@ -250,7 +250,8 @@ def test_a_matrix_whose_input_was_changed_in_place_is_not_computed_ahead(tmp_pat
         return mlp.down_proj(mlp.act_fn(gate) * mlp.up_proj(x.mul_(2)))
 
     monkeypatch.setattr(gemma.GemmaMLP, "forward", forward)
-    assert_matches_reference(any_tiny_model("gemma"), PROMPT, *Engine(saved(tmp_path, "gemma")).run(request(PROMPT)))
+    engine = Engine(saved(tmp_path, "gemma"), model_impl="transformers")
+    assert_matches_reference(any_tiny_model("gemma"), PROMPT, *engine.run(request(PROMPT)))
 
 
 @pytest.mark.parametrize(("model_type", "is_grouped"), [("olmoe", True), ("gpt_oss", False), ("llama4_text", False)])

@@ -128,6 +128,7 @@ VARIANTS = {
     "qwen2": [WINDOW | {"use_sliding_window": True, "max_window_layers": 1}, WINDOW | {"rope_parameters": YARN}],
     "qwen3": [WINDOW | {"use_sliding_window": True, "max_window_layers": 2, "attention_bias": True}, {}],
     "phi3": [WINDOW | long_rope(3, 8, partial_rotary_factor=0.75), long_rope(4, 100, attention_factor=1.3), {}],
+    "gemma": [{}, {"attention_bias": True, "tie_word_embeddings": False}],
     "gemma2": [
         WINDOW | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 5},
         {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True},

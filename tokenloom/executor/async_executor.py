@@ -35,6 +35,7 @@ from tokenloom.executor.transcript import Transcript
 from tokenloom.messages.commands import Setup
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.identity import ModelIdentity
+from tokenloom.storage.gguf import naming
 
 ModelPath = str | os.PathLike[str]
 Registration = RegisteredAdapter | RequestError | None  # what has come of a request's `lora_config`
@@ -67,7 +68,7 @@ class AsyncExecutor(ExecutorBase):
         self._config.refuse_unbuilt()
         self._processors, self._config.logits_post_processor_config = self._config.logits_post_processor_config, None
         # Absolute, so that a restart finds the folder after the caller has changed directory.
-        self._model = os.path.abspath(model_path) if os.path.isdir(model_path) else os.fspath(model_path)  # noqa: PTH100, PTH112
+        self._model = naming.absolute(os.fspath(model_path))
         self._ranks = place(self._config)
         self._is_leader = self._ranks is not None and self._ranks.is_leader
         self._delivery = Delivery(self._config)

@@ -13,8 +13,9 @@ class Fingerprint(Struct, frozen=True):
 
 
 class ModelIdentity(Struct, frozen=True):
-    """Names one commit of a hub model, or one state of a folder."""
+    """Names one commit of a hub model, or one state of a folder or a GGUF file."""
 
-    name: str  # the hub id or the folder
-    commit: str | None = None  # None for a folder
+    name: str  # the hub id, the folder or the file, with the tag of a GGUF model if one was given
+    commit: str | None = None  # None for a folder or a file
     files: tuple[Fingerprint, ...] = ()  # of a hub model: none until it is downloaded, and never its tokenizer's
+    gguf: str | None = None  # a GGUF model's first file, which holds its config and its tokenizer

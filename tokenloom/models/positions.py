@@ -47,6 +47,8 @@ class Rope:
             return cls(frequencies, magnitude, scaled_length=scaled_length)
         length = given["original_max_position_embeddings"]
         long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1, layer_type=layer_type)
+        if long_frequencies.equal(frequencies):  # as a GGUF file has Llama 3's scaling
+            return cls(frequencies, magnitude)
         return cls(frequencies, magnitude, long_frequencies=long_frequencies, long_rope_after=length)
 
     def table(self, num_positions: int, long_rope_after: int | None) -> Tensor:

@@ -48,6 +48,12 @@ def cached_listing(name: str, commit: str) -> list[str] | None:
     return None
 
 
+def cached_files(name: str, commit: str) -> list[str]:
+    """Returns the names of those files of a commit that have been downloaded."""
+    folder = snapshot(name, commit)
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
 def is_known_to_lack(name: str, commit: str, file: str) -> bool:
     """Whether the cache has a note that the hub was asked for this file, and did not have it."""
     return not isinstance(huggingface_hub.try_to_load_from_cache(name, file, revision=commit), str | None)

@@ -5,31 +5,53 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenloom.api.errors import FilesChangedError, InvalidArgumentError
+from tokenloom.api.errors import FilesChangedError, InvalidArgumentError, ModelError
 from tokenloom.messages.identity import Fingerprint, ModelIdentity
 from tokenloom.storage import fingerprints, hub, layout, snapshots
+from tokenloom.storage.gguf import naming
 from tokenloom.storage.snapshots import Report
 
 MAX_BYTES_READ_AT_ONCE = 2**26  # the checksums of larger weights would hold up the start
 
 
 def pin(name: str, revision: str | None, report: Report) -> ModelIdentity:
-    """Returns the identity that a folder or a hub id has now. It downloads no weights: `complete` does."""
-    if (folder := Path(name).expanduser()).is_dir():
-        if revision is not None:
-            raise InvalidArgumentError(f"revision={revision!r}: {name} is a folder, and only hub models have revisions")
+    """Returns the identity that a folder, a file or a hub id has now.
+
+    It downloads no weights, which `complete` does, except for a GGUF model: its config is in one file with them.
+    """
+    local_gguf, folder = naming.find_local(name), Path(name).expanduser()
+    if revision is not None and (local_gguf or folder.is_dir()):
+        kind = "folder" if folder.is_dir() else "file"
+        raise InvalidArgumentError(f"revision={revision!r}: {name} is a {kind}, and only hub models have revisions")
+    if local_gguf:
+        return _of_gguf(name, None, local_gguf[1])
+    if folder.is_dir():
         names = [*layout.checkpoint_files(folder), *layout.find(folder, layout.TOKENIZER_FILES)]
         return ModelIdentity(name, None, _take_fingerprints(folder, names))
-    identity = ModelIdentity(name, snapshots.choose_commit(name, revision, report))
-    return complete(identity, report) if layout.has_checkpoint(folder_of(identity)) else identity
+    repository, tag = naming.split_tag(name)
+    if tag is not None:
+        commit = snapshots.choose_gguf_commit(repository, tag, revision)
+    else:
+        identity = ModelIdentity(name, commit := snapshots.choose_commit(name, revision, report))
+        if layout.has_checkpoint(folder_of(identity)):
+            return complete(identity, report)
+        if not snapshots.has_only_gguf(name, commit):
+            return identity
+    return _of_gguf(name, commit, snapshots.fetch_gguf(repository, commit, tag, report))
 
 
 def pin_tokenizer(name: str, revision: str | None = None) -> ModelIdentity | None:
     """Returns the identity of a tokenizer that is named apart from a model, or None if only the hub could tell it."""
+    if local_gguf := naming.find_local(name):
+        return _of_gguf(name, None, local_gguf[1])
     if (folder := Path(name).expanduser()).is_dir():
         return ModelIdentity(name, None, _take_fingerprints(folder, layout.find(folder, layout.TOKENIZER_FILES)))
-    commit = hub.cached_commit(name, revision)
-    return ModelIdentity(name, commit) if commit else None
+    repository, tag = naming.split_tag(name)
+    if not (commit := hub.cached_commit(repository, revision)):
+        return None
+    if first := snapshots.cached_gguf(repository, commit, tag):
+        return _of_gguf(name, commit, first)
+    return ModelIdentity(name, commit) if tag is None else None
 
 
 def complete(identity: ModelIdentity, report: Report) -> ModelIdentity:
@@ -43,17 +65,37 @@ def complete(identity: ModelIdentity, report: Report) -> ModelIdentity:
 
 def find_again(identity: ModelIdentity) -> ModelIdentity:
     """Returns the identity with its files' present stamps, or raises FilesChangedError if the bytes of one differ."""
-    if identity.commit:  # the cache may have been emptied
-        snapshots.fetch_files(identity.name, identity.commit, [file.name for file in identity.files])
+    fetch_missing(identity)  # the cache may have been emptied
     try:
         return replace(identity, files=fingerprints.confirm(folder_of(identity), identity.files))
     except FilesChangedError as error:
         raise FilesChangedError(f"The model's files have changed since the executor started: {error}") from None
 
 
+def fetch_missing(identity: ModelIdentity) -> None:
+    """Downloads those files of a hub model's identity that this host's cache lacks."""
+    if identity.commit:
+        snapshots.fetch_files(_place_of(identity), identity.commit, [file.name for file in identity.files])
+
+
 def folder_of(identity: ModelIdentity) -> Path:
     """Returns the folder that has the model's files on this host."""
-    return hub.snapshot(identity.name, identity.commit) if identity.commit else Path(identity.name).expanduser()
+    if identity.commit:
+        return hub.snapshot(_place_of(identity), identity.commit)
+    path = Path(_place_of(identity)).expanduser()
+    return path.parent if identity.gguf and not path.is_dir() else path
+
+
+def _place_of(identity: ModelIdentity) -> str:
+    """Returns the name without its tag."""
+    return naming.split_tag(identity.name)[0] if identity.gguf else identity.name
+
+
+def _of_gguf(name: str, commit: str | None, first: str) -> ModelIdentity:
+    folder, files = folder_of(identity := ModelIdentity(name, commit, gguf=first)), naming.parts_of(first)
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise ModelError(f"File does not exist: {folder / missing[0]}, which is a part of {name}")
+    return replace(identity, files=_take_fingerprints(folder, files))
 
 
 def _take_fingerprints(folder: Path, names: Iterable[str]) -> tuple[Fingerprint, ...]:

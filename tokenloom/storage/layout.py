@@ -54,7 +54,7 @@ def shards_of(folder: Path, weights: str) -> list[str]:
 def checkpoint_files(folder: Path) -> list[str]:
     """Returns the names of the configs and weights that a rank would read, as far as the folder has them."""
     names = [CONFIG, GENERATION_CONFIG]
-    if weights := _weights_in(folder):
+    if weights := weights_in(folder):
         names.append(weights)
         with suppress(ModelError):  # a damaged index is reported when the weights are needed
             names += shards_of(folder, weights)
@@ -64,7 +64,7 @@ def checkpoint_files(folder: Path) -> list[str]:
 def has_checkpoint(folder: Path) -> bool:
     """Whether the folder has a config and every shard of the weights."""
     with suppress(ModelError):
-        if weights := _weights_in(folder):
+        if weights := weights_in(folder):
             return all((folder / name).is_file() for name in (CONFIG, *shards_of(folder, weights)))
     return False
 
@@ -73,5 +73,6 @@ def has_vocabulary(folder: Path) -> bool:
     return bool(find(folder, VOCABULARIES)) or all((folder / name).is_file() for name in BPE_VOCABULARY)
 
 
-def _weights_in(folder: Path) -> str | None:
+def weights_in(folder: Path) -> str | None:
+    """Returns what `choose_weights` chooses of a folder's files."""
     return choose_weights(find(folder, [name + suffix for name in WEIGHTS for suffix in ("", INDEX)]))

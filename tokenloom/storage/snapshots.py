@@ -6,9 +6,11 @@ Whatever is whole in the cache is used without asking the hub.
 import glob
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from tokenloom.api.errors import ModelError
 from tokenloom.storage import hub, layout
+from tokenloom.storage.gguf import naming
 
 logger = logging.getLogger("tokenloom")
 
@@ -16,17 +18,62 @@ Report = Callable[[str], None]
 
 
 def choose_commit(name: str, revision: str | None, report: Report) -> str:
-    """Returns the commit to load, whose config is then in the cache."""
-    if (cached := hub.cached_commit(name, revision)) and layout.has_checkpoint(hub.snapshot(name, cached)):
+    """Returns the commit to load. Its config is then in the cache, unless it has only GGUF files."""
+
+    def is_whole(commit: str) -> bool:
+        return layout.has_checkpoint(hub.snapshot(name, commit)) or bool(cached_gguf(name, commit, None))
+
+    if cached := _cached_choice(name, revision, is_whole):
         return cached
-    # A program that fetched only the tokenizer may have moved the cache's main branch away from the weights.
-    earlier = [] if revision or not cached else hub.unnamed_commits(name)
-    whole = next((commit for commit in earlier if layout.has_checkpoint(hub.snapshot(name, commit))), None)
-    if whole and not hub.answers(name):
-        logger.warning("The hub did not give the newest %s, so its cached commit %s is used", name, whole)
-        return whole
     report(f"Downloading {name}")
-    return hub.download_one(name, revision, layout.CONFIG)
+    try:
+        return hub.download_one(name, revision, layout.CONFIG)
+    except ModelError:
+        commit = hub.cached_commit(name, revision)
+        if not (commit and hub.is_known_to_lack(name, commit, layout.CONFIG) and has_only_gguf(name, commit)):
+            raise
+        return commit
+
+
+def choose_gguf_commit(name: str, tag: str, revision: str | None) -> str:
+    """Returns the commit to load a GGUF model from. It downloads no file."""
+    cached = _cached_choice(name, revision, lambda commit: bool(cached_gguf(name, commit, tag)))
+    return cached or hub.download(name, revision, [], "list of files")
+
+
+def has_only_gguf(name: str, commit: str) -> bool:
+    """Whether a commit has GGUF models and no other weights, as far as the cache or else the hub tells."""
+    with suppress(ModelError):
+        return _are_only_gguf(hub.cached_listing(name, commit) or hub.listing(name, commit))
+    return False
+
+
+def cached_gguf(name: str, commit: str, tag: str | None) -> str | None:
+    """Returns the first file of the GGUF model that a tag means, if the cache has all of it, and else None.
+
+    Without a tag that is a repository's only model, which takes the cache's listing of the commit to know.
+    """
+    listed = hub.cached_listing(name, commit)
+    if tag is None and not _are_only_gguf(listed or []):
+        return None
+    with suppress(ModelError):
+        first = naming.choose(name, listed or hub.cached_files(name, commit), tag)
+        if all((hub.snapshot(name, commit) / file).is_file() for file in naming.parts_of(first)):
+            return first
+    return None
+
+
+def fetch_gguf(name: str, commit: str, tag: str | None, report: Report) -> str:
+    """Downloads the files of the GGUF model that a tag means, unless they are cached, and returns the first."""
+    if first := cached_gguf(name, commit, tag):
+        return first
+    listed = hub.cached_listing(name, commit) or hub.listing(name, commit)
+    files = naming.parts_of(naming.choose(name, listed, tag))
+    if missing := [file for file in files if file not in listed]:
+        raise ModelError(f"File does not exist: {name} has no {missing[0]}")
+    report(f"Downloading {name}/{files[0]}")
+    fetch_files(name, commit, files)
+    return files[0]
 
 
 def fetch_checkpoint(name: str, commit: str, report: Report) -> None:
@@ -67,6 +114,22 @@ def fetch_tokenizer(name: str, revision: str | None) -> str:
             raise
         logger.warning("The hub did not give the tokenizer of %s, so the files of it that are cached are used", name)
         return commit
+
+
+def _cached_choice(name: str, revision: str | None, is_whole: Callable[[str], bool]) -> str | None:
+    """Returns the commit to take from the cache, of those in which it has the whole model, or None to ask the hub."""
+    if (cached := hub.cached_commit(name, revision)) and is_whole(cached):
+        return cached
+    # A program that fetched other files, such as the tokenizer, may have moved the cache's main branch away.
+    earlier = [] if revision or not cached else hub.unnamed_commits(name)
+    if (whole := next(filter(is_whole, earlier), None)) and not hub.answers(name):
+        logger.warning("The hub did not give the newest %s, so its cached commit %s is used", name, whole)
+        return whole
+    return None
+
+
+def _are_only_gguf(files: list[str]) -> bool:
+    return bool(naming.models_among(files)) and not layout.choose_weights(files)
 
 
 def _has_whole_tokenizer(name: str, commit: str) -> bool:

@@ -1,5 +1,6 @@
 """Loads the tokenizer of exactly one identity. Importing this takes seconds, since it imports transformers."""
 
+import importlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,20 +10,25 @@ from transformers import AutoConfig, AutoTokenizer
 from tokenloom.api.errors import FilesChangedError, ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage import fingerprints, hub, layout, snapshots
-from tokenloom.storage.identity import folder_of, pin_tokenizer
+from tokenloom.storage.gguf import naming
+from tokenloom.storage.identity import fetch_missing, folder_of, pin, pin_tokenizer
 from tokenloom.storage.reading import read_json
 
 
 def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> Any:
-    """Returns transformers' tokenizer for a loaded model, or for a folder or a hub id's revision."""
+    """Returns transformers' tokenizer for a loaded model, or for a folder, a GGUF file or a hub id's revision."""
     identity = pin_tokenizer(source, revision) if isinstance(source, str) else source
-    if identity is None or identity.commit:
-        name = source if isinstance(source, str) else source.name
+    name = source if isinstance(source, str) else source.name
+    if identity is None and naming.split_tag(name)[1] is not None:
+        identity = pin(name, revision, lambda _: None)
+    if identity is None or (identity.commit and not identity.gguf):
         commit = snapshots.fetch_tokenizer(name, identity.commit if identity else revision)
         return _read(hub.snapshot(name, commit), name)
     folder = folder_of(identity)
-    files = [file for file in identity.files if layout.matching([file.name], layout.TOKENIZER_FILES)]
     try:
+        if identity.gguf:
+            return _read_gguf(identity, folder / identity.gguf)
+        files = [file for file in identity.files if layout.matching([file.name], layout.TOKENIZER_FILES)]
         with fingerprints.unchanged(folder, files, layout.find(folder, layout.TOKENIZER_FILES)):
             return _read(folder, identity.name)
     except FilesChangedError as error:
@@ -32,6 +38,9 @@ def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> 
 def import_config_class(name: str) -> None:
     """Has transformers import what a model's config needs, which takes seconds more, if a config of it is at hand."""
     with suppress(ModelError):
+        if naming.find_local(name) or naming.split_tag(name)[1] is not None:
+            importlib.import_module("tokenloom.storage.gguf.tokenizer")
+            return
         folder = Path(name).expanduser()
         for each in [folder] if folder.is_dir() else hub.cached_snapshots(name)[:1]:
             _read_config(each, name)
@@ -43,6 +52,18 @@ def _read(folder: Path, name: str) -> Any:
     tokenizer.name_or_path = name
     if not tokenizer.chat_template and (path := folder / layout.PROCESSOR_TEMPLATE).is_file():
         tokenizer.chat_template = read_json(path).get("chat_template")
+    return tokenizer
+
+
+def _read_gguf(identity: ModelIdentity, first: Path) -> Any:
+    from tokenloom.storage.gguf.tokenizer import read_tokenizer
+
+    fetch_missing(identity)
+    # A commit fixes the bytes, and a file that has been downloaded anew may have no checksum to show that.
+    files = [file for file in identity.files if file.name == identity.gguf and not identity.commit]
+    with fingerprints.unchanged(folder_of(identity), files, []):
+        tokenizer = read_tokenizer(first)
+    tokenizer.name_or_path = identity.name
     return tokenizer
 
 

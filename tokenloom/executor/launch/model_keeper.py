@@ -12,6 +12,7 @@ from tokenloom.api.errors import ModelError
 from tokenloom.messages.commands import Reload, Setup
 from tokenloom.messages.identity import Fingerprint, ModelIdentity
 from tokenloom.storage import fingerprints, layout
+from tokenloom.storage.gguf import naming
 
 # Up to this size, a folder's checksums are taken while the ranks start. The files then stay in the page cache, so
 # the disk reads nothing twice.
@@ -57,8 +58,9 @@ class ModelKeeper:
             threading.Thread(target=run, name="tokenloom-checksums", daemon=True).start()
 
     def _read_early(self) -> None:
-        folder = Path(self._setup.model).expanduser()
-        files = [fingerprints.stamp(folder, name) for name in layout.checkpoint_files(folder)]
+        folder, gguf = naming.find_local(self._setup.model) or (Path(self._setup.model).expanduser(), None)
+        names = naming.parts_of(gguf) if gguf else layout.checkpoint_files(folder)
+        files = [fingerprints.stamp(folder, name) for name in names]
         if sum(file.size for file in files) <= MAX_EARLY_BYTES:
             self._read(folder, [file for file in files if file.size >= fingerprints.MIN_CACHED_BYTES])
 

@@ -1,9 +1,9 @@
-"""Opens a Hugging Face checkpoint, in a folder or on the hub. Nothing in it is ever run as code."""
+"""Opens a Hugging Face checkpoint or a GGUF file, here or on the hub. Nothing in it is ever run as code."""
 
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from tokenloom.models.checkpoint.files import MappedFile
 from tokenloom.storage import fingerprints, layout
 from tokenloom.storage.identity import complete, folder_of, pin
 from tokenloom.storage.reading import read_json, reading
+
+if TYPE_CHECKING:
+    from tokenloom.models.checkpoint.gguf_weights import GgufWeights
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 CONVERTED = "pass the Hugging Face model that it was built from"
@@ -31,6 +34,10 @@ class Checkpoint:
         self.name = model = self._pinned.name
         self._folder = folder_of(self._pinned)
         self._last_file: MappedFile | None = None
+        self._gguf = _open_gguf(self._folder / self._pinned.gguf) if self._pinned.gguf else None
+        if self._gguf:
+            self.config = self._gguf.config
+            return
         if any(self._folder.glob("*.engine")) or any(self._folder.glob("*.plan")):
             raise ModelError(f"{model} holds a TensorRT engine: {CONVERTED}")
         if not (config := self._folder / layout.CONFIG).is_file():
@@ -58,6 +65,8 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, Tensor]]:
         """The stored tensors by name, each as its file and a meta tensor that has its shape and dtype."""
+        if self._gguf:
+            return self._gguf.tensors
         found: dict[str, tuple[Path, Tensor]] = {}
         for path in self._weight_files():
             with reading(path):
@@ -68,15 +77,17 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         """Whether the checkpoint is of a kind that has `encoded` tensors. Asking downloads no weights."""
-        return False
+        return bool(self._gguf and self._gguf.encoded)
 
     @cached_property
     def encoded(self) -> dict[str, EncodedTensor]:
         """The quantised matrices, by the names that they would have as floats. They take precedence over `tensors`."""
-        return {}
+        return self._gguf.encoded if self._gguf else {}
 
     def read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
-        """Returns slices of a tensor as a view of the mapped file, so that the rest is never read."""
+        """Returns slices of a tensor without reading the rest. They may be a view of the mapped file."""
+        if self._gguf:
+            return self._gguf.read(name, slices)
         path = self.tensors[name][0]
         with reading(path):
             return self._open(path).read(name, slices)
@@ -103,3 +114,9 @@ class Checkpoint:
 
     def _missing(self, name: str) -> NoReturn:
         raise ModelError(f"File does not exist: {self.name} has no {name}")
+
+
+def _open_gguf(first: Path) -> "GgufWeights":
+    from tokenloom.models.checkpoint.gguf_weights import GgufWeights  # which imports the gguf package
+
+    return GgufWeights(first)

@@ -33,6 +33,7 @@ from tokenloom.models.spec import ModelSpec
 FAMILIES = {
     "bloom": bloom.describe,
     "deepseek_v3": deepseek.describe_v3,
+    "gemma": gemma.describe_1,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
     "gemma4_text": gemma4.describe,

@@ -1,4 +1,4 @@
-"""Gemma 2, and the text-only Gemma 3: norms on both sides of each block, and windows on most layers."""
+"""Gemma 1, 2 and the text-only 3. The last two have norms on both sides of each block, and windows on most layers."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,11 @@ from tokenloom.models.spec import LayerSpec, ModelSpec
 
 ATTENTION = replace(llama.ATTENTION, update_norm="layers.{}.post_attention_layernorm")
 MLP = replace(llama.MLP, norm="layers.{}.pre_feedforward_layernorm", update_norm="layers.{}.post_feedforward_layernorm")
+
+
+def describe_1(config: Any) -> ModelSpec:
+    layer = LayerSpec((llama.attention_of(config, **llama.attention_biases(config)), llama.mlp_of(config)))
+    return _model_of(config, [layer] * config.num_hidden_layers)
 
 
 def describe_2(config: Any) -> ModelSpec:
@@ -36,10 +41,10 @@ def _describe(config: Any, ropes: dict[str, Rope], **attention_fields: Any) -> M
         for layer_type, rope in ropes.items()
     }
     mlp = llama.mlp_of(config, "hidden_activation", names=MLP)
-    return llama.model_of(
-        config,
-        [LayerSpec((attentions[layer_type], mlp)) for layer_type in config.layer_types],
-        norm=NormSpec(config.rms_norm_eps, gain_offset=1.0),
-        embedding_scale=config.hidden_size**0.5,
-        logit_cap=config.final_logit_softcapping,
-    )
+    layers = [LayerSpec((attentions[layer_type], mlp)) for layer_type in config.layer_types]
+    return _model_of(config, layers, logit_cap=config.final_logit_softcapping)
+
+
+def _model_of(config: Any, layers: list[LayerSpec], **changes: Any) -> ModelSpec:
+    norm = NormSpec(config.rms_norm_eps, gain_offset=1.0)
+    return llama.model_of(config, layers, norm=norm, embedding_scale=config.hidden_size**0.5, **changes)

@@ -6,7 +6,7 @@ from tokenloom.api.errors import ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.storage import fingerprints, layout, snapshots
-from tokenloom.storage.identity import find_again, folder_of, pin
+from tokenloom.storage.identity import fetch_missing, find_again, folder_of, pin
 from tokenloom.workers.distributed.process_group import ProcessGroup
 
 
@@ -34,6 +34,8 @@ def agree_on_model(
 def _on_this_host(agreed: ModelIdentity) -> ModelIdentity:
     """Finds the files of rank 0's identity here. Those that are rank 0's very files keep their checksums."""
     folder = folder_of(agreed)
+    if agreed.gguf:  # it has no config apart from its weights
+        fetch_missing(agreed)
     if agreed.commit and not (agreed.files and all((folder / file.name).is_file() for file in agreed.files)):
         snapshots.fetch_files(agreed.name, agreed.commit, [layout.CONFIG])
         return replace(agreed, files=())  # the weights are downloaded once they are known to fit
