@@ -108,6 +108,19 @@ def test_the_captured_step_touches_no_host_tensor(launches, size, is_decoding, s
     assert ("_multiply_groups" in dict(launches)) == (shape == "30B-A3B")
 
 
+@pytest.mark.parametrize("shape", slow_except(["1B", "30B-A3B", "0.8B-hybrid"], "1B"))
+def test_the_captured_trunk_and_tail_touch_no_host_tensor(launches, shape):
+    with absent_gpu(shape, num_layers=2) as (make_engine, _):
+        split_pass = make_engine().runner.worker._split_pass
+    assert (split_pass.trunks[False].padded(1), split_pass.tails[False].padded(3)) == (512, 4)
+    for passes, size in (split_pass.trunks[False], 512), (split_pass.tails[False], 4):
+        launches.clear()
+        with Crossings() as crossings:
+            passes.run(size)
+        assert crossings.on_host == [] and "_write_kv" in dict(launches)
+        assert {x.device.type for _, args in launches for x in args if torch.is_tensor(x)} == {"meta"}
+
+
 def launches_of_decode_steps(engine, launches):
     """Yields the number of launches in decoding steps of several sizes, with those of torch and cuBLAS."""
     for num_streams in 1, 16, 40, 256:
