@@ -11,13 +11,14 @@ from torch import Tensor
 
 from tokenloom.kernels.cpu import attention as paged
 from tokenloom.kernels.cpu import embedding, experts, linear, lora, paging, quantized, routing, sampling
+from tokenloom.kernels.cpu.bfloat16 import PAIRED_BFLOAT16
 from tokenloom.kernels.cpu.byte_vectors import HAS_VNNI
 from tokenloom.kernels.cpu.convolution import SLAB, convolve
-from tokenloom.kernels.cpu.formats import FORMATS, layout_of, product_of
+from tokenloom.kernels.cpu.formats import FORMATS
 from tokenloom.kernels.cpu.gated_norm import gated_norm
+from tokenloom.kernels.cpu.jit import Operator
 from tokenloom.kernels.cpu.norm import add_norm
 from tokenloom.kernels.cpu.recurrence import recur, scratch_size
-from tokenloom.kernels.cpu.rounding import Product
 from tokenloom.kernels.cpu.scaling import scale
 from tokenloom.kernels.cpu.thread_pool import ROW, Operation, Program, ThreadPool
 from tokenloom.kernels.cpu.tile import PANEL, TILE_ROWS
@@ -84,10 +85,7 @@ class CpuKernels:
         *,
         into: Matrix | None = None,
     ) -> Matrix:
-        if stored.format == INT8 and self._activation_dtype:  # its own operators take only integers
-            stored = quantized.as_grid(stored)
-        elif stored.format == INT8 and self.in_quads and not stored.is_encoded:  # stored integers must keep their grid
-            stored = replace(stored, format=quantized.ROTATED_INT8)
+        stored = self._in_own_format(stored)
         zeros: Allocate = lazy_zeros if into else self._arena.zeros  # the arena would never free a temporary
         weights, scales = find_support(FORMATS, stored, "cpu").pack(zeros, stored, gated)
         bias = linear.pack_bias(bias, gated)
@@ -131,7 +129,7 @@ class CpuKernels:
         pass
 
     def embed(self, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float = 1.0) -> None:
-        self._launch(embedding.embed(FORMATS[table.format].embed, ids, table, layout_of(table), held, out, scale))
+        self._launch(embedding.embed(FORMATS[table.format].embed(table), ids, table, held, out, scale))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
         addends = None
@@ -140,11 +138,8 @@ class CpuKernels:
             scratch = self._scratch(TILE_ROWS, _stride(lora.scratch_width(x.shape[1], matrix.lora_table)))
             self._launch(lora.compute_updates(x, lora_slots, matrix.lora_table, addends, scratch))
         for part, columns in matrix.runs():
-            product, own = product_of(part, self._activation_dtype), None if addends is None else addends[:, columns]
-            inputs, size = self._inputs_for(product, x), self._pool.size
-            self._launch(
-                linear.linear(product.operator, inputs, part, layout_of(part), out[:, columns], size, lora_slots, own)
-            )
+            (operator, inputs, _), own = self._product(part, x), None if addends is None else addends[:, columns]
+            self._launch(linear.linear(operator, inputs, part, out[:, columns], self._pool.size, lora_slots, own))
 
     def linear_by_head(self, x: Tensor, matrices: MatrixSet, out: Tensor, lora_slots: Tensor | None = None) -> None:
         linear_head_by_head(self, x, matrices, out, lora_slots)
@@ -227,23 +222,32 @@ class CpuKernels:
         self._launch(sampling.top_k(values, best, columns))
         return best, columns
 
-    def _inputs_for(self, product: Product, x: Tensor) -> Tensor:
-        """Returns x as the product reads it: as it is, or rounded."""
-        if not product.rounding:
-            return x
-        rounded = self._intermediate("rounded", *product.rounding.shape_for(x))
-        self._launch(product.rounding.operation(x, rounded))
-        return rounded
+    def _in_own_format(self, stored: StoredMatrix) -> StoredMatrix:
+        """Returns the matrix in the format that suits these activations, perhaps one that only this back end has."""
+        if stored.format == INT8 and self._activation_dtype:  # its own operators take only integers
+            return quantized.as_grid(stored)
+        if stored.format == INT8 and self.in_quads and not stored.is_encoded:  # stored integers must keep their grid
+            return replace(stored, format=quantized.ROTATED_INT8)
+        if self._activation_dtype == "bfloat16" and not (stored.format.is_quantized or stored.is_exact):
+            return replace(stored, format=PAIRED_BFLOAT16)
+        return stored
+
+    def _product(self, matrix: Matrix, x: Tensor) -> tuple[Operator, Tensor, int]:
+        """Returns a matrix's product operator, x as that reads it, and the distance between two tokens' words in it."""
+        operator, rounding = FORMATS[matrix.format].product(matrix, self._activation_dtype)
+        if not rounding:
+            return operator, x, x.stride(0)
+        rounded = self._intermediate("rounded", *rounding.shape_for(x))
+        self._launch(rounding.operation(x, rounded))
+        return operator, rounded, rounding.words or rounded.stride(0)
 
     def _multiply_groups(self, x: Tensor, matrices: MatrixSet, sorting: experts.Sorting, out: Tensor) -> None:
         """Multiplies each pair's row of x by its expert's matrix."""
         first, num_threads = matrices.members[0], self._pool.size
-        product = product_of(first, self._activation_dtype)
-        x = self._inputs_for(product, x)
-        row_words = product.rounding.words if product.rounding else x.stride(0)
-        plain = linear.linear(product.operator, x, first, layout_of(first), out, 1, None, None)
+        operator, x, row_words = self._product(first, x)
+        product = linear.linear(operator, x, first, out, 1, None, None)
         frames = self._scratch(2 * ROW).view(torch.int64)
-        self._launch(experts.multiply(plain, row_words * x.itemsize, matrices, sorting, num_threads, frames))
+        self._launch(experts.multiply(product, row_words * x.itemsize, matrices, sorting, num_threads, frames))
 
     def _launch(self, operation: Operation) -> None:
         """Runs an operation now, or records it if a capture is in progress."""

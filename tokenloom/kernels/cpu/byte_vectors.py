@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
 
 from tokenloom.kernels.cpu.simd import FEATURES, I32, I32V, LANES
@@ -25,8 +25,6 @@ HAS_X86_INTEGERS = _X86_FEATURE in FEATURES
 # Without a dot product of bytes, x86 sums them in the two 16-bit halves of each word.
 SUMS_IN_HALVES = HAS_X86_INTEGERS and not (HAS_VNNI or HAS_AVX_VNNI)
 TAKES_FULL_BYTES = not (SUMS_IN_HALVES or HAS_NEON_DOT)  # whether a weight may be 128 or more
-
-binding.initialize_native_asmparser()
 
 
 def _emit_intrinsic(builder: Any, name: str, result: Any, *operands: Any) -> Any:

@@ -45,6 +45,12 @@ class CompiledCache:
     def _path(self, signature: Any, codegen: Any) -> Path:
         body = self._body
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-        closure = dumps([cell.cell_contents for cell in body.__closure__ or ()])
-        key = versions, codegen.magic_tuple(), body.__module__, body.__code__.co_firstlineno, str(signature), closure
+        key = (
+            versions,
+            codegen.magic_tuple(),
+            body.__module__,
+            body.__code__.co_firstlineno,
+            body.__qualname__,
+            str(signature),
+        )
         return folder() / f"{body.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"

@@ -26,19 +26,15 @@ class Embed(NamedTuple):
     out_stride: int
     weights: Floats
     scales: Floats
-    layout: Longs  # of a grid
     plane_rows: int
     plane_step: int
     width: int
     scale: float
 
 
-def embed(
-    operator: Operator, ids: Tensor, table: Matrix, layout: Tensor | None, held: range, out: Tensor, scale: float
-) -> Operation:
+def embed(operator: Operator, ids: Tensor, table: Matrix, held: range, out: Tensor, scale: float) -> Operation:
     """Returns the lookup's operation. It reads `linear`'s layout, so a tied output layer needs no second copy."""
-    weights = table.weights
-    packed = weights, table.scales, layout, weights.shape[2], weights.stride(0) // weights.stride(2)
+    packed = table.weights, table.scales, table.weights.shape[2], table.weights.stride(0) // table.weights.stride(2)
     operands = Embed(ids, held.start, len(held), out, out.stride(0), *packed, out.shape[1], scale)
     return Operation(operator, len(ids), operands)
 
@@ -49,13 +45,22 @@ def row_of(a: Embed, panel: int, k: int) -> int:
     return k % PLANES * a.plane_step + panel * a.plane_rows + k // PLANES
 
 
+@inline
+def begin_row(a: Embed, token: int) -> tuple[int, Floats]:
+    """Returns a token's row in the table, and where it goes. An id that is not held gets zeros, and the row -1."""
+    index, out = a.ids[token] - a.first_id, a.out + token * a.out_stride
+    if 0 <= index < a.num_ids:
+        return index, out
+    for k in range(a.width):
+        out[k] = 0.0
+    return -1, out
+
+
 @function
 def _look_up(a: Embed, weights: Any, step: int, token: int) -> None:
     """Writes one token's row of the table. `step` is the length of a panel row in elements of `weights`."""
-    index, out = a.ids[token] - a.first_id, a.out + token * a.out_stride
-    if not 0 <= index < a.num_ids:
-        for k in range(a.width):
-            out[k] = 0.0
+    index, out = begin_row(a, token)
+    if index < 0:
         return
     panel, column = divmod(index, PANEL)
     row = stack_tile()

@@ -1,83 +1,170 @@
-"""Reads a packed grid within a kernel: a step's codes as bytes, a group's scales as floats, and weights as floats."""
+"""Emits the code that reads a packed grid: a step's codes as bytes, its scales as floats, and its weights as floats."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from tokenloom.kernels.cpu.byte_vectors import BYTES, emit_look_up
 from tokenloom.kernels.cpu.grid_layout import (
-    ABSENT,
     FP4_BYTES,
-    RECIPROCAL_BITS,
     STEP,
     STEP_VECTORS,
     VECTOR_BYTES,
-    Layout,
+    fields_of,
     lies_in_bytes,
+    middle_of,
 )
-from tokenloom.kernels.cpu.jit import Bytes, Floats, function, inline, view_as
-from tokenloom.kernels.cpu.simd import F32V, I32, I32V, LANES, emit_load, emit_splat, fma, load, store, vector
-from tokenloom.kernels.cpu.tile import I64, PANEL, PLANES, emit_switch, prefetch, stack_vectors
-from tokenloom.kernels.grids import FP4, FP8, GRIDS, MIN_GROUP, SCALE_DTYPES, Grid
+from tokenloom.kernels.cpu.simd import F32V, I32V, LANES, emit_call, emit_load
+from tokenloom.kernels.cpu.tile import I64, PANEL, PLANES, emit_prefetch
+from tokenloom.kernels.formats import Scaling
+from tokenloom.kernels.grids import FP4, FP8, MIN_GROUP, Grid
 from tokenloom.kernels.mapped_memory import CACHE_LINE_BYTES
 
-IS_FP8 = GRIDS.index(FP8)
+STEPS_AHEAD = 16  # how far ahead the codes are prefetched
+E4M3_BIAS = 256.0
+UNITS: dict[Grid, float] = {FP4: 0.5, FP8: E4M3_BIAS}  # what turns the number that a code is read as into its level
+
+Halves = list[Any]  # a vector for each half of a panel
+
+
+class StepReader:
+    """Reads one step of one panel. The grid and the scaling are fixed as the code is emitted.
+
+    `place` has the values, at run time, of the codes, the distance between their planes in rows of PANEL bytes, the
+    scales, the number of inputs, the panel and the step.
+    """
+
+    def __init__(self, builder: Any, grid: Grid, scaling: Scaling, place: list[Any]) -> None:
+        self.builder, self.grid, self._fields = builder, grid, fields_of(scaling)
+        self._all_codes, self._plane_step, scales, self._depth, panel, self._step = place
+        self._number = builder.add(builder.mul(panel, self._count_of(STEP)), self._step)
+        self._codes = self._find_step(self._number)
+        self._field_starts, self._panel_bytes = {}, I64(0)
+        for name, (dtype, size) in self._fields.items():
+            self._field_starts[name] = self._panel_bytes
+            length = builder.mul(self._count_of(size), I64(dtype.itemsize * PANEL))
+            self._panel_bytes = builder.add(self._panel_bytes, length)
+        self._scales = builder.gep(scales, [builder.mul(panel, self._panel_bytes)])
+        self._span = STEP if scaling.group % STEP == 0 else MIN_GROUP  # how many inputs surely share their scales
+
+    def prefetch(self) -> None:
+        """Prefetches a later step's codes, and this step's share of the next panel's scales."""
+        builder = self.builder
+        later = self._find_step(builder.add(self._number, I64(STEPS_AHEAD)))
+        for at in range(0, STEP * PANEL * self.grid.bits // 8, CACHE_LINE_BYTES):
+            emit_prefetch(builder, later, at)
+        share = math.ceil(sum(dtype.itemsize * PANEL * STEP / size for dtype, size in self._fields.values()))
+        start = builder.gep(self._scales, [builder.add(self._panel_bytes, builder.mul(self._step, I64(share)))])
+        for at in range(0, share, CACHE_LINE_BYTES):
+            emit_prefetch(builder, start, at)
+
+    def digit(self, word: int, upper: bool) -> Halves:
+        """Returns, as bytes, the lower four bits of the codes of four inputs, or the bits above those."""
+        return [self.builder.bitcast(self._digit(2 * word + half, upper, 0), BYTES) for half in range(2)]
+
+    def unpacked(self, word: int) -> Halves:
+        """Returns the codes of four inputs as bytes. FP4's become integers that are linear in their levels."""
+        builder, vectors = self.builder, []
+        for number in 2 * word, 2 * word + 1:
+            codes = self._packed(number) if lies_in_bytes(self.grid) else self._digit(number, False, 0)
+            if self.grid.bits > 4 and not lies_in_bytes(self.grid):
+                codes = builder.or_(codes, self._digit(number, True, 4))
+            codes = builder.bitcast(codes, BYTES)
+            vectors.append(emit_look_up(builder, FP4_BYTES, codes) if self.grid == FP4 else codes)
+        return vectors
+
+    def scales(self, at: int, middle: int) -> tuple[Halves, Halves | None]:
+        """Returns the factors and offsets of input `at`: a weight is `(its byte - middle) * factor + offset`.
+
+        The offsets are None if they are always zero.
+        """
+        builder, k = self.builder, self.builder.add(self.builder.mul(self._step, I64(STEP)), I64(at))
+        if at:  # which may be in the padding, where there are no scales
+            k = builder.select(builder.icmp_unsigned("<", k, self._depth), k, builder.sub(self._depth, I64(1)))
+        rows = {name: self._row_of(name, k) for name in self._fields}
+
+        def each(operation: Any, first: Halves, second: Halves | float) -> Halves:
+            others = second if isinstance(second, list) else [F32V([float(second)] * LANES)] * 2
+            return [operation(*pair) for pair in zip(first, others, strict=True)]
+
+        factors = each(builder.fmul, rows["scales"], rows.get("block_scales", 1.0))
+        factors = each(builder.fmul, factors, UNITS.get(self.grid, 1.0))
+        if "mins" in rows:
+            mins = each(builder.fmul, rows["mins"], rows.get("block_mins", 1.0))
+            shift = F32V([float(middle)] * LANES)
+            return factors, each(lambda a, b: emit_call(builder, "fma", a, shift, builder.fneg(b)), factors, mins)
+        if "zeros" in rows:
+            return factors, each(builder.fmul, factors, each(lambda a, b: builder.fsub(b, a), rows["zeros"], middle))
+        excess = middle - middle_of(self.grid)
+        return factors, each(builder.fmul, factors, excess) if excess else None
+
+    def weights(self) -> Iterator[Halves]:
+        """Yields the weights of each input in turn, as floats."""
+        builder = self.builder
+        for k in range(STEP):
+            if k % self._span == 0:
+                factors, offsets = self.scales(k, 0)
+            if offsets is None:  # which only FP8 has
+                pointers = (builder.gep(self._codes, [I64(k * PANEL + at)]) for at in (0, LANES))
+                yield [builder.fmul(_emit_e4m3(builder, at), by) for at, by in zip(pointers, factors, strict=True)]
+                continue
+            if k % 4 == 0:
+                words = [builder.bitcast(each, I32V) for each in self.unpacked(k // 4)]
+            codes = (builder.and_(builder.lshr(each, _words(k % 4 * 8)), _words(255)) for each in words)
+            levels = (builder.sitofp(each, F32V) for each in codes)
+            yield [emit_call(builder, "fma", *each) for each in zip(levels, factors, offsets, strict=True)]
+
+    def _count_of(self, size: int) -> Any:
+        """Returns how many runs of this many inputs a row has."""
+        return self.builder.udiv(self.builder.add(self._depth, I64(size - 1)), I64(size))
+
+    def _find_step(self, number: Any) -> Any:
+        builder = self.builder
+        in_plane = builder.mul(builder.udiv(number, I64(PLANES)), I64(STEP * self.grid.bits // 8))
+        rows = builder.add(builder.mul(builder.urem(number, I64(PLANES)), self._plane_step), in_plane)
+        return builder.gep(self._all_codes, [builder.mul(rows, I64(PANEL))])
+
+    def _packed(self, index: int) -> Any:
+        return emit_load(self.builder, self.builder.gep(self._codes, [I64(index * VECTOR_BYTES)]), I32V)
+
+    def _digit(self, number: int, upper: bool, to: int) -> Any:
+        """Returns one digit of an unpacked vector's codes, at bit `to` of each byte. x86 can shift only words."""
+        builder, bits = self.builder, self.grid.bits - 4 if upper else 4
+        index, start = divmod(number * bits, 8)
+        packed = self._packed(index + upper * STEP_VECTORS // 2)
+        moved = builder.lshr(packed, _words(start - to)) if start > to else builder.shl(packed, _words(to - start))
+        return builder.and_(moved, _words(((1 << bits) - 1 << to) * 0x01010101))
+
+    def _row_of(self, name: str, k: Any) -> Halves:
+        """Returns a field's numbers for input k, as floats."""
+        builder, (dtype, size) = self.builder, self._fields[name]
+        at = builder.add(self._field_starts[name], builder.mul(builder.udiv(k, I64(size)), I64(dtype.itemsize * PANEL)))
+        row = builder.gep(self._scales, [at])
+        return [_emit_widened(builder, dtype, builder.gep(row, [I64(i * dtype.itemsize)])) for i in (0, LANES)]
 
 
 def _words(value: int) -> Any:
-    return I32V([value] * LANES)
+    return I32V([(value + 2**31) % 2**32 - 2**31] * LANES)
 
 
-def _emit_bits(builder: Any, packed: Any, start: int, count: int, to: int = 0) -> Any:
-    """Takes `count` bits of each byte from bit `start` on, and moves them to bit `to`. x86 can shift only words."""
-    moved = builder.lshr(packed, _words(start - to)) if start > to else builder.shl(packed, _words(to - start))
-    return builder.and_(moved, _words(((1 << count) - 1 << to) * 0x01010101))
+def _emit_e4m3(builder: Any, pointer: Any) -> Any:
+    """Loads LANES FP8 floats as float32, E4M3_BIAS times too small.
 
-
-def emit_unpacked(builder: Any, grid: Grid, step: Any, number: int) -> Any:
-    """Returns one of a packed step's vectors, with a byte for each weight."""
-
-    def packed(index: int) -> Any:
-        return emit_load(builder, builder.gep(step, [I64(index * VECTOR_BYTES)]), I32V)
-
-    if lies_in_bytes(grid):
-        return builder.bitcast(packed(number), BYTES)
-    codes = _emit_bits(builder, packed(number // 2), number % 2 * 4, 4)
-    if extra := grid.bits - 4:
-        index, start = divmod(number * extra, 8)
-        codes = builder.or_(codes, _emit_bits(builder, packed(STEP_VECTORS // 2 + index), start, extra, to=4))
-    codes = builder.bitcast(codes, BYTES)
-    return emit_look_up(builder, FP4_BYTES, codes) if grid == FP4 else codes
-
-
-@intrinsic
-def unpack(_: Any, grid: Any, step: Any, out: Any) -> Any:
-    """Writes all vectors of a packed step to `out`. `grid` is an index into GRIDS."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        def emit_case(index: int) -> None:
-            for i in range(STEP_VECTORS):
-                target = builder.bitcast(builder.gep(args[2], [I64(i * VECTOR_BYTES)]), BYTES.as_pointer())
-                builder.store(emit_unpacked(builder, GRIDS[index], args[1], i), target, align=1)
-
-        emit_switch(builder, args[0], range(len(GRIDS)), emit_case)
-
-    return types.void(types.intp, step, out), emit
-
-
-def _emit_e4m3(builder: Any, top_bytes: Any) -> Any:
-    """Widens the FP8 float in each word's top byte: its bits go to their places, and a factor corrects the bias."""
-    bits = builder.and_(builder.ashr(top_bytes, _words(4)), _words(0x87F00000 - 2**32))
-    return builder.fmul(builder.bitcast(bits, F32V), F32V([2.0**120] * LANES))
+    Their bits become those of float16, whose subnormal numbers cost no time, unlike float32's.
+    """
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    bits = builder.sext(emit_load(builder, pointer, ir.VectorType(ir.IntType(8), LANES)), shorts)
+    bits = builder.and_(builder.shl(bits, shorts([7] * LANES)), shorts([~0x4000] * LANES))
+    return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), F32V)
 
 
 def _emit_widened(builder: Any, dtype: torch.dtype, pointer: Any) -> Any:
     """Loads LANES numbers of this type as float32."""
+    if dtype == torch.float8_e4m3fn:
+        return builder.fmul(_emit_e4m3(builder, pointer), F32V([E4M3_BIAS] * LANES))
     if dtype in (torch.float32, torch.float16):
         narrow = emit_load(builder, pointer, F32V if dtype.itemsize == 4 else ir.VectorType(ir.HalfType(), LANES))
         return builder.fpext(narrow, F32V)
@@ -85,104 +172,4 @@ def _emit_widened(builder: Any, dtype: torch.dtype, pointer: Any) -> Any:
     words = (builder.sext if dtype == torch.int8 else builder.zext)(narrow, I32V)
     if not dtype.is_floating_point:
         return builder.sitofp(words, F32V)
-    if dtype == torch.float8_e4m3fn:
-        return _emit_e4m3(builder, builder.shl(words, _words(24)))
     return builder.bitcast(builder.shl(words, _words(16 if dtype == torch.bfloat16 else 23)), F32V)
-
-
-@intrinsic
-def _read_row(_: Any, dtype: Any, field: Any, row: Any) -> Any:
-    """Returns the halves of one row of a field [rows, PANEL], as floats. `dtype` is an index into SCALE_DTYPES."""
-    result = types.UniTuple(vector, 2)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        halves = [cgutils.alloca_once(builder, F32V) for _ in range(2)]
-
-        def emit_case(index: int) -> None:
-            size = SCALE_DTYPES[index].itemsize
-            start = builder.gep(args[1], [builder.mul(args[2], I64(PANEL * size))])
-            for i, half in enumerate(halves):
-                pointer = builder.gep(start, [I64(i * LANES * size)])
-                builder.store(_emit_widened(builder, SCALE_DTYPES[index], pointer), half)
-
-        emit_switch(builder, args[0], range(len(SCALE_DTYPES)), emit_case)
-        return context.make_tuple(builder, result, [builder.load(half) for half in halves])
-
-    return result(types.intp, field, types.intp), emit
-
-
-@inline
-def read_scales(g: Layout, record: Bytes, k: int, middle: float, out: Floats) -> None:
-    """Writes [factors | offsets, PANEL] for input k, by which a weight is `(its byte - middle) * factor + offset`.
-
-    `record` is the scales of the panel.
-    """
-    group, block = k * g.group_reciprocal >> RECIPROCAL_BITS, k * g.block_reciprocal >> RECIPROCAL_BITS
-    left, right = _read_row(g.scales_type, record, group)
-    if g.block_scales_type != ABSENT:
-        others = _read_row(g.block_scales_type, record + g.block_scales_at, block)
-        left, right = left * (others[0] * g.unit), right * (others[1] * g.unit)
-    else:
-        left, right = left * g.unit, right * g.unit
-    store(out, left)
-    store(out + LANES, right)
-    if g.mins_type != ABSENT:
-        mins = _read_row(g.mins_type, record + g.mins_at, group)
-        if g.block_mins_type != ABSENT:
-            others = _read_row(g.block_mins_type, record + g.block_mins_at, block)
-            mins = mins[0] * others[0], mins[1] * others[1]
-        left, right = left * middle - mins[0], right * middle - mins[1]
-    elif g.zeros_type != ABSENT:
-        zeros = _read_row(g.zeros_type, record + g.zeros_at, group)
-        left, right = left * (middle - zeros[0]), right * (middle - zeros[1])
-    else:
-        left, right = left * (middle - g.zero), right * (middle - g.zero)
-    store(out + PANEL, left)
-    store(out + PANEL + LANES, right)
-
-
-@inline
-def find_step(g: Layout, codes: Bytes, plane_step: int, number: int) -> Bytes:
-    return codes + (number % PLANES * plane_step * PANEL + number // PLANES * g.step_bytes)
-
-
-@inline
-def prefetch_bytes(start: Bytes, count: int) -> None:
-    for at in range(0, count, CACHE_LINE_BYTES):
-        prefetch(start + at)
-
-
-@intrinsic
-def _levels(_: Any, pointer: Any, place: Any, is_fp8: Any) -> Any:
-    """Returns as floats the byte at this place of each word of an unpacked vector."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        shift = emit_splat(builder, builder.sub(I32(24), builder.mul(args[1], I32(8))))
-        top_bytes = builder.shl(emit_load(builder, args[0], I32V), shift)
-        integers = builder.sitofp(builder.lshr(top_bytes, _words(24)), F32V)
-        return builder.select(args[2], _emit_e4m3(builder, top_bytes), integers)
-
-    return vector(pointer, types.int32, types.boolean), emit
-
-
-@inline
-def _widen_bytes(unpacked: Bytes, scales: Floats, is_fp8: bool, out: Floats) -> None:
-    for half in range(2):
-        factor, offset = load(scales + half * LANES), load(scales + PANEL + half * LANES)
-        for word in range(MIN_GROUP // 4):
-            for place in range(4):
-                levels = _levels(unpacked + (2 * word + half) * VECTOR_BYTES, place, is_fp8)
-                store(out + ((4 * word + place) * PANEL + half * LANES), fma(levels, factor, offset))
-
-
-@function
-def widen(g: Layout, step: Bytes, record: Bytes, k: int, depth: int, out: Floats) -> None:
-    """Writes the weights of the step that starts at input k as floats [STEP, PANEL]."""
-    unpacked, scales = view_as(stack_vectors(STEP_VECTORS), np.uint8), stack_vectors(4)
-    unpack(g.grid, step, unpacked)
-    for at in range(0, STEP, MIN_GROUP):
-        read_scales(g, record, min(k + at, depth - 1), np.float32(0), scales)
-        if g.grid == IS_FP8:  # as a constant, so that only one way is compiled into each loop
-            _widen_bytes(unpacked + at * PANEL, scales, True, out + at * PANEL)
-        else:
-            _widen_bytes(unpacked + at * PANEL, scales, False, out + at * PANEL)

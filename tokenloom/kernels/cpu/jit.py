@@ -4,6 +4,7 @@ An operator is a C function `(frame, piece, thread)`. The frame holds its argume
 `arguments` reads them back as a NamedTuple whose annotations give their types.
 """
 
+import hashlib
 import operator
 import struct
 from collections.abc import Callable
@@ -22,7 +23,6 @@ from tokenloom.kernels.cpu.compiled_cache import CompiledCache
 # A tensor (or None) where an operator is launched; a pointer to its first element inside the operator.
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
-Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Address = Annotated[Any, types.int64]  # the same pointer as a number, for an operator that only passes it on
 
@@ -47,9 +47,14 @@ def compile_c_function(body: Callable[..., None], signature: Any) -> Any:
 
 
 class Operator:
-    """Decorates `body(frame, piece, thread)`, which does one of the independent pieces of an operation."""
+    """Decorates `body(frame, piece, thread)`, which does one of the independent pieces of an operation.
 
-    def __init__(self, body: Callable[[Longs, int, int], None]) -> None:
+    A body that is a closure needs a `variant`, whose repr tells it from the others of its code.
+    """
+
+    def __init__(self, body: Callable[[Longs, int, int], None], variant: object = None) -> None:
+        if variant:  # the name is the key in the disk cache, and the symbol in the compiled code
+            body.__qualname__ = f"{body.__name__}_{hashlib.sha256(repr(variant).encode()).hexdigest()[:16]}"
         self._body = body
         OPERATORS.append(self)
 

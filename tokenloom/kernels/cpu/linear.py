@@ -110,7 +110,6 @@ class Linear(NamedTuple):
     weights: Floats
     scales: Floats
     bias: Floats
-    layout: Longs  # of a grid
     activation: int
     gated: bool
     gate_limit: float  # 0 unless the gate is clamped
@@ -139,7 +138,6 @@ def linear(
     operator: Operator,
     x: Tensor,
     matrix: Matrix,
-    layout: Tensor | None,
     out: Tensor,
     num_threads: int,
     lora_slots: Tensor | None,
@@ -160,7 +158,6 @@ def linear(
         weights=matrix.weights,
         scales=matrix.scales,
         bias=matrix.bias,
-        layout=layout,
         activation=matrix.activation,
         gated=matrix.gated,
         gate_limit=gate_limit,
@@ -219,30 +216,30 @@ def walk_of(a: Linear, step: int, num_tiles: int, tile: int) -> tuple[int, int, 
 
 
 @spliced
-def _multiply(a: Linear, weights: Any, step: int, piece: int) -> None:
-    """Multiplies a band of rows by a run of panels. `step` is the length of a panel row in elements of `weights`."""
+def multiply_piece(a: Linear, weights: Any, step: int, depth: int, piece: int) -> None:
+    """Multiplies a band of rows by a run of panels, each of `depth` rows that are `step` elements of `weights` long."""
     first_row, num_rows = rows_of(a, piece)
     num_tiles = -(-num_rows // TILE_ROWS)
     sums = stack_tile()
     start, stop = panels_of(a, piece)
     if ROW_PANELS > 1 and num_rows == 1:
-        start = _multiply_lone_row(a, weights, step, first_row, start, stop)
+        start = _multiply_lone_row(a, weights, step, depth, first_row, start, stop)
     for panel in range(start, stop):
         w = weights + panel * a.plane_rows * step
         for tile in range(num_tiles):
             row, height = tile_of(first_row, num_rows, num_tiles, tile)
             x, walk = a.x + row * a.x_stride, walk_of(a, step, num_tiles, tile)
-            multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, a.depth, False, walk)
+            multiply_tile(height, sums, PANEL, x, a.x_stride, w, w + LANES, depth, False, walk)
             finish(a, sums, row, height, panel)
 
 
 @function
-def _multiply_lone_row(a: Linear, weights: Any, step: int, row: int, start: int, stop: int) -> int:
+def _multiply_lone_row(a: Linear, weights: Any, step: int, depth: int, row: int, start: int, stop: int) -> int:
     """Multiplies a row by ROW_PANELS equal runs of these panels, side by side. Returns the first panel left over."""
     run, size, sums = (stop - start) // ROW_PANELS, a.plane_rows * step, stack_tile()
     x, walk = a.x + row * a.x_stride, (step, PREFETCH_ROWS // ROW_PANELS * step)
     for panel in range(start, start + run):
-        multiply_row(sums, x, weights + panel * size, run * size, a.depth, walk)
+        multiply_row(sums, x, weights + panel * size, run * size, depth, walk)
         for i in range(ROW_PANELS):
             finish(a, sums + i * PANEL, row, 1, panel + i * run)
     return start + run * ROW_PANELS
@@ -286,16 +283,16 @@ def _cap(a: Linear, x: Vector) -> Vector:
 @Operator
 def linear_float32(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
-    _multiply(a, a.weights, PANEL, piece)
+    multiply_piece(a, a.weights, PANEL, a.depth, piece)
 
 
 @Operator
 def linear_float16(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
-    _multiply(a, view_as(a.weights, FLOAT16), PANEL, piece)
+    multiply_piece(a, view_as(a.weights, FLOAT16), PANEL, a.depth, piece)
 
 
 @Operator
 def linear_bfloat16(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Linear)
-    _multiply(a, view_as(a.weights, BFLOAT16_PAIR), LANES, piece)
+    multiply_piece(a, view_as(a.weights, BFLOAT16_PAIR), LANES, a.depth, piece)

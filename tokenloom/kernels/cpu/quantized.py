@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import linear
-from tokenloom.kernels.cpu.embedding import Embed, row_of
+from tokenloom.kernels.cpu.embedding import Embed, begin_row, row_of
 from tokenloom.kernels.cpu.integer_tile import GROUP, TRAILER, multiply_integers
 from tokenloom.kernels.cpu.jit import Longs, Operator, arguments, inline, spliced, view_as
 from tokenloom.kernels.cpu.linear import Linear, finish, panels_of, rows_of, tile_of, walk_of
@@ -91,10 +91,8 @@ def _multiply(a: Linear, weights: Any, per_word: int, piece: int) -> None:
 @inline
 def _look_up(a: Embed, weights: Any, per_word: int, token: int) -> None:
     """Writes one token's row of the table as floats, and undoes the rotation of quads."""
-    index, out, num_groups = a.ids[token] - a.first_id, a.out + token * a.out_stride, -(-a.width // GROUP)
-    if not 0 <= index < a.num_ids:
-        for k in range(a.width):
-            out[k] = 0.0
+    (index, out), num_groups = begin_row(a, token), -(-a.width // GROUP)
+    if index < 0:
         return
     panel, column = divmod(index, PANEL)
     integers, values = weights + per_word * column, stack_tile()

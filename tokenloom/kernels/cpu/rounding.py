@@ -1,7 +1,8 @@
-"""Rounds activations to integers, with a scale for each group.
+"""Prepares activations for a product: as integers with a scale for each group, as bfloat16, or as floats in steps.
 
-Eight bits alone would be too coarse, since one outlier sets the scale of its group. So each vector is first multiplied
-by a Hadamard matrix, which spreads an outlier over all lanes, and the weights are packed with the inverse.
+Eight bits alone would be too coarse for int8's groups of 64, since one outlier sets the scale of its group. So there
+each vector is first multiplied by a Hadamard matrix, which spreads an outlier over all lanes, and the weights are
+packed with the inverse.
 """
 
 from functools import reduce
@@ -21,7 +22,9 @@ from tokenloom.kernels.cpu.jit import Floats, Ints, Longs, Operator, arguments, 
 from tokenloom.kernels.cpu.simd import (
     LANES,
     ROUNDER,
+    bfloat16_bits,
     floor,
+    from_bfloat16_bits,
     hadamard,
     lane_max,
     lane_numbers,
@@ -53,29 +56,30 @@ class Round(NamedTuple):
     out_stride: int
     num_rows: int
     depth: int
-    num_groups: int
     group: int
     middle: int
 
 
 class Rounding(NamedTuple):
-    """One way to round activations. The result has a row of 32-bit words for each group of inputs.
+    """One way to prepare activations for a product. The result has a row of 32-bit words for each group of inputs.
 
-    That row holds every token's words in turn, so that a tile reads one run of memory.
+    That row holds every token's words in turn, so that a tile reads one run of memory. Without groups, the result has
+    a row for each token, as x has.
     """
 
     operator: Operator
-    group: int
-    words: int  # for one token's group, with any trailer
+    group: int = 0
+    words: int = 0  # for one token's group, with any trailer
     middle: int = 0  # of the unsigned weights that the result is for
 
     def shape_for(self, x: Tensor) -> tuple[int, int]:
-        """Returns the result's shape. It has zeros up to the end of a grid's last step."""
+        """Returns the result's shape. It has zeros after the last input, at least to the end of a grid's step."""
         unit = max(self.group, STEP)
-        return -(-x.shape[1] // unit) * unit // self.group, len(x) * self.words
+        depth = -(-x.shape[1] // unit) * unit
+        return (depth // self.group, len(x) * self.words) if self.group else (len(x), depth // 2)
 
     def operation(self, x: Tensor, out: Tensor) -> Operation:
-        operands = Round(x, x.stride(0), out, out.stride(0), *x.shape, len(out), self.group, self.middle)
+        operands = Round(x, x.stride(0), out, out.stride(0), *x.shape, self.group, self.middle)
         return Operation(self.operator, -(-len(x) // ROWS_PER_PIECE), operands)
 
 
@@ -87,9 +91,14 @@ class Product(NamedTuple):
 
 
 @inline
+def _rows_of(a: Round, piece: int) -> tuple[int, int]:
+    return piece * ROWS_PER_PIECE, min(a.num_rows, (piece + 1) * ROWS_PER_PIECE)
+
+
+@inline
 def _round(a: Round, piece: int, integer: Any, per_word: int, limit: int) -> None:
     values = stack_tile()
-    for row in range(piece * ROWS_PER_PIECE, min(a.num_rows, (piece + 1) * ROWS_PER_PIECE)):
+    for row in range(*_rows_of(a, piece)):
         x, out = a.x + row * a.x_stride, a.out + row * (GROUP // per_word + TRAILER)
         for start in range(0, a.depth, GROUP):
             top, total = splat(1e-30), splat(0.0)
@@ -124,9 +133,9 @@ def _to_spans(frame: Longs, piece: int, _: int) -> None:
     a = arguments(frame, Round)
     num_words = a.group // 4
     is_upper = floor(lane_numbers() / 2) - 2 * floor(lane_numbers() / 4)  # the lanes that go to a word's upper half
-    for row in range(piece * ROWS_PER_PIECE, min(a.num_rows, (piece + 1) * ROWS_PER_PIECE)):
+    for row in range(*_rows_of(a, piece)):
         x, out = a.x + row * a.x_stride, a.out + row * (num_words + grid_tile.TRAILER)
-        for start in range(0, a.num_groups * a.group, a.group):
+        for start in range(0, -(-a.depth // STEP) * STEP, a.group):
             top, total = splat(1e-30), splat(0.0)
             for k in range(start, start + a.group, LANES):
                 vector = load_first(x + k, a.depth - k, 0.0)
@@ -141,11 +150,45 @@ def _to_spans(frame: Longs, piece: int, _: int) -> None:
             if SUMS_IN_HALVES:
                 upper, halves = lane_sum(total * is_upper), view_as(trailer + grid_tile.START, np.int16)
                 halves[0], halves[1] = -a.middle * np.int32(whole - upper), -a.middle * np.int32(upper)
-            view_as(trailer, np.float32)[grid_tile.SCALE] = peak * np.float32(1 / 127)
-            view_as(trailer, np.float32)[grid_tile.SUM] = whole  # which passes NaN on
+            view_as(trailer, np.float32)[grid_tile.SCALE] = peak * np.float32(1 / 127) + whole * np.float32(0)
+            view_as(trailer, np.float32)[grid_tile.SUM] = whole
             out = out + a.out_stride
 
 
+@inline
+def _copy_steps(a: Round, piece: int, rounds: bool) -> None:
+    for row in range(*_rows_of(a, piece)):
+        x, out = a.x + row * a.x_stride, view_as(a.out, np.float32) + row * STEP
+        for k in range(0, -(-a.depth // STEP) * STEP, LANES):
+            vector = load_first(x + k, a.depth - k, 0.0)
+            store(
+                out + (k // STEP * a.out_stride + k % STEP),
+                from_bfloat16_bits(bfloat16_bits(vector)) if rounds else vector,
+            )
+
+
+@Operator
+def _to_float32_steps(frame: Longs, piece: int, _: int) -> None:
+    _copy_steps(arguments(frame, Round), piece, False)
+
+
+@Operator
+def _to_bfloat16_steps(frame: Longs, piece: int, _: int) -> None:
+    _copy_steps(arguments(frame, Round), piece, True)
+
+
+@Operator
+def _to_bfloat16(frame: Longs, piece: int, _: int) -> None:
+    a = arguments(frame, Round)
+    for row in range(*_rows_of(a, piece)):
+        x, out = a.x + row * a.x_stride, view_as(a.out + row * a.out_stride, np.int16)
+        for k in range(0, a.depth, LANES):
+            store_low_bits(out + k, bfloat16_bits(load_first(x + k, a.depth - k, 0.0)))
+
+
+BFLOAT16_WORDS = Rounding(_to_bfloat16)
+FLOAT32_STEPS = Rounding(_to_float32_steps, STEP, STEP)  # which only copies
+BFLOAT16_STEPS = Rounding(_to_bfloat16_steps, STEP, STEP)  # as float32
 PAIRS = Rounding(_to_pairs, GROUP, GROUP // 2 + TRAILER)
 QUADS = Rounding(_to_quads, GROUP, GROUP // 4 + TRAILER)
 

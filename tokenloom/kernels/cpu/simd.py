@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -24,10 +24,13 @@ LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4  # SSE
 # How far apart the lanes are that a tree over all lanes joins at each of its levels.
 DISTANCES = [LANES >> level for level in range(1, LANES.bit_length())]
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in FEATURES  # which every CPU with AMX has too
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which the low bits then hold
 I32 = ir.IntType(32)
 F32V = ir.VectorType(ir.FloatType(), LANES)
 I32V = ir.VectorType(I32, LANES)
+
+binding.initialize_native_asmparser()  # for the few instructions that are written as assembly
 
 
 class VectorType(types.Type):
@@ -195,6 +198,27 @@ def store_low_bits(_: Any, pointer: Any, value: Any) -> Any:
         builder.store(low, builder.bitcast(args[0], kind.as_pointer()), align=1)
 
     return types.void(pointer, vector), emit
+
+
+@intrinsic
+def bfloat16_bits(_: Any, x: Any) -> Any:
+    """Rounds each lane to the nearest bfloat16, ties to even, and returns it in the lane's low bits."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        bits, by = builder.bitcast(x, I32V), I32V([16] * LANES)
+        half = builder.add(builder.and_(builder.lshr(bits, by), I32V([1] * LANES)), I32V([0x7FFF] * LANES))
+        rounded = builder.lshr(builder.add(bits, half), by)
+        return builder.bitcast(builder.select(builder.fcmp_ordered("ord", x, x), rounded, I32V([0x7FC0] * LANES)), F32V)
+
+    return vector(x), _lanewise(emit)
+
+
+@intrinsic
+def from_bfloat16_bits(_: Any, x: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(x, I32V), I32V([16] * LANES)), F32V)
+
+    return vector(x), _lanewise(emit)
 
 
 def _if_whole(builder: Any, count: Any) -> Any:

@@ -16,6 +16,7 @@ from tokenloom.kernels.cpu.jit import Floats, spliced
 from tokenloom.kernels.cpu.simd import (
     CPU_NAME,
     F32V,
+    HAS_BFLOAT16,
     I32,
     I32V,
     IS_X86,
@@ -40,16 +41,34 @@ ROW_PANELS = 4 if IS_X86 and PLANES == 1 and LANES == 8 else 1
 # Numba has no 16-bit floats, so the type of a pointer names the format behind it.
 FLOAT16 = types.uint16
 BFLOAT16_PAIR = types.uint32  # columns i and i + LANES of a panel, which a shift and a mask turn into float32
+BFLOAT16_DOT = types.int32  # two adjacent inputs of a column. The rows of x then hold such words too
 
 I64 = ir.IntType(64)
+
+
+def _emit_bfloat16s(builder: Any, pairs: Any) -> list[Any]:
+    """Widens the lower and the upper bfloat16 of each lane."""
+    words = builder.bitcast(pairs, I32V)
+    halves = builder.shl(words, I32V([16] * LANES)), builder.and_(words, I32V([-0x10000] * LANES))
+    return [builder.bitcast(half, F32V) for half in halves]
+
+
+def _emit_add(builder: Any, kind: Any, total: Any, inputs: Any, weights: Any) -> Any:
+    """Adds a product to each lane, or for BFLOAT16_DOT two, the upper first."""
+    if kind != BFLOAT16_DOT:
+        return emit_call(builder, "fma", inputs, weights, total)
+    if HAS_BFLOAT16:  # as assembly, since llvmlite has no bfloat16 type
+        signature = ir.FunctionType(F32V, [F32V] * 3)
+        return builder.asm(signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [total, inputs, weights], side_effect=False)
+    for factors in reversed([*zip(_emit_bfloat16s(builder, inputs), _emit_bfloat16s(builder, weights), strict=True)]):
+        total = emit_call(builder, "fma", *factors, total)
+    return total
 
 
 def emit_weights(builder: Any, kind: Any, left: Any, right: Any) -> list[Any]:
     """Loads the two halves of a panel row, and widens them to float32."""
     if kind == BFLOAT16_PAIR:
-        words = emit_load(builder, left, I32V)
-        halves = builder.shl(words, I32V([16] * LANES)), builder.and_(words, I32V([-0x10000] * LANES))
-        return [builder.bitcast(half, F32V) for half in halves]
+        return _emit_bfloat16s(builder, emit_load(builder, left))
     if kind == FLOAT16:
         return [builder.fpext(emit_load(builder, p, ir.VectorType(ir.HalfType(), LANES)), F32V) for p in (left, right)]
     return [emit_load(builder, left), emit_load(builder, right)]
@@ -111,7 +130,8 @@ def emit_walk(builder: Any, rows: tuple[Any, Any], walk: Any, unroll: int, emit_
             emit_turn(loop.index, 1)
 
 
-def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
+def emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
+    """Emits `multiply_tile` for one height, and for the format that the type `kind` names."""
     out, out_stride, x, x_stride, left, right, depth, resume, walk = args
 
     def at(pointer: Any, index: Any, stride: Any) -> Any:
@@ -126,13 +146,15 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
             builder.store(emit_load(builder, target), total)
 
     def emit_row(k: Any, offset: Any, ahead: Any) -> None:
-        for half in (left, right)[: 2 if kind == types.float32 and LANES == 16 else 1]:  # one for each cache line
+        for half in (left, right)[
+            : 2 if kind in (types.float32, BFLOAT16_DOT) and LANES == 16 else 1
+        ]:  # one for each cache line
             emit_prefetch(builder, builder.gep(half, [ahead]))
         weights = emit_weights(builder, kind, builder.gep(left, [offset]), builder.gep(right, [offset]))
         for row in range(height):
             value = emit_splat(builder, builder.load(builder.gep(at(x, I64(row), x_stride), [k])))
             for total, weight in zip(sums[2 * row : 2 * row + 2], weights, strict=True):
-                builder.store(emit_now(builder, emit_call(builder, "fma", value, weight, builder.load(total))), total)
+                builder.store(emit_now(builder, _emit_add(builder, kind, builder.load(total), value, weight)), total)
             emit_in_order(builder)
 
     emit_walk(builder, (I64(0), depth), walk, PLANES if walk.type.count > 2 else 1, emit_row)
@@ -140,28 +162,24 @@ def _emit_tile(builder: Any, kind: Any, height: int, args: list[Any]) -> None:
         emit_store(builder, target, builder.load(total))
 
 
-def emit_switch(builder: Any, value: Any, cases: range, emit: Callable[[int], None]) -> None:
-    """Emits separate code for each of the cases that `value` can be."""
-    done, blocks = builder.append_basic_block(), [builder.append_basic_block() for _ in cases]
-    switch = builder.switch(value, blocks[-1])
-    for case, block in zip(cases, blocks, strict=True):
-        switch.add_case(I64(case), block)
-        builder.position_at_end(block)
-        emit(case)
-        builder.branch(done)
-    builder.position_at_end(done)
-
-
 def emit_by_height(builder: Any, height: Any, emit: Callable[[int], None]) -> None:
     """Emits a switch on `height`, with a separately unrolled loop for each height."""
-    emit_switch(builder, height, range(1, TILE_ROWS + 1), emit)
+    done = builder.append_basic_block()
+    switch = builder.switch(height, done)
+    for rows in range(1, TILE_ROWS + 1):
+        block = builder.append_basic_block()
+        switch.add_case(I64(rows), block)
+        builder.position_at_end(block)
+        emit(rows)
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 @intrinsic
 def _tile_of_height(_: Any, height: Any, operands: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[1])
-        emit_by_height(builder, args[0], lambda rows: _emit_tile(builder, operands[4].dtype, rows, values))
+        emit_by_height(builder, args[0], lambda rows: emit_tile(builder, operands[4].dtype, rows, values))
 
     return types.void(types.intp, operands), emit
 
@@ -208,7 +226,7 @@ def multiply_row(_: Any, out: Any, x: Any, weights: Any, spacing: Any, depth: An
                 left = builder.gep(panel, [offset])
                 halves = emit_weights(builder, kind, left, builder.gep(left, [I64(LANES)]))
                 for total, weight in zip(sums[2 * i : 2 * i + 2], halves, strict=True):
-                    builder.store(emit_call(builder, "fma", value, weight, builder.load(total)), total)
+                    builder.store(_emit_add(builder, kind, builder.load(total), value, weight), total)
 
         emit_walk(builder, (I64(0), depth), walk, 1, emit_row)
         for i, total in enumerate(sums):
@@ -229,20 +247,15 @@ def load_weights(_: Any, pointer: Any) -> Any:
     return result(pointer), emit
 
 
-@intrinsic
-def stack_tile(_: Any) -> Any:
-    """Allocates [TILE_ROWS, PANEL] floats on the calling function's stack."""
-    return types.CPointer(types.float32)(), _stack_allocation(2 * TILE_ROWS)
+def emit_stack_rows(builder: Any, count: int) -> Any:
+    """Allocates [count, PANEL] floats on the function's stack."""
+    return builder.bitcast(cgutils.alloca_once(builder, F32V, 2 * count), ir.FloatType().as_pointer())
 
 
-@intrinsic(prefer_literal=True)
-def stack_vectors(_: Any, count: Any) -> Any:
-    """Allocates a constant number of vectors on the calling function's stack."""
-    return types.CPointer(types.float32)(count), _stack_allocation(count.literal_value)
+def stack_rows(count: int) -> Any:
+    """Makes a function that allocates [count, PANEL] floats on its caller's stack."""
+    signature = types.CPointer(types.float32)()
+    return intrinsic(lambda _: (signature, lambda context, builder, *_: emit_stack_rows(builder, count)))
 
 
-def _stack_allocation(num_vectors: int) -> Callable[..., Any]:
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        return builder.bitcast(cgutils.alloca_once(builder, F32V, num_vectors), ir.FloatType().as_pointer())
-
-    return emit
+stack_tile = stack_rows(TILE_ROWS)
