@@ -4,9 +4,10 @@ import argparse
 import json
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from engines import PEERS, in_own_process, tokenloom
+from engines import GGUF_KINDS, PEERS, gguf_file, in_own_process, tokenloom
 from workloads import DEFAULT_MODEL, WARM_UP, WORKLOADS, Generate, seconds
 
 SETTLE_S = 0.2  # for the last engine's threads to stop spinning
@@ -39,20 +40,25 @@ def print_table(engines: dict[str, Generate], names: list[str], num_rounds: int)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--weights", choices=GGUF_KINDS, default="16")
+    parser.add_argument("--activation-dtype", choices=["float32", "bfloat16"], help="Tokenloom's")
+    parser.add_argument("--gguf", action="store_true", help="one more column, for Tokenloom on llama.cpp's own file")
     parser.add_argument("--model-impl", nargs="+", choices=["native", "transformers"], help="a column for each")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["transformers"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", metavar="FILE", type=Path, help="JSON for chart.py; the other rows in it are kept")
     args = parser.parse_args()
-    peers = {name: in_own_process(name, args.model, args.int8) for name in args.peers}
+    peers = {name: in_own_process(name, args.model, args.weights) for name in args.peers}
     ways = {f"Tokenloom, {way}": way for way in args.model_impl or ()} or {"Tokenloom": None}
-    ours = {name: tokenloom(args.model, args.int8, way) for name, way in ways.items()}
+    load = partial(tokenloom, activation_dtype=args.activation_dtype)
+    ours = {name: load(args.model, args.weights, model_impl=way) for name, way in ways.items()}
+    if args.gguf:
+        ours["Tokenloom, GGUF"] = load(gguf_file(args.model, GGUF_KINDS[args.weights]), "16")
     table = print_table(ours | peers, args.workloads, args.rounds)
     if args.save:
         runs = json.loads(args.save.read_bytes()) if args.save.exists() else {}
-        title = f"{Path(args.model).name.removesuffix('-Instruct')}, {'int8' if args.int8 else '16 bits or wider'}"
+        title = f"{Path(args.model).name.removesuffix('-Instruct')}, {'16 bits or wider' if args.weights == '16' else args.weights}"
         runs[title] = runs.get(title, {}) | table
         args.save.write_text(json.dumps(runs, indent=1) + "\n")
 

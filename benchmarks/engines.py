@@ -17,6 +17,7 @@ from workloads import Generate
 
 NUM_THREADS = len(os.sched_getaffinity(0))
 CONVERTED = platformdirs.user_cache_path("tokenloom") / "peers"
+GGUF_KINDS = {"16": "F16", "int8": "Q8_0", "int4": "Q4_K_M"}  # by the width of the weights, as `compare.py` names it
 
 
 def through(executor: tl.Executor, options: Callable[[int], dict[str, Any]] = lambda _: {}) -> Generate:
@@ -32,13 +33,13 @@ def through(executor: tl.Executor, options: Callable[[int], dict[str, Any]] = la
     return generate
 
 
-def tokenloom(model: str, is_int8: bool, model_impl: Any = None) -> Generate:
-    config = tl.ExecutorConfig(max_beam_width=4, quantization="int8" if is_int8 else None, model_impl=model_impl)
-    return through(tl.Executor(model, config))
+def tokenloom(model: str, weights: str, **fields: Any) -> Generate:
+    quantization: Any = None if weights == "16" else weights
+    return through(tl.Executor(model, tl.ExecutorConfig(max_beam_width=4, quantization=quantization, **fields)))
 
 
-def transformers(model: str, is_int8: bool) -> Generate:
-    """Loads the model in float32, whatever `is_int8` says."""
+def transformers(model: str, weights: str) -> Generate:
+    """Loads the model in float32, whatever `weights` says."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -55,11 +56,11 @@ def transformers(model: str, is_int8: bool) -> Generate:
     return generate
 
 
-def ctranslate2(model: str, is_int8: bool) -> Generate:
+def ctranslate2(model: str, weights: str) -> Generate:
     from ctranslate2 import Generator, converters
     from transformers import AutoTokenizer
 
-    kind = "int8" if is_int8 else "float32"
+    kind = {"16": "float32", "int8": "int8"}[weights]
     folder = converted(
         model, f"ctranslate2-{kind}", lambda to: converters.TransformersConverter(model).convert(to, None, kind)
     )
@@ -74,18 +75,19 @@ def ctranslate2(model: str, is_int8: bool) -> Generate:
     return generate
 
 
-def openvino(model: str, is_int8: bool, use_defaults: bool = False) -> Generate:
+def openvino(model: str, weights: str, use_defaults: bool = False) -> Generate:
     """Loads the model with float32 arithmetic. With `use_defaults`, OpenVINO uses bfloat16 if the CPU has it."""
     import numpy as np
     from openvino import Tensor
     from openvino_genai import ContinuousBatchingPipeline, GenerationConfig, SchedulerConfig
 
-    kind = "int8" if is_int8 else "fp16"
+    kind = "fp16" if weights == "16" else weights
     export = ["optimum-cli", "export", "openvino", "--weight-format", kind, "--model", model]
+    export += ["--group-size", "128", "--ratio", "1.0"] * (kind == "int4")
     folder = converted(model, f"openvino-{kind}", lambda to: subprocess.run([*export, to], check=True, stdout=2))
     batching = SchedulerConfig()
     batching.cache_size, batching.max_num_batched_tokens = 1, 1024
-    hints = {} if is_int8 or use_defaults else {"INFERENCE_PRECISION_HINT": "f32"}
+    hints = {} if weights != "16" or use_defaults else {"INFERENCE_PRECISION_HINT": "f32"}
     pipeline = ContinuousBatchingPipeline(folder, batching, "CPU", hints)
     endless = {"eos_token_id": 10**6, "stop_token_ids": {10**6}}  # its beam search ignores `ignore_eos`
 
@@ -97,18 +99,24 @@ def openvino(model: str, is_int8: bool, use_defaults: bool = False) -> Generate:
     return generate
 
 
-def llama(model: str, is_int8: bool, flash_attention: bool = False, **options: Any) -> Generate:
-    import llama_file
+def llama(model: str, weights: str, flash_attention: bool = False, kind: str = "", **options: Any) -> Generate:
+    """Loads the GGUF file of this `kind`, or else the usual one for `weights`."""
     import llama_loop
 
-    kind = "Q8_0" if is_int8 else "F16"
-    path = converted(model, f"{kind}.gguf", partial(llama_file.convert, model, kind))
-    return llama_loop.load(path, NUM_THREADS, flash_attention, **options)
+    return llama_loop.load(gguf_file(model, kind or GGUF_KINDS[weights]), NUM_THREADS, flash_attention, **options)
+
+
+def gguf_file(model: str, kind: str) -> str:
+    import llama_file
+
+    return converted(model, f"{kind}.gguf", partial(llama_file.convert, model, kind))
 
 
 PEERS = {
     "llama.cpp": llama,
     "llama.cpp-flash": partial(llama, flash_attention=True),
+    "llama.cpp-Q4_0": partial(llama, kind="Q4_0"),
+    "llama.cpp-Q4_0-flash": partial(llama, kind="Q4_0", flash_attention=True),
     "openvino": openvino,
     "openvino-default": partial(openvino, use_defaults=True),
     "ctranslate2": ctranslate2,
@@ -125,19 +133,19 @@ def converted(model: str, kind: str, convert: Callable[[str], object]) -> str:
     return str(path)
 
 
-def in_own_process(peer: str, model: str, is_int8: bool = False) -> Generate:
+def in_own_process(peer: str, model: str, weights: str = "16") -> Generate:
     """Runs a peer in a process of its own, since two OpenMP thread pools in one process slow each other down."""
-    return partial(_ask, ProcessPoolExecutor(1, mp_context=get_context("spawn")), (peer, model, is_int8))
+    return partial(_ask, ProcessPoolExecutor(1, mp_context=get_context("spawn")), (peer, model, weights))
 
 
 def _ask(process: ProcessPoolExecutor, *call: Any) -> list[int]:
     return process.submit(_answer, *call).result(1800)
 
 
-def _answer(engine: tuple[str, str, bool], *call: Any) -> list[int]:
+def _answer(engine: tuple[str, str, str], *call: Any) -> list[int]:
     return _load(*engine)(*call)
 
 
 @cache
-def _load(peer: str, model: str, is_int8: bool) -> Generate:
-    return PEERS[peer](model, is_int8)
+def _load(peer: str, model: str, weights: str) -> Generate:
+    return PEERS[peer](model, weights)

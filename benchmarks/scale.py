@@ -54,7 +54,7 @@ def long_decoding(executor: tl.Executor) -> None:
     times_s = [time.perf_counter() for _ in executor.stream(tl.Request(prompt, LONG.max_tokens))]
     figures = {"Tokenloom": times_s[-1] - times_s[0]}
     for is_flash in False, True:
-        peer = llama(DEFAULT_MODEL, False, is_flash, after_prompts=lambda: times_s.append(time.perf_counter()))
+        peer = llama(DEFAULT_MODEL, "16", is_flash, after_prompts=lambda: times_s.append(time.perf_counter()))
         seconds(peer, LONG)
         figures["llama.cpp" + " with flash attention" * is_flash] = time.perf_counter() - times_s[-1]
     print("ms a token after 8,000:", {name: round(1000 * x / (LONG.max_tokens - 1), 1) for name, x in figures.items()})
