@@ -258,6 +258,8 @@ class Engine:
 
     def step(self):
         if plan := self.scheduler.schedule(0.0):
+            while plan.draft_step:
+                self.scheduler.commit_draft(plan, self.runner.guess(plan.draft_step))
             self.scheduler.commit(plan, result := self.runner.launch(plan.step).wait())
             for row in result.postponed:
                 row.mask.result(DEADLINE_S)

@@ -17,15 +17,21 @@ from tokenloom.kvcache.groups import longest_chunk, longest_sequence
 from tokenloom.messages.adapter import Adapter
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.events import BeamStep, Failed, Token
-from tokenloom.messages.limits import CacheGroup, Limits
+from tokenloom.messages.limits import STATES_PER_DRAFT_ROW, CacheGroup, Limits
 from tokenloom.messages.sentinels import NOT_A_NUMBER, NOT_YET_READ
-from tokenloom.messages.step import RowFork, StepResult
+from tokenloom.messages.step import Guess, RowFork, StepResult
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.scheduler.state import CLOSED
 
 from use_of_room import check_use
 
 VOCAB = 3  # so few that prefixes are shared all the time
+
+
+def choice_after(sequence_index, tokens):
+    """Returns the fake model's ranking of the next token."""
+    rng = random.Random(hash((sequence_index, tuple(tokens))))
+    return SampleExtras(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
 
 
 class FakeModel:
@@ -95,8 +101,7 @@ class FakeModel:
 
         def draw(entry, num_unused):
             row, prefix = step.rows[entry], spans[entry][2][-1 - num_unused]
-            rng = random.Random(hash((self.rows[row].sequence_index, prefix[1:])))
-            best = SampleExtras(rng.sample(range(VOCAB), VOCAB), [-rng.random(), -1.5, -2.5])
+            best = choice_after(self.rows[row].sequence_index, prefix[1:])
             self.drawn[row] = NOT_A_NUMBER if entry in with_nan else best.top_tokens[0]
             return StepResult([entry], [self.drawn[row]], best.top_log_probs[:1], {0: best})
 
@@ -145,6 +150,56 @@ class FakeModel:
         return content
 
 
+class FakeDraftModel:
+    """Guesses what the fake model will draw, but for a share of the prefixes."""
+
+    def __init__(self, drafter, tokens_per_block):
+        self.drafter, self.size = drafter, tokens_per_block
+        self.error_rate, self.nan_rate = 0.2, 0.0
+        self.is_honest = False  # it has little confidence in its wrong guesses
+        self.slots, self.tables, self.states = {}, {}, {}
+        self.steps = []
+
+    def run(self, draft_step, plan):
+        """Fails if any token reads a slot or a state that does not hold its own prefix."""
+        step, drafter = draft_step.step, self.drafter
+        self.steps.append(step)
+        assert 0 < len(step.tokens) <= drafter.limits.max_num_tokens and not step.copies
+        for source, target in step.state_copies:
+            self.states[target] = self.states[source]
+        for new in step.new_blocks:
+            self.tables.setdefault(new.row, {}).update(enumerate(new.blocks, new.first))
+        sequences = {own.row: sequence for sequence, own in drafter.cache.rows.items()}
+        fed, target_rows, guesses = iter(step.tokens), iter(draft_step.target_rows), []
+        for entry, (row, start, count) in enumerate(zip(step.rows, step.starts, step.counts, strict=True)):
+            sequence, end = sequences[row], start + count
+            tokens = (sequence.tokens + plan.guesses.get(sequence, []))[:end]
+            assert [next(fed) for _ in range(count)] == tokens[start:] and end <= drafter.limits.model.max_seq_len
+            prefixes = [(sequence.request.job.cache_salt, *tokens[: p + 1]) for p in range(end)]
+            places = [(self.tables[row][p // self.size], p % self.size) for p in range(end)]
+            self.slots.update(zip(places[start:], prefixes[start:], strict=True))
+            assert [self.slots[place] for place in places] == prefixes
+            if step.states:
+                assert not start or self.states[step.states[entry]] == prefixes[start - 1]
+                self.states[step.states[entry]] = prefixes[-1]
+            if entry in step.sampled:
+                assert next(target_rows) == sequence.row
+                guesses.append(self._guess(sequence.index, tokens))
+        return guesses
+
+    def _guess(self, sequence_index, tokens):
+        rng = random.Random(hash(tuple(tokens)))
+        is_wrong = rng.random() < self.error_rate
+        token = choice_after(sequence_index, tokens).top_tokens[is_wrong]
+        log_prob = (-4.0 if is_wrong else -0.1) if self.is_honest else -0.4
+        return Guess(NOT_A_NUMBER if rng.random() < self.nan_rate else token, log_prob)
+
+
+def draft_limits(block, num_blocks=64, max_seq_len=1000, max_num_tokens=16, is_recurrent=False):
+    model = ModelInfo(VOCAB, min(max_seq_len, num_blocks * block), [])
+    return Limits(model, 4, max_num_tokens, 4, num_blocks, num_states=4 * STATES_PER_DRAFT_ROW * is_recurrent)
+
+
 class Simulation:
     def __init__(
         self,
@@ -159,6 +214,7 @@ class Simulation:
         kind=None,
         num_adapters=2,
         spare_states=None,
+        draft=None,
         **config,
     ):
         config = {"max_batch_size": 8, "max_num_tokens": 64, "max_beam_width": 3} | config
@@ -177,8 +233,11 @@ class Simulation:
         if spare_states is not None:  # with as few rows as the ranks would leave, so that the states are all used
             num_rows = max(config["max_batch_size"], config["max_beam_width"])
             limits = replace(limits, num_rows=num_rows, num_states=num_rows + spare_states)
+        if draft is not None:
+            limits = replace(limits, draft=draft_limits(block, **draft), num_free_tokens=4, num_cheap_tokens=12)
         self.limits = replace(limits, model=replace(model, max_seq_len=longest_sequence(limits, block)))
         self.scheduler, self.model = Scheduler(self.config, self.limits), FakeModel(block, windows)
+        self.draft_model = self.scheduler.drafter and FakeDraftModel(self.scheduler.drafter, block)
         self.in_flight, self.with_callback, self.now_s = deque(), deque(), 0.0
         self.transcripts, self.results, self.errors = {}, {}, {}
         self.num_paused_to_grow, self.paused_calls = 0, set()
@@ -208,6 +267,9 @@ class Simulation:
         calls_before = self._running_calls()
         rows_before = [sequence for request in self.scheduler.capacity.running for sequence in request.sequences]
         if plan := self.scheduler.schedule(self.now_s):
+            while plan.draft_step:
+                self.scheduler.commit_draft(plan, self.draft_model.run(plan.draft_step, plan))
+            assert not (plan.step.drafts and plan.can_be_overlapped)
             assert len(plan.step.tokens) <= self.limits.max_num_tokens
             self.in_flight.append((plan, self.model.run(plan)))
         self._deliver()
@@ -257,6 +319,10 @@ class Simulation:
         scheduler.cache.pool.audit(Counter(block for table in tables for block in table.held))
         if states := scheduler.cache.states:
             states.audit([sequence.table.states for sequence in sequences], self.limits.num_rows)
+        if drafter := scheduler.drafter:
+            rows = drafter.cache.rows
+            drafter.cache.blocks.pool.audit(Counter(block for own in rows.values() for block in own.table.held))
+            assert rows.keys() <= set(sequences) and len({own.row for own in rows.values()}) == len(rows)
         assert len({sequence.row for sequence in sequences}) == len(sequences)
         assert sum(request.batch_size for request in running) <= self.limits.max_batch_size
         assert set(running) == {request for request in scheduler.requests.values() if request.sequences}

@@ -30,6 +30,14 @@ tokens = st.lists(st.integers(0, 1), min_size=1, max_size=11)
 cache_switches = st.fixed_dictionaries(
     {"enable_partial_reuse": st.booleans(), "copy_on_partial_reuse": st.booleans(), "event_buffer_max_size": st.just(1)}
 )
+draft_models = st.fixed_dictionaries(
+    {
+        "num_blocks": st.sampled_from([5, 9, 64]),
+        "max_seq_len": st.sampled_from([9, 1000]),
+        "max_num_tokens": st.sampled_from([3, 16]),
+        "is_recurrent": st.booleans(),
+    }
+)
 
 
 class Batching(RuleBasedStateMachine):
@@ -48,12 +56,15 @@ class Batching(RuleBasedStateMachine):
         max_batch_size=st.sampled_from([2, 6, 32]),
         prompt_lookup_tokens=st.sampled_from([0, 4]),
         max_num_tokens=st.sampled_from([1, 3, 7, 16, 40]),
+        draft=st.none() | draft_models,
     )
     def start(self, **config):
         if config["kind"] == "encoder":
-            config |= {"windows": (None,), "num_blocks": 2 * config["num_blocks"], "spare_states": None}
+            config |= {"windows": (None,), "num_blocks": 2 * config["num_blocks"], "spare_states": None, "draft": None}
         self.sim, self.kind, self.requests = Simulation(**config), config["kind"], {}
         self.call_id, self.has_suspects = 1, False
+        if self.sim.draft_model:
+            self.sim.draft_model.nan_rate = 0.05
 
     @rule(
         prompt=tokens,

@@ -69,6 +69,7 @@ class AsyncExecutor(ExecutorBase):
         self._processors, self._config.logits_post_processor_config = self._config.logits_post_processor_config, None
         # Absolute, so that a restart finds the folder after the caller has changed directory.
         self._model = naming.absolute(os.fspath(model_path))
+        self._config.draft_model = self._config.draft_model and naming.absolute(self._config.draft_model)
         self._ranks = place(self._config)
         self._is_leader = self._ranks is not None and self._ranks.is_leader
         self._delivery = Delivery(self._config)

@@ -112,6 +112,11 @@ class Decoding(Struct, omit_defaults=True):
     grammar: Any = None  # the guide's compiled `Grammar`, which rank 0 adds and never sends
 
     @property
+    def allows_drafts(self) -> bool:
+        """Whether one step may sample several of a sequence's tokens."""
+        return not (self.beams or self.output.callback or self.output.generation_logits)
+
+    @property
     def num_candidates(self) -> int:
         """How many of a row's best tokens are needed. A beam's must include `width` that do not end it."""
         for_beams = self.beams.width + len(self.stops.end_ids) + len(self.stops.words) if self.beams else 0

@@ -19,3 +19,4 @@ class ModelIdentity(Struct, frozen=True):
     commit: str | None = None  # None for a folder or a file
     files: tuple[Fingerprint, ...] = ()  # of a hub model: none until it is downloaded, and never its tokenizer's
     gguf: str | None = None  # a GGUF model's first file, which holds its config and its tokenizer
+    draft: "ModelIdentity | None" = None  # of the model that drafts for this one

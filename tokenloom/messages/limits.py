@@ -7,6 +7,7 @@ from tokenloom.messages.identity import ModelIdentity
 
 MAX_DRAFT_TOKENS = 64  # in one step
 NUM_ADAPTER_SLOTS = 32
+STATES_PER_DRAFT_ROW = 2  # in a draft model with recurrent layers
 
 
 class CacheGroup(Struct, frozen=True):
@@ -35,6 +36,8 @@ class Limits(Struct, frozen=True):
     adapter_device_bytes: int = 2**30
     identity: ModelIdentity | None = None  # None only where a stand-in takes the place of a model
     num_states: int = 0  # in a model with recurrent layers: one for each row, and some to spare
+    num_free_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step takes hardly longer than one of a single token
+    draft: "Limits | None" = None  # of the draft model, on rank 0
 
     @property
     def has_encoder(self) -> bool:

@@ -79,6 +79,20 @@ class Step(Struct, array_like=True, tag=True):
         return [count - self.drafts.get(i, 0) for i, count in enumerate(self.counts)] if self.drafts else self.counts
 
 
+class DraftStep(Struct):
+    """A step of the draft model, over rows and blocks of its own."""
+
+    step: Step
+    target_rows: list[int]  # by sampled entry: its sequence's row in the target, whose sampling it imitates
+
+
+class Guess(Struct, gc=False):
+    """A token that the draft model has drawn, or a sentinel if it could draw none."""
+
+    token: int
+    log_prob: float
+
+
 class PromptScores(Struct):
     """Holds the logits or log probs of the prompt's positions from `start` on."""
 
@@ -108,6 +122,12 @@ class StepResult(Struct):
     postponed: list[Postponed] = []
     encoder_outputs: dict[int, bytes] = {}  # by request
     num_extra: int = 0  # so many of the last samples repeat an entry: each follows a token that its draft had right
+
+    def select(self, indexes: list[int]) -> "StepResult":
+        """Returns some of the samples, with their extras."""
+        entries, tokens = [self.entries[i] for i in indexes], [self.tokens[i] for i in indexes]
+        extras = {new: self.extras[i] for new, i in enumerate(indexes) if i in self.extras}
+        return StepResult(entries, tokens, [self.log_probs[i] for i in indexes], extras)
 
     def extend(self, extra: "StepResult") -> None:
         """Appends the samples that followed accepted draft tokens."""

@@ -56,7 +56,7 @@ class Sampler:
         self._settings = kernels.zeros((num_rows, len(SamplingRow._fields)))
         self._seeds = kernels.zeros((num_rows,), torch.int64)
         self._counts, self._biases = (VocabRows(kernels, num_rows, vocab_size) for _ in range(2))
-        self.drawn = kernels.zeros((num_rows,), torch.int32)
+        self.drawn, self._guessed = (kernels.zeros((num_rows,), torch.int32) for _ in range(2))
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)  # by byte of a mask: its 8 tokens'
         self.decodings: dict[int, Decoding] = {}
@@ -90,6 +90,10 @@ class Sampler:
                 vocab_rows.of(row).copy_(vocab_rows.of(parent))
         self._assign(row, decoding, history and history.fork())
 
+    def is_stateless(self, row: int) -> bool:
+        """Whether a row's draws depend on no earlier token, so that one call of `sample` may make several."""
+        return self._histories[row] is None and row not in self._cursors
+
     def make_masks(self, rows: list[int], positions: list[int], last_tokens: list[int]) -> dict[int, Future[None]]:
         """Makes the masks that `sample` needs. Returns, by index, a future for each that is too slow to wait for."""
         guided = {i: self._cursors[row] for i, row in enumerate(rows) if row in self._cursors} if self._cursors else {}
@@ -106,9 +110,7 @@ class Sampler:
             self._apply_histories(logits, rows, positions, last_tokens)
         if self._cursors:
             self._apply_masks(logits, rows)
-        row_numbers, position_numbers = self._upload([rows, positions], np.int32).unbind()
-        table = SamplingTable(self._settings, self._seeds, self._counts.table, self._biases.table, self.drawn)
-        tensors = [self._kernels.sample(logits, row_numbers, position_numbers, table).words]
+        tensors = [self._draw(logits, rows, positions, self.drawn)]
 
         with_extras = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_extras[row]}
         if sizes := {i: k for i, decoding in with_extras.items() if (k := decoding.num_candidates)}:
@@ -116,12 +118,24 @@ class Sampler:
             tensors += self._kernels.top_k(chosen, max(sizes.values()))
         return PendingSamples(tensors, with_extras, sizes)
 
+    def guess(self, logits: Tensor, rows: list[int], positions: list[int]) -> PendingSamples:
+        """Draws from a draft model's logits with the rows' own noise and settings, and leaves the rows as they are.
+
+        Models that agree then draw the same token. Bans and guides are left out, and penalties miss the latest tokens.
+        """
+        return PendingSamples([self._draw(logits, rows, positions, self._guessed)], {}, {})
+
     def score(self, logits: Tensor, next_tokens: list[int], num_top: int) -> tuple[list[float], list[SampleExtras]]:
         """Returns the model's log probs of the tokens that followed, and its best guesses. Overwrites the logits."""
         self._kernels.log_softmax(logits)
         chosen = logits.gather(1, self._upload(next_tokens)[:, None]).flatten()
         log_probs, *tops = download(chosen, *self._kernels.top_k(logits, num_top) if num_top else ())()
         return log_probs.tolist(), _likeliest(*tops) if tops else []
+
+    def _draw(self, logits: Tensor, rows: list[int], positions: list[int], drawn: Tensor) -> Tensor:
+        row_numbers, position_numbers = self._upload([rows, positions], np.int32).unbind()
+        table = SamplingTable(self._settings, self._seeds, self._counts.table, self._biases.table, drawn)
+        return self._kernels.sample(logits, row_numbers, position_numbers, table).words
 
     def _set_settings(self, row: int, sampling: Sampling) -> None:
         settings = SamplingRow(

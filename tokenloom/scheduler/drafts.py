@@ -2,27 +2,47 @@
 
 from itertools import accumulate
 
+from tokenloom.api.config import ExecutorConfig
 from tokenloom.messages.job import Job
 from tokenloom.messages.limits import Limits
-from tokenloom.messages.step import Step
+from tokenloom.scheduler.drafter import Drafter
+from tokenloom.scheduler.plan import Plan
 from tokenloom.scheduler.prompt_lookup import PromptLookup
 from tokenloom.scheduler.rows import Rows
 from tokenloom.scheduler.state import Sequence
 
+LONG_LOOKUP = 4  # tokens. A copy of this length is likelier than the draft model's guesses, and takes no time
+
 
 class Drafts:
-    """Finds guesses for the sequences that may have them: from the caller's draft, or else by prompt lookup."""
+    """Finds guesses for the sequences that may have them: the caller's, the draft model's or looked-up ones."""
 
-    def __init__(self, limits: Limits, rows: Rows, max_looked_up: int) -> None:
-        self._limits, self._rows, self._max_looked_up = limits, rows, max_looked_up
+    def __init__(self, config: ExecutorConfig, limits: Limits, rows: Rows) -> None:
+        self._limits, self._rows, self._max_looked_up = limits, rows, config.prompt_lookup_tokens
+        self.drafter = Drafter(limits, config.kv_cache_config) if limits.draft else None
 
     def may_draft(self, job: Job) -> bool:
-        beams, wanted = job.decoding.beams, job.decoding.output
-        return bool(job.draft or self._max_looked_up) and not (beams or wanted.callback or wanted.generation_logits)
+        """Whether any of a job's steps may have guesses without the draft model, which decides step by step."""
+        return bool(job.draft or self._max_looked_up) and job.decoding.allows_drafts
 
-    def add_to(self, step: Step, sequences: list[Sequence]) -> None:
+    def ask_draft_model(self, plan: Plan) -> None:
+        """Gives a small step its first draft step, for the decoding sequences that have no better guesses."""
+        limits, num_tokens = self._limits, len(plan.step.tokens)
+        if self.drafter is None or num_tokens > self.drafter.limits.max_batch_size:
+            return
+        spare = min(self._rows.max_guesses, min(limits.max_num_tokens, limits.num_cheap_tokens) - num_tokens)
+        rooms = {
+            sequence: room
+            for sequence in plan.sequences[: plan.num_decoding]
+            if sequence.request.job.decoding.allows_drafts and not self._has_good_guesses(sequence)
+            if (room := min(spare, self._room(sequence, 1))) > 0
+        }
+        self.drafter.begin(plan, rooms, spare)
+
+    def add_to(self, plan: Plan) -> None:
         """Puts each sampled entry's guesses behind its tokens, as far as the step and the pool have room."""
-        if not (entries := [entry for entry in step.sampled if sequences[entry].request.may_draft]):
+        step, sequences, guesses = plan.step, plan.sequences, plan.guesses
+        if not (entries := [i for i in step.sampled if sequences[i].request.may_draft or sequences[i] in guesses]):
             return
         spare = min(self._rows.max_guesses, self._limits.max_num_tokens - len(step.tokens))
         share = min(self._max_looked_up, (self._limits.num_cheap_tokens - len(step.tokens)) // len(entries))
@@ -32,12 +52,15 @@ class Drafts:
             if sequence.request.needs_scores:
                 continue
             room = min(spare - num_added, self._room(sequence, step.counts[entry]))
-            draft = _given(sequence)[:room] or _looked_up(sequence, min(room, share))
+            draft = (_given(sequence) or guesses.get(sequence, []))[:room] or _looked_up(sequence, min(room, share))
             if draft and self._rows.reserve(sequence, len(draft)):
                 step.tokens[ends[entry] + num_added : ends[entry] + num_added] = draft
                 step.counts[entry] += len(draft)
                 step.drafts[entry] = len(draft)
                 num_added += len(draft)
+
+    def _has_good_guesses(self, sequence: Sequence) -> bool:
+        return bool(_given(sequence)) or len(_looked_up(sequence, min(self._max_looked_up, LONG_LOOKUP))) == LONG_LOOKUP
 
     def _room(self, sequence: Sequence, count: int) -> int:
         """Returns how many guesses may follow `count` tokens, within the blocks that the sequence was promised."""

@@ -1,8 +1,8 @@
 """What the scheduler hands to the batcher: a step with its sequences, and counts for the stats."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tokenloom.messages.step import Step
+from tokenloom.messages.step import DraftStep, Step
 from tokenloom.scheduler.state import Sequence
 
 
@@ -13,6 +13,9 @@ class Plan:
     step: Step
     sequences: list[Sequence]  # by entry: those that decode one token, then the contexts
     num_decoding: int
+    draft_step: DraftStep | None = None  # what the draft model must run first. Until it is None, `step` is incomplete
+    guesses: dict[Sequence, list[int]] = field(default_factory=dict)  # from the draft model
+    is_drafting: bool = False  # the draft model follows some of its sequences
 
     @property
     def can_be_overlapped(self) -> bool:
@@ -21,6 +24,8 @@ class Plan:
         Not if one of its requests needs each token on the host first, since that one would then miss every other step.
         A request with a callback is no obstacle: it sits out steps in any case, while the caller has its logits.
         """
+        if self.is_drafting:
+            return False
         requests = (self.sequences[entry].request for entry in self.step.sampled)
         return all(request.can_overlap or request.job.decoding.output.callback for request in requests)
 
@@ -34,3 +39,4 @@ class Tally:
     num_paused: int = 0
     num_accepted: int = 0  # draft tokens
     queue_time_s: float = 0.0
+    draft_time_s: float = 0.0  # in the draft model's steps

@@ -1,6 +1,7 @@
 """The in-flight batcher's decisions: `schedule` plans a step, `commit` takes its result.
 
-Several plans may be in flight at once, as long as they are committed in order.
+Several plans may be in flight at once, as long as they are committed in order. With a draft model, a plan may first
+ask for steps of that, whose results `commit_draft` takes.
 """
 
 from array import array
@@ -18,7 +19,7 @@ from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event,
 from tokenloom.messages.job import Job
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.sentinels import ALL_BANNED, NOT_YET_READ
-from tokenloom.messages.step import Step, StepResult
+from tokenloom.messages.step import Guess, Step, StepResult
 from tokenloom.scheduler.beams import BeamSearch
 from tokenloom.scheduler.capacity import Capacity
 from tokenloom.scheduler.chunking import divide
@@ -48,7 +49,8 @@ class Scheduler:
         self.events: list[Event] = []
         self.tally = Tally()
         self._rows = Rows(limits, self.cache)
-        self._drafts = Drafts(limits, self._rows, config.prompt_lookup_tokens)
+        self._drafts = Drafts(config, limits, self._rows)
+        self.drafter = self._drafts.drafter
         self._encoder_inputs = EncoderInputs(limits, self.cache)
         self._long_rope = LongRope(limits.long_rope_after)
         self._states = RecurrentStates(self.cache, saves=config.kv_cache_config.enable_block_reuse)
@@ -90,6 +92,8 @@ class Scheduler:
         match request:
             case ResetPrefixCache():
                 self.cache.reset()
+                if self.drafter:
+                    self.drafter.cache.reset()
             case _:
                 assert_never(request)
 
@@ -114,9 +118,15 @@ class Scheduler:
                 self._add_chunk(plan, sequence, count)
         if not plan.sequences:
             return None
-        self._drafts.add_to(step, plan.sequences)
-        self._add_metadata(step, plan.sequences)
+        self._drafts.ask_draft_model(plan)
+        self._complete(plan)
         return plan
+
+    def commit_draft(self, plan: Plan, guesses: list[Guess]) -> None:
+        """Takes the results of a plan's `draft_step`. No other call may come before the plan is complete."""
+        assert self.drafter is not None
+        self.drafter.advance(plan, guesses)
+        self._complete(plan)
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         """Counts a step's tokens as computed, and takes its results."""
@@ -165,6 +175,12 @@ class Scheduler:
                     self._finish(sequence)
                 elif is_full:
                     self._rows.rewind(sequence)
+
+    def _complete(self, plan: Plan) -> None:
+        """Adds a step's drafts and metadata, unless it still waits for the draft model."""
+        if plan.draft_step is None:
+            self._drafts.add_to(plan)
+            self._add_metadata(plan.step, plan.sequences)
 
     def _add_metadata(self, step: Step, sequences: list[Sequence]) -> None:
         """Adds all that the ranks must know besides the tokens, and tells the requests that want metrics."""
@@ -370,6 +386,8 @@ class Scheduler:
     def _close(self, sequence: Sequence, is_sound: bool = True) -> None:
         """Takes back a sequence's row and blocks. Any that were to fork off it are dormant again."""
         self._rows.close(sequence, is_sound=is_sound)
+        if self.drafter:
+            self.drafter.close(sequence)
         sequence.request.sequences.remove(sequence)
         sequence.request.dormant |= {index: [] for index in sequence.followers}
 

@@ -73,7 +73,7 @@ class RequestState:
     longest_finished: int = 0  # in generated tokens
     num_accepted: int = 0  # draft tokens
     needs_scores: bool = False  # its prompt's logits or log probs have yet to be sent
-    may_draft: bool = False
+    may_draft: bool = False  # from its own draft, or by prompt lookup
     can_overlap: bool = False
     is_queued: bool = False
     is_suspect: bool = False  # it may have crashed the ranks, and runs alone until `Job.alone_until`

@@ -16,7 +16,7 @@ from tokenloom.messages.control import Control, ControlDone, ControlRequest
 from tokenloom.messages.events import Failed
 from tokenloom.messages.job import Job
 from tokenloom.messages.reports import LogitsRow, LogitsToEdit, Notice, Outputs, Pong
-from tokenloom.messages.step import Postponed, Step, StepResult
+from tokenloom.messages.step import DraftStep, Guess, Postponed, Step, StepResult
 from tokenloom.scheduler.plan import Plan, Tally
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.scheduler.state import CLOSED
@@ -34,6 +34,7 @@ class Runner(Preparer, Protocol):
     """What the batcher needs of `ModelRunner`, which documents each call. Naming that class would import torch."""
 
     def launch(self, step: Step) -> LaunchedStep: ...
+    def guess(self, draft_step: DraftStep) -> list[Guess]: ...
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult: ...
     def control(self, request: ControlRequest) -> None: ...
     def close(self) -> None: ...
@@ -110,6 +111,8 @@ class Batcher:
         while self._can_launch() and (plan := self._scheduler.schedule(started_s)):
             if self._scheduler.tally.num_started:  # should this step crash, the caller must know who was in it
                 self._channel.send(self._take_outputs())
+            if plan.draft_step:
+                self._run_draft_model(plan)
             self._in_flight.append((plan, self._runner.launch(plan.step)))
         self._drop_unwanted_masks()
         if not self._in_flight:
@@ -117,6 +120,13 @@ class Batcher:
             return False
         self._commit_oldest(started_s)
         return True
+
+    def _run_draft_model(self, plan: Plan) -> None:
+        """Runs the draft steps that complete a plan."""
+        started_s = time.monotonic()
+        while plan.draft_step:
+            self._scheduler.commit_draft(plan, self._runner.guess(plan.draft_step))
+        self._scheduler.tally.draft_time_s += time.monotonic() - started_s
 
     def _can_launch(self) -> bool:
         """Whether another step may be in flight: one for each pipeline stage, or a second where steps overlap."""

@@ -11,10 +11,11 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.control import ControlRequest
 from tokenloom.messages.limits import Limits
-from tokenloom.messages.step import Step, StepResult
+from tokenloom.messages.step import DraftStep, Guess, Step, StepResult
 from tokenloom.models.lora.reading import read_adapter
 from tokenloom.sampling.grammars import Grammars
 from tokenloom.sampling.sampler import Sampler
+from tokenloom.workers.draft_runner import DraftRunner
 from tokenloom.workers.model_worker import Announcement, ModelWorker
 from tokenloom.workers.step_in_flight import SamplesInFlight, StepInFlight
 
@@ -22,9 +23,12 @@ from tokenloom.workers.step_in_flight import SamplesInFlight, StepInFlight
 class ModelRunner:
     """Runs the batcher's steps on rank 0's model worker and sampler, and announces them to the other ranks."""
 
-    def __init__(self, worker: ModelWorker, config: ExecutorConfig, num_threads: int) -> None:
+    def __init__(
+        self, worker: ModelWorker, config: ExecutorConfig, num_threads: int, draft: ModelWorker | None = None
+    ) -> None:
         self.worker, model = worker, worker.limits.model
         self._sampler = Sampler(worker.kernels, worker.limits.num_rows, model.vocab_size, num_threads)
+        self._draft = DraftRunner(draft, self._sampler, model.vocab_size) if draft else None
         guidance, max_lora_rank = config.guided_decoding_config, config.peft_cache_config.max_adapter_size
         self.compile = Grammars(model, guidance.tokenizer_str if guidance else None, worker.limits.identity).compile
         self.read_adapter = partial(read_adapter, spec=worker.shard.spec, max_lora_rank=max_lora_rank)
@@ -40,6 +44,11 @@ class ModelRunner:
         if self.limits.can_overlap:
             in_flight.start()
         return in_flight
+
+    def guess(self, draft_step: DraftStep) -> list[Guess]:
+        """Runs a step of the draft model, and returns its guesses. The other ranks take no part."""
+        assert self._draft is not None
+        return self._draft.run(draft_step)
 
     def warm_up(self, step: Step) -> None:
         """Runs a step without announcing it, while the other ranks run the same of their own accord."""
@@ -60,6 +69,8 @@ class ModelRunner:
         """Lets the other ranks go, and frees the model. No step may be in flight."""
         self._announce(None)()
         self.worker.close()
+        if self._draft:
+            self._draft.worker.close()
 
     def _announce(self, announcement: Announcement) -> Callable[[], None]:
         """Starts sending to the other ranks, and returns the call that waits until the message has left."""

@@ -15,7 +15,7 @@ from tokenloom.api.stats import (
     RequestStatsPerIteration,
     SpecDecodingStats,
 )
-from tokenloom.scheduler.plan import Plan
+from tokenloom.scheduler.plan import Plan, Tally
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.scheduler.state import RequestState
 
@@ -47,7 +47,7 @@ def iteration_stats(scheduler: Scheduler, plan: Plan | None, number: int, latenc
             micro_batch_id=number % scheduler.limits.pp_size,
             avg_num_decoded_tokens_per_iter=1 + tally.num_accepted / split if generating else 0.0,
         ),
-        specdec_stats=_draft_stats(drafts, tally.num_accepted, latency_s) if drafts else None,
+        specdec_stats=_draft_stats(drafts, tally, latency_s) if drafts else None,
     )
 
 
@@ -57,9 +57,15 @@ def _resident_bytes(second: int) -> int:
     return psutil.Process().memory_info().rss
 
 
-def _draft_stats(drafts: dict[int, int], num_accepted: int, latency_s: float) -> SpecDecodingStats:
-    count = len(drafts)
-    return SpecDecodingStats(sum(drafts.values()), num_accepted, count, 1 + num_accepted / count, 1000 * latency_s)
+def _draft_stats(drafts: dict[int, int], tally: Tally, latency_s: float) -> SpecDecodingStats:
+    return SpecDecodingStats(
+        num_draft_tokens=sum(drafts.values()),
+        num_accepted_tokens=tally.num_accepted,
+        num_requests_with_draft_tokens=len(drafts),
+        acceptance_length=1 + tally.num_accepted / len(drafts),
+        iter_latency_ms=1000 * latency_s,
+        draft_overhead=tally.draft_time_s / latency_s if tally.draft_time_s else 0.0,
+    )
 
 
 def request_stats(scheduler: Scheduler, plan: Plan | None, number: int) -> RequestStatsPerIteration:

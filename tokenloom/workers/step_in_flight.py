@@ -6,6 +6,7 @@ All work is first queued on the device and read back later, so that a GPU can be
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
+from operator import add
 
 from torch import Tensor
 
@@ -37,7 +38,7 @@ class StepInFlight:
         self._prompt_scores = [(entry, x) for entry, following in step.scored for x in self._score(entry, following)]
 
         entries = step.sampled
-        logits, self._draft_logits = self._worker.sampled_logits(step).tensor_split([len(entries)])
+        logits, draft_logits = self._worker.sampled_logits(step).tensor_split([len(entries)])
         options = [sampler.decodings[step.rows[entry]].output for entry in entries]
         # The sampler overwrites the logits, so those that the caller is to see are copied first.
         shown = [i for i, each in enumerate(options) if each.callback or each.generation_logits]
@@ -47,6 +48,7 @@ class StepInFlight:
         now = [i for i, each in enumerate(options) if not each.callback]
         chosen = logits if len(now) == len(logits) else logits[upload(now, self._device)]
         self._samples = SamplesInFlight(sampler, step, [entries[i] for i in now], chosen)
+        self._check = _DraftCheck(sampler, step, draft_logits) if step.drafts else None
 
     def wait(self) -> StepResult:
         """Returns the step's result, after starting the step if that has not been done."""
@@ -54,31 +56,11 @@ class StepInFlight:
             self.start()
         raw = self._raw_logits.wait()
         result = self._samples.wait(raw)
-        if self._step.drafts:
-            self._check_drafts(result)
+        if self._check:
+            self._check.extend(result)
         result.prompt_scores, result.encoder_outputs = self._prompt_scores, self._encoder_outputs.wait()
         result.deferred = {entry: raw[entry] for entry in self._deferred}
         return result
-
-    def _check_drafts(self, result: StepResult) -> None:
-        """Adds further samples to the result, a position at a time, for as long as a row samples what was drafted.
-
-        Each is sampled exactly as a later step would have, so a draft changes no token.
-        """
-        step, latest = self._step, result
-        ends = list(accumulate(step.counts))
-        first_rows = dict(zip(step.drafts, accumulate(step.drafts.values(), initial=0), strict=False))
-        for offset in range(max(step.drafts.values())):
-            agreeing = [
-                entry
-                for entry, token in zip(latest.entries, latest.tokens, strict=True)
-                if offset < (count := step.drafts.get(entry, 0)) and token == step.tokens[ends[entry] - count + offset]
-            ]
-            if not agreeing:
-                return
-            logits = self._draft_logits[upload([first_rows[entry] + offset for entry in agreeing], self._device)]
-            latest = SamplesInFlight(self._sampler, step, agreeing, logits, num_accepted=offset + 1).wait({})
-            result.extend(latest)
 
     def _score(self, entry: int, following: list[int]) -> Iterator[PromptScores]:
         """Yields the logits or log probs that a request wants for this step's chunk of its prompt, part by part."""
@@ -95,12 +77,16 @@ class StepInFlight:
 class SamplesInFlight:
     """The next token of some of a step's entries, queued on the device. `wait` reads them."""
 
-    def __init__(self, sampler: Sampler, step: Step, entries: list[int], logits: Tensor, num_accepted: int = 0) -> None:
-        """Takes a row of `logits` for each entry. They follow the first `num_accepted` tokens of its draft."""
-        firsts, counts = list(accumulate(step.counts, initial=0)), step.sure_counts
-        rows = [step.rows[entry] for entry in entries]
-        positions = [step.starts[entry] + counts[entry] + num_accepted for entry in entries]
-        last_tokens = [step.tokens[firsts[entry] + counts[entry] + num_accepted - 1] for entry in entries]
+    def __init__(
+        self, sampler: Sampler, step: Step, entries: list[int], logits: Tensor, num_accepted: list[int] | None = None
+    ) -> None:
+        """Takes a row of `logits` for each of `entries`. With `num_accepted`, each follows so much of its draft."""
+        firsts, sure_counts = list(accumulate(step.counts, initial=0)), step.sure_counts
+        rows, counts = [step.rows[entry] for entry in entries], [sure_counts[entry] for entry in entries]
+        if num_accepted:
+            counts = list(map(add, counts, num_accepted))
+        positions = [step.starts[entry] + count for entry, count in zip(entries, counts, strict=True)]
+        last_tokens = [step.tokens[firsts[entry] + count - 1] for entry, count in zip(entries, counts, strict=True)]
         late = sampler.make_masks(rows, positions, last_tokens)
         # A row whose mask is slow keeps a copy of its logits, to be sampled alone when the mask has come.
         # Within a draft it just stops, since it has a token from this step and the next will run it again.
@@ -128,6 +114,48 @@ class SamplesInFlight:
 
     def _resume(self, entry: int, logits: Tensor, raw_logits: dict[int, bytes]) -> StepResult:
         return SamplesInFlight(self._sampler, self._step, [entry], logits).wait(raw_logits)
+
+
+class _DraftCheck:
+    """Samples after each token of a step's drafts, exactly as later steps would have, so a draft changes no token.
+
+    Most rows have all their positions sampled at once. One with a guide, penalties or bans goes a position at a time,
+    since each draw depends on the token before.
+    """
+
+    def __init__(self, sampler: Sampler, step: Step, logits: Tensor) -> None:
+        """Takes a row of `logits` for each draft token, in order."""
+        self._sampler, self._step, self._logits = sampler, step, logits
+        ends = list(accumulate(step.counts))
+        self._drafts = {entry: step.tokens[ends[entry] - count : ends[entry]] for entry, count in step.drafts.items()}
+        # A token is named by its entry and its offset in the draft.
+        guesses = [(entry, offset) for entry, count in step.drafts.items() for offset in range(count)]
+        self._logits_rows = {guess: i for i, guess in enumerate(guesses)}
+        self._at_once = [guess for guess in guesses if sampler.is_stateless(step.rows[guess[0]])]
+        self._samples = self._sample_after(self._at_once)
+
+    def extend(self, result: StepResult) -> None:
+        """Adds further samples to the step's first ones, for as long as a row samples what was drafted."""
+        samples, ready = self._samples.wait({}), {guess: i for i, guess in enumerate(self._at_once)}
+        latest, drafts = result, self._drafts
+        for offset in range(max(self._step.drafts.values())):
+            right = [
+                (entry, offset)
+                for entry, token in zip(latest.entries, latest.tokens, strict=True)
+                if offset < len(drafts.get(entry, ())) and token == drafts[entry][offset]
+            ]
+            if not right:
+                return
+            latest = samples.select([ready[guess] for guess in right if guess in ready])
+            if rest := [guess for guess in right if guess not in ready]:
+                latest.extend(self._sample_after(rest).wait({}))
+            result.extend(latest)
+
+    def _sample_after(self, guesses: list[tuple[int, int]]) -> SamplesInFlight:
+        logits, rows = self._logits, [self._logits_rows[guess] for guess in guesses]
+        chosen = logits if len(rows) == len(logits) else logits[upload(rows, logits.device)]
+        entries, num_accepted = [entry for entry, _ in guesses], [offset + 1 for _, offset in guesses]
+        return SamplesInFlight(self._sampler, self._step, entries, chosen, num_accepted)
 
 
 class _Downloads:

@@ -36,18 +36,22 @@ class ModelKeeper:
         """Returns the command that names the model, or after the first start the one that identifies it."""
         if (identity := self._identity) is None:
             return self._setup
-        known = self._by_stamp
-        files = tuple(replace(file, checksum=known.get(file.stamp, file.checksum)) for file in identity.files)
-        return Reload(self._setup.model, self._setup.config, replace(identity, files=files))
+        return Reload(self._setup.model, self._setup.config, self._with_checksums(identity))
 
     def keep(self, identity: ModelIdentity | None) -> None:
         """Notes what the ranks have loaded. After a restart that is the same model, perhaps with newer stamps."""
         self._identity = identity
-        if identity and not all(file.checksum for file in identity.files):
-            self._in_background(partial(self._read_loaded, identity))
+        for each in identity, identity and identity.draft:
+            if each and not all(file.checksum for file in each.files):
+                self._in_background(partial(self._read_loaded, each))
 
     def close(self) -> None:
         self._closed.set()
+
+    def _with_checksums(self, identity: ModelIdentity) -> ModelIdentity:
+        known = self._by_stamp
+        files = tuple(replace(file, checksum=known.get(file.stamp, file.checksum)) for file in identity.files)
+        return replace(identity, files=files, draft=identity.draft and self._with_checksums(identity.draft))
 
     def _in_background(self, read: Callable[[], None]) -> None:
         def run() -> None:

@@ -4,11 +4,12 @@ Whatever can fail on one rank alone runs under `ProcessGroup.together`, so the r
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
-from tokenloom.api.config import ExecutorConfig, ParallelConfig
+from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig
 from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.messages.decoding import Decoding, OutputOptions, Sampling, Stops
@@ -26,7 +27,7 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.graph_runner import without_captures
 from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.runner import ModelRunner
-from tokenloom.workers.startup import resources, sizing
+from tokenloom.workers.startup import draft_model, resources, sizing
 from tokenloom.workers.startup.agreement import agree_on_model
 from tokenloom.workers.startup.backends import Precision, choose_precision, confirm_kernels, make_kernels
 from tokenloom.workers.startup.implementations import Implementation, choose_implementation
@@ -35,6 +36,17 @@ from tokenloom.workers.startup.self_check.graph_check import check_graphs
 from tokenloom.workers.startup.self_check.inventory import list_trials
 
 SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
+SMALLER_POOL = "lower KvCacheConfig.free_gpu_memory_fraction"
+
+
+class Inspected(NamedTuple):
+    """All that must be known of a model before its kernels are chosen."""
+
+    checkpoint: Checkpoint
+    implementation: Implementation
+    shard: Shard
+    precision: Precision
+    limits: Limits
 
 
 def load_rank(
@@ -47,47 +59,27 @@ def load_rank(
     torch.set_num_threads(1)  # until the kernels are chosen
 
     identity = agree_on_model(source, config.revision, world, report)
-    model, inspect = identity.name, partial(_inspect, identity, config, world, rank_device, report)
-    checkpoint, implementation, shard, precision, limits = world.together(inspect)
-    communicator = _make_communicator(config, rank_device, world, tp_size)
-    trials = list_trials(shard, config, limits, communicator.num_addends(tp_size))
-    name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
-    limits = sizing.with_kernels(limits, name)
-    is_eager = implementation.is_eager
-    kernels = world.together(lambda: make_kernels(name, config, rank_device, world, precision.activations, is_eager))
-    num_bytes = implementation.num_bytes(precision.matrices)
-    world.together(lambda: sizing.check_fit(model, num_bytes // world.size, rank_device))
-    report(f"Loading {model}")
+    model = world.together(partial(_inspect, identity, config, world, rank_device, report))
+    # The draft model goes first, so that its faults show early and the target sees what memory is left.
+    draft = world.together(lambda: None if world.rank else _load_draft(identity, model, config, rank_device, report))
+    worker = _load_worker(model, config, world, rank_device, report)
 
-    @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, rank_device)
-    def allocate() -> tuple[ModelWorker, ModelRunner | ModelWorker]:
-        decoder, encoder = implementation.load(shard, kernels, precision.matrices, limits, report)
-        checkpoint.require_untouched()
-        add_lora_tables(kernels, shard, decoder.weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
-        for_steps = without_captures(kernels) if is_eager else kernels
-        worker = ModelWorker(decoder, encoder, for_steps, world, communicator, limits, cache.tokens_per_block)
-        return worker, worker if world.rank else ModelRunner(worker, config, rank_device.num_threads)
+    @sizing.needing_memory("a step's buffers", SMALLER_STEPS, rank_device)
+    def lead_or_follow() -> ModelRunner | ModelWorker:
+        return worker if world.rank else ModelRunner(worker, config, rank_device.num_threads, draft)
 
-    worker, loaded = world.together(allocate)
-    report("Preparing kernels; the first run on a machine compiles them")
-    # Within a step the others wait for this rank, and only an error that is not one of ours ends them too.
-    alone = ModelError if world.size == 1 else MemoryError
-    with sizing.needing_memory(f"a step of {limits.max_num_tokens} tokens", SMALLER_STEPS, rank_device, alone):
-        warm_up(loaded, 1, scored=True)
-        if rank_device.is_gpu:  # torch keeps the memory that the largest step needs, so the pool cannot take it
-            warm_up(loaded, limits.max_num_tokens)
-    resources.return_freed_memory()
+    loaded = world.together(lead_or_follow)
+    _prepare_kernels(loaded, world, rank_device, report)
 
     world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
-    limits = sizing.with_adapters(limits, shard.spec, config.peft_cache_config, rank_device)
-    affordable = world.together(lambda: sizing.affordable_pool(worker.pool, cache, rank_device, limits))
+    limits = sizing.with_adapters(worker.limits, model.shard.spec, config.peft_cache_config, rank_device)
+    budget = sizing.pool_budget(cache, rank_device, limits)
+    if draft:
+        limits, budget = sizing.with_draft(limits, worker.pool, draft.limits, draft.pool, cache, budget)
+    affordable = world.together(lambda: sizing.affordable_pool(worker.pool, cache, rank_device, limits, budget))
     pool_sizes = world.exchange(affordable, sizing.PoolSize)
-    smaller_pool = "lower KvCacheConfig.free_gpu_memory_fraction"
-    allocate_pool = sizing.needing_memory("the KV cache", smaller_pool, rank_device)(worker.allocate_pool)
-    world.together(lambda: allocate_pool(sizing.with_pool(limits, config, pool_sizes)))
-    with sizing.needing_memory("the CUDA graphs", smaller_pool, rank_device, alone):
-        worker.capture_buckets()
-        check_graphs(worker, rank_device, cache.tokens_per_block)
+    _allocate_pool(worker, world.together(lambda: sizing.with_pool(limits, config, pool_sizes)), cache, rank_device)
+    world.together(lambda: _allocate_pool(draft, limits.draft, cache, rank_device) if draft and limits.draft else None)
     worker.limits = replace(worker.limits, gpu_memory=rank_device.gpu_memory_held())
     return loaded
 
@@ -118,8 +110,8 @@ def _inspect(
     world: ProcessGroup,
     rank_device: RankDevice,
     report: ReportProgress,
-) -> tuple[Checkpoint, Implementation, Shard, Precision, Limits]:
-    """Finds out all that must be known before the kernels are chosen. For a native model it reads no weight."""
+) -> Inspected:
+    """Inspects a model. Of a native one it reads no weight."""
     tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     model, checkpoint = identity.name, Checkpoint(identity, report)
     implementation = choose_implementation(checkpoint, config, world.size, rank_device, report)
@@ -140,7 +132,81 @@ def _inspect(
         batch_invariant=config.batch_invariant,
     )
     limits = sizing.first_limits(shard, config, rank_device, info)
-    return checkpoint, implementation, shard, precision, replace(limits, identity=checkpoint.identity)
+    return Inspected(checkpoint, implementation, shard, precision, replace(limits, identity=checkpoint.identity))
+
+
+def _load_draft(
+    identity: ModelIdentity, target: Inspected, config: ExecutorConfig, rank_device: RankDevice, report: ReportProgress
+) -> ModelWorker | None:
+    """Loads the target's draft model, if it has one: all of it, with kernels of its own, as if no other rank ran."""
+    if config.draft_model is None:
+        return None
+    world, own_config = ProcessGroup(), draft_model.config_of_draft(config, rank_device)
+    with draft_model.naming_the_field(config):
+        draft_model.refuse_encoder(target.limits)
+        own_identity = agree_on_model(identity.draft or config.draft_model, None, world, report)
+        model = _inspect(own_identity, own_config, world, rank_device, report)
+        draft_model.refuse_encoder(model.limits)
+        if identity.draft is None:  # or else this is a restart, which has found both as they were
+            draft_model.require_same_tokenizer(model.limits, target.limits)
+        model = model._replace(limits=sizing.as_draft(model.limits, target.limits))
+        worker = _load_worker(model, own_config, world, rank_device, report)
+        _prepare_kernels(worker, world, rank_device, report)
+    return worker
+
+
+def _load_worker(
+    model: Inspected, config: ExecutorConfig, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress
+) -> ModelWorker:
+    """Chooses the kernels, and loads this rank's weights. The worker's pool is still the smallest there is."""
+    checkpoint, implementation, shard, precision, limits = model
+    tp_size, tokens_per_block = shard.tp_size, config.kv_cache_config.tokens_per_block
+    communicator = _make_communicator(config, rank_device, world, tp_size)
+    trials = list_trials(shard, config, limits, communicator.num_addends(tp_size))
+    name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
+    limits = sizing.with_kernels(limits, name)
+    is_eager = implementation.is_eager
+    kernels = world.together(lambda: make_kernels(name, config, rank_device, world, precision.activations, is_eager))
+    num_bytes = implementation.num_bytes(precision.matrices)
+    world.together(lambda: sizing.check_fit(checkpoint.name, num_bytes // world.size, rank_device))
+    report(f"Loading {checkpoint.name}")
+
+    @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, rank_device)
+    def allocate() -> ModelWorker:
+        decoder, encoder = implementation.load(shard, kernels, precision.matrices, limits, report)
+        checkpoint.require_untouched()
+        add_lora_tables(kernels, shard, decoder.weights, NUM_ADAPTER_SLOTS, config.peft_cache_config.max_adapter_size)
+        for_steps = without_captures(kernels) if is_eager else kernels
+        return ModelWorker(decoder, encoder, for_steps, world, communicator, limits, tokens_per_block)
+
+    return world.together(allocate)
+
+
+def _prepare_kernels(
+    loaded: ModelRunner | ModelWorker, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress
+) -> None:
+    """Warms a rank up."""
+    report("Preparing kernels; the first run on a machine compiles them")
+    most = loaded.limits.max_num_tokens
+    with sizing.needing_memory(f"a step of {most} tokens", SMALLER_STEPS, rank_device, _error_within_step(world)):
+        warm_up(loaded, 1, scored=True)
+        if rank_device.is_gpu:  # torch keeps the memory that the largest step needs, so the pool cannot take it
+            warm_up(loaded, most)
+    resources.return_freed_memory()
+
+
+def _allocate_pool(worker: ModelWorker, limits: Limits, config: KvCacheConfig, rank_device: RankDevice) -> None:
+    """Gives a worker the pool of these limits, and captures its passes over that."""
+    allocate = sizing.needing_memory("the KV cache", SMALLER_POOL, rank_device)(worker.allocate_pool)
+    worker.world.together(lambda: allocate(limits))
+    with sizing.needing_memory("the CUDA graphs", SMALLER_POOL, rank_device, _error_within_step(worker.world)):
+        worker.capture_buckets()
+        check_graphs(worker, rank_device, config.tokens_per_block)
+
+
+def _error_within_step(world: ProcessGroup) -> type[Exception]:
+    """Within a step the others wait for this rank, and only an error that is not one of ours ends them too."""
+    return ModelError if world.size == 1 else MemoryError
 
 
 def _make_communicator(

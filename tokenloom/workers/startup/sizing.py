@@ -15,7 +15,7 @@ from tokenloom.api.errors import ModelError
 from tokenloom.api.extensions import PeftCacheConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.kvcache.groups import form_groups, longest_chunk, longest_sequence, merged, room_for_longest
-from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
+from tokenloom.messages.limits import MAX_DRAFT_TOKENS, STATES_PER_DRAFT_ROW, CacheGroup, Limits
 from tokenloom.models.sharding import Shard
 from tokenloom.models.spec import ModelSpec
 from tokenloom.workers.kv_pool import KvPool, needs_of
@@ -28,7 +28,8 @@ DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
 HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
 GPU_MIN_CHUNK = 2048  # in a model with some full layers, a narrow window cuts a prompt no finer than this
 HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with its caller and everything else
-HOST_CHEAP_TOKENS = 12
+HOST_FREE_TOKENS, HOST_CHEAP_TOKENS = 4, 12
+DRAFT_POOL_SHARE = 8  # the draft model gets at most one byte in this many of the KV cache's
 ADAPTER_HOST_BYTES, ADAPTER_FRACTION = 2**30, 0.02
 GRAPH_BYTES = 2**30  # left free on a GPU
 SAVED_STATES_PER_ROW = 3  # at most: near the end of a prompt, near that of its output, and at the very end
@@ -94,7 +95,22 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
         num_states=int(shard.spec.is_recurrent),
     )
     limits = _with_cache_groups(limits, shard.spec, config, GPU_MIN_CHUNK if rank_device.is_gpu else 0)
-    return limits if rank_device.is_gpu else replace(limits, num_cheap_tokens=HOST_CHEAP_TOKENS)
+    if rank_device.is_gpu:
+        return limits
+    return replace(limits, num_free_tokens=HOST_FREE_TOKENS, num_cheap_tokens=HOST_CHEAP_TOKENS)
+
+
+def as_draft(limits: Limits, target: Limits) -> Limits:
+    """Returns a model's first limits as a draft model: with one cache group, and short of LongRoPE's border."""
+    max_seq_len = min(limits.model.max_seq_len, target.model.max_seq_len)
+    return replace(
+        limits,
+        model=replace(limits.model, max_seq_len=min(max_seq_len, limits.long_rope_after or max_seq_len)),
+        num_rows=min(limits.max_batch_size * target.pp_size, target.num_rows),
+        cache_groups=(CacheGroup(),),
+        max_chunk=None,
+        long_rope_after=None,
+    )
 
 
 def _with_cache_groups(limits: Limits, spec: ModelSpec, config: ExecutorConfig, min_chunk: int) -> Limits:
@@ -147,20 +163,45 @@ def with_pool(limits: Limits, config: ExecutorConfig, affordable: list[PoolSize]
     return replace(limits, model=replace(limits.model, max_seq_len=room))
 
 
-def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice, limits: Limits) -> PoolSize:
-    """Returns how many blocks and states this rank has memory for, given a pool that shows their sizes.
+def pool_budget(config: KvCacheConfig, rank_device: RankDevice, limits: Limits) -> int:
+    """Returns how many bytes this rank's KV cache may take.
 
     The smallest of the config's sizes counts. Only `max_tokens`, set alone, may go past the default share of memory.
-    States get up to half, and whatever the blocks have no use for.
     """
-    bytes_per_block = pool.bytes_per_block * len(limits.windows)
     fraction = config.free_gpu_memory_fraction or (
         GPU_FRACTION if rank_device.is_gpu or config.max_tokens else HOST_FRACTION
     )
-    free, spare = rank_device.free_memory(), _spare_bytes(rank_device)
-    budget = min(
-        int(spare * fraction), max(0, spare - limits.adapter_device_bytes), config.max_gpu_total_bytes or 2**63
-    )
+    spare = _spare_bytes(rank_device)
+    return min(int(spare * fraction), max(0, spare - limits.adapter_device_bytes), config.max_gpu_total_bytes or 2**63)
+
+
+def with_draft(
+    limits: Limits, pool: KvPool, draft: Limits, draft_pool: KvPool, config: KvCacheConfig, budget: int
+) -> tuple[Limits, int]:
+    """Adds the draft model with a pool of its own, and returns what that leaves of the budget too.
+
+    The pool holds no more tokens than the target's could, nor than its rows can have.
+    """
+    size, bytes_each = config.tokens_per_block, draft_pool.bytes_per_block
+    most = min(draft.num_rows * math.ceil(draft.model.max_seq_len / size), _most_blocks(config))
+    most = _how_many(budget, bytes_each + pool.bytes_per_block * len(limits.windows), most)
+    num_blocks = max(1, _how_many(budget // DRAFT_POOL_SHARE, bytes_each, most))
+    num_states = STATES_PER_DRAFT_ROW * draft.num_rows if draft.num_states else 0
+    model = replace(draft.model, max_seq_len=min(draft.model.max_seq_len, num_blocks * size))
+    draft = replace(draft, model=model, num_blocks=num_blocks, num_states=num_states)
+    identity = limits.identity and replace(limits.identity, draft=draft.identity)
+    num_bytes = num_blocks * bytes_each + num_states * draft_pool.bytes_per_state
+    return replace(limits, draft=draft, identity=identity), max(0, budget - num_bytes)
+
+
+def affordable_pool(
+    pool: KvPool, config: KvCacheConfig, rank_device: RankDevice, limits: Limits, budget: int
+) -> PoolSize:
+    """Returns how many blocks and states fit a budget of bytes, given a pool that shows their sizes.
+
+    States get up to half, and whatever the blocks have no use for.
+    """
+    bytes_per_block, free = pool.bytes_per_block * len(limits.windows), rank_device.free_memory()
     if budget < (least := bytes_per_block + pool.bytes_per_state):
         smallest = "one block and one recurrent state need" if pool.bytes_per_state else "one block needs"
         raise ModelError(
@@ -168,8 +209,7 @@ def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice
             f"{_size(least)}: free some memory, lower max_num_tokens or max_batch_size, "
             "or raise KvCacheConfig.free_gpu_memory_fraction or max_gpu_total_bytes"
         )
-    most_blocks = math.ceil((config.max_tokens or 2**31) / config.tokens_per_block)
-    num_states = 0
+    most_blocks, num_states = _most_blocks(config), 0
     if limits.num_states:
         num_rows = min(limits.num_rows, most_blocks)
         num_spare = (
@@ -180,6 +220,10 @@ def affordable_pool(pool: KvPool, config: KvCacheConfig, rank_device: RankDevice
             1, _how_many(budget - for_blocks, pool.bytes_per_state, num_rows + num_spare + MAX_DRAFT_TOKENS)
         )
     return PoolSize(_how_many(budget - num_states * pool.bytes_per_state, bytes_per_block, most_blocks), num_states)
+
+
+def _most_blocks(config: KvCacheConfig) -> int:
+    return math.ceil((config.max_tokens or 2**31) / config.tokens_per_block)
 
 
 def _how_many(num_bytes: int, bytes_each: int, most: int) -> int:
