@@ -72,6 +72,12 @@ def test_check_passes(is_real, tiny, as_function):
     assert re.fullmatch(r"Speed +[\d,]+ tokens/s for one stream, [\d,]+ for 16", speed)
 
 
+@pytest.mark.parametrize("name", ["awq-64", "modelopt-fp8"])
+def test_check_refuses_a_quantised_checkpoint(name, as_function):
+    done = as_function("check", Path(__file__).parents[1] / "models" / "quantized" / name)
+    assert done.returncode == 1 and "is quantised" in done.stderr and "Loading" not in done.stderr
+
+
 def test_check_fails_where_the_log_probs_are_off(tiny, monkeypatch, capsys):
     other = tiny_model(rms_norm_eps=0.01)
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: other)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -174,6 +175,18 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(hu
     with pytest.raises(tl.ModelError, match="too large for memory"):
         Engine(NAME)
     assert hub.downloads == ["config.json"]
+
+
+def test_modelopts_config_is_read_before_the_weights_and_again_from_the_cache(hub):
+    folder = Path(__file__).parent / "quantized" / "modelopt-fp8"
+    hub.commit(folder, **{"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'})
+    with pytest.raises(tl.ModelError, match=r"hf_quant_config.json's quantization.quant_algo='W4A8_AWQ'"):
+        Engine(NAME)
+    assert hub.downloads == ["config.json", "hf_quant_config.json"]
+    hub.commit(folder)
+    online = Checkpoint(NAME).encoded.keys()
+    hub.go_down()
+    assert Checkpoint(NAME).encoded.keys() == online and len(online) == 7
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.executor.executor import Executor
@@ -64,6 +65,7 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
 
     Prompts are random token ids, so no tokenizer is needed.
     """
+    _require_floats(model, config.revision)
     with Executor(model, config) as executor:
         info = executor.model_info
         if is_leader := executor.can_enqueue_requests():
@@ -85,6 +87,17 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
     logger.info("Running transformers")
     error, limit = compare(_folder(info), config.dtype or info.dtype, info.device, scored + alone)
     return Findings(info.device, info.dtype, error, limit, unstable, *speeds, info.kernels, info.model_impl)
+
+
+def _require_floats(model: str, revision: str | None) -> None:
+    """Refuses, before it is loaded, a checkpoint whose weights transformers cannot read as they are."""
+    from tokenloom.storage.identity import has_plain_weights  # which imports the hub's client
+
+    if not has_plain_weights(model, revision):
+        raise ModelError(
+            f"{model} is quantised or a GGUF model, so transformers cannot give the log probs to compare with: "
+            "check the model that it was made from"
+        )
 
 
 def _folder(info: ModelInfo) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from tokenloom.api.errors import FilesChangedError, InvalidArgumentError, ModelE
 from tokenloom.messages.identity import Fingerprint, ModelIdentity
 from tokenloom.storage import fingerprints, hub, layout, snapshots
 from tokenloom.storage.gguf import naming
+from tokenloom.storage.reading import read_json
 from tokenloom.storage.snapshots import Report
 
 MAX_BYTES_READ_AT_ONCE = 2**26  # the checksums of larger weights would hold up the start
@@ -84,6 +86,22 @@ def folder_of(identity: ModelIdentity) -> Path:
         return hub.snapshot(_place_of(identity), identity.commit)
     path = Path(_place_of(identity)).expanduser()
     return path.parent if identity.gguf and not path.is_dir() else path
+
+
+def modelopt_config(identity: ModelIdentity) -> dict[str, Any]:
+    """Returns the config that ModelOpt writes beside a model's own, or an empty one. It downloads no weights."""
+    if identity.commit:
+        snapshots.fetch_modelopt_config(identity.name, identity.commit)
+    path = folder_of(identity) / layout.MODELOPT_CONFIG
+    return read_json(path) if path.is_file() else {}
+
+
+def has_plain_weights(name: str, revision: str | None) -> bool:
+    """Whether a model is neither in GGUF files nor labelled as quantised. A missing config counts as plain."""
+    if naming.split_tag(name)[1] is not None or (identity := pin(name, revision, lambda _: None)).gguf:
+        return False
+    config = read_json(path) if (path := folder_of(identity) / layout.CONFIG).is_file() else {}
+    return not (layout.quantization_in(config) or modelopt_config(identity))
 
 
 def _place_of(identity: ModelIdentity) -> str:

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from tokenloom.api.errors import ModelError
 from tokenloom.storage.reading import read_json, reading
 
 CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"  # how ModelOpt has quantised the weights, which the config may not say
 PROCESSOR_TEMPLATE = "chat_template.json"  # a multimodal model may keep its chat template only here
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX = ".index.json"  # the suffix of the file that lists the shards, where weights have several
@@ -51,9 +53,16 @@ def shards_of(folder: Path, weights: str) -> list[str]:
         return sorted({str(shard) for shard in read_json(folder / weights)["weight_map"].values()})
 
 
+def quantization_in(config: dict[str, Any]) -> tuple[str, Any] | None:
+    """Returns the name and the value of the field that says how a config's weights are quantised, if it has one."""
+    owners = (owner for owner in (config, config.get("text_config")) if isinstance(owner, dict))
+    fields = ((name, owner.get(name)) for owner in owners for name in ("quantization_config", "compression_config"))
+    return next(((name, value) for name, value in fields if value), None)
+
+
 def checkpoint_files(folder: Path) -> list[str]:
     """Returns the names of the configs and weights that a rank would read, as far as the folder has them."""
-    names = [CONFIG, GENERATION_CONFIG]
+    names = [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG]
     if weights := weights_in(folder):
         names.append(weights)
         with suppress(ModelError):  # a damaged index is reported when the weights are needed

@@ -94,6 +94,14 @@ def fetch_checkpoint(name: str, commit: str, report: Report) -> None:
         hub.download(name, commit, [*shards, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES], "weights")
 
 
+def fetch_modelopt_config(name: str, commit: str) -> None:
+    """Downloads ModelOpt's config, if the commit has one. With cached weights, only the cache's listing can tell."""
+    listed = hub.cached_listing(name, commit)
+    if listed is None and not layout.has_checkpoint(hub.snapshot(name, commit)):
+        listed = hub.listing(name, commit)
+    fetch_files(name, commit, layout.matching(listed or [], [layout.MODELOPT_CONFIG]))
+
+
 def fetch_files(name: str, commit: str, files: Iterable[str]) -> None:
     """Downloads those of these files that the cache lacks."""
     if missing := [file for file in files if not (hub.snapshot(name, commit) / file).is_file()]:

@@ -12,8 +12,9 @@ from tokenloom.api.errors import ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.models.checkpoint.encoded import EncodedTensor
 from tokenloom.models.checkpoint.files import MappedFile
+from tokenloom.models.checkpoint.quantized import Scheme, find_matrices, find_scheme
 from tokenloom.storage import fingerprints, layout
-from tokenloom.storage.identity import complete, folder_of, pin
+from tokenloom.storage.identity import complete, folder_of, modelopt_config, pin
 from tokenloom.storage.reading import read_json, reading
 
 if TYPE_CHECKING:
@@ -77,12 +78,19 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         """Whether the checkpoint is of a kind that has `encoded` tensors. Asking downloads no weights."""
-        return bool(self._gguf and self._gguf.encoded)
+        return self.quant_method is not None
+
+    @property
+    def quant_method(self) -> str | None:
+        """The name of that kind, such as "gptq"."""
+        if self._gguf:
+            return "gguf" if self._gguf.encoded else None
+        return self._scheme.method if self._scheme else None
 
     @cached_property
     def encoded(self) -> dict[str, EncodedTensor]:
         """The quantised matrices, by the names that they would have as floats. They take precedence over `tensors`."""
-        return self._gguf.encoded if self._gguf else {}
+        return self._gguf.encoded if self._gguf else find_matrices(self, self._scheme)
 
     def read(self, name: str, slices: tuple[slice, ...]) -> Tensor:
         """Returns slices of a tensor without reading the rest. They may be a view of the mapped file."""
@@ -96,6 +104,10 @@ class Checkpoint:
         """Raises ModelError if a file has been written since the identity was taken. Call it after the last read."""
         self._last_file = None
         fingerprints.require_untouched(self._folder, self.identity.files)
+
+    @cached_property
+    def _scheme(self) -> Scheme | None:
+        return find_scheme(self.name, self.config, lambda: modelopt_config(self._pinned))
 
     @cached_property
     def _names(self) -> set[str]:

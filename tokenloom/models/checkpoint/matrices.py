@@ -150,10 +150,10 @@ class MatrixReader:
     def _warn_of_widening(self, matrix: MatrixSpec) -> None:
         if not self._has_warned:
             logger.warning(
-                "%s stores %s in another format than a gate or an expert that runs with it. Such matrices are held as "
-                "floats, and take more memory than in the checkpoint",
+                "%s has different formats among %s and the matrices that one kernel runs with it. Such matrices are "
+                "held as floats, and take more memory than in the checkpoint",
                 self._model,
-                " or ".join(matrix.modules),
+                matrix.outputs[0][0],
             )
         self._has_warned = True
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from math import prod
 
 import torch
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
-from tokenloom.kernels.formats import StoredMatrix
+from tokenloom.kernels.formats import FLOAT_FORMATS, StoredMatrix, WeightFormat
 from tokenloom.models.checkpoint.checkpoint import DTYPES, Checkpoint
-from tokenloom.models.checkpoint.runs import Encoding, Run
+from tokenloom.models.checkpoint.runs import Encoding, Run, bytes_per_weight
 from tokenloom.models.spec import ModelSpec, StackNames
 from tokenloom.models.split import Axis
 
@@ -29,6 +30,22 @@ def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
         if not (name in routers or spec.names.is_unread(name) or name.rpartition(".")[0] in quantized)
     ]
     return torch.bfloat16 if quantized and not matrices else dtype_holding(matrices)
+
+
+def loaded_bytes(checkpoint: Checkpoint, spec: ModelSpec, format: WeightFormat | None) -> int:
+    """Estimates the memory that the model's matrices take, with floats in `format` or else in their stored type."""
+    total, of_floats = (
+        spec.num_matrix_weights,
+        bytes_per_weight(format or FLOAT_FORMATS[stored_dtype(checkpoint, spec)]),
+    )
+    encoded = [tensor for name, tensor in checkpoint.encoded.items() if not spec.names.is_unread(name)]
+    if not encoded or (format and format.is_quantized):
+        return int(total * of_floats)
+    examples = {tensor.format: tensor for tensor in encoded}
+    sizes = {key: bytes_per_weight(x.read(range(1), 0 if len(x.shape) == 3 else None)) for key, x in examples.items()}
+    count, num_bytes = sum(prod(x.shape) for x in encoded), sum(prod(x.shape) * sizes[x.format] for x in encoded)
+    held = min(count, total)  # some may never be read, such as a layer for drafts
+    return int(num_bytes * held / count + (total - held) * of_floats)
 
 
 def dtype_holding(tensors: Iterable[Tensor]) -> torch.dtype:

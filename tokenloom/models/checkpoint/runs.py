@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.formats import BY_BLOCK, BY_GROUP, Scaling, StoredMatrix, WeightFormat
+from tokenloom.kernels.grids import Grid
 
 WEIGHTS_PER_SLAB = 2**21
+TYPICAL_INPUTS = 2048
 
 
 class Encoding(NamedTuple):
@@ -70,21 +73,30 @@ class Run:
 
     def table(self) -> StoredMatrix:
         """Returns a quantised run with all its scales, and with values that are read on demand."""
-
         first = self.read(slice(1))
-        names = [name for name in (*BY_GROUP, *BY_BLOCK) if getattr(first, name) is not None]
         scales: dict[str, Any] = {
-            name: getattr(first, name).new_empty((self.shape[0], getattr(first, name).shape[1])) for name in names
+            name: row.new_empty((self.shape[0], row.shape[1])) for name, row in _scales_of(first).items()
         }
         for rows in slabs(self.shape):
-            slab = self.read(rows)
-            for name in names:
-                scales[name][rows] = getattr(slab, name)
+            for name, slab in _scales_of(self.read(rows)).items():
+                scales[name][rows] = slab
         values = Table(self.shape, first.values.dtype, lambda rows: self.read(rows).values[:])
         return replace(first, values=values, **scales)
+
+
+def bytes_per_weight(sample: StoredMatrix | WeightFormat) -> float:
+    """Estimates the memory that a weight takes once packed, with its share of the scales, from a row or a format."""
+    if isinstance(sample, WeightFormat):
+        sample = StoredMatrix.from_floats(torch.ones(1, TYPICAL_INPUTS), sample).encoded()
+    bits = sample.format.bits if isinstance(sample.format, Grid) else 8 * sample.format.dtype.itemsize
+    return bits / 8 + sum(scales.nbytes for scales in _scales_of(sample).values()) / prod(sample.shape)
 
 
 def slabs(shape: tuple[int, ...]) -> Iterator[slice]:
     """Divides the rows of a matrix into runs that are small enough to unpack at once."""
     step = max(WEIGHTS_PER_SLAB // shape[1], 1)
     return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def _scales_of(stored: StoredMatrix) -> dict[str, Tensor]:
+    return {name: scales for name in (*BY_GROUP, *BY_BLOCK) if (scales := getattr(stored, name)) is not None}

@@ -105,8 +105,6 @@ def _with_special_floats(config: dict[str, Any]) -> Any:
 
 
 def _check_switches(subject: str, config: dict[str, Any]) -> None:
-    if quantization := config.get("quantization_config"):
-        raise ModelError(f"{subject} is already quantised, which is not supported: {quantization}")
     for name, values in REFUSED.items():
         if config.get(name) in values:
             raise ModelError(f"{subject} has {name}={config[name]!r}, which is not supported")

@@ -106,8 +106,6 @@ def _model_class(config: Any) -> Any:
 
 def _check_switches(config: Any) -> None:
     for part in config, config.get_text_config():
-        if quantization := getattr(part, "quantization_config", None):
-            raise Refusal(f"it is already quantised: {quantization}")
         for name, values in (REFUSED | {"is_encoder_decoder": [True]}).items():
             if (value := getattr(part, name, None)) in values:
                 raise Refusal(f"it has {name}={value!r}")

@@ -12,9 +12,12 @@ from torch import Tensor
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.kernels.formats import FLOAT32, FLOAT_FORMATS, WeightFormat
 from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.quantizations import head_format
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint.quantized import unlabelled_codes
+from tokenloom.models.checkpoint.runs import bytes_per_weight
 from tokenloom.models.sharding import Shard
 from tokenloom.models.transformers_impl.architecture import Architecture
 from tokenloom.models.transformers_impl.comparison import Comparison
@@ -42,6 +45,8 @@ class TransformersModel:
         """Reads only the config."""
         self._checkpoint, self._config = checkpoint, config
         with self._naming_the_model():
+            if method := checkpoint.quant_method:
+                raise Refusal(f"it is quantised ({method}), and only a native family can read such weights")
             self._architecture = Architecture.of(checkpoint.config)
             self._limit = self._longest_sequence()
         self.num_weights = self._architecture.num_weights
@@ -53,6 +58,8 @@ class TransformersModel:
         length = min(longest, self._limit or longest)
         report(f"Checking how transformers runs {self._checkpoint.name}")
         with self._naming_the_model():
+            if reason := unlabelled_codes(self._checkpoint):
+                raise Refusal(reason)
             self._network = network = Network(read_model(self._checkpoint, self._architecture))
             self._findings = findings = probe(network, length)
             self._comparison = Comparison(network, findings, length, self._config.kv_cache_config.tokens_per_block)
@@ -68,8 +75,8 @@ class TransformersModel:
 
     def num_bytes(self, format: WeightFormat | None) -> int:
         """Returns the memory that the weights take once loaded."""
-        itemsize = (format.dtype if format else self.stored_dtype).itemsize
-        return itemsize * _count(self._to_pack) + 4 * _count([*self._to_keep, *self._network.model.parameters()])
+        packed = int(bytes_per_weight(format or FLOAT_FORMATS[self.stored_dtype]) * _count(self._to_pack))
+        return packed + 4 * _count([*self._to_keep, *self._network.model.parameters()])
 
     def load(
         self,
@@ -99,7 +106,8 @@ class TransformersModel:
             for first, others in self._findings.products.followers.items()
         }
         packed = Packed(kernels, network.head.name if network.head else None, followers)
-        jobs = [partial(each.pack, packed, format) for each in self._to_pack_singly]
+        formats = {network.head: head_format(format)}
+        jobs = [partial(each.pack, packed, formats.get(each, format)) for each in self._to_pack_singly]
         jobs += [partial(each.pack, kernels, format) for each in self._experts]
         for done, job in enumerate(jobs, 1):
             job()

@@ -13,7 +13,7 @@ from tokenloom.kernels.interface import Kernels
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.checkpoint.reader import stored_dtype
+from tokenloom.models.checkpoint.reader import loaded_bytes, stored_dtype
 from tokenloom.models.families import FAMILIES
 from tokenloom.models.families.multimodal import WRAPPERS
 from tokenloom.models.sharding import Shard
@@ -48,11 +48,11 @@ def choose_implementation(
     checkpoint: Checkpoint, config: ExecutorConfig, num_ranks: int, rank_device: RankDevice, report: ReportProgress
 ) -> Implementation:
     """Chooses by `model_impl`, and otherwise by the model's type alone. So no switch of a config changes the way."""
+    least_bits = {None: 4 if checkpoint.is_quantized else 16, "int4": 4}.get(config.quantization, 8)
 
     def check_fit(num_weights: int) -> None:
         """Refuses a model before a download that would be in vain."""
-        least = num_weights * (1 if config.quantization else 2)
-        sizing.check_fit(checkpoint.name, least // num_ranks, rank_device, "at least ")
+        sizing.check_fit(checkpoint.name, num_weights * least_bits // 8 // num_ranks, rank_device, "at least ")
 
     if config.model_impl == "native" or (config.model_impl is None and _has_family(checkpoint)):
         return _Native(checkpoint, config, check_fit)
@@ -76,7 +76,7 @@ class _Native:
         try:
             self.spec = cached_spec(checkpoint)
         except ModelError as error:
-            if "quantization_config" in checkpoint.config or "not supported" not in str(error):
+            if checkpoint.is_quantized or "not supported" not in str(error):
                 raise
             raise ModelError(f'{error}. It may run with model_impl="transformers"') from None
         if checkpoint.is_quantized:
@@ -87,7 +87,7 @@ class _Native:
         return stored_dtype(self._checkpoint, self.spec)
 
     def num_bytes(self, format: WeightFormat | None) -> int:
-        return self.spec.num_matrix_weights * (format.dtype if format else self.stored_dtype()).itemsize
+        return loaded_bytes(self._checkpoint, self.spec, format)
 
     def load(
         self, shard: Shard, kernels: Kernels, format: WeightFormat | None, limits: Limits, report: ReportProgress
