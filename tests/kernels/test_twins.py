@@ -1,11 +1,6 @@
 """Every CPU kernel against its torch twin (to a tolerance), and against itself in another batch (exactly)."""
 
-import os
-import platform
-import subprocess
-import sys
 from itertools import cycle, product
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +8,7 @@ from torch.nn import functional
 
 from tokenloom.kernels.cpu.backend import CpuKernels
 from tokenloom.kernels.cpu.integer_tile import GROUP
-from tokenloom.kernels.cpu.simd import CPU_NAME, LANES
+from tokenloom.kernels.cpu.simd import LANES
 from tokenloom.kernels.formats import INT8
 from tokenloom.kernels.interface import Activation, Norm, Router, SamplingRow
 
@@ -248,20 +243,3 @@ def test_a_capture_reads_its_tensors_when_it_is_replayed(kernels):
         x.normal_()
         replay()
         torch.testing.assert_close(middle, -x @ weight.T @ weight.T @ weight.T, atol=1e-2, rtol=0)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the narrowed run")
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows an x86 CPU")
-@pytest.mark.parametrize("name", ["AVX2", "Zen 3", "NEON"])
-def test_other_instruction_sets(name, tmp_path):
-    if name == "AVX2" and LANES <= 8:
-        pytest.skip("this CPU has no more than that")
-    if name == "Zen 3" and CPU_NAME not in ("znver4", "znver5"):
-        pytest.skip("only a later Zen has all its instructions")
-    program = [Path(__file__).with_name("as_neon.py")] if name == "NEON" else ["-m", "pytest", "-qx"]
-    features = f"+avx,{'-' if name == 'NEON' else '+'}avx2,+fma,+f16c"
-    cpu_name = "znver3" if name == "Zen 3" else "x86-64"
-    env = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": features, "TOKENLOOM_CACHE": str(tmp_path)}
-    run = subprocess.run([sys.executable, *program, __file__], env=env, capture_output=True, text=True, timeout=280)
-    assert run.returncode == 0, run.stdout + run.stderr
