@@ -134,7 +134,7 @@ def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blo
     table = num_blocks - 1 - ints(torch.randperm(len(sequences) * width), kernels.device).view(-1, width)
     table[0] = table[0].sort().values  # so that some blocks are neighbours
     shapes = block_shapes(kernels, attention.head_size, attention.value_size, tokens_per_block)
-    pool = [kernels.zeros((attention.num_kv_heads, num_blocks, spacing, *shape), kernels.dtype) for shape in shapes]
+    pool = [kernels.zeros((attention.num_kv_heads, num_blocks, spacing, *shape), kernels.kv_dtype) for shape in shapes]
     cache, outputs = LayerCache(*(half.fill_(torch.nan)[:, :, -1] for half in pool), tokens_per_block), {}
     for start, end in zip([0, *cuts], [*cuts, longest], strict=True):
         step = [(row, p) for row, each in enumerate(sequences) for p in range(start, min(len(each), end))]
@@ -149,7 +149,7 @@ def run_attention(kernels, attention, sequences, tokens_per_block, cuts, num_blo
             qkv[:, out.shape[1] :] = torch.nan
         kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, cache, out)
         outputs.update(zip(step, out.float().cpu(), strict=False))
-    assert all(half[:, :, :-1].isnan().all() for half in pool), "wrote to another layer's blocks"
+    assert all(half[:, :, :-1].float().isnan().all() for half in pool), "wrote to another layer's blocks"
     return torch.stack([outputs[key] for key in sorted(outputs)])
 
 

@@ -99,14 +99,8 @@ def test_the_self_check_tries_every_class_of_tile():
 
 @pytest.fixture
 def ampere():
-    def forget_the_target():
-        target.target.cache_clear()
-        target.launch_options.cache_clear()
-
-    forget_the_target()
     with ptxsim.switched_to(80):
         yield
-    forget_the_target()
 
 
 @pytest.mark.slow

@@ -316,7 +316,8 @@ class Kernels(Protocol):
     """A back end. There are three: `reference` (plain torch), `cpu` (Numba) and `cuda` (Triton and cuBLAS)."""
 
     device: torch.device
-    dtype: torch.dtype  # of activations and the KV cache; the residual and the logits are always float32
+    dtype: torch.dtype  # of activations; the residual and the logits are always float32
+    kv_dtype: torch.dtype  # of the KV cache: that of the activations, or e4m3 without scales, which saturates
     buckets: tuple[int, ...]  # the token counts to capture, and to pad steps to; with none, each count is captured
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:

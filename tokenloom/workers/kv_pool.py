@@ -125,7 +125,7 @@ class KvPool:
         kernels, places = self._kernels, place_layers(needs_of(specs), limits.cache_groups)
         num_heads = max((spec.num_kv_heads for spec in specs), default=0)
         self.keys, self.values = (
-            kernels.zeros((count_levels(places), num_heads, limits.num_blocks, *shape), kernels.dtype)
+            kernels.zeros((count_levels(places), num_heads, limits.num_blocks, *shape), kernels.kv_dtype)
             for shape in pool_block_shapes(kernels, specs, tokens_per_block)
         )
         caches = []

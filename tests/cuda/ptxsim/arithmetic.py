@@ -16,6 +16,7 @@ from ptxsim.values import (
     reader,
     split,
     stack,
+    to_e4m3,
     to_float32,
 )
 
@@ -214,8 +215,10 @@ def move(instruction):
 def convert(instruction):
     (to, source), output = instruction.types, instruction.operands[0]
     to_whole = next((TO_WHOLE[each] for each in instruction.modifiers if each in TO_WHOLE), lambda x: x)
+    if to == "e4m3x2":  # PTX has no such conversion that does not saturate
+        raise NotImplementedError
     if to.endswith("x2"):
-        function = _rounded(lambda high, low: stack([low, high]), instruction, to)
+        function = _rounded(_as_pair, instruction, to)
     elif is_float(to):
         function = _rounded(to_whole, instruction, to)
     else:
@@ -225,6 +228,19 @@ def convert(instruction):
             return fitted(_saturated(to_whole(x), dtype) if saturates else x.astype(dtype), output)
 
     return applying(function, instruction, source)
+
+
+@decodes("cvt.rn.satfinite")
+def convert_to_fp8(instruction):
+    to, source = instruction.types
+    if to != "e4m3x2":
+        raise NotImplementedError
+    return applying(lambda *values: join(to_e4m3(_as_pair(*values))), instruction, source)
+
+
+def _as_pair(high, low=None):
+    """Returns a conversion's inputs as [..., low | high]. A single one is a pair already."""
+    return high if low is None else stack([low, high])
 
 
 def _saturated(value, dtype):

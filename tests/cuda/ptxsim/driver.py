@@ -24,8 +24,8 @@ class Gpu(NamedTuple):
     max_shared_mem: int
 
 
-# An H100, and the smallest Ampere. Each is its own device, since Triton keeps compiled kernels by device.
-GPUS = [Gpu(90, 132, 232_448), Gpu(80, 16, 101_376)]
+# An H100, the smallest Ampere and an L4. Each is its own device, since Triton keeps compiled kernels by device.
+GPUS = [Gpu(90, 132, 232_448), Gpu(80, 16, 101_376), Gpu(89, 58, 101_376)]
 
 _recordings = []
 
@@ -57,12 +57,20 @@ def switched_to(capability):
     """Simulates another GPU for a while."""
     import triton
 
+    from tokenloom.kernels.cuda import target
+
+    def forget_the_target():
+        target.target.cache_clear()
+        target.launch_options.cache_clear()
+
     before = triton.runtime.driver.active
     install(capability)
+    forget_the_target()
     try:
         yield
     finally:
         triton.runtime.driver.set_active(before)
+        forget_the_target()
 
 
 @contextmanager

@@ -20,7 +20,7 @@ STATEMENT = re.compile(
     re.VERBOSE,
 )
 OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
-TYPE = re.compile(r"pred|[bus](8|16|32|64)|f32|f64|b?f16(x2)?")
+TYPE = re.compile(r"pred|[bus](8|16|32|64)|f32|f64|(b?f16|e4m3)(x2)?")
 READ_THEIR_FIRST_OPERAND = ("bar", "wgmma")
 
 
@@ -113,7 +113,9 @@ def parse(ptx):
 def bits_of(type_name):
     if type_name == "pred":
         return 1
-    return 32 if type_name.endswith("x2") else int(type_name.lstrip("bfsu"))
+    if type_name.endswith("x2"):
+        return 2 * bits_of(type_name.removesuffix("x2"))
+    return 8 if type_name == "e4m3" else int(type_name.lstrip("bfsu"))
 
 
 def _declare(type_name, names):

@@ -1,7 +1,8 @@
 """The matrix instructions: ldmatrix, stmatrix, mma and wgmma.
 
 All are built from 8x8 tiles that a warp holds row by row, four lanes to a row and two neighbouring elements to a lane.
-Two 16-bit elements share a register, and two float32 sums take one each.
+Two 16-bit elements share a register, and two float32 sums take one each. FP8 lies as if every two neighbours along k
+were one 16-bit element.
 
 Both products go through `_accumulate`, so they agree to the bit. A GPU rounds otherwise within a step: what carries
 over from here is whether two kernels take the same steps in the same order.
@@ -27,15 +28,15 @@ SWIZZLE_BYTES = (ROW_BYTES, 128, 64, 32)  # by the top two bits of a descriptor
 
 
 def _accumulate(a, b, sums):
-    """Takes one step of 16 along k, and rounds once. Float64 holds each product exactly, with 29 bits to spare.
+    """Takes one step along k, and rounds once. Float64 holds each product exactly, with 29 bits to spare.
 
-    `a` is [programs, groups, 16 for each warp, 16] and `b` is [programs, groups, 16, n]. They are reordered, being the
+    `a` is [programs, groups, 16 for each warp, k] and `b` is [programs, groups, k, n]. They are reordered, being the
     smaller, so that the product comes out as threads hold their sums: [programs, upper | lower tile, threads, n / 4].
     """
-    *groups, _, width = b.shape
-    a = a.reshape(*groups, -1, 2, 8, DEPTH).transpose(0, 3, 1, 2, 4, 5).astype(np.float64, order="C")
+    *groups, depth, width = b.shape
+    a = a.reshape(*groups, -1, 2, 8, depth).transpose(0, 3, 1, 2, 4, 5).astype(np.float64, order="C")
     b = b[..., np.arange(width).reshape(-1, 4, 2).swapaxes(0, 1).ravel()].astype(np.float64)
-    total = (a.reshape(*a.shape[:3], -1, DEPTH) @ b[:, None]).reshape(len(a), 2, -1, width // 4)
+    total = (a.reshape(*a.shape[:3], -1, depth) @ b[:, None]).reshape(len(a), 2, -1, width // 4)
     total += sums
     return total.astype(np.float32)
 
@@ -115,30 +116,37 @@ def store_tiles(instruction):
 
 
 def _input_type(instruction):
-    if instruction.types[:3] not in (["f32", "bf16", "bf16"], ["f32", "f16", "f16"]):
+    known = ["e4m3"] if "k32" in instruction.opcode else ["bf16", "f16"]
+    if instruction.types[:3] not in [["f32", each, each] for each in known]:
         raise NotImplementedError
     return instruction.types[1]
 
 
-@decodes("mma.sync.aligned.m16n8k16.row.col")
+def _factors(elements, type_name):
+    """Turns 16-bit elements [..., 16] into the floats [..., k] that they hold."""
+    return widen(split(elements, 8).reshape(*elements.shape[:-1], -1) if type_name == "e4m3" else elements, type_name)
+
+
+@decodes("mma.sync.aligned.m16n8k16.row.col", "mma.sync.aligned.m16n8k32.row.col")
 def multiply_in_a_warp(instruction):
     (outputs, a, b, sums), type_name = instruction.operands, _input_type(instruction)
     read_a, read_b, sum_reads = _tile_reader(a), _tile_reader(b), [reader(each, "f32") for each in sums]
 
     def step(cohort):
         left = _as_left_operand(read_a(cohort))
-        right = read_b(cohort).swapaxes(3, 4).reshape(*left.shape[:2], DEPTH, 8)  # its tiles are held column by column
-        total = _accumulate(widen(left, type_name), widen(right, type_name), _read_sums(cohort, sum_reads))
+        right = read_b(cohort).swapaxes(2, 3).reshape(*left.shape[:2], 8, DEPTH)  # its tiles are held column by column
+        left, right = _factors(left, type_name), _factors(right, type_name).swapaxes(2, 3)
+        total = _accumulate(left, right, _read_sums(cohort, sum_reads))
         _write_sums(cohort, outputs, total)
 
     return step
 
 
-@decodes("wgmma.mma_async.sync.aligned", modifiers=r"m64n\d+k16")
+@decodes("wgmma.mma_async.sync.aligned", modifiers=r"m64n\d+k(16|32)")
 def multiply_in_a_warp_group(instruction):
     outputs, a, b, keeps_sums, *signs_and_transposes = instruction.operands
     type_name, width = _input_type(instruction), int(re.search(r"n(\d+)k", instruction.opcode)[1])
-    signs, transposes = signs_and_transposes[:2], signs_and_transposes[2:]
+    signs, transposes = signs_and_transposes[:2], signs_and_transposes[2:] or [0]  # FP8 has no transposes
     if signs != [1, 1]:
         raise NotImplementedError
     is_in_registers = isinstance(a, list)
@@ -152,8 +160,8 @@ def multiply_in_a_warp_group(instruction):
         keeps = read_keeps(cohort.registers)[:, None, :, None]
         sums = _read_sums(cohort, sum_reads) if keeps.any() else 0.0
         sums = sums if keeps.all() else np.where(keeps, sums, 0)
-        right = read_b(cohort).swapaxes(2, 3)
-        _write_sums(cohort, outputs, _accumulate(widen(left, type_name), widen(right, type_name), sums))
+        right = _factors(read_b(cohort), type_name).swapaxes(2, 3)
+        _write_sums(cohort, outputs, _accumulate(_factors(left, type_name), right, sums))
 
     return step
 

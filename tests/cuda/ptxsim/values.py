@@ -12,10 +12,13 @@ from ptxsim.parsing import Negated, Register, bits_of
 UNSIGNED = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
 POISON = {bits: ~np.zeros((1, 1), dtype) for bits, dtype in UNSIGNED.items()}
 HALVES = ("f16", "bf16", "f16x2", "bf16x2")
+# What the codes of e4m3 stand for, up to the sign. It has no infinity, and the last code is NaN.
+E4M3_SIZES = np.array([(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)])
+E4M3_VALUES = np.concatenate([E4M3_SIZES, [np.nan], -E4M3_SIZES, [np.nan]]).astype(np.float32)
 
 
 def dtype_of(type_name):
-    """Returns NumPy's type for one of PTX's. The 16-bit floats are held as their bits."""
+    """Returns NumPy's type for one of PTX's. The narrower floats are held as their bits."""
     bits = bits_of(type_name)
     if type_name in ("f32", "f64"):
         return np.dtype(f"f{bits // 8}")
@@ -60,12 +63,12 @@ def reader(operand, type_name):
 
 
 def number_reader(operand, type_name):
-    """Like `reader`, but widens 16-bit floats. A packed pair gets a last axis of 2."""
+    """Like `reader`, but widens 16-bit and 8-bit floats. A packed pair gets a last axis of 2."""
     read = reader(operand, type_name)
-    if type_name not in HALVES:
+    if type_name not in (*HALVES, "e4m3x2"):
         return read
     if type_name.endswith("x2"):
-        return lambda registers: widen(split(read(registers), 16), type_name)
+        return lambda registers: widen(split(read(registers), bits_of(type_name) // 2), type_name)
     return lambda registers: widen(read(registers), type_name)
 
 
@@ -96,7 +99,9 @@ def stack(values, shape=None):
 
 
 def widen(bits, type_name):
-    """Turns the bits of 16-bit floats into float32."""
+    """Turns the bits of 16-bit or 8-bit floats into float32."""
+    if type_name.startswith("e4m3"):
+        return E4M3_VALUES[bits]
     if type_name.startswith("bf16"):
         return (bits.astype(np.uint32) << 16).view(np.float32)
     return bits.view(np.float16).astype(np.float32)
@@ -110,6 +115,14 @@ def narrow(value, type_name):
         wide = _rounded_to_odd(value)
         bits = ((wide + (0x7FFF + (wide >> 16 & 1))) >> 16).astype(np.uint16)
     return np.where(np.isnan(value), np.uint16(0x7FFF), bits)
+
+
+def to_e4m3(value):
+    """Returns the bits of the nearest e4m3, with ties to even. Whatever is too large gets the largest."""
+    borders = (E4M3_SIZES[:-1] + E4M3_SIZES[1:]) / 2
+    below, above = (np.searchsorted(borders, np.abs(value), side) for side in ("left", "right"))
+    codes = np.where(below % 2, above, below) | np.signbit(value) << 7
+    return np.where(np.isnan(value), 0x7F, codes).astype(np.uint8)
 
 
 def to_float32(value, rounding):

@@ -56,7 +56,7 @@ def _stride(width: int) -> int:
 class CpuKernels:
     """The back end for CPUs. `interface.Kernels` describes its methods."""
 
-    device, dtype = torch.device("cpu"), torch.float32
+    device, dtype, kv_dtype = torch.device("cpu"), torch.float32, torch.float32
     buckets: tuple[int, ...] = ()
     in_quads = HAS_VNNI  # whether weights quantised at load are multiplied by 8-bit activations, not 16-bit ones
 

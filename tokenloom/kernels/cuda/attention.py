@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.cuda.attention_plan import MAX_LATENT_GROUP, SPLIT, Work, padded, read_item
-from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs, own_row, tanh
+from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs, clip, own_row, tanh
 from tokenloom.kernels.cuda.paging import (
     KEY,
     QUERY,
@@ -141,9 +141,10 @@ def _attend(
             queries = load_rotated(
                 queries_at, is_real[:, None], QUERY, gains, eps, rope, rope_position, pairs, head_size, block_size
             )
+            queries = _as_factors(queries, keys)
             if latent_queries is not None:
                 latent_at = latent_queries + first.to(tl.int64) * qkv_stride + offset * qkv_stride + head * value_size
-                second_queries = _load_rows(latent_at[:, None], is_real, value_size, value_block)
+                second_queries = _as_factors(_load_rows(latent_at[:, None], is_real, value_size, value_block), keys)
             if stores:
                 key_at = own_qkv + (num_heads + kv_head) * head_size + tl.zeros((1, 1), tl.int32)
                 new_key = load_rotated(key_at, True, KEY, gains, eps, rope, rope_position, pairs, head_size, block_size)
@@ -160,8 +161,8 @@ def _attend(
                 is_written = (seen >= oldest) & (seen < end)
                 # Unwritten rows are masked: they may hold NaN, which a weight of zero would not cancel.
                 cached = locate(block_ids, seen[:, None], tokens_per_block, block_rows)
-                key = _load_rows(pool[0] + cached * head_size, is_written, head_size, block_size)
-                value = _load_rows(pool[1] + cached * value_size, is_written, value_size, value_block)
+                key = _load_rows(pool[0] + cached * head_size, is_written, head_size, block_size).to(queries.dtype)
+                value = _load_rows(pool[1] + cached * value_size, is_written, value_size, value_block).to(queries.dtype)
                 # Looked up a turn ahead, so that the compiler gives all its stages to the keys and values.
                 following = seen[:, None] + num_keys
                 block_ids = find_blocks(blocks, following, following < stop, tokens_per_block)
@@ -234,6 +235,14 @@ def _load_rows(starts: Pointer, is_real: Block, size: tl.constexpr, block_size: 
     """Loads rows of `size` elements from `starts` [n, 1], padded with zeros."""
     i = tl.arange(0, block_size)[None, :]
     return tl.load(starts + i, is_real[:, None] & (i < size), 0.0)
+
+
+@triton.jit
+def _as_factors(queries: Block, cache: Pointer) -> Block:
+    """Returns queries in the type of their products. One instruction widens FP8 to float16, and none to bfloat16."""
+    if cache.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
+        queries = clip(queries.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    return queries
 
 
 @triton.jit

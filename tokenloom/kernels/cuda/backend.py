@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.cuda import experts, grouped, linear, lora, paging, ranking, sampling
+from tokenloom.kernels.cuda import experts, fp8, grouped, linear, lora, paging, ranking, sampling
 from tokenloom.kernels.cuda.attention import attend
 from tokenloom.kernels.cuda.attention_plan import MAX_FUSED_HEAD, plan
 from tokenloom.kernels.cuda.convolution import convolve
 from tokenloom.kernels.cuda.formats import FORMATS
 from tokenloom.kernels.cuda.gated_norm import gated_norm
 from tokenloom.kernels.cuda.graphs import BUCKETS, Graphs
-from tokenloom.kernels.cuda.linear_tiles import FEW, MANY, tile_for
+from tokenloom.kernels.cuda.linear_tiles import FEW, MANY, SOME, tile_for
 from tokenloom.kernels.cuda.norm import add_norm
 from tokenloom.kernels.cuda.recurrence import recur
 from tokenloom.kernels.cuda.scaling import scale
@@ -55,9 +55,18 @@ class CudaKernels:
     buckets: tuple[int, ...] = BUCKETS
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, *, batch_invariant: bool = False, use_graphs: bool = True
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        kv_dtype: torch.dtype | None = None,
+        rounds_to_fp8: bool = False,
+        batch_invariant: bool = False,
+        use_graphs: bool = True,
     ) -> None:
-        self.device, self.dtype, self.is_invariant = device, dtype, batch_invariant
+        """With `rounds_to_fp8`, FP8 weights meet FP8 activations. That and an FP8 cache need sm_89 or later."""
+        self.device, self.dtype, self.kv_dtype = device, dtype, kv_dtype or dtype
+        self.rounds_to_fp8, self.is_invariant = rounds_to_fp8, batch_invariant
         self._graphs = Graphs() if use_graphs and device.type == "cuda" else None
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -80,8 +89,9 @@ class CudaKernels:
         *,
         into: Matrix | None = None,
     ) -> Matrix:
-        weights, scales = find_support(FORMATS, stored, "cuda").pack(self, stored)
-        matrix = Matrix(stored.format, stored.shape, weights, self._floats(bias), activation, gated, scales=scales)
+        weights, scales, scaling = find_support(FORMATS, stored, "cuda").pack(self, stored)
+        bias = self._floats(bias)
+        matrix = Matrix(stored.format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=scaling)
         return into.overwrite(matrix) if into else matrix
 
     def make_set(self, members: list[Matrix]) -> MatrixSet:
@@ -109,21 +119,19 @@ class CudaKernels:
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, lora_slots: Tensor | None = None) -> None:
         """Runs the whole layer in one kernel if it can. With cuBLAS or LoRA, the sums pass through memory."""
-        support, lora_table = FORMATS[matrix.format], None if lora_slots is None else matrix.lora_table
-        uses_cublas = self._uses_cublas(x, matrix, out)
-        if not (uses_cublas or lora_table):
-            support.multiply(x, matrix, out, tile_for(support.tiles, x, matrix, out, self.is_invariant))
+        lora_table = None if lora_slots is None else matrix.lora_table
+        if not (lora_table or any(self._uses_cublas(x, part, out) for part, _ in matrix.runs())):
+            for part, columns in matrix.runs():
+                self._multiply(x, part, out[:, columns])
             return
         sums = out.new_empty(len(x), matrix.shape[0]) if matrix.gated else out
-        if uses_cublas:
-            linear.multiply_with_cublas(x, matrix, sums, support.embed)
-        else:
-            bare = replace(matrix, bias=None, activation=Activation.NONE, gated=False, soft_cap=0.0)
-            support.multiply(x, bare, sums, tile_for(support.tiles, x, bare, sums, self.is_invariant))
+        for part, columns in matrix.runs():
+            self._write_sums(x, part, sums[:, columns])
         if lora_table and lora_slots is not None:
             lora.add_updates(x, lora_slots, lora_table, sums)
-        if _has_epilogue(matrix):
-            linear.finish(sums, matrix, out)
+        for part, columns in matrix.runs():
+            if _has_epilogue(part):
+                linear.finish(sums[:, columns], part, out[:, columns])
 
     def linear_by_head(self, x: Tensor, matrices: MatrixSet, out: Tensor, lora_slots: Tensor | None = None) -> None:
         """Takes one launch for all heads, unless the batch has adapters, whose kernels take one matrix."""
@@ -195,25 +203,50 @@ class CudaKernels:
     def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return ranking.top_k(values, k)
 
+    def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """Runs our own product, with its epilogue."""
+        inputs = self._inputs(x, matrix, out)
+        tile = tile_for(FORMATS[matrix.format].tiles, inputs.values, matrix, out, self.is_invariant)
+        linear.multiply(inputs, matrix, out, tile)
+
+    def _write_sums(self, x: Tensor, matrix: Matrix, sums: Tensor) -> None:
+        """Runs the fastest product, without the epilogue."""
+        if not self._uses_cublas(x, matrix, sums):
+            self._multiply(x, replace(matrix, bias=None, activation=Activation.NONE, gated=False, soft_cap=0.0), sums)
+        elif self._rounds(x, matrix, sums):
+            fp8.multiply_with_torch(fp8.round_inputs(x, matrix), matrix, sums)
+        else:
+            linear.multiply_with_cublas(x, matrix, sums, FORMATS[matrix.format].embed)
+
     def _multiply_groups(
         self, x: Tensor, matrices: MatrixSet, out: Tensor, height: int, groups: grouped.Groups | None
     ) -> None:
         """Runs a grouped product, with the tile that suits `height` rows for each matrix."""
         first = matrices.members[0]
-        own_x, own_out = x[: min(height, MANY)], out[:, : first.shape[0] // (1 + first.gated)]
+        inputs = self._inputs(x, first, out)
+        own_x, own_out = inputs.values[: min(height, MANY)], out[:, : first.shape[0] // (1 + first.gated)]
         tile = tile_for(FORMATS[first.format].tiles, own_x, first, own_out, self.is_invariant)
-        grouped.multiply(x, matrices, out, tile, groups)
+        grouped.multiply(inputs, matrices, out, tile, groups)
+
+    def _inputs(self, x: Tensor, matrix: Matrix, out: Tensor) -> fp8.Inputs:
+        return fp8.round_inputs(x, matrix) if self._rounds(x, matrix, out) else fp8.Inputs(x)
+
+    def _rounds(self, x: Tensor, matrix: Matrix, out: Tensor) -> bool:
+        """Whether x is rounded to FP8 for this product. It is not for a wider result, such as the logits."""
+        return self.rounds_to_fp8 and fp8.can_multiply(matrix) and out.dtype == x.dtype
 
     def _uses_cublas(self, x: Tensor, matrix: Matrix, out: Tensor) -> bool:
-        """Whether cuBLAS should compute this product.
+        """Whether cuBLAS, or for FP8 torch's own kernel, should compute this product.
 
         It is faster for many rows. The threshold is higher where it needs another launch, to dequantise the weights or
         for an epilogue.
         """
         if self.is_invariant or (x.is_cpu and out.dtype != x.dtype):  # torch gives a wider product on a GPU only
             return False
-        is_plain = not matrix.format.is_quantized and (matrix.gated or not _has_epilogue(matrix))
-        return len(x) > (FEW if is_plain else MANY)
+        needs_no_launch = matrix.gated or not _has_epilogue(matrix)
+        if self._rounds(x, matrix, out):
+            return fp8.suits_torch(matrix, out) and len(x) > (SOME if needs_no_launch else MANY)
+        return len(x) > (FEW if needs_no_launch and not matrix.format.is_quantized else MANY)
 
     def _floats(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.device, torch.float32, copy=True).contiguous()

@@ -78,6 +78,24 @@ def clip(x: Block, low: tl.constexpr, high: tl.constexpr) -> Block:
 
 
 @triton.jit
+def to_fp8(x: Block) -> Block:
+    """Rounds to the nearest e4m3, and saturates. Triton's own conversion rounds twice on sm_89."""
+    if IS_COMPILED:
+        rounded = tl.inline_asm_elementwise(
+            "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"
+            " mov.b32 $0, {low, high}; }",
+            "=r,f,f,f,f",
+            [x.to(tl.float32)],
+            tl.float8e4nv,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        rounded = x.to(tl.float8e4nv)
+    return rounded
+
+
+@triton.jit
 def activate(x: Block, name: tl.constexpr) -> Block:
     """Applies the `Activation` that has this name."""
     if name == "SILU":

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.embedding import GROUP
+from tokenloom.kernels.cuda.fp8 import Inputs
 from tokenloom.kernels.cuda.functions import Block, Pointer, await_inputs
-from tokenloom.kernels.cuda.linear import constants_of, multiply_tile
+from tokenloom.kernels.cuda.linear import constants_of, multiply_tile, operands_of
 from tokenloom.kernels.cuda.linear_tiles import Tile
 from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Matrix, MatrixSet
@@ -48,17 +48,17 @@ def _row(tensor: Tensor | None, i: int) -> Tensor | None:
     return None if tensor is None else tensor[i]
 
 
-def multiply(x: Tensor, matrices: MatrixSet, out: Tensor, tile: Tile, groups: Groups | None) -> None:
+def multiply(inputs: Inputs, matrices: MatrixSet, out: Tensor, tile: Tile, groups: Groups | None) -> None:
     """Multiplies each pair's row by its expert's matrix, or without `groups` each head by its own.
 
     For experts, `out` has a row for each pair, and x has one for each pair or for each token. The grid is large enough
     for any routing, so the host need not know it.
     """
-    first, count = matrices.members[0], len(matrices.members)
+    x, first, count = inputs.values, matrices.members[0], len(matrices.members)
     num_full = len(out) // tile.height  # each member may have a tile more, which is not full
     num_tiles = num_full + min(count, len(out)) if groups else count * triton.cdiv(len(out), tile.height)
     _multiply_groups[(num_tiles * triton.cdiv(len(first.weights), tile.width),)](
-        *(x, x.stride(0), first.weights, first.weights.stride(0), first.scales, first.bias, out, out.stride(0)),
+        *operands_of(inputs, first, out),
         *(groups or (None, None)),
         *(groups.pairs.shape[1] if groups else len(x), len(out) // len(x), count, triton.next_power_of_2(count)),
         *(first.shape[0] // (1 + first.gated), first.shape[1], *constants_of(first, tile)),
@@ -72,9 +72,12 @@ def multiply(x: Tensor, matrices: MatrixSet, out: Tensor, tile: Tile, groups: Gr
 def _multiply_groups(
     x: Pointer,
     x_stride: int,
+    x_scales: Pointer,
+    x_scales_stride: tl.constexpr,
     weights: Pointer,
     stride: int,
     scales: Pointer,
+    scales_stride: int,
     bias: Pointer,
     out: Pointer,
     out_stride: int,
@@ -87,6 +90,7 @@ def _multiply_groups(
     width: int,  # of one member's result
     depth: int,
     is_depth_even: tl.constexpr,
+    layout: tl.constexpr,
     activation: tl.constexpr,
     gated: tl.constexpr,
     gate_limit: tl.constexpr,
@@ -95,6 +99,7 @@ def _multiply_groups(
     tile_height: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
+    tile_stages: tl.constexpr,
     is_transposed: tl.constexpr,
 ) -> None:
     await_inputs()
@@ -110,20 +115,23 @@ def _multiply_groups(
 
     i = first + tl.arange(0, tile_height)[:, None]
     if counts is None:
-        own_x = x + member * depth + i.to(tl.int64) * x_stride
-        own_out = out + member * width + i.to(tl.int64) * out_stride
+        x_row, head = i.to(tl.int64), member
+        own_out = out + member * width + x_row * out_stride
     else:
         pair = tl.load(pairs + member * num_tokens + i, i < count, 0)
-        own_x, own_out = x + (pair // pairs_per_row).to(tl.int64) * x_stride, out + pair.to(tl.int64) * out_stride
+        x_row, head, own_out = (pair // pairs_per_row).to(tl.int64), 0, out + pair.to(tl.int64) * out_stride
+    if x_scales is not None:
+        x_scales += x_row * x_scales_stride + head * (x_scales_stride // num_members)
     first_row = member.to(tl.int64) * (2 * width if gated else width)
     if scales is not None:
-        scales += first_row * (stride // GROUP)
+        scales += first_row * scales_stride
     if bias is not None:
         bias += first_row
     multiply_tile(
-        *(own_x, own_out, i < count, weights + first_row * stride, stride, scales, bias),
-        *(first_column, width, depth, is_depth_even, activation, gated, gate_limit, gate_slope, soft_cap),
-        *(tile_height, tile_width, tile_depth, is_transposed),
+        *(x + head * depth + x_row * x_stride, x_scales, own_out, i < count),
+        *(weights + first_row * stride, stride, scales, scales_stride, bias),
+        *(first_column, width, depth, is_depth_even, layout, activation, gated, gate_limit, gate_slope, soft_cap),
+        *(tile_height, tile_width, tile_depth, tile_stages, is_transposed),
     )
 
 

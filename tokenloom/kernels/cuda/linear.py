@@ -1,4 +1,4 @@
-"""Linear layers. The weights keep their stored layout, [outputs, inputs]."""
+"""Linear layers. The weights keep their stored layout, a row for each output."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.cuda.embedding import GROUP
+from tokenloom.kernels.cuda.fp8 import Inputs, sum_rounded
 from tokenloom.kernels.cuda.functions import (
     Block,
     Pointer,
@@ -19,8 +20,10 @@ from tokenloom.kernels.cuda.functions import (
     prefetch,
     tanh,
 )
+from tokenloom.kernels.cuda.grid_layout import layout_of
 from tokenloom.kernels.cuda.linear_tiles import Tile
 from tokenloom.kernels.cuda.target import launch_options
+from tokenloom.kernels.cuda.widening import sum_widened
 from tokenloom.kernels.interface import Matrix
 
 ROW_BLOCK = 2048
@@ -48,10 +51,11 @@ def _product(x: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.mm(x, weights.T, out_dtype=out.dtype, out=out)
 
 
-def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> None:
+def multiply(inputs: Inputs, matrix: Matrix, out: Tensor, tile: Tile) -> None:
     """Computes the whole layer except LoRA. One program sums all inputs of an output, so rows stay independent."""
+    x = inputs.values
     _multiply[(triton.cdiv(len(x), tile.height) * triton.cdiv(len(matrix.weights), tile.width),)](
-        *(x, x.stride(0), matrix.weights, matrix.weights.stride(0), matrix.scales, matrix.bias, out, out.stride(0)),
+        *operands_of(inputs, matrix, out),
         *(len(x), out.shape[1], x.shape[1], tile.prefetched, *constants_of(matrix, tile)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -59,10 +63,18 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> None:
     )
 
 
+def operands_of(inputs: Inputs, matrix: Matrix, out: Tensor) -> tuple[object, ...]:
+    """Returns a product's arguments from `x` to `out_stride`."""
+    (x, x_scales), weights = inputs, matrix.weights
+    scales_stride = 0 if matrix.scales is None else matrix.scales.stride(0)
+    own = weights, weights.stride(0), matrix.scales, scales_stride, matrix.bias
+    return x, x.stride(0), x_scales, 0 if x_scales is None else x_scales.stride(0), *own, out, out.stride(0)
+
+
 def constants_of(matrix: Matrix, tile: Tile) -> tuple[object, ...]:
     """Returns the arguments of `multiply_tile` from `is_depth_even` on."""
-    shape = tile.height, tile.width, tile.depth, tile.is_transposed
-    return matrix.shape[1] % tile.depth == 0, *_epilogue_of(matrix), *shape
+    shape = tile.height, tile.width, tile.depth, tile.num_stages, tile.is_transposed
+    return matrix.shape[1] % tile.depth == 0, layout_of(matrix), *_epilogue_of(matrix), *shape
 
 
 def _epilogue_of(matrix: Matrix) -> tuple[object, ...]:
@@ -73,9 +85,12 @@ def _epilogue_of(matrix: Matrix) -> tuple[object, ...]:
 def _multiply(
     x: Pointer,
     x_stride: int,
+    x_scales: Pointer,
+    x_scales_stride: tl.constexpr,
     weights: Pointer,
     stride: int,
     scales: Pointer,
+    scales_stride: int,
     bias: Pointer,
     out: Pointer,
     out_stride: int,
@@ -84,6 +99,7 @@ def _multiply(
     depth: int,
     prefetched: int,
     is_depth_even: tl.constexpr,
+    layout: tl.constexpr,
     activation: tl.constexpr,
     gated: tl.constexpr,
     gate_limit: tl.constexpr,
@@ -92,6 +108,7 @@ def _multiply(
     tile_height: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
+    tile_stages: tl.constexpr,
     is_transposed: tl.constexpr,
 ) -> None:
     tile_outputs: tl.constexpr = tile_width // 2 if gated else tile_width
@@ -104,26 +121,32 @@ def _multiply(
     if prefetched > 0:
         _prefetch_rows(weights, stride, first_column, width, prefetched, gated, tile_width)
     await_inputs()
+    if x_scales is not None:
+        x_scales += rows * x_scales_stride
     multiply_tile(
-        *(x + rows * x_stride, out + rows * out_stride, rows < height, weights, stride, scales, bias),
-        *(first_column, width, depth, is_depth_even, activation, gated, gate_limit, gate_slope, soft_cap),
-        *(tile_height, tile_width, tile_depth, is_transposed),
+        *(x + rows * x_stride, x_scales, out + rows * out_stride, rows < height),
+        *(weights, stride, scales, scales_stride, bias, first_column, width, depth, is_depth_even, layout),
+        *(activation, gated, gate_limit, gate_slope, soft_cap),
+        *(tile_height, tile_width, tile_depth, tile_stages, is_transposed),
     )
 
 
 @triton.jit
 def multiply_tile(
     x: Pointer,  # [tile height, 1]: where each row starts
+    x_scales: Pointer,  # the same, if x is in FP8
     out: Pointer,  # the same
     is_real: Block,  # the same
     weights: Pointer,
     stride: int,
     scales: Pointer,
+    scales_stride: int,
     bias: Pointer,
     first_column: Block,
     width: int,
     depth: int,
     is_depth_even: tl.constexpr,
+    layout: tl.constexpr,  # of a grid, whose tiles are transposed
     activation: tl.constexpr,
     gated: tl.constexpr,
     gate_limit: tl.constexpr,
@@ -132,27 +155,21 @@ def multiply_tile(
     tile_height: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
+    tile_stages: tl.constexpr,
     is_transposed: tl.constexpr,
 ) -> None:
     """Computes and stores one tile of a linear layer."""
     tile_outputs: tl.constexpr = tile_width // 2 if gated else tile_width
     weight_rows, is_held = _weight_rows(first_column, tl.arange(0, tile_width)[:, None], width, gated)
-    step: tl.constexpr = tile_depth if scales is None or tile_depth < GROUP else GROUP
-    k = tl.arange(0, step)[None, :]
-    inputs_at, weights_at = x + k, weights + weight_rows * stride + k
-    total = tl.zeros((tile_width, tile_height) if is_transposed else (tile_height, tile_width), tl.float32)
-    for start in range(0, depth, tile_depth):
-        for j in tl.static_range(0, tile_depth, step):
-            is_inside = (k < step) if is_depth_even else (start + j + k < depth)
-            inputs = tl.load(inputs_at + (start + j), is_real & is_inside, 0.0)
-            factors = tl.load(weights_at + (start + j), is_held & is_inside, 0)
-            if scales is not None:
-                scales_at = scales + weight_rows * (stride // GROUP) + tl.minimum(start + j, depth - 1) // GROUP
-                factors = _widen(factors, tl.load(scales_at, is_held, 0.0), inputs.dtype)
-            if is_transposed:
-                total = tl.dot(factors, tl.trans(inputs), total, input_precision="ieee")
-            else:
-                total = tl.dot(inputs, tl.trans(factors), total, input_precision="ieee")
+    if scales is not None:
+        scales += weight_rows * scales_stride
+    weights += weight_rows * stride
+    if layout is None:
+        total = _sum_plain(x, is_real, weights, scales, is_held, depth, is_depth_even, tile_depth, is_transposed)
+    elif x_scales is None:
+        total = sum_widened(x, is_real, (weights, scales, is_held), layout, tile_depth)
+    else:
+        total = sum_rounded(x, x_scales, is_real, (weights, scales, is_held), layout, tile_depth, tile_stages)
 
     # Rounded as if it had gone through memory, so that a row has the same bits beside rows with adapters.
     sums = (tl.trans(total) if is_transposed else total).to(out.dtype.element_ty)
@@ -160,6 +177,38 @@ def multiply_tile(
     columns = first_column + tl.arange(0, tile_outputs)[None, :]
     result = _activate_sums(gates, ups, bias, columns, width, activation, gated, gate_limit, gate_slope, soft_cap)
     tl.store(out + columns, result, is_real & (columns < width))
+
+
+@triton.jit
+def _sum_plain(
+    x: Pointer,
+    is_real: Block,
+    weights: Pointer,  # [tile width, 1]: where each row starts
+    scales: Pointer,  # the same
+    is_held: Block,  # the same
+    depth: int,
+    is_depth_even: tl.constexpr,
+    tile_depth: tl.constexpr,
+    is_transposed: tl.constexpr,
+) -> Block:
+    """Returns a tile's sums for weights that are floats or int8."""
+    step: tl.constexpr = tile_depth if scales is None or tile_depth < GROUP else GROUP
+    k = tl.arange(0, step)[None, :]
+    inputs_at, weights_at = x + k, weights + k
+    total = tl.zeros((weights.shape[0], x.shape[0]) if is_transposed else (x.shape[0], weights.shape[0]), tl.float32)
+    for start in range(0, depth, tile_depth):
+        for j in tl.static_range(0, tile_depth, step):
+            is_inside = (k < step) if is_depth_even else (start + j + k < depth)
+            inputs = tl.load(inputs_at + (start + j), is_real & is_inside, 0.0)
+            factors = tl.load(weights_at + (start + j), is_held & is_inside, 0)
+            if scales is not None:
+                own_scales = tl.load(scales + tl.minimum(start + j, depth - 1) // GROUP, is_held, 0.0)
+                factors = _widen(factors, own_scales, inputs.dtype)
+            if is_transposed:
+                total = tl.dot(factors, tl.trans(inputs), total, input_precision="ieee")
+            else:
+                total = tl.dot(inputs, tl.trans(factors), total, input_precision="ieee")
+    return total
 
 
 @triton.jit

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.cuda.grid_layout import layout_of
 from tokenloom.kernels.cuda.target import target
 from tokenloom.kernels.interface import Matrix
 
 FEW, SOME, MANY = 16, 64, 512  # rows; the self-check tries a count from each class
+MAX_STEPS = 8  # of a grid in one tile; each is compiled on its own
 PREFETCHED = 2048  # bytes of each row of weights
 
 
@@ -37,11 +39,15 @@ Tiles = Callable[[int, int, bool], Tile]  # a format's best tile for (rows of x,
 
 def tile_for(tiles: Tiles, x: Tensor, matrix: Matrix, out: Tensor, is_invariant: bool) -> Tile:
     """Takes the format's best tile for this product, and fits it to the GPU's registers and shared memory."""
-    height, width = len(x), len(matrix.weights)
+    height, width, layout = len(x), len(matrix.weights), layout_of(matrix)
     if x.dtype == torch.float32:  # no tensor cores: every output is one chain of multiply-adds
+        if layout:
+            return Tile(16 if height <= SOME else 32, 32, layout.span, 4, 2, is_transposed=True)
         return Tile(16, 32, 32, 4, 3) if height <= SOME else Tile(64, 64, 32, 8, 3)
     tile = tiles(height, width, is_invariant)
-    if out.dtype != x.dtype or out.shape[1] % 16:  # wide or single stores need registers that the widest tile lacks
+    if layout and x.dtype != torch.float8_e4m3fn:
+        tile = tile._replace(depth=min(tile.depth, MAX_STEPS * layout.step))
+    if out.itemsize > 2 or out.shape[1] % 16:  # wide or single stores need registers that the widest tile lacks
         tile = tile._replace(width=min(tile.width, 128))
     stage_bytes = (tile.height * x.itemsize + tile.width * matrix.weights.itemsize) * tile.depth
     num_stages = min(tile.num_stages, target().shared_bytes // stage_bytes)
@@ -67,3 +73,15 @@ def int8_tiles(height: int, width: int, is_invariant: bool) -> Tile:
     if height <= MANY:
         return Tile(64, 64, 64, 4, 6, is_transposed=True)
     return Tile(128, 128, 64, 8, 4, is_transposed=True)
+
+
+def grid_tiles(height: int, width: int, is_invariant: bool) -> Tile:
+    """Chooses a transposed tile that is at least a span deep, or one step of FP8 on the tensor cores."""
+    is_wide = width > 8192
+    if height <= FEW:
+        return Tile(16, 64 if is_wide or is_invariant else 32, 256, 4, 5, is_transposed=True)
+    if height <= SOME:
+        return Tile(64 if is_wide else 32, 64, 128, 4, 5, is_transposed=True)
+    if height <= MANY and not is_wide:
+        return Tile(64, 64, 128, 4, 4, is_transposed=True)
+    return Tile(128, 128, 128, 8, 4, is_transposed=True)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs, own_row, sum_in_pairs
+from tokenloom.kernels.cuda.functions import Block, Bundle, Pointer, await_inputs, own_row, sum_in_pairs, to_fp8
 from tokenloom.kernels.cuda.target import launch_options
 from tokenloom.kernels.interface import Attention, Batch, LayerCache
 from tokenloom.kernels.transfer import upload
@@ -89,6 +89,8 @@ def store_token(
     if norms_values:
         value = value.to(tl.float32)
         value *= 1 / tl.sqrt_rn(sum_in_pairs(value * value) / value_size + eps)
+    if keys.dtype.element_ty.is_fp8():
+        key, value = to_fp8(key), to_fp8(value)
     tl.store(keys + row * head_size + i, key, i < tl.where(is_wanted, head_size, 0))
     tl.store(values + row * value_size + j, value, is_inside)
 

@@ -136,8 +136,15 @@ def write_kv(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache)
     positions = batch.positions.long()
     blocks = batch.block_table[batch.rows, positions // cache.tokens_per_block].long()
     offsets = positions % cache.tokens_per_block
-    cache.keys[:, blocks, offsets] = queries_and_keys[:, attention.num_heads :].transpose(0, 1)
-    cache.values[:, blocks, offsets] = values.transpose(0, 1)
+    for half, new in (cache.keys, queries_and_keys[:, attention.num_heads :]), (cache.values, values):
+        if half.dtype != new.dtype:  # not every release of torch saturates
+            new = new.clamp(torch.finfo(half.dtype).min, torch.finfo(half.dtype).max).to(half.dtype)
+        indexable(half)[:, blocks, offsets] = indexable(new).transpose(0, 1)
+
+
+def indexable(tensor: Tensor) -> Tensor:
+    """Views FP8 as bytes, since torch has few operations for it."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, out: Tensor) -> None:
@@ -149,7 +156,7 @@ def attend(qkv: Tensor, batch: Batch, attention: Attention, cache: LayerCache, o
     for group in batch.plan.groups(attention, cache.tokens_per_block, batch.block_table):
         # Each is [tiles, kv heads, queries or keys, head size].
         queries = all_queries[group.tokens].transpose(1, 2).flatten(2, 3)
-        keys, values = _gather(cache.keys, group), _gather(cache.values, group)
+        keys, values = (_gather(half, group).to(qkv.dtype) for half in (cache.keys, cache.values))
         if attention.latent_size:
             keys = torch.cat([keys, values], dim=-1)
         is_visible = group.key_positions < group.ends
@@ -174,7 +181,7 @@ def _gather(half: Tensor, group: Group) -> Tensor:
     num_rows = (num_heads - 1) * head_rows + (num_blocks - 1) * block_rows + tokens_per_block
     first_rows = torch.arange(num_heads, device=half.device)[:, None] * head_rows
     rows = first_rows + group.offsets.add(group.blocks, alpha=block_rows)[:, None]
-    return functional.embedding(rows, half.as_strided((num_rows, size), (size, 1)))
+    return functional.embedding(rows, indexable(half).as_strided((num_rows, size), (size, 1))).view(half.dtype)
 
 
 def _softmax(scores: Tensor, attention: Attention) -> Tensor:

@@ -28,7 +28,7 @@ from tokenloom.kernels.interface import (
 )
 from tokenloom.kernels.mapped_memory import lazy_zeros
 from tokenloom.kernels.reference import experts, sampling
-from tokenloom.kernels.reference.attention import Plan, attend, write_kv
+from tokenloom.kernels.reference.attention import Plan, attend, indexable, write_kv
 from tokenloom.kernels.reference.formats import FORMATS, slab_rows
 from tokenloom.kernels.reference.recurrence import convolve, gated_norm, recur
 from tokenloom.kernels.transfer import upload
@@ -59,8 +59,10 @@ class ReferenceKernels:
 
     buckets: tuple[int, ...] = ()
 
-    def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(
+        self, device: torch.device = CPU, dtype: torch.dtype = torch.float32, *, kv_dtype: torch.dtype | None = None
+    ) -> None:
+        self.device, self.dtype, self.kv_dtype = device, dtype, kv_dtype or dtype
         self._planned_slots: Tensor | None = None
         self._planned_rows: dict[int, Tensor] = {}
 
@@ -190,7 +192,7 @@ class ReferenceKernels:
         for source, target in copies:
             origins[target] = origins.get(source, source)
         targets, sources = upload([list(origins), list(origins.values())], self.device)
-        for layer in pool:  # one layer at a time, to keep the temporary copy small
+        for layer in indexable(pool):  # one layer at a time, to keep the temporary copy small
             layer[:, targets] = layer[:, sources]
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, table: SamplingTable) -> Draws:
