@@ -83,9 +83,13 @@ def check_product(kernels, layout, height=3, outputs=70, inputs=416, gated=False
 
 
 def check_every_weight(kernels, layout, outputs=37, inputs=400):
-    """Reads each weight through a lookup, and some through a product with unit vectors. Each is rounded as one float."""
+    """Reads each weight through a lookup, and some through a product with unit vectors."""
     stored = matrix_of(layout, outputs, inputs)
-    table, weights, out = kernels.pack(stored), stored.format.dequantize(stored), kernels.activations(4, inputs).fill_(7)
+    table, weights, out = (
+        kernels.pack(stored),
+        stored.format.dequantize(stored),
+        kernels.activations(4, inputs).fill_(7),
+    )
     kernels.embed(ints([outputs + 4, 5, 4, outputs + 5], kernels.device), table, range(5, outputs + 5), out, 2.0)
     expected, eps = torch.cat([2 * weights[[-1, 0]], torch.zeros(2, inputs)]), torch.finfo(kernels.dtype).eps
     torch.testing.assert_close(out.float().cpu(), expected, atol=1e-6, rtol=eps)
@@ -105,17 +109,26 @@ def check_rounding_at_load(kernels, format):
 
 def check_many_rows(kernels, layout, height, outputs=64, inputs=208):
     """Checks a gated layer whose product goes to torch, unless it must be invariant."""
-    x, layer = random_for(kernels, height, inputs, scale=0.2), (matrix_of(layout, outputs, inputs), None, Activation.SILU)
+    x, layer = (
+        random_for(kernels, height, inputs, scale=0.2),
+        (matrix_of(layout, outputs, inputs), None, Activation.SILU),
+    )
     actual, expected = (run_linear(each, x, each.pack(*layer, True)) for each in (kernels, twin_of(kernels)))
     assert_rows_close(kernels, actual, expected)
 
 
 def check_stacked(kernels, layouts, height=5, inputs=256):
     """Checks a layer whose parts differ in format, with an adapter and without."""
-    parts = [(matrix_of(layout, outputs, inputs), torch.randn(outputs)) for layout, outputs in zip(layouts, (48, 22))]
+    parts = [
+        (matrix_of(layout, outputs, inputs), torch.randn(outputs))
+        for layout, outputs in zip(layouts, (48, 22), strict=True)
+    ]
     parts.append((StoredMatrix.from_floats(random_for(kernels, 16, inputs)), None))
     # Rounding to FP8 changes none of these, so the twin's adapter sees them as they are.
-    x, slots = torch.randint(-7, 8, (height, inputs)).index_fill(1, torch.tensor([0, 128]), 7) / 32, ints([0, -1] * height)
+    x, slots = (
+        torch.randint(-7, 8, (height, inputs)).index_fill(1, torch.tensor([0, 128]), 7) / 32,
+        ints([0, -1] * height),
+    )
     factors = torch.randn(4, inputs) / 4, torch.randn(86, 4)
 
     def run(each, slots):
@@ -170,7 +183,7 @@ def check_odd_inputs(kernels, layout):
 
 
 def check_cache_writes(kernels):
-    """Keys and values of any size are rounded to the nearest e4m3, in a prompt and in decoding, and stay so in a copy."""
+    """Keys and values of any size become the nearest e4m3, in a prompt and in decoding, and stay so in a copy."""
     attention, table = Attention(1, 1, 64, 0.1), ints([[1], [2], [0]], kernels.device)
     qkv = (torch.randn(3, 192) * 10 ** torch.randint(-3, 4, (3, 192)).float()).to(kernels.dtype)
     qkv[0, 64:70] = qkv[0, 128:134] = torch.tensor([torch.inf, -torch.inf, torch.nan, 464, 17, 2**-10])
@@ -178,7 +191,9 @@ def check_cache_writes(kernels):
     for is_decoding in False, True:
         pool, rows = kernels.zeros((2, 1, 4, 16, 64), E4M3), ints(range(3), kernels.device)
         batch = kernels.plan(Batch(rows, rows * 0, rows, table, is_decoding=is_decoding), attention)
-        kernels.write_and_attend(given(kernels, qkv), batch, attention, LayerCache(*pool, 16), kernels.activations(3, 64))
+        kernels.write_and_attend(
+            given(kernels, qkv), batch, attention, LayerCache(*pool, 16), kernels.activations(3, 64)
+        )
         kernels.copy_blocks(pool, [(1, 3)])
         actual = torch.cat(list(pool.cpu().float()[:, 0, :, 0]), 1)
         torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)

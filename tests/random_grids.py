@@ -2,8 +2,11 @@
 
 import torch
 
-from tokenloom.kernels.formats import BY_BLOCK, WHOLE_ROW, Scaling, StoredMatrix
+from tokenloom.kernels.formats import WHOLE_ROW, Scaling
 from tokenloom.kernels.grids import FP4, FP8, UINT4, UINT5, UINT6, UINT8
+from tokenloom.workers.startup.self_check.random_matrices import random_matrix
+
+__all__ = ["LAYOUTS", "random_matrix"]
 
 HALF, BYTE = torch.float16, torch.uint8
 K_TYPE = Scaling(32, 256, scales=BYTE, mins=BYTE, block_scales=HALF, block_mins=HALF)
@@ -27,29 +30,3 @@ LAYOUTS = {
     "NVFP4": (FP4, Scaling(16, WHOLE_ROW, scales=torch.float8_e4m3fn, block_scales=torch.float32)),
     "MXFP4": (FP4, Scaling(32, scales=torch.float8_e8m0fnu)),
 }
-
-
-def random_matrix(format, scaling, outputs, inputs):
-    """Returns a matrix that uses every code but FP8's NaN. Its weights are at most about 1."""
-    codes = torch.randint(1 << format.bits, (outputs, inputs), dtype=BYTE)
-    if format == FP8:
-        codes[codes & 127 == 127] = 0
-    step = 1 / format.levels(torch.arange(min(127, 1 << format.bits), dtype=BYTE)).max().item()
-
-    def field(name, largest):
-        if (dtype := getattr(scaling, name)) is None:
-            return None
-        shape = outputs, -(-inputs // (scaling.block if name in BY_BLOCK else scaling.group))
-        return torch.empty(shape).uniform_(-largest if dtype == torch.int8 else largest / 4, largest).to(dtype)
-
-    return StoredMatrix(
-        format,
-        codes,
-        group=scaling.group,
-        block=scaling.block,
-        scales=field("scales", 127 if scaling.block else step),
-        zeros=field("zeros", (1 << format.bits) - 1),
-        mins=field("mins", 255 if scaling.block else 0.5),
-        block_scales=field("block_scales", step / 127),
-        block_mins=field("block_mins", 0.5 / 255),
-    )

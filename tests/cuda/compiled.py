@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 import triton
+from quantized_twins import E4M3, WITH_FP8, matrix_of
 
 import tokenloom as tl
 import tokenloom.kernels.cuda
@@ -91,14 +92,41 @@ ATTENTIONS = {
         (BF16, INVARIANT, 128, 1, "distance bias"),  # T5-3B
     ],
 }
+FP8_ATTENTIONS = [
+    (BF16, DEFAULT, 128, 4, "rope"),  # Llama-3.1-8B
+    (BF16, INVARIANT, 128, 4, "head norms"),
+    (F16, INVARIANT, 64, 8, "sinks"),
+    (BF16, DEFAULT, 256, 2, "soft cap"),
+    (BF16, DEFAULT, 512, 8, "value norms"),
+]
+# Each has a layout, a type, a mode, and the rows of x. Every tile occurs, and so do the layouts with the most scales.
+GRID_PRODUCTS = [
+    ("Q4_K", BF16, DEFAULT, 1),
+    ("Q5_K", BF16, INVARIANT, 50),
+    ("Q6_K", F16, INVARIANT, 1000),
+    ("Q8_0", BF16, INVARIANT, 200),
+    ("NVFP4", BF16, INVARIANT, 1),
+    ("Q4_K", F32, INVARIANT, 200),
+    ("FP8 blocks", BF16, DEFAULT, 1),
+    ("AWQ", BF16, DEFAULT, 1000),
+]
+FP8_PRODUCTS = [
+    ("FP8 by row", BF16, DEFAULT, 1),
+    ("FP8 by row", BF16, INVARIANT, 1000),
+    ("FP8 blocks", F16, INVARIANT, 50),
+    ("FP8 blocks", BF16, DEFAULT, 1000),
+]
 
 
-def launch_attentions(rows):
+def launch_attentions(rows, kv_dtype=None):
     for dtype, is_invariant, size, group, feature in rows:
         yield f"{dtype}, {'invariant' if is_invariant else 'default'}, {group} heads of {size}, {feature}"
-        kernels, heads = CudaKernels(META, dtype, batch_invariant=is_invariant), 8 * group
+        kernels, heads = CudaKernels(META, dtype, kv_dtype=kv_dtype, batch_invariant=is_invariant), 8 * group
         attention = twins.moved(kernels, Attention(heads, 8, size, 0.1, **twins.FEATURES[feature](heads, size)))
-        cache, ids = LayerCache(*kernels.zeros((2, 8, 9, 16, size), dtype), 16), kernels.zeros((300,), torch.int32)
+        cache, ids = (
+            LayerCache(*kernels.zeros((2, 8, 9, 16, size), kernels.kv_dtype), 16),
+            kernels.zeros((300,), torch.int32),
+        )
         qkv, out = kernels.activations(300, (heads + 16) * size), kernels.activations(300, heads * size)
         for is_decoding in False, True:
             lengths = ids if feature == "distance bias" and not is_decoding else None  # as in an encoder
@@ -106,13 +134,14 @@ def launch_attentions(rows):
             kernels.write_and_attend(qkv, kernels.plan(batch, attention), attention, cache, out)
 
 
-def launch_latent_attention():
+def launch_latent_attention(kv_dtype=None):
     """Launches DeepSeek-V3's attention on one of 4 ranks, and the products on either side of it."""
     for dtype, is_invariant in (BF16, DEFAULT), (BF16, INVARIANT), (F32, INVARIANT):
         yield f"{dtype}, {is_invariant=}"
-        kernels, ids = CudaKernels(META, dtype, batch_invariant=is_invariant), torch.empty(300, device=META).int()
+        kernels = CudaKernels(META, dtype, kv_dtype=kv_dtype, batch_invariant=is_invariant)
+        ids = torch.empty(300, device=META).int()
         attention = Attention(32, 1, 64, 0.1, rope=kernels.zeros((600, 2, 32)), latent_size=512)
-        cache = LayerCache(*(kernels.zeros((1, 9, 16, size), dtype) for size in (64, 512)), 16)
+        cache = LayerCache(*(kernels.zeros((1, 9, 16, size), kernels.kv_dtype) for size in (64, 512)), 16)
         qkv, out = kernels.activations(300, 33 * 576), kernels.activations(300, 32 * 512)
         for is_decoding in False, True:
             batch = Batch(ids, ids, ids, kernels.zeros((4, 64), torch.int32), is_decoding=is_decoding)
@@ -192,6 +221,31 @@ def launch_odd_products():
         kernels.linear(inner, kernels.pack(down), x)
 
 
+def grid_on_meta(layout, outputs, inputs):
+    return matrix_of(layout, 1, inputs).map_rows(lambda row: row.to(META).expand(outputs, -1))
+
+
+def launch_grid_products(rows, **options):
+    """Launches the 8B's gate and up projection."""
+    for layout, dtype, is_invariant, height in rows:
+        yield f"{layout}, {dtype}, {is_invariant=}, {height} rows"
+        kernels = CudaKernels(META, dtype, batch_invariant=is_invariant, **options)
+        matrix = kernels.pack(grid_on_meta(layout, 28672, 4096), None, Activation.SILU, gated=True)
+        kernels.linear(kernels.activations(height, 4096), matrix, kernels.activations(height, 14336))
+
+
+def launch_grid_experts(layout, **options):
+    """Launches gpt-oss's experts, whose width is no multiple of a tile's depth."""
+    kernels, bias = CudaKernels(META, BF16, **options), torch.empty(5760, device=META)
+    up = replace(kernels.pack(grid_on_meta(layout, 5760, 2880), bias, gated=True), gate_clamp=GateClamp(7, 1.7))
+    down = kernels.pack(grid_on_meta(layout, 2880, 2880), bias[:2880])
+    for height in 1, 8000:
+        yield f"{layout}, {height} rows"
+        x, logits = kernels.activations(height, 2880), kernels.activations(height, 32, F32)
+        routing = kernels.route(logits, Router(4, range(32)), kernels.zeros((height,), torch.int32))
+        kernels.mix_experts(x, routing, kernels.make_set([up] * 32), kernels.make_set([down] * 32), x, adds=True)
+
+
 def launch_the_rest():
     """Launches the activations and norms that Llama does not use."""
     kernels = CudaKernels(META, BF16)
@@ -230,6 +284,12 @@ JOBS = {
     "other products": partial(launch_products, [F16, F32]),
     "odd products": launch_odd_products,
     "the rest": launch_the_rest,
+    "grid products": partial(launch_grid_products, GRID_PRODUCTS),
+    "grid experts": partial(launch_grid_experts, "MXFP4"),
+    "FP8 products": partial(launch_grid_products, FP8_PRODUCTS, **WITH_FP8),
+    "FP8 experts": partial(launch_grid_experts, "FP8 blocks", **WITH_FP8),
+    "FP8 attention": partial(launch_attentions, FP8_ATTENTIONS, E4M3),
+    "FP8 latent attention": partial(launch_latent_attention, E4M3),
 }
 
 

@@ -17,6 +17,7 @@ from tiny_models import SIZES
 
 pytestmark = pytest.mark.simulated  # for its driver, which says what the GPU is like
 
+IN_FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 # In a decoding step, for a layer that has more than attention and an MLP, which take 8.
 LAUNCHES = {
     **dict.fromkeys(["gpt_oss", "granitemoe", "mixtral", "qwen3_moe"], 11),
@@ -53,6 +54,16 @@ def launches(monkeypatch):
     "fields", [{}, {"batch_invariant": True}, {"quantization": "int8"}], ids=["default", "invariant", "int8"]
 )
 def test_nothing_is_compiled_after_warm_up(monkeypatch, fields, shape):
+    assert_nothing_is_compiled_after_warm_up(monkeypatch, fields, shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [{"quantization": "int4"}, IN_FP8], ids=["int4", "fp8"])
+def test_nothing_is_compiled_after_warm_up_with_a_grid(monkeypatch, fields):
+    assert_nothing_is_compiled_after_warm_up(monkeypatch, fields, "1B")
+
+
+def assert_nothing_is_compiled_after_warm_up(monkeypatch, fields, shape):
     variants = set()
 
     def note_variant(kernel, *args, grid, warmup, **kwargs):
@@ -119,6 +130,20 @@ def test_the_captured_trunk_and_tail_touch_no_host_tensor(launches, shape):
             passes.run(size)
         assert crossings.on_host == [] and "_write_kv" in dict(launches)
         assert {x.device.type for _, args in launches for x in args if torch.is_tensor(x)} == {"meta"}
+
+
+@pytest.mark.slow
+def test_an_fp8_step_stays_on_the_device_and_its_pool_holds_twice_the_tokens(launches):
+    with absent_gpu("1B", num_layers=1) as (make_engine, _):
+        cache = tl.KvCacheConfig(max_gpu_total_bytes=2**30)
+        plain, in_fp8 = (make_engine(**fields, kv_cache_config=cache).runner for fields in ({}, IN_FP8))
+    assert in_fp8.limits.num_blocks == 2 * plain.limits.num_blocks
+    for size, num_of_our_own in (1, 4), (256, 0):  # torch's own product takes the many rows
+        launches.clear()
+        with Crossings() as crossings:
+            in_fp8.worker._passes[PassKind(False, True)].run(size)
+        names = [name for name, _ in launches]
+        assert (crossings.on_host, names.count("_round_inputs"), names.count("_multiply")) == ([], 4, num_of_our_own)
 
 
 def launches_of_decode_steps(engine, launches):

@@ -16,15 +16,17 @@ HERE = Path(__file__).parent
 MAX_STACK_BYTES = 128
 SHARED_BYTES = {gpu.capability: gpu.max_shared_mem for gpu in GPUS}
 # Compiling is slow, so everything goes through one compiler for one GPU, and the other pairs get every kernel once.
-EVERY_KERNEL = ["8B, default", "30B-A3B, default", "scaling", "recurrent layers"]
+EVERY_KERNEL = ["8B, default", "30B-A3B, default", "scaling", "recurrent layers", "grid products", "FP8 products"]
+WITHOUT_FP8, ONLY_WITH_FP8 = EVERY_KERNEL[:-1], {"_round_inputs"}
 CASES = [
     *(("oldest", 90, [job]) for job in JOBS if job not in EVERY_KERNEL),
     ("oldest", 90, EVERY_KERNEL),
-    ("oldest", 80, EVERY_KERNEL),
+    ("oldest", 89, ["FP8 products", "FP8 attention"]),
+    ("oldest", 80, WITHOUT_FP8),
     ("oldest", 80, ["8B, invariant", "widest attention", "latent attention", "heads of 512"]),
     ("installed", 90, EVERY_KERNEL),
-    ("installed", 90, ["8B, invariant", "latent attention"]),
-    ("installed", 80, EVERY_KERNEL),
+    ("installed", 90, ["8B, invariant", "latent attention", "FP8 attention"]),
+    ("installed", 80, WITHOUT_FP8),
 ]
 
 
@@ -41,4 +43,8 @@ def test_kernels_keep_to_registers_and_shared_memory(version, capability, jobs):
     built = report["built"]
     too_large = [x for x in built if x["stack"] > MAX_STACK_BYTES or x["shared"] > SHARED_BYTES[capability]]
     assert not too_large, "\n".join(map(str, too_large))
-    assert built and (jobs != EVERY_KERNEL or {kernel["name"] for kernel in built} == launched_kernels())
+    assert built
+    if jobs in (EVERY_KERNEL, WITHOUT_FP8):
+        assert launched_kernels() - {kernel["name"] for kernel in built} == (
+            ONLY_WITH_FP8 if capability < 89 else set()
+        )

@@ -15,6 +15,8 @@ CHECKS = [
     "int8, stored",
     "LoRA, gated int8",
     "embedding",
+    "weights of Q5_K",
+    "product, FP8 blocks",
     "block copies",
     "norm of 3 normed updates",
     "long contexts, short",

@@ -10,6 +10,7 @@ import ptxsim
 
 pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 HALVES = [torch.bfloat16, torch.float16]
+E4M3 = torch.float8_e4m3fn
 
 
 def zeros(size, dtype=torch.int32):
@@ -52,6 +53,17 @@ def _first(a, b):
 def test_every_int8_widens(dtype):
     integers = torch.arange(1024).to(torch.int8)
     assert_same(apply(_first, integers, integers, dtype), integers.to(dtype))
+
+
+def test_every_e4m3_widens():
+    codes = torch.arange(1024).to(torch.uint8).view(E4M3)
+    assert_same(apply(_first, codes, codes, torch.float16), codes.half())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_float_becomes_the_nearest_e4m3_and_saturates(dtype):
+    floats = (torch.arange(2048) << 5).to(torch.int16).view(torch.float16).to(dtype)  # with every tie, and infinity
+    assert_same(apply(_first, floats, floats, E4M3).float(), floats.clamp(-448, 448).to(E4M3).float())
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
@@ -148,6 +160,17 @@ def test_tensor_cores_round_once_for_every_16_of_k(dtype, m, n, k, layout, instr
     given = (a.T.contiguous(), b.T.contiguous()) if layout == "transposed" else (a, b)
     num_warps = 8 if "m64n8" in instruction else 4  # two warp groups share the 16 columns
     kernel = _product[(1,)](*given, out := torch.empty(m, n), m, n, k, layout, num_warps=num_warps)
+    assert instruction in kernel.asm["ptx"]
+    assert_same(out, expected)
+
+
+@pytest.mark.parametrize(("capability", "instruction"), [(90, "m64n16k32.f32.e4m3"), (89, "m16n8k32.row.col.f32.e4m3")])
+def test_tensor_cores_round_once_for_every_32_of_k_in_fp8(capability, instruction):
+    a, b, expected = (torch.randn(64, 64) * 30).to(E4M3), torch.randn(16, 64).to(E4M3), torch.zeros(64, 16)
+    for left, right in zip(a.double().split(32, 1), b.double().split(32, 1), strict=True):
+        expected = (expected + left @ right.T).float()
+    with ptxsim.switched_to(capability):
+        kernel = _product[(1,)](a, b, out := torch.empty(64, 16), 64, 16, 64, "plain")
     assert instruction in kernel.asm["ptx"]
     assert_same(out, expected)
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from quantized_twins import E4M3, ON_FP8_UNITS, WIDENED, WITH_FP8, matrix_of
 
 from tokenloom.kernels.cuda import grid_layout, target
 from tokenloom.kernels.cuda.backend import CudaKernels
@@ -11,7 +12,6 @@ from tokenloom.kernels.formats import BY_BLOCK, BY_GROUP
 from tokenloom.kernels.reference import ReferenceKernels
 
 import ptxsim
-from quantized_twins import E4M3, ON_FP8_UNITS, WIDENED, WITH_FP8, matrix_of
 from random_grids import LAYOUTS
 
 CPU = torch.device("cpu")
@@ -76,8 +76,12 @@ def test_a_packed_matrix_keeps_its_size(layout, inputs):
     """The checkpoint's size is taken with zero points of the codes' width, and a K type's scales at six bits."""
     stored = matrix_of(layout, 2, inputs)
     sizes = {name: each.nbytes for name in (*BY_GROUP, *BY_BLOCK) if (each := getattr(stored, name)) is not None}
-    shares = {"zeros": stored.format.bits / 8} | (dict.fromkeys(["scales", "mins"], 0.75) if "block_mins" in sizes else {})
-    in_checkpoint = 2 * inputs * stored.format.bits / 8 + sum(size * shares.get(name, 1) for name, size in sizes.items())
+    shares = {"zeros": stored.format.bits / 8} | (
+        dict.fromkeys(["scales", "mins"], 0.75) if "block_mins" in sizes else {}
+    )
+    in_checkpoint = 2 * inputs * stored.format.bits / 8 + sum(
+        size * shares.get(name, 1) for name, size in sizes.items()
+    )
     matrix = CudaKernels(CPU, BF16).pack(stored)
     assert matrix.weights.nbytes + matrix.scales.nbytes <= 1.1 * in_checkpoint
 

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ import torch
 import tokenloom as tl
 from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.kernels.cuda.graphs import CaptureError
+from tokenloom.kernels.formats import INT8
 from tokenloom.kernels.interface import Activation, MatrixSet
 from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.models.checkpoint.runs import Encoding
 from tokenloom.models.router import RouterSpec
 from tokenloom.workers.startup import backends
 from tokenloom.workers.startup.rank_device import CPU, RankDevice
@@ -27,21 +30,23 @@ from tokenloom.workers.startup.self_check.set_trials import ByHeadTrial, Experts
 import planted_rank
 import ptxsim
 from helpers import Engine, assert_matches_reference, prompt_of, request, run, spread, tiny_model, warnings_in
+from random_grids import LAYOUTS
 from selection import slow_except
 from variants import VARIANTS, sample_request
 
 DEVICE = "cuda" if torch.cuda.is_initialized() else "cpu"
 LEAN = {"max_num_tokens": 8, "max_batch_size": 2, "kv_cache_config": tl.KvCacheConfig(max_tokens=256)}
 PROMPT = prompt_of(11)
+QUANTIZED = Path(__file__).parents[1] / "models" / "quantized"
 RANK_DEVICE = RankDevice(CPU, "cuda", 1, 1, True, True)
 COUNTS = (1, 17)
 ROUTER = RouterSpec(8, 2)
 EXPERT = LinearTrial(COUNTS, 24, 48, None, activation=Activation.SILU, gated=True), LinearTrial(COUNTS, 48, 24, None)
 TRIALS = [
-    EmbedTrial(COUNTS, range(5, 60), 48, quantization=None),
+    EmbedTrial(COUNTS, range(5, 60), 48, None),
     NormTrial(COUNTS, 48, 2, NormKind(1e-5, centered=False, has_bias=False, replaces_residual=False)),
-    LinearTrial(COUNTS, 70, 48, quantization="int8", has_bias=True),
-    LinearTrial(COUNTS, 70, 48, quantization=None, max_lora_rank=24),
+    LinearTrial(COUNTS, 70, 48, Encoding(INT8, None), has_bias=True),
+    LinearTrial(COUNTS, 70, 48, None, max_lora_rank=24),
     AttentionTrial("decoder", 4, 2, 16, 16, window=300, num_rope_pairs=8),
     AttentionTrial("cross", 2, 2, 16, 16),
     AttentionTrial("decoder", 2, 1, 16, 16, has_sinks=True),
@@ -50,6 +55,7 @@ TRIALS = [
     RouteTrial(COUNTS, ROUTER, range(8)),
     ExpertsTrial(*EXPERT, ROUTER, range(2, 8), adds=True),
     ByHeadTrial(LinearTrial(COUNTS, 16, 32, None), 3),
+    LinearTrial(COUNTS, 50, 160, Encoding(*LAYOUTS["FP8 blocks"]), later_parts=((Encoding(*LAYOUTS["Q6_K"]), 20),)),
     *(kind(1000) for kind in (SampleTrial, LogSoftmaxTrial, TopKTrial)),
 ]
 
@@ -129,6 +135,10 @@ WRONG = {
     "write_and_attend differs": (
         "write_and_attend",
         lambda real, qkv, batch, attention, *rest: real(qkv, batch, replace(attention, sinks=None), *rest),
+    ),
+    "linear (160 to 50)": (
+        "linear",
+        lambda real, x, matrix, *rest: real(x, replace(matrix, parts=matrix.parts[::-1]), *rest),
     ),
     "scale": ("scale", lambda real, x, factors: real(x, factors[:1])),
     "route": ("route", lambda real, logits, *rest: real(logits + 2e-6 * torch.arange(8), *rest)),  # the last of equals
@@ -210,6 +220,10 @@ def test_only_a_pass_is_remembered_and_only_for_the_same_check(records, monkeypa
     assert is_run() and is_run()
 
 
+def encodings_of(matrix):
+    return [(part.format.is_quantized and part.format, part.scaling, part.shape) for part, _ in matrix.runs()]
+
+
 class Noting(ReferenceKernels):
     """Notes what a compiler would be told of each call."""
 
@@ -221,13 +235,13 @@ class Noting(ReferenceKernels):
         self.uses.add((kernel, *((x.dtype, x.shape[-1]) if torch.is_tensor(x) else x for x in facts)))
 
     def embed(self, ids, table, held, out, scale=1.0):
-        self.note("embed", table.weights.shape, out)
+        self.note("embed", table.weights.shape, *encodings_of(table), out)
         super().embed(ids, table, held, out, scale)
 
     def linear(self, x, matrix, out, lora_slots=None):
         max_lora_rank = lora_slots is not None and matrix.lora_table and matrix.lora_table.max_lora_rank
         epilogue = matrix.bias, matrix.activation, matrix.gated, matrix.gate_clamp, matrix.soft_cap
-        self.note("linear", x, out, *epilogue, max_lora_rank or 0)
+        self.note("linear", x, out, *encodings_of(matrix), *epilogue, max_lora_rank or 0)
         super().linear(x, matrix, out, lora_slots)
 
     def route(self, logits, router, positions):
@@ -274,8 +288,34 @@ VARIANT_NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in r
 @pytest.mark.parametrize("name", slow_except(VARIANT_NAMES, "gemma3_text 0", "gptj 0", "t5 0"))
 def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monkeypatch):
     """A missing use would leave a kernel unchecked, and an extra one would be compiled in vain."""
-    (family, index), in_trials, in_model = name.split(), set(), set()
+    family, index = name.split()
     tiny_model(family, **VARIANTS[family][int(index)]).save_pretrained(tmp_path)
+    assert_same_uses(monkeypatch, tmp_path, sample_request(name, max_tokens=2))
+
+
+@pytest.mark.parametrize(
+    "name", slow_except(["gptq-4-32-dynamic", "ct-groups", "fp8-experts", "mxfp4", "modelopt-nvfp4"], "ct-groups")
+)
+def test_the_trials_have_the_encodings_of_a_quantized_checkpoint(name, monkeypatch):
+    assert_same_uses(monkeypatch, QUANTIZED / name, request(PROMPT, 2))
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_trials_have_the_encodings_of_weights_rounded_at_load(is_tied, tmp_path, monkeypatch):
+    tiny_model(num_hidden_layers=1, tie_word_embeddings=is_tied).save_pretrained(tmp_path)
+    assert_same_uses(monkeypatch, tmp_path, request(PROMPT, 2), quantization="int4")
+
+
+@pytest.mark.slow
+def test_the_trials_have_the_encodings_of_a_mixed_gguf_file(tmp_path, monkeypatch):
+    from gguf_files import write_gguf  # `pytest -m gpu` does without the gguf package
+
+    write_gguf(path := tmp_path / "model.gguf", "qwen 2")
+    assert_same_uses(monkeypatch, path, request(PROMPT, 2))
+
+
+def assert_same_uses(monkeypatch, model, sent, **fields):
+    in_trials, in_model = set(), set()
 
     def confirm_kernels(config, rank_device, world, dtype, trials, report):
         assert run_trials(Harness(Noting(in_trials), is_invariant=False), trials, rank_device) is None
@@ -283,7 +323,7 @@ def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monke
 
     monkeypatch.setattr("tokenloom.workers.startup.loading.confirm_kernels", confirm_kernels)
     monkeypatch.setattr(backends, "ReferenceKernels", lambda *_: Noting(in_model))
-    Engine(tmp_path, kernels="reference", **LEAN).run(sample_request(name, max_tokens=2))
+    Engine(model, kernels="reference", **LEAN, **fields).run(sent)
     assert in_trials == in_model
 
 

@@ -64,7 +64,7 @@ class Matrix:
 
         A GGUF file has such queries and values. Only `Kernels.linear` takes the result.
         """
-        assert not any(part.gated or part.parts for part in parts)
+        assert len(parts) == 1 or not any(part.gated or part.parts for part in parts)
         shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
         return replace(parts[0], shape=shape, parts=tuple(parts)) if len(parts) > 1 else parts[0]
 

@@ -71,8 +71,8 @@ def _round_inputs(
     scales += (token * tl.num_programs(1) + head) * (1 if is_by_row else triton.cdiv(depth, STEP))
     group = tl.arange(0, block // STEP)[:, None]
     i = group * STEP + tl.arange(0, STEP)[None, :]
-    blocks = ()
-    for start in tl.static_range(0, depth, block):
+    blocks = (tl.load(x + i, i < depth, 0.0),)
+    for start in tl.static_range(block, depth, block):
         blocks += (tl.load(x + start + i, start + i < depth, 0.0),)  # type: ignore[assignment]
     if is_by_row:
         sizes = tl.abs(blocks[0])

@@ -9,7 +9,7 @@ So a span is loaded as if it were one step of 16-bit weights, and a shift and a 
 weight changing threads. The fifth and sixth bits follow a row's words, laid out likewise in bytes.
 
 A row's scales lie in 32-bit words, since Triton fetches nothing narrower ahead of time. Where they lie in a word, and
-where a fifth bit lies in its byte, repeats every PERIOD inputs. So a tile's shifts are constants: with any other, Triton
+where a fifth bit lies in its byte, repeats every PERIOD inputs. So a tile's shifts are constants. With others, Triton
 would send the widened weights through shared memory.
 """
 
@@ -98,7 +98,7 @@ def _place_fields(scaling: Scaling, depth: int) -> tuple[dict[str, Field], int]:
     return fields, num_words
 
 
-def pack(kernels: Kernels, stored: StoredMatrix) -> tuple[Tensor, Tensor, Scaling]:
+def pack(kernels: Kernels, stored: StoredMatrix) -> tuple[Tensor, Tensor, Scaling | None]:
     """Returns the codes as uint8 [outputs, bytes], the scales as int32 [outputs, words], and their scaling."""
     height, depth = stored.shape
     slab_height, packed = max(1, PACKED_AT_ONCE // depth), list[Tensor]()

@@ -111,7 +111,11 @@ def _widen_span(
     steps = ()
     for i in tl.static_range(_num_steps(layout)):
         if not layout.middle:
-            levels = _multiply_add(_as_float(words, 4 * i, layout.bits, half).to(exact), 2.0 ** (half.exponent_bias - code_bias) / top, -0.0)
+            levels = _multiply_add(
+                _as_float(words, 4 * i, layout.bits, half).to(exact),
+                2.0 ** (half.exponent_bias - code_bias) / top,
+                -0.0,
+            )
         elif 2 * top > base:  # bfloat16 has too few bits for a byte, so each half is added on its own
             upper = _move_bits(words, 4, 4, bases, 0).to(half, bitcast=True)
             lower = _move_bits(words, 0, 4, bases, 0).to(half, bitcast=True)

@@ -60,7 +60,7 @@ class ReferenceKernels:
     buckets: tuple[int, ...] = ()
 
     def __init__(
-        self, device: torch.device = CPU, dtype: torch.dtype = torch.float32, *, kv_dtype: torch.dtype | None = None
+        self, device: torch.device = CPU, dtype: torch.dtype = torch.float32, kv_dtype: torch.dtype | None = None
     ) -> None:
         self.device, self.dtype, self.kv_dtype = device, dtype, kv_dtype or dtype
         self._planned_slots: Tensor | None = None

@@ -51,9 +51,11 @@ class MatrixReader:
     the grid: in a router, in a matrix that is applied backwards, and beside a gate or an expert with another grid.
     """
 
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, format: WeightFormat | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, spec: ModelSpec, format: WeightFormat | None, warns: bool = True
+    ) -> None:
         self._model, self._spec, self._format = checkpoint.name, spec, format
-        self._reader, self._has_warned = Reader(checkpoint, spec.names), False
+        self._reader, self._has_warned = Reader(checkpoint, spec.names), not warns
 
     def plan(self, matrix: MatrixSpec) -> Plan:
         """Plans a layer's matrix, whose modules' names have the layer's number in them."""

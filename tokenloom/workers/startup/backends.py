@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -30,15 +31,32 @@ class Precision(NamedTuple):
     matrices: WeightFormat | None  # None lets each matrix keep the type that it is stored in
 
 
+def check_precision(config: ExecutorConfig, rank_device: RankDevice) -> None:
+    """Refuses types that this device cannot obey, whatever the model."""
+    for name in "quantization", "kv_cache_dtype":
+        if getattr(config, name) == "fp8" and not rank_device.has_fp8_units:
+            why = f"it needs a GPU with FP8 units (compute capability 8.9 or later), and {rank_device.device} has none"
+            raise config.invalid(name, why)
+    if not rank_device.is_like_gpu:
+        if config.activation_dtype == "bfloat16" and rank_device.kernels == "reference":
+            raise config.invalid("activation_dtype", "on a CPU, the reference kernels compute only in float32")
+    elif config.activation_dtype and config.dtype not in (None, config.activation_dtype):
+        why = f"on a GPU, float weights have the type of the activations, and dtype is {config.dtype!r}"
+        raise config.invalid("activation_dtype", why)
+
+
 def choose_precision(config: ExecutorConfig, rank_device: RankDevice, stored: torch.dtype) -> Precision:
     """Chooses from the config, and from the type in which the checkpoint has its matrices."""
     asked: torch.dtype | None = getattr(torch, config.dtype) if config.dtype else None
     quantized = QUANTIZATIONS[config.quantization] if config.quantization else None
     if rank_device.is_like_gpu:
+        asked = getattr(torch, config.activation_dtype) if config.activation_dtype else asked
         dtype = asked or stored
         if dtype == torch.bfloat16 and _is_interpreted(rank_device):
             if asked:
-                raise config.invalid("dtype", "Triton's interpreter cannot multiply it")
+                raise config.invalid(
+                    "dtype" if config.dtype else "activation_dtype", "Triton's interpreter cannot multiply it"
+                )
             dtype = torch.float32
         return Precision(dtype, quantized or FLOAT_FORMATS[dtype])
     # The CPU kernels widen weights in registers, so storing a 16-bit checkpoint as float32 would gain nothing.
@@ -51,7 +69,7 @@ def confirm_kernels(
     rank_device: RankDevice,
     world: ProcessGroup,
     dtype: torch.dtype,
-    trials: list[Trial],
+    trials: Iterable[Trial],
     report: ReportProgress,
 ) -> str:
     """Runs the self-check if one is due, and returns the name of the kernels to use. All ranks call it, and agree."""
@@ -63,7 +81,10 @@ def confirm_kernels(
         if obstacle := find_obstacle():
             return obstacle
         kernels = _cuda_kernels(config, rank_device, dtype, use_graphs=False)
-        return check_kernels(Harness(kernels, is_invariant=config.batch_invariant), trials, rank_device, report)
+        harness = Harness(
+            kernels, is_invariant=config.batch_invariant, rounds_to_fp8=_rounds_to_fp8(config, rank_device)
+        )
+        return check_kernels(harness, list(trials), rank_device, report)
 
     failure = world.first_failure(world.together(check))
     torch.cuda.empty_cache()
@@ -90,7 +111,7 @@ def make_kernels(
         use_graphs = (rank_device.has_own_device or world.size == 1) and os.environ.get("TOKENLOOM_CUDA_GRAPHS") != "0"
         return _cuda_kernels(config, rank_device, dtype, use_graphs=use_graphs and not is_eager)
     if name == "reference":
-        return ReferenceKernels(rank_device.device, dtype)
+        return ReferenceKernels(rank_device.device, dtype, _kv_dtype(config))
     from tokenloom.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(rank_device.num_threads, lingers=is_eager, activation_dtype=config.activation_dtype)
@@ -99,7 +120,23 @@ def make_kernels(
 def _cuda_kernels(config: ExecutorConfig, rank_device: RankDevice, dtype: torch.dtype, *, use_graphs: bool) -> Kernels:
     from tokenloom.kernels.cuda.backend import CudaKernels
 
-    return CudaKernels(rank_device.device, dtype, batch_invariant=config.batch_invariant, use_graphs=use_graphs)
+    return CudaKernels(
+        rank_device.device,
+        dtype,
+        kv_dtype=_kv_dtype(config),
+        rounds_to_fp8=_rounds_to_fp8(config, rank_device),
+        batch_invariant=config.batch_invariant,
+        use_graphs=use_graphs,
+    )
+
+
+def _kv_dtype(config: ExecutorConfig) -> torch.dtype | None:
+    return torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else None
+
+
+def _rounds_to_fp8(config: ExecutorConfig, rank_device: RankDevice) -> bool:
+    """Whether FP8 weights meet FP8 activations. They do not if the config names another type for those."""
+    return not config.activation_dtype and config.dtype != "float32" and rank_device.has_fp8_units
 
 
 def _is_interpreted(rank_device: RankDevice) -> bool:

@@ -29,7 +29,13 @@ from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.runner import ModelRunner
 from tokenloom.workers.startup import draft_model, resources, sizing
 from tokenloom.workers.startup.agreement import agree_on_model
-from tokenloom.workers.startup.backends import Precision, choose_precision, confirm_kernels, make_kernels
+from tokenloom.workers.startup.backends import (
+    Precision,
+    check_precision,
+    choose_precision,
+    confirm_kernels,
+    make_kernels,
+)
 from tokenloom.workers.startup.implementations import Implementation, choose_implementation
 from tokenloom.workers.startup.rank_device import RankDevice, open_rank_device
 from tokenloom.workers.startup.self_check.graph_check import check_graphs
@@ -56,6 +62,7 @@ def load_rank(
     tp_size, _ = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     world.arrange(tp_size)
     rank_device, cache = open_rank_device(config, world), config.kv_cache_config
+    world.together(lambda: check_precision(config, rank_device))
     torch.set_num_threads(1)  # until the kernels are chosen
 
     identity = agree_on_model(source, config.revision, world, report)
@@ -162,7 +169,7 @@ def _load_worker(
     checkpoint, implementation, shard, precision, limits = model
     tp_size, tokens_per_block = shard.tp_size, config.kv_cache_config.tokens_per_block
     communicator = _make_communicator(config, rank_device, world, tp_size)
-    trials = list_trials(shard, config, limits, communicator.num_addends(tp_size))
+    trials = list_trials(checkpoint, shard, config, limits, communicator.num_addends(tp_size))
     name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
     limits = sizing.with_kernels(limits, name)
     is_eager = implementation.is_eager

@@ -11,6 +11,7 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.startup import resources
 
 OLDEST_GPU = 8, 0  # Ampere
+OLDEST_WITH_FP8 = 89  # Ada
 CPU = torch.device("cpu")
 
 
@@ -33,6 +34,17 @@ class RankDevice:
     def is_like_gpu(self) -> bool:
         """Says whether it is a GPU, or a host that stands in for one in Triton's interpreter or a simulator."""
         return self.is_gpu or self.kernels == "cuda"
+
+    @property
+    def has_fp8_units(self) -> bool:
+        if self.device.type == "cuda":
+            major, minor = torch.cuda.get_device_capability(self.device)
+            return 10 * major + minor >= OLDEST_WITH_FP8
+        if not self.is_like_gpu:
+            return False
+        from tokenloom.kernels.cuda.target import target
+
+        return target().capability >= OLDEST_WITH_FP8
 
     def has_faulted(self) -> bool:
         """Waits for the device, and says whether a CUDA fault has spoilt the context, which then fails every call."""

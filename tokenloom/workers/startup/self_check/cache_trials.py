@@ -77,7 +77,7 @@ class AttentionTrial:
         for situation, runs, num_padding in SCENARIOS[self.role]:
             tokens = [(row, position) for row, positions in runs.items() for position in positions]
             actual = own.attend(tokens, num_padding if harness.kernels.buckets else 0)
-            harness.expect_close(actual, twin.attend(tokens, 0), situation)
+            harness.expect_close(actual, twin.attend(tokens, 0), situation, harness.kernels.kv_dtype)
             for token, result in zip(tokens, actual, strict=True) if harness.is_invariant else ():
                 first, where = earlier.setdefault(token, (result, situation))
                 if first is not result:
@@ -117,7 +117,7 @@ class _Cache:
         rooms = pool_block_shapes(kernels, list(trial.pool), trial.tokens_per_block) if trial.pool else shapes
         heads = trial.num_kv_heads, num_blocks
         keys, values = (
-            kernels.zeros((*heads, *room), kernels.dtype).fill_(torch.nan).view(*heads, -1, *shape)
+            kernels.zeros((*heads, *room), kernels.kv_dtype).fill_(torch.nan).view(*heads, -1, *shape)
             for room, shape in zip(rooms, shapes, strict=True)
         )
         self._layer = LayerCache(keys[:, :, -1], values[:, :, -1], trial.tokens_per_block)
@@ -165,8 +165,8 @@ class CopyTrial:
 
     def run(self, harness: Harness) -> None:
         for shape in set(harness.kernels.kv_block_shapes(self.head_size, self.tokens_per_block)):
-            expected = harness.random(2, self.num_kv_heads, 6, *shape, dtype=harness.kernels.dtype)
+            expected = harness.random(2, self.num_kv_heads, 6, *shape).to(harness.kernels.kv_dtype)
             actual = expected.clone()
             for kernels, pool in (harness.kernels, actual), (harness.twin, expected):
                 kernels.copy_blocks(pool, [(0, 1), (1, 5), (4, 0), (2, 4)])
-            harness.expect_equal(actual, expected, "in a chain of copies")
+            harness.expect_equal(actual.float(), expected.float(), "in a chain of copies")

@@ -13,7 +13,7 @@ from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.transfer import upload
 
 # The largest error allowed in a row, relative to its norm. Rounding alone stays under a third of this.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0.15}
 
 
 class MismatchError(Exception):
@@ -37,13 +37,14 @@ class Trial(Protocol):
 class Harness:
     """Holds the back end under test and its twin, which computes in float32 on the same device."""
 
-    def __init__(self, kernels: Kernels, *, is_invariant: bool) -> None:
+    def __init__(self, kernels: Kernels, *, is_invariant: bool, rounds_to_fp8: bool = False) -> None:
         self.kernels, self.device, self.is_invariant = kernels, kernels.device, is_invariant
+        self.rounds_to_fp8 = rounds_to_fp8  # the inputs of FP8 weights, which the twin does not
         self.twin: Kernels = ReferenceKernels(kernels.device)
-        self._generator = torch.Generator(kernels.device).manual_seed(0)
+        self.generator = torch.Generator(kernels.device).manual_seed(0)
 
     def random(self, *shape: int, scale: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device).normal_(0, scale, generator=self._generator)
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(0, scale, generator=self.generator)
 
     def ints(self, values: ArrayLike) -> Tensor:
         return upload(values, self.device, np.int32)

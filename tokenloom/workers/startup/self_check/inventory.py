@@ -1,14 +1,16 @@
-"""Lists how a rank's share of a model will use each kernel, before any weight is read.
+"""Lists how a rank's share of a model will use each kernel, before its weights are loaded.
 
 The trials have the very types and constants that the `Stack` will use, so Triton compiles only what serving needs.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
 from tokenloom.api.config import ExecutorConfig
+from tokenloom.kernels.quantizations import QUANTIZATIONS
 from tokenloom.messages.limits import Limits
 from tokenloom.models.blocks.base import EMBEDDINGS, BlockSpec
 from tokenloom.models.blocks.uses import (
@@ -23,11 +25,15 @@ from tokenloom.models.blocks.uses import (
     ScaleUse,
 )
 from tokenloom.models.cache import CacheSpec, StateSpec
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint.runs import Encoding
 from tokenloom.models.lora.install import max_merged_rank
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.sharding import Shard
+from tokenloom.models.split import whole
 from tokenloom.workers.model_worker import max_num_logits
 from tokenloom.workers.startup.self_check.cache_trials import MAX_WINDOW, AttentionTrial, CopyTrial
+from tokenloom.workers.startup.self_check.encodings import Encodings, Part
 from tokenloom.workers.startup.self_check.harness import Trial
 from tokenloom.workers.startup.self_check.logit_trials import LogSoftmaxTrial, SampleTrial, TopKTrial
 from tokenloom.workers.startup.self_check.row_trials import EmbedTrial, LinearTrial, NormKind, NormTrial, ScaleTrial
@@ -42,16 +48,23 @@ from tokenloom.workers.startup.self_check.state_trials import (
 ROW_COUNTS = (1, 17, 200, 600)  # one for each of the kernels among which a linear layer chooses
 
 
-def list_trials(shard: Shard, config: ExecutorConfig, limits: Limits, num_addends: int) -> list[Trial]:
-    """Returns one trial for each distinct use of a kernel on this rank.
+def list_trials(
+    checkpoint: Checkpoint, shard: Shard, config: ExecutorConfig, limits: Limits, num_addends: int
+) -> Iterator[Trial]:
+    """Yields one trial for each distinct use of a kernel on this rank. It does no work until one is asked for.
 
     `num_addends` is how many addends of an update the communicator leaves for the next norm to sum.
     """
-    max_seq_len = limits.model.max_seq_len
-    stacks = [_StackTrials(shard, config, _row_counts(limits.max_num_tokens), num_addends, max_seq_len)]
+    max_seq_len, format = limits.model.max_seq_len, QUANTIZATIONS.get(config.quantization or "")
+    tables = Encodings(checkpoint, shard, format).of_embedding_and_head()
+
+    def stack_of(own: Shard, most_rows: int) -> _StackTrials:
+        encodings = Encodings(checkpoint, own, format)
+        return _StackTrials(own, config, _row_counts(most_rows), num_addends, max_seq_len, encodings, *tables)
+
+    stacks = [stack_of(shard, limits.max_num_tokens)]
     if shard.spec.encoder:
-        row_counts = _row_counts(max(limits.max_num_tokens, max_seq_len))
-        stacks.append(_StackTrials(shard.of_encoder(), config, row_counts, num_addends, max_seq_len))
+        stacks.append(stack_of(shard.of_encoder(), max(limits.max_num_tokens, max_seq_len)))
     trials = [trial for stack in stacks for trial in stack.trials()]
     tokens_per_block = config.kv_cache_config.tokens_per_block
     trials += [StateCopyTrial(cache.size) for cache in shard.cache_specs if isinstance(cache, StateSpec)]
@@ -63,7 +76,7 @@ def list_trials(shard: Shard, config: ExecutorConfig, limits: Limits, num_addend
         trials.append(stacks[0].head(min(limits.max_num_tokens, max_num_logits(limits))))
     if shard.is_last_stage and not shard.tp_rank:
         trials += [kind(shard.spec.vocab_size) for kind in (SampleTrial, LogSoftmaxTrial, TopKTrial)]
-    return list(dict.fromkeys(trials))
+    yield from dict.fromkeys(trials)
 
 
 def _row_counts(most: int) -> tuple[int, ...]:
@@ -89,47 +102,54 @@ class _StackTrials:
     row_counts: tuple[int, ...]
     num_addends: int
     max_seq_len: int
+    encodings: Encodings
+    embedding_encoding: Encoding | None
+    head_encoding: Encoding | None
 
     def trials(self) -> list[Trial]:
-        uses = (use for _, block in self.shard.blocks for use in block.row_uses(self.shard.split))
-        others = (trial for use in uses for trial in self._trials_of(use))
+        uses = ((use, block, number) for number, block in self.shard.blocks for use in block.row_uses(self.shard.split))
+        others = (trial for each in uses for trial in self._trials_of(*each))
         return [*self._embeddings(), *self._norms(), *self._matrices(), *self._attentions(), *others]
 
     def head(self, most_rows: int) -> Trial:
         shard, spec = self.shard, self.shard.spec
-        return replace(
-            self._linear(len(shard.vocab), spec.embedding_size or spec.hidden_size, spec.has_head_bias),
-            row_counts=_row_counts(most_rows),
+        return LinearTrial(
+            *(_row_counts(most_rows), len(shard.vocab), spec.embedding_size or spec.hidden_size, self.head_encoding),
+            has_bias=spec.has_head_bias,
             soft_cap=spec.logit_cap or 0.0,
             logits_stride=len(shard.vocab) if shard.tp_rank else spec.vocab_size,
         )
 
-    def _linear(self, outputs: int, inputs: int, has_bias: bool = False) -> LinearTrial:
-        return LinearTrial(self.row_counts, outputs, inputs, self.config.quantization, has_bias)
+    def _linear_of(self, matrix: MatrixSpec, number: int = 0) -> LinearTrial:
+        (encoding, _), *later_parts = self.encodings.of_parts(matrix, number)
+        return self._linear(matrix, encoding, tuple(later_parts))
 
-    def _linear_of(self, matrix: MatrixSpec) -> LinearTrial:
+    def _member_of(self, member: MatrixSpec, block: BlockSpec, number: int) -> LinearTrial:
+        return self._linear(member, self.encodings.of_member(member, block, number))
+
+    def _linear(self, matrix: MatrixSpec, encoding: Encoding | None, later_parts: tuple[Part, ...] = ()) -> LinearTrial:
         num_rows, inputs = matrix.shape
-        return replace(
-            self._linear(num_rows // (1 + matrix.gated), inputs, matrix.has_bias),
-            quantization=None if matrix.at_least else self.config.quantization,
+        return LinearTrial(
+            *(self.row_counts, num_rows // (1 + matrix.gated), inputs, encoding, matrix.has_bias),
             activation=matrix.activation,
             gated=matrix.gated,
             gate_clamp=matrix.gate_clamp,
             to_float32=bool(matrix.at_least),
             is_exact=matrix.at_least == "float32",
+            later_parts=later_parts,
         )
 
     def _embeddings(self) -> Iterator[Trial]:
-        spec, quantization = self.shard.spec, self.config.quantization
+        spec, encoding = self.shard.spec, self.embedding_encoding
         width = spec.embedding_size or spec.hidden_size
         if self.shard.needs_embedding:
-            yield EmbedTrial(self.row_counts, self.shard.vocab, width, quantization, spec.embedding_scale)
+            yield EmbedTrial(self.row_counts, self.shard.vocab, width, encoding, spec.embedding_scale)
         if not self.shard.is_first_stage:
             return
         # Without a table of positions, the same call clears the residual through the tokens' table.
         has_table = bool(spec.names.positions and spec.max_positions)
         held = range(spec.max_positions or 0) if has_table else range(len(self.shard.vocab))
-        yield EmbedTrial(self.row_counts, held, spec.hidden_size, None if has_table else quantization, to_float32=True)
+        yield EmbedTrial(self.row_counts, held, spec.hidden_size, None if has_table else encoding, to_float32=True)
 
     def _norms(self) -> Iterator[Trial]:
         """Follows the residual through the stack, since each norm's kernel also adds the update that came before it."""
@@ -176,22 +196,30 @@ class _StackTrials:
 
     def _matrices(self) -> Iterator[Trial]:
         shard, spec = self.shard, self.shard.spec
-        for matrix in (matrix for _, block in shard.blocks for matrix in block.matrices(shard.split).values()):
-            if matrix.is_table:
-                yield EmbedTrial(self.row_counts, range(matrix.shape[0]), matrix.shape[1], self.config.quantization)
-            else:
-                yield self._linear_of(matrix)
-        if spec.names.head and not spec.encoder:
-            # The warm-up compiles adapters' kernels for the smallest step and the largest.
-            ends = self.row_counts[0], self.row_counts[-1]
-            max_lora_rank = self.config.peft_cache_config.max_adapter_size
-            targets = (matrix for _, block in shard.blocks for matrix in block.all_matrices(shard.split) if matrix.lora)
-            for each in targets:
-                merged_rank = max_merged_rank(each, max_lora_rank)
-                yield replace(self._linear_of(each), row_counts=ends, max_lora_rank=merged_rank)
+        # The warm-up compiles adapters' kernels for the smallest step and the largest.
+        ends, max_lora_rank = (self.row_counts[0], self.row_counts[-1]), self.config.peft_cache_config.max_adapter_size
+
+        def adapted(matrix: MatrixSpec, trial: LinearTrial) -> Iterator[Trial]:
+            if matrix.lora and spec.names.head and not spec.encoder:
+                yield replace(trial, row_counts=ends, max_lora_rank=max_merged_rank(matrix, max_lora_rank))
+
+        for number, block in shard.blocks:
+            for matrix in block.matrices(shard.split).values():
+                trial = self._linear_of(matrix, number)
+                if matrix.is_table:
+                    yield EmbedTrial(self.row_counts, range(matrix.shape[0]), matrix.shape[1], trial.encoding)
+                else:
+                    yield from (trial, *adapted(matrix, trial))
+            for first in (each.members[0] for each in block.matrix_sets(shard.split).values() if each.members[0].lora):
+                yield from adapted(first, self._member_of(first, block, number))
         if spec.names.projections and spec.embedding_size:
-            yield from [self._linear(spec.hidden_size, spec.embedding_size)] if shard.is_first_stage else []
-            yield from [self._linear(spec.embedding_size, spec.hidden_size)] if shard.is_last_stage else []
+            (inward, outward), hidden, embedded = (
+                spec.names.projections,
+                whole(spec.hidden_size),
+                whole(spec.embedding_size),
+            )
+            yield from [self._linear_of(MatrixSpec([(inward, hidden)], embedded))] if shard.is_first_stage else []
+            yield from [self._linear_of(MatrixSpec([(outward, embedded)], hidden))] if shard.is_last_stage else []
 
     def _attentions(self) -> Iterator[Trial]:
         shard, spec = self.shard, self.shard.spec
@@ -220,8 +248,8 @@ class _StackTrials:
                 pool=tuple(shard.kv_specs) if is_mixed else (),
             )
 
-    def _trials_of(self, use: RowUse) -> Iterator[Trial]:
-        counts = self.row_counts
+    def _trials_of(self, use: RowUse, block: BlockSpec, number: int) -> Iterator[Trial]:
+        counts, member_of = self.row_counts, partial(self._member_of, block=block, number=number)
         match use:
             case NormUse(width, eps, num_updates, to_float32):
                 kind = None if eps is None else NormKind(eps)
@@ -232,9 +260,9 @@ class _StackTrials:
                 yield EmbedTrial(counts, range(self.max_seq_len), width, None)
             case ExpertsUse(router, held, up, down, adds):
                 yield RouteTrial(counts, router, held)
-                yield ExpertsTrial(self._linear_of(up), self._linear_of(down), router, held, adds)
+                yield ExpertsTrial(member_of(up), member_of(down), router, held, adds)
             case ByHeadUse(num_heads, matrix):
-                yield ByHeadTrial(self._linear_of(matrix), num_heads)
+                yield ByHeadTrial(member_of(matrix), num_heads)
             case ConvolutionUse():
                 yield ConvolutionTrial(use)
             case RecurrenceUse():

@@ -19,7 +19,9 @@ class PassRecord:
         facts = [
             *describe_machine(harness.device),
             harness.kernels.dtype,
+            f"cache: {harness.kernels.kv_dtype}",
             f"invariant: {harness.is_invariant}",
+            f"FP8 activations: {harness.rounds_to_fp8}",
             *trials,
         ]
         self._content = "".join(f"{fact}\n" for fact in facts).encode()

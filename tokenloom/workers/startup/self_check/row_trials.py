@@ -1,5 +1,6 @@
 """Trials of the kernels that treat each token on its own: embeddings, linear layers, norms and scaling."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,18 +9,28 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.formats import StoredMatrix
+from tokenloom.kernels.grids import FP8, Grid
 from tokenloom.kernels.interface import Activation, GateClamp, Kernels, Matrix, Norm
 from tokenloom.kernels.lora_table import WIDTH, LoraTable
-from tokenloom.kernels.quantizations import QUANTIZATIONS
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS
 from tokenloom.messages.sentinels import NO_SLOT
+from tokenloom.models.checkpoint.runs import Encoding
+from tokenloom.workers.startup.self_check.encodings import Part
 from tokenloom.workers.startup.self_check.harness import Harness, given, unwritten
+from tokenloom.workers.startup.self_check.random_matrices import random_matrix
 
 LORA_RANKS = {0: 20, 1: 1, NUM_ADAPTER_SLOTS - 1: 70}  # by LoRA slot
+FP8_GROUP = 128  # the fewest inputs that share a scale when they are rounded to FP8
 
 
-def _stored(weight: Tensor, quantization: str | None) -> StoredMatrix:
-    return StoredMatrix.from_floats(weight, QUANTIZATIONS[quantization] if quantization else None)
+def _random_weights(
+    harness: Harness, encoding: Encoding | None, outputs: int, inputs: int, scale: float, dtype: torch.dtype
+) -> StoredMatrix:
+    """Returns weights that are about `scale` in size."""
+    format, scaling = encoding or (None, None)
+    if scaling and isinstance(format, Grid):
+        return random_matrix(format, scaling, outputs, inputs, 5 * scale, harness.generator)
+    return StoredMatrix.from_floats(harness.random(outputs, inputs, scale=scale, dtype=dtype), format)
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,7 @@ class EmbedTrial:
     row_counts: tuple[int, ...]
     held: range
     width: int
-    quantization: str | None  # as in `ExecutorConfig`
+    encoding: Encoding | None  # as `Encodings` gives it
     scale: float = 1.0
     to_float32: bool = False
 
@@ -38,7 +49,7 @@ class EmbedTrial:
         return f"embed ({len(self.held)} x {self.width})"
 
     def run(self, harness: Harness) -> None:
-        stored = _stored(harness.random(len(self.held), self.width, dtype=harness.kernels.dtype), self.quantization)
+        stored = _random_weights(harness, self.encoding, len(self.held), self.width, 1.0, harness.kernels.dtype)
         ids = np.linspace(self.held.stop, self.held.start - 1, max(self.row_counts)).round()  # the ends are not held
         ids[-1] = self.held.stop - 1
 
@@ -54,8 +65,7 @@ class EmbedTrial:
 class RandomLayer(NamedTuple):
     """The weights of a `LinearTrial`, before a back end packs them."""
 
-    weight: Tensor
-    bias: Tensor | None
+    parts: list[tuple[StoredMatrix, Tensor | None]]  # each with its bias
     lora_factors: dict[int, tuple[Tensor, Tensor]]  # by LoRA slot: down and up
 
 
@@ -66,7 +76,7 @@ class LinearTrial:
     row_counts: tuple[int, ...]
     outputs: int  # after the gate
     inputs: int
-    quantization: str | None  # as in `ExecutorConfig`
+    encoding: Encoding | None  # as `Encodings` gives it
     has_bias: bool = False
     activation: Activation = Activation.NONE
     gated: bool = False
@@ -76,6 +86,7 @@ class LinearTrial:
     gate_clamp: GateClamp | None = None
     to_float32: bool = False
     is_exact: bool = False  # the weights and the input are float32
+    later_parts: tuple[Part, ...] = ()  # the last outputs, if they have other encodings
 
     @property
     def kernel(self) -> str:
@@ -84,7 +95,7 @@ class LinearTrial:
     def run(self, harness: Harness) -> None:
         most, dtype, layer = max(self.row_counts), self._dtype(harness), self.make(harness)
         matrices = {kernels: self.pack(kernels, layer) for kernels in (harness.kernels, harness.twin)}
-        x = harness.random(most, self.inputs, scale=max(1, self.soft_cap / 2), dtype=dtype)  # large enough to be capped
+        x = self.random_inputs(harness, most)
         lora_slots = np.resize([*LORA_RANKS, NO_SLOT], most)[::-1]
 
         def run(kernels: Kernels, rows: slice, is_adapted: bool = self.max_lora_rank > 0) -> Tensor:
@@ -101,11 +112,32 @@ class LinearTrial:
             plain, rows = run(harness.kernels, slice(0, most), False), harness.ints(lora_slots) == NO_SLOT
             harness.expect_invariant(result[rows], plain[rows], "beside rows with adapters")
 
+    def random_inputs(self, harness: Harness, count: int) -> Tensor:
+        """Returns rows for this layer. Those of FP8 weights lose nothing if the kernel scales and rounds them."""
+        size = max(1, self.soft_cap / 2)  # large enough to be capped
+        if not self.has_fp8:
+            return harness.random(count, self.inputs, scale=size, dtype=self._dtype(harness))
+        top, num_groups = torch.finfo(torch.float8_e4m3fn).max, -(-self.inputs // FP8_GROUP)
+        levels = harness.random(count, num_groups, FP8_GROUP, scale=top / 4).round().clamp(-top, top)
+        levels[..., 0] = top
+        scales = (harness.random(count, num_groups, 1).clamp(-1, 1) + math.log2(4 * size / top)).round().exp2()
+        return (levels.to(torch.float8_e4m3fn).float() * scales).flatten(1)[:, : self.inputs].to(self._dtype(harness))
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(encoding and encoding.format == FP8 for encoding in (self.encoding, *dict(self.later_parts)))
+
     def make(self, harness: Harness) -> RandomLayer:
         height, scale = self.outputs * (1 + self.gated), self.inputs**-0.5
         gain = max(1, self.gate_clamp.limit / 2) if self.gate_clamp else 1  # large enough to be clamped
-        weight = harness.random(height, self.inputs, scale=scale * gain, dtype=self._dtype(harness))
-        bias = harness.random(height, scale=0.5) if self.has_bias else None
+        sizes = [(self.encoding, height - sum(size for _, size in self.later_parts)), *self.later_parts]
+        parts = [
+            (
+                _random_weights(harness, encoding, size, self.inputs, scale * gain, self._dtype(harness)),
+                harness.random(size, scale=0.5) if self.has_bias else None,
+            )
+            for encoding, size in sizes
+        ]
         factors = {}
         for slot, wanted in LORA_RANKS.items() if self.max_lora_rank else ():
             lora_rank = min(wanted, self.max_lora_rank)
@@ -113,11 +145,11 @@ class LinearTrial:
             up = harness.random(height, lora_rank, scale=lora_rank**-0.5)
             up[: height // 2, : lora_rank // 2] = 0  # as in a matrix that joins several modules
             factors[slot] = down.cpu(), up.cpu()
-        return RandomLayer(weight, bias, factors)
+        return RandomLayer(parts, factors)
 
     def pack(self, kernels: Kernels, layer: RandomLayer) -> Matrix:
-        stored, lora_table = replace(_stored(layer.weight, self.quantization), is_exact=self.is_exact), None
-        matrix = kernels.pack(stored, layer.bias, self.activation, self.gated)
+        parts = ((replace(stored, is_exact=self.is_exact), bias) for stored, bias in layer.parts)
+        matrix, lora_table = Matrix.stacked([kernels.pack(*part, self.activation, self.gated) for part in parts]), None
         if layer.lora_factors:
             lora_table = LoraTable(kernels.zeros((NUM_ADAPTER_SLOTS, WIDTH), torch.int64), self.max_lora_rank)
             for slot, (down, up) in layer.lora_factors.items():

@@ -85,7 +85,8 @@ class ExpertsTrial:
             kernels.mix_experts(given(kernels, x[rows]), own, ups[kernels], downs[kernels], out, self.adds)
             return out
 
-        harness.compare_rows(self.up.row_counts, run)
+        is_coarse = harness.rounds_to_fp8 and (self.up.has_fp8 or self.down.has_fp8)
+        harness.compare_rows(self.up.row_counts, run, torch.float8_e4m3fn if is_coarse else None)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class ByHeadTrial:
 
     def run(self, harness: Harness) -> None:
         member, count, matrices = self.member, self.num_heads, _random_sets(harness, self.member, self.num_heads)
-        x = harness.random(max(member.row_counts), count * member.inputs, dtype=harness.kernels.dtype)
+        x = member.random_inputs(harness, max(member.row_counts) * count).reshape(-1, count * member.inputs)
 
         def run(kernels: Kernels, rows: slice) -> Tensor:
             out = unwritten(kernels, len(x[rows]), count * member.outputs)
