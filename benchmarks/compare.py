@@ -58,7 +58,8 @@ def main() -> None:
     table = print_table(ours | peers, args.workloads, args.rounds)
     if args.save:
         runs = json.loads(args.save.read_bytes()) if args.save.exists() else {}
-        title = f"{Path(args.model).name.removesuffix('-Instruct')}, {'16 bits or wider' if args.weights == '16' else args.weights}"
+        width = "16 bits or wider" if args.weights == "16" else args.weights
+        title = f"{Path(args.model).name.removesuffix('-Instruct')}, {width}"
         runs[title] = runs.get(title, {}) | table
         args.save.write_text(json.dumps(runs, indent=1) + "\n")
 

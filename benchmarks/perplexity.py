@@ -1,4 +1,4 @@
-"""Measures what rounding costs in perplexity, on the start of Lewis Carroll's Alice's Adventures in Wonderland (1865)."""
+"""Measures rounding's cost in perplexity, on the start of Lewis Carroll's Alice's Adventures in Wonderland (1865)."""
 
 import argparse
 import math

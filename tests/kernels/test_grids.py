@@ -154,9 +154,7 @@ def test_float32_activations_are_not_rounded_beside_int8_either():
     torch.testing.assert_close(product, x @ INT8.dequantize(INT8.quantize(weight, 64)).T, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("grid", "most"), [(UINT4, 0.076), (UINT5, 0.037), (UINT6, 0.019), (UINT8, 0.005), (FP8, 0.027)]
-)
+@pytest.mark.parametrize(("grid", "most"), [(UINT4, 0.08), (UINT5, 0.039), (UINT6, 0.02), (UINT8, 0.005), (FP8, 0.027)])
 @pytest.mark.parametrize("size", [1e-3, 1.0, 1e3])
 def test_rounding_at_load_is_near_what_its_bits_allow(grid, most, size):
     weight = torch.randn(40, 600) * size

@@ -21,7 +21,6 @@ SCALE_DTYPES = (*FLOAT_FORMATS, torch.int8, torch.uint8, torch.float8_e4m3fn, to
 MIN_GROUP = 16  # every group is a multiple of this many inputs
 
 BLOCK = 256  # of weights that are rounded at load
-NUM_FITS = 2
 TINY = 1e-30
 
 
@@ -82,25 +81,22 @@ class IntegerGrid(Grid):
         return 1 << (self.bits - 1)
 
     def quantize(self, weight: Tensor, group: int) -> StoredMatrix:
-        """Fits a scale and a minimum to each group, and stores those as bytes, with a float16 factor for each block."""
+        """Spreads each group's levels from its least weight to its greatest. Clipping would cost more than it gains.
+
+        The scales and minimums are stored as bytes, with a float16 factor for each block.
+        """
         groups, top = in_groups(weight.float(), group), (1 << self.bits) - 1
 
-        def nearest(scales: Tensor, mins: Tensor) -> Tensor:
-            return (groups + mins[..., None]).div_(scales.clamp(min=TINY)[..., None]).round_().clamp_(0, top)
-
-        mins, means = -groups.amin(2).clamp(max=0), groups.mean(2)
+        mins = -groups.amin(2).clamp(max=0)
         scales = (groups.amax(2) + mins) / top
-        for _ in range(NUM_FITS):  # least squares, given the codes
-            codes = nearest(scales, mins)
-            centres = codes.mean(2)
-            spreads = codes.sub_(centres[..., None]).square().sum(2)
-            scales = torch.where(spreads > 0, codes.mul_(groups).sum(2) / spreads, scales)
-            mins = (scales * centres - means).clamp(min=0)
         (scales, block_scales), (mins, block_mins) = (_as_bytes(each, BLOCK // group) for each in (scales, mins))
-        blank = torch.empty(weight.shape, dtype=self.dtype, device=weight.device)
-        stored = StoredMatrix(self, blank, scales, None, group, False, mins, BLOCK, block_scales, block_mins)
-        factors, offsets = self.affine(stored)
-        blank.copy_(nearest(factors, -offsets).flatten(1)[:, : weight.shape[1]])
+        codes = torch.empty(weight.shape, dtype=self.dtype, device=weight.device)
+        stored = StoredMatrix(
+            self, codes, scales, group=group, mins=mins, block=BLOCK, block_scales=block_scales, block_mins=block_mins
+        )
+        factors, offsets = (each[..., None] for each in self.affine(stored))  # as they are after their own rounding
+        nearest = (groups - offsets).div_(factors.clamp(min=TINY)).round_().clamp_(0, top)
+        codes.copy_(nearest.flatten(1)[:, : weight.shape[1]])
         return stored
 
 

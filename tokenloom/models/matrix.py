@@ -6,7 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.formats import WeightFormat
 from tokenloom.kernels.interface import Activation, GateClamp
+from tokenloom.kernels.quantizations import finer_format
 from tokenloom.models.split import Axis, end_to_end
 
 
@@ -37,6 +39,7 @@ class MatrixSpec:
     is_table: bool = False  # its rows are looked up by token, and not multiplied
     # A router is never quantised, since a small error changes its choice. Some also compute in float32 on a GPU.
     at_least: Literal["floats", "float32"] | None = None
+    num_values: int = 0  # how many of its last outputs are attention's values, which are rounded more finely
 
     @property
     def modules(self) -> dict[str, int]:
@@ -48,6 +51,13 @@ class MatrixSpec:
         """The numbers of outputs and inputs that this rank holds."""
         outputs, inputs = sum(len(axis.held) for _, axis in self.outputs), len(self.inputs.held)
         return (inputs, outputs) if self.is_reversed else (outputs, inputs)
+
+    def formats_at_load(self, format: WeightFormat | None) -> list[tuple[WeightFormat | None, int]]:
+        """Returns the format and the number of outputs of each part, if the model is rounded to `format`."""
+        outputs, finer = self.shape[0], finer_format(format)
+        if finer == format or not self.num_values:
+            return [(format, outputs)]
+        return [(format, outputs - self.num_values), (finer, self.num_values)]
 
     def in_layer(self, number: int) -> "MatrixSpec":
         """Returns a copy in whose module names `{}` is replaced by the layer's number."""

@@ -119,6 +119,7 @@ class AttentionSpec(BlockSpec):
                 self.has_qkv_bias,
                 order=self._qkv_order(split),
                 lora=self._qkv_lora_target(queries.size, keys.size),
+                num_values=len(keys.held) if self.cache_owner is None else 0,
             ),
             "out": MatrixSpec(
                 [(self.names.out, hidden)],

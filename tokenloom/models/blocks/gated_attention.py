@@ -23,7 +23,7 @@ class GatedAttentionSpec(AttentionSpec):
         queries, gates = ([(query_module, run) for run in runs] for runs in interleaved(heads, [self.heads.size] * 2))
         qkv = queries + [(module, keys) for module in others]
         return super().matrices(split) | {
-            "qkv": MatrixSpec(qkv, hidden, self.has_qkv_bias, lora=BY_NAME_ONLY),
+            "qkv": MatrixSpec(qkv, hidden, self.has_qkv_bias, lora=BY_NAME_ONLY, num_values=len(keys.held)),
             "gate": MatrixSpec(gates, hidden, self.has_qkv_bias, Activation.SIGMOID, lora=BY_NAME_ONLY),
         }
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenloom.api.errors import ModelError
 from tokenloom.kernels.formats import FLOAT32, StoredMatrix, WeightFormat
-from tokenloom.kernels.quantizations import head_format
+from tokenloom.kernels.quantizations import finer_format
 from tokenloom.models.checkpoint.checkpoint import Checkpoint
 from tokenloom.models.checkpoint.reader import Reader
 from tokenloom.models.checkpoint.runs import Encoding, Run, Table, slabs
@@ -82,7 +82,7 @@ class MatrixReader:
         rows, width = Axis(spec.vocab_size, vocab), whole(spec.embedding_size or spec.hidden_size)
         plans = [self._as_stored(MatrixSpec([(module, rows)], width, is_table=True)) for module in modules]
         for i in range(0 if spec.tied_head else 1, len(plans)):
-            plans[i] = plans[i]._replace(format=head_format(self._format))
+            plans[i] = plans[i]._replace(format=finer_format(self._format))
         plans = [self._settle([plan])[0] for plan in plans]
         return plans[0], plans[-1]
 
@@ -94,9 +94,12 @@ class MatrixReader:
             return [first.table() if plan.encodings[0] else StoredMatrix.from_floats(first.floats(dtype), plan.format)]
         by_encoding = groupby(zip(plan.encodings, plan.runs, strict=True), key=lambda pair: pair[0])
         parts = [self._joined(plan, [run for _, run in same], encoding) for encoding, same in by_encoding]
-        if matrix.order is None:
+        if matrix.order is not None:
+            parts = [_picked(parts[i], rows) for i, rows in _reordered([x.shape[0] for x in parts], matrix.order)]
+        (_, size), *finer = matrix.formats_at_load(plan.format)
+        if not finer or any(plan.encodings):
             return parts
-        return [_picked(parts[i], rows) for i, rows in _reordered([part.shape[0] for part in parts], matrix.order)]
+        return [parts[0].cut(slice(size)), StoredMatrix.from_floats(parts[0].values[size:], finer[0][0])]
 
     def read_bias(self, plan: Plan) -> Tensor | None:
         if not plan.matrix.has_bias:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.kernels.formats import FLOAT32, FLOAT_FORMATS, WeightFormat
 from tokenloom.kernels.interface import Kernels
-from tokenloom.kernels.quantizations import head_format
+from tokenloom.kernels.quantizations import finer_format
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.models.checkpoint import Checkpoint
@@ -106,7 +106,8 @@ class TransformersModel:
             for first, others in self._findings.products.followers.items()
         }
         packed = Packed(kernels, network.head.name if network.head else None, followers)
-        formats = {network.head: head_format(format)}
+        finer = [each for each in self._to_pack_singly if each is network.head or each.name.endswith("v_proj")]
+        formats = dict.fromkeys(finer, finer_format(format))
         jobs = [partial(each.pack, packed, formats.get(each, format)) for each in self._to_pack_singly]
         jobs += [partial(each.pack, kernels, format) for each in self._experts]
         for done, job in enumerate(jobs, 1):
