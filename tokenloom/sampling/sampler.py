@@ -56,7 +56,7 @@ class Sampler:
         self._settings = kernels.zeros((num_rows, len(SamplingRow._fields)))
         self._seeds = kernels.zeros((num_rows,), torch.int64)
         self._counts, self._biases = (VocabRows(kernels, num_rows, vocab_size) for _ in range(2))
-        self.drawn, self._guessed = (kernels.zeros((num_rows,), torch.int32) for _ in range(2))
+        self.drawn = kernels.zeros((num_rows,), torch.int32)
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)  # by byte of a mask: its 8 tokens'
         self.decodings: dict[int, Decoding] = {}
@@ -110,7 +110,7 @@ class Sampler:
             self._apply_histories(logits, rows, positions, last_tokens)
         if self._cursors:
             self._apply_masks(logits, rows)
-        tensors = [self._draw(logits, rows, positions, self.drawn)]
+        tensors = [self._draw(logits, rows, positions, keeps_drawn=len(set(rows)) == len(rows))]
 
         with_extras = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_extras[row]}
         if sizes := {i: k for i, decoding in with_extras.items() if (k := decoding.num_candidates)}:
@@ -123,7 +123,7 @@ class Sampler:
 
         Models that agree then draw the same token. Bans and guides are left out, and penalties miss the latest tokens.
         """
-        return PendingSamples([self._draw(logits, rows, positions, self._guessed)], {}, {})
+        return PendingSamples([self._draw(logits, rows, positions, keeps_drawn=False)], {}, {})
 
     def score(self, logits: Tensor, next_tokens: list[int], num_top: int) -> tuple[list[float], list[SampleExtras]]:
         """Returns the model's log probs of the tokens that followed, and its best guesses. Overwrites the logits."""
@@ -132,9 +132,14 @@ class Sampler:
         log_probs, *tops = download(chosen, *self._kernels.top_k(logits, num_top) if num_top else ())()
         return log_probs.tolist(), _likeliest(*tops) if tops else []
 
-    def _draw(self, logits: Tensor, rows: list[int], positions: list[int], drawn: Tensor) -> Tensor:
+    def _draw(self, logits: Tensor, rows: list[int], positions: list[int], *, keeps_drawn: bool) -> Tensor:
+        """Queues the draws. Unless it `keeps_drawn`, each gets a copy of its row, so that several can share one."""
         row_numbers, position_numbers = self._upload([rows, positions], np.int32).unbind()
-        table = SamplingTable(self._settings, self._seeds, self._counts.table, self._biases.table, drawn)
+        table = SamplingTable(self._settings, self._seeds, self._counts.table, self._biases.table, self.drawn)
+        if not keeps_drawn:
+            settings, seeds = (each.index_select(0, row_numbers) for each in (self._settings, self._seeds))
+            table = table._replace(settings=settings, seeds=seeds, drawn=row_numbers.new_empty(len(rows)))
+            row_numbers = self._upload(range(len(rows)), np.int32)
         return self._kernels.sample(logits, row_numbers, position_numbers, table).words
 
     def _set_settings(self, row: int, sampling: Sampling) -> None:
