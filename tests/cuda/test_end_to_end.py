@@ -180,6 +180,18 @@ def test_an_adapter_a_draft_and_int8(small, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.simulated
+def test_a_draft_model_takes_over_from_overlapped_steps(simulated_ranks, small):
+    requests = [request(PROMPT[:1], 7, top_k=9, seed=1), *(request(PROMPT[i : i + 1], 2) for i in range(4))]
+    with tl.Executor(small) as executor:
+        expected = bits_alone(executor, requests)
+    with tl.Executor(small, tl.ExecutorConfig(**ON_HOST, draft_model=small)) as executor:
+        assert_like(bits_together(executor, requests), expected)
+        drafts = [each.specdec_stats for each in executor.get_latest_iteration_stats() if each.specdec_stats]
+        assert drafts and all(each.num_accepted_tokens == each.num_draft_tokens for each in drafts)
+
+
+@pytest.mark.slow
 def test_tritons_interpreter_runs_a_model(small, monkeypatch):
     """The worker has the installed Triton. The interpreter of the oldest does not work with the newest NumPy."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -7,8 +7,9 @@ import signal
 
 import pytest
 import torch
+from gguf_files import write_gguf
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tokenloom as tl
 from tokenloom.messages.events import Token
@@ -18,6 +19,7 @@ from helpers import (
     ENDLESS,
     Engine,
     assert_blocks_come_back,
+    assert_matches_reference,
     bits,
     bits_alone,
     bits_together,
@@ -30,7 +32,8 @@ from helpers import (
     spread,
     tiny_model,
 )
-from tiny_models import VOCAB
+from tiny_models import LLAMA, VOCAB
+from toys import EOS, byte_tokenizer
 
 
 def saved(model, folder, words=None):
@@ -167,6 +170,33 @@ def test_quantization_applies_to_both(tiny):
     assert_drafts_change_nothing(tiny, tiny, least_share=0.6, quantization="int8")
 
 
+@pytest.mark.slow
+def test_a_gguf_file_drafts_for_a_folder_and_the_other_way_round(tmp_path):
+    folder = saved(write_gguf(file := tmp_path / "model.gguf"), tmp_path / "folder")
+    assert_drafts_change_nothing(folder, file, quantization="int8")
+    assert_drafts_change_nothing(file, folder)
+
+
+@pytest.mark.slow
+def test_either_model_may_run_through_transformers(tiny, tmp_path):
+    sizes = {"vocab_size": VOCAB, "num_key_value_heads": 3, "pad_token_id": 0}
+    other = saved(AutoModelForCausalLM.from_config(AutoConfig.for_model("olmo", **LLAMA | sizes)), tmp_path)
+    assert assert_drafts_change_nothing(tiny, other, least_share=0).runner.limits.draft.model.model_impl != "native"
+    tokens, log_probs = (engine := Engine(other, draft_model=other)).run(request(prompt_of(9), 40))
+    assert_matches_reference(other, prompt_of(9), tokens, log_probs)
+    assert share_accepted(engine) > 0.5
+
+
+@pytest.mark.slow
+def test_a_guide_rules_out_guesses_that_break_it(tmp_path):
+    folder = saved(tiny_model(vocab_size=EOS + 1, eos_token_id=EOS), tmp_path)
+    byte_tokenizer().save_pretrained(folder)
+    guide = tl.GuidedDecodingParams(tl.GuidedDecodingParams.GuideType.REGEX, "[ -~]{60}")
+    guided, engine = request(prompt_of(9), 70, guided_decoding_params=guide), Engine(folder, draft_model=folder)
+    assert engine.run(guided) == Engine(folder).run(guided)
+    assert 0 < share_accepted(engine) < 0.6
+
+
 def test_both_caches_together_keep_to_the_memory_that_is_allowed(tiny):
     cache = tl.KvCacheConfig(max_gpu_total_bytes=2**22)
     plain, drafted = (Engine(tiny, kv_cache_config=cache, draft_model=each).runner.limits for each in (None, tiny))
@@ -191,6 +221,7 @@ def test_what_cannot_draft_is_refused_by_name(tiny, tmp_path):
             Engine(model, draft_model=draft)
 
 
+@pytest.mark.slow
 def test_a_restart_loads_the_same_draft_model_or_names_it(tiny, near, solo, tmp_path, monkeypatch):
     shutil.copytree(near, tmp_path / "draft")
     monkeypatch.chdir(tmp_path)

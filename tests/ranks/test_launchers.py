@@ -65,6 +65,18 @@ def test_the_example_job_on_more_ranks_than_cores(tiny, executor, launcher, argu
     assert (status, out.splitlines()) == (0, [str(tokens_of(executor, [1, 2, token])) for token in (3, 4, 5)]), err
 
 
+@pytest.mark.slow
+def test_the_leader_drafts_for_the_job(tiny, executor):
+    code = """
+with tl.Executor(sys.argv[1], tl.ExecutorConfig(draft_model=sys.argv[1])) as executor:
+    if executor.can_enqueue_requests():
+        result = executor.await_responses(executor.enqueue_request(tl.Request([1, 2, 3], 30)), 90.0)[0].result
+        say(result.output_token_ids[0], result.decoding_iter < 15)
+"""
+    status, said, err = script(MPICH, 2, code, tiny)
+    assert (status, said) == (0, [[tokens_of(executor, [1, 2, 3], 30), True]]), err
+
+
 @either_launcher
 def test_participants_a_callback_on_the_leader_alone_and_no_shutdown(tiny, executor, launcher):
     """Rank 2 leads, rank 0 follows although its script ends at once, and rank 1 takes no part."""

@@ -10,7 +10,7 @@ FIRST_MEMORY, LONGEST_MEMORY = 3, 24  # the means are over this many guesses
 CONFIDENCE_SLOPE = 0.8
 RECOVERY = 1 / 1024  # in each step without guesses, so that a sequence which has given up tries again
 
-DRAFT_STEP_TIME = 0.1
+DRAFT_STEP_TIME = 0.12
 FREE_TOKEN_TIME, FURTHER_TOKEN_TIME = 0.02, 0.15  # of a guess in the target's step: within `num_free_tokens`, and past
 
 

@@ -9,6 +9,7 @@ from tokenloom.api.config import ExecutorConfig, KvCacheConfig
 from tokenloom.api.errors import ModelError, TokenloomError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.limits import Limits
+from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.storage import layout
 from tokenloom.storage.identity import folder_of
 from tokenloom.workers.startup.rank_device import RankDevice
@@ -26,8 +27,11 @@ def naming_the_field(config: ExecutorConfig) -> Iterator[None]:
         raise type(error)(f"ExecutorConfig.draft_model={config.draft_model!r}: {error}") from None
 
 
-def config_of_draft(config: ExecutorConfig, rank_device: RankDevice) -> ExecutorConfig:
-    """Returns a config with the target's device and types, but with none of the settings that are about one model."""
+def config_of_draft(config: ExecutorConfig, checkpoint: Checkpoint, rank_device: RankDevice) -> ExecutorConfig:
+    """Returns a config with the target's device and types, but with none of the settings that are about one model.
+
+    A draft model is rounded as its target is, so that it stays as cheap beside it, unless it is quantised already.
+    """
     return ExecutorConfig(
         kv_cache_config=KvCacheConfig(tokens_per_block=config.kv_cache_config.tokens_per_block),
         max_batch_size=GPU_MAX_SEQUENCES if rank_device.is_gpu else HOST_MAX_SEQUENCES,
@@ -35,7 +39,7 @@ def config_of_draft(config: ExecutorConfig, rank_device: RankDevice) -> Executor
         device=config.device,
         dtype=config.dtype,
         kernels=config.kernels,
-        quantization=config.quantization,
+        quantization=None if checkpoint.is_quantized else config.quantization,
         activation_dtype=config.activation_dtype,
         kv_cache_dtype=config.kv_cache_dtype,
     )

@@ -3,7 +3,6 @@
 Whatever can fail on one rank alone runs under `ProcessGroup.together`, so the ranks either all come up or all raise.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -66,7 +65,7 @@ def load_rank(
     torch.set_num_threads(1)  # until the kernels are chosen
 
     identity = agree_on_model(source, config.revision, world, report)
-    model = world.together(partial(_inspect, identity, config, world, rank_device, report))
+    model = world.together(lambda: _inspect(Checkpoint(identity, report), config, world, rank_device, report))
     # The draft model goes first, so that its faults show early and the target sees what memory is left.
     draft = world.together(lambda: None if world.rank else _load_draft(identity, model, config, rank_device, report))
     worker = _load_worker(model, config, world, rank_device, report)
@@ -112,7 +111,7 @@ def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool 
 
 
 def _inspect(
-    identity: ModelIdentity,
+    checkpoint: Checkpoint,
     config: ExecutorConfig,
     world: ProcessGroup,
     rank_device: RankDevice,
@@ -120,7 +119,7 @@ def _inspect(
 ) -> Inspected:
     """Inspects a model. Of a native one it reads no weight."""
     tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
-    model, checkpoint = identity.name, Checkpoint(identity, report)
+    model = checkpoint.name
     implementation = choose_implementation(checkpoint, config, world.size, rank_device, report)
     spec, max_seq_len = sizing.within_config(implementation.spec, config, model)
     shard = Shard(spec, tp_size, world.rank % tp_size, pp_size, pp_size - 1 - world.rank // tp_size)
@@ -134,7 +133,7 @@ def _inspect(
         model,
         config.max_beam_width,
         spec.start_token_id,
-        commit=identity.commit,
+        commit=checkpoint.identity.commit,
         model_impl=implementation.name,
         batch_invariant=config.batch_invariant,
     )
@@ -148,11 +147,12 @@ def _load_draft(
     """Loads the target's draft model, if it has one: all of it, with kernels of its own, as if no other rank ran."""
     if config.draft_model is None:
         return None
-    world, own_config = ProcessGroup(), draft_model.config_of_draft(config, rank_device)
+    world = ProcessGroup()
     with draft_model.naming_the_field(config):
         draft_model.refuse_encoder(target.limits)
-        own_identity = agree_on_model(identity.draft or config.draft_model, None, world, report)
-        model = _inspect(own_identity, own_config, world, rank_device, report)
+        checkpoint = Checkpoint(agree_on_model(identity.draft or config.draft_model, None, world, report), report)
+        own_config = draft_model.config_of_draft(config, checkpoint, rank_device)
+        model = _inspect(checkpoint, own_config, world, rank_device, report)
         draft_model.refuse_encoder(model.limits)
         if identity.draft is None:  # or else this is a restart, which has found both as they were
             draft_model.require_same_tokenizer(model.limits, target.limits)
