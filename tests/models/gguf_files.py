@@ -9,11 +9,13 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from llama_file import in_pairs
+from llama_file import add_vocabulary, in_pairs
 from tiny_models import tiny_model
+from toys import EOS, byte_tokenizer
 
 MIXED = ("Q4_K", "Q6_K", "Q5_0", "Q8_0", "Q5_K", "F16", "Q4_0", "Q5_1", "Q4_K", "BF16", "Q4_1")  # taken in turn
 SPREAD = 0.06  # of the weights
+TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}{{ eos_token }}{% endfor %}"
 # The gguf package cannot round to a K type, but any bytes make a block. These are its float16 fields, by their offsets.
 K_FACTORS = {Type.Q4_K: {0: 4e-4, 2: 3e-3}, Type.Q5_K: {0: 2e-4, 2: 3e-3}, Type.Q6_K: {208: 4e-5}}
 
@@ -152,3 +154,14 @@ def _tensors(model, architecture):
                 yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", own
         else:
             yield renamed.get_name(name, [".weight", ".bias"]), tensor.data
+
+
+def write_with_tokenizer(path, edit=lambda file: None, template=TEMPLATE, **options):
+    """Writes a Llama of one layer whose tokens are bytes, with a chat template."""
+    (tokenizer := byte_tokenizer()).chat_template = template
+
+    def add(file):
+        add_vocabulary(file, tokenizer, EOS + 4, "gpt-2")
+        edit(file)
+
+    return write_gguf(path, edit=add, vocab_size=EOS + 4, num_hidden_layers=1, **options)

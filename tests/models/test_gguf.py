@@ -1,25 +1,40 @@
 """GGUF files of every type and architecture, against transformers on the weights that they encode."""
 
+import copy
+import ctypes
 import functools
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from gguf_files import MODELS, encode, write_gguf
+from gguf_files import MODELS, SIZES, encode, write_gguf
 from threaded_ranks import sharded_logits
 
+import tokenloom as tl
 from tokenloom.kernels.formats import CUT_UNIT
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.checkpoint.gguf_blocks import UNPACKERS
 from tokenloom.models.families import describe
-from tokenloom.storage.gguf.architectures import ARCHITECTURES
+from tokenloom.storage.gguf.architectures import ARCHITECTURES, config_of
+from tokenloom.storage.gguf.file import open_file
 from tokenloom.storage.gguf.tensors import TYPES
 
-from helpers import Engine, assert_matches_reference, prompt_of, reference_logits, request
+from adapters import save_adapter
+from helpers import (
+    Engine,
+    assert_matches_reference,
+    bits_alone,
+    bits_together,
+    prompt_of,
+    reference_logits,
+    request,
+    run,
+    spread,
+)
 
 PROMPT = prompt_of(40)
-EXACT = {"activation_dtype": "float32", "kernels": "reference"}
+EXACT = {"activation_dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -51,15 +66,93 @@ def test_blocks_unpack_to_the_weights_that_the_gguf_package_reads_and_keep_their
     assert size <= 1.03 * data.nbytes
 
 
-@pytest.mark.parametrize("held", [held.name for held in TYPES])
+def slow_except(cases, *quick):
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("held", slow_except([held.name for held in TYPES], "Q4_K"))
 def test_each_type_is_right_alone_and_across_ranks(tmp_path, held):
     model = write_gguf(path := tmp_path / "model.gguf", types=[held], num_hidden_layers=1)
     assert_matches_reference(model, PROMPT, *Engine(path, **EXACT).run(request(PROMPT)))
     assert_right_across_ranks(model, path, tp_size=2)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_except(MODELS, "llama 3", "qwen 3 with experts", "gemma 2"))
 def test_each_architecture_is_right_in_mixed_types_alone_and_across_ranks(files, name):
     model, path = files(name)
     assert_matches_reference(model, PROMPT, *Engine(path, **EXACT).run(request(PROMPT)))
     assert_right_across_ranks(model, path, tp_size=2)
+
+
+def test_any_run_of_rows_comes_in_the_order_of_the_original_model(files):
+    model, path = files("llama 3")
+    stored = Checkpoint(str(path)).encoded[name := "model.layers.0.self_attn.q_proj.weight"]
+    for rows in range(1), range(31, 33), range(50, 200), range(511, 512):
+        assert stored.format.dequantize(stored.read(rows)).equal(model.get_parameter(name)[rows])
+
+
+def test_llama_3_has_one_rope_at_any_length(files):
+    assert describe(Checkpoint(str(files("llama 3")[1]))).long_rope_after is None
+
+
+@pytest.mark.parametrize(("name", "depth"), [("gemma 2", 46), ("gemma 3", 62)])
+def test_the_largest_gemmas_scale_their_queries_by_another_size(files, name, depth):
+    metadata, tensors = open_file(files(name)[1])
+    metadata._values[f"{MODELS[name][0]}.block_count"] = depth
+    tensors |= dict.fromkeys(map(str, range(depth)))
+    assert config_of(metadata, tensors)["query_pre_attn_scalar"] == SIZES["hidden_size"] // SIZES["num_attention_heads"]
+
+
+def test_a_split_file_gives_the_bits_of_a_whole_one_by_any_of_its_names(files, tmp_path):
+    write_gguf(tmp_path / "model.gguf", max_tensors=8)
+    whole = Checkpoint(str(files("llama")[1]))
+    for name in tmp_path, *tmp_path.glob("model-0000?-of-00003.gguf"):
+        split = Checkpoint(str(name))
+        assert len(split.identity.files) == 3 and split.config == whole.config
+    assert Engine(tmp_path, **EXACT).run(request(PROMPT)) == Engine(whole.name, **EXACT).run(request(PROMPT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_an_adapter_of_the_original_model_fits_and_bits_do_not_depend_on_the_batch(tmp_path, tp_size):
+    model = write_gguf(path := tmp_path / "model.gguf")
+    adapter = save_adapter(
+        copy.deepcopy(model), tmp_path / "adapter", 1, r=4, target_modules="all-linear", lora_alpha=1
+    )
+    requests = [request(PROMPT), request(PROMPT, lora_config=adapter.config)]
+    with tl.Executor(path, spread(tp_size, 1, **EXACT)) as executor:
+        for reference, sent in zip((model, adapter.model), requests, strict=True):
+            result = run(executor, sent)
+            assert_matches_reference(reference, PROMPT, result.output_token_ids[0], result.log_probs[0])
+    with tl.Executor(path, spread(tp_size, 1, max_num_tokens=24)) as executor:
+        assert bits_together(executor, requests) == bits_alone(executor, requests)
+
+
+@pytest.mark.slow
+def test_a_file_of_floats_runs_through_transformers_and_can_be_rounded_at_load(tmp_path):
+    model = write_gguf(path := tmp_path / "model.gguf", "llama 3", ["F16"])
+    assert_matches_reference(model, PROMPT, *Engine(path, model_impl="transformers").run(request(PROMPT)))
+    model.half().save_pretrained(tmp_path / "original")
+    ours, original = (
+        Engine(each, quantization="int8").run(request(PROMPT, 1)) for each in (path, tmp_path / "original")
+    )
+    assert ours[0] == original[0] and ours[1] == pytest.approx(original[1], abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_reads_the_same_model_from_the_files_of_these_tests(tmp_path, name):
+    llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
+    model = write_gguf(path := tmp_path / "model.gguf", name, ["F32"])
+    prompt = PROMPT[:8] if name == "phi 3" else PROMPT  # it ignores that model's window
+    options = llama_cpp.llama_context_default_params()
+    options.type_k = options.type_v = gguf.GGMLQuantizationType.F32
+    options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    loaded = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    context, tokens = llama_cpp.llama_init_from_model(loaded, options), (ctypes.c_int32 * len(prompt))(*prompt)
+    assert llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, len(prompt))) == 0
+    theirs = llama_cpp.llama_get_logits_ith(context, -1)[: model.config.vocab_size]
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(loaded)
+    limit = 1e-2 if "gemma" in name else 1e-4  # it looks GELU up in a table of float16
+    assert theirs == pytest.approx(reference_logits(model, prompt)[-1].tolist(), abs=limit)
