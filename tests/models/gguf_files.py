@@ -1,5 +1,6 @@
 """Writes tiny GGUF files with the gguf package, by the conventions of llama.cpp's converter."""
 
+import collections
 import itertools
 import math
 
@@ -89,11 +90,14 @@ def write_gguf(path, name="llama", types=MIXED, edit=lambda file: None, max_tens
     file = gguf.GGUFWriter(path, architecture, split_max_tensors=max_tensors)
     _add_settings(file, model.config)
     turns, rng = itertools.cycle(types), np.random.default_rng(0)
+    chosen = collections.defaultdict(lambda: Type[next(turns)])
     for stored, tensor in _tensors(model, architecture):
         is_matrix = tensor.ndim > 1 and "gate_inp" not in stored
         if tensor.ndim > 1:
             tensor *= SPREAD / tensor.std()
-        data = encode(tensor.numpy(), held := Type[next(turns) if is_matrix else "F32"], rng)
+        # As in llama.cpp's mixes, a gate and its up projection have one type.
+        held = chosen[stored.replace("ffn_gate", "ffn_up")] if is_matrix else Type.F32
+        data = encode(tensor.numpy(), held, rng)
         tensor.copy_(torch.from_numpy(gguf.dequantize(data, held)))
         if architecture in ("llama", "mistral3") and stored.split(".")[-2] in ("attn_q", "attn_k"):
             data = in_pairs(torch.from_numpy(data), model.config.head_dim or 32).contiguous().numpy()

@@ -56,10 +56,11 @@ def test_a_file_that_is_not_a_whole_gguf_file(content, path, damage, message):
     assert_refused(path, message)
 
 
+@pytest.mark.slow
 def test_no_damage_to_a_header_gives_another_kind_of_error(content, path):
     path.write_bytes(content)
     rng, size = random.Random(0), min(tensor.offset for tensor in open_file(path)[1].values())
-    vocabulary = range(content.index(b"tokenizer.ggml.tokens") + 60, content.index(b"tokenizer.ggml.merges"))
+    vocabulary = range(content.index(b"tokenizer.ggml.tokens") + 60, content.index(b"tokenizer.ggml.eos_token_id"))
     num_refused = 0
     for place in rng.sample([place for place in range(size) if place not in vocabulary or place % 50 == 0], 300):
         path.write_bytes(content[:place] + bytes([content[place] ^ 1 << rng.randrange(8)]) + content[place + 1 :])

@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenloom.api.config import ExecutorConfig
@@ -15,7 +16,7 @@ from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.prompts import request_for
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 logger = logging.getLogger("tokenloom")
 
@@ -65,7 +66,10 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
 
     Prompts are random token ids, so no tokenizer is needed.
     """
-    _require_floats(model, config.revision)
+    gguf_file = _inspect_weights(model, config.revision)
+    if gguf_file and not config.activation_dtype and config.dtype in (None, "float32"):
+        config = config.snapshot()
+        config.activation_dtype = "float32"  # or they would be rounded to integers beside quantised weights
     with Executor(model, config) as executor:
         info = executor.model_info
         if is_leader := executor.can_enqueue_requests():
@@ -85,19 +89,22 @@ def examine(model: str, config: ExecutorConfig) -> Findings | None:
         unstable = [way for way, requests in others.items() if _run(executor, requests[::-1])[::-1] != alone]
 
     logger.info("Running transformers")
-    error, limit = compare(_folder(info), config.dtype or info.dtype, info.device, scored + alone)
+    error, limit = compare(gguf_file or _folder(info), config.dtype or info.dtype, info.device, scored + alone)
     return Findings(info.device, info.dtype, error, limit, unstable, *speeds, info.kernels, info.model_impl)
 
 
-def _require_floats(model: str, revision: str | None) -> None:
-    """Refuses, before it is loaded, a checkpoint whose weights transformers cannot read as they are."""
-    from tokenloom.storage.identity import has_plain_weights  # which imports the hub's client
+def _inspect_weights(model: str, revision: str | None) -> str | None:
+    """Returns the first file of a GGUF model, or None. It refuses any other checkpoint that is quantised."""
+    from tokenloom.storage.identity import folder_of, is_labelled_quantized, pin  # which imports the hub's client
 
-    if not has_plain_weights(model, revision):
+    if (identity := pin(model, revision, logger.info)).gguf:
+        return str(folder_of(identity) / identity.gguf)
+    if is_labelled_quantized(identity):
         raise ModelError(
-            f"{model} is quantised or a GGUF model, so transformers cannot give the log probs to compare with: "
+            f"{model} is quantised, so transformers cannot give the log probs to compare with: "
             "check the model that it was made from"
         )
+    return None
 
 
 def _folder(info: ModelInfo) -> str:
@@ -160,15 +167,8 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
     It does not generate its own, since a near tie would lead the two texts apart.
     """
     import torch
-    import transformers
 
-    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    is_multimodal = hasattr(config, "text_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    decoder = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
-    kind = transformers.AutoModelForSeq2SeqLM if scored[0].encoder_input else decoder
-    reference: torch.nn.Module = kind.from_pretrained(
-        model, dtype=dtype, attn_implementation="eager", experts_implementation="eager", trust_remote_code=False
-    )
+    reference = _reference_model(model, dtype, has_encoder=bool(scored[0].encoder_input))
     if device != "cpu":
         torch.cuda.empty_cache()
         if 1.1 * sum(weight.nbytes for weight in reference.parameters()) > torch.cuda.mem_get_info(device)[0]:
@@ -186,3 +186,19 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
             theirs = output.logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])
             parts.append(theirs[-len(log_probs) :, 0].cpu())
     return torch.cat(parts)
+
+
+def _reference_model(model: str, dtype: str, has_encoder: bool) -> "nn.Module":
+    import transformers
+
+    from tokenloom.cli.gguf_reference import load_reference
+
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if Path(model).is_file():
+        return load_reference(Path(model), dtype, **options)
+    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    is_multimodal = hasattr(config, "text_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    decoder = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else decoder
+    reference: nn.Module = kind.from_pretrained(model, dtype=dtype, trust_remote_code=False, **options)
+    return reference

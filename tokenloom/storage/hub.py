@@ -66,10 +66,10 @@ def answers(name: str) -> bool:
     return False
 
 
-def listing(name: str, commit: str) -> list[str]:
-    """Asks the hub for the names of a commit's files."""
-    with _asking(name, commit, "list of files"):
-        return huggingface_hub.HfApi().list_repo_files(name, revision=commit)
+def listing(name: str, revision: str | None) -> list[str]:
+    """Asks the hub for the names of a revision's files."""
+    with _asking(name, revision, "list of files"):
+        return huggingface_hub.HfApi().list_repo_files(name, revision=revision)
 
 
 def download_one(name: str, revision: str | None, file: str) -> str:

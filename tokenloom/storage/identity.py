@@ -32,7 +32,7 @@ def pin(name: str, revision: str | None, report: Report) -> ModelIdentity:
         return ModelIdentity(name, None, _take_fingerprints(folder, names))
     repository, tag = naming.split_tag(name)
     if tag is not None:
-        commit = snapshots.choose_gguf_commit(repository, tag, revision)
+        commit = snapshots.choose_gguf_commit(repository, tag, revision, report)
     else:
         identity = ModelIdentity(name, commit := snapshots.choose_commit(name, revision, report))
         if layout.has_checkpoint(folder_of(identity)):
@@ -96,12 +96,10 @@ def modelopt_config(identity: ModelIdentity) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def has_plain_weights(name: str, revision: str | None) -> bool:
-    """Whether a model is neither in GGUF files nor labelled as quantised. A missing config counts as plain."""
-    if naming.split_tag(name)[1] is not None or (identity := pin(name, revision, lambda _: None)).gguf:
-        return False
+def is_labelled_quantized(identity: ModelIdentity) -> bool:
+    """Whether one of a model's configs says that its weights are quantised."""
     config = read_json(path) if (path := folder_of(identity) / layout.CONFIG).is_file() else {}
-    return not (layout.quantization_in(config) or modelopt_config(identity))
+    return bool(layout.quantization_in(config) or modelopt_config(identity))
 
 
 def _place_of(identity: ModelIdentity) -> str:

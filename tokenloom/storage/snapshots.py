@@ -35,10 +35,10 @@ def choose_commit(name: str, revision: str | None, report: Report) -> str:
         return commit
 
 
-def choose_gguf_commit(name: str, tag: str, revision: str | None) -> str:
-    """Returns the commit to load a GGUF model from. It downloads no file."""
+def choose_gguf_commit(name: str, tag: str, revision: str | None, report: Report) -> str:
+    """Returns the commit to load a GGUF model from. Unless it is cached, the model is downloaded to find that out."""
     cached = _cached_choice(name, revision, lambda commit: bool(cached_gguf(name, commit, tag)))
-    return cached or hub.download(name, revision, [], "list of files")
+    return cached or _download_gguf(name, revision, hub.listing(name, revision), tag, report)
 
 
 def has_only_gguf(name: str, commit: str) -> bool:
@@ -68,12 +68,8 @@ def fetch_gguf(name: str, commit: str, tag: str | None, report: Report) -> str:
     if first := cached_gguf(name, commit, tag):
         return first
     listed = hub.cached_listing(name, commit) or hub.listing(name, commit)
-    files = naming.parts_of(naming.choose(name, listed, tag))
-    if missing := [file for file in files if file not in listed]:
-        raise ModelError(f"File does not exist: {name} has no {missing[0]}")
-    report(f"Downloading {name}/{files[0]}")
-    fetch_files(name, commit, files)
-    return files[0]
+    _download_gguf(name, commit, listed, tag, report)
+    return naming.choose(name, listed, tag)
 
 
 def fetch_checkpoint(name: str, commit: str, report: Report) -> None:
@@ -134,6 +130,15 @@ def _cached_choice(name: str, revision: str | None, is_whole: Callable[[str], bo
         logger.warning("The hub did not give the newest %s, so its cached commit %s is used", name, whole)
         return whole
     return None
+
+
+def _download_gguf(name: str, revision: str | None, listed: list[str], tag: str | None, report: Report) -> str:
+    """Downloads those of the listed files that a tag means, and returns their commit."""
+    files = naming.parts_of(naming.choose(name, listed, tag))
+    if missing := [file for file in files if file not in listed]:
+        raise ModelError(f"File does not exist: {name} has no {missing[0]}")
+    report(f"Downloading {name}/{files[0]}")
+    return hub.download(name, revision, [glob.escape(file) for file in files], files[0])
 
 
 def _are_only_gguf(files: list[str]) -> bool:

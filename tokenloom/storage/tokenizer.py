@@ -1,11 +1,11 @@
-"""Loads the tokenizer of exactly one identity. Importing this takes seconds, since it imports transformers."""
+"""Loads the tokenizer of exactly one identity. That imports much of transformers, which takes seconds."""
 
 import importlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+import transformers
 
 from tokenloom.api.errors import FilesChangedError, ModelError
 from tokenloom.messages.identity import ModelIdentity
@@ -36,11 +36,12 @@ def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> 
 
 
 def import_config_class(name: str) -> None:
-    """Has transformers import what a model's config needs, which takes seconds more, if a config of it is at hand."""
+    """Imports what a model's tokenizer needs, and what its config does if one is at hand. Each takes seconds."""
     with suppress(ModelError):
         if naming.find_local(name) or naming.split_tag(name)[1] is not None:
             importlib.import_module("tokenloom.storage.gguf.tokenizer")
             return
+        importlib.import_module("transformers.models.auto.tokenization_auto")
         folder = Path(name).expanduser()
         for each in [folder] if folder.is_dir() else hub.cached_snapshots(name)[:1]:
             _read_config(each, name)
@@ -48,7 +49,9 @@ def import_config_class(name: str) -> None:
 
 def _read(folder: Path, name: str) -> Any:
     """Reads a tokenizer from a folder. Given a hub id instead, transformers would ask the hub."""
-    tokenizer = AutoTokenizer.from_pretrained(str(folder), config=_read_config(folder, name), trust_remote_code=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        str(folder), config=_read_config(folder, name), trust_remote_code=False
+    )
     tokenizer.name_or_path = name
     if not tokenizer.chat_template and (path := folder / layout.PROCESSOR_TEMPLATE).is_file():
         tokenizer.chat_template = read_json(path).get("chat_template")
@@ -69,7 +72,7 @@ def _read_gguf(identity: ModelIdentity, first: Path) -> Any:
 
 def _read_config(folder: Path, name: str) -> Any:
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception:  # a tokenizer needs no config, and the ranks say what is wrong with a model's
         return None
     config.name_or_path = name  # transformers mends the tokenizers of some models, which it knows by hub id

@@ -115,7 +115,10 @@ def _byte_level(metadata: Metadata, tokens: list[str], types: list[int]) -> tupl
         raise metadata.invalid(key, f"that is not supported; these are: {', '.join(SPLITTINGS)}. {INSTEAD}")
     if metadata.get(key := "tokenizer.ggml.add_space_prefix", bool, False):
         raise metadata.invalid(key, f"that is not supported in a byte-level tokenizer. {INSTEAD}")
-    merges = [tuple(merge.split(" ", 1)) for merge in metadata.need("tokenizer.ggml.merges", StoredList)]
+    # A vocabulary of single bytes has no merges, and a writer leaves out an empty list.
+    is_merged = any(len(token) > 1 and type == TokenType.NORMAL for token, type in zip(tokens, types, strict=True))
+    listed = metadata.need("tokenizer.ggml.merges", StoredList) if is_merged else []
+    merges = [tuple(merge.split(" ", 1)) for merge in listed]
     backend = Tokenizer(BPE(_ids(tokens, types), merges, ignore_merges=splitting.takes_whole_words))
     if splitting.composes:
         backend.normalizer = normalizers.NFC()
