@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gguf
+import llguidance
 import pytest
 import sentencepiece
 import transformers
@@ -22,9 +23,9 @@ from tokenloom.storage.gguf.tokens import end_tokens
 from tokenloom.text.tokenizer import Tokenizer
 
 import llama_file
-from helpers import DEADLINE_S, DISTILGPT2, SMOL, run
+from helpers import DEADLINE_S, DISTILGPT2, SMOL, Engine, run
 from servers import serve
-from toys import EOS
+from toys import EOS, save_tiny_model
 from versions import change_a_byte, guided, stream_across_a_kill
 
 BOOK = Path(llama_file.__file__).with_name("alice.txt").read_text()
@@ -72,6 +73,8 @@ def test_a_sentencepiece_vocabulary_gives_the_ids_of_sentencepiece(tmp_path, add
     for text in TEXTS:
         assert ours.encode(text) == pieces.encode(text, add_bos=True)
         assert ours.decode_prompt(ours.encode_plainly(text)) == text
+    for_guides = llguidance.LLTokenizer(ours.to_json(), eos_token=pieces.eos_id())
+    assert for_guides.decode_str(pieces.encode(TEXTS[-1])) == " " * adds_space + TEXTS[-1]
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "phi3"])
@@ -132,7 +135,7 @@ def path(tmp_path):
 @pytest.mark.slow
 def test_the_text_api_guides_and_restarts(path, monkeypatch):
     monkeypatch.chdir(path.parent)
-    with tl.LLM(path.name) as llm:
+    with tl.LLM(path.name, draft_model=path.name) as llm:
         monkeypatch.chdir("/")
         executor, result = llm.executor, llm.chat(CHAT, tl.SamplingParams(max_tokens=2))
         assert executor.model_info.name == str(path) and executor.model_info.eos_token_ids == [EOS]
@@ -140,6 +143,15 @@ def test_the_text_api_guides_and_restarts(path, monkeypatch):
         assert set(llm.codec.decode(run(executor, guided()).output_token_ids[0], True)) == {"a"}
         assert stream_across_a_kill(executor, path.touch, end_id=-1) == stream_across_a_kill(executor, end_id=-1)
         assert f"{path} has changed" in stream_across_a_kill(executor, lambda: change_a_byte(path), end_id=-1)
+
+
+def test_a_file_drafts_for_a_folder_and_the_other_way_round(path, tmp_path):
+    save_tiny_model(folder := tmp_path / "original")
+    for model, draft in (folder, path), (path, folder):
+        assert Engine(model, draft_model=draft).runner.limits.identity.draft.name == str(draft)
+    write_with_tokenizer(path, lambda file: file.add_token_list([*map(str, range(EOS + 4))]))
+    with pytest.raises(tl.ModelError, match=r"it needs the tokenizer of .* but token 0 is '0', not '!'"):
+        Engine(folder, draft_model=path)
 
 
 @pytest.mark.slow

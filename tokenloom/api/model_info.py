@@ -11,11 +11,11 @@ class ModelInfo(Struct, frozen=True):
     eos_token_ids: list[int]
     device: str = "cpu"  # rank 0's
     dtype: str = "float32"  # of the activations
-    name: str = ""  # the hub id, or the folder's absolute path
+    name: str = ""  # the hub id, or the absolute path of the folder or the file; with its tag, if it has one
     max_beam_width: int = 1
     decoder_start_token_id: int | None = None  # the decoder's whole prompt, if the model has an encoder
     kernels: str = "cpu"  # "cpu", "cuda" or "reference"; the last also after a failed self-check
-    commit: str | None = None  # of a hub model; None for a folder
+    commit: str | None = None  # of a hub model; None for a folder or a file
     model_impl: str = "native"  # or "transformers", if its modelling code runs the model
     batch_invariant: bool = False  # as the config has it
 

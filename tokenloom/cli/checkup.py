@@ -193,7 +193,7 @@ def _reference_model(model: str, dtype: str, has_encoder: bool) -> "nn.Module":
 
     from tokenloom.cli.gguf_reference import load_reference
 
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
     if Path(model).is_file():
         return load_reference(Path(model), dtype, **options)
     config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)

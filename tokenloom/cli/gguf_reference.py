@@ -18,6 +18,6 @@ def load_reference(first: Path, dtype: str, **options: Any) -> torch.nn.Module:
     for name, stored in tensors.items():
         floats = gguf.dequantize(np.frombuffer(stored.read(), np.uint8), stored.type) - stored.added
         weights[name] = torch.from_numpy(floats).view(stored.shape).to(getattr(torch, dtype))
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model: torch.nn.Module = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **options)
     return model

@@ -89,25 +89,38 @@ def _rope(settings: Metadata, tensors: Tensors, length: int) -> Config:
     rope: Config = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base", float, DEFAULT_THETA)}
     kind = settings.get("rope.scaling.type", str, "linear")
     factor = settings.get("rope.scaling.factor", float, 0.0) or settings.get("rope.scale_linear", float, 0.0) or 1.0
-    unscaled = {
-        "original_max_position_embeddings": settings.get("rope.scaling.original_context_length", int, 0) or length
-    }
-    fixed, short, long = (_floats(name, tensors[name]) if name in tensors else None for name in ROPE_FACTORS)
-    if kind not in ("none", "linear", "yarn", "longrope") or (kind == "longrope" and not (short and long)):
+    has_factors = any(name in tensors for name in ROPE_FACTORS)
+    if kind not in ("none", "linear", "yarn", "longrope") or (kind == "longrope" and not has_factors):
         raise settings.invalid("rope.scaling.type", "expected none, linear, yarn, or longrope with its tensors")
-    if fixed or short or long:
-        if factor != 1 or not (fixed or (short and long)):
-            raise ModelError(
-                f"{settings.path} has a tensor of RoPE factors beside a scaling factor, or without its pair"
-            )
-        # Llama 3's scaling is stored as a divisor of each frequency. That is a LongRoPE that is the same at any length.
-        factors = {"short_factor": fixed or short, "long_factor": fixed or long}
-        magnitude = {"attention_factor": settings.get("rope.scaling.attn_factor", float, 1.0)}
-        stretch = {"factor": length / unscaled["original_max_position_embeddings"]}
-        return rope | {"rope_type": "longrope"} | factors | magnitude | stretch | unscaled
+    if has_factors:
+        if factor != 1:
+            raise settings.invalid("rope.scaling.factor", "that is not supported beside a tensor of factors")
+        return rope | _long_rope(settings, tensors, length)
     if kind == "yarn":
+        unscaled = {"original_max_position_embeddings": _unscaled_length(settings)}
         return rope | {"rope_type": kind, "factor": factor} | unscaled | _yarn_options(settings)
     return rope | {"rope_type": kind, "factor": factor} if kind == "linear" and factor != 1 else rope
+
+
+def _long_rope(settings: Metadata, tensors: Tensors, length: int) -> Config:
+    """Translates tensors that divide each frequency. Llama 3 has one: a LongRoPE that never changes."""
+    fixed, short, long = (_floats(name, tensors[name]) if name in tensors else None for name in ROPE_FACTORS)
+    if not (fixed or (short and long)):
+        raise ModelError(f"{settings.path} has only one of the tensors {' and '.join(ROPE_FACTORS[1:])}")
+    unscaled = length if fixed else _unscaled_length(settings)
+    return {
+        "rope_type": "longrope",
+        "short_factor": fixed or short,
+        "long_factor": fixed or long,
+        "attention_factor": settings.get("rope.scaling.attn_factor", float, 1.0),
+        "factor": length / unscaled,
+        "original_max_position_embeddings": unscaled,
+    }
+
+
+def _unscaled_length(settings: Metadata) -> int:
+    key = "rope.scaling.original_context_length"
+    return settings.size(key if settings.peek(key) else "context_length")
 
 
 def _yarn_options(settings: Metadata) -> Config:
@@ -141,8 +154,7 @@ def _llama(settings: Metadata, tensors: Tensors, common: Config) -> Config:
 def _mistral_3(settings: Metadata, tensors: Tensors, common: Config) -> Config:
     rope = common["rope_parameters"]
     if beta := settings.get("attention.temperature_scale", float, 0.0):
-        period = settings.size("rope.scaling.original_context_length", common["max_position_embeddings"])
-        rope = rope | {"llama_4_scaling_beta": beta, "original_max_position_embeddings": period}
+        rope = rope | {"llama_4_scaling_beta": beta, "original_max_position_embeddings": _unscaled_length(settings)}
     return {"model_type": "ministral3", "rope_parameters": rope, "sliding_window": _window(settings)}
 
 
@@ -180,9 +192,7 @@ def _phi_3(settings: Metadata, tensors: Tensors, common: Config) -> Config:
     return {
         "model_type": "phi3",
         "rope_parameters": common["rope_parameters"] | {"partial_rotary_factor": num_rotated / head_size},
-        "original_max_position_embeddings": settings.size(
-            "rope.scaling.original_context_length", common["max_position_embeddings"]
-        ),
+        "original_max_position_embeddings": _unscaled_length(settings),
         "sliding_window": _window(settings),
     }
 

@@ -7,7 +7,6 @@ large vocabulary. Here a list is passed over, and read only by whoever needs it.
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,6 +19,7 @@ from tokenloom.storage.reading import reading
 
 MAGIC, VERSIONS, MAX_DIMENSIONS = b"GGUF", (2, 3), 4
 MAX_STRINGS, MAX_STRING_BYTES = 2**22, 2**27  # several times those of the largest tokenizers
+LENGTH = struct.Struct("<Q")  # of a string or a list
 LFS_POINTER = b"version https://git-lfs"
 NUMBERS = {  # as `struct` spells them
     Kind.UINT8: "B",
@@ -42,6 +42,7 @@ class StoredList:
 
     path: Path
     offset: int
+    num_bytes: int
     kind: Kind
     length: int
 
@@ -49,9 +50,16 @@ class StoredList:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
-        with _opened(self.path) as cursor:
-            cursor.skip(self.offset)
-            yield from (cursor.value(self.kind) for _ in range(self.length))
+        with reading(self.path), self.path.open("rb") as stream:
+            stream.seek(self.offset)
+            data, end = stream.read(self.num_bytes), 0
+            if self.kind in NUMBERS:
+                yield from struct.unpack(f"<{self.length}{NUMBERS[self.kind]}", data)
+                return
+            for _ in range(self.length):
+                start = end + LENGTH.size
+                end = start + LENGTH.unpack_from(data, end)[0]
+                yield data[start:end].decode(errors="replace")
 
     def __repr__(self) -> str:
         return f"<a list of {self.length}>"
@@ -68,8 +76,9 @@ class Listing(NamedTuple):
 
 def read_header(path: Path) -> tuple[dict[str, Any], list[Listing]]:
     """Returns a file's metadata and its tensors, or raises a ModelError that says what the file is instead."""
-    with _opened(path) as cursor:
+    with reading(path), path.open("rb") as stream:
         _check_kind(path)
+        cursor = _Cursor(path, stream)
         cursor.skip(len(MAGIC) + 4)
         num_tensors, num_keys = cursor.numbers("QQ")
         metadata: dict[str, Any] = {}
@@ -94,12 +103,6 @@ def _check_kind(path: Path) -> None:
         raise ModelError(f"{path} is big-endian, which is not supported: convert it with `gguf-convert-endian`")
     if (version := struct.unpack_from("<I", start, len(MAGIC))[0]) not in VERSIONS:
         raise ModelError(f"{path} has GGUF version {version}, which is not supported; these are: 2, 3")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator["_Cursor"]:
-    with reading(path), path.open("rb") as stream:
-        yield _Cursor(path, stream)
 
 
 class _Cursor:
@@ -135,8 +138,7 @@ class _Cursor:
         return Listing(name, self.numbers(f"{num_dimensions}Q")[::-1], *self.numbers("IQ"))
 
     def _list(self) -> StoredList:
-        kind, (length,) = self.kind(), self.numbers("Q")
-        stored = StoredList(self._path, self.offset, kind, length)
+        kind, length, start = self.kind(), self._length(), self.offset
         if kind in NUMBERS:
             self.skip(length * struct.calcsize(NUMBERS[kind]))
         elif kind == Kind.STRING and length <= MAX_STRINGS:
@@ -144,7 +146,7 @@ class _Cursor:
                 self.skip(self._length())
         else:
             raise ValueError(f"a list of {length} values of type {kind.name}")
-        return stored
+        return StoredList(self._path, start, self.offset - start, kind, length)
 
     def _text(self) -> str:
         if (length := self._length()) > MAX_STRING_BYTES:
@@ -152,7 +154,7 @@ class _Cursor:
         return self._take(length).decode(errors="replace")
 
     def _length(self) -> int:
-        return int.from_bytes(self._take(8), "little")
+        return int.from_bytes(self._take(LENGTH.size), "little")
 
     def _take(self, count: int) -> bytes:
         self._advance(count)

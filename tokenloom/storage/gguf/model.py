@@ -123,13 +123,13 @@ def _feed_forward(config: Config) -> Iterator[_Module]:
             shape = (hidden, inner) if part == "down" else (inner, hidden)
             yield _Module(f"ffn_{part}{suffix}", f"{owner}.{name}", (*experts, *shape), config.get("mlp_bias", False))
 
-    if count := config.get("num_experts") or config.get("num_local_experts"):
+    if count := config.get("num_experts", config.get("num_local_experts", 0)):
         block = "block_sparse_moe" if config["model_type"] == "mixtral" else "mlp"
         yield _Module("ffn_gate_inp", f"{block}.gate", (count, hidden))
         yield from mlp("_exps", f"{block}.experts.{{}}", config.get("moe_intermediate_size", inner), count)
-        if shared := config.get("shared_expert_intermediate_size", 0):
+        if config["model_type"] == "qwen2_moe":
             yield _Module("ffn_gate_inp_shexp", "mlp.shared_expert_gate", (1, hidden))
-            yield from mlp("_shexp", "mlp.shared_expert", shared)
+            yield from mlp("_shexp", "mlp.shared_expert", config["shared_expert_intermediate_size"])
     elif config["model_type"] == "phi3":
         yield _Module("ffn_up", "mlp.gate_up_proj", (2 * inner, hidden))
         yield _Module("ffn_down", "mlp.down_proj", (hidden, inner))

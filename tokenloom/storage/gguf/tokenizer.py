@@ -1,5 +1,6 @@
 """Builds the tokenizer that a GGUF file describes. Importing this takes seconds, since it imports transformers."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,8 +118,8 @@ def _byte_level(metadata: Metadata, tokens: list[str], types: list[int]) -> tupl
         raise metadata.invalid(key, f"that is not supported in a byte-level tokenizer. {INSTEAD}")
     # A vocabulary of single bytes has no merges, and a writer leaves out an empty list.
     is_merged = any(len(token) > 1 and type == TokenType.NORMAL for token, type in zip(tokens, types, strict=True))
-    listed = metadata.need("tokenizer.ggml.merges", StoredList) if is_merged else []
-    merges = [tuple(merge.split(" ", 1)) for merge in listed]
+    listed: Iterable[str] = metadata.need("tokenizer.ggml.merges", StoredList) if is_merged else []
+    merges = [merge.partition(" ")[::2] for merge in listed]
     backend = Tokenizer(BPE(_ids(tokens, types), merges, ignore_merges=splitting.takes_whole_words))
     if splitting.composes:
         backend.normalizer = normalizers.NFC()

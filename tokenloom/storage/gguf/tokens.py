@@ -1,9 +1,11 @@
 """Reads the tokens of a GGUF file's vocabulary, and finds those that end a text."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from gguf import GGUFValueType, TokenType
 
+from tokenloom.storage.gguf.file import read_metadata
 from tokenloom.storage.gguf.header import StoredList
 from tokenloom.storage.gguf.metadata import Metadata
 
@@ -24,6 +26,12 @@ def typed_tokens(metadata: Metadata) -> Iterator[tuple[str, int]]:
     types = by_token(metadata, "token_type", TokenType.NORMAL)
     for token, kind in zip(tokens, types, strict=True):
         yield token, TokenType.CONTROL if kind == TokenType.USER_DEFINED and token in END_TOKENS else int(kind)
+
+
+def ordinary_tokens(first: Path) -> dict[int, str]:
+    """Returns the text of each token that has not been added to a model's vocabulary, by id, given its first file."""
+    tokens = enumerate(typed_tokens(read_metadata(first)))
+    return {number: token for number, (token, kind) in tokens if kind in (TokenType.NORMAL, TokenType.BYTE)}
 
 
 def by_token(metadata: Metadata, name: str, default: float) -> list[float]:

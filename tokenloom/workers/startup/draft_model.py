@@ -72,10 +72,14 @@ def _ordinary_tokens(identity: ModelIdentity) -> dict[int, str]:
     """Returns the text of each token that has not been added, by id, or nothing if the model has no tokenizer."""
     with suppress(Exception):  # a model needs no tokenizer, and one that cannot be read is reported where it is used
         folder = folder_of(identity)
-        if not identity.gguf and (path := folder / "tokenizer.json").is_file():
+        if identity.gguf:
+            from tokenloom.storage.gguf.tokens import ordinary_tokens  # which imports the gguf package
+
+            return ordinary_tokens(folder / identity.gguf)
+        if (path := folder / "tokenizer.json").is_file():
             tokenizer = Tokenizer.from_file(str(path))
             return _without(tokenizer.get_vocab(), set(tokenizer.get_added_tokens_decoder()))
-        if identity.gguf or identity.commit or layout.has_vocabulary(folder):
+        if identity.commit or layout.has_vocabulary(folder):
             from tokenloom.storage.tokenizer import load_tokenizer  # which takes seconds
 
             loaded = load_tokenizer(identity)
