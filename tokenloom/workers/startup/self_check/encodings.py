@@ -1,7 +1,7 @@
 """Finds out how each of a rank's matrices will be encoded, without loading it."""
 
 from tokenloom.kernels.formats import WeightFormat
-from tokenloom.kernels.quantizations import head_format
+from tokenloom.kernels.quantizations import finer_format
 from tokenloom.models.blocks.base import BlockSpec
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.checkpoint.matrices import MatrixReader, Plan
@@ -42,7 +42,7 @@ class Encodings:
                 _parts_of(plan)[0][0] for plan in self._reader.plan_embedding_and_head(self._shard.vocab)
             )
             return embedding, head
-        head = _at_load(head_format(self._format))
+        head = _at_load(finer_format(self._format))
         return head if self._shard.spec.tied_head else _at_load(self._format), head
 
 
