@@ -126,7 +126,7 @@ def _feed_forward(config: Config) -> Iterator[_Module]:
     if count := config.get("num_experts", config.get("num_local_experts", 0)):
         block = "block_sparse_moe" if config["model_type"] == "mixtral" else "mlp"
         yield _Module("ffn_gate_inp", f"{block}.gate", (count, hidden))
-        yield from mlp("_exps", f"{block}.experts.{{}}", config.get("moe_intermediate_size", inner), count)
+        yield from mlp("_exps", f"{block}.experts.{{}}", config.get("moe_intermediate_size") or inner, count)
         if config["model_type"] == "qwen2_moe":
             yield _Module("ffn_gate_inp_shexp", "mlp.shared_expert_gate", (1, hidden))
             yield from mlp("_shexp", "mlp.shared_expert", config["shared_expert_intermediate_size"])
