@@ -37,8 +37,9 @@ CHATS = [
     "Write a Python function that checks whether a string is a palindrome, and explain it.",
     "Tell me a story about a lighthouse keeper.",
 ]
-GREEDY = tl.SamplingParams(max_tokens=128, temperature=0, logprobs=0)
-SAMPLED = tl.SamplingParams(max_tokens=128, temperature=0.7, top_p=0.9, seed=0, logprobs=0)
+COPYING = tl.SamplingParams(max_tokens=128, temperature=0, logprobs=0)
+GREEDY = tl.SamplingParams(max_tokens=96, temperature=0, logprobs=0)
+SAMPLED = tl.SamplingParams(max_tokens=96, temperature=0.7, top_p=0.9, seed=0, logprobs=0)
 NO_REUSE = tl.KvCacheConfig(enable_block_reuse=False)
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -85,7 +86,7 @@ def measure_lookup(args: argparse.Namespace) -> None:
     load = partial(tl.LLM, args.model or DEFAULT_MODEL, kv_cache_config=NO_REUSE, quantization=args.quantization)
     with load() as plain, load(prompt_lookup_tokens=11) as ahead:
         for name, message in MESSAGES.items():
-            print(f"{name}: {compare(plain, ahead, [message], GREEDY, args.rounds or 5)}", flush=True)
+            print(f"{name}: {compare(plain, ahead, [message], COPYING, args.rounds or 5)}", flush=True)
 
 
 def measure_draft_model(args: argparse.Namespace) -> None:
