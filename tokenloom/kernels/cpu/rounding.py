@@ -79,7 +79,7 @@ class Rounding(NamedTuple):
         return (depth // self.group, len(x) * self.words) if self.group else (len(x), depth // 2)
 
     def operation(self, x: Tensor, out: Tensor) -> Operation:
-        operands = Round(x, x.stride(0), out, out.stride(0), *x.shape, self.group, self.middle)
+        operands = Round(x, x.stride(0), out, out.stride(0), len(x), x.shape[1], self.group, self.middle)
         return Operation(self.operator, -(-len(x) // ROWS_PER_PIECE), operands)
 
 
