@@ -38,11 +38,24 @@ def check_precision(config: ExecutorConfig, rank_device: RankDevice) -> None:
             why = f"it needs a GPU with FP8 units (compute capability 8.9 or later), and {rank_device.device} has none"
             raise config.invalid(name, why)
     if not rank_device.is_like_gpu:
-        if config.activation_dtype == "bfloat16" and rank_device.kernels == "reference":
-            raise config.invalid("activation_dtype", "on a CPU, the reference kernels compute only in float32")
+        if config.activation_dtype == "bfloat16":
+            _check_bfloat16_on_cpu(config, rank_device)
     elif config.activation_dtype and config.dtype not in (None, config.activation_dtype):
         why = f"on a GPU, float weights have the type of the activations, and dtype is {config.dtype!r}"
         raise config.invalid("activation_dtype", why)
+
+
+def _check_bfloat16_on_cpu(config: ExecutorConfig, rank_device: RankDevice) -> None:
+    if rank_device.kernels == "reference":
+        raise config.invalid("activation_dtype", "on a CPU, the reference kernels compute only in float32")
+    if config.dtype not in (None, "bfloat16"):
+        raise config.invalid(
+            "activation_dtype", f"it multiplies weights of the same type, and dtype is {config.dtype!r}"
+        )
+    from tokenloom.kernels.cpu import simd
+
+    if not simd.HAS_BFLOAT16:
+        raise config.invalid("activation_dtype", f"it needs AVX-512 BF16, which this CPU ({simd.CPU_NAME}) lacks")
 
 
 def choose_precision(config: ExecutorConfig, rank_device: RankDevice, stored: torch.dtype) -> Precision:

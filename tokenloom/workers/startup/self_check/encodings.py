@@ -26,7 +26,7 @@ class Encodings:
         """Returns the parts of a matrix in layer `number`."""
         if self._reader:
             return _parts_of(self._reader.plan(matrix.in_layer(number)))
-        return [(_at_load(None if matrix.at_least else self._format), matrix.shape[0])]
+        return _rounded(matrix, None if matrix.at_least else self._format)
 
     def of_member(self, member: MatrixSpec, block: BlockSpec, number: int) -> Encoding | None:
         """Returns the encoding of the block's set that has this first member."""
@@ -47,9 +47,11 @@ class Encodings:
 
 
 def _parts_of(plan: Plan) -> list[Part]:
-    if plan.matrix.is_reversed:
-        return [(_at_load(plan.format), plan.matrix.shape[0])]
-    return [(encoding or _at_load(plan.format), size) for encoding, size in plan.parts]
+    return plan.parts if any(plan.encodings) else _rounded(plan.matrix, plan.format)
+
+
+def _rounded(matrix: MatrixSpec, format: WeightFormat | None) -> list[Part]:
+    return [(_at_load(own), size) for own, size in matrix.formats_at_load(format)]
 
 
 def _at_load(format: WeightFormat | None) -> Encoding | None:
