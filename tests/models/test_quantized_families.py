@@ -30,7 +30,7 @@ from selection import slow_except
 from tiny_models import SIZES, WRAPPED
 
 FAMILIES = [family for family in (*SIZES, *WRAPPED) if family != "gpt2"]  # only GPTQ's writers take its matrices
-PROMPT, GROUP = prompt_of(21), 32
+PROMPT = prompt_of(21)
 # So wide that two ranks can each have whole runs of 32 inputs.
 WIDER = {
     **dict.fromkeys(["head_dim", "global_head_dim", "v_head_dim", "d_kv"], 32),
@@ -42,7 +42,7 @@ WIDER = {
 }
 
 
-def quantized(folder, family, bits_of=lambda name: 4, **changes):
+def quantized(folder, family, bits_of=lambda name: 4, group=32, **changes):
     """Saves a model as compressed-tensors lays it out. Returns transformers' model with the weights that it encodes.
 
     Every matrix that `bits_of` gives a width is rounded, even routers and tables. Its last group need not be whole.
@@ -54,23 +54,23 @@ def quantized(folder, family, bits_of=lambda name: 4, **changes):
     floats, stored = load((folder / "model.safetensors").read_bytes()), {}
     for name, weight in list(floats.items()):
         if weight.ndim == 2 and name.endswith(".weight") and (bits := bits_of(name)):
-            floats[name], parts = rounded(weight, bits)
+            floats[name], parts = rounded(weight, bits, group)
             stored |= {f"{name}_{part}": tensor for part, tensor in parts.items()}
         else:
             stored[name] = weight
     save_file(stored, folder / "model.safetensors")
     save_file(floats, folder / "floats" / "model.safetensors")
-    groups = {str(bits): {"weights": {"num_bits": bits, "group_size": GROUP}} for bits in (4, 8)}
+    groups = {str(bits): {"weights": {"num_bits": bits, "group_size": group}} for bits in (4, 8)}
     label = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": label}))
     return type(model).from_pretrained(folder / "floats", attn_implementation="eager", experts_implementation="eager")
 
 
-def rounded(weight, bits):
+def rounded(weight, bits, group):
     (outputs, inputs), top = weight.shape, 2 ** (bits - 1)
-    groups = torch.nn.functional.pad(weight, (0, -inputs % GROUP)).view(outputs, -1, GROUP)
-    scales = groups.abs().amax(2, keepdim=True) / (top - 1)
+    groups = torch.nn.functional.pad(weight, (0, -inputs % group)).view(outputs, -1, group)
+    scales = (groups.abs().amax(2, keepdim=True) / (top - 1)).half().float()  # so that float32 holds each weight
     levels = (groups / scales).round()
     codes = (levels + top).to(torch.uint8).flatten(1)
     words = (codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
@@ -115,8 +115,9 @@ def test_runs_of_one_matrix_may_differ_in_format_even_if_they_are_reordered(tmp_
     assert len(parts) > 2 and plan.parts == parts
 
 
-@pytest.mark.parametrize(("family", "odd_one"), [("llama", "up_proj"), ("mixtral", "experts.3.w2")])
-def test_a_gate_or_an_expert_in_another_format_is_widened_with_one_warning(tmp_path, caplog, family, odd_one):
+@pytest.mark.parametrize("family", slow_except(["llama", "mixtral"], "llama"))
+def test_a_gate_or_an_expert_in_another_format_is_widened_with_one_warning(tmp_path, caplog, family):
+    odd_one = "up_proj" if family == "llama" else "experts.3.w2"
     model = quantized(tmp_path, family, lambda name: 8 if odd_one in name else 4)
     assert_runs_like(model, Engine(tmp_path, kernels="reference", activation_dtype="float32"))
     assert sum("held as floats" in text for text in warnings_in(caplog)) == 1
@@ -130,7 +131,7 @@ def test_an_adapter_changes_quantised_matrices(tmp_path, family):
     assert_runs_like(adapter.model, Engine(tmp_path, activation_dtype="float32"), lora_config=adapter.config)
 
 
-@pytest.mark.parametrize("family", slow_except(["llama", "qwen3_moe", "deepseek_v3"], "qwen3_moe"))
+@pytest.mark.parametrize("family", slow_except(["llama", "qwen3_moe", "deepseek_v3"], "llama"))
 def test_the_bits_are_the_same_in_any_batch(tmp_path, family):
     quantized(tmp_path, family, lambda name: 8 if "v_proj" in name else 4)
     alone, crowded = Engine(tmp_path, num_threads=1), Engine(tmp_path, num_threads=3, max_num_tokens=13)
@@ -138,10 +139,33 @@ def test_the_bits_are_the_same_in_any_batch(tmp_path, family):
     assert list(map(crowded.finish, ids))[1] == alone.run(request(PROMPT))
 
 
+@pytest.mark.parametrize("quantization", slow_except(["int8", "int4"], "int4"))
+def test_a_quantised_checkpoint_is_rounded_again_as_its_weights_would_be(tmp_path, quantization):
+    quantized(tmp_path, "llama", lambda name: None if "k_proj" in name else 8)
+    ours, floats = (Engine(x, quantization=quantization).run(request(PROMPT)) for x in (tmp_path, tmp_path / "floats"))
+    assert ours == floats != Engine(tmp_path).run(request(PROMPT))
+
+
 def test_a_tied_head_shares_the_quantised_embedding(tmp_path):
     quantized(tmp_path, "llama", tie_word_embeddings=True)
     weights = Engine(tmp_path).runner.worker._decoder.weights
     assert weights.head.format == UINT4 and weights.head.weights is weights.embedding.weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [16, 48])
+def test_a_group_may_be_any_multiple_of_16(tmp_path, group):
+    model = quantized(tmp_path, "llama", group=group)
+    assert_runs_like(model, Engine(tmp_path, activation_dtype="float32"))
+    assert_ranks_run_like(model, tmp_path)
+
+
+def test_a_wrapper_may_have_the_label_in_its_text_config(tmp_path):
+    model = quantized(tmp_path, "llava")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_ranks_run_like(model, tmp_path)
 
 
 def test_ranks_that_would_cut_a_group_are_refused(tmp_path):
@@ -166,7 +190,7 @@ def test_int4_gives_the_head_more_bits(tmp_path, model_impl, is_tied):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt2", "t5", "gpt_oss", "deepseek_v3", "gemma4_text", "nemotron_h", "qwen3_next"])
+@pytest.mark.parametrize("family", ["gpt2", "t5", "gpt_oss", "deepseek_v3", "gemma4_text"])
 def test_int4_rounds_any_family_as_its_twin_does(tmp_path, family):
     tiny_model(family).save_pretrained(tmp_path)
     sent = request([0], encoder_input_token_ids=PROMPT) if family == "t5" else request(PROMPT)

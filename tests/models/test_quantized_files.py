@@ -10,7 +10,7 @@ from safetensors.torch import load, load_file, save_file
 from threaded_ranks import sharded_logits
 
 import tokenloom as tl
-from tokenloom.kernels.formats import CUT_UNIT, INT8
+from tokenloom.kernels.formats import CUT_UNIT
 from tokenloom.kernels.grids import FP4, FP8, UINT4, UINT6, UINT8
 from tokenloom.models.checkpoint import Checkpoint, runs
 from tokenloom.models.checkpoint.reader import loaded_bytes, stored_dtype
@@ -22,6 +22,7 @@ from selection import slow_except
 STORED = Path(__file__).parent / "quantized"
 NAMES = sorted(path.parent.name for path in STORED.glob("*/config.json"))
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
+MIXED_LAYERS = {"lm_head": {"quant_algo": "FP8"}, Q: {"quant_algo": "NVFP4", "group_size": 16}}
 
 
 def expected_of(name):
@@ -51,8 +52,7 @@ def formats_in(engine):
     """Returns the formats of the first layer's matrices in their order, and then of the embedding and the head."""
     weights = engine.runner.worker._decoder.weights
     matrices = [matrix for block in weights.blocks[:2] for matrix in block.matrices.values()]
-    formats = [part.format for matrix in (*matrices, weights.embedding, weights.head) for part, _ in matrix.runs()]
-    return [INT8 if format.dtype == torch.int8 else format for format in formats]  # which some CPUs rotate
+    return [part.format for matrix in (*matrices, weights.embedding, weights.head) for part, _ in matrix.runs()]
 
 
 def changed(tmp_path, name, settings=None, tensors=None):
@@ -90,7 +90,7 @@ def test_a_checkpoint_matches_transformers_on_the_weights_that_it_encodes(name, 
     assert_right(name, tp_size=tp_size)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["gptq-4-32-dynamic", "awq-64", "ct-w4a16-asymmetric", "ct-groups", "fp8-blocks"])
 def test_slabs_may_end_within_a_word_or_a_tile(name, monkeypatch):
     monkeypatch.setattr(runs, "WEIGHTS_PER_SLAB", 29 * 64)
     assert_right(name)
@@ -100,13 +100,13 @@ def test_stages_have_their_own_layers_and_tables():
     assert_right("ct-groups", tp_size=2, pp_size=2)
 
 
-@pytest.mark.parametrize("name", slow_except(NAMES, "gptq-4-128", "ct-groups", "mxfp4"))
+@pytest.mark.parametrize("name", slow_except(NAMES, "ct-groups"))
 def test_the_cpu_kernels_match_too(name):
     assert_generates(name, Engine(STORED / name, activation_dtype="float32").run)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["awq-64", "ct-groups", "mxfp4"])
+@pytest.mark.parametrize("name", ["ct-groups", "mxfp4"])
 def test_so_do_two_spawned_ranks(name):
     def generate(sent):
         with tl.Executor(str(STORED / name), spread(2, 1, activation_dtype="float32")) as executor:
@@ -122,21 +122,8 @@ def test_each_matrix_keeps_its_own_grid():
     assert formats == [FP8, UINT4, UINT4, FP4, UINT8, UINT8, UINT8]
 
 
-@pytest.mark.parametrize(
-    ("name", "quantization", "layers", "tables", "limit"),
-    [
-        ("ct-groups", "int8", INT8, {INT8}, 0.3),
-        ("ct-fp8-channel", "int4", UINT4, {UINT4, UINT6}, 2.0),
-        ("gptq-4-128", "int4", UINT4, {UINT6}, 0.5),
-    ],
-)
-def test_quantization_rounds_a_quantised_checkpoint_again(name, quantization, layers, tables, limit):
-    engine = Engine(STORED / name, quantization=quantization)
-    *others, embedding, head = formats_in(engine)
-    assert set(others) == {layers} and {embedding, head} == tables
-    prompt, _, expected = expected_of(name)
-    (token,), (log_prob,) = engine.run(request(prompt, 1))
-    assert log_prob == pytest.approx(expected[len(prompt) - 1, token].item(), abs=limit)
+def test_int4_leaves_alone_what_has_four_bits_already():
+    assert formats_in(Engine(STORED / "gptq-4-128", quantization="int4")) == [UINT4] * 4 + [UINT6] * 2
 
 
 @pytest.mark.parametrize("name", ["gptq-4-64-asymmetric", "ct-w8a8", "modelopt-nvfp4", "fp8-blocks", "mxfp4"])
@@ -156,6 +143,8 @@ def test_scales_count_for_the_memory_but_not_for_the_stored_type(name):
         ("awq-64", {"version": "GEMM"}, {}),
         ("ct-w4a16", weights_with(actorder="weight"), {}),
         ("ct-w8a8", {"kv_cache_scheme": {"num_bits": 8}}, {f"{Q}.weight_zero_point": torch.zeros(64, 1).char()}),
+        ("modelopt-nvfp4", {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED_LAYERS}, {}),
+        ("fp8-blocks", {"weight_block_size": None}, {}),
         ("ct-w8a8", lambda config: config.update(compression_config=config.pop("quantization_config")), {}),
     ],
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom.api.errors import ModelError
 
 # Dynamic scaling sets in only past max_position_embeddings, which no sequence may exceed, so it needs no code.
+POSITIONS_AT_ONCE = 4096  # in float64, a whole table would take a quarter of the memory of a small quantised model
 ROPE_KINDS = "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional"
 
 
@@ -67,8 +68,11 @@ class Rope:
         The angles are rounded to float32, as in training. Their cosines and sines are taken in float64, so that the
         bits do not depend on the table's length.
         """
-        angles = (torch.arange(count, dtype=torch.float32)[:, None] * frequencies).double()
-        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.magnitude).float()
+        table, positions = torch.empty(count, 2, len(frequencies)), torch.arange(count, dtype=torch.float32)
+        for start in range(0, count, POSITIONS_AT_ONCE):
+            angles = (positions[start : start + POSITIONS_AT_ONCE, None] * frequencies).double()
+            table[start : start + len(angles)] = torch.stack([angles.cos(), angles.sin()], dim=1) * self.magnitude
+        return table
 
 
 def alibi_slopes(num_heads: int) -> Tensor:

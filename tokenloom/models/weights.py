@@ -10,7 +10,7 @@ from tokenloom.kernels.formats import StoredMatrix, WeightFormat
 from tokenloom.kernels.interface import Kernels, Matrix, MatrixSet, Norm
 from tokenloom.models.blocks.base import BlockSpec, BlockWeights, TensorSpec
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.checkpoint.matrices import MatrixReader, Plan
+from tokenloom.models.checkpoint.matrices import MatrixPlan, MatrixReader
 from tokenloom.models.checkpoint.reader import Reader
 from tokenloom.models.matrix import MatrixSetSpec, MatrixSpec
 from tokenloom.models.sharding import Shard
@@ -120,7 +120,7 @@ class WeightLoader:
         """Loads a set member by member, so that no more than one is ever in memory twice."""
         return self._kernels.make_set([self._load(plan) for plan in self._matrices.plan_set(matrices, number)])
 
-    def _load(self, plan: Plan) -> Matrix:
+    def _load(self, plan: MatrixPlan) -> Matrix:
         matrix, parts, bias = plan.matrix, self._matrices.read(plan), self._matrices.read_bias(plan)
         biases = [None] * len(parts) if bias is None else bias.split_with_sizes([part.shape[0] for part in parts])
         packed = [

@@ -23,8 +23,8 @@ from tokenloom.models.split import Axis, end_to_end, whole
 logger = logging.getLogger("tokenloom")
 
 
-class Plan(NamedTuple):
-    """Where one matrix comes from, and how it will be held. Making one reads only a row of each quantised tensor."""
+class MatrixPlan(NamedTuple):
+    """Says where one matrix comes from, and how it will be held. Making it reads a row of each quantised tensor."""
 
     matrix: MatrixSpec
     runs: list[Run]  # one for each of `matrix.outputs`
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 class MatrixReader:
     """Plans and reads matrices, for a rank that holds floats in `format`, or else in their stored types.
 
-    To learn the (format, scaling) of a matrix before any weight is loaded, ask for its plan and read `Plan.parts`.
+    `MatrixPlan.parts` tells the format and the scaling of a matrix before any weight is loaded.
 
     A quantised tensor keeps its grid, unless `format` asks for another. It is widened only where no kernel can take
     the grid: in a router, in a matrix that is applied backwards, and beside a gate or an expert with another grid.
@@ -57,11 +57,11 @@ class MatrixReader:
         self._model, self._spec, self._format = checkpoint.name, spec, format
         self._reader, self._has_warned = Reader(checkpoint, spec.names), not warns
 
-    def plan(self, matrix: MatrixSpec) -> Plan:
+    def plan(self, matrix: MatrixSpec) -> MatrixPlan:
         """Plans a layer's matrix, whose modules' names have the layer's number in them."""
         return self._settle([self._as_stored(matrix, self._spec.names.is_transposed and not matrix.is_table)])[0]
 
-    def plan_set(self, matrices: MatrixSetSpec, number: int) -> list[Plan]:
+    def plan_set(self, matrices: MatrixSetSpec, number: int) -> list[MatrixPlan]:
         """Plans the members of a set in layer `number`. One kernel reads them all, so they get one format."""
         members, fused = [member.in_layer(number) for member in matrices.members], matrices.fused
         if fused is None or self._reader.find(first := members[0].outputs[0][0]):
@@ -72,7 +72,7 @@ class MatrixReader:
         experts = zip(fused.experts.held, members, strict=True)
         return self._settle([self._fused_expert(fused, expert, member) for expert, member in experts], True)
 
-    def plan_embedding_and_head(self, vocab: range) -> tuple[Plan, Plan]:
+    def plan_embedding_and_head(self, vocab: range) -> tuple[MatrixPlan, MatrixPlan]:
         """Plans the rows `vocab` of both tables. They are the same object if the checkpoint ties and stores one."""
         spec = self._spec
         assert spec.names.head is not None
@@ -86,7 +86,7 @@ class MatrixReader:
         plans = [self._settle([plan])[0] for plan in plans]
         return plans[0], plans[-1]
 
-    def read(self, plan: Plan) -> list[StoredMatrix]:
+    def read(self, plan: MatrixPlan) -> list[StoredMatrix]:
         """Returns the parts of a matrix, in the kernels' order. There are several only if its runs differ in format."""
         matrix, first = plan.matrix, plan.runs[0]
         if matrix.is_table:
@@ -101,18 +101,18 @@ class MatrixReader:
             return parts
         return [parts[0].cut(slice(size)), StoredMatrix.from_floats(parts[0].values[size:], finer[0][0])]
 
-    def read_bias(self, plan: Plan) -> Tensor | None:
+    def read_bias(self, plan: MatrixPlan) -> Tensor | None:
         if not plan.matrix.has_bias:
             return None
         leading = [plan.expert] if plan.expert else []
         runs = [self._reader.read(module, *leading, axis, parameter=plan.bias) for module, axis in plan.matrix.outputs]
         return plan.matrix.join([run.flatten() for run in runs])
 
-    def _as_stored(self, matrix: MatrixSpec, is_transposed: bool = False) -> Plan:
+    def _as_stored(self, matrix: MatrixSpec, is_transposed: bool = False) -> MatrixPlan:
         runs = [self._reader.run(*each, matrix.inputs, is_transposed=is_transposed) for each in matrix.outputs]
-        return Plan(matrix, runs, [run.encoding for run in runs], runs[0].dtype, self._format)
+        return MatrixPlan(matrix, runs, [run.encoding for run in runs], runs[0].dtype, self._format)
 
-    def _fused_expert(self, fused: FusedExperts, expert: int, matrix: MatrixSpec) -> Plan:
+    def _fused_expert(self, fused: FusedExperts, expert: int, matrix: MatrixSpec) -> MatrixPlan:
         count, (size, held) = len(matrix.outputs), matrix.outputs[0][1]  # a gate and an up projection are cut alike
         if fused.is_interleaved and count > 1:
             axes, order = [Axis(size, held).scaled(count)], torch.arange(count * len(held)).view(-1, count).T.flatten()
@@ -124,16 +124,16 @@ class MatrixReader:
         ]
         matrix = replace(matrix, outputs=[(fused.module, axis) for axis in axes], order=order)
         encodings = [run.encoding for run in runs]
-        return Plan(matrix, runs, encodings, runs[0].dtype, self._format, f"{fused.parameter}_bias", own)
+        return MatrixPlan(matrix, runs, encodings, runs[0].dtype, self._format, f"{fused.parameter}_bias", own)
 
-    def _settle(self, plans: list[Plan], is_set: bool = False) -> list[Plan]:
+    def _settle(self, plans: list[MatrixPlan], is_set: bool = False) -> list[MatrixPlan]:
         """Decides whether the runs of a matrix, or of a whole set, keep their grids, and the type of the others."""
         matrix, format = plans[0].matrix, plans[0].format
         stored = {encoding for plan in plans for encoding in plan.encodings}
         if matrix.at_least or matrix.is_reversed:
             keeps = False
         elif format and format.is_quantized:
-            keeps = len(stored) == 1 and all(encoding and encoding.format == format for encoding in stored)
+            keeps = len(stored) == 1 and all(each and each.format in (format, self._format) for each in stored)
         elif not (keeps := len(stored) == 1 or not (matrix.gated or is_set)):
             self._warn_of_widening(matrix)
         if not keeps:
@@ -142,7 +142,7 @@ class MatrixReader:
         dtype = _common_dtype(run.dtype for encoding, run in runs if not encoding)
         return [plan._replace(dtype=dtype, format=None if matrix.at_least else format) for plan in plans]
 
-    def _joined(self, plan: Plan, runs: list[Run], encoding: Encoding | None) -> StoredMatrix:
+    def _joined(self, plan: MatrixPlan, runs: list[Run], encoding: Encoding | None) -> StoredMatrix:
         if encoding:
             return StoredMatrix.joined([run.read(rows) for run in runs for rows in slabs(run.shape)])
         table = Table.joined([run.floats(plan.dtype) for run in runs])

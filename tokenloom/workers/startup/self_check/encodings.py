@@ -4,7 +4,7 @@ from tokenloom.kernels.formats import WeightFormat
 from tokenloom.kernels.quantizations import finer_format
 from tokenloom.models.blocks.base import BlockSpec
 from tokenloom.models.checkpoint import Checkpoint
-from tokenloom.models.checkpoint.matrices import MatrixReader, Plan
+from tokenloom.models.checkpoint.matrices import MatrixPlan, MatrixReader
 from tokenloom.models.checkpoint.runs import Encoding
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.sharding import Shard
@@ -46,7 +46,7 @@ class Encodings:
         return head if self._shard.spec.tied_head else _at_load(self._format), head
 
 
-def _parts_of(plan: Plan) -> list[Part]:
+def _parts_of(plan: MatrixPlan) -> list[Part]:
     return plan.parts if any(plan.encodings) else _rounded(plan.matrix, plan.format)
 
 
