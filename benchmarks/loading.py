@@ -50,9 +50,9 @@ def stored_bytes(model: str) -> int:
 
 
 def write_quantized(method: str, folder: Path) -> None:
-    """Writes half the layers of Llama-3.2-1B, with random codes, fewer tokens and fewer positions, as one file."""
+    """Writes half the layers of Llama-3.2-1B, with random codes and fewer tokens, as one file."""
     config, tensors = copy.deepcopy(SHAPES["1B"]), {}
-    config.num_hidden_layers, config.vocab_size, config.max_position_embeddings = 8, 32_000, 16_384
+    config.num_hidden_layers, config.vocab_size = 8, 32_000
     for name, like in stand_ins(config).items():
         if not name.endswith("_proj.weight"):
             tensors[name] = torch.full(like.shape, 0.01, dtype=torch.float16)

@@ -15,6 +15,7 @@ from tokenloom.kernels.reference import ACTIVATIONS as TWINS
 from tokenloom.models.blocks.mlp import ACTIVATIONS
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import FAMILIES, WRAPPERS, describe
+from tokenloom.models.positions import POSITIONS_AT_ONCE
 
 import variants
 from helpers import (
@@ -163,6 +164,14 @@ def test_a_sequence_that_grows_past_longropes_length_is_computed_anew(tmp_path, 
         ]
         assert log_probs == pytest.approx(theirs, abs=1e-3)
     assert_matches_reference(model, prompt + greedy[0], *engine.run(request(prompt + greedy[0])))
+
+
+@pytest.mark.parametrize("length", [POSITIONS_AT_ONCE - 4, 2 * POSITIONS_AT_ONCE - 4])
+def test_ropes_table_grows_with_the_sequences(tmp_path, length):
+    """The first sequence outgrows a part of the short angles as it decodes, and the second a part of the long ones."""
+    model = tiny_model("phi3", **long_rope(4, 1500) | {"max_position_embeddings": 4000})
+    model.save_pretrained(tmp_path)
+    assert_matches_reference(model, prompt_of(length), *Engine(tmp_path).run(request(prompt_of(length), end_id=[])))
 
 
 def test_a_model_with_no_limit_of_its_own_takes_any_max_seq_len(models):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from tokenloom.api.errors import ModelError
+from tokenloom.kernels.interface import Kernels
 
+POSITIONS_AT_ONCE = 1024  # of a RoPE table
 # Dynamic scaling sets in only past max_position_embeddings, which no sequence may exceed, so it needs no code.
-POSITIONS_AT_ONCE = 4096  # in float64, a whole table would take a quarter of the memory of a small quantised model
 ROPE_KINDS = "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional"
 
 
@@ -52,27 +53,39 @@ class Rope:
             return cls(frequencies, magnitude)
         return cls(frequencies, magnitude, long_frequencies=long_frequencies, long_rope_after=length)
 
-    def table(self, num_positions: int, long_rope_after: int | None) -> Tensor:
-        """Returns the cosines and sines of each position, as [positions, 2, pairs].
-
-        With LongRoPE, the first `long_rope_after` rows are for short sequences, and the rows for long ones follow.
-        """
-        if long_rope_after is None:
-            return self._rows(self.frequencies, num_positions)
-        long = self.frequencies if self.long_frequencies is None else self.long_frequencies
-        return torch.cat([self._rows(self.frequencies, long_rope_after), self._rows(long, num_positions)])
-
-    def _rows(self, frequencies: Tensor, count: int) -> Tensor:
-        """Computes the table's rows for the first `count` positions.
+    def rows(self, positions: range, is_long: bool) -> Tensor:
+        """Returns the cosines and sines of these positions, as [positions, 2, pairs].
 
         The angles are rounded to float32, as in training. Their cosines and sines are taken in float64, so that the
-        bits do not depend on the table's length.
+        bits do not depend on how many are computed at once.
         """
-        table, positions = torch.empty(count, 2, len(frequencies)), torch.arange(count, dtype=torch.float32)
-        for start in range(0, count, POSITIONS_AT_ONCE):
-            angles = (positions[start : start + POSITIONS_AT_ONCE, None] * frequencies).double()
-            table[start : start + len(angles)] = torch.stack([angles.cos(), angles.sin()], dim=1) * self.magnitude
-        return table
+        frequencies = self.long_frequencies if is_long and self.long_frequencies is not None else self.frequencies
+        angles = (torch.arange(positions.start, positions.stop, dtype=torch.float32)[:, None] * frequencies).double()
+        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.magnitude).float()
+
+
+class RopeTable:
+    """The cosines and sines of every position, as `angles` [positions, 2, pairs].
+
+    With LongRoPE, the first `long_rope_after` rows are for short sequences, and the rows for long ones follow.
+
+    On a CPU the rows are written as sequences reach them, and take no memory before. A whole table can be a tenth of a
+    small quantised model.
+    """
+
+    def __init__(self, rope: Rope, kernels: Kernels, num_positions: int, long_rope_after: int | None) -> None:
+        lengths = [num_positions] if long_rope_after is None else [long_rope_after, num_positions]
+        self.angles = kernels.zeros((sum(lengths), 2, len(rope.frequencies)))
+        self._rope, self._parts, self._num_written = rope, self.angles.split_with_sizes(lengths), 0
+        self.reach(1 if kernels.device.type == "cpu" else max(lengths))
+
+    def reach(self, length: int) -> None:
+        """Writes the rows that sequences of this length need, unless they are written already."""
+        for start in range(self._num_written, length, POSITIONS_AT_ONCE):
+            self._num_written = stop = start + POSITIONS_AT_ONCE
+            for is_long, part in enumerate(self._parts):
+                if positions := range(len(part))[start:stop]:
+                    part[start:stop] = self._rope.rows(positions, bool(is_long))
 
 
 def alibi_slopes(num_heads: int) -> Tensor:

@@ -25,6 +25,8 @@ class Decoder(Protocol):
     residual: Tensor
     hidden: Tensor
 
+    def reach(self, length: int) -> None: ...
+
     def forward(
         self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None = None
     ) -> None: ...
@@ -45,6 +47,7 @@ class Stack:
         spec, split, block_specs = shard.spec, shard.split, [block for _, block in shard.blocks]
         context = BuildContext(kernels, split, spec.norm, max_seq_len, spec.long_rope_after)
         self._blocks = [block.build(own, context) for block, own in zip(block_specs, weights.blocks, strict=True)]
+        self._rope_tables = list(context.rope_tables.values())
 
         buffers = [buffer for block in block_specs for buffer in block.buffers(split)]
         buffers += [Buffer(ASIDE, spec.hidden_size) for block in block_specs if block.names.joint_norm]
@@ -56,6 +59,11 @@ class Stack:
         self._updates = kernels.activations(shard.tp_size * max_num_tokens, spec.hidden_size)
         self._embedded = kernels.activations(max_num_tokens, spec.embedding_size or 1)  # for a projected embedding
         self.hidden = self._embedded if weights.project_out else self._normed  # the last stage's input to the head
+
+    def reach(self, length: int) -> None:
+        """Gets ready for passes whose sequences have up to this length. No capture does that."""
+        for table in self._rope_tables:
+            table.reach(length)
 
     def forward(self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None = None) -> None:
         """Runs this rank's layers on a batch, and leaves the result in `residual` and `hidden`.

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate, product
+from operator import add
 from typing import NamedTuple, assert_never
 
 import msgspec
@@ -179,6 +180,7 @@ class ModelWorker:
         if step.state_copies:
             self.pool.copy_states(step.state_copies)
         self._inputs.update_blocks(step)
+        self._decoder.reach(max(map(add, step.starts, step.counts), default=0))
         encoded = self._encoding.run(step.to_encode) if self._encoding else {}
 
         shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank

@@ -19,7 +19,7 @@ from tokenloom.kernels.interface import Batch, Kernels, Matrix, MatrixSet, Norm
 from tokenloom.models.blocks.uses import AttentionUse, RowUse
 from tokenloom.models.cache import Cache, CacheSpec, StateSpec
 from tokenloom.models.matrix import MatrixSetSpec, MatrixSpec
-from tokenloom.models.positions import Rope
+from tokenloom.models.positions import Rope, RopeTable
 from tokenloom.models.split import Axis, Split
 
 T = TypeVar("T")
@@ -104,13 +104,14 @@ class BuildContext:
     norm: NormSpec
     max_seq_len: int
     long_rope_after: int | None
-    shared: Memo = field(default_factory=Memo)  # for what outlives a pass, such as a RoPE table
+    shared: Memo = field(default_factory=Memo)  # for what outlives a pass, such as a table of biases
+    rope_tables: dict[Rope, RopeTable] = field(default_factory=dict)
 
     def rope_table(self, rope: Rope) -> Tensor:
         """Returns the table of angles on the device. Blocks with the same `rope` share it."""
-        return self.shared.once(
-            rope, lambda: rope.table(self.max_seq_len, self.long_rope_after).to(self.kernels.device)
-        )
+        if rope not in self.rope_tables:
+            self.rope_tables[rope] = RopeTable(rope, self.kernels, self.max_seq_len, self.long_rope_after)
+        return self.rope_tables[rope].angles
 
     def rms_norm(self, gains: Tensor, eps: float | None = None) -> Norm:
         """Returns an RMSNorm with these stored gains, by default with the model's epsilon."""

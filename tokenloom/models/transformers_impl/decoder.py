@@ -31,6 +31,9 @@ class TransformersDecoder:
         self._attentions = LRUCache[tuple[int, bool, bool], PagedAttention](NUM_KEPT)
         self._caches: list[Cache] = []
 
+    def reach(self, length: int) -> None:
+        pass  # transformers computes its angles in each pass
+
     def forward(self, batch: Batch, caches: list[Cache], combine: Combine, cross_batch: Batch | None = None) -> None:
         self._packed.lora_slots = batch.lora_slots
         with (attention := self._attention_for(batch, caches)).one_pass():
