@@ -15,6 +15,7 @@ from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.workers.startup.agreement import _on_this_host
 
 from mock_hub import NAME, serving_hub
+from toys import byte_tokenizer
 from versions import change_a_byte
 
 SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2}
@@ -142,6 +143,11 @@ def test_a_folder_takes_a_tag_too(folder, monkeypatch):
     assert [naming.absolute(name) for name in ("F16:F16", "Tiny-Q4_0.gguf", f"{NAME}:F16")] == [
         *(f"{folder}/F16:F16", f"{folder}/Tiny-Q4_0.gguf", f"{NAME}:F16")
     ]
+
+
+def test_a_folder_that_is_named_as_a_tokenizer_gives_its_own_beside_gguf_files(folder, tmp_path):
+    byte_tokenizer().save_pretrained(both := shutil.copytree(folder, tmp_path / "both"))
+    assert not Tokenizer.load(str(both)).has_chat_template and Tokenizer.load(f"{both}:F16").has_chat_template
 
 
 def test_a_file_that_has_changed_is_not_taken_for_the_same_model(folder, tmp_path):

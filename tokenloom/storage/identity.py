@@ -44,9 +44,9 @@ def pin(name: str, revision: str | None, report: Report) -> ModelIdentity:
 
 def pin_tokenizer(name: str, revision: str | None = None) -> ModelIdentity | None:
     """Returns the identity of a tokenizer that is named apart from a model, or None if only the hub could tell it."""
-    if local_gguf := naming.find_local(name):
+    if not layout.has_vocabulary(folder := Path(name).expanduser()) and (local_gguf := naming.find_local(name)):
         return _of_gguf(name, None, local_gguf[1])
-    if (folder := Path(name).expanduser()).is_dir():
+    if folder.is_dir():
         return ModelIdentity(name, None, _take_fingerprints(folder, layout.find(folder, layout.TOKENIZER_FILES)))
     repository, tag = naming.split_tag(name)
     if not (commit := hub.cached_commit(repository, revision)):
