@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from quantized_twins import ON_FP8_UNITS, WIDENED, WITH_FP8
 
 import tokenloom as tl
 from tokenloom.cli.checkup import Scored, compare, examine
 
 import twins
-from gpu_setting import DEVICE, DTYPE, IS_GPU, Worker, config_of, prompts_of, say
+from gpu_setting import DEVICE, DTYPE, IS_GPU, Worker, config_of, has_fp8_units, prompts_of, say
 from workloads import Workload
 
 
@@ -74,14 +75,15 @@ def replays(model: str) -> None:
     assert all(same.values()) and not compiled
 
 
-def kernels(checks: dict[str, object] = twins.CHECKS) -> None:
+def kernels(checks: dict[str, object] = twins.CHECKS | WIDENED | ON_FP8_UNITS) -> None:
     from tokenloom.kernels.cuda.backend import CudaKernels
 
-    failures, names = {}, list(checks) if IS_GPU else ["linear, few rows", "sample 7"]
+    failures, names = {}, list(checks) if IS_GPU else ["linear, few rows", "sample 7", "product, FP8 blocks"]
+    names = [name for name in names if name not in ON_FP8_UNITS or has_fp8_units()]
     for number, name in enumerate(names, 1):
         torch.manual_seed(0)
         try:
-            twins.CHECKS[name](CudaKernels(DEVICE, DTYPE, batch_invariant=True))
+            checks[name](CudaKernels(DEVICE, DTYPE, batch_invariant=True, **WITH_FP8 if name in ON_FP8_UNITS else {}))
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"[-600:]
         say({"checked": f"{number} of {len(names)}", "failures": failures})
@@ -110,4 +112,4 @@ def sanitizer() -> None:
 
 
 STAGES = {stage.__name__: stage for stage in (job, promises, replays, kernels, sanitizer)}
-STAGES["small_kernels"] = partial(kernels, twins.IN_ANY_TYPE | twins.IN_FLOAT32)
+STAGES["small_kernels"] = partial(kernels, twins.IN_ANY_TYPE | twins.IN_FLOAT32 | WIDENED | ON_FP8_UNITS)

@@ -32,6 +32,10 @@ def say(figures: dict[str, object]) -> None:
     print(json.dumps(figures), flush=True)
 
 
+def has_fp8_units() -> bool:
+    return not IS_GPU or torch.cuda.get_device_capability() >= (8, 9)
+
+
 def config_of(**fields: object) -> tl.ExecutorConfig:
     """Returns the default config, but with no fallback to other kernels, and with small steps for the simulator."""
     return tl.ExecutorConfig(device=DEVICE.type, kernels="cuda", max_num_tokens=None if IS_GPU else 16, **fields)

@@ -11,18 +11,19 @@ import transformers
 
 import tokenloom as tl
 
-from gpu_setting import DEVICE, DTYPE, IS_GPU, config_of, prompts_of, say
+from gpu_setting import DEVICE, DTYPE, IS_GPU, config_of, has_fp8_units, prompts_of, say
 from gpu_shapes import bytes_per_step, write_adapter
 from workloads import Workload
 
 H100_BYTES_PER_S = 3.35e12
-ONE, BATCH, PROMPT = "1 stream", "64 streams", "8,000 in, 1 out"
+FP8_TARGET = 12_000  # output tokens/s of THROUGHPUT, for the 8B shape on an H100
+ONE, BATCH, PROMPT, THROUGHPUT = "1 stream", "64 streams", "8,000 in, 1 out", "200 streams, 1,000 in, 1,000 out"
 WORKLOADS = {
     ONE: Workload(1, 32, 256),
     BATCH: Workload(64, 32, 128),
     "256 streams": Workload(256, 32, 128),
     PROMPT: Workload(1, 8000, 1),
-    "200 streams, 1,000 in, 1,000 out": Workload(200, 1000, 1000),  # as many as an 80 GB GPU holds at once, at 8B
+    THROUGHPUT: Workload(200, 1000, 1000),  # as many as an 80 GB GPU holds at once, at 8B
 }
 LONG_CONTEXT, SHORT_STREAMS = Workload(1, 32_768, 128), Workload(40, 32, 128)
 NUM_ADAPTERS, ADAPTER_RANK = 4, 16
@@ -83,8 +84,22 @@ def speed(model: str) -> None:
     say({"cost of batch_invariant": {name: round(times[1][name] / times[0][name] - 1, 3) for name in WORKLOADS}})
 
 
+def fp8(model: str) -> None:
+    """Measures FP8 weights and activations, with an FP8 KV cache and without, and holds the first to its target."""
+    if not has_fp8_units():
+        return say({"skipped": "needs a GPU with FP8 units"})
+    name = THROUGHPUT if IS_GPU else BATCH
+    with tl.Executor(model, config_of(quantization="fp8", kv_cache_dtype="fp8")) as executor:
+        rate = WORKLOADS[name].num_requests * WORKLOADS[name].max_tokens / measure_all("FP8", executor, [name])[name]
+        say({f"share of the target of {FP8_TARGET:,} tokens/s": round(rate / FP8_TARGET, 3)})
+        measure_all("FP8", executor, [each for each in WORKLOADS if each != name])
+    with tl.Executor(model, config_of(quantization="fp8")) as executor:
+        measure_all("FP8 with a 16-bit cache", executor, [name])
+    return None
+
+
 def features(model: str) -> None:
-    """Measures what top-p, a long context, adapters and int8 cost, each beside the same workload without it."""
+    """Measures what top-p, a long context, adapters, int8 and int4 cost, beside the same workload without them."""
     config, names = transformers.AutoConfig.from_pretrained(model), [ONE, BATCH, PROMPT]
     with tl.Executor(model, config_of()) as executor, tempfile.TemporaryDirectory() as scratch:
         measure_all("plain", executor, names)
@@ -95,8 +110,9 @@ def features(model: str) -> None:
         for adapter in adapters:
             write_adapter(config, adapter.path, ADAPTER_RANK, seed=adapter.task_id)
         measure_all("adapters", executor, names, adapters=adapters)
-    with tl.Executor(model, config_of(quantization="int8")) as executor:
-        measure_all("int8", executor, names)
+    for quantization in "int8", "int4":
+        with tl.Executor(model, config_of(quantization=quantization)) as executor:
+            measure_all(quantization, executor, names)
 
 
 def time_long_context(executor: tl.Executor) -> None:
@@ -125,4 +141,4 @@ def peers(model: str) -> None:
         measure("transformers", name, generate, peer.config.vocab_size)
 
 
-STAGES = {stage.__name__: stage for stage in (speed, features, peers)}
+STAGES = {stage.__name__: stage for stage in (speed, fp8, features, peers)}

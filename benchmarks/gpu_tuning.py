@@ -3,17 +3,18 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from unittest.mock import patch
 
 import torch
 import transformers
+from quantized_twins import E4M3, matrix_of
 
 import tokenloom as tl
-from tokenloom.kernels.interface import Attention, Batch, LayerCache
+from tokenloom.kernels.interface import Attention, Batch, Kernels, LayerCache
 
 import twins
-from gpu_setting import DEVICE, DTYPE, IS_GPU, Worker, prompts_of, say
+from gpu_setting import DEVICE, DTYPE, IS_GPU, Worker, has_fp8_units, prompts_of, say
 from gpu_speeds import WORKLOADS
 
 NUM_PROFILED_STEPS = 4 if IS_GPU else 1
@@ -84,7 +85,7 @@ def time_tiles(tiles: list[tuple], run: Callable[[tuple], object]) -> dict[str, 
 
 def tiles() -> None:
     """Times tiles at the 8B shapes, in microseconds. The first figure of each line is that of the tile in use."""
-    from tokenloom.kernels.cuda import attention_plan, linear
+    from tokenloom.kernels.cuda import linear
     from tokenloom.kernels.cuda.backend import CudaKernels
     from tokenloom.kernels.cuda.formats import FORMATS
     from tokenloom.kernels.cuda.linear_tiles import tile_for
@@ -96,13 +97,47 @@ def tiles() -> None:
         x, out = kernels.activations(height, width).normal_(), kernels.activations(height, width)
         times = time_tiles(
             variants(tile_for(FORMATS[matrix.format].tiles, x, matrix, out, False), "width"),
-            partial(linear.multiply, x, matrix, out),
+            partial(linear.multiply, linear.Inputs(x), matrix, out),
         )
         say({f"{height} rows": times | {"cuBLAS": microseconds(partial(torch.mm, x, weights.T, out=out))}})
+    time_attention(kernels)
+
+
+def quantized_tiles() -> None:
+    """Does what `tiles` does for 4-bit and FP8 weights, and for an FP8 cache. A product's time is without rounding."""
+    from tokenloom.kernels.cuda import fp8, linear, widening
+    from tokenloom.kernels.cuda.backend import CudaKernels
+    from tokenloom.kernels.cuda.linear_tiles import grid_tiles, tile_for
+
+    kernels, depth = CudaKernels(DEVICE, DTYPE, kv_dtype=E4M3), 4096 if IS_GPU else 128
+    layouts = ["FP8 by row", "FP8 blocks"] * has_fp8_units() + ["AWQ", "Q4_K"]
+    widths, heights = ((4096, 28672), (1, 64, 256, 8192)) if IS_GPU else ((64,), (1,))
+    for layout, width in product(layouts, widths):
+        matrix = kernels.pack(matrix_of(layout, width, depth))
+        for height in heights:
+            x, out = kernels.activations(height, depth).normal_(), kernels.activations(height, width)
+            if fp8.can_multiply(matrix):
+                inputs, others = fp8.round_inputs(x, matrix), {"rounding": partial(fp8.round_inputs, x, matrix)}
+                if fp8.suits_torch(matrix, out):
+                    others["torch"] = partial(fp8.multiply_with_torch, inputs, matrix, out)
+            else:
+                inputs = fp8.Inputs(x)
+                others = {"widened for cuBLAS": partial(linear.multiply_with_cublas, x, matrix, out, widening.embed)}
+            tile = tile_for(grid_tiles, inputs.values, matrix, out, False)
+            times = time_tiles(variants(tile, "width"), partial(linear.multiply, inputs, matrix, out))
+            times |= {name: microseconds(work) for name, work in others.items()}
+            say({f"{layout}, {width} outputs, {height} rows": times})
+    if has_fp8_units():
+        time_attention(kernels)
+
+
+def time_attention(kernels: Kernels) -> None:
+    from tokenloom.kernels.cuda import attention_plan
 
     heads, length, num_rows = (Attention(32, 8, 128, 0.1), 4096, 64) if IS_GPU else (Attention(2, 1, 16, 0.1), 16, 2)
     table = torch.arange(num_rows * length // 16, dtype=torch.int32, device=DEVICE).view(num_rows, -1)
     pool = kernels.zeros((2, heads.num_kv_heads, table.numel(), 16, heads.head_size), DTYPE).normal_()
+    pool = pool.to(kernels.kv_dtype)
 
     def attend(batch: Batch, qkv: torch.Tensor, out: torch.Tensor, tile: tuple) -> None:
         with patch.object(attention_plan.Tile, "of", return_value=tile):
@@ -120,4 +155,4 @@ def tiles() -> None:
         say({name: time_tiles(variants(attention_plan.Tile.of(heads, DTYPE, is_prompt, False), "keys"), run)})
 
 
-STAGES = {stage.__name__: stage for stage in (machine, profile, tiles)}
+STAGES = {stage.__name__: stage for stage in (machine, profile, tiles, quantized_tiles)}

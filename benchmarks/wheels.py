@@ -19,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "wheels"
 # What an image with torch, transformers, Numba, mpi4py, uvloop and pytest is likely to lack. None needs another.
+# gguf stays behind, since only a GGUF file imports it.
 PACKAGES = [
     "cachetools",
     "llguidance>=1.9",

@@ -33,8 +33,8 @@ ALL_LAYOUTS = LAYOUTS | ODD_LAYOUTS
 class RoundingTwin(ReferenceKernels):
     """The reference kernels, with the inputs of FP8 weights rounded as the manual says."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, *args):
+        super().__init__(*args)
         self._groups = {}
 
     def pack(self, stored, *args):

@@ -51,7 +51,12 @@ def on_absent_device():
         read_backs.append(on_device)
         return lambda: [torch.zeros_like(each, device="cpu") for each in on_device]
 
+    def scaled_mm(*args, out, real=torch._scaled_mm, **kwargs):
+        """The meta device has this product only without `out`. It checks the operands as a GPU would."""
+        assert real(*args, **kwargs).shape == out.shape
+
     with (
+        patch("torch._scaled_mm", scaled_mm),
         patch(
             "tokenloom.workers.startup.loading.open_rank_device",
             lambda *_: AbsentDevice(META, "cuda", 1, 1, True, True),

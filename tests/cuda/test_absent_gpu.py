@@ -140,7 +140,7 @@ def test_an_fp8_step_stays_on_the_device_and_its_pool_holds_twice_the_tokens(lau
     assert in_fp8.limits.num_blocks == 2 * plain.limits.num_blocks
     for size, num_of_our_own in (1, 4), (256, 0):  # torch's own product takes the many rows
         launches.clear()
-        with Crossings() as crossings:
+        with on_absent_device(), Crossings() as crossings:
             in_fp8.worker._passes[PassKind(False, True)].run(size)
         names = [name for name, _ in launches]
         assert (crossings.on_host, names.count("_round_inputs"), names.count("_multiply")) == ([], 4, num_of_our_own)

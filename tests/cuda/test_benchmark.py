@@ -22,7 +22,8 @@ def run_script(out, *options):
 @pytest.mark.parametrize(
     ("stages", "figure"),
     [
-        (["job:1B", "speed:8B", "features:8B"], "1 stream, int8"),
+        (["job:1B", "speed:8B", "features:8B"], "1 stream, int4"),
+        (["quantized_tiles", "fp8:8B"], "share of the target of 12,000 tokens/s"),
         (["job:30B-A3B", "profile:30B-A3B", "speed:30B-A3B"], "1 stream, batch_invariant"),
         (["job:0.8B-hybrid", "promises:0.8B-hybrid", "speed:0.8B-hybrid"], "1 stream, batch_invariant"),
         (
@@ -30,7 +31,7 @@ def run_script(out, *options):
             "1 stream, transformers",
         ),
     ],
-    ids=["the first", "the mixture", "the hybrid", "the others"],
+    ids=["the first", "the quantised", "the mixture", "the hybrid", "the others"],
 )
 def test_every_stage_runs_in_the_simulator(tmp_path, stages, figure):
     done = run_script(out := tmp_path / "out.json", "--stages", *stages)
@@ -38,6 +39,14 @@ def test_every_stage_runs_in_the_simulator(tmp_path, stages, figure):
     results = json.loads(out.read_text())["stages"]
     assert {name: result["outcome"] for name, result in results.items()} == dict.fromkeys(stages, "passed")
     assert figure in results[stages[-1]]
+
+
+@pytest.mark.slow
+def test_the_stages_and_a_rank_import_without_gguf():
+    """`wheels.py` does not take it along."""
+    code = "import sys; sys.modules['gguf'] = None; import gpu_stages, tokenloom.workers.spawned_rank"
+    paths = os.pathsep.join(str(SCRIPT.parents[1] / folder) for folder in (".", "benchmarks", "tests", "tests/cuda"))
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=200)
 
 
 @pytest.fixture

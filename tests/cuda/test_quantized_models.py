@@ -8,15 +8,25 @@ import torch
 from safetensors.torch import load_file
 
 import tokenloom as tl
+from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.workers.startup.rank_device import RankDevice
 
 import ptxsim
-from helpers import Engine, assert_within_twice_the_error_of_transformers, prompt_of, request, tiny_model
+from helpers import (
+    Engine,
+    assert_within_twice_the_error_of_transformers,
+    prompt_of,
+    reference_logits,
+    request,
+    tiny_model,
+)
+from quantized_twins import RoundingTwin
 from variants import VARIANTS, sample_request
 
 IS_GPU = torch.cuda.is_initialized()
 LEAN = {"max_num_tokens": 16, "max_batch_size": 4, "kv_cache_config": tl.KvCacheConfig(max_tokens=512)}
 OURS = LEAN | {"device": "cuda" if IS_GPU else "cpu", "kernels": "cuda"}
+TORCH = LEAN | {"kernels": "reference", "max_num_tokens": 64}
 STORED = Path(__file__).parents[1] / "models" / "quantized"
 
 
@@ -77,10 +87,15 @@ def test_a_mixed_gguf_file_is_within_twice_the_error_of_transformers(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.gpu_or_simulated
-def test_fp8_throughout_is_near_the_floats_and_has_the_same_bits_in_any_batch(tmp_path, fp8_units):
+def test_fp8_throughout_has_the_same_bits_in_any_batch_and_the_error_of_its_rounding(tmp_path, monkeypatch, fp8_units):
+    """The error against transformers is at most twice that of plain torch, which rounds at the same places."""
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
-    tiny_model(**sizes, head_dim=64, num_hidden_layers=1).bfloat16().save_pretrained(tmp_path)
-    engine = Engine(tmp_path, **OURS, quantization="fp8", kv_cache_dtype="fp8", batch_invariant=True)
+    model = tiny_model(**sizes, head_dim=64, num_hidden_layers=1).requires_grad_(False)
+    for matrix in (each for each in model.parameters() if each.ndim == 2):
+        matrix /= 3  # or else each layer would magnify the rounding
+    model.bfloat16().save_pretrained(tmp_path)
+    in_fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    engine = Engine(tmp_path, **OURS, **in_fp8, batch_invariant=True)
     assert engine.runner.worker.pool.keys.dtype == torch.float8_e4m3fn
 
     def requests(**options):
@@ -89,9 +104,17 @@ def test_fp8_throughout_is_near_the_floats_and_has_the_same_bits_in_any_batch(tm
     alone = list(map(engine.run, requests()))
     for options in {"cache_salt_id": 1}, {}:  # chunked elsewhere, and then reused
         assert list(map(engine.finish, list(map(engine.add, requests(**options)[::-1])))) == alone[::-1]
-    exact = Engine(tmp_path, **LEAN, kernels="reference")
-    errors = [abs(exact.run(sent)[1][0] - log_probs[0]) for sent, (_, log_probs) in zip(requests(), alone, strict=True)]
-    assert 0 < max(errors) < 0.15
+
+    def error(outcomes):
+        errors = []
+        for sent, (tokens, log_probs) in zip(requests(), outcomes, strict=True):
+            exact = reference_logits(model.float(), sent.input_token_ids + tokens)[-4:-1].log_softmax(1)
+            errors.append(torch.tensor(log_probs) - exact[range(3), tokens])
+        return torch.cat(errors).norm()
+
+    monkeypatch.setattr(RankDevice, "has_fp8_units", True)
+    monkeypatch.setattr("tokenloom.workers.startup.backends.ReferenceKernels", RoundingTwin)
+    assert error(alone) <= 2 * error(map(Engine(tmp_path, **TORCH, **in_fp8).run, requests()))
 
 
 @pytest.mark.parametrize(
@@ -103,13 +126,20 @@ def test_fp8_throughout_is_near_the_floats_and_has_the_same_bits_in_any_batch(tm
     ],
 )
 def test_every_kind_of_cache_can_be_in_fp8(tmp_path, monkeypatch, family, fields):
-    """The torch kernels stand in for a GPU."""
+    """The torch kernels stand in for a GPU. A float32 cache that is rounded after each write must give the same."""
     monkeypatch.setattr(RankDevice, "has_fp8_units", True)
     tiny_model(family, **VARIANTS[family][0]).save_pretrained(tmp_path)
-    exact, in_fp8 = (Engine(tmp_path, kernels="reference", kv_cache_dtype=each, **fields) for each in (None, "fp8"))
-    assert 4 * in_fp8.runner.worker.pool.bytes_per_block == exact.runner.worker.pool.bytes_per_block
-    (_, expected), (_, actual) = (each.run(sample_request(f"{family} 0", max_tokens=1)) for each in (exact, in_fp8))
-    assert 0 < abs(actual[0] - expected[0]) < 0.1
+    rounded, in_fp8 = (Engine(tmp_path, **TORCH, kv_cache_dtype=each, **fields) for each in (None, "fp8"))
+    assert 4 * in_fp8.runner.worker.pool.bytes_per_block == rounded.runner.worker.pool.bytes_per_block
+    actual = in_fp8.run(sent := sample_request(f"{family} 0", max_tokens=3))
+
+    def write_and_round(kernels, qkv, batch, attention, cache, real=ReferenceKernels.write_kv):
+        real(kernels, qkv, batch, attention, cache)
+        for half in cache.keys, cache.values:
+            half.copy_(half.clamp(-448, 448).to(torch.float8_e4m3fn))
+
+    monkeypatch.setattr(ReferenceKernels, "write_kv", write_and_round)
+    assert rounded.run(sent) == actual
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ ALSO_SIMULATED = {
     (BF16, False): [name for name in CHECKS if "many rows" in name or "by tensor" in name] + ["product, gated"],
     (F16, False): ["weights of Q5_K", "weights of NVFP4", "weights of Q8_0", "product, FP8 blocks", "FP8 cache"],
     (F32, True): ["weights of Q6_K", "weights of FP8 blocks", "weights of groups of 48", "attention, FP8"],
+    (F32, False): ["product, FP8 by row"],
 }
 
 

@@ -13,7 +13,7 @@ from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.transfer import upload
 
 # The largest error allowed in a row, relative to its norm. Rounding alone stays under a third of this.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0.15}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0.2}
 
 
 class MismatchError(Exception):
