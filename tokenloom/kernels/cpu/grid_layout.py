@@ -23,7 +23,8 @@ from tokenloom.kernels.mapped_memory import Allocate
 
 STEP = 32
 VECTOR_BYTES, STEP_VECTORS = 4 * LANES, 2 * STEP // 4
-WEIGHTS_PACKED_AT_ONCE = 2**18  # few enough to stay in the cache while they are rounded
+WEIGHTS_PACKED_AT_ONCE = 2**20  # few enough to stay in the cache while they are rounded
+NIBBLES = 0x0F0F0F0F  # the lower one of each byte of a word
 FP4_MIDDLE = 12
 FP4_BYTES = [int(FP4_MIDDLE + sign * 2 * level) for sign in (1, -1) for level in E2M1_LEVELS]  # what a code unpacks to
 
@@ -80,20 +81,26 @@ def _squeezed(codes: Tensor, grid: Grid) -> Tensor:
     padded = functional.pad(codes, (0, -codes.shape[3] % STEP)).contiguous()
     if grid == FP8:
         return padded.permute(0, 3, 1, 2).contiguous()
-    words = padded.view(torch.int32).unflatten(3, (-1, STEP // 4)).permute(0, 3, 4, 1, 2).contiguous()
-    vectors = words.view(torch.uint8).view(-1, STEP_VECTORS, VECTOR_BYTES)
+    words = padded.view(torch.int32)  # [panels, 2, LANES, words], which is a quarter of the work
     if lies_in_bytes(grid):
-        return vectors
-    parts = [(vectors & 15, 4), (vectors >> 4, grid.bits - 4)]
-    return torch.cat([_share_bytes(part, bits) for part, bits in parts if bits], 1)
+        return words.permute(0, 3, 1, 2).contiguous().view(torch.uint8)
+    digits = (
+        [_shared(words & NIBBLES, 4), _shared(words >> 4 & NIBBLES, grid.bits - 4)]
+        if grid.bits > 4
+        else [_shared(words, 4)]
+    )
+    return torch.cat([each.permute(0, 2, 3, 1) for each in digits], 2).contiguous().view(torch.uint8)
 
 
-def _share_bytes(vectors: Tensor, bits: int) -> Tensor:
-    """Puts as many adjacent vectors of `bits` bits into one as fit, the first in the lowest bits."""
-    shared, *others = vectors.unflatten(1, (-1, 8 // bits)).unbind(2)
-    for i, other in enumerate(others, 1):
-        shared = shared | other << i * bits
-    return shared
+def _shared(words: Tensor, bits: int) -> Tensor:
+    """Puts as many adjacent vectors of `bits` bits into one as fit, the first in the lowest bits.
+
+    It takes words [panels, 2, LANES, words], and returns [panels, LANES, steps, vectors].
+    """
+    shared = words[:, 0].add(words[:, 1], alpha=1 << bits)
+    while (bits := 2 * bits) < 8:
+        shared = shared[..., ::2].add(shared[..., 1::2], alpha=1 << bits)
+    return torch.unflatten(shared, 2, (words.shape[3] * 4 // STEP, -1))
 
 
 def _by_group(field: Tensor, gated: bool) -> Tensor:

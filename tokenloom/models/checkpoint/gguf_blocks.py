@@ -81,9 +81,10 @@ UNPACKERS: dict[Type, tuple[WeightFormat, Callable[[Tensor], StoredMatrix]]] = {
 
 def _fields(packed: Tensor, bits: int, run: int | None = None) -> Tensor:
     """Unpacks the last axis, `run` bytes at a time: the lowest field of each of those, then the next, and so on."""
-    runs = torch.unflatten(packed.contiguous(), -1, (-1, run or packed.shape[-1]))
-    fields = torch.stack([runs >> shift for shift in range(0, 8, bits)], -2)  # faster than a tensor of shifts
-    return fields.bitwise_and_((1 << bits) - 1).flatten(-3)
+    runs = torch.unflatten(packed.clone(memory_format=torch.contiguous_format), -1, (-1, run or packed.shape[-1]))
+    words = runs if runs.shape[-1] % 4 else runs.view(torch.int32)  # which are a quarter of the work
+    fields = torch.stack([words >> shift for shift in range(0, 8, bits)], -2)  # faster than a tensor of shifts
+    return fields.view(torch.uint8).bitwise_and_((1 << bits) - 1).flatten(-3)
 
 
 def _halves(blocks: Tensor, offset: int) -> Tensor:
