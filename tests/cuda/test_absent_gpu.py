@@ -231,3 +231,21 @@ def test_too_little_gpu_memory_names_the_sizes_and_the_setting(launches, monkeyp
         monkeypatch.setattr(ModelWorker, "forward", run_out)
         with pytest.raises(tl.ModelError, match=r"8192 tokens, with 17.0GB held and 1.00GB free: lower max_num_tokens"):
             make_engine()
+
+
+@pytest.mark.slow
+def test_a_draft_model_stands_back_from_many_streams_and_a_draft_is_checked_without_a_wait(launches, tiny):
+    with on_absent_device() as read_backs:  # whose zeros make every guess right
+        engine = Engine(tiny, draft_model=tiny, max_seq_len=128)
+        for i in range(33):
+            engine.add(request(prompt_of(3, seed=i), 3 if i else 100))
+        read_backs.clear()
+        assert all(engine.step().can_be_overlapped for _ in range(3)) and len(read_backs) == 3
+        plan = engine.scheduler.schedule(0.0)
+        while plan.draft_step:
+            engine.scheduler.commit_draft(plan, engine.runner.guess(plan.draft_step))
+        read_backs.clear()
+        with Crossings() as crossings:
+            in_flight = engine.runner.launch(plan.step)
+        assert (crossings.blocking, len(read_backs), plan.can_be_overlapped) == ([], 2, False)
+        assert in_flight.wait().num_extra == plan.step.drafts[0] > 3 and len(read_backs) == 2
