@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from quantized_twins import RoundingTwin
 from safetensors.torch import load_file
 
 import tokenloom as tl
@@ -20,7 +21,6 @@ from helpers import (
     request,
     tiny_model,
 )
-from quantized_twins import RoundingTwin
 from variants import VARIANTS, sample_request
 
 IS_GPU = torch.cuda.is_initialized()
