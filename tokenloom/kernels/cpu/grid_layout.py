@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.api.errors import ModelError
-from tokenloom.kernels.cpu import linear
+from tokenloom.kernels.cpu import linear, tile
 from tokenloom.kernels.cpu.byte_vectors import TAKES_FULL_BYTES
 from tokenloom.kernels.cpu.simd import LANES
-from tokenloom.kernels.cpu.tile import PANEL, PLANES
+from tokenloom.kernels.cpu.tile import PANEL
 from tokenloom.kernels.formats import BY_BLOCK, BY_GROUP, Scaling, StoredMatrix
 from tokenloom.kernels.grids import E2M1_LEVELS, FP4, FP8, Grid
 from tokenloom.kernels.mapped_memory import Allocate
 
 STEP = 32
+PLANES = tile.PLANES * tile.ROW_PANELS  # as many streams of memory as a lone row of floats reads
 VECTOR_BYTES, STEP_VECTORS = 4 * LANES, 2 * STEP // 4
 WEIGHTS_PACKED_AT_ONCE = 2**20  # few enough to stay in the cache while they are rounded
 NIBBLES = 0x0F0F0F0F  # the lower one of each byte of a word

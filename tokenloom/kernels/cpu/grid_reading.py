@@ -10,6 +10,7 @@ from llvmlite import ir
 from tokenloom.kernels.cpu.byte_vectors import BYTES, emit_look_up
 from tokenloom.kernels.cpu.grid_layout import (
     FP4_BYTES,
+    PLANES,
     STEP,
     STEP_VECTORS,
     VECTOR_BYTES,
@@ -18,7 +19,7 @@ from tokenloom.kernels.cpu.grid_layout import (
     middle_of,
 )
 from tokenloom.kernels.cpu.simd import F32V, I32V, LANES, emit_call, emit_load
-from tokenloom.kernels.cpu.tile import I64, PANEL, PLANES, emit_prefetch
+from tokenloom.kernels.cpu.tile import I64, PANEL, emit_prefetch
 from tokenloom.kernels.formats import Scaling
 from tokenloom.kernels.grids import FP4, FP8, MIN_GROUP, Grid
 from tokenloom.kernels.mapped_memory import CACHE_LINE_BYTES
