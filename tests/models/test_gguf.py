@@ -15,6 +15,7 @@ import tokenloom as tl
 from tokenloom.kernels.formats import CUT_UNIT
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.checkpoint.gguf_blocks import UNPACKERS
+from tokenloom.models.checkpoint.reader import stored_dtype
 from tokenloom.models.families import describe
 from tokenloom.storage.gguf.architectures import ARCHITECTURES, config_of
 from tokenloom.storage.gguf.file import open_file
@@ -32,9 +33,11 @@ from helpers import (
     run,
     spread,
 )
+from selection import slow_except
 
 PROMPT = prompt_of(40)
 EXACT = {"activation_dtype": "float32"}
+SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "types": ["F16"]}
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +67,6 @@ def test_blocks_unpack_to_the_weights_that_the_gguf_package_reads_and_keep_their
     scales = stored.scales, stored.mins, stored.block_scales, stored.block_mins
     size = stored.values.numel() * format.bits / 8 + sum(each.nbytes for each in scales if each is not None)
     assert size <= 1.03 * data.nbytes
-
-
-def slow_except(cases, *quick):
-    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
 
 
 @pytest.mark.parametrize("held", slow_except([held.name for held in TYPES], "Q4_K"))
@@ -101,6 +100,29 @@ def test_the_largest_gemmas_scale_their_queries_by_another_size(files, name, dep
     metadata._values[f"{MODELS[name][0]}.block_count"] = depth
     tensors |= dict.fromkeys(map(str, range(depth)))
     assert config_of(metadata, tensors)["query_pre_attn_scalar"] == SIZES["hidden_size"] // SIZES["num_attention_heads"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma 3", {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.attention.head_count": 16}),  # Google's own
+        ("qwen 2", {"qwen2.use_parallel_residual": True}),  # Qwen 1.5
+    ],
+)
+def test_settings_that_published_files_have_in_vain_change_nothing(tmp_path, name, settings):
+    def add(file):
+        for key, value in settings.items():
+            file.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    write_gguf(plain := tmp_path / "plain.gguf", name, **SMALL)
+    write_gguf(published := tmp_path / "published.gguf", name, edit=add, **SMALL)
+    assert Checkpoint(str(published)).config == Checkpoint(str(plain)).config
+
+
+def test_the_float32_gate_of_a_shared_expert_does_not_widen_the_model(tmp_path):
+    write_gguf(path := tmp_path / "model.gguf", "qwen 2 with experts", **SMALL)
+    checkpoint = Checkpoint(str(path))
+    assert stored_dtype(checkpoint, describe(checkpoint)) == torch.float16
 
 
 def test_a_split_file_gives_the_bits_of_a_whole_one_by_any_of_its_names(files, tmp_path):

@@ -98,6 +98,25 @@ def test_markers_end_tokens_and_templates(tmp_path, architecture):
     assert end_tokens(read_metadata(path), 605) == [2, 600, 601]
 
 
+def test_googles_gemma_files_mark_neither_their_turns_nor_the_absent_space(tmp_path):
+    pieces, markers = train_pieces(False), dict.fromkeys(["<start_of_turn>", "<end_of_turn>"], TokenType.NORMAL)
+    ours = write_vocabulary(path := tmp_path / "model.gguf", lambda file: add_pieces(file, pieces, **markers), "gemma3")
+    assert ours.encode("<start_of_turn>Alice said<end_of_turn>") == [1, 600, *pieces.encode("Alice said"), 601]
+    assert {600, 601} <= ours.special_ids and end_tokens(read_metadata(path), 602) == [2, 601]
+
+
+@pytest.mark.parametrize("role", ["pad", "unk"])
+def test_an_ordinary_token_stays_ordinary_though_it_has_a_role(tmp_path, role):
+    pieces = train_pieces()
+
+    def add(file):
+        add_pieces(file, pieces)
+        getattr(file, f"add_{role}_token_id")(pieces.piece_to_id("e"))
+
+    ours, text = write_vocabulary(tmp_path / "model.gguf", add), "the little e, qe"
+    assert ours.encode_plainly(text) == pieces.encode(text) and ours.decode(pieces.encode(text), True).strip() == text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "splitting"), [(SMOL, "smollm"), (DISTILGPT2, "gpt-2")])
 def test_a_byte_level_vocabulary_gives_the_ids_of_the_original(tmp_path, model, splitting):

@@ -18,15 +18,16 @@ from tokenloom.models.split import Axis
 def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
     """Returns the narrowest type that holds those of the model's matrices that are stored as floats.
 
-    Routers do not count, since some are kept in float32 beside 16-bit experts. Nor do a convolution's taps, or scales.
-    If all matrices are quantised, it is bfloat16, whose range suits any model's activations.
+    Routers do not count, since some are kept in float32 beside 16-bit experts. Nor do a shared expert's gate of one
+    row, a convolution's taps, or scales. If all matrices are quantised, it is bfloat16, whose range suits any model's
+    activations.
     """
     routers = set(map(Reader(checkpoint, spec.names).find, spec.routers))
     quantized = {name.rpartition(".")[0] for name in checkpoint.encoded}
     matrices = [
         tensor
         for name, (_, tensor) in checkpoint.tensors.items()
-        if tensor.ndim == 2 or (tensor.ndim == 3 and tensor.shape[1] > 1)
+        if tensor.ndim in (2, 3) and tensor.shape[-2] > 1
         if not (name in routers or spec.names.is_unread(name) or name.rpartition(".")[0] in quantized)
     ]
     return torch.bfloat16 if quantized and not matrices else dtype_holding(matrices)

@@ -24,8 +24,9 @@ DEFAULT_THETA = 10_000.0
 # Converters write these for any model. The first change nothing here, and the others nothing at these values.
 WITHOUT_EFFECT = {
     *("tensor_data_layout", "attention.layer_norm_epsilon", "rope.freq_base_swa"),
-    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length", "use_parallel_residual"),
 }
+OF_VISION = "vision.", "mm."  # the settings of a tower, whose tensors are in a file of their own
 NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["expert_count", "expert_used_count", "expert_shared_feed_forward_length"], (0,)),
     **dict.fromkeys(["expert_group_count", "expert_group_used_count"], (0, 1)),
@@ -52,7 +53,7 @@ def config_of(metadata: Metadata, tensors: Tensors) -> Config:
     config = _common(settings, tensors)
     config |= ARCHITECTURES[architecture](settings, tensors, config)
     for key in settings.unasked():
-        if key not in WITHOUT_EFFECT and settings.peek(key) not in NEUTRAL.get(key, ()):
+        if not (key in WITHOUT_EFFECT or key.startswith(OF_VISION) or settings.peek(key) in NEUTRAL.get(key, ())):
             raise settings.invalid(key, "that setting is not supported")
     return config
 

@@ -16,7 +16,8 @@ from tokenloom.storage.gguf.metadata import Metadata
 from tokenloom.storage.gguf.tokens import BYTE_LEVEL, SENTENCEPIECE, by_token, token_of, typed_tokens
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells one
-ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+ROLES = {"bos_token": "bos", "eos_token": "eos"}
+MINOR_ROLES = {"unk_token": "unknown", "pad_token": "padding"}  # a file may give these to an ordinary token, such as !
 ADDED = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED  # these are found in a text before it is split
 INSTEAD = "Name the original model as the tokenizer"
 
@@ -65,8 +66,8 @@ def read_tokenizer(first: Path) -> Any:
     backend, adds_bos = (_sentencepiece if kind == SENTENCEPIECE else _byte_level)(metadata, tokens, types)
     is_phi_3 = kind == SENTENCEPIECE and metadata.peek("general.architecture") == "phi3"
     backend.add_tokens([_added(*each, is_phi_3) for each in zip(tokens, types, strict=True) if each[1] in ADDED])
-    ids = {field: token_of(metadata, role, len(tokens)) for field, role in ROLES.items()}
-    special = {field: tokens[number] for field, number in ids.items() if number is not None}
+    ids = _special_ids(metadata, types)
+    special = {field: tokens[number] for field, number in ids.items()}
     before = ["bos_token"] if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) else []
     after = ["eos_token"] if metadata.get("tokenizer.ggml.add_eos_token", bool, False) else []
     if missing := [field for field in before + after if field not in special]:
@@ -90,6 +91,13 @@ def _vocabulary(metadata: Metadata, kind: str) -> tuple[list[str], list[int]]:
     return list(types), list(types.values())
 
 
+def _special_ids(metadata: Metadata, types: list[int]) -> dict[str, int]:
+    """Returns the ids by transformers' field. It splits texts at those tokens, and may leave them out of the output."""
+    ids = {field: token_of(metadata, role, len(types)) for field, role in (ROLES | MINOR_ROLES).items()}
+    given = {field: number for field, number in ids.items() if number is not None}
+    return {field: number for field, number in given.items() if field in ROLES or types[number] in ADDED}
+
+
 def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> tuple[Tokenizer, bool]:
     """Returns a BPE that merges the pair of the best score first, and whether it usually adds a `bos`."""
     if metadata.get(key := "tokenizer.ggml.remove_extra_whitespaces", bool, False):
@@ -104,7 +112,8 @@ def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> t
     backend = Tokenizer(BPE(vocab, generate_merges(vocab, scores), **fallback))
     encoding: list[Any] = [normalizers.Replace(" ", SPACE)]
     decoding: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+    is_gemma = metadata.get("general.architecture", str, "").startswith("gemma")  # Google's files do not say
+    if metadata.get("tokenizer.ggml.add_space_prefix", bool, not is_gemma):
         encoding, decoding = [normalizers.Prepend(SPACE), *encoding], [*decoding, decoders.Strip(" ", left=1)]
     backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
     return backend, True

@@ -14,6 +14,7 @@ END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
     *("<end_of_turn>", "<eos>", "<EOT>", "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>"),
 }
+MARKERS = {*END_TOKENS, "<start_of_turn>"}  # control tokens, though some files give them another type
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"  # as `tokenizer.ggml.model` has them
 SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
 
@@ -25,7 +26,7 @@ def typed_tokens(metadata: Metadata) -> Iterator[tuple[str, int]]:
         raise metadata.invalid(key, "expected strings")
     types = by_token(metadata, "token_type", TokenType.NORMAL)
     for token, kind in zip(tokens, types, strict=True):
-        yield token, TokenType.CONTROL if kind == TokenType.USER_DEFINED and token in END_TOKENS else int(kind)
+        yield token, TokenType.CONTROL if token in MARKERS else int(kind)
 
 
 def ordinary_tokens(first: Path) -> dict[int, str]:
