@@ -152,6 +152,12 @@ def test_what_leaves_the_layout_alone_is_accepted(tmp_path, name, settings, tens
     assert_right(name, changed(tmp_path, name, settings, tensors))
 
 
+def test_a_pruned_model_that_is_stored_dense_is_not_quantised(tmp_path):
+    config = {"model_type": "llama", "compression_config": {"sparsity_config": {"format": "dense"}}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert not Checkpoint(str(tmp_path)).is_quantized
+
+
 def test_a_zero_point_of_version_1_wraps_around(tmp_path):
     folder = changed(tmp_path, "gptq-4-64-asymmetric", tensors={f"{Q}.qzeros": lambda x: torch.full_like(x, 0x0F)})
     zeros = Checkpoint(str(folder)).encoded[f"{Q}.weight"].read(range(3)).zeros

@@ -32,7 +32,8 @@ def find_scheme(model: str, config: dict[str, Any], modelopt_config: Callable[[]
     """Returns how the weights are quantised, or None if they are floats. It refuses by name what is not supported."""
     if found := quantization_in(config):
         settings = Settings(model, "", dict([found])).within(found[0])
-        method = settings.choice("quant_method", [*METHODS], "modelopt" if settings.get("quant_algo") else None)
+        unnamed = "compressed-tensors" if found[0] == "compression_config" else None  # as its early versions wrote it
+        method = settings.choice("quant_method", [*METHODS], "modelopt" if settings.get("quant_algo") else unnamed)
         if layouts := METHODS[method](settings):
             return Scheme(method, layouts)
     if layouts := floats.modelopt_layouts(Settings(model, f"{MODELOPT_CONFIG}'s ", modelopt_config())):
