@@ -69,6 +69,13 @@ def test_bfloat16_activations_err_at_most_twice_as_much_as_transformers(tmp_path
     assert_within_twice_the_error_of_transformers(tmp_path, "bfloat16", requests, outcomes)
 
 
+def test_a_model_that_runs_through_transformers_takes_bfloat16_activations(tmp_path, with_bfloat16):
+    tiny_model().bfloat16().save_pretrained(tmp_path)
+    requests = [request(prompt_of(30, seed), 12) for seed in range(4)]
+    engine = Engine(tmp_path, activation_dtype="bfloat16", model_impl="transformers")
+    assert_within_twice_the_error_of_transformers(tmp_path, "bfloat16", requests, list(map(engine.run, requests)))
+
+
 @pytest.mark.parametrize(
     ("has_units", "fields", "message"),
     [(False, {}, "needs AVX-512 BF16"), (True, {"dtype": "float16"}, "dtype is 'float16'")],

@@ -87,7 +87,8 @@ class TransformersModel:
         on_progress: Callable[[int, int], None],
     ) -> TransformersDecoder:
         """Packs the matrices in `format`, or else in their stored types, and compares the result with transformers."""
-        is_exact = kernels.dtype == torch.float32 and format in (None, FLOAT32, FLOAT_FORMATS[self.stored_dtype])
+        multiplies_float32 = kernels.dtype == torch.float32 and self._config.activation_dtype != "bfloat16"
+        is_exact = multiplies_float32 and format in (None, FLOAT32, FLOAT_FORMATS[self.stored_dtype])
         with self._naming_the_model():
             if not is_exact:  # rounding would hide a small fault, so the comparison comes before it
                 self._comparison.require_same(ReferenceKernels())
