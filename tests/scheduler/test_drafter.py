@@ -4,6 +4,8 @@ import pytest
 
 import tokenloom as tl
 from tokenloom.messages.control import ResetPrefixCache
+from tokenloom.scheduler.drafts import LONG_LOOKUP
+from tokenloom.scheduler.prompt_lookup import PromptLookup
 
 from helpers import request
 from simulation import Simulation
@@ -72,6 +74,27 @@ def test_it_computes_nothing_for_a_short_answer_to_a_long_prompt():
     (sim := simulation()).add(request(PROMPT, 4))
     sim.drain()
     assert not sim.draft_model.steps
+
+
+def test_a_sequence_that_is_not_worth_it_leaves_the_blocks_to_one_that_is():
+    sim = simulation(max_num_tokens=640, draft={"num_blocks": 110})
+    sim.add(request(PROMPT * 10, 20))
+    sim.add(request(PROMPT[::-1], 100))
+    for _ in range(5):
+        sim.step()
+    assert sim.step()[2] > 1
+
+
+def test_its_guesses_and_looked_up_ones_share_the_tokens_that_are_cheap(monkeypatch):
+    monkeypatch.setattr(PromptLookup, "draft", lambda _, tokens, limit: [0] * limit * (tokens[0] == 2))
+    sim = simulation(prompt_lookup_tokens=8)
+    for first in 1, 2:
+        sim.add(request([first, 0], 300))
+    sim.step()
+    for _ in range(30):
+        step = sim.launch().step
+        sim.land()
+        assert len(step.tokens) <= 12 and step.drafts[0] and step.drafts[1] >= LONG_LOOKUP
 
 
 @pytest.mark.parametrize("is_recurrent", [False, True])

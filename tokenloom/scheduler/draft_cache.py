@@ -37,17 +37,21 @@ class DraftCache:
         self.rows: dict[Sequence, DraftRow] = {}
         self._free = list(reversed(range(limits.num_rows)))
 
-    def reserve(self, sequence: Sequence, num_guesses: int) -> bool:
-        """Makes room for all of a sequence and some guesses. If there is none, it frees what the sequence holds."""
+    def follow(self, sequence: Sequence, num_guesses: int) -> bool:
+        """Finds out how much of a sequence is computed. Returns False if it has no row, and none that it would fit."""
         cache, tokens = self.blocks, sequence.tokens
-        end = len(tokens) + num_guesses
         if sequence not in self.rows:
-            if not self._free or cache.num_blocks_for(end) > cache.pool.num_free:
+            if not self._free or cache.num_blocks_for(len(tokens) + num_guesses) > cache.pool.num_free:
                 return False
             owner = Owner(sequence.request.job.cache_salt)  # no adapter applies to the draft model
             self.rows[sequence] = DraftRow(self._free.pop(), *cache.open(owner, tokens, len(tokens) - 1))
-        own = self._settle(sequence)
-        if not (has_room := cache.reserve(own.table, own.num_computed, end)):
+        self._settle(sequence)
+        return True
+
+    def reserve(self, sequence: Sequence, num_guesses: int) -> bool:
+        """Takes blocks for the rest of a followed sequence and some guesses. If they are short, it closes its row."""
+        own = self.rows[sequence]
+        if not (has_room := self.blocks.reserve(own.table, own.num_computed, len(sequence.tokens) + num_guesses)):
             self.close(sequence)
         return has_room
 

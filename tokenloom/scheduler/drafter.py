@@ -63,7 +63,7 @@ class Drafter:
             for draft in drafts:
                 draft.odds.recover()
             return
-        drafts = [draft for draft in drafts if self.cache.reserve(draft.sequence, draft.room) and self._repays(draft)]
+        drafts = [draft for draft in drafts if self._make_room(draft)]
         plan.is_drafting = bool(drafts)
         # Where steps overlap, a sequence's last token may still be on the device. The next step will wait for it.
         sequences = [draft.sequence for draft in drafts if draft.sequence.num_scheduled == draft.start]
@@ -98,6 +98,11 @@ class Drafter:
         draft = self._drafts[sequence] = self._drafts.get(sequence) or Draft(sequence)
         draft.restart(room)
         return None if draft.has_failed else draft
+
+    def _make_room(self, draft: Draft) -> bool:
+        """Takes a row and blocks for a draft, and returns whether it has them. Only one that repays gets new blocks."""
+        sequence, room = draft.sequence, draft.room
+        return self.cache.follow(sequence, room) and self._repays(draft) and self.cache.reserve(sequence, room)
 
     def _repays(self, draft: Draft) -> bool:
         """Whether enough tokens may yet come to make up for the time of catching up.

@@ -30,13 +30,11 @@ class Drafts:
         limits, num_tokens = self._limits, len(plan.step.tokens)
         if self.drafter is None or num_tokens > self.drafter.limits.max_batch_size:
             return
+        allowed = [each for each in plan.sequences[: plan.num_decoding] if each.request.job.decoding.allows_drafts]
+        wanting = [sequence for sequence in allowed if not self._has_good_guesses(sequence)]
         spare = min(self._rows.max_guesses, min(limits.max_num_tokens, limits.num_cheap_tokens) - num_tokens)
-        rooms = {
-            sequence: room
-            for sequence in plan.sequences[: plan.num_decoding]
-            if sequence.request.job.decoding.allows_drafts and not self._has_good_guesses(sequence)
-            if (room := min(spare, self._room(sequence, 1))) > 0
-        }
+        spare -= LONG_LOOKUP * (len(allowed) - len(wanting))  # for the better guesses
+        rooms = {sequence: room for sequence in wanting if (room := min(spare, self._room(sequence, 1))) > 0}
         self.drafter.begin(plan, rooms, spare)
 
     def add_to(self, plan: Plan) -> None:
@@ -45,7 +43,8 @@ class Drafts:
         if not (entries := [i for i in step.sampled if sequences[i].request.may_draft or sequences[i] in guesses]):
             return
         spare = min(self._rows.max_guesses, self._limits.max_num_tokens - len(step.tokens))
-        share = min(self._max_looked_up, (self._limits.num_cheap_tokens - len(step.tokens)) // len(entries))
+        num_cheap = self._limits.num_cheap_tokens - len(step.tokens) - sum(map(len, guesses.values()))
+        share = min(self._max_looked_up, num_cheap // max(1, len(entries) - len(guesses)))
         ends, num_added = list(accumulate(step.counts)), 0
         for entry in entries:
             sequence = sequences[entry]
