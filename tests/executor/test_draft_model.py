@@ -204,6 +204,14 @@ def test_both_caches_together_keep_to_the_memory_that_is_allowed(tiny):
     assert drafted.draft.num_blocks == plain.num_blocks // 8
 
 
+def test_the_states_of_a_hybrid_draft_model_count_towards_its_share(tiny, tmp_path):
+    hybrid = saved(tiny_model("qwen3_5_text"), tmp_path)
+    state_bytes = Engine(hybrid).runner.worker.pool.bytes_per_state
+    cache = tl.KvCacheConfig(max_gpu_total_bytes=64 * state_bytes)
+    pool = assert_drafts_change_nothing(tiny, hybrid, 0, kv_cache_config=cache).runner._draft.worker.pool
+    assert pool.keys.nbytes + pool.values.nbytes + pool.states.nbytes <= cache.max_gpu_total_bytes // 8
+
+
 def test_what_cannot_draft_is_refused_by_name(tiny, tmp_path):
     worded, t5 = saved(tiny_model(), tmp_path / "worded", WORDS), saved(tiny_model("t5"), tmp_path / "t5")
     for model, draft, why in [

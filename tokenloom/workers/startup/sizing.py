@@ -180,17 +180,20 @@ def with_draft(
 ) -> tuple[Limits, int]:
     """Adds the draft model with a pool of its own, and returns what that leaves of the budget too.
 
-    The pool holds no more tokens than the target's could, nor than its rows can have.
+    The pool holds no more tokens than the target's could, nor than its rows can have. The rows' states get up to half
+    of its share.
     """
-    size, bytes_each = config.tokens_per_block, draft_pool.bytes_per_block
-    most = min(draft.num_rows * math.ceil(draft.model.max_seq_len / size), _most_blocks(config))
+    size, bytes_each, share = config.tokens_per_block, draft_pool.bytes_per_block, budget // DRAFT_POOL_SHARE
+    row_bytes = STATES_PER_DRAFT_ROW * draft_pool.bytes_per_state
+    num_rows = max(1, _how_many(share // 2, row_bytes, draft.num_rows))
+    most = min(num_rows * math.ceil(draft.model.max_seq_len / size), _most_blocks(config))
     most = _how_many(budget, bytes_each + pool.bytes_per_block * len(limits.windows), most)
-    num_blocks = max(1, _how_many(budget // DRAFT_POOL_SHARE, bytes_each, most))
-    num_states = STATES_PER_DRAFT_ROW * draft.num_rows if draft.num_states else 0
+    num_blocks = max(1, _how_many(share - num_rows * row_bytes, bytes_each, most))
+    num_states = STATES_PER_DRAFT_ROW * num_rows if draft.num_states else 0
     model = replace(draft.model, max_seq_len=min(draft.model.max_seq_len, num_blocks * size))
-    draft = replace(draft, model=model, num_blocks=num_blocks, num_states=num_states)
+    draft = replace(draft, model=model, num_rows=num_rows, num_blocks=num_blocks, num_states=num_states)
     identity = limits.identity and replace(limits.identity, draft=draft.identity)
-    num_bytes = num_blocks * bytes_each + num_states * draft_pool.bytes_per_state
+    num_bytes = num_blocks * bytes_each + num_rows * row_bytes
     return replace(limits, draft=draft, identity=identity), max(0, budget - num_bytes)
 
 
