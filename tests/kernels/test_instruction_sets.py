@@ -43,6 +43,21 @@ def test_narrower_instruction_sets(name, tests, tmp_path):
     )
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows an x86 CPU")
+def test_a_cpu_without_f16c_reads_every_float16(tmp_path):
+    program = """if True:
+        import torch
+        from tokenloom.kernels.cpu.backend import CpuKernels
+        from tokenloom.kernels.formats import StoredMatrix
+
+        kernels, out = CpuKernels(1), torch.empty(1, 2**16)
+        every = torch.arange(2**16).to(torch.int16).view(torch.float16)[None]
+        kernels.embed(torch.zeros(1, dtype=torch.int32), kernels.pack(StoredMatrix.from_floats(every)), range(1), out)
+        torch.testing.assert_close(out, every.float(), atol=0, rtol=0, equal_nan=True)
+    """
+    run(["-c", program], NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="+ssse3,+sse4.2", TOKENLOOM_CACHE=str(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("triple", "cpu", "features", "instructions"),
     [

@@ -18,7 +18,7 @@ from tokenloom.kernels.cpu.grid_layout import (
     lies_in_bytes,
     middle_of,
 )
-from tokenloom.kernels.cpu.simd import F32V, I32V, LANES, emit_call, emit_load
+from tokenloom.kernels.cpu.simd import F32V, I16V, I32V, LANES, emit_call, emit_from_float16, emit_load, emit_words
 from tokenloom.kernels.cpu.tile import I64, PANEL, emit_prefetch
 from tokenloom.kernels.formats import Scaling
 from tokenloom.kernels.grids import FP4, FP8, MIN_GROUP, Grid
@@ -114,7 +114,7 @@ class StepReader:
                 continue
             if k % 4 == 0:
                 words = [builder.bitcast(each, I32V) for each in self.unpacked(k // 4)]
-            codes = (builder.and_(builder.lshr(each, _words(k % 4 * 8)), _words(255)) for each in words)
+            codes = (builder.and_(builder.lshr(each, emit_words(k % 4 * 8)), emit_words(255)) for each in words)
             levels = (builder.sitofp(each, F32V) for each in codes)
             yield [emit_call(builder, "fma", *each) for each in zip(levels, factors, offsets, strict=True)]
 
@@ -136,8 +136,10 @@ class StepReader:
         builder, bits = self.builder, self.grid.bits - 4 if upper else 4
         index, start = divmod(number * bits, 8)
         packed = self._packed(index + upper * STEP_VECTORS // 2)
-        moved = builder.lshr(packed, _words(start - to)) if start > to else builder.shl(packed, _words(to - start))
-        return builder.and_(moved, _words(((1 << bits) - 1 << to) * 0x01010101))
+        moved = (
+            builder.lshr(packed, emit_words(start - to)) if start > to else builder.shl(packed, emit_words(to - start))
+        )
+        return builder.and_(moved, emit_words(((1 << bits) - 1 << to) * 0x01010101))
 
     def _row_of(self, name: str, k: Any) -> Halves:
         """Returns a field's numbers for input k, as floats."""
@@ -147,30 +149,26 @@ class StepReader:
         return [_emit_widened(builder, dtype, builder.gep(row, [I64(i * dtype.itemsize)])) for i in (0, LANES)]
 
 
-def _words(value: int) -> Any:
-    return I32V([(value + 2**31) % 2**32 - 2**31] * LANES)
-
-
 def _emit_e4m3(builder: Any, pointer: Any) -> Any:
     """Loads LANES FP8 floats as float32, E4M3_BIAS times too small.
 
     Their bits become those of float16, whose subnormal numbers cost no time, unlike float32's.
     """
-    shorts = ir.VectorType(ir.IntType(16), LANES)
-    bits = builder.sext(emit_load(builder, pointer, ir.VectorType(ir.IntType(8), LANES)), shorts)
-    bits = builder.and_(builder.shl(bits, shorts([7] * LANES)), shorts([~0x4000] * LANES))
-    return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), F32V)
+    bits = builder.sext(emit_load(builder, pointer, ir.VectorType(ir.IntType(8), LANES)), I16V)
+    bits = builder.and_(builder.shl(bits, I16V([7] * LANES)), I16V([~0x4000] * LANES))
+    return emit_from_float16(builder, bits)
 
 
 def _emit_widened(builder: Any, dtype: torch.dtype, pointer: Any) -> Any:
     """Loads LANES numbers of this type as float32."""
     if dtype == torch.float8_e4m3fn:
         return builder.fmul(_emit_e4m3(builder, pointer), F32V([E4M3_BIAS] * LANES))
-    if dtype in (torch.float32, torch.float16):
-        narrow = emit_load(builder, pointer, F32V if dtype.itemsize == 4 else ir.VectorType(ir.HalfType(), LANES))
-        return builder.fpext(narrow, F32V)
+    if dtype == torch.float32:
+        return emit_load(builder, pointer)
+    if dtype == torch.float16:
+        return emit_from_float16(builder, emit_load(builder, pointer, I16V))
     narrow = emit_load(builder, pointer, ir.VectorType(ir.IntType(8 * dtype.itemsize), LANES))
     words = (builder.sext if dtype == torch.int8 else builder.zext)(narrow, I32V)
     if not dtype.is_floating_point:
         return builder.sitofp(words, F32V)
-    return builder.bitcast(builder.shl(words, _words(16 if dtype == torch.bfloat16 else 23)), F32V)
+    return builder.bitcast(builder.shl(words, emit_words(16 if dtype == torch.bfloat16 else 23)), F32V)

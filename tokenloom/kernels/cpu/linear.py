@@ -255,7 +255,7 @@ def finish(a: Linear, sums: Floats, first_row: int, height: int, panel: int) -> 
             addends, count = a.addends + (first_row + row) * a.addend_stride + column, a.width - column
             others = addends + (a.width if a.gated else LANES)
             left = left + load_first(addends, count, 0.0)
-            right = right + (load_first(others, count, 0.0) if a.gated else load(others))
+            right = right + load_first(others, count if a.gated else count - LANES, 0.0)
             prefetch(addends + PANEL)  # a band has more rows than the CPU's own prefetcher can follow
             prefetch(others + PANEL)
         if given(a.bias):

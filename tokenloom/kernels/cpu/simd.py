@@ -29,6 +29,7 @@ ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which the l
 I32 = ir.IntType(32)
 F32V = ir.VectorType(ir.FloatType(), LANES)
 I32V = ir.VectorType(I32, LANES)
+I16V = ir.VectorType(ir.IntType(16), LANES)
 
 binding.initialize_native_asmparser()  # for the few instructions that are written as assembly
 
@@ -55,6 +56,21 @@ def emit_splat(builder: Any, scalar: Any) -> Any:
 def emit_call(builder: Any, name: str, *vectors: Any) -> Any:
     kind = ir.FunctionType(F32V, [F32V] * len(vectors))
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), vectors)
+
+
+def emit_words(value: int) -> Any:
+    """Returns a constant that has these 32 bits in each lane."""
+    return I32V([(value + 2**31) % 2**32 - 2**31] * LANES)
+
+
+def emit_from_float16(builder: Any, bits: Any) -> Any:
+    """Widens float16, given as I16V. Without F16C, LLVM would call a library that Numba does not link."""
+    if not IS_X86 or "+f16c" in FEATURES:
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), F32V)
+    moved = builder.and_(builder.shl(builder.sext(bits, I32V), emit_words(13)), emit_words(0x8FFFFFFF))
+    finite = builder.fmul(builder.bitcast(moved, F32V), F32V([2.0**112] * LANES))  # which corrects the exponent's bias
+    is_finite = builder.icmp_unsigned("!=", builder.and_(moved, emit_words(0x0F800000)), emit_words(0x0F800000))
+    return builder.select(is_finite, finite, builder.bitcast(builder.or_(moved, emit_words(0x7F800000)), F32V))
 
 
 def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:

@@ -17,12 +17,14 @@ from tokenloom.kernels.cpu.simd import (
     CPU_NAME,
     F32V,
     HAS_BFLOAT16,
+    I16V,
     I32,
     I32V,
     IS_X86,
     LANES,
     REGISTERS,
     emit_call,
+    emit_from_float16,
     emit_load,
     emit_splat,
     emit_store,
@@ -70,7 +72,7 @@ def emit_weights(builder: Any, kind: Any, left: Any, right: Any) -> list[Any]:
     if kind == BFLOAT16_PAIR:
         return _emit_bfloat16s(builder, emit_load(builder, left))
     if kind == FLOAT16:
-        return [builder.fpext(emit_load(builder, p, ir.VectorType(ir.HalfType(), LANES)), F32V) for p in (left, right)]
+        return [emit_from_float16(builder, emit_load(builder, half, I16V)) for half in (left, right)]
     return [emit_load(builder, left), emit_load(builder, right)]
 
 
