@@ -3,11 +3,11 @@
 Each argument is a model, such as a GGUF file. `gptq` and `fp8` stand for random checkpoints in those formats.
 """
 
+import argparse
 import copy
-import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -32,10 +32,10 @@ class Memory(NamedTuple):
     peak: int
 
 
-def memory_of(model: str) -> Memory:
+def memory_of(model: str, quantization: Any = None) -> Memory:
     """Returns a worker's memory after one short request. Its KV cache takes memory only where it is written."""
     for _ in range(2):  # the first start may compile
-        with tl.Executor(model, tl.ExecutorConfig(device="cpu")) as executor:
+        with tl.Executor(model, tl.ExecutorConfig(device="cpu", quantization=quantization)) as executor:
             executor.await_responses(executor.enqueue_request(request_for(executor.model_info, [5, 6, 7], 2)), 600)
             status = Path(f"/proc/{executor.worker_pids[0]}/status").read_text()
     return Memory(*(1024 * int(status.partition(field)[2].split()[0]) for field in ("VmRSS:", "VmHWM:")))
@@ -71,18 +71,23 @@ def write_quantized(method: str, folder: Path) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--quantization")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(SHAPES["tiny"], Path(folder), "cpu")
         base = memory_of(folder)
     print(f"The interpreter and its libraries: {base.resident / 1e6:.0f} MB")
-    for name in sys.argv[1:] or MODELS:
+    for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             if name in LABELS:
                 write_quantized(name, Path(folder))
             model = folder if name in LABELS else name
-            size, memory = stored_bytes(model), memory_of(model)
-        loaded, peak = ((ours - theirs) / size for ours, theirs in zip(memory, base, strict=True))
-        print(f"{name}: {loaded:.2f} times its {size / 1e6:.0f} MB, and {peak:.2f} at the peak", flush=True)
+            size, memory = stored_bytes(model), memory_of(model, args.quantization)
+        loaded, peak = (ours - theirs for ours, theirs in zip(memory, base, strict=True))
+        multiples = f"{loaded / size:.2f} times its {size / 1e6:.0f} MB, and {peak / size:.2f} at the peak"
+        print(f"{name}: {loaded / 1e6:.0f} MB, which is {multiples}", flush=True)
 
 
 if __name__ == "__main__":

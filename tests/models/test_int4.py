@@ -86,6 +86,21 @@ def test_bfloat16_activations_are_refused_where_they_cannot_be_had(tiny, monkeyp
         Engine(tiny, activation_dtype="bfloat16", **fields)
 
 
+@pytest.mark.parametrize("num_kv_heads", [1, 4])
+def test_the_layers_take_no_more_bytes_than_in_q4_k_m(tmp_path, num_kv_heads):
+    """That mix has Q6_K for the values and the down projection of half its layers. Llama 2's shape suits it best."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1280, "num_attention_heads": 4, "head_dim": 128}
+    (model := tiny_model(num_hidden_layers=2, num_key_value_heads=num_kv_heads, **sizes)).save_pretrained(tmp_path)
+    blocks = Engine(tmp_path, quantization="int4").runner.worker._decoder.weights.blocks
+    parts = [part for block in blocks for matrix in block.matrices.values() for part, _ in matrix.runs()]
+    theirs = 0
+    for name, weight in model.model.layers.named_parameters():
+        is_finer = name in ("0.self_attn.v_proj.weight", "0.mlp.down_proj.weight")
+        count, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType["Q6_K" if is_finer else "Q4_K"]]
+        theirs += weight.numel() // count * size * (weight.ndim == 2)
+    assert sum(part.weights.nbytes + part.scales.nbytes for part in parts) <= theirs
+
+
 @pytest.mark.slow
 def test_perplexity_is_no_worse_than_that_of_q4_0():
     ids, engine = tokenizer(SMOL).encode(TEXT)[:1000], Engine(SMOL, quantization="int4")

@@ -136,9 +136,7 @@ class StepReader:
         builder, bits = self.builder, self.grid.bits - 4 if upper else 4
         index, start = divmod(number * bits, 8)
         packed = self._packed(index + upper * STEP_VECTORS // 2)
-        moved = (
-            builder.lshr(packed, emit_words(start - to)) if start > to else builder.shl(packed, emit_words(to - start))
-        )
+        moved = (builder.lshr if start > to else builder.shl)(packed, emit_words(abs(start - to)))
         return builder.and_(moved, emit_words(((1 << bits) - 1 << to) * 0x01010101))
 
     def _row_of(self, name: str, k: Any) -> Halves:
