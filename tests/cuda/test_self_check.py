@@ -19,7 +19,7 @@ from tokenloom.models.checkpoint.runs import Encoding
 from tokenloom.models.router import RouterSpec
 from tokenloom.workers.startup import backends
 from tokenloom.workers.startup.rank_device import CPU, RankDevice
-from tokenloom.workers.startup.self_check import kernel_check, pass_record
+from tokenloom.workers.startup.self_check import graph_check, kernel_check, pass_record
 from tokenloom.workers.startup.self_check.cache_trials import AttentionTrial, CopyTrial
 from tokenloom.workers.startup.self_check.harness import Harness
 from tokenloom.workers.startup.self_check.kernel_check import check_kernels, run_trials
@@ -368,6 +368,12 @@ def test_graphs_are_kept_only_if_they_are_right(small, monkeypatch, caplog, capt
     engine = Engine(small, kernels="reference", **LEAN)
     assert any(passes.has_graphs for passes in engine.runner.worker.graph_runners) == (cause is None)
     assert [cause in warning for warning in warnings_in(caplog)] == [True] * bool(cause)
+    assert_matches_reference(small, PROMPT, *engine.run(request(PROMPT, 3)))
+
+
+def test_a_start_on_the_cpu_spends_no_passes_on_checking_graphs(small, monkeypatch):
+    monkeypatch.setattr(graph_check, "_run", lambda *_: pytest.fail("a CPU has no graphs to check"))
+    engine = Engine(small, device="cpu", kernels="cpu", **LEAN)
     assert_matches_reference(small, PROMPT, *engine.run(request(PROMPT, 3)))
 
 

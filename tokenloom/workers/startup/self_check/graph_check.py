@@ -17,10 +17,12 @@ SPLIT_STEP = "a step whose pass is split"
 
 def check_graphs(worker: ModelWorker, rank_device: RankDevice, tokens_per_block: int) -> None:
     """Checks the graphs, and makes all ranks drop theirs if any finds a difference. All call it before serving."""
+    if not worker.kernels.buckets:  # a CPU's captures are plain lists of the same operations
+        return
     if not any(worker.world.exchange(any(passes.has_graphs for passes in worker.graph_runners), bool)):
         return
-    # With buckets, the made-up prompts are too short to be split unasked. Every stage must come to the same steps.
-    splits = bool(worker.kernels.buckets) and worker.limits.max_num_tokens >= min_skipped_on(worker.kernels)
+    # The made-up prompts are too short to be split unasked. Every stage must come to the same steps.
+    splits = worker.limits.max_num_tokens >= min_skipped_on(worker.kernels)
     steps, num_blocks = _made_up_steps(worker.limits, tokens_per_block, splits)
     try:
         # Graphs go first: after the eager passes, one that did nothing would find the right results in place.
