@@ -7,6 +7,7 @@ CHECKOUT := $(shell { pwd; cat pyproject.toml; } | cksum | cut -d' ' -f1)
 PACKAGE := $(VENV)/installed-$(CHECKOUT)-package
 DEV_TOOLS := $(VENV)/installed-$(CHECKOUT)
 OLDEST_TRITON := $(VENV)/oldest-triton
+AGENTS := $(VENV)/agents
 # Tests of one file share their executors, so a file stays on one process.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -21,7 +22,7 @@ ifdef CARGO
 endif
 	$(PYTEST) -m "not slow"
 
-test-slow: test-setup
+test-slow: test-setup $(AGENTS)/installed
 	$(PYTEST) -m slow
 
 # Bytecode is written here because under PYTHONDONTWRITEBYTECODE every new process would compile the sources again.
@@ -62,3 +63,10 @@ $(DEV_TOOLS): | $(BIN)/pip
 # The Triton that comes with the oldest torch that we support. The tests simulate the PTX that it compiles.
 $(OLDEST_TRITON): | $(DEV_TOOLS)
 	$(BIN)/pip install --no-deps --target $@ "triton==3.6.*"
+
+# Agent frameworks, in an environment of their own since their pins clash with ours. TRL brings real chat templates.
+$(AGENTS)/installed: | $(DEV_TOOLS)
+	$(BIN)/python -m venv $(AGENTS)
+	$(AGENTS)/bin/pip install openai-agents langchain langchain-openai "pydantic-ai-slim[openai,anthropic]" litellm
+	$(AGENTS)/bin/pip install --no-deps trl
+	touch $@

@@ -95,6 +95,23 @@ def wordy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def actor(tmp_path_factory):
+    """Returns the folder of a model that says the lines of `tests/lines.py`."""
+    from lines import REPLIES
+    from scripted import save_scripted_model
+
+    return save_scripted_model(tmp_path_factory.mktemp("actor"), REPLIES)
+
+
+@pytest.fixture(scope="session")
+def actor_server(actor):
+    from servers import serve
+
+    with serve(actor, "--allowed-origins", "http://page.test") as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
 def shared_executor(tiny):
     with tl.Executor(tiny, tl.ExecutorConfig(max_beam_width=16)) as executor:
         yield executor

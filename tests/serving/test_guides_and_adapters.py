@@ -1,7 +1,6 @@
 """Guides, tool calls and adapters, through real clients."""
 
 import json
-import random
 import re
 import subprocess
 import sys
@@ -13,13 +12,9 @@ import pytest
 import torch
 
 import tokenloom as tl
-from tokenloom.serving.openai.tool_calls import TaggedCallParser, join
-from tokenloom.serving.openai.tools import Function, Tool, ToolOffer
-from tokenloom.text.params import SamplingParams
-from tokenloom.text.tokenizer import Tokenizer
 
 from adapters import save_adapter
-from helpers import DEADLINE_S, DISTILGPT2, request, tiny_model
+from helpers import DEADLINE_S, request, tiny_model
 from schemas import PERSON, SCHEMAS, record
 from servers import PROMPT, serve, tokenizer
 
@@ -80,7 +75,7 @@ def test_response_format(client, wordy):
 def test_required_and_named_calls_follow_the_tools_schema(client, wordy):
     named = [{"type": "function", "function": {"name": name}} for name in PARAMETERS]
     for seed, choice in enumerate([*named, "required", "required"]):
-        reply = chat(client, wordy, tools=TOOLS, tool_choice=choice, seed=seed)
+        reply = chat(client, wordy, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, seed=seed)
         (call,) = reply.message.tool_calls
         assert (reply.finish_reason, reply.message.content, call.type) == ("tool_calls", None, "function")
         assert choice in ("required", {"type": "function", "function": {"name": call.function.name}})
@@ -104,37 +99,6 @@ def test_auto_calls_are_parsed_and_go_back_into_the_template(client, wordy):
     usage = client.chat.completions.create(model=wordy, messages=[reply.message, answer], max_tokens=1).usage
     tagged = "".join(f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls)
     assert usage.prompt_tokens == len(tokenizer().encode(f"assistant: Let me see.{tagged}tool: pong"))
-
-
-@pytest.mark.parametrize("call", ["f<arg_key>a</arg_key>", "<function=f><parameter=a>"])
-def test_auto_is_refused_where_the_tags_hold_no_json(call):
-    tagging = Tokenizer.load(DISTILGPT2)
-    tagging.tokenizer.chat_template = f"<tool_call>{call}</tool_call>"
-    with pytest.raises(tl.UnsupportedError, match=r'tool_choice="auto".*around JSON'):
-        ToolOffer.of([Tool(Function("f"))], "auto", tagging, SamplingParams())
-
-
-def test_auto_is_refused_where_the_template_has_no_tags(gpt2_server):
-    reply = gpt2_server.post("/v1/chat/completions", {"model": DISTILGPT2, "messages": HELLO, "tools": TOOLS})
-    assert reply.status_code == 400 and 'tool_choice="auto"' in reply.json()["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "names"),
-    [
-        ("a < b <tool> \n", "a < b <tool> \n", []),
-        ("<tool_call>no JSON</tool_call> <tool_", "<tool_call>no JSON</tool_call> <tool_", []),
-        ('<tool_call>{"name": "a"}</tool_call>\n<tool_call>{"name": "b", "arguments": "{}"}', "", ["a", "b"]),
-        ('So <tool_call>{"name": "a"}</tool_call> done.\n<tool_call>{"na', 'So done.\n<tool_call>{"na', ["a"]),
-    ],
-)
-def test_tags_are_found_wherever_the_text_is_cut(text, content, names):
-    for rng in map(random.Random, range(30)):
-        parser, cuts = TaggedCallParser(), sorted(rng.sample(range(len(text)), rng.randrange(len(text))))
-        spans = zip([0, *cuts], [*cuts, None], strict=True)
-        texts, calls = zip(*(parser.feed(text[a:b], is_last=b is None) for a, b in spans), strict=True)
-        assert "".join(texts) == content
-        assert [call["function"]["name"] for call in join([x for each in calls for x in each])] == names
 
 
 def test_tgis_grammar(server):

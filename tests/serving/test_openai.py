@@ -147,7 +147,19 @@ BAD = [
     {"repetition_penalty": 0},
     {"temperature": -1},
     {"temperature": "hot"},
-    {"top_p": 0},
+    {"top_p": -1},
+    {"allowed_token_ids": [VOCAB]},
+    {"allowed_token_ids": []},
+    {"bad_words": ["a"] * 1025},
+    {"cache_salt": ""},
+    {"guided_choice": []},
+    {"guided_regex": "a", "response_format": {"type": "json_object"}},
+    {"structured_outputs": {"structural_tag": "{}"}},
+    {"logits_processors": ["a.b"]},
+    {"truncate_prompt_tokens": 0},
+    {"truncation_side": "right", "truncate_prompt_tokens": 2},
+    {"use_beam_search": True},
+    {"prompt_logprobs": 1},
     {"frequency_penalty": 3},
     {"seed": 2**64},
     {"n": 0},
@@ -164,10 +176,22 @@ BAD = [
     {"logit_bias": {VOCAB: 1}},
     {"logit_bias": {-5: 1}},
     {"response_format": {"type": "json_schema"}},
-    *[{"prompt": prompt} for prompt in ("", [], [[]], [VOCAB], [-5], [1, "a"], [10**30], None, "long " * 1024)],
+    *[{"prompt": prompt} for prompt in ([], [[]], [VOCAB], [-5], [1, "a"], [10**30], "long " * 1024)],
     *[{"messages": x} for x in ([], "hi", [{"content": "hi"}], [{"role": "user", "content": [{"type": "image_url"}]}])],
-    {"tools": [{}], "messages": [{"role": "user", "content": "hi"}]},
-    {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}, "messages": [{"role": "user", "content": "hi"}]},
+    *[
+        fields | {"messages": [{"role": "user", "content": "hi"}]}
+        for fields in (
+            {"tools": [{}]},
+            {"tools": [{"type": "custom", "custom": {"name": "a"}}]},
+            {"tools": [{"function": {"name": "a", "parameters": {"type": "string"}}}]},
+            {"tool_choice": "required"},
+            {"chat_template": "{{ 1 }}"},
+            {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+            {"chat_template_kwargs": {"eos_token": "<|endoftext|>"}},
+            {"continue_final_message": True, "add_generation_prompt": True},
+            {"functions": [{"name": "a"}]},
+        )
+    ],
 ]
 
 

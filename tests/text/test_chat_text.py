@@ -11,7 +11,7 @@ import transformers
 from tokenizers import AddedToken, normalizers
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.text import control_tokens
+from tokenloom.text.chat import control_tokens
 from tokenloom.text.tokenizer import Tokenizer
 
 from helpers import DISTILGPT2, SMOL
@@ -264,7 +264,7 @@ def test_the_text_is_checked_whatever_the_templates_arguments_are_called():
 def test_a_warm_tokenizer_builds_nothing_for_its_first_chat(monkeypatch):
     tokenizer = Tokenizer(sentencepiece(PHI, STRIPPING))
     tokenizer.warm_up_chats()
-    monkeypatch.setattr("tokenloom.text.chat.ControlTokens", None)
+    monkeypatch.setattr("tokenloom.text.chat.encoder.ControlTokens", None)
     monkeypatch.setattr("tokenizers.Tokenizer", None)
     assert tokenizer.encode_chat([user("<|end|>")])
 

@@ -1,26 +1,41 @@
-"""`TextStream` returns, token for token, what the simple definition does, and decodes each token only a few times."""
+"""`TextStream` returns, token for token, what the simple definition does on the tokens' real bytes."""
 
+import codecs
 import random
 
 import pytest
+import transformers
 from test_text import llama_tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tokenloom import SamplingParams
+from tokenloom.text.detokenizer import EchoOffsets
 from tokenloom.text.stream import TextStream
 from tokenloom.text.tokenizer import Tokenizer
 
 from helpers import DISTILGPT2
 
+BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+def real_bytes(tokenizer, token, skip_special_tokens):
+    """Returns a token's bytes, by the rules of its kind of vocabulary."""
+    name = tokenizer.tokenizer.convert_ids_to_tokens(token) or ""
+    if token in tokenizer.tokenizer.added_tokens_decoder:
+        return b"" if skip_special_tokens and token in tokenizer.special_ids else name.encode()
+    if isinstance(tokenizer.tokenizer, transformers.LlamaTokenizer):
+        return bytes.fromhex(name[3:5]) if name.startswith("<0x") else name.replace("▁", " ").encode()
+    return bytes(BYTE_OF_LETTER[letter] for letter in name)
+
 
 def simple_texts(tokenizer, tokens, skip_special_tokens):
-    """Yields each token's text, by decoding all the tokens since the text last ended in a whole character."""
-    pending, num_taken = [], 0
+    """Yields each token's text, by decoding all the bytes so far but for a character that may still be finished."""
+    data, num_taken = b"", 0
     for token in tokens:
-        pending.append(token)
-        text = tokenizer.decode(pending, skip_special_tokens)
-        whole = text.rstrip("\ufffd")
-        yield whole[num_taken:]
-        pending, num_taken = ([], 0) if whole == text else (pending, max(num_taken, len(whole)))
+        data += real_bytes(tokenizer, token, skip_special_tokens)
+        text, _ = codecs.utf_8_decode(data, "replace", False)
+        yield text[num_taken:]
+        num_taken = len(text)
 
 
 def simple_steps(tokenizer, tokens, params):
@@ -100,17 +115,32 @@ def test_broken_characters_decode_as_in_the_simple_definition(broken):
         assert steps_of(*case) == simple_steps(*case), case
 
 
-def test_tokens_that_complete_no_character_are_not_decoded_again_and_again(broken, monkeypatch):
-    (tokenizer, phrases), lengths = broken, []
-    decode = tokenizer.decode
+def test_an_offset_is_that_of_the_character_with_the_tokens_first_byte(broken):
+    (tokenizer, phrases), rng = broken, random.Random(0)
+    for _ in range(100):
+        stream, data = TextStream(tokenizer, SamplingParams(stop="never")), b""
+        for token in (token for phrase in rng.choices(phrases, k=8) for token in phrase):
+            stream.add(token)
+            if own := real_bytes(tokenizer, token, True):
+                assert stream.offset == len((data + own[:1]).decode(errors="replace")) - 1
+            data += own
 
-    def counting_decode(tokens, skip_special_tokens):
-        lengths.append(len(tokens))
-        return decode(tokens, skip_special_tokens)
 
-    monkeypatch.setattr(tokenizer, "decode", counting_decode)
-    for first in phrases[0], phrases[2]:
-        for phrase in phrases:
-            lengths.clear()
-            steps_of(tokenizer, tokens := first + phrase * 100, SamplingParams())
-            assert sum(lengths) < 12 * len(tokens), phrase
+def test_one_invalid_byte_spoils_no_character_beside_it():
+    tokenizer = Tokenizer(llama_tokenizer())
+    tokens = tokenizer.tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in b"\xff" + "€".encode() + b"\xfe"])
+    assert (
+        "".join(steps_of(tokenizer, tokens, SamplingParams())[0]) == tokenizer.decode_prompt(tokens) == "\ufffd€\ufffd"
+    )
+
+
+def test_a_tokenizer_that_is_written_in_python_gives_its_bytes_too():
+    tokenizer = Tokenizer(transformers.ByT5Tokenizer(extra_ids=0))
+    assert "".join(steps_of(tokenizer, tokenizer.encode_plainly("Tea 🫖"), SamplingParams())[0]) == "Tea 🫖"
+
+
+@pytest.mark.parametrize("text", ["London is 🫖 is", " is<s> on"])
+def test_an_echos_offsets_leave_out_what_the_tokenizer_has_added(text):
+    tokenizer = Tokenizer(llama_tokenizer())
+    offsets, (tokens, spans) = EchoOffsets(tokenizer, text), zip(*tokenizer.spans(text), strict=True)
+    assert [offsets.of_next(token) for token in tokens] == [start for start, _ in spans]

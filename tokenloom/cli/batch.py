@@ -1,5 +1,6 @@
 """Answers a JSON Lines file of prompts, in order. A bad line is reported with its number, and the rest go on."""
 
+import inspect
 import re
 import sys
 import time
@@ -17,6 +18,7 @@ from tokenloom.text.params import SamplingParams
 from tokenloom.text.result import GenerationResult
 
 MAX_IN_FLIGHT = 1024
+CHAT_SWITCHES = "parallel_tool_calls", "add_generation_prompt", "continue_final_message"
 
 Record = dict[str, Any]
 
@@ -79,8 +81,20 @@ def _start(llm: LLM, given: Any, flags: Record, as_chat: bool) -> GenerationResu
         raise InvalidArgumentError('"prompt" must be a string, and "messages" a list')
     if "messages" in fields or as_chat:
         messages = fields.get("messages", [{"role": "user", "content": fields.get("prompt")}])
-        return llm.chat_async(messages, params_of(flags, fields))
+        return llm.chat_async(messages, params_of(flags, fields), **_chat_keywords(fields))
     return llm.generate_async(fields["prompt"], params_of(flags, fields))
+
+
+def _chat_keywords(fields: Record) -> Record:
+    """Returns the keywords of `LLM.chat` that a line has. A key of such a name but another type is the user's own."""
+    keywords = {name: fields[name] for name in CHAT_SWITCHES if isinstance(fields.get(name), bool)}
+    if isinstance(tools := fields.get("tools"), list) and all(isinstance(tool, dict) for tool in tools):
+        keywords |= {"tools": tools, "tool_choice": fields.get("tool_choice") or "auto"}
+    if isinstance(variables := fields.get("chat_template_kwargs"), dict):
+        if taken := variables.keys() & inspect.signature(LLM.chat_async).parameters.keys():
+            raise InvalidArgumentError(f"chat_template_kwargs.{min(taken)} is no variable of a template")
+        keywords |= variables
+    return keywords
 
 
 def _complete(record: Record, result: GenerationResult | None) -> Record:
@@ -94,4 +108,7 @@ def _complete(record: Record, result: GenerationResult | None) -> Record:
     names = "text", "token_ids", "finish_reason", "stop_reason", "logprobs"
     record["text"] = outputs[0].text
     record["outputs"] = [{name: x for name in names if (x := getattr(output, name)) is not None} for output in outputs]
+    for written, output in zip(record["outputs"], outputs, strict=True):
+        if output.reasoning or output.tool_calls:
+            written["message"] = output.message
     return record | ({"prompt_logprobs": result.prompt_logprobs} if result.prompt_logprobs else {})

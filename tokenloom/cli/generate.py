@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tokenloom.cli.batch import answer_file, params_of
-from tokenloom.cli.options import add_model_arguments, config_fields
+from tokenloom.cli.options import add_model_arguments, add_text_arguments, config_fields
+from tokenloom.text.generation_config import sampling_defaults
 from tokenloom.text.llm import LLM
 from tokenloom.text.params import SamplingParams
 
@@ -22,9 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="FILE", type=Path, help='one {"prompt": ...} or {"messages": ...} a line')
     parser.add_argument("--output", metavar="FILE", type=Path, help="for the answers to --input (default: stdout)")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument(
-        "--parse-special-tokens", action="store_true", help="let special tokens in a chat's messages count as such"
-    )
+    add_text_arguments(parser)
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
     parser.add_argument("--temperature", metavar="T", type=float, help="(default: 0, or 1 with --top-k or --top-p)")
     parser.add_argument("--top-k", metavar="K", type=int)
@@ -40,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
         args.error("--output goes with --input")
     if args.output and args.output.exists() and args.output.samefile(args.input):
         args.error("--output would overwrite --input")
-    params = params_of(flags := vars(args))
+    params_of(flags := {name: value for name, value in vars(args).items() if value is not None})  # checks them
     with ExitStack() as stack:
         # Bytes that are not UTF-8 survive the read, to be reported with their line's number.
         lines = args.input and args.input.read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
@@ -48,9 +47,10 @@ def main(args: argparse.Namespace) -> int:
         llm = stack.enter_context(_start(args))
         if not llm.executor.can_enqueue_requests():  # under mpirun, the other ranks only serve
             return 0
+        flags = sampling_defaults(llm.executor.model_identity, args.generation_config) | flags
         as_chat = llm.codec.has_chat_template and not args.raw
         if not args.input:
-            return _stream(llm, args.prompt, params, as_chat)
+            return _stream(llm, args.prompt, params_of(flags), as_chat)
         output = stack.enter_context(args.output.open("wb")) if args.output else sys.stdout.buffer
         return answer_file(llm, lines, output, flags, as_chat)
 
@@ -59,7 +59,8 @@ def _start(args: argparse.Namespace) -> LLM:
     """Starts the model. Garbage collection skips what its imports make, which saves a twentieth of the wait."""
     gc.disable()
     try:
-        llm = LLM(args.model, parse_special_tokens=args.parse_special_tokens, **config_fields(args))
+        text_options = {name: getattr(args, name) for name in ("parse_special_tokens", "chat_template")}
+        llm = LLM(args.model, **text_options, **config_fields(args))
         gc.freeze()
     finally:
         gc.enable()

@@ -1,7 +1,12 @@
 """The arguments of every command that loads a model."""
 
 import argparse
+from pathlib import Path
 from typing import Any
+
+import msgspec
+
+from tokenloom.text.generation_config import AUTO
 
 
 def positive(text: str) -> int:
@@ -37,6 +42,38 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threads", metavar="N", type=positive, help="on the CPU (default: one a core)")
     parser.add_argument("--batch-invariant", action="store_true", help="on a GPU, the same bits in any batch")
+
+
+def add_text_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of the commands that answer text."""
+    parser.add_argument(
+        "--parse-special-tokens", action="store_true", help="let special tokens in a chat's messages count as such"
+    )
+    parser.add_argument(
+        "--chat-template", metavar="FILE", type=_template_in, help="a Jinja file (default: the model's template)"
+    )
+    parser.add_argument(
+        "--generation-config",
+        metavar="PATH",
+        nargs="?",
+        const=AUTO,
+        help="sample by default as the checkpoint's generation_config.json says, or as this one does",
+    )
+
+
+def _template_in(path: str) -> str:
+    """Returns the template in a Jinja file, or in one of transformers' JSON files."""
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        return msgspec.json.decode(text, type=_TemplateFile).chat_template if path.endswith(".json") else text
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError(f"{path} is not UTF-8: save it as that") from None
+    except (OSError, msgspec.DecodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error}") from None
+
+
+class _TemplateFile(msgspec.Struct):
+    chat_template: str
 
 
 def config_fields(args: argparse.Namespace) -> dict[str, Any]:

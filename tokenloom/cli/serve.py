@@ -20,7 +20,7 @@ from tokenloom.api.enums import CapacitySchedulerPolicy
 from tokenloom.api.errors import TokenloomError
 from tokenloom.api.extensions import LoraConfig, PeftCacheConfig
 from tokenloom.bindings.ipc.server import IpcServer, max_connections
-from tokenloom.cli.options import add_model_arguments, config_fields, positive
+from tokenloom.cli.options import add_model_arguments, add_text_arguments, config_fields, positive
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.descriptors import raise_limit_on_files
@@ -52,9 +52,7 @@ ERROR_DRAIN_S = 2.0  # for the errors of lost workers to reach the clients
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--tokenizer", metavar="NAME", help="a hub id or a folder (default: the model's)")
-    parser.add_argument(
-        "--parse-special-tokens", action="store_true", help="let special tokens in a chat's messages count as such"
-    )
+    add_text_arguments(parser)
     parser.add_argument(
         "--lora", metavar="NAME=PATH", action="append", default=[], help="offer a PEFT adapter; may be repeated"
     )
@@ -65,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ipc", metavar="PATH", type=Path, help="a Unix socket for a router")
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--api-key", metavar="KEY", default=os.environ.get("TOKENLOOM_API_KEY"), help="(default: $TOKENLOOM_API_KEY)")
+    add("--allowed-origins", metavar="ORIGIN", nargs="+", action="extend", help="web pages that may call it, or *")
 
     add = parser.add_argument_group("defaults", "For what an HTTP or gRPC request leaves unset.").add_argument
     add("--top-k", metavar="K", type=int)
@@ -137,6 +136,9 @@ def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
         args.max_queue_size,
         adapters=_adapters(args),
         parse_special_tokens=args.parse_special_tokens,
+        chat_template=args.chat_template,
+        generation_config=args.generation_config,
+        allowed_origins=tuple(origin.rstrip("/") for origin in args.allowed_origins or ()),
         **limits,
     )
 

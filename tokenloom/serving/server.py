@@ -11,9 +11,12 @@ from typing import Self, cast
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.serving.anthropic import routes as anthropic
 from tokenloom.serving.common import web
 from tokenloom.serving.common.admission import Admission
 from tokenloom.serving.common.connection import Connection
@@ -25,7 +28,8 @@ from tokenloom.serving.kserve import routes as kserve
 from tokenloom.serving.openai import routes as openai
 from tokenloom.serving.tgi import routes as tgi
 
-PROTOCOLS = openai.routes, tgi.routes, kserve.routes  # each takes the service, and returns its HTTP routes
+# Each takes the service, and returns its HTTP routes.
+PROTOCOLS = openai.routes, anthropic.routes, tgi.routes, kserve.routes
 
 BACKLOG = 2048
 LAST_WORDS_S = 1.0  # for the errors of the calls that a shutdown ends to reach their clients
@@ -139,4 +143,7 @@ def _app(service: Service) -> Starlette:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     routes = [route for routes_of in PROTOCOLS for route in routes_of(service)]
-    return Starlette(routes=routes + web.routes(service, web.plain_error_reply, {"GET /metrics": metrics}))
+    routes += web.routes(service, web.plain_error_reply, {"GET /metrics": metrics})
+    origins = service.settings.allowed_origins
+    cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return Starlette(routes=routes, middleware=[cors] if origins else [])

@@ -14,6 +14,8 @@ from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.response import Result, TopLogProbs
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.pacing import paced_map
+from tokenloom.text.chat.parts import Part
+from tokenloom.text.chat.reader import ReplyReader
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt, prompt_of
 from tokenloom.text.requests import NO_OVERRIDES, Overrides, make_request
@@ -52,6 +54,10 @@ class Delta:
     stop_reason: str | int | None
     end_token: int | None = None  # the EOS or stop token that ended it, which `token_ids` leaves out
     end_logprobs: Logprobs | None = None
+    offsets: list[int] = field(default_factory=list)  # where each of `scored_tokens` begins in the output's text
+    parts: list[Part] | None = None  # the text of a chat's reply, read into content, reasoning and calls
+    ends_in_calls: bool = False
+    num_reasoning_tokens: int = 0  # in the whole output so far
 
     @property
     def scored_tokens(self) -> list[tuple[int, Logprobs | None]]:
@@ -67,6 +73,13 @@ class Update:
     deltas: list[Delta] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] | None = None
     is_final: bool = False
+
+
+class _Output(NamedTuple):
+    """Holds the state that turns one sequence's tokens into text, and a chat's text into its parts."""
+
+    stream: TextStream
+    reader: ReplyReader | None
 
 
 class Generation:
@@ -89,7 +102,8 @@ class Generation:
         request = make_request(tokenizer, model, prompt, params, streaming=streaming, lora=lora, overrides=overrides)
         self.request, self.params, self.prompt = request, params, prompt_of(request)
         self._new_stream = partial(TextStream, tokenizer, params, starts_text=not continues_prompt(model))
-        self._streams: dict[int, TextStream] = {}
+        self._chat = overrides.chat if params.detokenize else None
+        self._outputs: dict[int, _Output] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
 
     async def updates(self, executor: AsyncExecutor, request_id: int) -> AsyncIterator[Update]:
@@ -112,32 +126,52 @@ class Generation:
         """Returns a delta for each beam, or one for the result's sequence unless a stop string has ended that."""
         if self.params.beam_width > 1:
             beams = range(len(result.output_token_ids))
-            deltas = [await self._delta(beam, self._new_stream(), result, beam) for beam in beams]
+            deltas = [await self._delta(beam, self._new_output(beam), result, beam) for beam in beams]
             for delta in [] if result.is_final else deltas:
                 delta.finish_reason = delta.stop_reason = None
             return deltas
         index = result.sequence_index
-        stream = self._streams.get(index) or self._streams.setdefault(index, self._new_stream())
-        return [] if stream.stop_string else [await self._delta(index, stream, result, 0)]
+        output = self._outputs.get(index) or self._outputs.setdefault(index, self._new_output(index))
+        return [] if output.stream.stop_string else [await self._delta(index, output, result, 0)]
 
-    async def _delta(self, index: int, stream: TextStream, result: Result, beam: int) -> Delta:
+    def _new_output(self, index: int) -> _Output:
+        return _Output(self._new_stream(), self._chat.new_reader(index) if self._chat else None)
+
+    async def _delta(self, index: int, output: _Output, result: Result, beam: int) -> Delta:
         """Feeds one sequence's new tokens to its text stream, up to a stop string, and returns what they add."""
+        (stream, reader), offsets = output, list[int]()
+
+        def add(token: int) -> str:
+            if stream.stop_string:
+                return ""
+            text = stream.add(token)
+            offsets.append(stream.offset)
+            if reader:
+                reader.add(token, stream.offset, text)
+            return text
+
         first = stream.num_tokens
-        text = "".join(
-            await paced_map(lambda x: "" if stream.stop_string else stream.add(x), result.output_token_ids[beam])
-        )
-        tokens = result.output_token_ids[beam][: stream.num_tokens - first]
-        delta = Delta(index, text, tokens, [], None, FINISH_REASONS.get(result.finish_reasons[beam]), None)
+        text, rest = "".join(await paced_map(add, result.output_token_ids[beam])), ""
+        tokens = result.output_token_ids[beam][: len(offsets)]
+        reason = FINISH_REASONS.get(result.finish_reasons[beam])
+        delta = Delta(index, text, tokens, [], None, reason, None, offsets=offsets)
 
         if stream.stop_string:
             delta.finish_reason, delta.stop_reason = "stop", stream.stop_string
         elif delta.finish_reason:
-            delta.text += stream.finish()
+            delta.text += (rest := stream.finish())
             if end := result.end_tokens[beam]:
                 delta.end_token = end.token_id
                 delta.stop_reason = end.token_id if end.token_id in (self.params.stop_token_ids or ()) else None
+                offsets.append(stream.length)
                 if result.cum_log_probs:
                     delta.end_logprobs = _ranked(end.token_id, end.log_prob, end.top_log_probs, self.params.logprobs)
+
+        if reader:
+            if delta.finish_reason:
+                reader.finish(rest, delta.end_token)
+            delta.parts, delta.num_reasoning_tokens = reader.take(), reader.num_reasoning_tokens
+            delta.ends_in_calls = delta.finish_reason == "stop" and reader.ends_in_calls
 
         if result.cum_log_probs:
             log_probs, tops = result.log_probs_from(first, beam)

@@ -15,9 +15,11 @@ from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError
 from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.executor import Executor
+from tokenloom.text.chat.prompt import prepare_chat
+from tokenloom.text.chat.request import Chat
 from tokenloom.text.generation import Generation
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.requests import CHAT, NO_OVERRIDES, Overrides
+from tokenloom.text.requests import NO_OVERRIDES, Overrides
 from tokenloom.text.result import GenerationResult, UpdateFuture
 from tokenloom.text.tokenizer import Conversation, Tokenizer
 
@@ -33,6 +35,7 @@ class LLM:
     """Runs a model with its tokenizer. Any further keyword sets the field of `ExecutorConfig` with that name.
 
     What a chat's messages say stays text. With `parse_special_tokens`, special tokens in them are read as in a prompt.
+    `chat_template` is the text of a template to use in the place of the model's own.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class LLM:
         *,
         tokenizer: ModelPath | None = None,
         parse_special_tokens: bool = False,
+        chat_template: str | None = None,
         **config_fields: Any,
     ) -> None:
         config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH))
@@ -57,6 +61,8 @@ class LLM:
         try:
             identity = self.executor.model_identity  # a launched rank that takes no part has none
             self.codec = named or Tokenizer.load(identity or os.fspath(model), config.revision)
+            if chat_template is not None:
+                self.codec.use_chat_template(chat_template)
         except BaseException:
             self.shutdown()
             raise
@@ -89,7 +95,7 @@ class LLM:
         lora_request: LoraConfig | None = None,
     ) -> GenerationResult:
         """Starts a generation and returns at once. The result can be awaited, iterated or waited for."""
-        return self._start(prompt, sampling_params, streaming, lora_request, NO_OVERRIDES)[0]
+        return self._start(prompt, sampling_params, streaming, lora_request)[0]
 
     def generate(
         self,
@@ -105,7 +111,7 @@ class LLM:
             raise InvalidArgumentError(f"prompts={reprlib.repr(prompts)}: expected text, token ids, or a list of those")
         if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
             return self.generate([cast(Prompt, prompts)], sampling_params, False, lora_request=lora_request)[0]
-        return self._generate_all(prompts, sampling_params, lora_request, use_tqdm, NO_OVERRIDES)
+        return self._generate_all(prompts, sampling_params, lora_request, use_tqdm)
 
     def chat_async(
         self,
@@ -117,8 +123,7 @@ class LLM:
         **template_arguments: Any,
     ) -> GenerationResult:
         """Does what `generate_async` does, for one conversation, through the model's chat template."""
-        prompt = self.codec.encode_chat(messages, **template_arguments)
-        return self._start(prompt, sampling_params, streaming, lora_request, CHAT)[0]
+        return self._start(Chat.of(messages, template_arguments), sampling_params, streaming, lora_request)[0]
 
     def chat(
         self,
@@ -129,15 +134,18 @@ class LLM:
         lora_request: Adapters = None,
         **template_arguments: Any,
     ) -> Any:
-        """Does what `generate` does, for one conversation or a list of them, through the model's chat template."""
+        """Does what `generate` does, for one conversation or a list of them, through the model's chat template.
+
+        `tools`, `tool_choice` and `parallel_tool_calls` are as OpenAI has them. Further keywords go to the template.
+        """
         is_one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Conversation], [messages] if is_one else messages)
-        prompts = [self.codec.encode_chat(each, **template_arguments) for each in conversations]
-        results = self._generate_all(prompts, sampling_params, lora_request, use_tqdm and not is_one, CHAT)
+        chats = [Chat.of(each, template_arguments) for each in conversations]
+        results = self._generate_all(chats, sampling_params, lora_request, use_tqdm and not is_one)
         return results[0] if is_one else results
 
     def _generate_all(
-        self, prompts: Sequence[Any], given: Params, adapters: Adapters, use_tqdm: bool, overrides: Overrides
+        self, prompts: Sequence[Any], given: Params, adapters: Adapters, use_tqdm: bool
     ) -> list[GenerationResult]:
         from tqdm import tqdm
 
@@ -147,7 +155,7 @@ class LLM:
         results: dict[Future[None], GenerationResult] = {}
         try:
             for prompt, params, lora in calls:
-                result, done = self._start(prompt, params, False, lora, overrides)
+                result, done = self._start(prompt, params, False, lora)
                 results[done] = result
             finished = as_completed(results)
             for done in tqdm(finished, total=len(results), unit="prompt", delay=PROGRESS_DELAY_S, disable=not use_tqdm):
@@ -159,18 +167,16 @@ class LLM:
         return list(results.values())
 
     def _start(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None,
-        streaming: bool,
-        lora: LoraConfig | None,
-        overrides: Overrides,
+        self, prompt: Prompt | Chat, params: SamplingParams | None, streaming: bool, lora: LoraConfig | None
     ) -> tuple[GenerationResult, Future[None]]:
         """Enqueues a prompt. Returns its result, and a future that is done once the generation has ended."""
+        params, overrides = SamplingParams.copy_of("sampling_params", params or SamplingParams()), NO_OVERRIDES
+        if isinstance(prompt, Chat):
+            chat = prepare_chat(self.codec, prompt, params, repeats_ids=True)
+            prompt, overrides = chat.token_ids, Overrides(chat=chat)
         text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)
         if text is not None and not ids:
             raise InvalidArgumentError(f"prompt={text!r} has no tokens")
-        params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
         model = self.executor.model_info
         generation = Generation(
             self.codec, model, cast(list[int], ids), params, streaming=streaming, lora=lora, overrides=overrides

@@ -13,6 +13,7 @@ GUIDES = {
     "guided_json": GuideType.JSON_SCHEMA,
     "guided_regex": GuideType.REGEX,
     "guided_grammar": GuideType.EBNF_GRAMMAR,
+    "guided_choice": GuideType.EBNF_GRAMMAR,
 }
 
 Word = Annotated[str, Meta(min_length=1)]
@@ -47,6 +48,9 @@ class SamplingParams(Validated):
     guided_json: dict[str, Any] | str | None = None  # a JSON schema
     guided_regex: str | None = None
     guided_grammar: str | None = None  # GBNF or Lark
+    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None  # all others are banned, even EOS
+    cache_salt: Word | None = None  # cached prefixes are shared only among requests with the same salt
 
     def __post_init__(self) -> None:
         self._check_uint64("seed")

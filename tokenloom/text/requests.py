@@ -1,6 +1,8 @@
 """The request builder. Every way in for text makes the executor's request here, from a prompt and SamplingParams."""
 
+import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
@@ -8,6 +10,7 @@ from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.validation import FLOAT32_MAX, describe_bad_token_id
 from tokenloom.executor.intake import COLDEST
 from tokenloom.messages.decoding import ends_with
+from tokenloom.text.chat.prompt import ChatPrompt
 from tokenloom.text.guides import guided_decoding_params
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt, decoder_input, request_for
@@ -26,11 +29,10 @@ class Overrides:
     end_id: int | None = None
     bad_words: list[list[int]] | None = None
     stop_words: list[list[int]] | None = None
-    is_chat: bool = False  # then the tokenizer's EOS, with which templates end a turn, counts as one of the model's
+    chat: ChatPrompt | None = None  # which brings its own guide, and further tokens that count as EOS
 
 
 NO_OVERRIDES = Overrides()
-CHAT = Overrides(is_chat=True)
 
 
 def make_request(
@@ -51,7 +53,8 @@ def make_request(
     if params.prompt_logprobs is not None and not continues_prompt(model):
         raise params.invalid("prompt_logprobs", "the prompt goes to an encoder, which predicts nothing")
     has_beams = params.beam_width > 1
-    eos_ids = _chat_eos_ids(tokenizer, model) if overrides.is_chat else model.eos_token_ids
+    chat = overrides.chat
+    eos_ids = _chat_eos_ids(chat, model) if chat else model.eos_token_ids
     request = request_for(
         model,
         prompt,
@@ -69,19 +72,18 @@ def make_request(
         bad_words=_bad_words(tokenizer, params) if overrides.bad_words is None else overrides.bad_words,
         stop_words=overrides.stop_words,
         embedding_bias=_bias(params, model.vocab_size),
-        guided_decoding_params=guided_decoding_params(params),
+        guided_decoding_params=chat.guide if chat else guided_decoding_params(params),
         lora_config=lora,
+        cache_salt_id=_salt_id(params.cache_salt),
     )
     if has_beams and overrides.stop_words is None:
         request.stop_words = _stop_words(tokenizer, params.stop_strings, request.input_token_ids)
     return request
 
 
-def _chat_eos_ids(tokenizer: Tokenizer, model: ModelInfo) -> list[int]:
-    """Returns the model's EOS ids, and the tokenizer's too if the model can write it."""
-    eos = tokenizer.tokenizer.eos_token_id
-    is_new = eos is not None and eos < model.vocab_size and eos not in model.eos_token_ids
-    return [*model.eos_token_ids, eos] if is_new else model.eos_token_ids
+def _chat_eos_ids(chat: ChatPrompt, model: ModelInfo) -> list[int]:
+    """Returns the model's EOS ids, and those that end a turn, as far as the model can write them."""
+    return list(dict.fromkeys([*model.eos_token_ids, *(token for token in chat.end_ids if token < model.vocab_size)]))
 
 
 def _end_ids(params: SamplingParams, eos_ids: list[int]) -> list[int]:
@@ -92,10 +94,23 @@ def _bad_words(tokenizer: Tokenizer, params: SamplingParams) -> list[list[int]]:
     return [ids for word in params.bad_words or [] for ids in tokenizer.spellings(word)]
 
 
-def _bias(params: SamplingParams, vocab_size: int) -> dict[int, float] | None:
-    if fault := describe_bad_token_id(params.logit_bias, vocab_size):
-        raise params.invalid("logit_bias", f"it {fault}")
-    return params.logit_bias or None
+def _bias(params: SamplingParams, vocab_size: int) -> Any:
+    """Returns the embedding bias: a dict by token id, or a vector if only some tokens are allowed."""
+    for name in "logit_bias", "allowed_token_ids":
+        if fault := describe_bad_token_id(getattr(params, name), vocab_size):
+            raise params.invalid(name, f"it {fault}")
+    if params.allowed_token_ids is None:
+        return params.logit_bias or None
+    import numpy as np
+
+    bias, given = np.full(vocab_size, -np.inf, np.float32), params.logit_bias or {}
+    bias[params.allowed_token_ids] = 0
+    bias[list(given)] += np.array(list(given.values()), np.float32)
+    return bias
+
+
+def _salt_id(salt: str | None) -> int | None:
+    return None if salt is None else int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest()[:8])
 
 
 def _stop_words(tokenizer: Tokenizer, stops: list[str], prompt: list[int]) -> list[list[int]]:

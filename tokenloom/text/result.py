@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from tokenloom.text.chat.parts import Part, as_tool_call, calls_of, text_of
 from tokenloom.text.generation import Delta, Generation, Logprobs, Update
 
 
@@ -23,6 +24,27 @@ class CompletionOutput:
     stop_reason: str | int | None = None  # the stop string or stop token, if that ended it
     text_diff: str = ""  # what the last step added; for a beam, which may change as a whole, all of it
     token_ids_diff: list[int] = field(default_factory=list)
+    parts: Sequence[Part] = field(default=(), repr=False, compare=False)  # of a chat's reply
+
+    @property
+    def content(self) -> str:
+        """Returns what a chat's reply says, without its reasoning and calls. `text` has all that the model wrote."""
+        return text_of(self.parts, "content")
+
+    @property
+    def reasoning(self) -> str:
+        return text_of(self.parts, "reasoning")
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Returns a chat's calls in OpenAI's form, in which the arguments are JSON text."""
+        return [as_tool_call(*each) for each in calls_of(self.parts)]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Returns a chat's reply as the message with which the conversation goes on."""
+        optional = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.content} | {key: x for key, x in optional.items() if x}
 
     def extend(self, delta: Delta) -> None:
         # CPython grows a string in place only while a local variable is all that refers to it.
@@ -30,6 +52,9 @@ class CompletionOutput:
         text += delta.text
         self.text = text
         self.token_ids += delta.token_ids
+        if delta.parts:
+            self.parts = self.parts if isinstance(self.parts, list) else []
+            self.parts += delta.parts
         self.text_diff, self.token_ids_diff = delta.text, delta.token_ids
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
         self.cumulative_logprob = delta.cumulative_logprob

@@ -14,8 +14,8 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, *, starts_text: bool = False) -> None:
         """Begins an empty stream. With `starts_text` it continues no prompt, so a leading space is dropped."""
-        self._params, self._starts_text = params, starts_text
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        self._params = params
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, starts_text=starts_text)
         self._stops = StopStrings.of(tuple(params.stop_strings)) if params.stop else None
         self._held_text = ""
         self._num_searched = 0  # characters of the held text in which no stop string ends
@@ -23,14 +23,22 @@ class TextStream:
         self.num_tokens = 0
         self.stop_string: str | None = None  # the stop string that has matched, if one has
 
+    @property
+    def offset(self) -> int:
+        """Returns where the last token begins in the whole text, of which some may still be held."""
+        return self._detokenizer.offset
+
+    @property
+    def length(self) -> int:
+        """Returns the length of the whole text."""
+        return self._detokenizer.length
+
     def add(self, token: int) -> str:
         """Takes the next token, and returns the text that is now settled, which may be none."""
         self.num_tokens += 1
         if not self._params.detokenize:
             return ""
         new_text = self._detokenizer.add(token)
-        if new_text and self._starts_text:
-            new_text, self._starts_text = new_text.removeprefix(" "), False
         return self._release(self._stops, self._held_text + new_text) if self._stops else new_text
 
     def finish(self) -> str:

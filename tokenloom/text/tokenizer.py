@@ -1,19 +1,17 @@
 """A model's tokenizer, as the text layer uses it."""
 
-import re
 import reprlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError, ModelError
 from tokenloom.messages.identity import ModelIdentity
-from tokenloom.text.chat import ChatEncoder
-from tokenloom.text.chat import Conversation as Conversation
-from tokenloom.text.content import in_parts, refuse_media
-
-GREETING = [{"role": "user", "content": "Hello"}]
+from tokenloom.storage.token_bytes import bytes_of_token
+from tokenloom.text.chat.content import Conversation as Conversation
+from tokenloom.text.chat.content import check_messages, in_parts
+from tokenloom.text.chat.encoder import ChatEncoder
+from tokenloom.text.chat.template import GREETING, Template
 
 
 class Tokenizer:
@@ -24,12 +22,12 @@ class Tokenizer:
         self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self.parse_special_tokens = False  # whether what a chat's messages say may become control tokens
         self._chat_encoder = lru_cache(maxsize=8)(partial(ChatEncoder, tokenizer, self._render_chat))  # by template
-        self._token_texts: dict[int, str] = {}
-        self._token_bytes: dict[int, int | None] = {}
+        self._template = lru_cache(maxsize=8)(partial(Template, tokenizer, self._render_chat))
+        self._token_bytes: dict[int, bytes] = {}
         # Decoders treat the start of a text apart: SentencePiece drops a space there. So output is decoded after a
         # token of our own, and comes out as it would in the middle of a text.
         self._anchor = self.encode_plainly(".")
-        self._anchor_len = len(self._plain_text(self._anchor, skip_special_tokens=True))
+        self._anchor_len = len(self._plain_text(self._anchor))
 
     @staticmethod
     def preload(model: str | None = None) -> None:
@@ -57,8 +55,34 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def chat_template_mentions(self, text: str) -> bool:
-        return text in str(self.tokenizer.chat_template)
+    def chat_template(self, template_arguments: Mapping[str, Any]) -> Template:
+        """Returns the template that renders a chat with these arguments. A tokenizer may have another for tools."""
+        if not (self.has_chat_template or template_arguments.get("chat_template")):
+            raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")
+        source, tools = template_arguments.get("chat_template"), template_arguments.get("tools")
+        try:
+            return self._template(self.tokenizer.get_chat_template(source, tools))
+        except (ValueError, TypeError) as error:
+            raise InvalidArgumentError(f"chat_template={reprlib.repr(source)}: {error}") from None
+
+    def use_chat_template(self, source: str) -> None:
+        """Puts a template in the place of the model's own, or raises if it is none."""
+        from jinja2 import TemplateSyntaxError
+
+        if "{%" not in source and "{{" not in source:
+            raise InvalidArgumentError(f"chat_template={reprlib.repr(source)}: expected a Jinja template's text")
+        try:
+            self.tokenizer.apply_chat_template(GREETING, chat_template=source, tokenize=False)
+        except TemplateSyntaxError as error:
+            raise InvalidArgumentError(f"chat_template, line {error.lineno}: {error.message}") from None
+        except Exception:  # a template may refuse this chat
+            pass
+        self.tokenizer.chat_template = source
+
+    @property
+    def start_of_document(self) -> list[int]:
+        """Returns the prompt after which the model writes a new document: its BOS, or else its EOS."""
+        return [token for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if token is not None][:1]
 
     def to_json(self) -> str:
         """Returns the tokenizer as the text of a tokenizer.json."""
@@ -83,8 +107,7 @@ class Tokenizer:
         """Builds what the first chats would otherwise wait for, which takes long with thousands of added tokens."""
         templates = self.tokenizer.chat_template or {}
         for template in templates.values() if isinstance(templates, dict) else [templates]:
-            with suppress(InvalidArgumentError):  # a template that refuses this chat has been compiled all the same
-                self._render_chat(GREETING, {"chat_template": template})
+            self._template(template)
             if not self.parse_special_tokens:
                 self._chat_encoder(template).warm_up()
 
@@ -96,12 +119,9 @@ class Tokenizer:
         `check_text` gets the chat's text before it is masked or tokenized, and may raise. It is positional only, so
         that no argument of the template can take its place.
         """
-        if not (self.has_chat_template or "chat_template" in template_arguments):
-            raise InvalidArgumentError("messages: this model has no chat template, so give it a plain prompt")
-        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected a list of dicts with a role")
-        refuse_media(messages)
-        if "chat_template" not in template_arguments and self._reads_only_parts:
+        template = self.chat_template(template_arguments)
+        check_messages(messages)
+        if template.reads_only_parts:
             messages = in_parts(messages)
         arguments = {"add_generation_prompt": True} | template_arguments
         text = self._render_chat(messages, arguments)
@@ -109,22 +129,10 @@ class Tokenizer:
             check_text(text)
         if self.parse_special_tokens:
             return self.encode_plainly(text)
-        template = self.tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
         try:
-            return self._chat_encoder(template).encode(text, messages, arguments)
+            return self._chat_encoder(template.source).encode(text, messages, arguments)
         except RecursionError:
             raise InvalidArgumentError("messages or tools are nested too deeply") from None
-
-    @cached_property
-    def _reads_only_parts(self) -> bool:
-        """Whether the model's template loses a content that is one text, as those of some multimodal models do."""
-
-        def keeps_text(messages: Conversation) -> bool:
-            with suppress(InvalidArgumentError):
-                return "Hello" in self._render_chat(messages, {})
-            return False
-
-        return not keeps_text(GREETING) and keeps_text(in_parts(GREETING))
 
     def _render_chat(self, messages: Conversation, arguments: dict[str, Any]) -> str:
         try:
@@ -143,31 +151,29 @@ class Tokenizer:
             forms.append(ids[len(line) :] if ids[: len(line)] == line else self.encode_plainly(text))
         return [list(form) for form in dict.fromkeys(map(tuple, forms)) if form]
 
+    def bytes_of(self, token: int) -> bytes:
+        """Returns a token's bytes in the middle of a text, also of a special one. One past the vocabulary has none."""
+        if token not in self._token_bytes:
+            text = self._plain_text([*self._anchor, token])[self._anchor_len :]
+            self._token_bytes[token] = bytes_of_token(self.tokenizer.convert_ids_to_tokens(token) or "", text)
+        return self._token_bytes[token]
+
+    def spell(self, token: int) -> str:
+        """Returns the text of one token, with U+FFFD for bytes that are no whole character."""
+        return self.bytes_of(token).decode(errors="replace")
+
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
         """Returns the text that the tokens make in the middle of a text, so that a leading space is kept."""
-        return self._plain_text(self._anchor + tokens, skip_special_tokens)[self._anchor_len :]
+        kept = (token for token in tokens if not (skip_special_tokens and token in self.special_ids))
+        return b"".join(map(self.bytes_of, kept)).decode(errors="replace")
 
     def decode_prompt(self, tokens: list[int]) -> str:
         """Returns the text that the tokens make at the start of a text, with their special tokens."""
-        return self._plain_text(tokens, skip_special_tokens=False)
+        text = self.decode(tokens, skip_special_tokens=False)
+        return text[1:] if text.startswith(" ") and self._plain_text(tokens[:1]) != self.spell(tokens[0]) else text
 
-    def spell(self, token: int) -> str:
-        """Returns the text of one token, even of a special one."""
-        if token not in self._token_texts:
-            self._token_texts[token] = self.decode([token], skip_special_tokens=False)
-        return self._token_texts[token]
-
-    def byte_of(self, token: int) -> int | None:
-        """Returns the byte that one of SentencePiece's byte tokens stands for, or None for any other token."""
-        if token not in self._token_bytes:
-            name = self.tokenizer.convert_ids_to_tokens(token) if len(self.spell(token)) == 1 else ""
-            match = re.fullmatch(r"<0x([0-9A-F]{2})>", name)
-            self._token_bytes[token] = int(match[1], 16) if match else None
-        return self._token_bytes[token]
-
-    def _plain_text(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-        return str(self.tokenizer.decode(tokens, **options))
+    def _plain_text(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
 def _whole_characters(field: str, text: str) -> str:

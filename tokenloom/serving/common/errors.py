@@ -9,11 +9,18 @@ class NotFoundError(TokenloomError):
     """The call names a model that this server does not have."""
 
 
+class ContextLengthError(InvalidArgumentError):
+    """A prompt does not fit the model, alone or with its output. Clients know this error by its last sentence."""
+
+    def __init__(self, why: str, max_seq_len: int) -> None:
+        super().__init__(f"{why}. This model's maximum context length is {max_seq_len} tokens")
+
+
 class UnauthorizedError(TokenloomError):
     """The call lacks the server's API key."""
 
     def __init__(self) -> None:
-        super().__init__('This server needs its API key, as "Authorization: Bearer KEY"')
+        super().__init__('This server needs its API key, as "Authorization: Bearer KEY" or "x-api-key: KEY"')
 
 
 class TooLargeError(TokenloomError):

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,18 +18,21 @@ from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.intake import MAX_GUIDE_BYTES, guide_of
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.call import ClientCall
+from tokenloom.serving.common.errors import ContextLengthError, NotFoundError
 from tokenloom.serving.common.lengths import LengthGauge
 from tokenloom.serving.common.metrics import Metrics
-from tokenloom.serving.common.pacing import MAX_INLINE_SIZE, Pacer
+from tokenloom.serving.common.pacing import Pacer
 from tokenloom.serving.common.reply_size import ReplyLimit
 from tokenloom.serving.common.settings import Settings
 from tokenloom.text.generation import Generation
+from tokenloom.text.generation_config import sampling_defaults
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt, decoder_input
 from tokenloom.text.requests import NO_OVERRIDES, Overrides
-from tokenloom.text.tokenizer import Conversation, Tokenizer
+from tokenloom.text.tokenizer import Tokenizer
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
+BASE_MODEL_NAMES = None, "", "tgi", "dummy"  # Hugging Face's clients send the last two to a server of one model
 
 
 class Service:
@@ -57,12 +61,16 @@ class Service:
         finally:
             imports.cancel()
         self.tokenizer, self.gauge = await asyncio.to_thread(self._load_tokenizer)
+        defaults = sampling_defaults(self.executor.model_identity, self.settings.generation_config)
+        self.settings = replace(self.settings, defaults=defaults | self.settings.defaults)
         self._refusal = None
 
     def _load_tokenizer(self) -> tuple[Tokenizer, LengthGauge]:
         executor = self.executor
         tokenizer = Tokenizer.load(self.settings.tokenizer or executor.model_identity or executor.model_info.name)
         tokenizer.parse_special_tokens = self.settings.parse_special_tokens
+        if self.settings.chat_template is not None:
+            tokenizer.use_chat_template(self.settings.chat_template)
         tokenizer.warm_up_chats()
         return tokenizer, LengthGauge(tokenizer)
 
@@ -82,53 +90,62 @@ class Service:
         if self._refusal:
             raise WorkerError(self._refusal)
 
-    def is_authorized(self, authorization: str) -> bool:
-        """Whether a call with this Authorization header may go on."""
+    def is_authorized(self, authorization: str, api_key: str = "") -> bool:
+        """Whether a call with these Authorization and x-api-key headers may go on."""
         if (key := self.settings.api_key) is None:
             return True
-        scheme, _, given = authorization.partition(" ")
-        return scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
+        scheme, _, bearer = authorization.partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", api_key
+        return any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in given)
+
+    def adapter_of(self, model: str | None) -> str | None:
+        """Returns the adapter that a call's `model` names, or None if it names the base model."""
+        if model in self.settings.adapters:
+            return model
+        if model not in (self.settings.name, *BASE_MODEL_NAMES):
+            known = [self.settings.name, *self.settings.adapters]
+            raise NotFoundError(f"model={model!r:.200} does not exist; this server has {known}")
+        return None
 
     async def encode(
         self, texts: Sequence[str], field: str = "prompt", keep_last: int | None = None
     ) -> list[list[int]]:
         """Returns the tokens of each prompt, or its last `keep_last`. One that is too long is refused by its start."""
+        prompts = []
+        for text in texts:
+            prompts.append(await self.tokenize(text, field, keep_last))
+            self.check_length(field, len(prompts[-1]))
+        return prompts
 
-        def encode(text: str) -> list[int]:
+    async def tokenize(self, text: str, field: str, keep_last: int | None, *, is_bare: bool = False) -> list[int]:
+        """Encodes one text, and refuses it only if it is far too long. A bare one gets no special tokens around it."""
+
+        def tokenize() -> list[int]:
+            encode = self.tokenizer.encode_plainly if is_bare else self.tokenizer.encode
             if keep_last:
-                return self.tokenizer.encode(self.gauge.tail(text, keep_last))[-keep_last:]
-            self._refuse_if_long(field, text)
-            self.check_length(field, len(prompt := self.tokenizer.encode(text)))
-            return prompt
+                return encode(self.gauge.tail(text, keep_last))[-keep_last:]
+            self.refuse_if_long(field, text)
+            return encode(text)
 
         self.require_ready()
-        return [await self.pacer.offload(len(text), partial(encode, text)) for text in texts]
-
-    async def encode_chat(self, messages: Conversation, arguments: dict[str, Any], size: int) -> list[int]:
-        """Returns the tokens of a chat. `arguments` go to its template, and `size` is about that of all its text."""
-        check_text = partial(self._refuse_if_long, "messages")
-        return await self.pacer.offload(size, partial(self.tokenizer.encode_chat, messages, check_text, **arguments))
+        return await self.pacer.offload(len(text), tokenize)
 
     async def decode_prompt(self, tokens: list[int]) -> str:
         """Returns the text that the tokens make at the start of a text, with their special tokens."""
-        backend = getattr(self.tokenizer.tokenizer, "backend_tokenizer", None)
-        if backend is None or len(tokens) <= MAX_INLINE_SIZE:
-            return await self.pacer.offload(len(tokens), partial(self.tokenizer.decode_prompt, tokens))
-        # Of the library's ways to decode, only this one releases the GIL.
-        texts = await self.pacer.offload(
-            len(tokens), partial(backend.decode_batch, [tokens], skip_special_tokens=False)
-        )
-        return str(texts[0])
+        return await self.pacer.offload(len(tokens), partial(self.tokenizer.decode_prompt, tokens))
 
-    def _refuse_if_long(self, field: str, text: str) -> None:
-        if self.gauge.exceeds(text, limit := self.executor.model_info.max_seq_len):
-            raise InvalidArgumentError(f"{field} has over {limit} tokens; it may have 1 to {limit - 1}")
+    def refuse_if_long(self, field: str, text: str, limit: int | None = None) -> None:
+        """Raises if a text surely has more tokens than the limit, which by default is the model's."""
+        longest = self.executor.model_info.max_seq_len
+        if self.gauge.exceeds(text, limit := limit or longest):
+            raise ContextLengthError(f"{field} has over {limit} tokens; it may have 1 to {limit - 1}", longest)
 
     def check_length(self, field: str, length: int) -> None:
         """Raises unless a prompt may have this many tokens. One that the model continues must leave room for that."""
         model = self.executor.model_info
         if not 0 < length <= model.max_seq_len - continues_prompt(model):
-            raise InvalidArgumentError(f"{field} has {length} tokens; it may have 1 to {model.max_seq_len - 1}")
+            why = f"{field} has {length} tokens; it may have 1 to {model.max_seq_len - 1}"
+            raise ContextLengthError(why, model.max_seq_len) if length else InvalidArgumentError(why)
 
     def check_rows(self, field: str, count: int) -> None:
         """Raises unless one call may have this many sequences and beams."""
@@ -150,9 +167,8 @@ class Service:
         self.check_length(field, len(prompt))
         room = self.model.max_seq_len - len(decoder_input(self.model, prompt))
         if max_tokens is not None and not 0 < max_tokens <= room:
-            raise InvalidArgumentError(
-                f"{length_field}={max_tokens}: after the {len(prompt)} tokens of {field}, it may be 1 to {room}"
-            )
+            why = f"{length_field}={max_tokens}: after the {len(prompt)} tokens of {field}, it may be 1 to {room}"
+            raise ContextLengthError(why, self.model.max_seq_len) if max_tokens > 0 else InvalidArgumentError(why)
         self.check_ids(field, prompt)
 
     def make_generation(
@@ -181,9 +197,19 @@ class Service:
         )
         # A huge guide is refused here, at the call's first prompt, before it is copied for each of the others.
         guide = guide_of(generation.request.guided_decoding_params)
-        if guide and params.guided_json is not None:
+        if guide and params.guided_json is not None and not overrides.chat:
             params.guided_json = guide.text  # so that the other prompts share this text
         return generation
+
+    async def build_generation(
+        self, prompt: list[int], params: SamplingParams, adapter: str | None, overrides: Overrides
+    ) -> Generation:
+        """Does what `make_generation` does, on a thread if the prompt or the params' lists are long."""
+        lists = params.logit_bias, params.allowed_token_ids, params.guided_choice
+        size = len(prompt) // 8 + sum(len(each or ()) for each in lists) + 256 * len(params.bad_words or ())
+        return await self.pacer.offload(
+            size, partial(self.make_generation, prompt, params, adapter, overrides=overrides)
+        )
 
     async def start_call(self, protocol: str, generations: list[Generation]) -> ClientCall:
         """Enqueues the generations, and returns the stream of their updates. `protocol` labels it in the metrics.

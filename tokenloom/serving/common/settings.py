@@ -28,6 +28,9 @@ class Settings:
     max_connections: int = 8192  # of HTTP and gRPC together
     client_timeout_seconds: float = 60  # to send a request, or to read more of a reply
     parse_special_tokens: bool = False  # in a chat's messages
+    chat_template: str | None = None  # the text of one that replaces the model's
+    generation_config: str | None = None  # "auto" for the checkpoint's sampling defaults, or a path to others
+    allowed_origins: tuple[str, ...] = ()  # of the web pages that may call the server
 
     def __post_init__(self) -> None:
         SamplingParams(**self.defaults)  # raises if a default is invalid

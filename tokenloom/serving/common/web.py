@@ -41,7 +41,8 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, writer = Request(scope, receive), _Writer(self.service, send)
         try:
-            if not (self.is_keyless or self.service.is_authorized(request.headers.get("authorization", ""))):
+            keys = (request.headers.get(name, "") for name in ("authorization", "x-api-key"))
+            if not (self.is_keyless or self.service.is_authorized(*keys)):
                 raise UnauthorizedError
             if self.is_keyless or request.method in ("GET", "HEAD"):
                 await self._reply(request, b"", writer)
@@ -128,12 +129,15 @@ class PartsResponse(Response):
 
 
 class EventStream(Response):
-    """A response that sends each item as a server-sent event. Its endpoint sends an error as the last event."""
+    """A response that sends each item as a server-sent event. Its endpoint sends an error as the last event.
+
+    If the events are named, each has the name of its "type".
+    """
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncIterator[Any], error_reply: ErrorReply) -> None:
-        self._events, self._error_reply = events, error_reply
+    def __init__(self, events: AsyncIterator[Any], error_reply: ErrorReply, are_named: bool) -> None:
+        self._events, self._error_reply, self._are_named = events, error_reply, are_named
         self._unsent = deque[bytes]()  # the rest of the event that is being sent
         self.init_headers({"cache-control": "no-cache"})
 
@@ -148,7 +152,8 @@ class EventStream(Response):
         await send({"type": "http.response.body"})
 
     async def _send_event(self, event: Any, send: Send) -> None:
-        self._unsent += json_output.joined([b"data: ", *json_output.encode(event), b"\n\n"])
+        name = f"event: {event['type']}\n".encode() if self._are_named else b""
+        self._unsent += json_output.joined([name + b"data: ", *json_output.encode(event), b"\n\n"])
         while self._unsent:
             await send({"type": "http.response.body", "body": self._unsent[0], "more_body": True})
             self._unsent.popleft()
@@ -181,5 +186,5 @@ def json_response(value: Any, status: int = 200) -> Response:
     return PartsResponse(json_output.joined(json_output.encode(value)), status, "application/json")
 
 
-def event_stream(events: AsyncIterator[Any], error_reply: ErrorReply) -> Response:
-    return EventStream(events, error_reply)
+def event_stream(events: AsyncIterator[Any], error_reply: ErrorReply, *, are_named: bool = False) -> Response:
+    return EventStream(events, error_reply, are_named)

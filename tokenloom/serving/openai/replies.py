@@ -6,38 +6,35 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import msgspec
 from starlette.responses import Response
 
-from tokenloom.api.errors import TokenloomError
+from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common import web
 from tokenloom.serving.common.call import ClientCall
-from tokenloom.serving.common.errors import status_of
 from tokenloom.serving.common.json_output import JsonArray
-from tokenloom.serving.common.reply_size import token_bytes
+from tokenloom.serving.common.reply_size import TOKEN_BYTES, token_bytes
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.web import Json
-from tokenloom.serving.openai.requests import Body, StreamOptions
-from tokenloom.serving.openai.tool_calls import ToolCallParser, ToolCallPiece, join
-from tokenloom.text.generation import Generation, Logprobs, likeliest
+from tokenloom.serving.openai.errors import error_reply
+from tokenloom.serving.openai.requests import ChatCompletion, Completion, StreamOptions
+from tokenloom.text.chat.parts import Part, as_tool_call, calls_of, text_of
+from tokenloom.text.detokenizer import EchoOffsets
+from tokenloom.text.generation import Delta, Logprobs, Update, likeliest
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.requests import CHAT, NO_OVERRIDES
+from tokenloom.text.requests import NO_OVERRIDES, Overrides
 
 DONE = msgspec.Raw(b"[DONE]")
 TOKENS_AT_ONCE = 32  # whose log probs are written between two pauses
 
-ScoredTokens = list[tuple[int, Logprobs | None]]
 
-
-def error_reply(error: TokenloomError) -> tuple[int, Json]:
-    """Returns an error's status, and its body in OpenAI's form."""
-    status = status_of(error)
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status.name.lower()}}
+class ScoredToken(NamedTuple):
+    id: int
+    scores: Logprobs | None
+    offset: int  # in the choice's text
 
 
 @dataclass
@@ -45,12 +42,16 @@ class Choice:
     """Holds what has come for one choice and has not been sent. A reply that is not streamed holds all of it."""
 
     index: int
-    offset: int = 0  # where its next token begins, among the spellings of all its tokens
+    num_calls_sent: int = 0  # that have begun
     is_first: bool = True  # nothing of it has been sent
-    texts: list[str] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # if they are asked for
     logprobs: defaultdict[str, JsonArray] = field(default_factory=lambda: defaultdict(JsonArray))
-    calls: list[ToolCallPiece] = field(default_factory=list)
     finish_reason: str | None = None
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.parts or self.token_ids or self.logprobs or self.finish_reason or self.is_first)
 
 
 class Reply(ABC):
@@ -62,39 +63,50 @@ class Reply(ABC):
     id_prefix: str
     kinds: tuple[str, str]  # the "object" field of a whole reply, and that of a chunk
     logprob_keys: tuple[str, ...]  # the lists in a choice's log probs
-    overrides = NO_OVERRIDES
 
     def __init__(
-        self, service: Service, body: Body, params: SamplingParams, prompts: list[list[int]], only_echoes: bool = False
+        self,
+        service: Service,
+        body: Completion | ChatCompletion,
+        params: SamplingParams,
+        prompts: list[list[int]],
+        overrides: Overrides = NO_OVERRIDES,
     ) -> None:
+        if body.prompt_logprobs is not None and body.stream:
+            raise InvalidArgumentError("prompt_logprobs does not go with stream")
         self._service, self._body, self._params, self._prompts = service, body, params, prompts
-        self.echoes: list[str] | None = None  # by prompt, the text to put before its choices
-        self.parsers: list[ToolCallParser] = []  # one for each choice, if tools are offered
-        self._adapter = body.model if body.model in service.settings.adapters else None
-        self._only_echoes, self._num_generated = only_echoes, 0
-        self._num_given = sum(map(len, prompts))
+        self._overrides, self._adapter = overrides, service.adapter_of(body.model)
+        self._num_given, self._num_generated = sum(map(len, prompts)), 0
         self._choices: dict[int, Choice] = {}
+        self._prompt_logprobs: dict[int, JsonArray] = {}  # by prompt
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.kinds[bool(body.stream)],
             "created": int(time.time()),
             "model": self._adapter or service.settings.name,
+            "system_fingerprint": f"tokenloom-{import_module('tokenloom').__version__}",  # TGI's client requires one
         }
 
     def limit_size(self, length_field: str, echoed: Sequence[str | list[int]] = ()) -> None:
         """Raises if the reply could be too large. With no `max_tokens`, it ends before it is."""
-        params, each = self._params, token_bytes(self._params.logprobs)
-        echo_bytes = self._num_given * each + sum(len(x) for x in echoed if isinstance(x, str)) if echoed else 0
+        params, body, id_bytes = self._params, self._body, TOKEN_BYTES * bool(self._body.return_token_ids)
+        each = token_bytes(params.logprobs)
+        given_bytes = self._num_given * each + sum(len(x) for x in echoed if isinstance(x, str)) if echoed else 0
+        given_bytes += self._num_given * (id_bytes + token_bytes(body.prompt_logprobs) - TOKEN_BYTES)
         asked = f"{length_field}={params.max_tokens} for {len(self._prompts)} prompts with n={params.n}"
         asked += f", {params.logprobs} top logprobs" * (params.logprobs is not None) + ", echo" * bool(echoed)
-        step_bytes = len(self._prompts) * params.n * each
+        asked += f", prompt_logprobs={body.prompt_logprobs}" * (body.prompt_logprobs is not None)
+        step_bytes = len(self._prompts) * params.n * (each + id_bytes)
         params.max_tokens = self._service.reply_limit.max_tokens(
-            asked, params.max_tokens, step_bytes, params.n * echo_bytes, max(1, params.min_tokens)
+            asked, params.max_tokens, step_bytes, params.n * given_bytes, max(1, params.min_tokens)
         )
 
     async def respond(self) -> Response:
         """Starts the generations, and returns the stream of chunks or the whole reply."""
-        call = await self._service.start_call("openai", [await self._generation(each) for each in self._prompts])
+        build = self._service.build_generation
+        generations = [await build(each, self._params, self._adapter, self._overrides) for each in self._prompts]
+        call = await self._service.start_call("openai", generations)
+        del generations  # so that each goes when it ends
         if self._body.stream:
             return web.event_stream(self._chunks(call), error_reply)
         async for _ in self._grow(call):
@@ -103,57 +115,78 @@ class Reply(ABC):
         for index in sorted(self._choices):
             await self._service.pacer.pause()
             choices.extend([self._take(index)])
-        return web.json_response(self._head | {"choices": choices, "usage": self._usage()})
-
-    async def _generation(self, prompt: list[int]) -> Generation:
-        make = partial(self._service.make_generation, prompt, self._params, self._adapter, overrides=self.overrides)
-        return await self._service.pacer.offload(len(prompt) // 8 + len(self._params.logit_bias or ()), make)
+        return web.json_response(self._head | {"choices": choices, "usage": self._usage()} | self._beside_choices())
 
     async def _chunks(self, call: ClientCall) -> AsyncIterator[Any]:
-        options = self._body.stream_options or StreamOptions()
+        options, once = self._body.stream_options or StreamOptions(), self._beside_choices()
         async for choice in self._grow(call):
-            if choice.texts or choice.logprobs or choice.calls or choice.finish_reason or choice.is_first:
+            if choice.has_news:
                 usage = (
                     {"usage": self._usage() if options.continuous_usage_stats else None}
                     if options.include_usage
                     else {}
                 )
-                yield self._head | {"choices": [self._take(choice.index)]} | usage
+                yield self._head | {"choices": [self._take(choice.index)]} | usage | once
+                once = {}
         if options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
         yield DONE
 
     async def _grow(self, call: ClientCall) -> AsyncIterator[Choice]:
-        """Adds each delta to its choice and yields that, with the echo in front and the tool calls out of its text."""
+        """Adds each delta to its choice, and yields that."""
         async for row, update in call:
+            if self._body.prompt_logprobs is not None and row not in self._prompt_logprobs:
+                await self._score_prompt(row, update)
             for delta in update.deltas:
-                index, text, tokens = row * self._params.n + delta.index, "", ScoredTokens()
-                if index not in self._choices:
+                if (index := row * self._params.n + delta.index) not in self._choices:
                     self._choices[index] = Choice(index)
-                    if self.echoes:
-                        text = self.echoes[row]
-                        tokens += zip(self._prompts[row], update.prompt_logprobs or [], strict=False)
-                choice = self._choices[index]
-                choice.finish_reason = "length" if self._only_echoes else delta.finish_reason
-                if not self._only_echoes:
-                    text += delta.text
-                    tokens += (each for each in delta.scored_tokens if each[1])
-                    self._num_generated += len(delta.scored_tokens)
-                self._add_text(choice, text)
-                async for some in self._service.pacer.slices(tokens, TOKENS_AT_ONCE):
-                    for key, values in zip(self.logprob_keys, self._logprobs(choice, some), strict=True):
-                        choice.logprobs[key].extend(values)
-                yield choice
+                    await self._begin(self._choices[index], row, update)
+                await self._add(self._choices[index], row, delta)
+                yield self._choices[index]
 
-    def _add_text(self, choice: Choice, text: str) -> None:
-        if self.parsers:
-            parser = self.parsers[choice.index]
-            text, calls = parser.feed(text, is_last=bool(choice.finish_reason))
-            choice.calls += calls
-            if choice.finish_reason == "stop" and parser.num_calls:
-                choice.finish_reason = "tool_calls"
-        if text:
-            choice.texts.append(text)
+    async def _begin(self, choice: Choice, row: int, update: Update) -> None:  # noqa: B027
+        """Adds what comes before a choice's first token."""
+
+    async def _add(self, choice: Choice, row: int, delta: Delta, first_offset: int = 0) -> None:
+        scored = delta.scored_tokens
+        self._num_generated += len(scored)
+        choice.finish_reason = "tool_calls" if delta.ends_in_calls else delta.finish_reason
+        choice.parts += [Part("content", delta.text)] * bool(delta.text) if delta.parts is None else delta.parts
+        if self._body.return_token_ids:
+            choice.token_ids += (token for token, _ in scored)
+        if self._params.logprobs is not None:
+            tokens = [ScoredToken(*each, first_offset + x) for each, x in zip(scored, delta.offsets, strict=True)]
+            async for some in self._service.pacer.slices(tokens, TOKENS_AT_ONCE):
+                self._add_logprobs(choice, some)
+
+    def _add_logprobs(self, choice: Choice, tokens: list[ScoredToken]) -> None:
+        for key, values in zip(self.logprob_keys, self._logprobs(tokens), strict=True):
+            choice.logprobs[key].extend(values)
+
+    async def _score_prompt(self, row: int, update: Update) -> None:
+        """Writes a prompt's log probs in vLLM's form."""
+
+        def entry(scores: Logprobs) -> Json:
+            kept = _fewer(scores, self._body.prompt_logprobs or 0)
+            return {str(x): {**each._asdict(), "decoded_token": self._spell(x)} for x, each in kept.items()}
+
+        entries = self._prompt_logprobs[row] = JsonArray()
+        async for some in self._service.pacer.slices(update.prompt_logprobs or [], TOKENS_AT_ONCE):
+            entries.extend([scores and entry(scores) for scores in some])
+
+    def _of_prompt(self, row: int) -> Json:
+        """Returns what the body asks to know about a prompt."""
+        ids = {"prompt_token_ids": self._prompts[row]} if self._body.return_token_ids else {}
+        return ids | ({"prompt_logprobs": self._prompt_logprobs[row]} if row in self._prompt_logprobs else {})
+
+    def _spell(self, token: int) -> str:
+        """Returns a token's text. As with OpenAI, one that is no whole characters has its bytes written out."""
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        try:
+            return (data := self._service.tokenizer.bytes_of(token)).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _usage(self) -> Json:
         return {
@@ -165,16 +198,22 @@ class Reply(ABC):
     def _take(self, index: int) -> Json:
         """Returns what has come for a choice, as it is sent, and leaves the choice empty."""
         choice = self._choices[index]
-        self._choices[index] = Choice(index, choice.offset, is_first=False)
+        num_calls = max((part.call.number + 1 for part in choice.parts if part.call), default=choice.num_calls_sent)
+        self._choices[index] = Choice(index, num_calls, is_first=False)
         logprobs = None if self._params.logprobs is None else {key: choice.logprobs[key] for key in self.logprob_keys}
-        return {"index": index, **self._content(choice), "logprobs": logprobs, "finish_reason": choice.finish_reason}
+        taken = {"index": index, **self._content(choice), "logprobs": logprobs, "finish_reason": choice.finish_reason}
+        return taken | {"token_ids": choice.token_ids} if self._body.return_token_ids else taken
+
+    def _beside_choices(self) -> Json:
+        """Returns further fields of the whole reply, or of the first chunk."""
+        return {}
 
     @abstractmethod
     def _content(self, choice: Choice) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, choice: Choice, tokens: ScoredTokens) -> list[list[Any]]:
-        """Returns what the choice's next tokens add to each of `logprob_keys`, and moves its offset past them."""
+    def _logprobs(self, tokens: list[ScoredToken]) -> list[list[Any]]:
+        """Returns what a choice's next tokens add to each of `logprob_keys`."""
 
 
 class CompletionReply(Reply):
@@ -182,21 +221,41 @@ class CompletionReply(Reply):
 
     id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
     logprob_keys = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+    echoes: Sequence[str] = ()  # by prompt, the text to put before its choices
+    only_echoes = False
+
+    async def _begin(self, choice: Choice, row: int, update: Update) -> None:
+        if not self.echoes:
+            return
+        choice.parts.append(Part("content", self.echoes[row]))
+        if self._params.logprobs is not None:
+            offsets = EchoOffsets(self._service.tokenizer, self.echoes[row])
+            scored = list(zip(self._prompts[row], update.prompt_logprobs or [], strict=False))
+            async for some in self._service.pacer.slices(scored, TOKENS_AT_ONCE):
+                self._add_logprobs(choice, [ScoredToken(x, scores, offsets.of_next(x)) for x, scores in some])
+
+    async def _add(self, choice: Choice, row: int, delta: Delta, first_offset: int = 0) -> None:
+        if self.only_echoes:
+            choice.finish_reason = "length"
+        else:
+            await super()._add(choice, row, delta, len(self.echoes[row]) if self.echoes else 0)
 
     def _content(self, choice: Choice) -> Json:
-        return {"text": "".join(choice.texts)}
+        of_prompt = self._of_prompt(choice.index // self._params.n) if choice.is_first else {}
+        return {"text": text_of(choice.parts, "content")} | of_prompt
 
-    def _logprobs(self, choice: Choice, tokens: ScoredTokens) -> list[list[Any]]:
-        spell = self._service.tokenizer.spell
-        texts = [spell(token) for token, _ in tokens]
-        *offsets, choice.offset = accumulate(map(len, texts), initial=choice.offset)
-        # Where two tokens are spelt alike, the likelier is written last and stays.
-        tops: list[Any] = [
-            scores
-            and {spell(token): x.logprob for token, x in sorted(scores.items(), key=lambda each: each[1].logprob)}
-            for _, scores in tokens
+    def _logprobs(self, tokens: list[ScoredToken]) -> list[list[Any]]:
+        def tops(scores: Logprobs) -> Json:
+            # Where two tokens have the same bytes, the likelier is written last and stays.
+            kept = _fewer(scores, self._params.logprobs or 0).items()
+            return {self._spell(token): x.logprob for token, x in sorted(kept, key=lambda each: each[1].logprob)}
+
+        return [
+            [self._spell(token.id) for token in tokens],
+            [token.scores and token.scores[token.id].logprob for token in tokens],
+            [token.scores and tops(token.scores) for token in tokens],
+            [token.offset for token in tokens],
         ]
-        return [texts, [scores and scores[token].logprob for token, scores in tokens], tops, offsets]
 
 
 class ChatReply(Reply):
@@ -204,26 +263,44 @@ class ChatReply(Reply):
 
     id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     logprob_keys = ("content",)
-    overrides = CHAT
+    shows_reasoning = True
+
+    def _beside_choices(self) -> Json:
+        return self._of_prompt(0)
 
     def _content(self, choice: Choice) -> Json:
         message: Json = {"role": "assistant"} if choice.is_first else {}
-        message["content"] = "".join(choice.texts) or (None if choice.calls else "")
-        if choice.calls:
-            message["tool_calls"] = (
-                [call.to_delta() for call in choice.calls] if self._body.stream else join(choice.calls)
-            )
+        calls, reasoning = calls_of(choice.parts), text_of(choice.parts, "reasoning")
+        message["content"] = text_of(choice.parts, "content") or (None if calls or reasoning else "")
+        if reasoning and self.shows_reasoning:
+            message["reasoning"] = message["reasoning_content"] = reasoning  # vLLM's name, and most others'
+        if calls and not self._body.stream:
+            message["tool_calls"] = [as_tool_call(*each) for each in calls]
+        elif calls:  # only a call's first piece has its id and name
+            message["tool_calls"] = [
+                {"index": call.number}
+                | (
+                    {"function": {"arguments": text}}
+                    if call.number < choice.num_calls_sent
+                    else as_tool_call(call, text)
+                )
+                for call, text in calls
+            ]
         return {"delta" if self._body.stream else "message": message}
 
-    def _logprobs(self, choice: Choice, tokens: ScoredTokens) -> list[list[Any]]:
+    def _logprobs(self, tokens: list[ScoredToken]) -> list[list[Any]]:
         def entry(token: int, scores: Logprobs) -> Json:
-            text = self._service.tokenizer.spell(token)
-            is_whole = "\N{REPLACEMENT CHARACTER}" not in text
-            return {"token": text, "logprob": scores[token].logprob, "bytes": list(text.encode()) if is_whole else None}
+            data = self._service.tokenizer.bytes_of(token)
+            return {"token": self._spell(token), "logprob": scores[token].logprob, "bytes": list(data)}
 
         content = [
             entry(token, scores) | {"top_logprobs": [entry(each, scores) for each in likeliest(scores)]}
-            for token, scores in tokens
+            for token, scores, _ in tokens
             if scores
         ]
         return [content]
+
+
+def _fewer(scores: Logprobs, count: int) -> Logprobs:
+    """Returns the log probs of the chosen token, which is the first, and of the `count` likeliest."""
+    return {token: x for i, (token, x) in enumerate(scores.items()) if i == 0 or (x.rank or 0) <= count}

@@ -1,18 +1,15 @@
-"""The bodies of completions and chat completions, with vLLM's additions. As in vLLM, unknown fields are ignored."""
+"""The bodies of completions and chat completions, with vLLM's and TGI's additions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
-from tokenloom.serving.common.errors import NotFoundError
-from tokenloom.serving.common.json_input import ValueBudget
-from tokenloom.serving.common.service import Service
-from tokenloom.serving.openai.tools import PastToolCall, Tool
-from tokenloom.text.params import SamplingParams
+from tokenloom.serving.common.chats import ChatBody, effort_arguments
+from tokenloom.serving.common.sampling import Guide, SamplingBody
+from tokenloom.text.chat.request import Chat, ToolChoice
 
 NumLikeliest = Annotated[int, Meta(ge=0, le=20)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class StreamOptions(Struct):
@@ -25,116 +22,112 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    """Says what form a reply must have. TGI's clients put the schema or the regex in `value`."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"] = "text"
     json_schema: NamedSchema | None = None
+    name: str | None = None  # Responses has this and the schema here
+    schema: dict[str, Any] | None = None
+    value: dict[str, Any] | str | None = None
 
-    def schema(self) -> dict[str, Any]:
-        """Returns the JSON schema that the output must follow."""
-        if self.type == "json_object":
-            return {"type": "object"}
-        if self.json_schema is None:
-            raise InvalidArgumentError("response_format has no json_schema")
-        return self.json_schema.schema
-
-
-class Body(Struct, kw_only=True):
-    """Holds the fields that both calls have. Those from `max_tokens` on are SamplingParams' own."""
-
-    model: str | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
-
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: Annotated[int, Meta(ge=-(2**63))] | None = None
-    n: int | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_grammar: str | None = None
-
-    def to_params(self, service: Service, **decided: Any) -> SamplingParams:
-        """Checks the body and returns its params. It overrides the server's defaults, and `decided` overrides it."""
-        service.require_ready()
-        if self.model not in (None, *(known := [service.settings.name, *service.settings.adapters])):
-            raise NotFoundError(f"model={self.model!r:.200} does not exist; this server has {known}")
-        service.check_ids("stop_token_ids", self.stop_token_ids or [])
-        service.check_ids("logit_bias", list(self.logit_bias or {}))
-        names = (name for name in Body.__struct_fields__ if name in SamplingParams.__struct_fields__)
-        given = {name: value for name in names if (value := getattr(self, name)) not in (None, "")}
-        if self.response_format and self.response_format.type != "text":
-            given["guided_json"] = self.response_format.schema()
-        if (self.seed or 0) < 0:
-            given["seed"] += 2**64
-        return SamplingParams(**service.settings.defaults | given | decided)
+    def guides(self, where: str) -> list[Guide]:
+        schema = self.json_schema.schema if self.json_schema else self.value if self.schema is None else self.schema
+        if self.type == "json_schema" and isinstance(self.value, dict) and schema is self.value:
+            schema = self.value.get("schema", self.value)
+        if self.type == "text":
+            return []
+        if schema is None and self.type != "json_object":
+            raise InvalidArgumentError(f"{where} has the type {self.type!r}, and no schema or value")
+        name = "guided_regex" if self.type == "regex" else "guided_json"
+        return [(where, name, {"type": "object"} if schema is None else schema)]
 
 
-class Completion(Body):
+class Completion(SamplingBody, kw_only=True):
     """The body of `/v1/completions`."""
 
-    prompt: str | list[str | int | list[int]]
+    prompt: str | list[str | int | list[int]] | None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
     echo: bool | None = None
     logprobs: NumLikeliest | None = None
+    prompt_logprobs: NumLikeliest | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    add_special_tokens: bool | None = None
     best_of: int | None = None
-    suffix: str | None = None
+
+    suffix: Any = None
+    refused: ClassVar[tuple[str, ...]] = (*SamplingBody.refused, "suffix")
+
+    def guides(self) -> list[Guide]:
+        return super().guides() + (self.response_format.guides("response_format") if self.response_format else [])
 
     def prompts(self) -> list[str] | list[list[int]]:
         """Returns the prompts as a list, in whichever of the four forms they were given."""
-        if self.suffix:
-            raise UnsupportedError("suffix is not supported")
         if self.best_of not in (None, 1, self.n):
             raise UnsupportedError(f"best_of={self.best_of}: it must be 1 or n")
-        given: list[Any] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        given: list[Any] = self.prompt if isinstance(self.prompt, list) else [self.prompt or ""]
         if len(kinds := {type(each) for each in given}) > 1:
             raise InvalidArgumentError("prompt mixes texts, token ids and lists of those")
         return [given] if kinds <= {int} else given
 
 
-class Part(Struct):
-    type: str
-    text: str = ""
+class ChatCompletion(ChatBody, kw_only=True):
+    """The body of `/v1/chat/completions`. Its messages and tools reach the template as the client wrote them."""
 
-
-class Message(Struct, omit_defaults=True):
-    role: str
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_calls: list[PastToolCall] | None = None
-    tool_call_id: str | None = None
-
-    def for_template(self, budget: ValueBudget) -> dict[str, Any]:
-        """Returns the message as a chat template takes it, with its parts joined into one text."""
-        parts = [Part("text", self.content)] if isinstance(self.content, str) else self.content or []
-        if kinds := {part.type for part in parts} - {"text"}:
-            raise UnsupportedError(f"messages has content of the type {kinds.pop()!r:.100}; only text is supported")
-        role = "system" if self.role == "developer" else self.role
-        calls = [call.for_template(budget) for call in self.tool_calls or ()]
-        optional = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
-        message = {"role": role, "content": "\n".join(part.text for part in parts)}
-        return {**message, **{key: value for key, value in optional.items() if value}}
-
-
-class Chat(Body):
-    """The body of `/v1/chat/completions`."""
-
-    messages: list[Message]
+    messages: list[dict[str, Any]]
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: NumLikeliest | None = None
-    chat_template_kwargs: dict[str, bool] | None = None  # switches only: a client must not supply a template to run
-    tools: list[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
-    functions: list[Any] | None = None
+    prompt_logprobs: NumLikeliest | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+
+    functions: Any = None
+    function_call: Any = None
+    tool_prompt: Any = None
+    echo: Any = None
+    audio: Any = None
+    web_search_options: Any = None
+    moderation: Any = None
+    refused: ClassVar[tuple[str, ...]] = (
+        *ChatBody.refused,
+        *("functions", "function_call", "tool_prompt", "echo", "audio", "web_search_options", "moderation"),
+    )
+
+    def guides(self) -> list[Guide]:
+        return super().guides() + (self.response_format.guides("response_format") if self.response_format else [])
+
+    def length_limit(self) -> tuple[str, int | None]:
+        is_set = self.max_completion_tokens is not None
+        return ("max_completion_tokens", self.max_completion_tokens) if is_set else super().length_limit()
+
+    def decided_params(self) -> dict[str, Any]:
+        return {"logprobs": self.top_logprobs or 0 if self.logprobs else None, "prompt_logprobs": self.prompt_logprobs}
+
+    def to_chat(self) -> Chat:
+        for number, message in enumerate(self.messages):
+            role, content = message.get("role"), message.get("content")
+            is_parts = isinstance(content, list) and all(isinstance(x, dict) and "type" in x for x in content)
+            if not (isinstance(role, str) and (is_parts or isinstance(content, str | None))):
+                raise InvalidArgumentError(f"messages[{number}]: expected a role, and a text or typed parts as content")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidArgumentError("continue_final_message does not go with add_generation_prompt")
+        names = "add_generation_prompt", "continue_final_message", "documents"
+        arguments = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return Chat(
+            self.messages,
+            self.tools or (),
+            ToolChoice.of(self.tool_choice or "auto"),
+            self.parallel_tool_calls is not False,
+            template_arguments=arguments | effort_arguments(self.reasoning_effort),
+        )

@@ -1,20 +1,26 @@
 """The two forms of a message's content: one text, or a list of parts that each have a type."""
 
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.text.chat import Conversation
+
+Conversation = Sequence[Mapping[str, Any]]
+Render = Callable[[Conversation, dict[str, Any]], str]  # takes the messages and the template's arguments
 
 # As a part's type, or as a key of a part or of a message.
 MEDIA = [form.format(kind) for kind in ("image", "video", "audio") for form in ("{}", "{}s", "{}_url", "input_{}")]
 TOOL_ROLES = "tool", "ipython", "function"
 
 
-def refuse_media(messages: Conversation) -> None:
-    """Raises InvalidArgumentError if a message has an image, a video or a sound.
+def check_messages(messages: Conversation) -> None:
+    """Raises InvalidArgumentError unless each message has a role, and none has an image, a video or a sound.
 
-    A template would drop it, or write a placeholder that nothing fills.
+    A template would drop those, or write a placeholder that nothing fills.
     """
+    if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: expected a list of dicts with a role")
     for number, message in enumerate(messages):
         if kind := next((each for each in _kinds_in(message) if each in MEDIA), None):
             raise InvalidArgumentError(f"messages[{number}] has content of the type {kind!r}; only text is supported")

@@ -13,15 +13,13 @@ and it refuses a vocabulary that holds the token's text.
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.text.control_tokens import ControlTokens
-
-Conversation = Sequence[Mapping[str, Any]]
-Render = Callable[[Conversation, dict[str, Any]], str]  # takes the messages and the template's arguments
+from tokenloom.text.chat.content import Conversation, Render
+from tokenloom.text.chat.control_tokens import ControlTokens
 
 # These arguments of a chat template are its own source and tokens, not what a chat says.
 TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")

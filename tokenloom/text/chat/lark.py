@@ -1,0 +1,116 @@
+"""Writes the guide of a chat's reply: a frame in Lark, with the schemas and the caller's own guide as its parts."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from tokenloom.api.enums import GuideType
+from tokenloom.api.extensions import GuidedDecodingParams
+from tokenloom.text.guides import lark_string
+
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # <tool_call>, <|channel>, [ARGS]
+FORMS = {GuideType.JSON_SCHEMA: "json", GuideType.REGEX: "regex", GuideType.EBNF_GRAMMAR: "ebnf"}
+ANY_TEXT = "/(?s:.*)/"
+
+
+class AddedToken(NamedTuple):
+    id: int
+    is_special: bool
+
+
+class Lark:
+    """Collects the rules of one grammar. Each method returns an expression that further rules can use.
+
+    To a guide, a special token is never text: it must be named by its id. Any other tag is text, whether the model
+    writes it as one token or spells it. llguidance's lexer never goes back, so a text and the tag that ends it are
+    one terminal.
+    """
+
+    def __init__(self, added_tokens: Mapping[str, AddedToken]) -> None:
+        self._added = added_tokens
+        self._lines: list[str] = []
+        self._names: dict[str, str] = {}  # by body
+        self._parts: dict[str, dict[str, Any]] = {}
+
+    def rule(self, *alternatives: str) -> str:
+        return self._define("r", " | ".join(alternatives))
+
+    def reserve(self) -> str:
+        """Returns the name of a rule that `define` will give a body, so that it can refer to itself."""
+        return self._define("r", f"reserved {len(self._names)}", is_written=False)
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
+    def terminal(self, body: str) -> str:
+        return self._define("T", body)
+
+    def has_token(self, tag: str) -> bool:
+        return tag in self._added
+
+    def is_special(self, tag: str) -> bool:
+        return tag in self._added and self._added[tag].is_special
+
+    def literal(self, markup: str) -> str:
+        """Returns the expression for exactly this markup, in which tags may be special tokens."""
+        text, items = "", []
+        for piece in TAG.split(markup):
+            if self.is_special(piece):
+                items += [lark_string(text)] * bool(text) + [f"<[{self._added[piece].id}]>"]
+                text = ""
+            else:
+                text += piece
+        return " ".join([*items, lark_string(text)] if text else items)
+
+    def text_without(self, *markups: str, among: str = ANY_TEXT) -> str:
+        """Returns a terminal for the texts `among` some that hold none of the markups. Special tokens are in none."""
+        banned = [markup for markup in markups if markup and not self.is_special(first_tag(markup))]
+        return self.terminal(" & ".join([among, *(f"~({ANY_TEXT} {lark_string(x)} {ANY_TEXT})" for x in banned)]))
+
+    def text_until(self, end: str, among: str = ANY_TEXT, before_end: str = "") -> str:
+        """Returns the expression for a text, then `before_end` and `end`. The text does not hold `end`."""
+        text = self.text_without(end, among=among)
+        if not self.is_special(first_tag(end)):
+            return self.terminal(f"{text} {lark_string(before_end + end)}")
+        return f"{self.terminal(f'{text} {lark_string(before_end)}') if before_end else text} {self.literal(end)}"
+
+    def tokens_until(self, end: str, max_tokens: int) -> str:
+        """Returns the expression for a text of at most this many tokens, and then `end`."""
+        if not max_tokens:
+            return self.literal(end)
+        # The limit may cut the text anywhere, so `end` cannot share its terminal, and must be known from its start.
+        tag, name = first_tag(end), self.reserve()
+        self.define(f"{name}[max_tokens={max_tokens}]", self.text_without(end if self.has_token(tag) else end[0]))
+        if self.has_token(tag):
+            return f"{name} <[{self._added[tag].id}]> {self.literal(end.removeprefix(tag))}"
+        return f"{name} {self.literal(end)}"
+
+    def any_special(self, tags: Iterable[str]) -> str:
+        """Returns the expression for any of the tags that are special tokens, or "" if none is."""
+        ids = sorted({self._added[tag].id for tag in tags if self.is_special(tag)})
+        return f"<[{','.join(map(str, ids))}]>" if ids else ""
+
+    def part(self, label: str, guide: GuidedDecodingParams, json_style: dict[str, Any] | None = None) -> str:
+        """Returns the expression for a text that matches another guide. Its errors begin with the label."""
+        part = {"label": label, "form": FORMS[guide.guide_type], "text": guide.guide, "json_style": json_style or {}}
+        name = self._define("p", repr(part), is_written=False)
+        self._parts[name] = part
+        return f"@{name}"
+
+    def to_guide(self, start: str) -> GuidedDecodingParams:
+        """Returns the guide in the composed form that `sampling/grammar_trial.py` reads."""
+        composed = {"frame": "\n".join([f"start: {start}", *self._lines]), "parts": self._parts}
+        return GuidedDecodingParams(GuideType.EBNF_GRAMMAR, json.dumps(composed, ensure_ascii=False))
+
+    def _define(self, prefix: str, body: str, *, is_written: bool = True) -> str:
+        if (key := prefix + body) not in self._names:
+            self._names[key] = f"{prefix}{len(self._names)}"
+            if is_written:
+                self.define(self._names[key], body)
+        return self._names[key]
+
+
+def first_tag(markup: str) -> str:
+    """Returns the tag with which some markup begins, or "" if it begins with none."""
+    return match[0] if (match := TAG.match(markup)) else ""

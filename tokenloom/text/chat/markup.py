@@ -1,0 +1,147 @@
+"""Decides which markup one reply may have, from the checkpoint's response template or from our descriptions."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from tokenloom.api.errors import ModelError
+from tokenloom.text.chat.formats import JSON_EXAMPLE, QWEN_CALLS, THINK_TAGS, CallFormat, Field, ReasoningFormat
+from tokenloom.text.chat.lark import TAG, first_tag
+from tokenloom.text.chat.messages import REASONING_KEYS
+from tokenloom.text.chat.template import Template
+
+CALLS, CONTENT = "tool_calls", "content"
+DELIMITERS = "open", "close", "open_pattern", "close_pattern"
+NO_ANCHOR = "\ud800"  # which no text has, so the parser takes all of the prefix that it is given
+
+
+@dataclass(frozen=True)
+class Markup:
+    """Holds the fields of a response template, and what a guide needs to know of the same markup."""
+
+    fields: dict[str, Field] = field(default_factory=dict)
+    reasoning: ReasoningFormat | None = None
+    calls: CallFormat | None = None  # None also for calls that can be parsed, but not guided
+    before_content: str = ""
+    anchor: Field = field(default_factory=dict)  # the checkpoint's, after which the prompt has begun the reply
+    begun: str = ""  # the markup with which it has
+    is_in_reasoning: bool = False  # at the end of the prompt
+
+    @classmethod
+    def of_model(cls, template: Template, response_template: Any) -> "Markup":
+        """Returns the markup of a model's replies. Where the checkpoint describes them, its description counts."""
+        known = template.format
+        has_think_tags = THINK_TAGS.closer in template.source or THINK_TAGS.opener in template.source
+        has_think_tags |= THINK_TAGS.closer in template.added_tokens
+        ours = cls(known.fields if known else {}, before_content=known.before_content if known else "")
+        if reasoning := (known and known.reasoning) or (THINK_TAGS if has_think_tags else None):
+            ours = ours.with_reasoning(reasoning, template)
+        if known:
+            ours = ours.with_calls(known.calls)
+        return ours._as_checkpoint_says(response_template) if response_template else ours
+
+    def with_reasoning(self, reasoning: ReasoningFormat, template: Template) -> "Markup":
+        """Returns this markup with reasoning. Unless a special token opens it, it opens only at the start."""
+        token = template.added_tokens.get(first_tag(reasoning.opener))
+        anchor = "" if token and token.is_special else r"\A\s{0,8}"
+        own = {"open_pattern": anchor + re.escape(reasoning.opener), "close": reasoning.closer}
+        return replace(self, fields={REASONING_KEYS[0]: own} | self.fields, reasoning=reasoning)
+
+    def with_calls(self, calls: CallFormat) -> "Markup":
+        return replace(self, fields=self.fields | {CALLS: calls.to_field()}, calls=calls)
+
+    def without_calls(self) -> "Markup":
+        return replace(self, fields={name: x for name, x in self.fields.items() if name != CALLS}, calls=None)
+
+    def after(self, prompt: str, continued: str | None) -> "Markup":
+        """Returns the markup that is left after a prompt. `continued` is the message that the reply goes on with."""
+        is_open, is_past = False, continued is not None
+        if reasoning := self.reasoning:
+            opener, end = reasoning.opener.rstrip(), prompt[-256:].rstrip()
+            said = prompt[-len(continued) - 256 :] if continued else ""
+            is_open = end.endswith(opener) or said.rfind(opener) > said.rfind(first_tag(reasoning.closer))
+            is_past |= end.endswith(reasoning.closer)
+        begun = self._after_anchor(prompt) if continued is None else None
+        if begun is None:
+            begun = reasoning.opener if reasoning and is_open else self.before_content * (continued is not None)
+        if is_open or not is_past:
+            return replace(self, begun=begun, is_in_reasoning=is_open)
+        fields = {name: x for name, x in self.fields.items() if name not in REASONING_KEYS or (self.anchor and begun)}
+        before_content = self.before_content * (continued is None)
+        return replace(self, fields=fields, reasoning=None, before_content=before_content, begun=begun)
+
+    @cached_property
+    def response_template(self) -> Any:
+        """Returns the fields in the form that transformers' parser takes."""
+        return _load({"start_anchor": NO_ANCHOR, "fields": {CONTENT: {}} | self.fields})
+
+    @cached_property
+    def tags(self) -> set[str]:
+        """Returns the tags and other delimiters that mean something to the parser."""
+        described = json.dumps(
+            [self.fields, self.calls and [self.calls.example, self.calls.json_head]], ensure_ascii=False
+        )
+        literals = [x for each in self.fields.values() for key in DELIMITERS[:2] for x in _listed(each.get(key))]
+        return {*TAG.findall(described.replace("\\", "")), *(x for x in literals if not TAG.search(x))}
+
+    def _after_anchor(self, prompt: str) -> str | None:
+        if not self.anchor:
+            return None
+        rest: str = _load(self.anchor | {"fields": {CONTENT: {}}}).truncate_past_last_anchor(prompt)
+        return None if rest == prompt else rest
+
+    def _as_checkpoint_says(self, described: Any) -> "Markup":
+        loaded = _load(described)
+        # A reply may be cut short anywhere, so it need have no field.
+        fields = {name: each | {"optional": True} for name, each in described["fields"].items()}
+        anchor = {key: value for key, value in described.items() if key.startswith("start_anchor")}
+        reasoning = self.reasoning
+        if tags := next((_literal_tags(fields[name]) for name in REASONING_KEYS if name in fields), None):
+            is_ours = reasoning and reasoning.opener.rstrip() == tags[0].rstrip()
+            reasoning = reasoning if is_ours else ReasoningFormat(*tags)
+        elif not fields.keys() & REASONING_KEYS:
+            fields |= {name: each for name, each in self.fields.items() if name in REASONING_KEYS}
+        before_content = next(iter(_listed(fields.get(CONTENT, {}).get("open"))), self.before_content)
+        theirs = Markup(fields, reasoning, None, before_content, anchor)
+
+        opener = loaded.fields[CALLS].open_re if CALLS in fields else None
+        if self.calls and (opener is None or opener.search(self.calls.example)):
+            return theirs.with_calls(self.calls)  # the same calls, and what we guide we must be sure to parse
+        if CALLS in fields and (tags := _literal_tags(fields[CALLS])) and _holds_name_and_arguments(fields[CALLS]):
+            example = f"{tags[0]}{JSON_EXAMPLE}{tags[1]}"
+            return theirs.with_calls(replace(QWEN_CALLS, opener=tags[0], closer=tags[1], example=example))
+        return theirs
+
+
+def _load(response_template: Any) -> Any:
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    try:
+        return load_response_template(response_template)
+    except ValueError as error:
+        raise ModelError(f"The tokenizer's response_template cannot be used: {error}") from None
+
+
+def _listed(literals: str | list[str] | None) -> list[str]:
+    return [literals] if isinstance(literals, str) else literals or []
+
+
+def _literal_tags(described: Field) -> tuple[str, str] | None:
+    """Returns the opener and the closer of a field, if both are fixed texts, but for blanks around them."""
+
+    def literal(key: str) -> str | None:
+        pattern = described.get(f"{key}_pattern", "").removeprefix(r"\s*").removesuffix(r"\s*")
+        is_fixed = re.fullmatch(r"(?:\\[^\w]|[^\\.^$*+?{}\[\]|()])+", pattern)
+        return re.sub(r"\\(.)", r"\1", pattern) if is_fixed else next(iter(_listed(described.get(key))), None)
+
+    opener, closer = literal("open"), literal("close")
+    return (opener, closer) if opener and closer else None
+
+
+def _holds_name_and_arguments(described: Field) -> bool:
+    """Whether a field's content is one call, as JSON with a `name` and `arguments`."""
+    usual = {"type": "function", "function": "{content}"}
+    is_plain_json = described.get("content") == "json" and not described.get("content_args", {}).get("string_delims")
+    return is_plain_json and described.get("transform", usual) in (usual, {"function": "{content}"})

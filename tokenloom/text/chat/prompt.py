@@ -1,0 +1,161 @@
+"""Turns a `Chat` into what a generation needs: the prompt's ids, the reply's guide, and readers for the reply."""
+
+import hashlib
+import json
+import math
+import random
+import string
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.api.enums import GuideType
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.extensions import GuidedDecodingParams
+from tokenloom.text.chat import telling
+from tokenloom.text.chat.formats import QWEN_CALLS, THINK_TAGS
+from tokenloom.text.chat.guide import ReplyGuide
+from tokenloom.text.chat.lark import Lark
+from tokenloom.text.chat.markup import CALLS, Markup
+from tokenloom.text.chat.messages import Message, ParseJson, for_template
+from tokenloom.text.chat.reader import Reading, ReplyReader
+from tokenloom.text.chat.request import Chat, Tool
+from tokenloom.text.chat.schemas import ToolSchema
+from tokenloom.text.guides import guided_decoding_params
+from tokenloom.text.params import SamplingParams
+from tokenloom.text.tokenizer import Tokenizer
+
+ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """Holds a chat that is ready to be generated from."""
+
+    token_ids: list[int]
+    guide: GuidedDecodingParams | None  # takes the place of the params' own, which is a part of it
+    end_ids: list[int]  # the tokens that end a turn, whether or not the model's config names them
+    reading: Reading
+    has_short_ids: bool
+    id_seed: bytes | None = None  # with one, the same chat gets the same ids for its calls
+
+    def new_reader(self, index: int) -> ReplyReader:
+        """Returns a reader for one of the chat's replies."""
+        choices = random.Random(self.id_seed and self.id_seed + b"%d" % index).choices
+        prefix, length = ("", 9) if self.has_short_ids else ("call_", 24)
+        return ReplyReader(self.reading, lambda: prefix + "".join(choices(ID_CHARACTERS, k=length)))
+
+
+def prepare_chat(
+    tokenizer: Tokenizer,
+    chat: Chat,
+    params: SamplingParams,
+    *,
+    check_text: Callable[[str], None] | None = None,
+    parse_json: ParseJson = json.loads,
+    repeats_ids: bool = False,
+) -> ChatPrompt:
+    """Renders and encodes a chat. `check_text` gets its text before that is tokenized, and may raise."""
+    try:
+        plan = _Plan(tokenizer, chat, params)
+        messages, texts = plan.shown(for_template(chat.messages, plan.template, parse_json)), list[str]()
+
+        def take_text(text: str) -> None:
+            texts.append(text)
+            if check_text:
+                check_text(text)
+
+        ids = tokenizer.encode_chat(messages, take_text, **plan.arguments)
+        continued = str(messages[-1]["content"]) if plan.arguments.get("continue_final_message") else None
+        guide, reading = plan.for_reply(plan.markup.after(texts[0], continued))
+    except RecursionError:
+        raise InvalidArgumentError("messages or tools are nested too deeply") from None
+    id_seed = hashlib.sha256(texts[0].encode()).digest() if repeats_ids else None
+    return ChatPrompt(ids, guide, plan.end_ids, reading, bool(plan.tools) and plan.template.wants_short_ids, id_seed)
+
+
+class _Plan:
+    """Decides how one chat's tools reach the model, and what its reply is held to."""
+
+    def __init__(self, tokenizer: Tokenizer, chat: Chat, params: SamplingParams) -> None:
+        self._chat, self._params, self._answer = chat, params, guided_decoding_params(params)
+        tools = chat.callable_tools()
+        self.tools = {tool.name: ToolSchema(tool) for tool in tools}
+        self.arguments: dict[str, Any] = {**chat.template_arguments, "tools": list(chat.tools) if tools else None}
+        if self.arguments.get("continue_final_message"):
+            self.arguments.setdefault("add_generation_prompt", False)
+        self.template = template = tokenizer.chat_template(self.arguments)
+        self._check(tools)
+
+        markup = Markup.of_model(template, getattr(tokenizer.tokenizer, "response_template", None))
+        self._tells_tools = bool(tools) and not template.shows_tools
+        self._tells_calls = False  # whether past calls are shown in our format, although the template has its own
+        if not tools:
+            markup = markup.without_calls()
+        elif not markup.calls and self._needs_a_known_format(markup, tools):
+            markup, self._tells_calls = markup.with_calls(QWEN_CALLS), chat.mode == "auto"
+            self._tells_tools |= self._tells_calls
+        if markup.calls == QWEN_CALLS and not (markup.reasoning or self._answer or chat.mode == "required"):
+            markup = markup.with_reasoning(THINK_TAGS, template)  # a call that it only thinks of must not be made
+        if self._tells_tools:
+            self.arguments |= {"tools": None, "chat_template": template.source}
+        self.markup = markup
+
+        ends = [template.added_tokens.get(tag) for tag in markup.calls.ends] if markup.calls else []
+        self.end_ids = [x for x in (tokenizer.tokenizer.eos_token_id, *(x and x.id for x in ends)) if x is not None]
+
+    def shown(self, messages: list[Message]) -> list[Message]:
+        """Returns the messages with all that the template would not show of the tools, their calls and results."""
+        template = self.template
+        if any("tool_calls" in message for message in messages):
+            knows_no_tools = self._tells_calls or not (template.shows_tools or template.shows_calls)
+            if knows_no_tools or not template.shows_calls:
+                messages = telling.with_calls_as_content(messages)
+            if knows_no_tools or not template.shows_results:
+                messages = telling.with_results_from_user(messages)
+        if self._tells_tools:
+            messages = telling.with_tools(messages, self._chat.tools, self.markup.calls or QWEN_CALLS, template)
+        return messages
+
+    def for_reply(self, markup: Markup) -> tuple[GuidedDecodingParams | None, Reading]:
+        """Returns the reply's guide and how to read it, given the markup that is left after the prompt."""
+        chat, answer, added_tokens = self._chat, self._answer, self.template.added_tokens
+        # A regex or a grammar can describe calls itself, so it covers all that follows the reasoning.
+        covers_calls = bool(self.tools and answer and answer.guide_type != GuideType.JSON_SCHEMA)
+        guides_calls = bool(markup.calls) and not covers_calls and self._params.beam_width == 1
+        limits_reasoning = markup.reasoning and chat.max_reasoning_tokens is not None
+        guide = answer
+        if guides_calls or limits_reasoning or (answer and (markup.reasoning or markup.before_content)):
+            guide = ReplyGuide(Lark(added_tokens), markup, chat, self.tools if guides_calls else {}, answer).build()
+        reading = Reading(
+            markup,
+            added_tokens,
+            self.tools,
+            guides_calls=guides_calls,
+            guides_answer=answer is not None and not covers_calls,
+            max_calls=(math.inf if chat.parallel_tool_calls else 1) if self.tools else 0,
+            shows_special_tokens=not self._params.skip_special_tokens,
+        )
+        return guide, reading
+
+    def _needs_a_known_format(self, markup: Markup, tools: list[Tool]) -> bool:
+        """Whether calls must be in a format of ours, for a model whose own we cannot guide."""
+        must_be_guided = self._chat.mode == "required" or self._answer or any(tool.is_strict for tool in tools)
+        must_be_guided = must_be_guided or self._chat.max_reasoning_tokens is not None
+        if CALLS in markup.fields:
+            return bool(must_be_guided) or self._tells_tools
+        return self._tells_tools or self._chat.tool_choice is not None
+
+    def _check(self, tools: list[Tool]) -> None:
+        chat, answer = self._chat, self._answer
+        is_forced, strict = chat.mode == "required", next((tool.name for tool in tools if tool.is_strict), None)
+        if is_forced and answer and answer.guide_type != GuideType.JSON_SCHEMA:
+            raise InvalidArgumentError(
+                "tool_choice forces a call, so a regex, grammar or choice cannot shape the reply"
+            )
+        if self._params.beam_width > 1 and (is_forced or strict or chat.max_reasoning_tokens is not None):
+            raise self._params.invalid("beam_width", "beams have no guide, so no forced or strict tool and no budget")
+        if strict and answer and answer.guide_type != GuideType.JSON_SCHEMA:
+            raise InvalidArgumentError(
+                f"tools: {strict!r} is strict, and a regex, grammar or choice would shape its calls"
+            )
