@@ -165,15 +165,11 @@ class Upload(pydantic.BaseModel):
 
 
 def test_what_a_tool_cannot_enforce_is_let_through_unless_it_is_strict(client, actor):
+    closers = transformers.AutoTokenizer.from_pretrained(actor).convert_tokens_to_ids([*'"]}'])
+    bias = dict(zip(closers, (100, 95, 90), strict=True))  # so that each value ends at once
+
     def forced(parameters, strict):
         tool = {"type": "function", "function": {"name": "upload", "parameters": parameters, "strict": strict}}
-        bias = dict(
-            zip(
-                transformers.AutoTokenizer.from_pretrained(actor).convert_tokens_to_ids([*'"]}']),
-                (90, 95, 100),
-                strict=True,
-            )
-        )
         options = {"parallel_tool_calls": False, "reasoning_effort": "none", "logit_bias": bias}
         return said(client, "Price?", tools=[WEATHER, tool], tool_choice=tool, **options)
 

@@ -106,7 +106,7 @@ def codec(kind="usual", think=True):
 
 def replies_for(name, kind="usual", ending="", **keywords):
     signs, reasoning, _ = FORMATS[name]
-    template = f"{{# {signs} #}}{CHAT}{ending}"
+    template = f"{{# {signs} #}}{CHAT}{'<|end|><|start|>assistant' * (name == 'gpt-oss')}{ending}"
     return Replies(codec(kind, bool(reasoning)), **{"tools": TOOLS, "chat_template": template} | keywords)
 
 

@@ -62,7 +62,7 @@ class Markup:
             opener, end = reasoning.opener.rstrip(), prompt[-256:].rstrip()
             said = prompt[-len(continued) - 256 :] if continued else ""
             is_open = end.endswith(opener) or said.rfind(opener) > said.rfind(first_tag(reasoning.closer))
-            is_past |= end.endswith(reasoning.closer)
+            is_past |= end.endswith(reasoning.closer) and not self.before_content  # gpt-oss closes any message so
         begun = self._after_anchor(prompt) if continued is None else None
         if begun is None:
             begun = reasoning.opener if reasoning and is_open else self.before_content * (continued is not None)

@@ -11,12 +11,13 @@ from tokenloom.text.chat.formats import CallFormat
 from tokenloom.text.chat.messages import Message
 from tokenloom.text.chat.template import Template
 
-INSTRUCTIONS = """You can call these tools:
+# Both were tried on SmolLM2's 135M and 1.7B. Without the reminder, the larger answers a result with the same call.
+INSTRUCTIONS = """You have access to the following tools:
 {tools}
 
-To call a tool, write this, with the tool's name and its arguments:
-{example}
-Its result will be sent to you. Then use the result to answer."""
+If no tool is needed, or its result is already there, just answer in a sentence. Otherwise call the tool like this:
+{example}"""
+REMINDER = "Now tell me the answer in words, unless you need another tool."
 # In the content of the system and the assistant, these tags would become the model's own tokens.
 TAG_START = re.compile(r"<(?=/?\w+>)")
 
@@ -44,7 +45,8 @@ def with_results_from_user(messages: list[Message]) -> list[Message]:
     for _, group in groupby(messages, lambda message: message["role"] in (*TOOL_ROLES, "user")):
         turns = list(group)
         if any(turn["role"] in TOOL_ROLES for turn in turns):
-            turns = [{"role": "user", "content": "\n".join(map(_as_users_text, turns))}]
+            lines = [*map(_as_users_text, turns), *[REMINDER] * (turns[-1]["role"] in TOOL_ROLES)]
+            turns = [{"role": "user", "content": "\n".join(lines)}]
         result += turns
     return result
 
