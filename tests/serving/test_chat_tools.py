@@ -181,7 +181,7 @@ def test_what_a_tool_cannot_enforce_is_let_through_unless_it_is_strict(client, a
         (ahead["function"]["parameters"], True, "look-ahead"),
         ({"properties": {"a": {"type": "wug"}}}, False, "wug"),
     ]:
-        with pytest.raises(openai.BadRequestError, match=f"the tool .{{1,2}}upload.*{why}"):
+        with pytest.raises(openai.BadRequestError, match=f"(?s)the tool .{{1,2}}upload.*{why}"):
             forced(parameters, strict)
     del schema["properties"]["tags"]["uniqueItems"]
     assert forced(schema, True)[0] == "tool_calls"

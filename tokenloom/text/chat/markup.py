@@ -1,12 +1,12 @@
 """Decides which markup one reply may have, from the checkpoint's response template or from our descriptions."""
 
 import json
+import logging
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
-from tokenloom.api.errors import ModelError
 from tokenloom.text.chat.formats import JSON_EXAMPLE, QWEN_CALLS, THINK_TAGS, CallFormat, Field, ReasoningFormat
 from tokenloom.text.chat.lark import TAG, first_tag
 from tokenloom.text.chat.messages import REASONING_KEYS
@@ -40,7 +40,11 @@ class Markup:
             ours = ours.with_reasoning(reasoning, template)
         if known:
             ours = ours.with_calls(known.calls)
-        return ours._as_checkpoint_says(response_template) if response_template else ours
+        try:
+            return ours._as_checkpoint_says(response_template) if response_template else ours
+        except ValueError as error:  # it may be written for a later transformers
+            _warn_once(f"The tokenizer's response_template is not used: {error}")
+            return ours
 
     def with_reasoning(self, reasoning: ReasoningFormat, template: Template) -> "Markup":
         """Returns this markup with reasoning. Unless a special token opens it, it opens only at the start."""
@@ -75,7 +79,8 @@ class Markup:
     @cached_property
     def response_template(self) -> Any:
         """Returns the fields in the form that transformers' parser takes."""
-        return _load({"start_anchor": NO_ANCHOR, "fields": {CONTENT: {}} | self.fields})
+        has_rest = any(not each.keys() & {"open", "open_pattern"} for each in self.fields.values())
+        return _load({"start_anchor": NO_ANCHOR, "fields": ({} if has_rest else {CONTENT: {}}) | self.fields})
 
     @cached_property
     def tags(self) -> set[str]:
@@ -118,10 +123,12 @@ class Markup:
 def _load(response_template: Any) -> Any:
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
-    try:
-        return load_response_template(response_template)
-    except ValueError as error:
-        raise ModelError(f"The tokenizer's response_template cannot be used: {error}") from None
+    return load_response_template(response_template)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("tokenloom").warning("%s", message)
 
 
 def _listed(literals: str | list[str] | None) -> list[str]:

@@ -86,13 +86,15 @@ class _Plan:
             self.arguments.setdefault("add_generation_prompt", False)
         self.template = template = tokenizer.chat_template(self.arguments)
         self._check(tools)
+        has_guide = self._answer is not None or chat.max_reasoning_tokens is not None
+        self._must_guide_calls = has_guide or chat.mode == "required" or any(tool.is_strict for tool in tools)
 
         markup = Markup.of_model(template, getattr(tokenizer.tokenizer, "response_template", None))
         self._tells_tools = bool(tools) and not template.shows_tools
         self._tells_calls = False  # whether past calls are shown in our format, although the template has its own
         if not tools:
             markup = markup.without_calls()
-        elif not markup.calls and self._needs_a_known_format(markup, tools):
+        elif not markup.calls and self._needs_a_known_format(markup):
             markup, self._tells_calls = markup.with_calls(QWEN_CALLS), chat.mode == "auto"
             self._tells_tools |= self._tells_calls
         if markup.calls == QWEN_CALLS and not (markup.reasoning or self._answer or chat.mode == "required"):
@@ -122,7 +124,9 @@ class _Plan:
         chat, answer, added_tokens = self._chat, self._answer, self.template.added_tokens
         # A regex or a grammar can describe calls itself, so it covers all that follows the reasoning.
         covers_calls = bool(self.tools and answer and answer.guide_type != GuideType.JSON_SCHEMA)
-        guides_calls = bool(markup.calls) and not covers_calls and self._params.beam_width == 1
+        # Beams take no guide, and a guide ends with EOS.
+        is_free = self._params.beam_width > 1 or (self._params.ignore_eos and not self._must_guide_calls)
+        guides_calls = bool(markup.calls) and not covers_calls and not is_free
         limits_reasoning = markup.reasoning and chat.max_reasoning_tokens is not None
         guide = answer
         if guides_calls or limits_reasoning or (answer and (markup.reasoning or markup.before_content)):
@@ -138,12 +142,10 @@ class _Plan:
         )
         return guide, reading
 
-    def _needs_a_known_format(self, markup: Markup, tools: list[Tool]) -> bool:
+    def _needs_a_known_format(self, markup: Markup) -> bool:
         """Whether calls must be in a format of ours, for a model whose own we cannot guide."""
-        must_be_guided = self._chat.mode == "required" or self._answer or any(tool.is_strict for tool in tools)
-        must_be_guided = must_be_guided or self._chat.max_reasoning_tokens is not None
         if CALLS in markup.fields:
-            return bool(must_be_guided) or self._tells_tools
+            return self._must_guide_calls or self._tells_tools
         return self._tells_tools or self._chat.tool_choice is not None
 
     def _check(self, tools: list[Tool]) -> None:

@@ -75,24 +75,25 @@ class ReplyReader:
     def add(self, token: int, offset: int, text: str) -> None:
         """Takes a token that begins at this offset, and the text that it has settled, which may lag behind it."""
         if self._parser is None:
-            return self._out.add_content(text)
+            self._out.add_content(text)
+            return
         if token in self._reading.special_tags:
             self._due.append((offset, self._reading.special_tags[token]))
         was_reasoning = self._field in REASONING_KEYS
         self._weave(text)
         self.num_reasoning_tokens += was_reasoning or self._field in REASONING_KEYS
-        return None
 
     def finish(self, text: str, end_token: int | None) -> None:
         """Takes the last text, and the token that has ended the reply, if the model has ended it."""
         if self._parser is None:
-            return self._out.add_content(text)
+            self._out.add_content(text)
+            return
         self._weave(text)
         if self._field == CALLS and end_token in self._reading.special_tags:
             self._parse(self._reading.special_tags[end_token])  # it may be the call's closer
         self._is_ending, self._was_stopped = True, end_token is None
         self._run(self._last_events if end_token is None else lambda parser: parser.finalize()[1])
-        return self._out.finish()
+        self._out.finish()
 
     def _last_events(self, parser: Any) -> list[dict[str, Any]]:
         """Returns the events that end a reply that was cut short, without what the parser holds of begun markup."""
@@ -131,9 +132,8 @@ class ReplyReader:
         if self._field == CALLS:
             if calls := reading.markup.calls:
                 return calls.arguments.is_text(tag, self._body, self._tool)
-            return reading.markup.fields[CALLS].get("content") == "json" and JsonArguments().is_text(
-                tag, self._body, None
-            )
+            is_json = reading.markup.fields[CALLS].get("content") == "json"
+            return is_json and JsonArguments().is_text(tag, self._body, None)
         return reading.guides_answer and self._out.has_content
 
     def _parse(self, text: str) -> None:
