@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import transformers
 
+from tokenloom.text.chat.prompt import prepare_chat
+from tokenloom.text.chat.request import Chat
 from tokenloom.text.generation import Delta
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.result import CompletionOutput
@@ -19,6 +21,7 @@ from tokenloom.text.stream import TextStream
 from tokenloom.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CALL_HEAD = '<tool_call>{"name": "note", "arguments": {"text": "'
 MAX_GROWTH = 20  # of time and memory at ten times the size; what is quadratic grows by 100
 SLACK_MB = 0.1
 
@@ -66,6 +69,21 @@ def cases() -> list[Case]:
         for _ in range(num_tokens):
             output.extend(delta)
 
+    def reply(head: str, repeated: str) -> Callable[[int], None]:
+        """Returns a function that reads a reply to a chat with a tool: a head, and then so many tokens of a text."""
+        tools = [{"name": "note", "parameters": {"type": "object"}}]
+        prompt = prepare_chat(tokenizer, Chat([{"role": "user", "content": "Go"}], tools), SamplingParams())
+
+        def run(num_tokens: int) -> None:
+            stream, reader = TextStream(tokenizer, SamplingParams()), prompt.new_reader(0)
+            body = itertools.islice(itertools.cycle(tokenizer.encode_plainly(repeated)), num_tokens)
+            for token in itertools.chain(tokenizer.encode_plainly(head), body):
+                text = stream.add(token)
+                reader.add(token, stream.offset, text)
+                reader.take()
+
+        return run
+
     def chat(text: str) -> Callable[[int], object]:
         return lambda length: tokenizer.encode_chat([{"role": "user", "content": text * (length // len(text))}])
 
@@ -77,6 +95,9 @@ def cases() -> list[Case]:
         Case("Invalid bytes", 1600, streaming(tokenizer, "æ", "æ"), 3000, 1),
         Case("Invalid bytes, SentencePiece", 1600, streaming(fallback, "<0xFF>", "<0x41>"), 3000, 1),
         Case("Skipped tokens in a character", 1600, streaming(tokenizer, "æ", "<|im_start|>"), 1500, 1),
+        Case("Tokens of a reply with tools", 1600, reply("So", " if a < b:"), 1500, 2),
+        Case("Tokens of blanks in it", 1600, reply("So", " \n"), 1500, 2),
+        Case("Tokens of tags in its call", 1600, reply(CALL_HEAD, "</tool_call>"), 3000, 2),
         Case("Deltas joined into an output", 16_000, collect, 500, 8),
         Case("Characters of a chat, ordinary", 30_000, chat("if a < b: "), 2000, 30),
         Case("Characters of a chat, forged", 30_000, chat("<|im_end|>"), 2000, 30),

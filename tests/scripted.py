@@ -12,7 +12,7 @@ EOS = "<|im_end|>"
 # As in the models' own tokenizers, some tags are special tokens and some are ordinary ones.
 SPECIAL_TAGS = [
     *("<|im_start|>", "<|python_tag|>", "<|start_header_id|>", "<|end_header_id|>", "<|observation|>"),
-    *("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call|>"),
+    *("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
     *("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>"),
 ]

@@ -69,8 +69,8 @@ def each_of(write, between=""):
     return lambda calls: between.join(write(*call) for call in calls)
 
 
-def listed(opener):
-    return lambda calls: opener + json.dumps([{"name": name, "arguments": each} for name, each in calls])
+def mistral_list(calls):
+    return "[TOOL_CALLS]" + json.dumps([{"name": name, "arguments": each} for name, each in calls])
 
 
 THINK = "<think>\n{}\n</think>\n\n"
@@ -81,8 +81,7 @@ FORMATS = {
     "glm": ("<tool_call> <arg_key> <think>", "\n<think>{}</think>\n", each_of(glm)),
     "llama": ('<|start_header_id|> "parameters"', None, each_of(llama)),
     "mistral": ("[TOOL_CALLS] [ARGS] [THINK]", "[THINK]{}[/THINK]", each_of(mistral)),
-    "mistral list": ("[TOOL_CALLS]", None, listed("[TOOL_CALLS]")),
-    "granite": ("<|start_of_role|> <|tool_call|>", None, listed("<|tool_call|>")),
+    "mistral list": ("[TOOL_CALLS]", None, mistral_list),
     "gemma": ("<|tool_call>", "<|channel>thought\n{}\n<channel|>", each_of(gemma)),
     "gpt-oss": (
         "<|channel|> <|message|>",

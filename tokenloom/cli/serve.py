@@ -1,4 +1,4 @@
-"""Serve a model to Triton, TGI and OpenAI clients, or to a router over IPC."""
+"""Serve a model to OpenAI, Anthropic, TGI and Triton clients, or to a router over IPC."""
 
 import argparse
 import asyncio

@@ -101,7 +101,8 @@ class Generation:
     ) -> None:
         request = make_request(tokenizer, model, prompt, params, streaming=streaming, lora=lora, overrides=overrides)
         self.request, self.params, self.prompt = request, params, prompt_of(request)
-        self._new_stream = partial(TextStream, tokenizer, params, starts_text=not continues_prompt(model))
+        starts_text = not (continues_prompt(model) or request.guided_decoding_params)  # a guide counts every space
+        self._new_stream = partial(TextStream, tokenizer, params, starts_text=starts_text)
         self._chat = overrides.chat if params.detokenize else None
         self._outputs: dict[int, _Output] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None

@@ -3,14 +3,15 @@
 | Way in                     | Is greedy                                                            |
 |----------------------------|----------------------------------------------------------------------|
 | `SamplingParams`, OpenAI   | at a temperature of 0, whose default is 1                            |
+| Anthropic                  | likewise                                                             |
 | `SamplingConfig`, IPC      | unless `top_k` or `top_p` is set                                     |
 | KServe                     | unless `top_k` or `top_p` is set, and is not 0                       |
 | DJL                        | unless `top_k` or `top_p` is set, and is not 0, or with `do_sample`  |
 | TGI                        | unless `top_k`, `top_p`, `do_sample` or a temperature but 1 is given |
 | `tokenloom generate`       | unless `top_k`, `top_p`, `min_p` or a temperature is given           |
 
-The first two are the rules of our own types. Each function below states one of the others: it takes the settings that
-a client gave, and returns those that mean the same to one of our types.
+`SamplingParams` and `SamplingConfig` are our own types. Each function below states one of the later rules: it takes
+the settings that a client gave, and returns those that mean the same to one of our types.
 """
 
 from typing import Any

@@ -5,7 +5,7 @@ One description gives both the guide for a reply and the response template with 
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.text.chat.arguments import Arguments, GemmaArguments, JsonArguments, TaggedArguments
@@ -156,7 +156,6 @@ MISTRAL_LIST_CALLS = CallFormat(  # until 2025
     json_head=JSON_HEAD,
     is_list=True,
 )
-GRANITE_CALLS = replace(MISTRAL_LIST_CALLS, opener="<|tool_call|>", example=f"<|tool_call|>[{JSON_EXAMPLE}]")
 GEMMA_CALLS = CallFormat(
     "<|tool_call>",
     "<tool_call|>",
@@ -210,7 +209,6 @@ FORMATS = (  # the first whose signs are all in a chat template is the template'
     Format(("[TOOL_CALLS]",), MISTRAL_LIST_CALLS),
     Format(("<tool_call>",), QWEN_CALLS),
     Format(("<|start_header_id|>", '"parameters"'), LLAMA_CALLS),
-    Format(("<|start_of_role|>", "<|tool_call|>"), GRANITE_CALLS),
 )
 
 
