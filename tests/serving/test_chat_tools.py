@@ -125,7 +125,7 @@ def test_a_loop_of_two_turns(client, actor_server, actor):
         {"role": "tool", "tool_call_id": first.message.tool_calls[0].id, "content": "Rain in Oslo"},
     )
     assert said(client, messages, tools=TOOLS) == ("stop", "It rains.", "Yes, take a coat.", [])
-    shown = '<think>I must look.</think>One moment.<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}'
+    shown = '<think>I must look.</think>One moment.<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}'
     assert shown in prompt_of(actor_server, actor, messages)
 
 
@@ -142,8 +142,9 @@ def test_the_template_sees_the_clients_json_key_for_key(actor_server, actor):
 
 def test_a_template_that_wants_ids_of_nine_characters_takes_ours_and_any_other(actor, tmp_path):
     check = (
-        "{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute='id') | list + [m.tool_call_id or 'a' * 9] %}"
-        "{% if id | length != 9 or not id.isalnum() %}{{ raise_exception('Bad id') }}{% endif %}{% endfor %}{% endfor %}"
+        "{% for m in messages %}{% set ids = (m.tool_calls or []) | map(attribute='id') | list %}"
+        "{% for id in ids + [m.tool_call_id or 'a' * 9] if id | length != 9 or not id.isalnum() %}"
+        "{{ raise_exception('Bad id') }}{% endfor %}{% endfor %}"
     )
     (template := tmp_path / "own.jinja").write_bytes(
         f"\ufeff{check}{Path(actor, 'chat_template.jinja').read_text()}".replace("\n", "\r\n").encode()

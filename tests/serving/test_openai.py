@@ -183,7 +183,7 @@ BAD = [
         for fields in (
             {"tools": [{}]},
             {"tools": [{"type": "custom", "custom": {"name": "a"}}]},
-            {"tools": [{"function": {"name": "a", "parameters": {"type": "string"}}}]},
+            {"tools": [{"function": {"name": "a", "parameters": {"type": "string"}, "strict": True}}]},
             {"tool_choice": "required"},
             {"chat_template": "{{ 1 }}"},
             {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},

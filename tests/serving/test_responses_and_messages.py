@@ -132,6 +132,11 @@ def test_a_loop_of_two_turns_gives_one_prompt_through_responses_messages_and_cha
     assert response.usage.input_tokens == message.usage.input_tokens == last["usage"]["prompt_tokens"]
 
 
+def test_a_call_that_a_stop_string_cuts_is_incomplete(responses):
+    *_, call = respond(responses, "Is Oslo wet?", tools=RESPONSE_TOOLS, extra_body={"stop": "Os"}).output
+    assert (call.status, call.arguments) == ("incomplete", '{"city": "')
+
+
 def test_tool_choices(responses, messages):
     pay = {"type": "function", "name": "pay"}
     for options, names in [

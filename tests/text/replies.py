@@ -54,9 +54,13 @@ class Replies:
         spelled = lambda text: [token for letter in text for token in model.encode(letter).ids]  # noqa: E731
         return [x for each in pieces for x in (spelled(each[0]) if isinstance(each, tuple) else model.encode(each).ids)]
 
-    def allows(self, reply):
-        """Whether the guide lets the model say this, and then end."""
+    def allows(self, reply, with_masks=False):
+        """Whether the guide lets the model say this, and then end. Making its masks too may exceed their limits."""
         matcher, tokens = self._start.deep_copy(), self.tokens_of(reply)
+        if with_masks:
+            return (
+                all(matcher.compute_bitmask() and matcher.consume_token(x) for x in tokens) and matcher.is_accepting()
+            )
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def draw(self, seed, favoured, max_tokens=2000):

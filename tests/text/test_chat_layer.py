@@ -13,7 +13,7 @@ from tokenloom.cli import main
 from tokenloom.text.tokenizer import Tokenizer
 
 from helpers import DEADLINE_S, SMOL
-from lines import DOUBT, TOOLS, call, user
+from lines import DOUBT, TOOLS, VERDICT, call, user
 
 GREEDY = tl.SamplingParams(200, temperature=0)
 PAST = [
@@ -61,6 +61,11 @@ def test_a_loop_of_two_turns(llm):
     )
     messages += first.message, {"role": "tool", "content": "Rain in Oslo"}
     assert llm.chat(messages, GREEDY, tools=[weather]).outputs[0].content == "Yes, take a coat."
+
+
+def test_the_text_of_a_guided_chat_matches_the_guide(llm):
+    (output,) = llm.chat(user("Judge."), tl.SamplingParams(200, temperature=0, guided_json=VERDICT)).outputs
+    assert (output.reasoning, output.text) == ("Free {text} here.", '{"wet": true}')
 
 
 def test_beams_have_their_calls_read_but_cannot_be_forced(llm):

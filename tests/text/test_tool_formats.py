@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import sys
 from enum import Enum
 from pathlib import Path
@@ -16,10 +15,12 @@ from replies import HELLO, Replies, summary, tool
 import tokenloom as tl
 from tokenloom.text.tokenizer import Tokenizer
 
+from helpers import SMOL
 from scripted import PLAIN_TAGS, SPECIAL_TAGS, train_tokenizer
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 TOOLS = [tool("pay", note=TEXT, sum=NUMBER, tags={"type": "array", "items": TEXT}, required=["sum"]), tool("pay_all")]
+PLACE = {"type": "object", "properties": {"town": TEXT, "zip": NUMBER}}
 PAY_9 = ("pay", {"sum": 9})
 CHAT = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
 
@@ -91,7 +92,14 @@ FORMATS = {
 }
 ONE_CALL, FINAL = ("llama", "gpt-oss"), "<|channel|>final<|message|>"
 ALL_TAGS = SPECIAL_TAGS + PLAIN_TAGS
-OTHER_MARKUP = '{"name":', "to=functions.", "<why>", "</why>", "@call("
+OTHER_MARKUP = (
+    '{"name": "pay", "parameters": {',
+    '{"name": "pay_all", "parameters": {',
+    "to=functions.",
+    "<why>",
+    "</why>",
+    "@call(",
+)
 TAG_KINDS = {"usual": (SPECIAL_TAGS, PLAIN_TAGS), "all special": (ALL_TAGS, []), "no tokens": ([], [])}
 EVERY_KIND = [kind if kind == "usual" else pytest.param(kind, marks=pytest.mark.slow) for kind in TAG_KINDS]
 
@@ -101,6 +109,11 @@ def codec(kind="usual", think=True):
     texts = [write([("pay", {"note": "a b", "sum": 9, "tags": ["x"]})]) for _, _, write in FORMATS.values()]
     special, plain = ([tag for tag in tags if think or "think>" not in tag] for tags in TAG_KINDS[kind])
     return Tokenizer(train_tokenizer(texts, special, plain))
+
+
+@functools.cache
+def smol():
+    return Tokenizer.load(SMOL)
 
 
 def replies_for(name, kind="usual", ending="", **keywords):
@@ -120,6 +133,10 @@ def name(request):
     return request.param
 
 
+def num_alike(one, other):
+    return next((i for i, (x, y) in enumerate(zip(one, other, strict=False)) if x != y), min(len(one), len(other)))
+
+
 def assert_is_read_whole_and_cut(replies, reply, expected):
     assert replies.allows(reply)
     whole = replies.read(tokens := replies.tokens_of(reply))
@@ -131,7 +148,7 @@ def assert_is_read_whole_and_cut(replies, reply, expected):
             assert full["function"]["arguments"].startswith(call["function"]["arguments"])
         assert len(cut.tool_calls) <= len(whole.tool_calls)
         for so_far, full in (cut.reasoning, whole.reasoning), (cut.content, whole.content):
-            more = so_far[len(os.path.commonprefix([so_far, full])) :].strip()  # the start of a tag is still text
+            more = so_far[num_alike(so_far, full) :].strip()  # the start of a tag is still text
             assert any(tag.startswith(more) and tag != more for tag in [*ALL_TAGS, *OTHER_MARKUP]), length
 
 
@@ -259,6 +276,80 @@ def test_whatever_the_guide_allows_is_read_as_valid_calls(name, kind):
             jsonschema.validate(arguments, schemas[called])
 
 
+def test_arguments_may_come_in_any_order_but_only_once(name):
+    replies = replies_for(name, tools=[tool("pay", note=TEXT, to=PLACE, sum=NUMBER, required=["sum"])])
+    call = "pay", {"sum": 9, "to": {"zip": 1, "town": "Bath"}, "note": "tea"}
+    assert replies.allows(reply := reply_of(name, calls=[call])) and summary(replies.read(reply))[2] == [call]
+    assert not replies.allows(reply.replace("note", "sum").replace("tea", "9"))
+    wide = {f"k{i}": NUMBER for i in range(70)}
+    replies = replies_for(name, tools=[tool("pay", **wide, required=["k66"])])
+    assert [
+        replies.allows(reply_of(name, calls=[("pay", dict.fromkeys(x, 1))])) for x in (["k3", "k66", "k69"], ["k3"])
+    ] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "example": "a", "x-order": 1, "format": "path"}, "a/b"),
+        ({"type": ["string", "integer"]}, "9 lives"),
+        ({"type": ["string", "integer"]}, 9),
+        ({"oneOf": [{"const": "a"}, {"const": "b"}]}, "b"),
+        ({"allOf": [{"$ref": "#/properties/other/anyOf/0"}]}, "1"),
+        ({"enum": ["a", None]}, "a"),
+        ({"enum": ["a", None]}, None),
+        # These are invalid or cannot be enforced, and a tool that is neither strict nor forced may have them.
+        ({"type": "float"}, 1.5),
+        ({"type": "object", "properties": None, "required": None}, {}),
+        ({"type": "number", "minimum": -1.797e308}, 1.5),
+    ],
+)
+def test_values_are_written_as_the_model_would(name, schema, value):
+    other = {"anyOf": [{"enum": ["1", "2"]}, NUMBER]}
+    replies = replies_for(name, tools=[tool("pay", a=schema, other=other, never=False, required=["a"])])
+    assert replies.allows(reply := reply_of(name, calls=[("pay", {"a": value})]))
+    assert summary(replies.read(reply))[2] == [("pay", {"a": value})]
+
+
+@pytest.mark.parametrize("name", ["qwen 3.5", "glm", "gemma"])
+def test_a_long_string_keeps_its_limit_with_a_real_vocabulary(name):
+    tools = [tool("pay", note=TEXT | {"minLength": 1, "maxLength": 255})]
+    replies = Replies(smol(), tools=tools, chat_template=f"{{# {FORMATS[name][0]} #}}{CHAT}")
+    fits, too_long = (reply_of(name, calls=[("pay", {"note": ("<b> Tea " * 40)[:length]})]) for length in (255, 256))
+    assert replies.allows(fits, with_masks=True) and not replies.allows(too_long)
+
+
+def test_a_schema_that_would_make_a_huge_guide_is_refused_early():
+    lists = {f"k{i}": {"type": "array", "items": {"$ref": "#/properties/big"}, "maxItems": i} for i in range(2000)}
+    with pytest.raises(tl.InvalidArgumentError, match=r"tools.*too large"):
+        replies_for("qwen", tools=[tool("pay", big={"enum": list(range(20_000))}, **lists)])
+
+
+def test_llamas_answer_may_be_json_with_a_name():
+    for params, answer in (None, '{"name": "Bob", "age": 3}'), (tl.SamplingParams(guided_json={}), llama("Bob", {})):
+        assert_is_read_whole_and_cut(replies_for("llama", params=params), answer, ("", answer, []))
+
+
+def test_a_number_that_no_float_holds_stays_json():
+    output = replies_for("glm", tools=[tool("pay", sum={"type": "number"})]).read(glm("pay", {"sum": "1e999"}))
+    assert json.loads(output.tool_calls[0]["function"]["arguments"], parse_constant=pytest.fail)["sum"] > 1e308
+
+
+def test_a_tag_in_the_users_message_opens_no_reasoning():
+    messages = [{"role": "user", "content": "What is <think>?"}, {"role": "assistant", "content": "It is"}]
+    assert replies_for("qwen", messages=messages, continue_final_message=True).read(" a tag.").content == " a tag."
+
+
+def test_reasoning_is_streamed_although_a_checkpoints_description_would_wait_for_its_end():
+    tokenizer = Tokenizer(train_tokenizer(["a"]))
+    waiting = {"open_pattern": r"(?:<think>)?(?=[\s\S]*?</think>)", "close": "</think>"}
+    tokenizer.tokenizer.response_template = {
+        "start_anchor": "assistant\n",
+        "fields": {"thinking": waiting, "content": {}},
+    }
+    assert summary(Replies(tokenizer).read("<think>So far", ends=False)) == ("So far", "", [])
+
+
 def test_a_checkpoints_own_description_comes_first():
     tokenizer = Tokenizer(train_tokenizer(["a"]))
     calls = {"open": "@call(", "close": ")@", "content": "json", "repeats": True}
@@ -274,7 +365,7 @@ def test_a_checkpoints_own_description_comes_first():
     replies = Replies(tokenizer, tools=TOOLS)
     assert replies.prompt.guide is None
     assert summary(replies.read("@call([pay(sum='9'), pay_all()])@")) == ("", "", [PAY_9, ("pay_all", {})])
-    assert summary(replies.read("@call([steal()])@ Hm")) == ("", "[steal()] Hm", [])
+    assert summary(replies.read("@call([steal()])@ Hm")) == ("", "@call([steal()])@ Hm", [])
     assert summary(replies.read("@call([pay(])@ Hm"))[2] == []
     assert Replies(tokenizer, tools=TOOLS, tool_choice="required").allows(qwen(*PAY_9))
 
@@ -321,14 +412,9 @@ def test_what_a_real_template_writes_of_a_message_is_allowed_and_read_back(real)
     tokenizer.tokenizer.bos_token = "<|im_start|>"
     first, second = (Replies(tokenizer, x, tools=tools, chat_template=template) for x in (HELLO, messages))
 
-    start = first.text.rindex("Hello")
-    common = next(
-        i
-        for i in range(len(first.text), start, -1)
-        if second.text[second.text.rindex("Hello") :].startswith(first.text[start:i])
-    )
-    reply = second.text[second.text.rindex("Hello") + common - start :]
+    prompt, longer = (each.text.rpartition("Hello")[2] for each in (first, second))
+    reply = longer[(common := num_alike(prompt, longer)) :]
     reply = reply[: min(reply.index(end) for end in TURN_ENDS if end in reply)]
-    if common < len(first.text):  # the prompt has switched reasoning off
+    if common < len(prompt):  # the prompt has switched reasoning off
         reply = reply[min(reply.index(tag) for tag in ("<tool_call>", "<|tool_call>") if tag in reply) :]
     assert_is_read_whole_and_cut(first, reply, ("Hm." * ("Hm." in reply), "", calls))

@@ -4,7 +4,7 @@ A hostile or merely huge guide can overflow the compiler's stack or keep it busy
 throwaway process pays. It is run by its path, and imports nothing of Tokenloom, so that it starts at once.
 
 The guide of a chat is composed (`text/chat/lark.py`): it is JSON with a `frame` in Lark, which refers to `parts`. Each
-part is a guide of its own, with a label for its errors.
+part is a guide of its own, with a label for its errors, or a fallback that takes its place if it is invalid.
 """
 
 import json
@@ -86,11 +86,14 @@ def _compose(json_style: dict[str, Any], frame: str, parts: dict[str, dict[str, 
     """Returns one grammar of a frame and its parts. Each part is first tried alone, so that an error can name it."""
     grammars = [{"lark_grammar": frame}]
     for name, part in parts.items():
+        style = json_style | part["json_style"]
         try:
-            grammar = _translate(part["form"], part["text"], json_style | part["json_style"])
+            grammar = _translate(part["form"], part["text"], style)
             start(BYTES, TOKEN_IDS.sub(SOME_SPECIAL_TOKEN, grammar))
         except ValueError as error:
-            raise ValueError(f"{part['label']}: {error}") from None
+            if part["fallback"] is None:
+                raise ValueError(f"{part['label']}: {error}") from None
+            grammar = _translate(part["form"], part["fallback"], style)
         (own,) = json.loads(grammar)["grammars"] if part["form"] != "ebnf" else [{"lark_grammar": grammar}]
         grammars.append(own | {"name": name})
     return json.dumps({"grammars": grammars})

@@ -14,7 +14,7 @@ from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.response import Result, TopLogProbs
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.pacing import paced_map
-from tokenloom.text.chat.parts import Part
+from tokenloom.text.chat.parts import Part, text_of
 from tokenloom.text.chat.reader import ReplyReader
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt, prompt_of
@@ -172,6 +172,8 @@ class Generation:
             if delta.finish_reason:
                 reader.finish(rest, delta.end_token)
             delta.parts, delta.num_reasoning_tokens = reader.take(), reader.num_reasoning_tokens
+            if self._chat and self._chat.reading.guides_answer:  # a guided output's text is what matches the guide
+                delta.text = text_of(delta.parts, "content")
             delta.ends_in_calls = delta.finish_reason == "stop" and reader.ends_in_calls
 
         if result.cum_log_probs:

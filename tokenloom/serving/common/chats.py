@@ -102,7 +102,7 @@ class Block:
     kind: str  # as a `Part` has it
     call: Call | None
     texts: list[str] = field(default_factory=list)
-    is_cut: bool = False  # short, by the reply's length
+    is_cut: bool = False  # short, by the reply's length or a stop string
 
     @property
     def text(self) -> str:
@@ -148,5 +148,5 @@ class BlockReply:
                     block.texts.append(text)
                     yield "grow", block
         if block:
-            block.is_cut = self.last.finish_reason == "length"
+            block.is_cut = not self.last.ends_in_calls if block.call else self.last.finish_reason == "length"
             yield "stop", block

@@ -1,6 +1,6 @@
 """The fields that shape a generation, as OpenAI and vLLM name them. Completions and every kind of chat take them."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -12,6 +12,27 @@ MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Guide = tuple[str, str, Any]  # where in the body it is, the field of SamplingParams, and its value
+
+
+class ResponseFormat(Struct):
+    """Says what form a reply must have."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"] | None = None
+    json_schema: dict[str, Any] | None = None  # with a name and the schema, in a chat
+    name: str | None = None  # Responses has both here
+    schema: dict[str, Any] | None = None
+    value: dict[str, Any] | str | None = None  # TGI's schema or regex
+
+    def guides(self, where: str) -> list[Guide]:
+        guide = next((each for each in (self.json_schema, self.schema, self.value) if each is not None), None)
+        if self.type == "text" or (self.type is None and guide is None):
+            return []
+        if guide is None and self.type != "json_object":
+            raise InvalidArgumentError(f"{where} has the type {self.type!r}, and no schema or value")
+        if self.type in ("json_schema", None) and isinstance(guide, dict):
+            guide = guide.get("schema", guide)  # some clients leave out the wrapper
+        name = "guided_regex" if self.type == "regex" else "guided_json"
+        return [(where, name, {"type": "object"} if guide is None else guide)]
 
 
 class StructuredOutputs(Struct):
@@ -68,6 +89,7 @@ class SamplingBody(Struct, kw_only=True):
     guided_grammar: str | None = None
     guided_choice: list[str] | None = None
 
+    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     use_beam_search: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # keeps the last; -1 keeps as many as fit
@@ -120,6 +142,7 @@ class SamplingBody(Struct, kw_only=True):
     def guides(self) -> list[Guide]:
         """Returns every guide that the body has. A protocol adds those of its own fields."""
         own = [(name, name, value) for name in GUIDES if (value := getattr(self, name)) not in (None, "")]
+        own += self.response_format.guides("response_format") if self.response_format else []
         return own + (self.structured_outputs.guides() if self.structured_outputs else [])
 
     def num_kept(self, service: Service, max_tokens: int | None) -> int | None:

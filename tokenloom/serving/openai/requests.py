@@ -1,12 +1,12 @@
 """The bodies of completions and chat completions, with vLLM's and TGI's additions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.serving.common.chats import ChatBody, effort_arguments
-from tokenloom.serving.common.sampling import Guide, SamplingBody
+from tokenloom.serving.common.sampling import SamplingBody
 from tokenloom.text.chat.request import Chat, ToolChoice
 
 NumLikeliest = Annotated[int, Meta(ge=0, le=20)]
@@ -17,37 +17,11 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(Struct):
-    schema: dict[str, Any] = {}
-
-
-class ResponseFormat(Struct):
-    """Says what form a reply must have. TGI's clients put the schema or the regex in `value`."""
-
-    type: Literal["text", "json_object", "json_schema", "json", "regex"] = "text"
-    json_schema: NamedSchema | None = None
-    name: str | None = None  # Responses has this and the schema here
-    schema: dict[str, Any] | None = None
-    value: dict[str, Any] | str | None = None
-
-    def guides(self, where: str) -> list[Guide]:
-        schema = self.json_schema.schema if self.json_schema else self.value if self.schema is None else self.schema
-        if self.type == "json_schema" and isinstance(self.value, dict) and schema is self.value:
-            schema = self.value.get("schema", self.value)
-        if self.type == "text":
-            return []
-        if schema is None and self.type != "json_object":
-            raise InvalidArgumentError(f"{where} has the type {self.type!r}, and no schema or value")
-        name = "guided_regex" if self.type == "regex" else "guided_json"
-        return [(where, name, {"type": "object"} if schema is None else schema)]
-
-
 class Completion(SamplingBody, kw_only=True):
     """The body of `/v1/completions`."""
 
     prompt: str | list[str | int | list[int]] | None
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
     echo: bool | None = None
     logprobs: NumLikeliest | None = None
     prompt_logprobs: NumLikeliest | None = None
@@ -58,9 +32,6 @@ class Completion(SamplingBody, kw_only=True):
 
     suffix: Any = None
     refused: ClassVar[tuple[str, ...]] = (*SamplingBody.refused, "suffix")
-
-    def guides(self) -> list[Guide]:
-        return super().guides() + (self.response_format.guides("response_format") if self.response_format else [])
 
     def prompts(self) -> list[str] | list[list[int]]:
         """Returns the prompts as a list, in whichever of the four forms they were given."""
@@ -77,7 +48,6 @@ class ChatCompletion(ChatBody, kw_only=True):
 
     messages: list[dict[str, Any]]
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: NumLikeliest | None = None
@@ -103,9 +73,6 @@ class ChatCompletion(ChatBody, kw_only=True):
         *ChatBody.refused,
         *("functions", "function_call", "tool_prompt", "echo", "audio", "web_search_options", "moderation"),
     )
-
-    def guides(self) -> list[Guide]:
-        return super().guides() + (self.response_format.guides("response_format") if self.response_format else [])
 
     def length_limit(self) -> tuple[str, int | None]:
         is_set = self.max_completion_tokens is not None

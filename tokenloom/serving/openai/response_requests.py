@@ -6,9 +6,8 @@ from msgspec import Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.serving.common.chats import ChatBody, effort_arguments
-from tokenloom.serving.common.sampling import Guide
+from tokenloom.serving.common.sampling import Guide, ResponseFormat
 from tokenloom.serving.common.web import Json
-from tokenloom.serving.openai.requests import ResponseFormat
 from tokenloom.text.chat.request import Chat, ToolChoice
 
 TEXT_PARTS = "input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"

@@ -1,7 +1,8 @@
-"""The three ways in which models write a call's arguments: as JSON, between tags, and as Gemma does.
+"""The ways in which models write a call's arguments: as JSON, as Gemma's kind of it, and between tags.
 
 Each has a `rule` that guides a tool's arguments, and `is_text`, which says whether a tag that comes after some of a
-call's body lies within a value.
+call's body lies within a value. llguidance's own JSON takes an object's keys only in the schema's order, and a model
+that begins with another would lose those before it. So objects have rules of ours.
 """
 
 import json
@@ -9,22 +10,83 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.text.chat.lark import ANY_TEXT, Lark
-from tokenloom.text.chat.schemas import Schema, ToolSchema, bare_texts
+from tokenloom.text.chat.lark import Lark, Texts
+from tokenloom.text.chat.schemas import Schema, ToolSchema, bare_texts, is_plain_object, members_of
 from tokenloom.text.guides import lark_string
 
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates print these values
-NO_SENTINELS = r" & /[^\x01\x02]*/"  # transformers' parser of Gemma's strings keeps these two for itself
+PYTHON_WORDS = {"boolean": {"True": "true", "False": "false"}, "null": {"None": "null"}}  # as some templates print them
+SCALARS = {"null": type(None), "boolean": bool, "integer": int, "number": int | float}
+NO_SENTINELS = r"/[^\x01\x02]*/"  # transformers' parser of Gemma's strings keeps these two characters for itself
+COMMA, COLON = "/, ?/", "/: ?/"
 
 
+@dataclass(frozen=True)
 class JsonArguments:
-    """One JSON object."""
+    """One JSON object. With a `quote` it is Gemma's, whose keys are bare and whose strings lie between two of those.
+
+    Gemma's parser takes ordinary JSON too, so that is used for a value whose schema needs it.
+    """
+
+    quote: str = ""
 
     def rule(self, lark: Lark, tool: ToolSchema) -> str:
-        return tool.as_json(lark, tool.root)
+        return _JsonRules(lark, tool, self.quote).one_of(tool.root)
 
     def is_text(self, tag: str, body: str, tool: ToolSchema | None) -> bool:
+        if self.quote:
+            return tag != self.quote and body.count(self.quote) % 2 == 1
         return _is_in_string(body)
+
+
+class _JsonRules:
+    """Writes the rules for one tool's values."""
+
+    def __init__(self, lark: Lark, tool: ToolSchema, quote: str = "") -> None:
+        self._lark, self._tool, self._quote = lark, tool, quote
+        self._names: dict[str, str] = {}  # by schema, since one may hold itself
+
+    def value(self, schema: Any) -> str:
+        if (key := json.dumps(schema)) not in self._names:
+            self._names[key] = self._lark.reserve()
+            self._lark.define(self._names[key], " | ".join(map(self.one_of, self._tool.alternatives(schema))))
+        return self._names[key]
+
+    def one_of(self, schema: Schema) -> str:
+        """Returns the expression for the values of one alternative."""
+        lark = self._lark
+        if self._quote and (texts := bare_texts(schema)):
+            texts = texts._replace(among=f"{texts.among} & {NO_SENTINELS}")
+            return f"{lark.literal(self._quote)} {lark.text_until(self._quote, texts)}"
+        if self._quote and not schema:
+            return self.value({"type": ["string", "number", "boolean", "null", "array", "object"]})
+        if (
+            schema.get("type") == "array"
+            and schema.keys() <= {"type", "items"}
+            and isinstance(schema.get("items", {}), dict)
+        ):
+            item = self.value(schema.get("items", {}))
+            return f'"[" ({item} ({COMMA} {item})*)? "]"'
+        if is_plain_object(schema) and (members := self._members(schema)) is not None:
+            return f'"{{" {members} "}}"'
+        return self._tool.as_json(lark, schema)
+
+    def _members(self, schema: Schema) -> str | None:
+        """Returns the expression for what lies between a plain object's braces, or None to leave it to llguidance."""
+        required, optional, others = members_of(schema)
+        if others and self._quote and not (required or optional):
+            member = f"/[a-zA-Z0-9_]+:/ {self.value(others)}"
+            return f"({member} ({COMMA} {member})*)?"
+        if others:
+            return None
+
+        def members(schemas: Schema) -> list[str]:
+            return [f"{self._key(key)} {self.value(each)}" for key, each in schemas.items()]
+
+        return self._lark.in_any_order(members(required), members(optional), COMMA)
+
+    def _key(self, key: str) -> str:
+        is_bare = self._quote and re.fullmatch(r"\w+", key)
+        return lark_string(f"{key}:") if is_bare else f"{lark_string(lark_string(key))} {COLON}"
 
 
 def _is_in_string(json_start: str) -> bool:
@@ -44,28 +106,29 @@ class TaggedArguments:
     @property
     def pattern(self) -> str:
         """Returns the pattern of one argument, for transformers' parser."""
-        before, between, opener, closer = map(
-            re.escape, (self.before_key, self.after_key, self.before_value, self.after_value)
-        )
+        key = f"{re.escape(self.before_key)}(?P<key>.*?){re.escape(self.after_key)}"
         padding = f"(?:{self.padding})?"
-        return rf"{before}(?P<key>.*?){between}\s*?{opener}{padding}(?P<value>.*?){padding}{closer}"
+        return rf"{key}\s*?{re.escape(self.before_value)}{padding}(?P<value>.*?){padding}{re.escape(self.after_value)}"
 
     def rule(self, lark: Lark, tool: ToolSchema) -> str:
-        root = tool.plain_root()
-        between = f'{lark.literal(self.after_key)} "\\n"? ' if self.before_value else lark.literal(self.after_key)
-        opener = f"{between} {lark.literal(self.before_value + self.padding)}"
+        values, newline = _JsonRules(lark, tool), r'"\n"?' if self.before_value else ""
+        between = f"{lark.literal(self.after_key)} {newline} {lark.literal(self.before_value + self.padding)}"
 
         def argument(key: str, schema: Any) -> str:
-            return f'({lark.literal(self.before_key)} {key} {opener} {self._value(lark, tool, schema)} "\\n"?)'
+            value = self._value(lark, values, tool.alternatives(schema))
+            return rf'{lark.literal(self.before_key)} {key} {between} {value} "\n"?'
 
-        declared = tool.properties(root)
-        items = [
-            argument(lark_string(key), x) + "?" * (key not in root.get("required", ())) for key, x in declared.items()
-        ]
-        if others := root.get("additionalProperties", True):
-            key = lark.terminal(" & ".join(["/[a-zA-Z0-9_.-]+/", *(f"~{lark_string(key)}" for key in declared)]))
-            items.append(argument(key, others) + "*")
-        return " ".join(items)
+        required, optional, others = members_of(tool.plain_root())
+        rule = lark.in_any_order(
+            [argument(lark_string(key), each) for key, each in required.items()],
+            [argument(lark_string(key), each) for key, each in optional.items()],
+        )
+        if not others:
+            return rule
+        other_key = lark.terminal(
+            " & ".join(["/[a-zA-Z0-9_.-]+/", *(f"~{lark_string(x)}" for x in required | optional)])
+        )
+        return f"{rule} ({argument(other_key, others)})*"
 
     def is_text(self, tag: str, body: str, tool: ToolSchema | None) -> bool:
         _, has_begun, argument = body.rpartition(self.after_value)[2].partition(self.before_key)
@@ -78,93 +141,42 @@ class TaggedArguments:
         """Returns the arguments that these texts stand for. It undoes what `rule` makes of them."""
         return {key: _typed(tool.alternatives_of(key), text) for key, text in texts.items()}
 
-    def _value(self, lark: Lark, tool: ToolSchema, schema: Any) -> str:
-        alternatives, end = tool.alternatives(schema), lark.literal(self.padding + self.after_value)
+    def _value(self, lark: Lark, values: _JsonRules, alternatives: list[Schema]) -> str:
+        """Returns the expression for a value and the tag after it."""
         is_bare, rules = _has_bare_text(alternatives), []
         for each in alternatives:
-            if texts := is_bare and (bare_texts(each) if each else ANY_TEXT):
+            if texts := is_bare and (bare_texts(each) if each else Texts()):
                 rules.append(lark.text_until(self.after_value, texts, self.padding))
             else:
-                words = {"boolean": ' | "True" | "False"', "null": ' | "None"'}.get(str(each.get("type")), "")
-                rules.append(f"({tool.as_json(lark, each)}{words if each.keys() == {'type'} else ''}) {end}")
+                words = map(lark_string, PYTHON_WORDS.get(_scalar_type(each), ()))
+                rules.append(
+                    f"({' | '.join([values.one_of(each), *words])}) {lark.literal(self.padding + self.after_value)}"
+                )
         return lark.rule(*rules)
 
 
+def _scalar_type(schema: Schema) -> str:
+    """Returns the type of a schema that allows all values of one type other than strings and containers, or else ""."""
+    return kind if schema.keys() == {"type"} and (kind := str(schema["type"])) in SCALARS else ""
+
+
 def _has_bare_text(alternatives: list[Schema]) -> bool:
-    """Whether a value's strings go without quotes. Beside any type but null, they could not be told apart."""
-    return alternatives == [{}] or all(each.get("type") == "null" or bare_texts(each) for each in alternatives)
+    """Whether a value's strings go without quotes. They do unless a text could then pass for an invalid value."""
+    is_each_simple = all(bare_texts(each) or _scalar_type(each) for each in alternatives)
+    return alternatives == [{}] or (is_each_simple and any(map(bare_texts, alternatives)))
 
 
-def _typed(alternatives: list[Schema], text: Any) -> Any:
-    is_bare, may_be_null = _has_bare_text(alternatives), any(each.get("type") == "null" for each in alternatives)
-    if not isinstance(text, str):  # a checkpoint's own description has decoded it, perhaps a string too
-        return json.dumps(text) if is_bare and alternatives != [{}] and not (may_be_null and text is None) else text
-    if is_bare and alternatives != [{}]:
-        return None if may_be_null and text in ("null", "None") else text
+def _typed(alternatives: list[Schema], text: str) -> Any:
+    as_json = next((words[text] for words in PYTHON_WORDS.values() if text in words), text)
     try:
-        return json.loads(PYTHON_WORDS.get(text, text), parse_constant=int)  # which refuses NaN
+        value = json.loads(as_json, parse_constant=int)  # which refuses NaN
     except (ValueError, RecursionError):
         return text
+    if alternatives == [{}] or not _has_bare_text(alternatives):
+        return value
+    kinds = set(map(_scalar_type, alternatives)) - {""}
+    fits = "boolean" in kinds if isinstance(value, bool) else any(isinstance(value, SCALARS[kind]) for kind in kinds)
+    return value if fits else text
 
 
-@dataclass(frozen=True)
-class GemmaArguments:
-    """An object with bare keys in alphabetical order, whose strings lie between two of one token.
-
-    Its parser takes ordinary JSON too, so that is used for a value whose schema needs it.
-    """
-
-    quote: str
-
-    def rule(self, lark: Lark, tool: ToolSchema) -> str:
-        return _GemmaRules(lark, tool, self.quote).value(tool.root)
-
-    def is_text(self, tag: str, body: str, tool: ToolSchema | None) -> bool:
-        return tag != self.quote and body.count(self.quote) % 2 == 1
-
-
-class _GemmaRules:
-    """Writes the rules for one tool's values."""
-
-    def __init__(self, lark: Lark, tool: ToolSchema, quote: str) -> None:
-        self._lark, self._tool, self._quote = lark, tool, quote
-        self._names: dict[str, str] = {}  # by schema, since one may hold itself
-
-    def value(self, schema: Any) -> str:
-        if (key := json.dumps(schema)) not in self._names:
-            self._names[key] = self._lark.reserve()
-            self._lark.define(self._names[key], " | ".join(map(self._one_of, self._tool.alternatives(schema))))
-        return self._names[key]
-
-    def _one_of(self, schema: Schema) -> str:
-        if texts := bare_texts(schema):
-            return f"{self._lark.literal(self._quote)} {self._lark.text_until(self._quote, texts + NO_SENTINELS)}"
-        if not schema:
-            return self.value({"type": ["string", "number", "boolean", "null", "array", "object"]})
-        if schema.get("type") == "array" and schema.keys() <= {"type", "items"}:
-            item = self.value(schema.get("items", {}))
-            return f'"[" ({item} ("," {item})*)? "]"'
-        if self._tool.is_plain_object(schema) and (body := self._members(schema)) is not None:
-            return f'"{{" {body} "}}"'
-        return self._tool.as_json(self._lark, schema)
-
-    def _members(self, schema: Schema) -> str | None:
-        """Returns the expression for what lies between a plain object's braces, or None if its keys need quotes."""
-        declared, others = self._tool.properties(schema), schema.get("additionalProperties", "properties" not in schema)
-        if not declared:
-            member = f"/[a-zA-Z0-9_]+:/ {self.value(others)}" if others else ""
-            return member and f'({member} ("," {member})*)?'
-        if others or not all(re.fullmatch(r"\w+", key) for key in declared):
-            return None
-        # From the last key to the first: what may follow a member, and what may come first.
-        following, first, may_be_empty = "", "", True
-        for key in sorted(declared, key=str.lower, reverse=True):
-            member = f"{lark_string(key + ':')} {self.value(declared[key])}"
-            is_required = key in schema.get("required", ())
-            first = self._lark.rule(f"{member} {following}", *[first] * bool(first and not is_required))
-            following = self._lark.rule(f'("," {member}){"" if is_required else "?"} {following}')
-            may_be_empty &= not is_required
-        return first + "?" * may_be_empty
-
-
-Arguments = JsonArguments | TaggedArguments | GemmaArguments
+Arguments = JsonArguments | TaggedArguments

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from tokenloom.text.chat.formats import CallFormat
 from tokenloom.text.chat.schemas import ToolSchema
 
 STRUCTURE = re.compile(r'[\\"{}]')
+NOT_FINITE = {"Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}
 
 
 class JsonCallStream:
@@ -65,9 +67,14 @@ def whole_calls(value: Any, calls: CallFormat | None, tools: Mapping[str, ToolSc
             return []
         if calls and isinstance(calls.arguments, TaggedArguments):
             arguments = calls.arguments.typed(tools[name], arguments)
-        # Half of a surrogate pair becomes its escape again.
-        found.append((name, json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()))
+        found.append((name, _json_of(arguments)))
     return found
+
+
+def _json_of(arguments: dict[str, Any]) -> str:
+    """Returns valid JSON, even for a number that no float holds, or half of a surrogate pair."""
+    finite = json.loads(json.dumps(arguments), parse_constant=NOT_FINITE.get)
+    return json.dumps(finite, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _as_object(arguments: Any) -> dict[str, Any] | None:

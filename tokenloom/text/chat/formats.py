@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.text.chat.arguments import Arguments, GemmaArguments, JsonArguments, TaggedArguments
+from tokenloom.text.chat.arguments import Arguments, JsonArguments, TaggedArguments
 from tokenloom.text.chat.lark import Lark
 from tokenloom.text.guides import lark_string
 
@@ -37,7 +37,8 @@ class CallFormat:
     example: str  # for a model that has to be told
     arguments: Arguments = field(default_factory=JsonArguments)
     json_head: str | None = None  # the pattern of what comes before JSON arguments, with the name as its group
-    parsing: Field = field(default_factory=dict)  # where the field differs from JSON between the opener and the closer
+    # Where the field differs from JSON between the opener and the closer. TOOL_NAMES stands for those of a chat.
+    parsing: Field = field(default_factory=dict)
     is_list: bool = False
     is_whole_reply: bool = False  # no content comes with a call, and there is only one
     ends: tuple[str, ...] = ()  # the tokens with which a model ends a reply that has calls
@@ -136,7 +137,7 @@ LLAMA_CALLS = CallFormat(
     _llama_call,
     '{"name": "TOOL", "parameters": {"KEY": "VALUE"}}',
     json_head=JSON_HEAD,
-    parsing={"open_pattern": r'\A\s{0,8}(?:<\|python_tag\|>)?(?=\{"name": ?"[^"]{1,128}", ?"parameters":)'},
+    parsing={"open_pattern": r'\A\s{0,8}(?:<\|python_tag\|>)?(?=\{"name": ?"(?:TOOL_NAMES)", ?"parameters": ?\{)'},
     is_whole_reply=True,
     ends=("<|eom_id|>",),
 )
@@ -161,7 +162,7 @@ GEMMA_CALLS = CallFormat(
     "<tool_call|>",
     lambda lark, name, arguments: f"{lark_string(f'call:{name}')} {arguments}",
     '<|tool_call>call:TOOL{KEY:<|"|>VALUE<|"|>}<tool_call|>',
-    GemmaArguments('<|"|>'),
+    JsonArguments('<|"|>'),
     parsing={
         "open_pattern": r"<\|tool_call>call:(?P<name>[\w.:-]{1,128})",
         "content_args": {"allow_non_json": True, "unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},

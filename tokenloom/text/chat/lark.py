@@ -6,12 +6,26 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tokenloom.api.enums import GuideType
+from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.extensions import GuidedDecodingParams
+from tokenloom.executor.intake import MAX_GUIDE_BYTES
 from tokenloom.text.guides import lark_string
 
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # <tool_call>, <|channel>, [ARGS]
 FORMS = {GuideType.JSON_SCHEMA: "json", GuideType.REGEX: "regex", GuideType.EBNF_GRAMMAR: "ebnf"}
-ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT, EMPTY = "/(?s:.*)/", '""'
+MAX_PARAMETER_BITS = 64
+
+
+class Texts(NamedTuple):
+    """Describes a set of texts, by a terminal and their lengths."""
+
+    among: str = ANY_TEXT
+    min_length: int = 0
+    max_length: int | None = None
+
+
+ANY_TEXTS = Texts()
 
 
 class AddedToken(NamedTuple):
@@ -32,6 +46,7 @@ class Lark:
         self._lines: list[str] = []
         self._names: dict[str, str] = {}  # by body
         self._parts: dict[str, dict[str, Any]] = {}
+        self._size = 0
 
     def rule(self, *alternatives: str) -> str:
         return self._define("r", " | ".join(alternatives))
@@ -42,6 +57,7 @@ class Lark:
 
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
+        self._count(body)
 
     def terminal(self, body: str) -> str:
         return self._define("T", body)
@@ -57,7 +73,8 @@ class Lark:
         text, items = "", []
         for piece in TAG.split(markup):
             if self.is_special(piece):
-                items += [lark_string(text)] * bool(text) + [f"<[{self._added[piece].id}]>"]
+                items += [lark_string(text)] if text else []
+                items.append(f"<[{self._added[piece].id}]>")
                 text = ""
             else:
                 text += piece
@@ -68,12 +85,34 @@ class Lark:
         banned = [markup for markup in markups if markup and not self.is_special(first_tag(markup))]
         return self.terminal(" & ".join([among, *(f"~({ANY_TEXT} {lark_string(x)} {ANY_TEXT})" for x in banned)]))
 
-    def text_until(self, end: str, among: str = ANY_TEXT, before_end: str = "") -> str:
-        """Returns the expression for a text, then `before_end` and `end`. The text does not hold `end`."""
-        text = self.text_without(end, among=among)
-        if not self.is_special(first_tag(end)):
-            return self.terminal(f"{text} {lark_string(before_end + end)}")
-        return f"{self.terminal(f'{text} {lark_string(before_end)}') if before_end else text} {self.literal(end)}"
+    def text_until(self, end: str, texts: Texts = ANY_TEXTS, before_end: str = "") -> str:
+        """Returns the expression for one of the texts, then `before_end` and `end`. The text does not hold `end`."""
+        is_special = self.is_special(first_tag(end))
+        terminal, tail = self.text_without(end, among=texts.among), before_end if is_special else before_end + end
+        if tail:
+            terminal = self.terminal(f"{terminal} {lark_string(tail)}")
+        if texts.min_length or texts.max_length is not None:
+            # The tail is counted too, because a count before it takes more than llguidance allows for a mask.
+            most = "" if texts.max_length is None else texts.max_length + len(tail)
+            terminal = self.terminal(f"{terminal} & /(?s:.{{{texts.min_length + len(tail)},{most}}})/")
+        return f"{terminal} {self.literal(end)}" if is_special else terminal
+
+    def in_any_order(self, required: list[str], optional: list[str], separator: str = "") -> str:
+        """Returns the expression for all required items and any optional ones, each once, with separators between."""
+        items = [self.rule(item) for item in (*required, *optional)]
+        if len(items) <= 1:
+            return "".join(items) + ("?" if optional else "")
+        # A rule's parameter has a bit for each item that has come. Further items come in order, after the others.
+        items, further = items[:MAX_PARAMETER_BITS], items[MAX_PARAMETER_BITS:]
+        num_required, rest = min(len(required), len(items)), self.reserve()
+        last = " ".join(
+            f"({separator} {x}){'?' if i >= len(required) else ''}" for i, x in enumerate(further, len(items))
+        )
+        ending = f"{last or EMPTY} %if is_ones([0:{num_required}])" if required else last or EMPTY
+        nexts = (f"{separator} {x} {rest}::set_bit({i}) %if bit_clear({i})" for i, x in enumerate(items))
+        self.define(f"{rest}::_", " | ".join([ending, *nexts]))
+        first = self.rule(*(f"{x} {rest}::{1 << i:#x}" for i, x in enumerate(items)))
+        return first if required else f"{first}?"
 
     def tokens_until(self, end: str, max_tokens: int) -> str:
         """Returns the expression for a text of at most this many tokens, and then `end`."""
@@ -91,17 +130,40 @@ class Lark:
         ids = sorted({self._added[tag].id for tag in tags if self.is_special(tag)})
         return f"<[{','.join(map(str, ids))}]>" if ids else ""
 
-    def part(self, label: str, guide: GuidedDecodingParams, json_style: dict[str, Any] | None = None) -> str:
-        """Returns the expression for a text that matches another guide. Its errors begin with the label."""
-        part = {"label": label, "form": FORMS[guide.guide_type], "text": guide.guide, "json_style": json_style or {}}
-        name = self._define("p", repr(part), is_written=False)
-        self._parts[name] = part
+    def part(
+        self,
+        label: str,
+        guide: GuidedDecodingParams,
+        json_style: dict[str, Any] | None = None,
+        fallback: str | None = None,
+    ) -> str:
+        """Returns the expression for a text that matches another guide, or the fallback if that one is invalid.
+
+        Without a fallback, an invalid guide is an error that begins with the label.
+        """
+        part = {
+            "form": FORMS[guide.guide_type],
+            "text": guide.guide,
+            "json_style": json_style or {},
+            "fallback": fallback,
+        }
+        if (name := self._define("p", repr(part), is_written=False)) not in self._parts:
+            self._parts[name] = part | {"label": label}
+            self._count(guide.guide or "")
         return f"@{name}"
 
     def to_guide(self, start: str) -> GuidedDecodingParams:
         """Returns the guide in the composed form that `sampling/grammar_trial.py` reads."""
         composed = {"frame": "\n".join([f"start: {start}", *self._lines]), "parts": self._parts}
         return GuidedDecodingParams(GuideType.EBNF_GRAMMAR, json.dumps(composed, ensure_ascii=False))
+
+    def _count(self, text: str) -> None:
+        """Stops a grammar as soon as it is too large, since a small schema can make a huge one."""
+        self._size += len(text)
+        if self._size > MAX_GUIDE_BYTES:
+            raise InvalidArgumentError(
+                f"tools and the reply's format make a guide that is too large; the limit is {MAX_GUIDE_BYTES} bytes"
+            )
 
     def _define(self, prefix: str, body: str, *, is_written: bool = True) -> str:
         if (key := prefix + body) not in self._names:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -56,25 +57,36 @@ class Markup:
     def with_calls(self, calls: CallFormat) -> "Markup":
         return replace(self, fields=self.fields | {CALLS: calls.to_field()}, calls=calls)
 
+    def for_tools(self, names: Iterable[str]) -> "Markup":
+        """Returns this markup for a chat with these tools, whose names may be all that tells a call from an answer."""
+        if "TOOL_NAMES" not in (pattern := self.fields.get(CALLS, {}).get("open_pattern", "")):
+            return self
+        pattern = pattern.replace("TOOL_NAMES", "|".join(map(re.escape, names)))
+        return replace(self, fields=self.fields | {CALLS: self.fields[CALLS] | {"open_pattern": pattern}})
+
     def without_calls(self) -> "Markup":
         return replace(self, fields={name: x for name, x in self.fields.items() if name != CALLS}, calls=None)
 
-    def after(self, prompt: str, continued: str | None) -> "Markup":
-        """Returns the markup that is left after a prompt. `continued` is the message that the reply goes on with."""
-        is_open, is_past = False, continued is not None
-        if reasoning := self.reasoning:
-            opener, end = reasoning.opener.rstrip(), prompt[-256:].rstrip()
-            said = prompt[-len(continued) - 256 :] if continued else ""
-            is_open = end.endswith(opener) or said.rfind(opener) > said.rfind(first_tag(reasoning.closer))
-            is_past |= end.endswith(reasoning.closer) and not self.before_content  # gpt-oss closes any message so
-        begun = self._after_anchor(prompt) if continued is None else None
-        if begun is None:
-            begun = reasoning.opener if reasoning and is_open else self.before_content * (continued is not None)
-        if is_open or not is_past:
-            return replace(self, begun=begun, is_in_reasoning=is_open)
-        fields = {name: x for name, x in self.fields.items() if name not in REASONING_KEYS or (self.anchor and begun)}
-        before_content = self.before_content * (continued is None)
-        return replace(self, fields=fields, reasoning=None, before_content=before_content, begun=begun)
+    def after(self, prompt: str) -> "Markup":
+        """Returns the markup that is left after a prompt, whose template may have opened or closed the reasoning."""
+        end = prompt[-256:].rstrip()
+        if self.reasoning and end.endswith(self.reasoning.opener.rstrip()):
+            return replace(self, begun=self.reasoning.opener, is_in_reasoning=True)
+        if self.reasoning and end.endswith(self.reasoning.closer) and not self.before_content:
+            return self._without_reasoning()  # gpt-oss, which has a head before its content, closes any message so
+        return replace(self, begun=self._after_anchor(prompt))
+
+    def continuing(self, message: str) -> "Markup":
+        """Returns the markup that is left for a reply that goes on with a message."""
+        reasoning = self.reasoning
+        if reasoning and message.lstrip().startswith(reasoning.opener) and first_tag(reasoning.closer) not in message:
+            return replace(self, begun=reasoning.opener, is_in_reasoning=True)
+        return replace(self._without_reasoning(), begun=self.before_content, before_content="")
+
+    def _without_reasoning(self) -> "Markup":
+        return replace(
+            self, fields={x: each for x, each in self.fields.items() if x not in REASONING_KEYS}, reasoning=None
+        )
 
     @cached_property
     def response_template(self) -> Any:
@@ -91,29 +103,36 @@ class Markup:
         literals = [x for each in self.fields.values() for key in DELIMITERS[:2] for x in _listed(each.get(key))]
         return {*TAG.findall(described.replace("\\", "")), *(x for x in literals if not TAG.search(x))}
 
-    def _after_anchor(self, prompt: str) -> str | None:
+    def _after_anchor(self, prompt: str) -> str:
         if not self.anchor:
-            return None
+            return ""
         rest: str = _load(self.anchor | {"fields": {CONTENT: {}}}).truncate_past_last_anchor(prompt)
-        return None if rest == prompt else rest
+        return "" if rest == prompt else rest
 
     def _as_checkpoint_says(self, described: Any) -> "Markup":
+        """Returns the markup of a response template. For what that has in common with ours, our fields stay.
+
+        They agree with the guide, and they stream: some templates know their reasoning only once it has been closed.
+        """
         loaded = _load(described)
         # A reply may be cut short anywhere, so it need have no field.
         fields = {name: each | {"optional": True} for name, each in described["fields"].items()}
         anchor = {key: value for key, value in described.items() if key.startswith("start_anchor")}
-        reasoning = self.reasoning
-        if tags := next((_literal_tags(fields[name]) for name in REASONING_KEYS if name in fields), None):
-            is_ours = reasoning and reasoning.opener.rstrip() == tags[0].rstrip()
-            reasoning = reasoning if is_ours else ReasoningFormat(*tags)
-        elif not fields.keys() & REASONING_KEYS:
+        key = next((name for name in REASONING_KEYS if name in fields), None)
+        closer = loaded.fields[key].close_re if key else None
+        if self.reasoning and (key is None or (closer and closer.search(self.reasoning.closer))):
+            fields = {name: each for name, each in fields.items() if name != key}
             fields |= {name: each for name, each in self.fields.items() if name in REASONING_KEYS}
+            reasoning: ReasoningFormat | None = self.reasoning
+        else:
+            tags = _literal_tags(fields[key]) if key else None
+            reasoning = ReasoningFormat(*tags) if tags else None
         before_content = next(iter(_listed(fields.get(CONTENT, {}).get("open"))), self.before_content)
         theirs = Markup(fields, reasoning, None, before_content, anchor)
 
         opener = loaded.fields[CALLS].open_re if CALLS in fields else None
         if self.calls and (opener is None or opener.search(self.calls.example)):
-            return theirs.with_calls(self.calls)  # the same calls, and what we guide we must be sure to parse
+            return theirs.with_calls(self.calls)
         if CALLS in fields and (tags := _literal_tags(fields[CALLS])) and _holds_name_and_arguments(fields[CALLS]):
             example = f"{tags[0]}{JSON_EXAMPLE}{tags[1]}"
             return theirs.with_calls(replace(QWEN_CALLS, opener=tags[0], closer=tags[1], example=example))

@@ -74,7 +74,8 @@ def _call(where: str, given: Any, template: Template, parse_json: ParseJson) -> 
     if isinstance(arguments := function.get("arguments") or {}, str):
         with suppress(ValueError, RecursionError):  # a call that was cut short stays as it is
             arguments = parse_json(arguments)
-    function = {**function, "arguments": arguments}
+    # The model wrote the name first, and some templates print this as it is. OpenAI's client puts the name last.
+    function = {"name": function["name"], **function, "arguments": arguments}
     call = {**given, "function": function} if "function" in given else function
     return call | {"id": _short_id(call.get("id"))} if template.wants_short_ids else call
 

@@ -17,7 +17,7 @@ from tokenloom.text.chat.formats import QWEN_CALLS, THINK_TAGS
 from tokenloom.text.chat.guide import ReplyGuide
 from tokenloom.text.chat.lark import Lark
 from tokenloom.text.chat.markup import CALLS, Markup
-from tokenloom.text.chat.messages import Message, ParseJson, for_template
+from tokenloom.text.chat.messages import REASONING_KEYS, Message, ParseJson, for_template
 from tokenloom.text.chat.reader import Reading, ReplyReader
 from tokenloom.text.chat.request import Chat, Tool
 from tokenloom.text.chat.schemas import ToolSchema
@@ -66,8 +66,10 @@ def prepare_chat(
                 check_text(text)
 
         ids = tokenizer.encode_chat(messages, take_text, **plan.arguments)
-        continued = str(messages[-1]["content"]) if plan.arguments.get("continue_final_message") else None
-        guide, reading = plan.for_reply(plan.markup.after(texts[0], continued))
+        if plan.arguments.get("continue_final_message"):
+            guide, reading = plan.for_reply(plan.markup.continuing(str(messages[-1]["content"])))
+        else:
+            guide, reading = plan.for_reply(plan.markup.after(texts[0]))
     except RecursionError:
         raise InvalidArgumentError("messages or tools are nested too deeply") from None
     id_seed = hashlib.sha256(texts[0].encode()).digest() if repeats_ids else None
@@ -80,7 +82,7 @@ class _Plan:
     def __init__(self, tokenizer: Tokenizer, chat: Chat, params: SamplingParams) -> None:
         self._chat, self._params, self._answer = chat, params, guided_decoding_params(params)
         tools = chat.callable_tools()
-        self.tools = {tool.name: ToolSchema(tool) for tool in tools}
+        self.tools = {tool.name: ToolSchema(tool, chat.mode == "required") for tool in tools}
         self.arguments: dict[str, Any] = {**chat.template_arguments, "tools": list(chat.tools) if tools else None}
         if self.arguments.get("continue_final_message"):
             self.arguments.setdefault("add_generation_prompt", False)
@@ -89,19 +91,13 @@ class _Plan:
         has_guide = self._answer is not None or chat.max_reasoning_tokens is not None
         self._must_guide_calls = has_guide or chat.mode == "required" or any(tool.is_strict for tool in tools)
 
-        markup = Markup.of_model(template, getattr(tokenizer.tokenizer, "response_template", None))
-        self._tells_tools = bool(tools) and not template.shows_tools
-        self._tells_calls = False  # whether past calls are shown in our format, although the template has its own
-        if not tools:
-            markup = markup.without_calls()
-        elif not markup.calls and self._needs_a_known_format(markup):
-            markup, self._tells_calls = markup.with_calls(QWEN_CALLS), chat.mode == "auto"
-            self._tells_tools |= self._tells_calls
-        if markup.calls == QWEN_CALLS and not (markup.reasoning or self._answer or chat.mode == "required"):
-            markup = markup.with_reasoning(THINK_TAGS, template)  # a call that it only thinks of must not be made
+        own = Markup.of_model(template, getattr(tokenizer.tokenizer, "response_template", None))
+        self.markup = markup = self._with_calls(own).for_tools(self.tools) if tools else own.without_calls()
+        # A model that may choose to call in a format that is not its own must be told of it, and see past calls so.
+        self._tells_format = markup.calls is not None and own.calls is None and chat.mode == "auto"
+        self._tells_tools = bool(tools) and (self._tells_format or not template.shows_tools)
         if self._tells_tools:
             self.arguments |= {"tools": None, "chat_template": template.source}
-        self.markup = markup
 
         ends = [template.added_tokens.get(tag) for tag in markup.calls.ends] if markup.calls else []
         self.end_ids = [x for x in (tokenizer.tokenizer.eos_token_id, *(x and x.id for x in ends)) if x is not None]
@@ -110,7 +106,7 @@ class _Plan:
         """Returns the messages with all that the template would not show of the tools, their calls and results."""
         template = self.template
         if any("tool_calls" in message for message in messages):
-            knows_no_tools = self._tells_calls or not (template.shows_tools or template.shows_calls)
+            knows_no_tools = self._tells_format or not (template.shows_tools or template.shows_calls)
             if knows_no_tools or not template.shows_calls:
                 messages = telling.with_calls_as_content(messages)
             if knows_no_tools or not template.shows_results:
@@ -142,11 +138,16 @@ class _Plan:
         )
         return guide, reading
 
-    def _needs_a_known_format(self, markup: Markup) -> bool:
-        """Whether calls must be in a format of ours, for a model whose own we cannot guide."""
-        if CALLS in markup.fields:
-            return self._must_guide_calls or self._tells_tools
-        return self._tells_tools or self._chat.tool_choice is not None
+    def _with_calls(self, markup: Markup) -> Markup:
+        """Returns a model's markup with the calls that this chat gets: its own, or Qwen's if we cannot use those."""
+        if markup.calls is None:
+            is_needed = self._must_guide_calls if CALLS in markup.fields else self._chat.tool_choice is not None
+            if is_needed or not self.template.shows_tools:
+                markup = markup.with_calls(QWEN_CALLS)
+        has_free_text = self._answer is None and self._chat.mode == "auto"
+        if markup.calls is QWEN_CALLS and has_free_text and not markup.fields.keys() & REASONING_KEYS:
+            return markup.with_reasoning(THINK_TAGS, self.template)  # a call that it only thinks of must not be made
+        return markup
 
     def _check(self, tools: list[Tool]) -> None:
         chat, answer = self._chat, self._answer

@@ -55,11 +55,13 @@ class ReplyReader:
         self._length = self._num_to_skip = 0
         self._recent, self._since_token = "", ""  # the end of what the parser has had, and of the text among that
         self._field = CONTENT
-        self._body = ""  # of the call that is open
+        self._opener = self._body = ""  # of the call that is open
         self._tool: ToolSchema | None = None
         self._stream: JsonCallStream | None = None
         self._is_ending = False  # the parser is closing what the model has left open
-        self._was_stopped = self._is_cut = False  # by something other than the model; and that was within a call
+        self._end_tag = ""  # the text of the token that has ended the reply, if the parser was given it
+        self._was_stopped = False  # by something other than the model
+        self._is_cut = False  # it was stopped within a call
         self._parser = self._new_parser(reading.markup.begun) if reading.markup.fields else None
         self.num_reasoning_tokens = 0
 
@@ -90,7 +92,8 @@ class ReplyReader:
             return
         self._weave(text)
         if self._field == CALLS and end_token in self._reading.special_tags:
-            self._parse(self._reading.special_tags[end_token])  # it may be the call's closer
+            self._end_tag = self._reading.special_tags[end_token]
+            self._parse(self._end_tag)  # it may be the call's closer
         self._is_ending, self._was_stopped = True, end_token is None
         self._run(self._last_events if end_token is None else lambda parser: parser.finalize()[1])
         self._out.finish()
@@ -109,7 +112,7 @@ class ReplyReader:
             self._add_text(text[: max(0, end)])
             text, tag = text[max(0, end) :], self._due.popleft()[1]
             self._parse(tag)
-            self._since_token, self._num_to_skip = "", len(tag) * self._reading.shows_special_tokens
+            self._since_token, self._num_to_skip = "", len(tag) if self._reading.shows_special_tokens else 0
         self._add_text(text)
 
     def _add_text(self, text: str) -> None:
@@ -120,7 +123,8 @@ class ReplyReader:
         for tag in self._reading.tag_pattern.finditer(window):
             if tag.end() > len(self._since_token):
                 self._parse(window[done : tag.end() - 1])
-                self._parse(MARK * self._is_text(tag[0]))
+                if self._is_text(tag[0]):
+                    self._parse(MARK)
                 done = tag.end() - 1
         self._parse(window[done:])
         self._since_token = window[-NUM_RECENT:]
@@ -172,13 +176,16 @@ class ReplyReader:
     def _open(self, field: str) -> None:
         self._field, calls = field, self._reading.markup.calls
         self._out.has_markup |= field in (CALLS, *REASONING_KEYS)
-        if field != CALLS:
-            return
-        self._body, self._stream = "", None
-        if calls and calls.json_head:
-            self._stream = JsonCallStream(calls.json_head) if self._reading.guides_calls else None
-        elif calls and (names := re.findall(calls.parsing["open_pattern"], self._recent)):
-            self._tool = self._reading.tools.get(names[-1])
+        if field == CALLS:
+            opener = self._last_match(self._reading.markup.response_template.fields[CALLS].open_re)
+            self._opener, self._body = opener[0] if opener else "", ""
+            self._tool = self._reading.tools.get(opener.groupdict().get("name")) if opener else None
+            head = calls.json_head if calls and self._reading.guides_calls else None
+            self._stream = JsonCallStream(head) if head else None
+
+    def _last_match(self, delimiter: Any) -> Any:
+        """Returns the match of a delimiter that the parser has just met, since its events leave that out."""
+        return next(reversed(list(delimiter.finditer(self._recent))), None) if delimiter else None
 
     def _add_chunk(self, text: str) -> None:
         if self._field in REASONING_KEYS:
@@ -200,8 +207,9 @@ class ReplyReader:
         for name, arguments in found:
             self._out.add_call(name, arguments)
         if not found:  # so it is content after all
-            opener, closer = (calls.opener, calls.closer) if calls and calls.closer else ("", "")
-            self._out.add_content(opener + self._body.replace(MARK, "") + closer * (not self._is_ending))
+            closer = self._last_match(self._reading.markup.response_template.fields[CALLS].close_re)
+            text = self._opener + self._body + (closer[0] if closer and not self._is_ending else "")
+            self._out.add_content(text.replace(MARK, "").removesuffix(self._end_tag))
 
 
 def _unmarked(value: Any) -> Any:

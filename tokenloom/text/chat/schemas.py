@@ -1,143 +1,204 @@
 """Reads a tool's JSON schema, for the rules that guide its arguments."""
 
 import json
+import re
 from typing import Any
+from urllib.parse import unquote
 
 from tokenloom.api.enums import GuideType
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.extensions import GuidedDecodingParams
-from tokenloom.text.chat.lark import Lark
+from tokenloom.text.chat.lark import Lark, Texts
 from tokenloom.text.chat.request import Tool
 from tokenloom.text.guides import lark_string
 
 Schema = dict[str, Any]
 
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment"}
-DEFINITIONS = {"$defs", "definitions"}
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+# JSON Schema's keywords that constrain a value. Any other is an annotation.
+KEYWORDS = {
+    *OBJECT_KEYWORDS,
+    *BOUNDS,
+    *("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "enum", "const"),
+    *("multipleOf", "minLength", "maxLength", "pattern", "format"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems", "uniqueItems"),
+    *("contains", "minContains", "maxContains", "patternProperties", "propertyNames", "unevaluatedProperties"),
+    *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 ENFORCED_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+LARGEST_BOUND = 2**62  # that llguidance can enforce
 # Models differ in how they space and escape JSON, and each should keep its habits.
 STYLE = {"item_separator": ", ?", "key_separator": ": ?", "json_allow_general_unicode_escapes": True}
+POINTER = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')  # in a schema's JSON
 
 
 class ToolSchema:
-    """Holds a tool's schema, and answers questions about the schemas within it."""
+    """Holds a tool's schema, and answers questions about the schemas within it.
 
-    def __init__(self, tool: Tool) -> None:
-        self._tool, self.label = tool, f"the tool {tool.name!r}"
-        self._document: Schema = _without_prose(tool.parameters)
+    A tool that is neither strict nor forced must not fail a chat, so an invalid part of its schema allows any value.
+    """
+
+    def __init__(self, tool: Tool, is_forced: bool) -> None:
+        self._tool, self._label = tool, f"the tool {tool.name!r}"
+        self._forgives = not (tool.is_strict or is_forced)
+        self._document: Schema = self._trimmed(tool.parameters)
         self.root: Schema = {"type": "object"} | self.resolve(self._document or {"properties": {}})
         if self.root["type"] != "object":
-            raise InvalidArgumentError(f"tools: {self.label} has type={self.root['type']!r:.100}; expected 'object'")
-        if "properties" in self.root and self.is_plain_object(self.root):
-            # A function has no use for arguments that it does not declare.
-            self.root = {"additionalProperties": False} | self.root | {"properties": self.properties(self.root)}
+            self._refuse(f"has type={self.root['type']!r:.100}; expected 'object'")
+            self.root["type"] = "object"
+        if not is_plain_object({key: x for key, x in self.root.items() if key in OBJECT_KEYWORDS}):
+            self._refuse("has invalid 'properties' or 'required'")
+            self.root = {"type": "object"}
 
     def resolve(self, schema: Any) -> Schema:
-        """Returns a schema's keywords that constrain, after following a `$ref` that stands alone."""
+        """Returns a schema's keywords that constrain, after following a lone `$ref`, or a lone `allOf` of one."""
         seen = []
         while isinstance(schema, dict):
-            kept = {key: value for key, value in schema.items() if key not in ANNOTATIONS | DEFINITIONS}
-            if kept.keys() != {"$ref"} or kept in seen or (schema := self._look_up(kept["$ref"])) is None:
+            kept = {key: value for key, value in schema.items() if key in KEYWORDS}
+            match kept:
+                case {"$ref": pointer} if len(kept) == 1 and kept not in seen:
+                    schema = self._look_up(pointer)
+                case {"allOf": [only]} if len(kept) == 1:
+                    schema = only
+                case _:
+                    return kept
+            if schema is None:
                 return kept
             seen.append(kept)
         return {} if schema is True else {"allOf": [schema]}  # which is left to llguidance to obey or refuse
 
-    def is_plain_object(self, schema: Schema) -> bool:
-        """Whether a schema says no more than which keys an object has, and what their values are."""
-        required = schema.get("required", [])
-        return (
-            schema.get("type") == "object"
-            and schema.keys() <= OBJECT_KEYWORDS
-            and isinstance(schema.get("properties", {}), dict)
-            and isinstance(required, list)
-            and all(isinstance(key, str) for key in required)
-        )
-
-    def properties(self, schema: Schema) -> dict[str, Any]:
-        """Returns the schema of each key that a plain object names."""
-        declared = schema.get("properties", {})
-        others = schema.get("additionalProperties", True)
-        return {**declared, **{key: others for key in schema.get("required", []) if key not in declared}}
-
     def plain_root(self) -> Schema:
         """Returns the schema of the arguments as a plain object, for a syntax that can enforce no more of it."""
+        if self._tool.is_strict and (others := sorted(self.root.keys() - OBJECT_KEYWORDS)):
+            raise InvalidArgumentError(
+                f"tools: {self._label} is strict, and this model's calls cannot enforce {others}"
+            )
         plain = {key: value for key, value in self.root.items() if key in OBJECT_KEYWORDS}
-        if not self.is_plain_object(plain):
-            raise InvalidArgumentError(f"tools: {self.label} has invalid 'properties' or 'required'")
-        if self._tool.is_strict and (others := sorted(self.root.keys() - plain.keys())):
-            raise InvalidArgumentError(f"tools: {self.label} is strict, and this model's calls cannot enforce {others}")
-        return plain
+        return plain if plain == self.root else {"additionalProperties": True} | plain
 
     def alternatives(self, schema: Any) -> list[Schema]:
         """Returns the schemas of which a value must match any one."""
-        resolved = self.resolve(schema)
-        if resolved.keys() == {"anyOf"} and isinstance(resolved["anyOf"], list) and resolved["anyOf"]:
-            return [self.resolve(each) for each in resolved["anyOf"]]
-        if isinstance(kinds := resolved.get("type"), list) and kinds and resolved.keys() <= {"type", "enum"}:
-            return [narrowed for kind in kinds if (narrowed := _of_type(resolved, kind))] or [resolved]
+        match resolved := self.resolve(schema):
+            case {"anyOf": [_, *_] as several} if len(resolved) == 1:
+                return [self.resolve(each) for each in several]
+            case {"oneOf": [_, *_] as several} if len(resolved) == 1 and _are_distinct(
+                each := list(map(self.resolve, several))
+            ):
+                return each
+            case {"enum": [*choices]} if resolved.keys() <= {"type", "enum"} and _are_texts_and_null(choices):
+                return [{"enum": [each for each in choices if each is not None]}, {"type": "null"}]
+            case {"type": [_, *_] as kinds} if len(resolved) == 1:
+                return [{"type": kind} for kind in kinds]
         return [resolved]
 
     def alternatives_of(self, key: str) -> list[Schema]:
         """Returns the alternatives for the value of one argument."""
-        declared = self.root.get("properties")
-        is_declared = isinstance(declared, dict) and key in declared
-        return self.alternatives(
-            self.root["properties"][key] if is_declared else self.root.get("additionalProperties", True)
-        )
+        return self.alternatives(self.root.get("properties", {}).get(key, self.root.get("additionalProperties", True)))
 
     def as_json(self, lark: Lark, schema: Schema) -> str:
         """Returns the expression for a value of one of the schemas within the tool's, written as JSON."""
-        text = json.dumps(schema, ensure_ascii=False)
-        if '"$ref": "#' in text:  # it becomes a document of its own, so the tool's moves into it
-            document = schema | {"$defs": {"tool": self._document}}
-            text = json.dumps(document, ensure_ascii=False).replace('"$ref": "#', '"$ref": "#/$defs/tool')
+        guide = GuidedDecodingParams(GuideType.JSON_SCHEMA, self._as_document(schema))
+        fallback = '{"type": "object"}' if schema is self.root else "{}"
         style = STYLE | {"lenient": not self._tool.is_strict}
-        return lark.part(self.label, GuidedDecodingParams(GuideType.JSON_SCHEMA, text), style)
+        return lark.part(self._label, guide, style, fallback if self._forgives else None)
+
+    def _as_document(self, schema: Schema) -> str:
+        """Returns the JSON of a schema, with those that it refers to as its own definitions."""
+        pointers: dict[str, int] = {}
+        targets: list[Any] = []
+
+        def redirected(match: re.Match[str]) -> str:
+            if match[1] not in pointers:
+                if (target := self._look_up(json.loads(match[1]))) is None:
+                    return match[0]
+                pointers[match[1]] = len(targets)
+                targets.append(
+                    {key: x for key, x in target.items() if key in KEYWORDS} if isinstance(target, dict) else target
+                )
+            return f'"$ref": "#/$defs/{pointers[match[1]]}"'
+
+        def moved(each: Any) -> Any:
+            return json.loads(POINTER.sub(redirected, json.dumps(each)))
+
+        document = moved(schema)
+        definitions = {str(number): moved(target) for number, target in enumerate(targets)}  # which grows meanwhile
+        return json.dumps(document | {"$defs": definitions} if definitions else document, ensure_ascii=False)
 
     def _look_up(self, pointer: Any) -> Any:
-        if not (isinstance(pointer, str) and pointer.startswith("#")):
+        if not (isinstance(pointer, str) and pointer.partition("/")[0] == "#"):
             return None
         found: Any = self._document
-        for key in pointer.split("/")[1:]:
-            found = found.get(key) if isinstance(found, dict) else None
+        for step in unquote(pointer).split("/")[1:]:
+            members = dict(zip(map(str, range(len(found))), found, strict=True)) if isinstance(found, list) else found
+            found = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
         return found
 
+    def _refuse(self, why: str) -> None:
+        if not self._forgives:
+            raise InvalidArgumentError(f"tools: {self._label} {why}")
 
-def bare_texts(schema: Schema) -> str | None:
-    """Returns a Lark terminal for a schema's strings without quotes, or None if it needs JSON to be enforced."""
+    def _trimmed(self, schema: Any) -> Any:
+        """Returns a schema without its prose, which is most of its size, and without keywords that say nothing."""
+        if isinstance(schema, list):
+            return [self._trimmed(each) for each in schema]
+        if not isinstance(schema, dict):
+            return schema
+
+        def is_dropped(key: str, value: Any) -> bool:
+            if key in BOUNDS and isinstance(value, int | float):
+                return abs(value) > LARGEST_BOUND and not self._tool.is_strict
+            return (value is None and key != "const") or (key in ("title", "description") and isinstance(value, str))
+
+        kept = {key: value for key, value in schema.items() if not is_dropped(key, value)}
+        return {key: value if key in ("const", "enum") else self._trimmed(value) for key, value in kept.items()}
+
+
+def is_plain_object(schema: Schema) -> bool:
+    """Whether a schema says no more than which keys an object has, and what their values are."""
+    required = schema.get("required", [])
+    return (
+        schema.get("type") == "object"
+        and schema.keys() <= OBJECT_KEYWORDS
+        and isinstance(schema.get("properties", {}), dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) for key in required)
+    )
+
+
+def members_of(schema: Schema) -> tuple[Schema, Schema, Any]:
+    """Returns a plain object's required and optional keys with their schemas, and the schema of any other key.
+
+    A function has no use for keys that it does not declare, so with `properties` there are none unless it says so.
+    """
+    declared, others = schema.get("properties", {}), schema.get("additionalProperties", "properties" not in schema)
+    required = {key: declared.get(key, others or True) for key in schema.get("required", [])}
+    optional = {key: each for key, each in declared.items() if key not in required and each is not False}
+    return required, optional, True if others == {} else others
+
+
+def bare_texts(schema: Schema) -> Texts | None:
+    """Returns a schema's strings as texts without quotes, or None if it needs JSON to be enforced."""
     keywords = schema.keys() - {"type"}
     if schema.get("type", "string") != "string":
         return None
     if keywords in ({"enum"}, {"const"}):
         choices = schema.get("enum", [schema.get("const")])
         is_text = isinstance(choices, list) and choices and all(isinstance(each, str) for each in choices)
-        return f"({' | '.join(map(lark_string, choices))})" if is_text else None
+        return Texts(f"({' | '.join(map(lark_string, choices))})") if is_text else None
     if str(schema.get("format")) not in ENFORCED_FORMATS:
         keywords.discard("format")
-    least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-    if "type" in schema and keywords <= {"minLength", "maxLength"} and f"{least}{most}".isdecimal():
-        return f"/(?s:.{{{least},{most}}})/"
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    has_lengths = type(least) is int and least >= 0 and (most is None or (type(most) is int and most >= least))
+    if "type" in schema and keywords <= {"minLength", "maxLength"} and has_lengths:
+        return Texts(min_length=least, max_length=most if most is None or most < 2**24 else None)
     return None
 
 
-def _of_type(schema: Schema, kind: Any) -> Schema | None:
-    """Returns the part of a schema with several types that has one of them, or None if no value is left."""
-    if not isinstance(choices := schema.get("enum"), list):
-        return schema | {"type": kind}
-    is_text, is_null = kind == "string", kind == "null"
-    left = [each for each in choices if isinstance(each, str) == is_text and (each is None) == is_null]
-    return {"type": kind, "enum": left} if left else None
+def _are_distinct(schemas: list[Schema]) -> bool:
+    """Whether no value matches two of the schemas, because each is another constant."""
+    return len({json.dumps(each["const"]) for each in schemas if "const" in each}) == len(schemas)
 
 
-def _without_prose(schema: Any) -> Any:
-    """Returns a schema without its titles and descriptions, which are most of its size."""
-    if isinstance(schema, list):
-        return [_without_prose(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: value if key in ("const", "enum") else _without_prose(value)
-        for key, value in schema.items()
-        if not (key in ("title", "description") and isinstance(value, str))
-    }
+def _are_texts_and_null(choices: list[Any]) -> bool:
+    return {type(each) for each in choices} == {str, type(None)}
