@@ -12,6 +12,7 @@ from tokenloom.api.errors import (
     WorkerError,
 )
 from tokenloom.api.model_info import ModelInfo
+from tokenloom.api.pooling import PoolingConfig, PoolingInfo
 from tokenloom.api.response import EndToken
 from tokenloom.bindings.executor import *  # noqa: F403
 from tokenloom.bindings.executor import __all__ as _upstream_names
@@ -38,6 +39,8 @@ __all__ = [
     "Logprob",
     "ModelError",
     "ModelInfo",
+    "PoolingConfig",
+    "PoolingInfo",
     "QueueFullError",
     "RequestError",
     "SamplingParams",

@@ -30,6 +30,7 @@ from tokenloom.workers.startup.self_check.set_trials import ByHeadTrial, Experts
 import planted_rank
 import ptxsim
 from helpers import Engine, assert_matches_reference, prompt_of, request, run, spread, tiny_model, warnings_in
+from pooled_models import pooled, save_decoder, save_pooled, tiny_encoder, vectors_of
 from random_grids import LAYOUTS
 from selection import slow_except
 from variants import VARIANTS, sample_request
@@ -293,6 +294,12 @@ def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monke
     assert_same_uses(monkeypatch, tmp_path, sample_request(name, max_tokens=2))
 
 
+@pytest.mark.parametrize("name", slow_except(["encoder", "int8 encoder", "decoder without a head"], "encoder"))
+def test_the_trials_of_a_model_that_only_pools(name, tmp_path, monkeypatch):
+    folder = save_pooled(tmp_path, tiny_encoder()) if "encoder" in name else save_decoder(tmp_path, has_head=False)[0]
+    assert_same_uses(monkeypatch, folder, pooled(prompt_of(5)), quantization="int8" if "int8" in name else None)
+
+
 @pytest.mark.parametrize(
     "name", slow_except(["gptq-4-32-dynamic", "ct-groups", "fp8-experts", "mxfp4", "modelopt-nvfp4"], "ct-groups")
 )
@@ -323,7 +330,8 @@ def assert_same_uses(monkeypatch, model, sent, **fields):
 
     monkeypatch.setattr("tokenloom.workers.startup.loading.confirm_kernels", confirm_kernels)
     monkeypatch.setattr(backends, "ReferenceKernels", lambda *_: Noting(in_model))
-    Engine(model, kernels="reference", **LEAN, **fields).run(sent)
+    engine = Engine(model, kernels="reference", **LEAN, **fields)
+    vectors_of(engine, [sent]) if sent.pooling_config else engine.run(sent)
     assert in_trials == in_model
 
 

@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 from tokenloom.api.enums import ModelType
+from tokenloom.api.errors import InvalidRequestError
+from tokenloom.api.pooling import PoolingInfo
 
 
 class ModelInfo(Struct, frozen=True):
@@ -18,6 +20,10 @@ class ModelInfo(Struct, frozen=True):
     commit: str | None = None  # of a hub model; None for a folder or a file
     model_impl: str = "native"  # or "transformers", if its modelling code runs the model
     batch_invariant: bool = False  # as the config has it
+    is_encoder_only: bool = False
+    can_generate: bool = True  # an encoder cannot, nor can a decoder that was saved without its head
+    pooling: PoolingInfo | None = None  # of a model that gives embeddings or scores
+    pooling_obstacle: str | None = None  # why a model that has a sentence-transformers config gives none
 
     @property
     def is_reproducible(self) -> bool:
@@ -27,4 +33,23 @@ class ModelInfo(Struct, frozen=True):
 
     @property
     def model_type(self) -> ModelType:
+        if self.is_encoder_only:
+            return ModelType.ENCODER_ONLY
         return ModelType.DECODER_ONLY if self.decoder_start_token_id is None else ModelType.ENCODER_DECODER
+
+    def require_generation(self) -> None:
+        """Raises InvalidRequestError if the model cannot generate text."""
+        if not self.can_generate:
+            why = "it is an encoder (ModelType.ENCODER_ONLY)" if self.is_encoder_only else "it has no lm_head"
+            scores = self.pooling and self.pooling.task == "score"
+            ways = "scores: use LLM.score, /v1/rerank" if scores else "embeddings: use LLM.embed, /v1/embeddings"
+            raise InvalidRequestError(
+                f"{self.name} cannot generate text, since {why}. It gives {ways} or Request.pooling_config"
+            )
+
+    def require_pooling(self) -> PoolingInfo:
+        """Returns `pooling`, or raises InvalidRequestError if the model gives neither embeddings nor scores."""
+        if self.pooling is None:
+            why = self.pooling_obstacle or "it has no modules.json of sentence-transformers to say how it is pooled"
+            raise InvalidRequestError(f"{self.name} gives no embeddings or scores: {why}")
+        return self.pooling

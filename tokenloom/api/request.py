@@ -24,6 +24,7 @@ from tokenloom.api.extensions import (
     LoraConfig,
     SpeculativeDecodingConfig,
 )
+from tokenloom.api.pooling import PoolingConfig
 from tokenloom.api.validation import (
     Count,
     Factor,
@@ -164,6 +165,7 @@ class Request(Validated):
     language_adapter_uid: int | None = None
     allotted_time_ms: timedelta | NonNegative | None = None  # a plain number is milliseconds
     cache_salt_id: int | None = None
+    pooling_config: PoolingConfig | None = None
 
     BATCHED_POST_PROCESSOR_NAME: ClassVar = "batched"
 

@@ -96,6 +96,7 @@ class Result(Struct):
     additional_outputs: tuple[Any, ...] = ()
     raw_context_logits: Any = None
     raw_generation_logits: Any = None
+    pooled_output: list[float] | None = None  # the embedding or the scores that `Request.pooling_config` asks for
 
     encoder_output = _lazy_tensor("raw_encoder_output")  # [encoder input, hidden size]
     context_logits = _lazy_tensor("raw_context_logits")  # [prompt, vocab]

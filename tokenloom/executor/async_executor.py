@@ -61,8 +61,8 @@ class AsyncExecutor(ExecutorBase):
             raise ModelError("Tokenloom runs no TensorRT engines: pass the Hugging Face model's hub id or folder")
         if isinstance(model_type, ExecutorConfig):
             model_type, executor_config = None, model_type
-        if model_type not in (None, ModelType.DECODER_ONLY, ModelType.ENCODER_DECODER):
-            raise UnsupportedError(f"model_type={model_type}: Tokenloom runs only models that have a decoder")
+        if model_type not in (None, *ModelType):
+            raise UnsupportedError(f"model_type={model_type!r}: expected a ModelType")
         self._model_type = model_type
         self._config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig())
         self._config.refuse_unbuilt()

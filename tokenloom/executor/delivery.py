@@ -38,7 +38,7 @@ from tokenloom.messages.base import Message
 from tokenloom.messages.channel import Channel
 from tokenloom.messages.commands import Cancel, EditedLogits, Enqueue
 from tokenloom.messages.control import ControlDone
-from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Failed, Scores, Started, Token
+from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Failed, Pooled, Scores, Started, Token
 from tokenloom.messages.reports import LogitsToEdit, Outputs
 
 logger = logging.getLogger("tokenloom")
@@ -224,6 +224,8 @@ class Delivery:
                 transcript.on_scores(event.scores)
             elif isinstance(event, Encoded):
                 transcript.on_encoded(event.output)
+            elif isinstance(event, Pooled):
+                result = transcript.on_pooled(event.output, moment)
             elif isinstance(event, Blocks):
                 transcript.blocks = event.metrics
             elif isinstance(event, Failed):

@@ -13,6 +13,7 @@ from tokenloom.api.request import KvCacheRetentionConfig, Request, SamplingConfi
 from tokenloom.api.validation import describe_bad_token_id
 from tokenloom.executor.bias import sparse_bias
 from tokenloom.executor.lora_registry import LoraRegistry, RegisteredAdapter
+from tokenloom.executor.pooling import pooling_of
 from tokenloom.messages.decoding import Beams, Bias, Decoding, Guide, OutputOptions, Sampling, Stops
 from tokenloom.messages.job import Job, Retention
 from tokenloom.messages.limits import Limits
@@ -32,7 +33,7 @@ class Intake:
 
     def register_adapter(self, request: Request) -> RegisteredAdapter | None:
         """Registers the request's LoRA adapter, if any, and returns it. Hold it while the request is open."""
-        if request.lora_config and self._limits.has_encoder:
+        if request.lora_config and (self._limits.has_encoder or self._limits.model.is_encoder_only):
             raise RequestError("lora_config is set, and a model with an encoder takes no adapters")
         return self._adapters.register(request.lora_config) if request.lora_config else None
 
@@ -40,13 +41,15 @@ class Intake:
         self, request_id: int, request: Request, has_callback: bool, adapter: RegisteredAdapter | None = None
     ) -> Job:
         """Validates a request and returns its job. A RequestError from here becomes the request's error response."""
-        self._check(request)
+        pooling = pooling_of(request, self._limits.model)
+        self._check(request, is_pooled=pooling is not None)
         prompt, sampling, output = request.input_token_ids, request.sampling_config, request.output_config
         self._warn_of_ignored(sampling)
         words: dict[int, list[list[int]]] = {}
         for *start, last in request.stop_words or []:
             words.setdefault(last, []).append(start)
-        max_len = min(len(prompt) + request.max_tokens, self._limits.model.max_seq_len)
+        # A sequence's last token is never computed. A pooled one has no such token, so its prompt may be one longer.
+        max_len = min(len(prompt) + request.max_tokens, self._limits.model.max_seq_len + bool(pooling))
         beams, bias = _beams(sampling), sparse_bias(request.embedding_bias, self._limits.model.vocab_size)
         decoding = Decoding(
             prompt_len=len(prompt),
@@ -60,6 +63,7 @@ class Intake:
                 top_k_log_mass=self._config.normalize_log_probs and output.return_log_probs and not beams,
                 encoder_output=output.return_encoder_output,
                 callback=has_callback,
+                pooling=pooling,
             ),
             beams=beams,
             guide=guide_of(request.guided_decoding_params),
@@ -80,9 +84,9 @@ class Intake:
             wants_metrics=output.return_perf_metrics,
         )
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: Request, *, is_pooled: bool) -> None:
         limits, length = self._limits, len(request.input_token_ids)
-        if length >= limits.model.max_seq_len:
+        if length >= limits.model.max_seq_len and not is_pooled:
             raise RequestError(
                 f"Prompt length ({length}) exceeds maximum input length ({limits.model.max_seq_len - 1}), "
                 "which the model, max_seq_len and the size of the KV cache set"
@@ -118,7 +122,8 @@ class Intake:
 
     def _check_encoder_input(self, request: Request) -> None:
         limits, length = self._limits, len(request.encoder_input_token_ids or [])
-        if not limits.has_encoder and (length or request.output_config.return_encoder_output):
+        wants_output = request.output_config.return_encoder_output and not limits.model.is_encoder_only
+        if not limits.has_encoder and (length or wants_output):
             name = "encoder_input_token_ids" if length else "return_encoder_output"
             raise RequestError(f"{name} is set, and this model has no encoder")
         if limits.has_encoder and not length:

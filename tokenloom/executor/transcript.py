@@ -1,6 +1,7 @@
 """The caller's record of an open request. It turns events into results, and holds all that a replay needs."""
 
 import time
+from array import array
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +23,7 @@ Moment = tuple[int, float]  # an iteration, and when it ended
 
 
 class Transcript:
-    """Records one request's events. `on_token` and `on_beams` return a result when one is due."""
+    """Records one request's events. `on_token`, `on_beams` and `on_pooled` return a result when one is due."""
 
     def __init__(self, request: Request, job: Job, vocab_size: int) -> None:
         self.job = job
@@ -94,8 +95,15 @@ class Transcript:
         self._scores.add(scores)
 
     def on_encoded(self, output: bytes) -> None:
-        length = len(self.job.encoder_input)
+        length = len(self.job.encoder_input or self.job.prompt)
         self._encoder_output = SharedLogits([[output]], (length, len(output) // (4 * length)))
+
+    def on_pooled(self, output: bytes, moment: Moment) -> Result:
+        self._first_token = self._latest = moment
+        self.num_tokens += 1  # it shows as well as a token does that the ranks get work done
+        (result,) = self.stop(FinishReason.LENGTH, None)
+        result.pooled_output = array("f", output).tolist()
+        return result
 
     def stop(self, reason: FinishReason, sequence_index: int | None) -> list[Result]:
         """Ends one sequence, or all, with what they have so far."""

@@ -248,6 +248,7 @@ class Batch(NamedTuple):
     is_decoding: bool = False  # no sequence has more than one token
     plan: Any = None  # whatever the back end's `plan` method has prepared for attention
     sequences: Sequences | None = None  # in a model with recurrent layers
+    position_rows: Tensor | None = None  # [tokens]: as `rope_positions`, for a table of learned positions
 
 
 class LayerCache(NamedTuple):

@@ -77,6 +77,17 @@ class Beams(Struct, omit_defaults=True):
     early_stopping: int = 1
 
 
+class Pooling(Struct, omit_defaults=True, gc=False):
+    """How a request's hidden states become its one vector. Such a request samples nothing."""
+
+    span: tuple[int, int]  # the start and the stop of the positions whose hidden states are needed
+    num_skipped: int = 0  # of those, so many at the start are not pooled
+    dimensions: int | None = None
+    normalizes: bool = False
+    activates: bool = True
+    token_types: list[int] = []  # by token, unless all are 0
+
+
 class OutputOptions(Struct, omit_defaults=True):
     """What the request wants besides its tokens and their log probs."""
 
@@ -87,6 +98,7 @@ class OutputOptions(Struct, omit_defaults=True):
     top_k_log_mass: bool = False
     encoder_output: bool = False
     callback: bool = False  # its logits go to the caller before they are sampled
+    pooling: Pooling | None = None
 
     @property
     def prompt_scores(self) -> bool:
@@ -114,7 +126,7 @@ class Decoding(Struct, omit_defaults=True):
     @property
     def allows_drafts(self) -> bool:
         """Whether one step may sample several of a sequence's tokens."""
-        return not (self.beams or self.output.callback or self.output.generation_logits)
+        return not (self.beams or self.output.callback or self.output.generation_logits or self.output.pooling)
 
     @property
     def num_candidates(self) -> int:

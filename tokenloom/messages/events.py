@@ -74,6 +74,13 @@ class Encoded(Message):
     output: bytes  # [encoder input's tokens, hidden size] float32
 
 
+class Pooled(Message, gc=False):
+    """Ends a request with its embedding or its scores."""
+
+    request_id: int
+    output: bytes  # float32
+
+
 class Blocks(Message):
     """Carries a request's use of the KV cache so far, for its perf metrics."""
 
@@ -89,4 +96,4 @@ class Failed(Message):
     is_refusal: bool = True  # the request is at fault, and not the model
 
 
-Event = Started | Token | Drafted | BeamStep | Scores | Encoded | Blocks | Failed
+Event = Started | Token | Drafted | BeamStep | Scores | Encoded | Pooled | Blocks | Failed

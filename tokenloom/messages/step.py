@@ -52,11 +52,12 @@ class Step(Struct, array_like=True, tag=True):
     starts: list[int]
     counts: list[int]
     tokens: list[int]
-    sampled: list[int]  # the entries that reach the end of their sequence
+    sampled: list[int]  # the entries that reach the end of their sequence, unless they are pooled
     scored: list[tuple[int, list[int]]] = []  # entries whose prompt scores are wanted, with the tokens that follow
     drafts: dict[int, int] = {}  # by sampled entry: how many of its last tokens are guesses
     has_unread_tokens: bool = False  # some of the tokens are NOT_YET_READ
     kept_states: dict[int, int] = {}  # by index into `tokens`: where to keep the recurrent state that follows it
+    pooled: dict[int, tuple[int, int]] = {}  # by entry: the start and stop of its tokens whose hidden states are pooled
 
     # What happens before the batch runs. Each list is in order.
     row_changes: list[RowStart | RowFork] = []
@@ -72,11 +73,17 @@ class Step(Struct, array_like=True, tag=True):
     encoder_rows: list[int] = []  # the row of the encoder input that the sequence attends to
     encoder_lengths: list[int] = []  # and its length
     states: list[int] = []  # the recurrent state that it goes on from, and that its sure tokens advance
+    token_types: list[list[int]] = []  # those of an encoder's text; an empty list is all zeros
 
     @property
     def sure_counts(self) -> list[int]:
         """By entry, the number of tokens that are not guesses."""
         return [count - self.drafts.get(i, 0) for i, count in enumerate(self.counts)] if self.drafts else self.counts
+
+    def pool_instead_of_sampling(self) -> None:
+        """Makes a made-up step one that a model without a head can run."""
+        self.pooled = {entry: (self.counts[entry] - 1, self.counts[entry]) for entry in self.sampled}
+        self.sampled, self.scored, self.token_types = [], [], [[] for _ in self.rows]
 
 
 class DraftStep(Struct):
@@ -122,6 +129,8 @@ class StepResult(Struct):
     postponed: list[Postponed] = []
     encoder_outputs: dict[int, bytes] = {}  # by request
     num_extra: int = 0  # so many of the last samples repeat an entry: each follows a token that its draft had right
+    pooled: dict[int, bytes | None] = {}  # by entry: its vector in float32, or None if that is not finite
+    hidden_states: dict[int, bytes] = {}  # by pooled entry, for the requests that want an encoder's output
 
     def select(self, indexes: list[int]) -> "StepResult":
         """Returns some of the samples, with their extras."""

@@ -1,7 +1,8 @@
-"""The ways in which attention learns where a token stands: RoPE, ALiBi and T5's buckets."""
+"""The ways in which attention learns where a token stands: RoPE, ALiBi, T5's buckets and BERT's tables."""
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -114,3 +115,30 @@ class Buckets:
         spread = torch.log(distance.clamp(min=exact) / exact) / math.log(self.max_distance / exact) * (count - exact)
         bucket = torch.where(distance < exact, distance, (exact + spread.long()).clamp(max=count - 1))
         return bucket + count * (signed < 0) * self.is_bidirectional
+
+
+@dataclass(frozen=True)
+class TypedPositions:
+    """BERT's learned positions and token types, as one table of every sum of the two, so that one lookup gives both."""
+
+    module: str  # of the token types
+    num_types: int
+    num_positions: int  # in the stored table
+    padding_id: int | None = None  # RoBERTa gives this token its id as its position, and counts the others on from it
+
+    @property
+    def num_rows(self) -> int:
+        return self.num_types * self.num_positions
+
+    def table(self, positions: Tensor, types: Tensor) -> Tensor:
+        """Returns the table [rows, hidden size] in float32, given the two stored ones."""
+        return (types.float()[:, None] + positions.float()).flatten(0, 1)
+
+    def rows_of(self, tokens: list[int], types: list[int]) -> list[int]:
+        """Returns the row of each token of one text. `types` may be empty, for all zeros."""
+        if (padding := self.padding_id) is None:
+            rows = list(range(len(tokens)))
+        else:
+            counts = accumulate(token != padding for token in tokens)
+            rows = [padding + count * (token != padding) for token, count in zip(tokens, counts, strict=True)]
+        return [row + kind * self.num_positions for row, kind in zip(rows, types, strict=True)] if types else rows

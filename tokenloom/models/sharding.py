@@ -71,6 +71,11 @@ class Shard:
         return self.pp_rank == self.pp_size - 1
 
     @property
+    def has_head(self) -> bool:
+        """Whether this rank computes logits."""
+        return self.is_last_stage and self.spec.names.head is not None
+
+    @property
     def layers(self) -> range:
         """The numbers of this rank's layers."""
         num_layers, start = self.spec.num_layers, self._last_start
@@ -113,6 +118,8 @@ class Shard:
         for number, block in self.blocks:
             if (cache := block.cache_spec(self.split)) is None:
                 indexes.append(None)
+            elif self.spec.is_bidirectional and specs:  # a layer's keys are spent once it has run, so all share a room
+                indexes.append(0)
             elif isinstance(cache, StateSpec) or cache.owner is None:
                 indexes.append(len(specs))
                 by_layer.setdefault(number, len(specs))

@@ -7,6 +7,7 @@ from math import prod
 from tokenloom.models.blocks.base import BlockSpec, NormSpec, TensorSpec
 from tokenloom.models.cache import StateSpec
 from tokenloom.models.matrix import MatrixSpec
+from tokenloom.models.positions import TypedPositions
 from tokenloom.models.split import Split
 
 
@@ -69,6 +70,9 @@ class ModelSpec:
     scale_group: int = 1
     encoder: "ModelSpec | None" = None  # a stack with no head, which takes a whole encoder input at once
     start_token_id: int | None = None  # of a decoder that has an encoder
+    is_bidirectional: bool = False  # a token sees all of its text, as in an encoder
+    typed_positions: TypedPositions | None = None
+    classifier: tuple[str, str] | None = None  # the two linear layers that a cross-encoder's checkpoint adds
 
     @property
     def num_layers(self) -> int:
@@ -78,6 +82,13 @@ class ModelSpec:
     def blocks(self) -> list[BlockSpec]:
         """The blocks of all layers, in the order in which they run."""
         return [block for layer in self.layers for block in layer.blocks]
+
+    @property
+    def num_position_rows(self) -> int:
+        """The length of the table of learned positions, or 0 if there is none."""
+        if self.typed_positions:
+            return self.typed_positions.num_rows
+        return self.max_positions or 0 if self.names.positions else 0
 
     @property
     def is_recurrent(self) -> bool:
@@ -116,10 +127,10 @@ class ModelSpec:
     @property
     def num_matrix_weights(self) -> int:
         """The number of weights in the layers' matrices, the embedding and the head, those of an encoder included."""
-        num_tables = 0 if self.names.head is None else 1 if self.tied_head else 2
+        num_tables = 1 if self.tied_head or self.names.head is None else 2
         tables = num_tables * self.vocab_size * (self.embedding_size or self.hidden_size)
-        layers = sum(prod(matrix.shape) for matrix in self._matrices())
-        return layers + tables + (self.encoder.num_matrix_weights if self.encoder else 0)
+        matrices = self._matrices() + (self.encoder._matrices() if self.encoder else [])
+        return tables + sum(prod(matrix.shape) for matrix in matrices)
 
     def with_windows(self, window_of: Callable[[int], int | None], max_seq_len: int) -> "ModelSpec":
         """Returns the model with the attention of each layer limited to the window `window_of(the layer's number)`."""

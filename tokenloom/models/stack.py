@@ -166,8 +166,9 @@ class Stack:
         """Starts the residual as the embedding of the positions, and adds that of the tokens as its first update."""
         kernels, weights, shard, batch = self._kernels, self.weights, self.shard, forward_pass.batch
         # Without a table of positions, looking up an empty range of any table clears the residual.
-        held = range(shard.spec.max_positions or 0 if weights.positions else 0)
-        kernels.embed(batch.positions, weights.positions or table, held, residual.values)
+        held = range(shard.spec.num_position_rows)
+        rows = batch.positions if batch.position_rows is None else batch.position_rows
+        kernels.embed(rows, weights.positions or table, held, residual.values)
         if weights.project_in:
             kernels.embed(batch.tokens, table, shard.vocab, embedded := self._embedded[: len(batch.tokens)])
             forward_pass.linear(embedded, weights.project_in, residual.update)

@@ -64,7 +64,12 @@ class WeightLoader:
 
         embedded = whole(spec.embedding_size or spec.hidden_size)
         if shard.is_first_stage:
-            if names.positions and spec.max_positions:
+            if names.positions and (typed := spec.typed_positions):
+                stored = (names.positions, typed.num_positions), (typed.module, typed.num_types)
+                sums = typed.table(*(self._reader.read(name, whole(size), self._hidden) for name, size in stored))
+                # On a GPU, the table has the type of the activations.
+                weights.positions = self._kernels.pack(StoredMatrix.from_floats(sums.to(self._kernels.dtype)))
+            elif names.positions and spec.max_positions:
                 end = names.first_position + spec.max_positions
                 rows = Axis(end, range(names.first_position, end))
                 table = self._reader.run(names.positions, rows, self._hidden).floats(self._dtype)
@@ -84,10 +89,9 @@ class WeightLoader:
     def _embedding_and_head(self) -> tuple[Matrix | None, Matrix | None]:
         """Loads those of the two that this stage holds. A tied head shares the embedding's memory."""
         spec, shard = self._spec, self._shard
-        assert self._names.head is not None
         first, last = self._matrices.plan_embedding_and_head(shard.vocab)
         embedding = self._load(first) if shard.needs_embedding else None
-        if not shard.is_last_stage:
+        if not shard.is_last_stage or self._names.head is None:
             return embedding, None
         vocab = Axis(spec.vocab_size, shard.vocab)
         bias = self._reader.read(self._names.head, vocab, parameter="bias") if spec.has_head_bias else None

@@ -15,10 +15,10 @@ from tokenloom.kvcache.cache import KvCache
 from tokenloom.kvcache.table import Owner
 from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.decoding import SampleExtras
-from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Scores, Started, Token
+from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Pooled, Scores, Started, Token
 from tokenloom.messages.job import Job
 from tokenloom.messages.limits import Limits
-from tokenloom.messages.sentinels import ALL_BANNED, NOT_YET_READ
+from tokenloom.messages.sentinels import ALL_BANNED, NOT_A_NUMBER, NOT_YET_READ
 from tokenloom.messages.step import Guess, Step, StepResult
 from tokenloom.scheduler.beams import BeamSearch
 from tokenloom.scheduler.capacity import Capacity
@@ -27,6 +27,7 @@ from tokenloom.scheduler.drafts import Drafts
 from tokenloom.scheduler.encoder_inputs import EncoderInputs
 from tokenloom.scheduler.long_rope import LongRope
 from tokenloom.scheduler.plan import Plan, Tally
+from tokenloom.scheduler.pooling import PooledEntries, config_in_effect
 from tokenloom.scheduler.recurrent_states import RecurrentStates, state_pool
 from tokenloom.scheduler.rows import Rows
 from tokenloom.scheduler.state import CLOSED, RequestState, Sequence
@@ -41,7 +42,7 @@ class Scheduler:
     """Takes jobs, plans the steps that run them, and turns the steps' results into events for the caller."""
 
     def __init__(self, config: ExecutorConfig, limits: Limits) -> None:
-        self.limits = limits
+        self.limits, config = limits, config_in_effect(config, limits)
         states = state_pool(limits, config.kv_cache_config.tokens_per_block)
         self.cache = KvCache(config.kv_cache_config, limits.num_blocks, limits.windows, states)
         self.capacity = Capacity(limits, self.cache, config.scheduler_config.capacity_scheduler_policy)
@@ -54,6 +55,7 @@ class Scheduler:
         self._encoder_inputs = EncoderInputs(limits, self.cache)
         self._long_rope = LongRope(limits.long_rope_after)
         self._states = RecurrentStates(self.cache, saves=config.kv_cache_config.enable_block_reuse)
+        self._pooled = PooledEntries(limits)
         self._chunking = config.scheduler_config.context_chunking_policy
         self._may_chunk = config.enable_chunked_context
         self._measured: set[RequestState] = set()  # the running requests that want perf metrics
@@ -144,6 +146,8 @@ class Scheduler:
         self.events += [
             Encoded(each, output) for each, output in result.encoder_outputs.items() if each in self.requests
         ]
+        for entry, output in result.pooled.items():
+            self._accept_pooled(plan.sequences[entry], output, result.hidden_states.get(entry))
         self.accept(plan, result)
         for entry in plan.step.drafts:
             self._rows.drop_guesses(plan.sequences[entry])
@@ -185,11 +189,22 @@ class Scheduler:
     def _add_metadata(self, step: Step, sequences: list[Sequence]) -> None:
         """Adds all that the ranks must know besides the tokens, and tells the requests that want metrics."""
         self._rows.add_to(step)
-        for feature in self.capacity.lora_slots, self._long_rope, self._encoder_inputs, self._states:
+        for feature in self.capacity.lora_slots, self._long_rope, self._encoder_inputs, self._states, self._pooled:
             feature.add_to(step, sequences)
         drafted = ((sequences[entry].request.job, count) for entry, count in step.drafts.items())
         self.events += [Drafted(job.id, count) for job, count in drafted if job.wants_metrics]
         self.events += [Blocks(request.job.id, request.owner.metrics) for request in self._measured]
+
+    def _accept_pooled(self, sequence: Sequence, output: bytes | None, hidden_states: bytes | None) -> None:
+        if sequence.row == CLOSED:
+            return
+        if output is None:
+            self._reject_logits(sequence.request, NOT_A_NUMBER)
+            return
+        if hidden_states:
+            self.events.append(Encoded(sequence.request.job.id, hidden_states))
+        self.events.append(Pooled(sequence.request.job.id, output))
+        self._finish(sequence)
 
     def _keep_draft_token(self, sequence: Sequence) -> None:
         self._rows.keep_guess(sequence)
@@ -348,7 +363,8 @@ class Scheduler:
             request.may_reuse = False
             self._pause(request, request.sequences, is_sound=False)
         else:
-            self._fail(request, "The logits are not a number (NaN)", is_sound=False)
+            what = "hidden states" if request.job.decoding.output.pooling else "logits"
+            self._fail(request, f"The {what} are not a number (NaN)", is_sound=False)
 
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request

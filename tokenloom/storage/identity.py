@@ -61,6 +61,7 @@ def complete(identity: ModelIdentity, report: Report) -> ModelIdentity:
     if identity.commit is None or identity.files:
         return identity
     snapshots.fetch_checkpoint(identity.name, identity.commit, report)
+    snapshots.fetch_pooling(identity.name, identity.commit)
     folder = folder_of(identity)
     return replace(identity, files=_take_fingerprints(folder, layout.checkpoint_files(folder)))
 

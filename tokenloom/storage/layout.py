@@ -1,5 +1,7 @@
 """Knows which of the files in a folder or a hub repository shape a model."""
 
+import glob
+import json
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -14,6 +16,12 @@ MODELOPT_CONFIG = "hf_quant_config.json"  # how ModelOpt has quantised the weigh
 PROCESSOR_TEMPLATE = "chat_template.json"  # a multimodal model may keep its chat template only here
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX = ".index.json"  # the suffix of the file that lists the shards, where weights have several
+
+# sentence-transformers' files, which say how a text becomes a vector. Each module has a folder besides.
+MODULES, PIPELINE_CONFIG = "modules.json", "config_sentence_transformers.json"
+ENCODER_CONFIGS = tuple(f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta"))
+POOLING_SETTINGS = (MODULES, PIPELINE_CONFIG, *ENCODER_CONFIGS)
+ENCODER_TYPES = ("bert", "roberta", "xlm-roberta")
 
 # Each of these is enough for a tokenizer's vocabulary. So are the two of BPE_VOCABULARY together.
 VOCABULARIES = (
@@ -60,9 +68,28 @@ def quantization_in(config: dict[str, Any]) -> tuple[str, Any] | None:
     return next(((name, value) for name, value in fields if value), None)
 
 
+def is_encoder(config: dict[str, Any]) -> bool:
+    """Whether a config is that of an encoder. The same model types can also be trained as decoders."""
+    return config.get("model_type") in ENCODER_TYPES and not config.get("is_decoder")
+
+
+def module_files(folder: Path, names: Collection[str] | None = None) -> list[str]:
+    """Returns the configs and weights of the modules that the folder's modules.json lists, of its files or `names`."""
+    files = []
+    with suppress(OSError, ValueError, TypeError, KeyError):  # a damaged list is reported when it is needed
+        for path in (Path(module["path"]) for module in json.loads((folder / MODULES).read_bytes())):
+            if path.parts and not path.is_absolute() and ".." not in path.parts:
+                patterns = [glob.escape(str(path / name)) for name in (CONFIG, *WEIGHTS)]
+                own = [
+                    Path(each).name for each in (find(folder, patterns) if names is None else matching(names, patterns))
+                ]
+                files += [str(path / name) for name in own if name in (CONFIG, choose_weights(own))]
+    return files
+
+
 def checkpoint_files(folder: Path) -> list[str]:
     """Returns the names of the configs and weights that a rank would read, as far as the folder has them."""
-    names = [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG]
+    names = [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, *POOLING_SETTINGS, *module_files(folder)]
     if weights := weights_in(folder):
         names.append(weights)
         with suppress(ModelError):  # a damaged index is reported when the weights are needed

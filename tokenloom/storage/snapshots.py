@@ -7,10 +7,12 @@ import glob
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from tokenloom.api.errors import ModelError
 from tokenloom.storage import hub, layout
 from tokenloom.storage.gguf import naming
+from tokenloom.storage.reading import read_json
 
 logger = logging.getLogger("tokenloom")
 
@@ -90,6 +92,32 @@ def fetch_checkpoint(name: str, commit: str, report: Report) -> None:
         hub.download(name, commit, [*shards, layout.GENERATION_CONFIG, *layout.TOKENIZER_FILES], "weights")
 
 
+def fetch_pooling(name: str, commit: str) -> None:
+    """Downloads the files of sentence-transformers that the commit has, unless they are cached.
+
+    transformers fills the cache without them. An encoder would then be pooled in the default way, which may be the
+    wrong one, so for that the hub is asked if the cache cannot tell what the commit has.
+    """
+    folder = hub.snapshot(name, commit)
+    has_modules = (folder / layout.MODULES).is_file()
+    if hub.cached_listing(name, commit) is None and (has_modules or _is_encoder(folder)):
+        with suppress(ModelError):
+            hub.download(
+                name, commit, [layout.CONFIG, *layout.POOLING_SETTINGS], layout.MODULES
+            )  # it keeps the listing
+        is_known = has_modules or hub.is_known_to_lack(name, commit, layout.MODULES)
+        if not is_known and hub.cached_listing(name, commit) is None:
+            raise ModelError(f"The hub did not say whether {name} has a {layout.MODULES}, which decides its pooling")
+    listed = hub.cached_listing(name, commit) or []
+    try:
+        fetch_files(name, commit, layout.matching(listed, layout.POOLING_SETTINGS))
+        fetch_files(name, commit, layout.module_files(folder, listed))
+    except ModelError:
+        if _is_encoder(folder):
+            raise
+        logger.warning("The hub did not give the files of sentence-transformers that %s has", name)  # it can generate
+
+
 def fetch_modelopt_config(name: str, commit: str) -> None:
     """Downloads ModelOpt's config, if the commit has one. With cached weights, only the cache's listing can tell."""
     listed = hub.cached_listing(name, commit)
@@ -139,6 +167,10 @@ def _download_gguf(name: str, revision: str | None, listed: list[str], tag: str 
         raise ModelError(f"File does not exist: {name} has no {missing[0]}")
     report(f"Downloading {name}/{files[0]}")
     return hub.download(name, revision, [glob.escape(file) for file in files], files[0])
+
+
+def _is_encoder(folder: Path) -> bool:
+    return layout.is_encoder(read_json(folder / layout.CONFIG))
 
 
 def _are_only_gguf(files: list[str]) -> bool:

@@ -3,7 +3,7 @@
 To give the kernels something new, add a list by entry to `Step`, a field to `FIELDS` and its values to `_values`.
 """
 
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, pairwise, repeat
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from tokenloom.kernels.transfer import upload
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.sentinels import NO_SLOT, NO_STATE
 from tokenloom.messages.step import Step
+from tokenloom.models.positions import TypedPositions
 
 # Each field that a batch may have, with the value that pads it to a bucket.
 FIELDS = {
@@ -22,6 +23,8 @@ FIELDS = {
     "rows": 0,
     "lora_slots": NO_SLOT,
     "rope_positions": 0,
+    "position_rows": 0,
+    "lengths": 0,
     "encoder_order": PADDING,
     "encoder_rows": 0,
     "encoder_lengths": 0,
@@ -37,11 +40,15 @@ ALIGNMENT = 4  # int32s. Triton compiles a kernel anew for a tensor that does no
 class Inputs:
     """Holds the named fields of the batch, and a block table for each cache group."""
 
-    def __init__(self, kernels: Kernels, limits: Limits, tokens_per_block: int) -> None:
+    def __init__(
+        self, kernels: Kernels, limits: Limits, tokens_per_block: int, typed_positions: TypedPositions | None = None
+    ) -> None:
         self._device, self._long_rope_after = kernels.device, limits.long_rope_after
-        self._num_rows = limits.num_rows
+        self._num_rows, self._typed_positions = limits.num_rows, typed_positions
         names = ["tokens", "positions", "rows"]
         names += ["rope_positions"] if limits.long_rope_after else []
+        names += ["position_rows"] if typed_positions else []
+        names += ["lengths"] if limits.model.is_encoder_only else []
         names += ["encoder_order", "encoder_rows", "encoder_lengths"] if limits.has_encoder else []
         names += [*BY_SEQUENCE, "state_targets"] if limits.num_states else []
         names += ["lora_slots"]  # last, because a step without adapters leaves it out of the upload
@@ -92,10 +99,12 @@ class Inputs:
             positions=self.field("positions", size),
             rows=self.field("rows", size),
             block_table=self.block_tables[0],
+            lengths=self.field("lengths", size) if "lengths" in self._fields else None,
             rope_positions=self.field("rope_positions", size) if self._long_rope_after else None,
             lora_slots=self.field("lora_slots", size) if is_adapted else None,
             is_decoding=is_decoding,
             sequences=self._sequences(size) if "firsts" in self._fields else None,
+            position_rows=self.field("position_rows", size) if self._typed_positions else None,
         )
 
     def cross_batch(self, size: int) -> Batch | None:
@@ -133,6 +142,11 @@ class Inputs:
         if border := self._long_rope_after:  # in the RoPE table, the long angles follow the short ones
             entries = zip(step.starts, step.long_rope, strict=True)
             values["rope_positions"] = count_from([start + border * is_long for start, is_long in entries])
+        if typed := self._typed_positions:
+            texts = (step.tokens[start:stop] for start, stop in pairwise(accumulate(step.counts, initial=0)))
+            values["position_rows"] = list(chain.from_iterable(map(typed.rows_of, texts, step.token_types)))
+        if "lengths" in self._fields:
+            values["lengths"] = spread(step.counts)
         if "encoder_rows" in self._fields:
             # Numbered through, the beams of one request look like one sequence, and share each read of its blocks.
             values["encoder_order"] = list(range(len(step.tokens)))

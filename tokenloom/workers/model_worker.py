@@ -69,10 +69,10 @@ class ModelWorker:
         self.kernels, self.world, self.shard = kernels, world, shard
         self._decoder, self._encoder, self._communicator = decoder, encoder, communicator
         self._tokens_per_block = tokens_per_block
-        self._inputs = Inputs(kernels, limits, tokens_per_block)
-        self._hidden_counts: list[int] = []  # by entry of the last step: how many of its last tokens `hidden` holds
+        self._inputs = Inputs(kernels, limits, tokens_per_block, spec.typed_positions)
+        self._hidden_counts: list[int] = []  # by entry of the last step: how many of its tokens `hidden` holds
 
-        num_logits = max_num_logits(limits) if shard.is_last_stage else 1
+        num_logits = max_num_logits(limits) if shard.has_head else 1
         self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
         self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
         widest_share = -(-spec.vocab_size // shard.tp_size) if shard.tp_size > 1 else 1
@@ -109,12 +109,13 @@ class ModelWorker:
         most = self.limits.max_num_tokens
         self._inputs.fill(Step([], [], [], [], []), most)
         self._passes[PassKind(is_adapted, is_decoding=False)].capture_buckets(most)
-        self._passes[PassKind(is_adapted, is_decoding=True)].capture_buckets(min(most, self.limits.num_rows))
+        if not self.limits.model.is_encoder_only:
+            self._passes[PassKind(is_adapted, is_decoding=True)].capture_buckets(min(most, self.limits.num_rows))
         if isinstance(stack := self._decoder, Stack) and stack.has_tail:
             shared = self.kernels, self._inputs, self.pool.caches, self._communicator.combine
             self._split_pass = self._split_pass or SplitPass(stack, *shared)
             self._split_pass.capture_buckets(self.limits, is_adapted)
-        if self.shard.is_last_stage and not is_adapted:
+        if self.shard.has_head and not is_adapted:
             for head in self._head_of_leading, self._head_of_selected:
                 head.capture_buckets(min(most, len(self._selected)))
         if self.kernels.buckets:
@@ -184,7 +185,8 @@ class ModelWorker:
         encoded = self._encoding.run(step.to_encode) if self._encoding else {}
 
         shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank
-        kind, split_pass = PassKind(bool(step.lora_slots), num_tokens == len(step.rows)), self._split_pass
+        is_decoding = num_tokens == len(step.rows) and not self.limits.model.is_encoder_only
+        kind, split_pass = PassKind(bool(step.lora_slots), is_decoding), self._split_pass
         tail_counts = split_pass.tail_counts(step, min_skipped) if split_pass else None
         passes = split_pass.trunks[kind.is_adapted] if split_pass and tail_counts else self._passes[kind]
         self._hidden_counts = tail_counts or step.counts
@@ -217,6 +219,15 @@ class ModelWorker:
         ends, drafts = list(accumulate(self._hidden_counts)), step.drafts
         guessed = [i for entry, count in drafts.items() for i in range(ends[entry] - count, ends[entry])]
         return self._logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
+
+    def pooled_hidden(self, step: Step) -> Tensor:
+        """Returns a copy of the hidden states that the step's pooled entries need, one entry's after another's."""
+        firsts, indexes = list(accumulate(self._hidden_counts, initial=0)), list[int]()
+        for entry, (start, stop) in step.pooled.items():
+            is_whole = self._hidden_counts[entry] == step.counts[entry]  # or a tail has kept just these tokens
+            first = firsts[entry] + (start if is_whole else 0)
+            indexes += range(first, first + stop - start)
+        return self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device))
 
     def _install(self, adapters: dict[int, Adapter | None]) -> None:
         """Empties and fills LoRA slots."""

@@ -13,6 +13,7 @@ from tokenloom.messages.control import ControlRequest
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.step import DraftStep, Guess, Step, StepResult
 from tokenloom.models.lora.reading import read_adapter
+from tokenloom.models.pooling.pooler import Pooler
 from tokenloom.sampling.grammars import Grammars
 from tokenloom.sampling.sampler import Sampler
 from tokenloom.workers.draft_runner import DraftRunner
@@ -24,9 +25,14 @@ class ModelRunner:
     """Runs the batcher's steps on rank 0's model worker and sampler, and announces them to the other ranks."""
 
     def __init__(
-        self, worker: ModelWorker, config: ExecutorConfig, num_threads: int, draft: ModelWorker | None = None
+        self,
+        worker: ModelWorker,
+        config: ExecutorConfig,
+        num_threads: int,
+        draft: ModelWorker | None = None,
+        pooler: Pooler | None = None,
     ) -> None:
-        self.worker, model = worker, worker.limits.model
+        self.worker, self._pooler, model = worker, pooler, worker.limits.model
         self._sampler = Sampler(worker.kernels, worker.limits.num_rows, model.vocab_size, num_threads)
         self._draft = DraftRunner(draft, self._sampler, model.vocab_size) if draft else None
         guidance, max_lora_rank = config.guided_decoding_config, config.peft_cache_config.max_adapter_size
@@ -40,7 +46,7 @@ class ModelRunner:
     def launch(self, step: Step) -> StepInFlight:
         """Starts as much of a step as takes no waiting. Steps must be waited for in the order of their launches."""
         wait_until_sent = self._announce(replace(step, row_changes=[]))  # only the sampler reads those
-        in_flight = StepInFlight(step, self.worker, self._sampler, wait_until_sent)
+        in_flight = StepInFlight(step, self.worker, self._sampler, self._pooler, wait_until_sent)
         if self.limits.can_overlap:
             in_flight.start()
         return in_flight
@@ -52,7 +58,7 @@ class ModelRunner:
 
     def warm_up(self, step: Step) -> None:
         """Runs a step without announcing it, while the other ranks run the same of their own accord."""
-        StepInFlight(step, self.worker, self._sampler, lambda: None).wait()
+        StepInFlight(step, self.worker, self._sampler, self._pooler, lambda: None).wait()
 
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult:
         """Samples entries of an earlier step, whose rows have waited for a callback to edit their logits."""

@@ -54,7 +54,7 @@ class SplitPass:
             self.tails[is_adapted].capture_buckets(min(limits.max_num_tokens, limits.num_rows))
 
     def tail_counts(self, step: Step, min_skipped: int | None = None) -> list[int] | None:
-        """Returns how many of each entry's last tokens go through the tail, or None if the step is to run whole."""
+        """Returns how many of each entry's tokens go through the tail, or None if the step is to run whole."""
         most = len(step.tokens) - (min_skipped or self._min_skipped)
         if len(step.sampled) > most:  # as in every step that only decodes
             return None
@@ -63,11 +63,16 @@ class SplitPass:
             counts[entry] = 1 + step.drafts.get(entry, 0)
         for entry, _ in step.scored:
             counts[entry] = step.counts[entry]
+        for entry, (start, stop) in step.pooled.items():
+            counts[entry] = stop - start
         return counts if sum(counts) <= most else None
 
     def run_tail(self, step: Step, counts: list[int]) -> None:
         """Finishes a step whose trunk has run. The stack's `hidden` then starts with the tokens that `counts` name."""
-        spans = zip(accumulate(step.counts), counts, strict=True)
+        ends = list(accumulate(step.counts))
+        for entry, (_, stop) in step.pooled.items():  # the tokens of any other entry are its last
+            ends[entry] += stop - step.counts[entry]
+        spans = zip(ends, counts, strict=True)
         if not (wanted := [index for end, count in spans for index in range(end - count, end)]):
             return
         tails, indexes = self.tails[bool(step.lora_slots)], upload(wanted, self._device)

@@ -8,10 +8,12 @@ from functools import partial
 from itertools import accumulate
 from operator import add
 
+import numpy as np
 from torch import Tensor
 
 from tokenloom.kernels.transfer import download, upload
 from tokenloom.messages.step import Postponed, PromptScores, RowFork, RowStart, Step, StepResult
+from tokenloom.models.pooling.pooler import Pooler
 from tokenloom.sampling.sampler import Sampler
 from tokenloom.workers.model_worker import ModelWorker
 
@@ -19,9 +21,16 @@ from tokenloom.workers.model_worker import ModelWorker
 class StepInFlight:
     """A step that the other ranks have been told of. `wait` returns its result."""
 
-    def __init__(self, step: Step, worker: ModelWorker, sampler: Sampler, wait_until_sent: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        step: Step,
+        worker: ModelWorker,
+        sampler: Sampler,
+        pooler: Pooler | None,
+        wait_until_sent: Callable[[], None],
+    ) -> None:
         self._step, self._worker, self._sampler, self._wait_until_sent = step, worker, sampler, wait_until_sent
-        self._device = worker.kernels.device
+        self._pooler, self._device = pooler, worker.kernels.device
         self._has_started = False
 
     def start(self) -> None:
@@ -36,6 +45,7 @@ class StepInFlight:
                 case RowFork(parent, row):
                     sampler.fork(parent, row)
         self._prompt_scores = [(entry, x) for entry, following in step.scored for x in self._score(entry, following)]
+        self._pooled = _HiddenStates(step, self._worker, sampler) if step.pooled else None
 
         entries = step.sampled
         logits, draft_logits = self._worker.sampled_logits(step).tensor_split([len(entries)])
@@ -60,6 +70,8 @@ class StepInFlight:
             self._check.extend(result)
         result.prompt_scores, result.encoder_outputs = self._prompt_scores, self._encoder_outputs.wait()
         result.deferred = {entry: raw[entry] for entry in self._deferred}
+        if self._pooled and self._pooler:
+            self._pooled.pool_into(result, self._pooler)
         return result
 
     def _score(self, entry: int, following: list[int]) -> Iterator[PromptScores]:
@@ -156,6 +168,26 @@ class _DraftCheck:
         chosen = logits if len(rows) == len(logits) else logits[upload(rows, logits.device)]
         entries, num_accepted = [entry for entry, _ in guesses], [offset + 1 for _, offset in guesses]
         return SamplesInFlight(self._sampler, self._step, entries, chosen, num_accepted)
+
+
+class _HiddenStates:
+    """The hidden states of a step's pooled entries, on their way to the host."""
+
+    def __init__(self, step: Step, worker: ModelWorker, sampler: Sampler) -> None:
+        # Looked up now: by the time of the wait, the next step may have given these rows to others.
+        self._options = {entry: sampler.decodings[step.rows[entry]].output for entry in step.pooled}
+        self._ends = list(accumulate(stop - start for start, stop in step.pooled.values()))
+        self._wait = download(worker.pooled_hidden(step))
+
+    def pool_into(self, result: StepResult, pooler: Pooler) -> None:
+        """Adds each entry's vector to a result, and its hidden states if its request wants them."""
+        (hidden,) = self._wait()
+        texts = np.split(hidden.float().numpy(), self._ends[:-1])
+        for (entry, options), text in zip(self._options.items(), texts, strict=True):
+            assert options.pooling is not None
+            result.pooled[entry] = pooler(text, options.pooling)
+            if options.encoder_output:
+                result.hidden_states[entry] = text.tobytes()
 
 
 class _Downloads:

@@ -79,6 +79,10 @@ class IpcClient(ExecutorBase):
             welcome.commit,
             welcome.model_impl,
             welcome.batch_invariant,
+            welcome.is_encoder_only,
+            welcome.can_generate,
+            welcome.pooling,
+            welcome.pooling_obstacle,
         )
 
     async def can_enqueue_requests(self) -> bool:

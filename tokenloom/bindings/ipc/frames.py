@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from tokenloom.api.pooling import PoolingInfo
 from tokenloom.api.response import EndToken, TopLogProbs
 from tokenloom.api.stats import IterationStats, RequestPerfMetrics
 
 VERSION = 1
-EXTENSIONS = ["incremental", "sparse_bias"]
+EXTENSIONS = ["incremental", "sparse_bias", "pooling"]
 
 Index = Annotated[int, Meta(ge=0)]
 Reason = Literal["not_finished", "end_id", "stop_words", "length", "timed_out", "cancelled"]
@@ -58,6 +59,7 @@ class Submission(Struct, omit_defaults=True, forbid_unknown_fields=True):
     guide: Guide | None = None
     lora_task_id: Index | None = None  # of an adapter that the server's own process has named
     incremental: bool = False  # its `result` events leave out the log probs that earlier ones have brought
+    pooling: dict[str, bool | int | list[int] | None] | None = None  # the fields of a `PoolingConfig`
 
 
 class Enqueue(CallFrame):
@@ -105,6 +107,10 @@ class Welcome(Frame, tag="hello"):
     extensions: list[str] = []  # what this server takes that the first release did not
     model_impl: str = "native"
     batch_invariant: bool = False
+    is_encoder_only: bool = False
+    can_generate: bool = True
+    pooling: PoolingInfo | None = None
+    pooling_obstacle: str | None = None
 
 
 class Ok(Frame):
@@ -162,6 +168,7 @@ class Outcome(Frame, tag="result"):
     prompt_log_probs: list[float | None] | None = None
     prompt_top_log_probs: list[TopLogProbs | None] | None = None
     request_perf_metrics: RequestPerfMetrics | None = None
+    pooled_output: list[float] | None = None
 
 
 class Failed(Frame):

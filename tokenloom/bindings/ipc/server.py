@@ -97,6 +97,10 @@ class IpcServer:
             extensions=frames.EXTENSIONS,
             model_impl=model.model_impl,
             batch_invariant=model.batch_invariant,
+            is_encoder_only=model.is_encoder_only,
+            can_generate=model.can_generate,
+            pooling=model.pooling,
+            pooling_obstacle=model.pooling_obstacle,
         )
 
     async def _get_tokenizer(self) -> str:

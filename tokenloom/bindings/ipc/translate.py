@@ -14,6 +14,7 @@ from tokenloom.api.errors import (
     WorkerError,
 )
 from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingParams, LoraConfig
+from tokenloom.api.pooling import PoolingConfig
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Result
 from tokenloom.api.validation import Validated
@@ -57,6 +58,10 @@ def to_request(given: Submission) -> Request:
         fields["guided_decoding_params"] = GuidedDecodingParams(GuideType[given.guide.kind.upper()], given.guide.text)
     if given.lora_task_id is not None:
         fields["lora_config"] = LoraConfig(given.lora_task_id)
+    if given.pooling is not None:
+        if given.reply == "tokens":
+            raise InvalidArgumentError('pooling gives no tokens, so it needs reply="results" or "final"')
+        fields["pooling_config"] = _config_from(PoolingConfig, "pooling", given.pooling)
     request = Request(**fields, streaming=given.reply != "final", sampling_config=sampling, output_config=output)
     for name in "return_context_logits", "return_generation_logits", "return_encoder_output":
         if getattr(output, name):
@@ -81,6 +86,10 @@ def to_submission(request_id: int, request: Request, server: Welcome) -> Submiss
         if lora.path is not None or lora.weights is not None:
             raise UnsupportedError("LoraConfig.path and weights are not sent over IPC: give the task_id alone")
         fields["lora_task_id"] = lora.task_id
+    if request.pooling_config:
+        if "pooling" not in server.extensions:
+            raise UnsupportedError("pooling_config is set, and this server's release gives no embeddings or scores")
+        fields["pooling"] = _changed_fields(request.pooling_config)
     if isinstance(request.end_id, int):
         fields["end_id"] = [] if request.end_id == -1 else [request.end_id]
     if isinstance(request.allotted_time_ms, timedelta):
@@ -110,7 +119,7 @@ def to_outcome(request_id: int, result: Result) -> Outcome:
 
 def to_outcome_without_log_probs(request_id: int, result: Result) -> Outcome:
     outcome = Outcome(request_id, [REASONS[x] for x in result.finish_reasons], *_read_before_log_probs(result))
-    outcome.request_perf_metrics = result.request_perf_metrics
+    outcome.request_perf_metrics, outcome.pooled_output = result.request_perf_metrics, result.pooled_output
     return outcome
 
 
@@ -137,7 +146,7 @@ def to_token(request_id: int, result: Result, *, is_first: bool) -> Token:
 
 
 def _config_from(kind: Any, name: str, fields: dict[str, Any]) -> Any:
-    """Returns a SamplingConfig or OutputConfig with these fields. `name` is the map's name in the frame."""
+    """Returns a config of the class `kind` with these fields. `name` is the map's name in the frame."""
     if unknown := fields.keys() - set(kind.__struct_fields__):
         raise InvalidArgumentError(f"{name} has no field {min(unknown)[:100]!r}")
     return kind(**fields)

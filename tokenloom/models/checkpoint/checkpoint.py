@@ -100,6 +100,10 @@ class Checkpoint:
         with reading(path):
             return self._open(path).read(name, slices)
 
+    def path_of(self, name: str) -> Path | None:
+        """Returns where one of the identity's files is, or None if the identity has no such file."""
+        return self._folder / name if name in self._names else None
+
     def require_untouched(self) -> None:
         """Raises ModelError if a file has been written since the identity was taken. Call it after the last read."""
         self._last_file = None

@@ -73,10 +73,9 @@ class MatrixReader:
         return self._settle([self._fused_expert(fused, expert, member) for expert, member in experts], True)
 
     def plan_embedding_and_head(self, vocab: range) -> tuple[MatrixPlan, MatrixPlan]:
-        """Plans the rows `vocab` of both tables. They are the same object if the checkpoint ties and stores one."""
+        """Plans the rows `vocab` of both tables. They are the same object if the checkpoint stores only one."""
         spec = self._spec
-        assert spec.names.head is not None
-        modules = [spec.names.embedding, spec.names.head]
+        modules = [spec.names.embedding, *filter(None, [spec.names.head])]
         if spec.tied_head:
             modules = [module for module in modules if self._reader.find(module)] or modules
         rows, width = Axis(spec.vocab_size, vocab), whole(spec.embedding_size or spec.hidden_size)

@@ -6,6 +6,7 @@ from typing import Any
 from tokenloom.api.errors import ModelError
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.families import (
+    bert,
     bloom,
     deepseek,
     gemma,
@@ -29,6 +30,7 @@ from tokenloom.models.families import (
 )
 from tokenloom.models.families.multimodal import WRAPPERS, text_part
 from tokenloom.models.spec import ModelSpec
+from tokenloom.storage.layout import is_encoder
 
 FAMILIES = {
     "bloom": bloom.describe,
@@ -68,6 +70,7 @@ FAMILIES = {
     "smollm3": smollm3.describe,
     "t5": t5.describe,
 }
+ENCODERS = {"bert": bert.describe, "roberta": bert.describe_roberta, "xlm-roberta": bert.describe_roberta}
 # Config values that change the arithmetic in ways that no family supports.
 REFUSED: dict[str, list[object]] = {
     "add_cross_attention": [True],
@@ -81,16 +84,17 @@ def describe(checkpoint: Checkpoint) -> ModelSpec:
     from transformers import CONFIG_MAPPING
 
     model_type = checkpoint.config.get("model_type")
-    if model_type not in FAMILIES and model_type not in WRAPPERS:
+    families = ENCODERS if is_encoder(checkpoint.config) else FAMILIES
+    if model_type not in families and model_type not in WRAPPERS:
         raise ModelError(
             f"{checkpoint.name} has model_type={model_type!r}, an architecture that is not supported; "
-            f"these are: {', '.join([*FAMILIES, *WRAPPERS])}"
+            f"these are: {', '.join([*FAMILIES, *WRAPPERS])}, and as encoders {', '.join(ENCODERS)}"
         )
     _check_switches(checkpoint.name, checkpoint.config)
     try:
         config = CONFIG_MAPPING[model_type].from_dict(_with_special_floats(checkpoint.config))
-        if model_type in FAMILIES:
-            return FAMILIES[model_type](config)
+        if model_type in families:
+            return families[model_type](config)
         if (text_type := config.text_config.model_type) not in FAMILIES:
             raise ModelError(f"text_config has model_type={text_type!r}, an architecture that is not supported")
         _check_switches("text_config", checkpoint.config.get("text_config") or {})

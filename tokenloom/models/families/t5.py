@@ -67,4 +67,5 @@ def _stack(config: Any, side: str, layers: tuple[LayerSpec, ...], head: str | No
         layers=layers,
         norm=NormSpec(config.layer_norm_epsilon),
         tied_head=config.tie_word_embeddings,
+        is_bidirectional=side == "encoder",
     )

@@ -48,6 +48,8 @@ def config_of_draft(config: ExecutorConfig, checkpoint: Checkpoint, rank_device:
 def refuse_encoder(limits: Limits) -> None:
     if limits.has_encoder:
         raise ModelError(f"{limits.model.name} has an encoder, and only decoders can draft or be drafted for")
+    if not limits.model.can_generate:
+        raise ModelError(f"{limits.model.name} cannot generate text, so it can neither draft nor be drafted for")
 
 
 def require_same_tokenizer(draft: Limits, target: Limits) -> None:

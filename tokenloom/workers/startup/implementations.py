@@ -21,6 +21,7 @@ from tokenloom.models.spec import ModelSpec
 from tokenloom.models.spec_cache import cached_spec
 from tokenloom.models.stack import Decoder, Stack
 from tokenloom.models.weights import WeightLoader
+from tokenloom.storage.layout import is_encoder
 from tokenloom.workers.startup import resources, sizing
 from tokenloom.workers.startup.rank_device import RankDevice
 
@@ -65,7 +66,7 @@ def _has_family(checkpoint: Checkpoint) -> bool:
         return False
     if model_type in WRAPPERS and isinstance(text, dict) and "model_type" in text:
         return str(text["model_type"]) in FAMILIES
-    return model_type in FAMILIES or model_type in WRAPPERS
+    return model_type in FAMILIES or model_type in WRAPPERS or is_encoder(checkpoint.config)
 
 
 class _Native:
@@ -76,7 +77,7 @@ class _Native:
         try:
             self.spec = cached_spec(checkpoint)
         except ModelError as error:
-            if checkpoint.is_quantized or "not supported" not in str(error):
+            if checkpoint.is_quantized or is_encoder(checkpoint.config) or "not supported" not in str(error):
                 raise
             raise ModelError(f'{error}. It may run with model_impl="transformers"') from None
         if checkpoint.is_quantized:

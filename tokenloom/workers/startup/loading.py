@@ -9,9 +9,10 @@ import torch
 from msgspec.structs import replace
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig
+from tokenloom.api.enums import ModelType
 from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.messages.decoding import Decoding, OutputOptions, Sampling, Stops
+from tokenloom.messages.decoding import Decoding, OutputOptions, Pooling, Sampling, Stops
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS, Limits
 from tokenloom.messages.reports import ReportProgress
@@ -19,6 +20,7 @@ from tokenloom.messages.sentinels import NO_SLOT
 from tokenloom.messages.step import EncoderInput, RowStart, Step
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.lora.install import add_lora_tables
+from tokenloom.models.pooling.pooler import Pooler
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import share
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
@@ -36,6 +38,7 @@ from tokenloom.workers.startup.backends import (
     make_kernels,
 )
 from tokenloom.workers.startup.implementations import Implementation, choose_implementation
+from tokenloom.workers.startup.pooling import find_abilities
 from tokenloom.workers.startup.rank_device import RankDevice, open_rank_device
 from tokenloom.workers.startup.self_check.graph_check import check_graphs
 from tokenloom.workers.startup.self_check.inventory import list_trials
@@ -52,6 +55,7 @@ class Inspected(NamedTuple):
     shard: Shard
     precision: Precision
     limits: Limits
+    pooler: Pooler | None
 
 
 def load_rank(
@@ -72,7 +76,7 @@ def load_rank(
 
     @sizing.needing_memory("a step's buffers", SMALLER_STEPS, rank_device)
     def lead_or_follow() -> ModelRunner | ModelWorker:
-        return worker if world.rank else ModelRunner(worker, config, rank_device.num_threads, draft)
+        return worker if world.rank else ModelRunner(worker, config, rank_device.num_threads, draft, model.pooler)
 
     loaded = world.together(lead_or_follow)
     _prepare_kernels(loaded, world, rank_device, report)
@@ -99,11 +103,15 @@ def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool 
     starts = [RowStart(row, decoding, 0, [0]) for row in rows]
     step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, row_changes=[*starts])
     step.long_rope, step.copies = [False] * len(rows), [(0, 0)]
-    step.lora_slots = [] if limits.has_encoder else [NO_SLOT] * len(rows)  # such a pass runs all that a plain one does
+    takes_adapters = limits.model.model_type == ModelType.DECODER_ONLY
+    step.lora_slots = [NO_SLOT] * len(rows) if takes_adapters else []  # such a pass runs all that a plain one does
     step.state_copies = [(0, 0)] if limits.num_states else []
     if limits.has_encoder:
         step.encoder_rows, step.encoder_lengths = [0] * len(rows), [1] * len(rows)
         step.to_encode = [EncoderInput(0, [0] * min(num_tokens, limits.model.max_seq_len))]
+    if not limits.model.can_generate:
+        decoding.output.pooling = Pooling((0, 1))
+        step.pool_instead_of_sampling()
     if isinstance(loaded, ModelWorker):
         loaded.run_unsampled(step)
     else:
@@ -117,11 +125,12 @@ def _inspect(
     rank_device: RankDevice,
     report: ReportProgress,
 ) -> Inspected:
-    """Inspects a model. Of a native one it reads no weight."""
+    """Inspects a model. Of a native one it reads no weights but those of its pooler."""
     tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     model = checkpoint.name
     implementation = choose_implementation(checkpoint, config, world.size, rank_device, report)
-    spec, max_seq_len = sizing.within_config(implementation.spec, config, model)
+    abilities = find_abilities(checkpoint, implementation)
+    spec, max_seq_len = sizing.within_config(abilities.spec, config, model)
     shard = Shard(spec, tp_size, world.rank % tp_size, pp_size, pp_size - 1 - world.rank // tp_size)
     precision = choose_precision(config, rank_device, implementation.stored_dtype())
     info = ModelInfo(
@@ -137,8 +146,9 @@ def _inspect(
         model_impl=implementation.name,
         batch_invariant=config.batch_invariant,
     )
-    limits = sizing.first_limits(shard, config, rank_device, info)
-    return Inspected(checkpoint, implementation, shard, precision, replace(limits, identity=checkpoint.identity))
+    limits = sizing.first_limits(shard, config, rank_device, abilities.added_to(info))
+    limits = replace(limits, identity=checkpoint.identity)
+    return Inspected(checkpoint, implementation, shard, precision, limits, abilities.pooler)
 
 
 def _load_draft(
@@ -166,7 +176,7 @@ def _load_worker(
     model: Inspected, config: ExecutorConfig, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress
 ) -> ModelWorker:
     """Chooses the kernels, and loads this rank's weights. The worker's pool is still the smallest there is."""
-    checkpoint, implementation, shard, precision, limits = model
+    checkpoint, implementation, shard, precision, limits, _ = model
     tp_size, tokens_per_block = shard.tp_size, config.kv_cache_config.tokens_per_block
     communicator = _make_communicator(config, rank_device, world, tp_size)
     trials = list_trials(checkpoint, shard, config, limits, communicator.num_addends(tp_size))

@@ -72,8 +72,10 @@ def within_config(spec: ModelSpec, config: ExecutorConfig, model: str) -> tuple[
     cache, max_seq_len = config.kv_cache_config, config.max_seq_len or spec.max_positions or DEFAULT_MAX_SEQ_LEN
     if (limit := spec.max_scaled_positions) and max_seq_len > limit:
         raise config.invalid("max_seq_len", f"{model} has only {limit} positions")
-    if spec.encoder and cache.max_attention_window:
+    if (spec.encoder or spec.is_bidirectional) and cache.max_attention_window:
         raise cache.invalid("max_attention_window", "a model with an encoder takes no window")
+    if spec.is_bidirectional:  # a text is never chunked, so it must fit a step
+        max_seq_len = min(max_seq_len, config.max_num_tokens or max_seq_len)
     return spec.with_windows(cache.window_of, max_seq_len), max_seq_len
 
 
@@ -81,7 +83,10 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
     """Returns the limits that the config implies. For now the pool is one block and one state: it gets what is left."""
     max_batch_size = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
     chunk = max(GPU_MAX_NUM_TOKENS if rank_device.is_gpu else HOST_MAX_NUM_TOKENS, config.max_beam_width)
-    max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
+    if model.is_encoder_only:
+        max_num_tokens = config.max_num_tokens or max(chunk, model.max_seq_len)
+    else:
+        max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
     beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
     num_rows = min(max_batch_size * config.max_beam_width, max(max_batch_size, beam_rows, config.max_beam_width))
     limits = Limits(

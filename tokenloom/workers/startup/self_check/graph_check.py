@@ -68,7 +68,11 @@ def _made_up_steps(limits: Limits, tokens_per_block: int, splits: bool) -> tuple
         prompts.to_encode = [EncoderInput(0, tokens[:length])]
         prompts.encoder_rows = decoding.encoder_rows = [0] * count
         prompts.encoder_lengths = decoding.encoder_lengths = [length] * count
-    steps = {"a step of prompts": prompts, "a decoding step": decoding}
+    steps = {"a step of prompts": prompts}
+    if not limits.model.is_encoder_only:
+        steps["a decoding step"] = decoding
+    for step in () if limits.model.can_generate else steps.values():
+        step.pool_instead_of_sampling()
     if splits:
         steps[SPLIT_STEP] = replace(prompts, tokens=tokens[::-1])
     return steps, len(table_rows) * width
@@ -81,10 +85,12 @@ def _run(worker: ModelWorker, steps: dict[str, Step], num_blocks: int, is_eager:
     results = {}
     for name, step in steps.items():
         worker.forward(step, min_skipped=1 if name == SPLIT_STEP else len(step.tokens))
-        count = len(step.sampled if name == SPLIT_STEP else step.tokens)  # a tail's padding leaves garbage
+        count = len(
+            step.sampled or step.pooled if name == SPLIT_STEP else step.tokens
+        )  # a tail's padding leaves garbage
         # A model may well give NaN, as long as it does so both ways.
         results[f"the residual of {name}"] = worker.residual[:count].nan_to_num(0, 0, 0)
-        if worker.shard.is_last_stage:
+        if worker.shard.has_head:
             logits = worker.sampled_logits(step)
             if not worker.world.rank:
                 results[f"the logits of {name}"] = logits.nan_to_num(0, 0, 0)

@@ -72,9 +72,9 @@ def list_trials(
         trials += [
             CopyTrial(cache.num_kv_heads, size, tokens_per_block) for size in (cache.head_size, cache.value_size)
         ]
-    if shard.is_last_stage:
+    if shard.has_head:
         trials.append(stacks[0].head(min(limits.max_num_tokens, max_num_logits(limits))))
-    if shard.is_last_stage and not shard.tp_rank:
+    if shard.has_head and not shard.tp_rank:
         trials += [kind(shard.spec.vocab_size) for kind in (SampleTrial, LogSoftmaxTrial, TopKTrial)]
     yield from dict.fromkeys(trials)
 
@@ -147,8 +147,8 @@ class _StackTrials:
         if not self.shard.is_first_stage:
             return
         # Without a table of positions, the same call clears the residual through the tokens' table.
-        has_table = bool(spec.names.positions and spec.max_positions)
-        held = range(spec.max_positions or 0) if has_table else range(len(self.shard.vocab))
+        has_table = spec.num_position_rows > 0
+        held = range(spec.num_position_rows or len(self.shard.vocab))
         yield EmbedTrial(self.row_counts, held, spec.hidden_size, None if has_table else encoding, to_float32=True)
 
     def _norms(self) -> Iterator[Trial]:
@@ -200,7 +200,7 @@ class _StackTrials:
         ends, max_lora_rank = (self.row_counts[0], self.row_counts[-1]), self.config.peft_cache_config.max_adapter_size
 
         def adapted(matrix: MatrixSpec, trial: LinearTrial) -> Iterator[Trial]:
-            if matrix.lora and spec.names.head and not spec.encoder:
+            if matrix.lora and not (spec.is_bidirectional or spec.encoder):
                 yield replace(trial, row_counts=ends, max_lora_rank=max_merged_rank(matrix, max_lora_rank))
 
         for number, block in shard.blocks:
@@ -229,7 +229,7 @@ class _StackTrials:
             if use is None or not isinstance(cache, CacheSpec):
                 continue
             yield AttentionTrial(
-                "cross" if cache.holds_encoder_input else "decoder" if spec.names.head else "encoder",
+                "cross" if cache.holds_encoder_input else "encoder" if spec.is_bidirectional else "decoder",
                 use.num_heads,
                 cache.num_kv_heads,
                 cache.head_size,
