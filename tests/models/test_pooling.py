@@ -1,6 +1,8 @@
 """Encoders and pooled decoders against transformers, and the files of sentence-transformers that shape them."""
 
+import random
 import shutil
+from array import array
 from pathlib import Path
 
 import huggingface_hub
@@ -10,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import normalize
 
 import tokenloom as tl
+from tokenloom.messages.events import Pooled
 from tokenloom.models.families import ENCODERS
 from tokenloom.storage.identity import find_again, pin
 from tokenloom.storage.layout import ENCODER_TYPES
@@ -112,7 +115,7 @@ def test_norms_under_their_older_names(bert, mean, tmp_path):
     )
 
 
-@pytest.mark.parametrize("quantization", slow_except([None, "int8", "int4"], None, "int8"))
+@pytest.mark.parametrize("quantization", slow_except([None, "int8", "int4"], None))
 def test_the_same_bits_in_any_batch(mean, quantization):
     requests = list(map(pooled, PROMPTS * 2))
     alone = vectors_alone(engine := Engine(mean, quantization=quantization, num_threads=1), requests)
@@ -131,7 +134,7 @@ def test_an_encoder_keeps_one_layer_of_keys_and_takes_no_text_that_outgrows_a_st
 
 
 @pytest.mark.parametrize(
-    "family", slow_except(["llama", "granite", "gemma3_text", "opt", "lfm2", "qwen3_moe"], "llama", "granite")
+    "family", slow_except(["llama", "granite", "gemma3_text", "opt", "lfm2", "qwen3_moe"], "granite")
 )
 def test_a_decoder_pools_its_last_token_chunked_reused_and_beside_generation(family, tmp_path):
     changes = {"granite": {"logits_scaling": 4.0}, "gemma3_text": {"sliding_window": 8}}.get(family, {})
@@ -145,6 +148,33 @@ def test_a_decoder_pools_its_last_token_chunked_reused_and_beside_generation(fam
     generating = engine.add(sampled)
     assert vectors_of(engine, requests) == alone and engine.finish(generating) == plain.run(sampled)
     assert vectors_of(engine, requests) == alone and engine.scheduler.cache.stats().reused_blocks > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", tl.CapacitySchedulerPolicy)
+@pytest.mark.parametrize("is_encoder", [True, False])
+def test_pauses_and_cancels_in_a_small_pool_change_no_bits(mean, tmp_path, is_encoder, policy):
+    folder, rng = mean if is_encoder else save_decoder(tmp_path)[0], random.Random(0)
+    prompts = [prompt_of(MAX_LEN, rng.randrange(3))[: rng.randint(1, MAX_LEN)] for _ in range(150)]
+    expected = vectors_alone(Engine(folder), map(pooled, prompts))
+    cramped = {"kv_cache_config": tl.KvCacheConfig(max_tokens=128), "max_num_tokens": MAX_LEN if is_encoder else 24}
+    engine, kept = Engine(folder, scheduler_config=tl.SchedulerConfig(policy), max_batch_size=5, **cramped), {}
+    for prompt, vector in zip(prompts, expected, strict=True):
+        kept[request_id := engine.add(pooled(prompt, priority=rng.random()))] = vector
+        if not is_encoder and rng.random() < 0.3:
+            engine.add(request(prompt[:30], 40))
+        for _ in range(rng.randrange(3)):
+            engine.step()
+        if rng.random() < 0.1:
+            engine.scheduler.cancel(request_id)
+            del kept[request_id]
+    vectors_of(engine, [])
+    outputs = {
+        each.request_id: array("f", each.output).tolist()
+        for each in engine.scheduler.events
+        if isinstance(each, Pooled)
+    }
+    assert {each: outputs[each] for each in kept} == kept and engine.scheduler.cache.stats().used_num_blocks == 0
 
 
 def test_a_decoder_pools_with_an_adapter(tmp_path, tiny_adapters):
