@@ -26,6 +26,7 @@ DEFAULT_MAX_SEQ_LEN = 2048  # of a model that has no limit of its own
 DEFAULT_MAX_BEAM_ROWS = 512  # each takes three vocabularies of floats
 # Enough to keep the device busy, and few enough that streams do not stall for long.
 HOST_MAX_NUM_TOKENS, GPU_MAX_NUM_TOKENS = 512, 8192
+MIN_ENCODER_STEP = 1024  # tokens. Whole texts give nearly every step a size of its own, which costs a capture
 GPU_MIN_CHUNK = 2048  # in a model with some full layers, a narrow window cuts a prompt no finer than this
 HOST_FRACTION, GPU_FRACTION = 0.5, 0.9  # a worker shares the host's memory with its caller and everything else
 HOST_FREE_TOKENS, HOST_CHEAP_TOKENS = 4, 12
@@ -84,7 +85,7 @@ def first_limits(shard: Shard, config: ExecutorConfig, rank_device: RankDevice, 
     max_batch_size = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
     chunk = max(GPU_MAX_NUM_TOKENS if rank_device.is_gpu else HOST_MAX_NUM_TOKENS, config.max_beam_width)
     if model.is_encoder_only:
-        max_num_tokens = config.max_num_tokens or max(chunk, model.max_seq_len)
+        max_num_tokens = config.max_num_tokens or max(chunk, MIN_ENCODER_STEP, model.max_seq_len)
     else:
         max_num_tokens = config.max_num_tokens or (chunk if config.enable_chunked_context else model.max_seq_len)
     beam_rows = max_num_tokens if config.max_batch_size else min(max_num_tokens, DEFAULT_MAX_BEAM_ROWS)
