@@ -129,6 +129,15 @@ def test_a_prompt_that_fills_the_model_can_be_scored(gpt2_server):
     assert len(scores) == 1024 and scores[1:] == pytest.approx(expected, abs=1e-3)
 
 
+def test_it_can_be_scored_with_a_cache_that_holds_no_more(wordy):
+    with serve(wordy, "--max-seq-len", 64, "--kv-cache-tokens", 64) as server:
+        options = {"echo": True, "logprobs": 1, "max_tokens": 0}
+        for _ in range(2):
+            assert len(complete(server.wait_until_ready(), prompt=[5] * 64, **options)["logprobs"]["tokens"]) == 64
+        for fields in {"prompt": [5] * 65}, {"prompt": [5] * 64, "max_tokens": 1}:
+            assert server.post("/v1/completions", options | fields).status_code == 400
+
+
 def test_the_corners_of_openais_schema(gpt2_server):
     client = openai.OpenAI(base_url=f"{gpt2_server.url}/v1", api_key="none", max_retries=0, timeout=DEADLINE_S)
     assert client.models.retrieve(DISTILGPT2) == client.models.list().data[0]

@@ -42,14 +42,16 @@ class Intake:
     ) -> Job:
         """Validates a request and returns its job. A RequestError from here becomes the request's error response."""
         pooling = pooling_of(request, self._limits.model)
-        self._check(request, is_pooled=pooling is not None)
+        # A sequence's last token is never computed, so a prompt that is only pooled or scored may fill the model.
+        is_scored = request.output_config.return_prompt_log_probs and request.sampling_config.beam_width == 1
+        may_fill = pooling is not None or (is_scored and request.max_tokens == 1)
+        self._check(request, may_fill=may_fill)
         prompt, sampling, output = request.input_token_ids, request.sampling_config, request.output_config
         self._warn_of_ignored(sampling)
         words: dict[int, list[list[int]]] = {}
         for *start, last in request.stop_words or []:
             words.setdefault(last, []).append(start)
-        # A sequence's last token is never computed. A pooled one has no such token, so its prompt may be one longer.
-        max_len = min(len(prompt) + request.max_tokens, self._limits.model.max_seq_len + bool(pooling))
+        max_len = min(len(prompt) + request.max_tokens, self._limits.model.max_seq_len + may_fill)
         beams, bias = _beams(sampling), sparse_bias(request.embedding_bias, self._limits.model.vocab_size)
         decoding = Decoding(
             prompt_len=len(prompt),
@@ -84,9 +86,9 @@ class Intake:
             wants_metrics=output.return_perf_metrics,
         )
 
-    def _check(self, request: Request, *, is_pooled: bool) -> None:
+    def _check(self, request: Request, *, may_fill: bool) -> None:
         limits, length = self._limits, len(request.input_token_ids)
-        if length >= limits.model.max_seq_len and not is_pooled:
+        if length >= limits.model.max_seq_len + may_fill:
             raise RequestError(
                 f"Prompt length ({length}) exceeds maximum input length ({limits.model.max_seq_len - 1}), "
                 "which the model, max_seq_len and the size of the KV cache set"

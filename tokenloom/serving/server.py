@@ -26,10 +26,11 @@ from tokenloom.serving.common.settings import IDLE_S
 from tokenloom.serving.kserve import grpc
 from tokenloom.serving.kserve import routes as kserve
 from tokenloom.serving.openai import routes as openai
+from tokenloom.serving.retrieval import routes as retrieval
 from tokenloom.serving.tgi import routes as tgi
 
 # Each takes the service, and returns its HTTP routes.
-PROTOCOLS = openai.routes, anthropic.routes, tgi.routes, kserve.routes
+PROTOCOLS = openai.routes, anthropic.routes, retrieval.routes, tgi.routes, kserve.routes
 
 BACKLOG = 2048
 LAST_WORDS_S = 1.0  # for the errors of the calls that a shutdown ends to reach their clients

@@ -13,8 +13,10 @@ from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import GuidedDecodingBackend
 from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError
 from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
+from tokenloom.api.pooling import PoolingConfig
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.executor import Executor
+from tokenloom.text import embeddings
 from tokenloom.text.chat.prompt import prepare_chat
 from tokenloom.text.chat.request import Chat
 from tokenloom.text.generation import Generation
@@ -144,6 +146,35 @@ class LLM:
         results = self._generate_all(chats, sampling_params, lora_request, use_tqdm and not is_one)
         return results[0] if is_one else results
 
+    def embed(
+        self,
+        texts: embeddings.TextsOrIds,
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: LoraConfig | None = None,
+    ) -> embeddings.Floats:
+        """Returns the embedding of one text as a NumPy vector, or those of a list as the rows of a matrix."""
+        settings = {"prompt_name": prompt_name, "prompt": prompt, "truncate": truncate_prompt_tokens}
+        options = PoolingConfig(dimensions, normalize)
+        return embeddings.embed(self.executor, self.codec, texts, options, lora=lora_request, **settings)
+
+    def score(
+        self,
+        query: embeddings.Texts,
+        documents: embeddings.Texts,
+        *,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: LoraConfig | None = None,
+    ) -> Any:
+        """Returns how well one document answers a query, or a NumPy vector for a list, with one query or one each."""
+        settings = {"use_activation": use_activation, "truncate": truncate_prompt_tokens, "lora": lora_request}
+        return embeddings.score(self.executor, self.codec, query, documents, **settings)
+
     def _generate_all(
         self, prompts: Sequence[Any], given: Params, adapters: Adapters, use_tqdm: bool
     ) -> list[GenerationResult]:
@@ -172,6 +203,7 @@ class LLM:
         """Enqueues a prompt. Returns its result, and a future that is done once the generation has ended."""
         params, overrides = SamplingParams.copy_of("sampling_params", params or SamplingParams()), NO_OVERRIDES
         if isinstance(prompt, Chat):
+            self.executor.model_info.require_generation()
             chat = prepare_chat(self.codec, prompt, params, repeats_ids=True)
             prompt, overrides = chat.token_ids, Overrides(chat=chat)
         text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)

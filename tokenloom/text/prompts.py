@@ -26,6 +26,7 @@ def request_for(
     model: ModelInfo, prompt: list[int], max_tokens: int, *, start_id: int | None = None, **fields: Any
 ) -> Request:
     """Returns a request that has the prompt in the field where this model takes it. `fields` are those of `Request`."""
+    model.require_generation()
     encoder_input = None if continues_prompt(model) else prompt
     return Request(decoder_input(model, prompt, start_id), max_tokens, encoder_input_token_ids=encoder_input, **fields)
 

@@ -56,6 +56,7 @@ async def read_chat(
 
     A chat is refused as soon as it is seen to have over `max_length` tokens, which by default is the model's limit.
     """
+    service.model.require_generation()
     budget = ValueBudget()  # the arguments of past tool calls are JSON too
     body = await web.read_json(service, data, kind, budget=budget)
 

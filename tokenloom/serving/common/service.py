@@ -164,6 +164,7 @@ class Service:
 
         The executor would lower a `max_tokens` that does not fit, but the protocols' clients expect an error.
         """
+        self.model.require_generation()
         self.check_length(field, len(prompt))
         room = self.model.max_seq_len - len(decoder_input(self.model, prompt))
         if max_tokens is not None and not 0 < max_tokens <= room:

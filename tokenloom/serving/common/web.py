@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError
 from tokenloom.serving.common import json_output
 from tokenloom.serving.common.admission import Admission, Ticket
-from tokenloom.serving.common.errors import TooLargeError, UnauthorizedError, status_of
+from tokenloom.serving.common.errors import ContextLengthError, TooLargeError, UnauthorizedError, status_of
 from tokenloom.serving.common.json_input import ValueBudget, parse
 from tokenloom.serving.common.service import Service
 
@@ -172,6 +172,14 @@ def routes(
 def plain_error_reply(error: TokenloomError) -> tuple[int, Json]:
     """Returns an error's usual status, and a body with its message alone."""
     return status_of(error), {"error": str(error)}
+
+
+def openai_error_reply(error: TokenloomError) -> tuple[int, Json]:
+    """Returns an error's status, and its body in OpenAI's form."""
+    status = status_of(error)
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status.name.lower()
+    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
 async def read_json(

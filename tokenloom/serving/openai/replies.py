@@ -19,7 +19,6 @@ from tokenloom.serving.common.json_output import JsonArray
 from tokenloom.serving.common.reply_size import TOKEN_BYTES, token_bytes
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.web import Json
-from tokenloom.serving.openai.errors import error_reply
 from tokenloom.serving.openai.requests import ChatCompletion, Completion, StreamOptions
 from tokenloom.text.chat.parts import Part, as_tool_call, calls_of, text_of
 from tokenloom.text.detokenizer import EchoOffsets
@@ -108,7 +107,7 @@ class Reply(ABC):
         call = await self._service.start_call("openai", generations)
         del generations  # so that each goes when it ends
         if self._body.stream:
-            return web.event_stream(self._chunks(call), error_reply)
+            return web.event_stream(self._chunks(call), web.openai_error_reply)
         async for _ in self._grow(call):
             pass
         choices = JsonArray()

@@ -10,8 +10,7 @@ import msgspec
 
 from tokenloom.api.errors import TokenloomError
 from tokenloom.serving.common.chats import Block, BlockReply
-from tokenloom.serving.common.web import Json
-from tokenloom.serving.openai.errors import error_reply
+from tokenloom.serving.common.web import Json, openai_error_reply
 from tokenloom.serving.openai.response_requests import ResponseBody
 from tokenloom.text.params import SamplingParams
 
@@ -64,7 +63,7 @@ class ResponseWriter:
 
     def error_event(self, error: TokenloomError) -> tuple[int, Json]:
         """Returns the event that ends a stream. OpenAI's client raises for its "error"."""
-        status, body = error_reply(error)
+        status, body = openai_error_reply(error)
         return status, body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
 
     def _start(self, block: Block) -> Iterator[Json]:

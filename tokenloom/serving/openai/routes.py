@@ -10,7 +10,6 @@ from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common import web
 from tokenloom.serving.common.chats import BlockReply, read_chat
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.openai.errors import error_reply
 from tokenloom.serving.openai.replies import ChatReply, CompletionReply
 from tokenloom.serving.openai.requests import ChatCompletion, Completion
 from tokenloom.serving.openai.response_events import ResponseWriter
@@ -31,7 +30,7 @@ def routes(service: Service) -> list[Route]:
         "POST /v1/chat/completions": _chat,
         "POST /v1/responses": _respond,
     }
-    return web.routes(service, error_reply, handlers)
+    return web.routes(service, web.openai_error_reply, handlers)
 
 
 async def _models(service: Service, *_: object) -> Response:

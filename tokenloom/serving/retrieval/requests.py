@@ -7,7 +7,6 @@ from msgspec import Struct
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.validation import Count, Positive
-from tokenloom.serving.common.errors import NotFoundError
 from tokenloom.serving.common.service import Service
 
 MAX_INPUTS = 2048  # of one call, as OpenAI has it
@@ -29,10 +28,8 @@ class Body(Struct, kw_only=True):
 
     def adapter(self, service: Service) -> LoraConfig | None:
         """Returns the adapter that `model` names, or None if it names the model itself."""
-        settings = service.settings
-        if self.model not in (None, *(known := [settings.name, *settings.adapters])):
-            raise NotFoundError(f"model={self.model!r:.200} does not exist; this server has {known}")
-        return LoraConfig(settings.adapters[self.model].task_id) if self.model in settings.adapters else None
+        name = service.adapter_of(self.model)
+        return LoraConfig(service.settings.adapters[name].task_id) if name else None
 
 
 class Embedding(Body):

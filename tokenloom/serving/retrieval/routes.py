@@ -13,7 +13,6 @@ from starlette.routing import Route
 from tokenloom.api.errors import InvalidRequestError, TokenloomError
 from tokenloom.api.pooling import PoolingConfig
 from tokenloom.serving.common import web
-from tokenloom.serving.common.errors import status_of
 from tokenloom.serving.common.json_output import JsonArray
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.retrieval.requests import Embedding, Reranking
@@ -102,7 +101,5 @@ def _to_base64(row: Floats) -> str:
 
 def _error_reply(error: TokenloomError) -> tuple[int, web.Json]:
     """Returns an error's status, and a body that has its message where OpenAI's clients look, and where Cohere's do."""
-    status = status_of(error)
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    details = {"message": str(error), "type": kind, "param": None, "code": status.name.lower()}
-    return status, {"error": details, "message": str(error)}
+    status, body = web.openai_error_reply(error)
+    return status, body | {"message": str(error)}
