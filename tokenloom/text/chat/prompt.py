@@ -13,6 +13,7 @@ from tokenloom.api.enums import GuideType
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.extensions import GuidedDecodingParams
 from tokenloom.text.chat import telling
+from tokenloom.text.chat.content import TOOL_ROLES
 from tokenloom.text.chat.formats import QWEN_CALLS, THINK_TAGS
 from tokenloom.text.chat.guide import ReplyGuide
 from tokenloom.text.chat.lark import Lark
@@ -105,7 +106,8 @@ class _Plan:
     def shown(self, messages: list[Message]) -> list[Message]:
         """Returns the messages with all that the template would not show of the tools, their calls and results."""
         template = self.template
-        if any("tool_calls" in message for message in messages):
+        uses_tools = self._chat.tools or any(message["role"] in TOOL_ROLES for message in messages)
+        if uses_tools and any("tool_calls" in message for message in messages):
             knows_no_tools = self._tells_format or not (template.shows_tools or template.shows_calls)
             if knows_no_tools or not template.shows_calls:
                 messages = telling.with_calls_as_content(messages)
