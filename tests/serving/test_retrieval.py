@@ -2,6 +2,7 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -88,7 +89,7 @@ def test_documents_are_cut_on_request(reranker):
         ("/v1/embeddings", {"input": []}, 400, "input has 0 entries"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, 400, "input has 2049 entries"),
         ("/v1/embeddings", {"input": ["a"] * 100}, 400, "--max-reply-bytes"),
-        ("/v1/embeddings", {"input": ["a", 1]}, 400, "input[0]"),
+        ("/v1/embeddings", {"input": ["a", 1]}, 400, "input[1]"),
         ("/v1/embeddings", {"input": [[15339, 1917]]}, 400, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": "a", "dimensions": 49}, 400, "dimensions=49"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, 400, "encoding_format"),
@@ -139,3 +140,17 @@ def test_a_decoder_without_a_head_embeds_with_a_named_adapter(tmp_path, tiny_ada
     assert_close(
         entry["embedding"], hidden_states(adapted.get_base_model().model, tiny_tokenizer().encode(TEXTS[0]))[-1]
     )
+
+
+def test_a_call_that_has_been_let_in_outlasts_a_full_queue(tmp_path):
+    def post(count):
+        return server.post("/v1/embeddings", {"input": ["a b"] * count})
+
+    with serve(save_pooled(tmp_path, tiny_encoder(), pooling("mean")), "--max-queue-size", 8) as server:
+        server.wait_until_ready()
+        with ThreadPoolExecutor(1) as pool:
+            large = pool.submit(post, 2000)
+            wait_until(lambda: large.done() or server.metric("queued_requests") or server.metric("running_requests"))
+            while not large.done():
+                assert post(1).status_code in (200, 429)
+        assert len(large.result().json()["data"]) == 2000

@@ -66,13 +66,14 @@ class Replies:
     def draw(self, seed, favoured, max_tokens=2000):
         """Returns the tokens of a random reply that the guide allows, or None if it has not ended in time."""
         matcher, tokens, rng = self._start.deep_copy(), [], random.Random(seed)
+        eos = self.tokenizer.tokenizer.eos_token_id
         favoured = [self.tokens_of(text) for text in favoured]
         while len(tokens) < max_tokens:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0].tolist()
             assert not matcher.is_error(), (self.tokenizer.decode(tokens, False), matcher.get_error())
             if matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.2):
                 return tokens
-            if not (allowed := [token for token in allowed if token != self.tokenizer.tokenizer.eos_token_id]):
+            if not (allowed := [token for token in allowed if token != eos]):
                 return tokens
             fitting = [each for each in favoured if each[0] in allowed and matcher.validate_tokens(each) == len(each)]
             drawn = rng.choice(fitting) if fitting and rng.random() < 0.5 else [rng.choice(allowed)]

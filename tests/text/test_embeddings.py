@@ -110,7 +110,7 @@ def test_a_chat_template_keeps_its_end_when_the_text_is_cut():
         (lambda llm: llm.generate("a"), "cannot generate text.*LLM.embed"),
         (lambda llm: llm.chat([{"role": "user", "content": "a"}]), "cannot generate text"),
         (lambda llm: llm.embed(None), "texts=None"),
-        (lambda llm: llm.embed(["a", [2, 3]]), r"texts\[0\]='a': expected all texts"),
+        (lambda llm: llm.embed(["a", [2, 3]]), r"texts\[1\]=\[2, 3\]: expected a text"),
         (lambda llm: llm.embed([[7, 8]]), r"not from this model's tokenizer, which makes \[2, ..., 3\]"),
         (lambda llm: llm.embed([2, 999, 3]), "holds 999"),
         (lambda llm: llm.embed("\ud800"), "not a character"),

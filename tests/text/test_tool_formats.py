@@ -258,6 +258,7 @@ class Everything(pydantic.BaseModel):
     tree: Node | None = None
     counts: dict[str, bool] = {}
     anything: Any = None
+    pair: pydantic.conlist(bool, min_length=2, max_length=3)
 
 
 @pytest.mark.parametrize("kind", EVERY_KIND[:2])
@@ -298,6 +299,9 @@ def test_arguments_may_come_in_any_order_but_only_once(name):
         ({"allOf": [{"$ref": "#/properties/other/anyOf/0"}]}, "1"),
         ({"enum": ["a", None]}, "a"),
         ({"enum": ["a", None]}, None),
+        ({"anyOf": [{"anyOf": [{"not": {}}, TEXT]}, {"type": "null"}]}, "161"),
+        ({"type": ["string", "null"], "minLength": 1}, "hello"),
+        ({"type": "array", "items": PLACE | {"type": ["object", "null"]}, "minItems": 1}, [{"zip": 1, "town": "a"}]),
         # These are invalid or cannot be enforced, and a tool that is neither strict nor forced may have them.
         ({"type": "float"}, 1.5),
         ({"type": "object", "properties": None, "required": None}, {}),
@@ -312,15 +316,53 @@ def test_values_are_written_as_the_model_would(name, schema, value):
 
 
 @pytest.mark.parametrize("name", ["qwen 3.5", "glm", "gemma"])
-def test_a_long_string_keeps_its_limit_with_a_real_vocabulary(name):
-    tools = [tool("pay", note=TEXT | {"minLength": 1, "maxLength": 255})]
+@pytest.mark.parametrize(("least", "most"), [(0, 100), (1, 255), (3, 10_000), (1, None)])
+def test_a_strings_length_is_kept_with_a_real_vocabulary(name, least, most):
+    tools = [tool("pay", note=TEXT | {"minLength": least, "maxLength": most})]
     replies = Replies(smol(), tools=tools, chat_template=f"{{# {FORMATS[name][0]} #}}{CHAT}")
-    fits, too_long = (reply_of(name, calls=[("pay", {"note": ("<b> Tea " * 40)[:length]})]) for length in (255, 256))
-    assert replies.allows(fits, with_masks=True) and not replies.allows(too_long)
+    for length in 0, 11, 100, 101, 255, 256:
+        call = "pay", {"note": ("<body> Tea " * 40)[:length]}
+        is_allowed = replies.allows(reply := reply_of(name, calls=[call]), with_masks=True)
+        assert is_allowed == (least <= length <= (most or length)), length
+        assert summary(replies.read(reply))[2] == [call]
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        {
+            "type": "object",
+            "$ref": "#/$defs/both",
+            "$defs": {"both": tool("", a=TEXT, b=NUMBER)["function"]["parameters"]},
+        },
+        {"allOf": [{"properties": {"a": TEXT}, "required": ["a"]}, {"properties": {"b": NUMBER}, "required": ["b"]}]},
+        {"anyOf": [{"properties": {"a": TEXT, "b": NUMBER}, "required": ["a"]}, {"required": ["a", "c"]}]},
+    ],
+)
+def test_the_arguments_may_be_described_by_other_schemas(name, root):
+    replies, call = replies_for(name, tools=[{"name": "pay", "parameters": root}]), ("pay", {"a": "123", "b": 4})
+    reply = reply_of(name, calls=[call])
+    if name == "gemma" and "$ref" not in root:  # which then has to write JSON
+        reply = f"<|tool_call>call:pay{json.dumps(call[1])}<tool_call|>"
+    assert replies.allows(reply) and summary(replies.read(reply))[2] == [call]
+    assert not replies.allows(reply_of(name, calls=[("pay", {})]))
+
+
+def test_128_tools_of_ten_arguments_fit_a_guide():
+    def arguments(i):
+        return {f"key_{i}_{j}": {"type": "integer", "maximum": 10 * i + j} for j in range(10)}
+
+    replies = replies_for(
+        "qwen", tools=[tool(f"tool_{i}", required=[f"key_{i}_0"], **arguments(i)) for i in range(128)]
+    )
+    assert replies.allows(qwen("tool_99", {"key_99_0": 990})) and not replies.allows(qwen("tool_99", {"key_99_0": 991}))
 
 
 def test_a_schema_that_would_make_a_huge_guide_is_refused_early():
-    lists = {f"k{i}": {"type": "array", "items": {"$ref": "#/properties/big"}, "maxItems": i} for i in range(2000)}
+    lists = {
+        f"k{i}": {"type": "array", "items": {"$ref": "#/properties/big"}, "maxItems": i, "uniqueItems": False}
+        for i in range(2000)
+    }
     with pytest.raises(tl.InvalidArgumentError, match=r"tools.*too large"):
         replies_for("qwen", tools=[tool("pay", big={"enum": list(range(20_000))}, **lists)])
 
@@ -395,11 +437,18 @@ REAL_TEMPLATES = {
 TURN_ENDS = "<|im_end|>", "<|observation|>", "<|tool_response>", "<|eot_id|>", "<|call|>"
 
 
+def real_template(name):
+    (path,) = Path(sys.prefix).glob(f"agents/lib/*/site-packages/trl/chat_templates/{name}.jinja")
+    template = path.read_text()
+    tokenizer = Tokenizer(train_tokenizer([template], plain=[x for x in PLAIN_TAGS if x in template]))
+    tokenizer.tokenizer.bos_token = "<|im_start|>"
+    return tokenizer, template
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("real", REAL_TEMPLATES)
 def test_what_a_real_template_writes_of_a_message_is_allowed_and_read_back(real):
-    (path,) = Path(sys.prefix).glob(f"agents/lib/*/site-packages/trl/chat_templates/{real}.jinja")
-    template = path.read_text()
+    tokenizer, template = real_template(real)
     tools = [tool("pay", flag={"type": "boolean"}, note=TEXT, sum=NUMBER, tags={"type": "array", "items": TEXT})]
     tools[0]["function"]["description"] = "Pays."
     calls = [("pay", {"flag": True, "note": "a\n b", "sum": x, "tags": ["x"]}) for x in range(REAL_TEMPLATES[real])]
@@ -408,8 +457,6 @@ def test_what_a_real_template_writes_of_a_message_is_allowed_and_read_back(real)
     ]
     messages = [*HELLO, {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": written}]
     messages += [{"role": "tool", "tool_call_id": each["id"], "content": "Paid"} for each in written]
-    tokenizer = Tokenizer(train_tokenizer([template], plain=[x for x in PLAIN_TAGS if x in template]))
-    tokenizer.tokenizer.bos_token = "<|im_start|>"
     first, second = (Replies(tokenizer, x, tools=tools, chat_template=template) for x in (HELLO, messages))
 
     prompt, longer = (each.text.rpartition("Hello")[2] for each in (first, second))
@@ -418,3 +465,17 @@ def test_what_a_real_template_writes_of_a_message_is_allowed_and_read_back(real)
     if common < len(prompt):  # the prompt has switched reasoning off
         reply = reply[min(reply.index(tag) for tag in ("<tool_call>", "<|tool_call>") if tag in reply) :]
     assert_is_read_whole_and_cut(first, reply, ("Hm." * ("Hm." in reply), "", calls))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("real", [*REAL_TEMPLATES, "qwen3_coder_v2"])
+def test_a_real_template_takes_bare_tools_several_calls_and_one_that_was_cut_short(real):
+    texts = '{"town": "Bath"}', '{"town": "Rome"}', '{"town": "Os'
+    calls = [{"id": f"call_{i}", "function": {"name": "pay", "arguments": text}} for i, text in enumerate(texts)]
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}]
+    messages += [{"role": "tool", "tool_call_id": f"call_{i}", "content": f"Paid {i}"} for i in (1, 0, 2)]
+    tokenizer, template = real_template(real)
+    text = Replies(
+        tokenizer, messages, tools=[{"type": "function", "function": {"name": "pay"}}], chat_template=template
+    ).text
+    assert all(each in text for each in ("Bath", "Rome", "Paid 0", "Paid 1", "Paid 2"))

@@ -21,6 +21,7 @@ from tokenloom.messages.limits import Limits
 COLDEST = 1e-5  # a lower temperature is taken for 0: it would overflow the logits and pick the same token
 LAST_POSITION = 2**31
 MAX_GUIDE_BYTES = 2**18
+MAX_COMPOSED_GUIDE_BYTES = 2**20  # a chat's guide takes three or four times as much as its tools' schemas
 
 
 class Intake:
@@ -178,11 +179,10 @@ def guide_of(params: GuidedDecodingParams | None) -> Guide | None:
         raise InvalidRequestError(
             f"guided_decoding_params holds {error.object[error.start]!a}, which is no character"
         ) from None
-    if size > MAX_GUIDE_BYTES:
-        raise InvalidRequestError(
-            f"guided_decoding_params: the guide has {size} bytes, and the limit is {MAX_GUIDE_BYTES}"
-        )
-    return Guide(params.guide_type, params.guide or "")
+    guide = Guide(params.guide_type, params.guide or "")
+    if size > (limit := MAX_COMPOSED_GUIDE_BYTES if guide.is_composed else MAX_GUIDE_BYTES):
+        raise InvalidRequestError(f"guided_decoding_params: the guide has {size} bytes, and the limit is {limit}")
+    return guide
 
 
 def _draft(request: Request) -> list[int]:

@@ -111,6 +111,11 @@ class Guide(Struct, frozen=True):
     kind: GuideType
     text: str
 
+    @property
+    def is_composed(self) -> bool:
+        """Whether it is the guide of a chat's reply, which is JSON with a grammar and the guides that are its parts."""
+        return self.kind == GuideType.EBNF_GRAMMAR and self.text.startswith('{"frame"')
+
 
 class Decoding(Struct, omit_defaults=True):
     """All that the sampler and the scheduler need to know of how a request's tokens are chosen."""

@@ -34,7 +34,7 @@ class Grammars:
         except ValueError as error:
             lines = str(error).partition("stack backtrace")[0].splitlines()
             cause = "\n".join(f"{line:.300}" for line in lines[:12])  # some quote the whole guide
-            kind = "chat's" if _form_of(guide) == "composed" else guide.kind.name
+            kind = "chat's" if guide.is_composed else guide.kind.name
             raise RequestError(f"the {kind} guide cannot be used: {cause}") from None
 
     def _load_vocabulary(self) -> Vocabulary:
@@ -60,7 +60,7 @@ def _own_tokenizer(source: ModelIdentity | str) -> str:
 def _form_of(guide: Guide) -> str:
     """Returns the name that the trial has for a guide's language."""
     if guide.kind == GuideType.EBNF_GRAMMAR:
-        return "composed" if guide.text.startswith('{"frame"') else "ebnf"
+        return "composed" if guide.is_composed else "ebnf"
     return "regex" if guide.kind == GuideType.REGEX else "json"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from tokenloom.api.errors import InvalidArgumentError, InvalidRequestError, ShutdownError
+from tokenloom.api.errors import InvalidArgumentError, InvalidRequestError, QueueFullError, ShutdownError
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.pooling import PoolingConfig
@@ -27,6 +27,7 @@ Floats: TypeAlias = "NDArray[np.float32]"
 Texts = str | Sequence[str]
 TextsOrIds = Texts | Sequence[int] | Sequence[Sequence[int]]
 
+RETRY_S = 0.005
 INPUTS_AT_ONCE = 2048  # in the executor, for one call of `LLM`'s
 QUERY_PROMPTS, DOCUMENT_PROMPTS = ("query",), ("document", "passage", "corpus")  # by the names that checkpoints use
 
@@ -49,8 +50,16 @@ class PooledCall(NamedTuple):
         import numpy as np
 
         rows = np.empty((len(self.inputs), self.size), np.float32)
-        for start in range(0, len(rows), at_once):
-            await self._run_some(executor, self.inputs[start : start + at_once], rows[start:])
+        start, count = 0, at_once
+        while start < len(rows):
+            try:
+                await self._run_some(executor, self.inputs[start : start + count], rows[start:])
+                start, count = start + count, at_once
+            except QueueFullError:
+                if start == 0:
+                    raise
+                count = max(1, count // 2)  # a call that has been let in goes on with what room there is
+                await asyncio.sleep(RETRY_S)
         if not self.num_queries:
             return rows
         queries, documents = rows[: self.num_queries], rows[self.num_queries :]
@@ -110,8 +119,9 @@ def plan_embedding(
     if prompt is not None and (prompt_name is not None or not isinstance(prompt, str)):
         raise InvalidArgumentError(f"prompt={reprlib.repr(prompt)}: expected a text, and no prompt_name beside it")
     maker = InputMaker(tokenizer.tokenizer, model)
-    if all(isinstance(each, str) for each in inputs):
-        made = maker.of_texts(field, inputs, maker.prompt_named(prompt_name) if prompt is None else prompt, truncate)
+    if not inputs or isinstance(inputs[0], str):
+        before = maker.prompt_named(prompt_name) if prompt is None else prompt
+        made = maker.of_texts(field, _texts(field, inputs), before, truncate)
     elif prompt or prompt_name:
         raise InvalidArgumentError(
             f"{'prompt' if prompt else 'prompt_name'} goes with texts, and {field} has token ids"

@@ -38,6 +38,7 @@ class Embedding(Body):
     dimensions: Positive | None = None
     normalize: bool | None = None
     prompt_name: str | None = None
+    prompt: str | None = None
     add_special_tokens: Any = None
     embed_dtype: Any = None
     endianness: Any = None

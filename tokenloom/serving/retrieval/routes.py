@@ -39,7 +39,8 @@ async def _embed(service: Service, _: Request, data: bytes) -> Response:
     num_bytes = len(inputs) * size * (BASE64_BYTES if is_base64 else FLOAT_BYTES)
     service.reply_limit.check(f"input has {len(inputs)} entries, for {size} dimensions each", num_bytes)
     options = PoolingConfig(body.dimensions, body.normalize)
-    settings: dict[str, Any] = {"prompt_name": body.prompt_name, "truncate": body.truncate_prompt_tokens, "lora": lora}
+    settings: dict[str, Any] = {"prompt_name": body.prompt_name, "prompt": body.prompt}
+    settings |= {"truncate": body.truncate_prompt_tokens, "lora": lora}
     plan = partial(plan_embedding, service.tokenizer, model, "input", inputs, options, **settings)
     call = await service.pacer.offload(len(data) + CHARACTERS_AN_INPUT * len(inputs), plan)
 

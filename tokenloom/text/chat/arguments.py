@@ -10,13 +10,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.text.chat.lark import Lark, Texts
-from tokenloom.text.chat.schemas import Schema, ToolSchema, bare_texts, is_plain_object, members_of
+from tokenloom.text.chat.lark import SENTINELS, Lark, Texts
+from tokenloom.text.chat.schemas import Schema, ToolSchema, bare_texts, is_plain_array, is_plain_object, members_of
 from tokenloom.text.guides import lark_string
 
 PYTHON_WORDS = {"boolean": {"True": "true", "False": "false"}, "null": {"None": "null"}}  # as some templates print them
 SCALARS = {"null": type(None), "boolean": bool, "integer": int, "number": int | float}
-NO_SENTINELS = r"/[^\x01\x02]*/"  # transformers' parser of Gemma's strings keeps these two characters for itself
 COMMA, COLON = "/, ?/", "/: ?/"
 
 
@@ -55,17 +54,14 @@ class _JsonRules:
         """Returns the expression for the values of one alternative."""
         lark = self._lark
         if self._quote and (texts := bare_texts(schema)):
-            texts = texts._replace(among=f"{texts.among} & {NO_SENTINELS}")
+            texts = texts._replace(among=f"{texts.among} & /[^{SENTINELS}]*/")
             return f"{lark.literal(self._quote)} {lark.text_until(self._quote, texts)}"
         if self._quote and not schema:
             return self.value({"type": ["string", "number", "boolean", "null", "array", "object"]})
-        if (
-            schema.get("type") == "array"
-            and schema.keys() <= {"type", "items"}
-            and isinstance(schema.get("items", {}), dict)
-        ):
-            item = self.value(schema.get("items", {}))
-            return f'"[" ({item} ({COMMA} {item})*)? "]"'
+        if is_plain_array(schema):
+            item, least, most = self.value(schema.get("items", {})), schema.get("minItems", 0), schema.get("maxItems")
+            items = f"{item} ({COMMA} {item}){{{max(0, least - 1)},{most - 1 if most else ''}}}"
+            return f'"[" {items} "]"' if least else f'"[" ({items})? "]"'
         if is_plain_object(schema) and (members := self._members(schema)) is not None:
             return f'"{{" {members} "}}"'
         return self._tool.as_json(lark, schema)

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 from tokenloom.api.enums import GuideType
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.api.extensions import GuidedDecodingParams
-from tokenloom.executor.intake import MAX_GUIDE_BYTES
+from tokenloom.executor.intake import MAX_COMPOSED_GUIDE_BYTES
 from tokenloom.text.guides import lark_string
 
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # <tool_call>, <|channel>, [ARGS]
 FORMS = {GuideType.JSON_SCHEMA: "json", GuideType.REGEX: "regex", GuideType.EBNF_GRAMMAR: "ebnf"}
 ANY_TEXT, EMPTY = "/(?s:.*)/", '""'
 MAX_PARAMETER_BITS = 64
+SENTINELS = r"\x01\x02"  # transformers' parser of Gemma's strings keeps these two characters for itself
 
 
 class Texts(NamedTuple):
-    """Describes a set of texts, by a terminal and their lengths."""
+    """Describes a set of texts, by a terminal or else by their lengths."""
 
     among: str = ANY_TEXT
     min_length: int = 0
@@ -87,15 +88,33 @@ class Lark:
 
     def text_until(self, end: str, texts: Texts = ANY_TEXTS, before_end: str = "") -> str:
         """Returns the expression for one of the texts, then `before_end` and `end`. The text does not hold `end`."""
-        is_special = self.is_special(first_tag(end))
-        terminal, tail = self.text_without(end, among=texts.among), before_end if is_special else before_end + end
-        if tail:
-            terminal = self.terminal(f"{terminal} {lark_string(tail)}")
         if texts.min_length or texts.max_length is not None:
-            # The tail is counted too, because a count before it takes more than llguidance allows for a mask.
-            most = "" if texts.max_length is None else texts.max_length + len(tail)
-            terminal = self.terminal(f"{terminal} & /(?s:.{{{texts.min_length + len(tail)},{most}}})/")
-        return f"{terminal} {self.literal(end)}" if is_special else terminal
+            return self._counted_until(end, texts, before_end)
+        text = self.text_without(end, among=texts.among)
+        if not self.is_special(first_tag(end)):
+            return self.terminal(f"{text} {lark_string(before_end + end)}")
+        return f"{self.terminal(f'{text} {lark_string(before_end)}') if before_end else text} {self.literal(end)}"
+
+    def _counted_until(self, end: str, texts: Texts, before_end: str) -> str:
+        """Does what `text_until` does, for any text of some length, and a tag that begins with `<`.
+
+        A count together with a negation is more work than llguidance allows for a mask. So the terminal is lazy, which
+        ends it at the first `end`, and the characters that it must have cannot begin that.
+        """
+        least, most = texts.min_length, texts.max_length
+
+        def up_to(num_before: int) -> str:
+            return f"[^{SENTINELS}]{{0,{'' if most is None else most - num_before}}}"
+
+        patterns = [up_to(0)]
+        if least:
+            patterns = [f"[^<{SENTINELS}]{{{least - 1}}}[^<\\n{SENTINELS}]{up_to(least)}"]
+            if most is None or most > least:
+                patterns.append(f"<[^<\\/|\\n{SENTINELS}]{{{least}}}{up_to(least + 1)}")
+        text = f"/{'|'.join(patterns)}/" + (f" {lark_string(before_end)}?" if before_end else "")
+        if self.is_special(first_tag(end)):
+            return f"{self.terminal(text)} {self.literal(end)}"
+        return self._define("r", f"{text} {lark_string(end)}", "[lazy]")
 
     def in_any_order(self, required: list[str], optional: list[str], separator: str = "") -> str:
         """Returns the expression for all required items and any optional ones, each once, with separators between."""
@@ -155,21 +174,24 @@ class Lark:
     def to_guide(self, start: str) -> GuidedDecodingParams:
         """Returns the guide in the composed form that `sampling/grammar_trial.py` reads."""
         composed = {"frame": "\n".join([f"start: {start}", *self._lines]), "parts": self._parts}
-        return GuidedDecodingParams(GuideType.EBNF_GRAMMAR, json.dumps(composed, ensure_ascii=False))
+        text, self._size = json.dumps(composed, ensure_ascii=False), 0
+        self._count(text)
+        return GuidedDecodingParams(GuideType.EBNF_GRAMMAR, text)
 
     def _count(self, text: str) -> None:
         """Stops a grammar as soon as it is too large, since a small schema can make a huge one."""
         self._size += len(text)
-        if self._size > MAX_GUIDE_BYTES:
+        if self._size > MAX_COMPOSED_GUIDE_BYTES:
             raise InvalidArgumentError(
-                f"tools and the reply's format make a guide that is too large; the limit is {MAX_GUIDE_BYTES} bytes"
+                "tools and the reply's format make a guide that is too large; "
+                f"the limit is {MAX_COMPOSED_GUIDE_BYTES} bytes"
             )
 
-    def _define(self, prefix: str, body: str, *, is_written: bool = True) -> str:
+    def _define(self, prefix: str, body: str, options: str = "", *, is_written: bool = True) -> str:
         if (key := prefix + body) not in self._names:
             self._names[key] = f"{prefix}{len(self._names)}"
             if is_written:
-                self.define(self._names[key], body)
+                self.define(self._names[key] + options, body)
         return self._names[key]
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import reprlib
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -94,3 +95,41 @@ def _place_reasoning(message: Message, reasoning: Any, template: Template) -> No
     message[keys[0]] = reasoning
     if keys[0] == "thinking" and "tool_calls" in message and message["content"] and "<|channel|>" in template.source:
         message["thinking"], message["content"] = f"{reasoning}\n{message['content']}", ""  # gpt-oss's refuses both
+
+
+def with_one_call_each(messages: list[Message]) -> list[Message]:
+    """Returns the messages with each call in a turn of its own before its result, for a template that takes one."""
+    result, rest = list[Message](), deque(messages)
+    while rest:
+        message = rest.popleft()
+        calls, results = message.get("tool_calls", ()), list[Message]()
+        while len(calls) > 1 and rest and rest[0]["role"] in TOOL_ROLES:
+            results.append(rest.popleft())
+        if not results or len(results) != len(calls):
+            result += [message, *results]
+            continue
+        places = {str(call.get("id")): number for number, call in enumerate(calls)}
+        results.sort(key=lambda each: places.get(str(each.get("tool_call_id")), 0))
+        for number, (call, its_result) in enumerate(zip(calls, results, strict=True)):
+            turn = message if number == 0 else {"role": message["role"], "content": ""}
+            result += [turn | {"tool_calls": [call]}, its_result]
+    return result
+
+
+def with_all_fields(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a tool with the fields that are optional to OpenAI, for a template that has failed without them."""
+    function = dict(tool.get("function", tool))
+    function["description"] = function.get("description") or ""
+    function["parameters"] = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+    return {**tool, "function": function} if "function" in tool else function
+
+
+def without_broken_arguments(messages: list[Message]) -> list[Message]:
+    """Returns the messages with no arguments for a call that was cut short, for a template that has failed on those."""
+
+    def mended(call: Message) -> Message:
+        if "function" in call:
+            return call | {"function": mended(call["function"])}
+        return call if isinstance(call["arguments"], Mapping) else call | {"arguments": {}}
+
+    return [x | {"tool_calls": list(map(mended, x["tool_calls"]))} if "tool_calls" in x else x for x in messages]

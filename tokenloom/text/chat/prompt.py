@@ -18,7 +18,15 @@ from tokenloom.text.chat.formats import QWEN_CALLS, THINK_TAGS
 from tokenloom.text.chat.guide import ReplyGuide
 from tokenloom.text.chat.lark import Lark
 from tokenloom.text.chat.markup import CALLS, Markup
-from tokenloom.text.chat.messages import REASONING_KEYS, Message, ParseJson, for_template
+from tokenloom.text.chat.messages import (
+    REASONING_KEYS,
+    Message,
+    ParseJson,
+    for_template,
+    with_all_fields,
+    with_one_call_each,
+    without_broken_arguments,
+)
 from tokenloom.text.chat.reader import Reading, ReplyReader
 from tokenloom.text.chat.request import Chat, Tool
 from tokenloom.text.chat.schemas import ToolSchema
@@ -66,7 +74,15 @@ def prepare_chat(
             if check_text:
                 check_text(text)
 
-        ids = tokenizer.encode_chat(messages, take_text, **plan.arguments)
+        try:
+            ids = tokenizer.encode_chat(messages, take_text, **plan.arguments)
+        except InvalidArgumentError:
+            if texts or not (plan.arguments["tools"] or any("tool_calls" in each for each in messages)):
+                raise
+            tools = plan.arguments["tools"] and [with_all_fields(each) for each in plan.arguments["tools"]]
+            ids = tokenizer.encode_chat(
+                without_broken_arguments(messages), take_text, **plan.arguments | {"tools": tools}
+            )
         if plan.arguments.get("continue_final_message"):
             guide, reading = plan.for_reply(plan.markup.continuing(str(messages[-1]["content"])))
         else:
@@ -113,6 +129,8 @@ class _Plan:
                 messages = telling.with_calls_as_content(messages)
             if knows_no_tools or not template.shows_results:
                 messages = telling.with_results_from_user(messages)
+        if template.format and template.format.calls.is_whole_reply:
+            messages = with_one_call_each(messages)
         if self._tells_tools:
             messages = telling.with_tools(messages, self._chat.tools, self.markup.calls or QWEN_CALLS, template)
         return messages

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import defaultdict
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -26,6 +28,9 @@ KEYWORDS = {
     *("contains", "minContains", "maxContains", "patternProperties", "propertyNames", "unevaluatedProperties"),
     *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
 }
+FOR_ANY_TYPE = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"}
+NEVER: Schema = {"not": {}}  # zod's branch for a value that is left out
+MAX_BRANCHES = 64
 ENFORCED_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 LARGEST_BOUND = 2**62  # that llguidance can enforce
 # Models differ in how they space and escape JSON, and each should keep its habits.
@@ -57,7 +62,7 @@ class ToolSchema:
         while isinstance(schema, dict):
             kept = {key: value for key, value in schema.items() if key in KEYWORDS}
             match kept:
-                case {"$ref": pointer} if len(kept) == 1 and kept not in seen:
+                case {"$ref": pointer} if kept.keys() <= {"$ref", "type"} and kept not in seen:
                     schema = self._look_up(pointer)
                 case {"allOf": [only]} if len(kept) == 1:
                     schema = only
@@ -68,33 +73,59 @@ class ToolSchema:
             seen.append(kept)
         return {} if schema is True else {"allOf": [schema]}  # which is left to llguidance to obey or refuse
 
+    @cached_property
+    def _plain_root(self) -> Schema:
+        return self._flattened(self.root, depth=2)
+
     def plain_root(self) -> Schema:
         """Returns the schema of the arguments as a plain object, for a syntax that can enforce no more of it."""
         if self._tool.is_strict and (others := sorted(self.root.keys() - OBJECT_KEYWORDS)):
-            raise InvalidArgumentError(
-                f"tools: {self._label} is strict, and this model's calls cannot enforce {others}"
-            )
-        plain = {key: value for key, value in self.root.items() if key in OBJECT_KEYWORDS}
-        return plain if plain == self.root else {"additionalProperties": True} | plain
+            why = f"this model's calls cannot enforce {others}"
+            raise InvalidArgumentError(f"tools: {self._label} is strict, and {why}")
+        return self._plain_root
+
+    def _flattened(self, schema: Schema, depth: int) -> Schema:
+        """Returns a plain object with the keys of a schema and of its branches, and the keys that all require."""
+        plain: Schema = {key: value for key, value in schema.items() if key in OBJECT_KEYWORDS} | {"type": "object"}
+        plain = plain if is_plain_object(plain) else {"type": "object"}
+        for keyword in ("allOf", "anyOf", "oneOf") if depth else ():
+            if not isinstance(given := schema.get(keyword), list) or not given:
+                continue
+            branches = [self._flattened(self.resolve(each), depth - 1) for each in given[:MAX_BRANCHES]]
+            values = defaultdict[str, list[Any]](list)
+            for key, value in (item for branch in branches for item in branch.get("properties", {}).items()):
+                values[key].append(value)
+            is_all, required = keyword == "allOf", [set(branch.get("required", ())) for branch in branches]
+            merged = {key: {"allOf" if is_all else "anyOf": each} for key, each in values.items()}
+            if merged:
+                plain["properties"] = merged | plain.get("properties", {})
+            combine = set.union if is_all else set.intersection
+            plain["required"] = sorted({*plain.get("required", ()), *combine(*required)})
+        return {"additionalProperties": True} | plain if "patternProperties" in schema else plain
 
     def alternatives(self, schema: Any) -> list[Schema]:
         """Returns the schemas of which a value must match any one."""
         match resolved := self.resolve(schema):
             case {"anyOf": [_, *_] as several} if len(resolved) == 1:
-                return [self.resolve(each) for each in several]
-            case {"oneOf": [_, *_] as several} if len(resolved) == 1 and _are_distinct(
-                each := list(map(self.resolve, several))
-            ):
-                return each
+                return [each for branch in several for each in self._branch_of_any(branch)]
+            case {"oneOf": [_, *_] as several} if len(resolved) == 1:
+                return each if _are_distinct(each := list(map(self.resolve, several))) else [resolved]
             case {"enum": [*choices]} if resolved.keys() <= {"type", "enum"} and _are_texts_and_null(choices):
-                return [{"enum": [each for each in choices if each is not None]}, {"type": "null"}]
-            case {"type": [_, *_] as kinds} if len(resolved) == 1:
-                return [{"type": kind} for kind in kinds]
+                texts = {"enum": [each for each in choices if each is not None]}
+                return [texts, {"type": "null"}] if "null" in str(resolved.get("type", "null")) else [texts]
+            case {"type": [_, *_] as kinds} if not resolved.keys() & FOR_ANY_TYPE:
+                return [{"type": kind} if kind in ("null", "boolean") else resolved | {"type": kind} for kind in kinds]
         return [resolved]
+
+    def _branch_of_any(self, branch: Any) -> list[Schema]:
+        """Returns a branch's own alternatives. Those behind a `$ref` stay together, since it may lead back here."""
+        is_inline = isinstance(branch, dict) and branch.keys().isdisjoint({"$ref", "allOf"})
+        return self.alternatives(branch) if is_inline else [self.resolve(branch)]
 
     def alternatives_of(self, key: str) -> list[Schema]:
         """Returns the alternatives for the value of one argument."""
-        return self.alternatives(self.root.get("properties", {}).get(key, self.root.get("additionalProperties", True)))
+        root = self._plain_root
+        return self.alternatives(root.get("properties", {}).get(key, root.get("additionalProperties", True)))
 
     def as_json(self, lark: Lark, schema: Schema) -> str:
         """Returns the expression for a value of one of the schemas within the tool's, written as JSON."""
@@ -151,6 +182,8 @@ class ToolSchema:
             return (value is None and key != "const") or (key in ("title", "description") and isinstance(value, str))
 
         kept = {key: value for key, value in schema.items() if not is_dropped(key, value)}
+        if isinstance(branches := kept.get("anyOf"), list):
+            kept["anyOf"] = [each for each in branches if each != NEVER] or branches
         return {key: value if key in ("const", "enum") else self._trimmed(value) for key, value in kept.items()}
 
 
@@ -163,6 +196,19 @@ def is_plain_object(schema: Schema) -> bool:
         and isinstance(schema.get("properties", {}), dict)
         and isinstance(required, list)
         and all(isinstance(key, str) for key in required)
+    )
+
+
+def is_plain_array(schema: Schema) -> bool:
+    """Whether a schema says no more than how many items an array has, and what they all are."""
+    least, most = schema.get("minItems", 0), schema.get("maxItems", 2**16)
+    return (
+        schema.get("type") == "array"
+        and schema.keys() <= {"type", "items", "minItems", "maxItems"}
+        and isinstance(schema.get("items", {}), dict)
+        and type(least) is type(most) is int
+        and 0 <= least <= most <= 2**16
+        and most > 1
     )
 
 
