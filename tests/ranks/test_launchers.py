@@ -292,7 +292,7 @@ else:
         say(any(heard.exists() or time.sleep(0.01) for _ in range(3000)))
         sys.exit()
     runner = ModelRunner.__new__(ModelRunner)
-    runner.worker, runner._sampler = mock.Mock(world=world, forward=forward), mock.Mock()
+    runner.worker, runner._sampler, runner._pooler = mock.Mock(world=world, forward=forward), mock.Mock(), None
     runner.launch(Step([0], [0], [8192], [100_000] * 8192, [])).wait()
 """
 
