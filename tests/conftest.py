@@ -15,7 +15,7 @@ import tokenloom as tl
 
 import ptxsim
 
-pytest.register_assert_rewrite("helpers", "quantized_twins", "servers", "twins")
+pytest.register_assert_rewrite("helpers", "quantized_twins", "servers", "twins", "written")
 
 # Only the tests marked `gpu` see one. Without it, this process runs Triton's kernels in the simulator.
 VISIBLE_GPUS = os.environ.setdefault("TESTED_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
