@@ -41,6 +41,7 @@ def test_each_way_to_give_a_guide_is_obeyed(actor_server):
         ({"structured_outputs": {"json": VERDICT}}, r'\{"wet": (true|false)\}'),
         ({"response_format": {"type": "json_object", "value": VERDICT}}, r'\{"wet": (true|false)\}'),
         ({"response_format": {"type": "json_schema", "json_schema": VERDICT}}, r'\{"wet": (true|false)\}'),
+        ({"response_format": {"type": "json_object", "json_schema": {"schema": VERDICT}}}, r'\{"wet": (true|false)\}'),
         ({"response_format": {"schema": VERDICT}}, r'\{"wet": (true|false)\}'),
         ({"response_format": {"type": "regex", "value": "[0-9]/{2}"}}, "[0-9]//"),
     ]:

@@ -29,7 +29,7 @@ class ResponseFormat(Struct):
             return []
         if guide is None and self.type != "json_object":
             raise InvalidArgumentError(f"{where} has the type {self.type!r}, and no schema or value")
-        if self.type in ("json_schema", None) and isinstance(guide, dict):
+        if isinstance(guide, dict) and (self.type in ("json_schema", None) or guide is self.json_schema):
             guide = guide.get("schema", guide)  # some clients leave out the wrapper
         name = "guided_regex" if self.type == "regex" else "guided_json"
         return [(where, name, {"type": "object"} if guide is None else guide)]
