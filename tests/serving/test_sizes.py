@@ -90,7 +90,7 @@ def test_truncate_takes_the_end_of_4_mib_and_tokenizes_little_more(gpt2_server, 
 
 
 def test_tokenize_counts_past_the_models_length_up_to_its_own_limit(gpt2_server, monkeypatch):
-    monkeypatch.setattr("tokenloom.serving.tgi.routes.MAX_TOKENIZED", 4001)
+    monkeypatch.setattr("tokenloom.serving.common.service.MAX_COUNTED", 4001)
     tokens = gpt2_server.post("/tokenize", {"inputs": HUGE[:22_000]}).json()
     assert [token["id"] for token in tokens] == tokenizer().encode(HUGE[:22_000], verbose=False)
     for text in HUGE[:22_011], HUGE:

@@ -19,9 +19,9 @@ INDEX = ".index.json"  # the suffix of the file that lists the shards, where wei
 
 # sentence-transformers' files, which say how a text becomes a vector. Each module has a folder besides.
 MODULES, PIPELINE_CONFIG = "modules.json", "config_sentence_transformers.json"
-ENCODER_CONFIGS = tuple(f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta"))
-POOLING_SETTINGS = (MODULES, PIPELINE_CONFIG, *ENCODER_CONFIGS)
 ENCODER_TYPES = ("bert", "roberta", "xlm-roberta")
+ENCODER_CONFIGS = tuple(f"sentence_{name}_config.json" for name in ENCODER_TYPES)
+POOLING_SETTINGS = (MODULES, PIPELINE_CONFIG, *ENCODER_CONFIGS)
 
 # Each of these is enough for a tokenizer's vocabulary. So are the two of BPE_VOCABULARY together.
 VOCABULARIES = (

@@ -101,10 +101,8 @@ def fetch_pooling(name: str, commit: str) -> None:
     folder = hub.snapshot(name, commit)
     has_modules = (folder / layout.MODULES).is_file()
     if hub.cached_listing(name, commit) is None and (has_modules or _is_encoder(folder)):
-        with suppress(ModelError):
-            hub.download(
-                name, commit, [layout.CONFIG, *layout.POOLING_SETTINGS], layout.MODULES
-            )  # it keeps the listing
+        with suppress(ModelError):  # a download keeps the listing
+            hub.download(name, commit, [layout.CONFIG, *layout.POOLING_SETTINGS], layout.MODULES)
         is_known = has_modules or hub.is_known_to_lack(name, commit, layout.MODULES)
         if not is_known and hub.cached_listing(name, commit) is None:
             raise ModelError(f"The hub did not say whether {name} has a {layout.MODULES}, which decides its pooling")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tokenloom.api.errors import InvalidArgumentError, ModelError
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.validation import describe_bad_token_id
+from tokenloom.text.tokenizer import whole_characters
 
 TEXTS_AT_ONCE = 64
 # Only so much of a long text is tokenized as surely holds the tokens that can be used. A cut can change those near it.
@@ -172,12 +173,7 @@ class InputMaker:
     def _encode(self, field: str, texts: Sequence[str], prompt: str, size: int) -> list[list[int]]:
         """Tokenizes `size` characters of each text, at the end that truncation keeps."""
         pieces = [self._prompted(field, prompt, text[-size:] if self._keeps_end else text[:size]) for text in texts]
-        try:
-            "".join(pieces).encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgumentError(
-                f"{field} holds {error.object[error.start]!a}, which is not a character"
-            ) from None
+        whole_characters(field, "".join(pieces))
         off = dict.fromkeys(["add_special_tokens", "return_attention_mask", "return_token_type_ids", "verbose"], False)
         return list(self._tokenizer(pieces, **off)["input_ids"])
 

@@ -92,7 +92,7 @@ class Tokenizer:
 
     def encode(self, prompt: str) -> list[int]:
         """Returns a prompt's tokens, with the special tokens that the model expects around them."""
-        return list(self.tokenizer.encode(_whole_characters("prompt", prompt), verbose=False))
+        return list(self.tokenizer.encode(whole_characters("prompt", prompt), verbose=False))
 
     def spans(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Returns each token of a text, with the start and end of the characters that it stands for."""
@@ -139,12 +139,12 @@ class Tokenizer:
             text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
         except Exception as error:  # a template can raise anything
             raise InvalidArgumentError(f"messages={reprlib.repr(messages)}: the chat template says: {error}") from None
-        return _whole_characters("messages", text)
+        return whole_characters("messages", text)
 
     def spellings(self, word: str) -> list[list[int]]:
         """Returns the ways in which a word is usually tokenized: as given, and with and without a leading space."""
         line = self.encode_plainly("\n")
-        forms = [self.encode_plainly(_whole_characters("word", word))]
+        forms = [self.encode_plainly(whole_characters("word", word))]
         bare = word.lstrip(" ") or word
         for text in word, bare, f" {bare}":
             ids = self.encode_plainly(f"\n{text}")  # the newline keeps SentencePiece from adding a space of its own
@@ -176,7 +176,7 @@ class Tokenizer:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
-def _whole_characters(field: str, text: str) -> str:
+def whole_characters(field: str, text: str) -> str:
     """Returns the text, or raises if it holds half of a surrogate pair, which no tokenizer takes."""
     try:
         text.encode()

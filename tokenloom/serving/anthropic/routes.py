@@ -19,7 +19,6 @@ from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.web import Json
 from tokenloom.text.prompts import decoder_input
 
-MAX_COUNTED = 2**17  # or twice the model's length: clients count tokens to learn how far a chat is over that
 ERROR_TYPES = {
     HTTPStatus.BAD_REQUEST: "invalid_request_error",
     HTTPStatus.UNAUTHORIZED: "authentication_error",
@@ -49,8 +48,7 @@ def _error_reply(error: TokenloomError) -> tuple[int, Json]:
 
 
 async def _count_tokens(service: Service, _: Request, data: bytes) -> Response:
-    limit = max(MAX_COUNTED, 2 * service.model.max_seq_len)
-    *_rest, prompt = await read_chat(service, data, MessagesBody, max_length=limit)
+    *_rest, prompt = await read_chat(service, data, MessagesBody, max_length=service.max_counted)
     return web.json_response({"input_tokens": len(prompt.token_ids)})
 
 

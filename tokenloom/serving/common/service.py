@@ -32,6 +32,7 @@ from tokenloom.text.requests import NO_OVERRIDES, Overrides
 from tokenloom.text.tokenizer import Tokenizer
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
+MAX_COUNTED = 2**17  # or twice the model's length: clients count tokens to learn how far a text is over that
 BASE_MODEL_NAMES = None, "", "tgi", "dummy"  # Hugging Face's clients send the last two to a server of one model
 
 
@@ -86,6 +87,11 @@ class Service:
         self.require_ready()
         return self.executor.model_info
 
+    @property
+    def max_counted(self) -> int:
+        """Returns the most tokens that a text may have in a call that only counts or lists them."""
+        return max(MAX_COUNTED, 2 * self.model.max_seq_len)
+
     def require_ready(self) -> None:
         if self._refusal:
             raise WorkerError(self._refusal)
@@ -106,6 +112,10 @@ class Service:
             known = [self.settings.name, *self.settings.adapters]
             raise NotFoundError(f"model={model!r:.200} does not exist; this server has {known}")
         return None
+
+    def lora_of(self, adapter: str | None) -> LoraConfig | None:
+        """Returns what a request takes for one of the server's adapters, which has been loaded at the start."""
+        return LoraConfig(self.settings.adapters[adapter].task_id) if adapter else None
 
     async def encode(
         self, texts: Sequence[str], field: str = "prompt", keep_last: int | None = None
@@ -191,7 +201,7 @@ class Service:
             raise InvalidArgumentError(f"stop may have {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
         if isinstance(params.guided_json, dict) and len(text := _json_of(params.guided_json)) > MAX_GUIDE_BYTES:
             params.guided_json = text  # it is refused below, and the builder would take ten times as long to write it
-        lora = LoraConfig(self.settings.adapters[adapter].task_id) if adapter else None
+        lora = self.lora_of(adapter)
         streaming = params.beam_width == 1 or streams_beams
         generation = Generation(
             self.tokenizer, self.model, prompt, params, streaming=streaming, lora=lora, overrides=overrides

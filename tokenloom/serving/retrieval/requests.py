@@ -28,8 +28,7 @@ class Body(Struct, kw_only=True):
 
     def adapter(self, service: Service) -> LoraConfig | None:
         """Returns the adapter that `model` names, or None if it names the model itself."""
-        name = service.adapter_of(self.model)
-        return LoraConfig(service.settings.adapters[name].task_id) if name else None
+        return service.lora_of(service.adapter_of(self.model))
 
 
 class Embedding(Body):

@@ -21,7 +21,6 @@ from tokenloom.text.generation import Delta, Logprobs, likeliest
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt
 
-MAX_TOKENIZED = 2**17  # or twice the model's length: clients ask `/tokenize` how far a text is over that
 TOKENS_AT_ONCE = 512  # that are written between two pauses
 ERRORS = {
     HTTPStatus.BAD_REQUEST: (422, "validation"),
@@ -72,7 +71,7 @@ async def _info(service: Service, *_: object) -> Response:
 
 
 async def _tokenize(service: Service, _: Request, data: bytes) -> Response:
-    limit = max(MAX_TOKENIZED, 2 * service.model.max_seq_len)
+    limit = service.max_counted
     text, tokens = (await web.read_json(service, data, Body)).inputs, JsonArray()
 
     def tokenize() -> list[tuple[int, tuple[int, int]]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.text.chat.arguments import Arguments, JsonArguments, TaggedArguments
+from tokenloom.text.chat.arguments import COLON, COMMA, Arguments, JsonArguments, TaggedArguments
 from tokenloom.text.chat.lark import Lark
 from tokenloom.text.guides import lark_string
 
@@ -60,17 +60,13 @@ class Format:
     fields: dict[str, Field] = field(default_factory=dict)  # those that do not follow from the above
 
 
-def _json_call(lark: Lark, name: str, arguments: str, key: str = "arguments", more: str = "") -> str:
-    return f'"{{" "\\"name\\"" /: ?/ {_after_name_key(name, arguments, key, more)}'
+def _json_call(name: str, arguments: str, more: str = "") -> str:
+    return f'"{{" "\\"name\\"" {COLON} {_after_name_key(name, "arguments", arguments, more)}'
 
 
-def _after_name_key(name: str, arguments: str, key: str, more: str = "") -> str:
+def _after_name_key(name: str, key: str, arguments: str, more: str = "") -> str:
     """Returns the rest of a call in JSON. Its terminals are those of any JSON, beside which it may have to run."""
-    return f'{lark_string(lark_string(name))} /, ?/ "\\"{key}\\"" /: ?/ {arguments} {more} "}}"'
-
-
-def _llama_call(lark: Lark, name: str, arguments: str) -> str:
-    return _after_name_key(name, arguments, "parameters")
+    return f'{lark_string(lark_string(name))} {COMMA} "\\"{key}\\"" {COLON} {arguments} {more} "}}"'
 
 
 def _mistral_call(lark: Lark, name: str, arguments: str) -> str:
@@ -96,7 +92,7 @@ JSON_EXAMPLE = '{"name": "TOOL", "arguments": {"KEY": "VALUE"}}'
 QWEN_CALLS = CallFormat(
     "<tool_call>",
     "</tool_call>",
-    lambda lark, name, arguments: f"{NEWLINE} {_json_call(lark, name, arguments)} {NEWLINE}",
+    lambda lark, name, arguments: f"{NEWLINE} {_json_call(name, arguments)} {NEWLINE}",
     f"<tool_call>\n{JSON_EXAMPLE}\n</tool_call>",
     json_head=JSON_HEAD,
 )
@@ -134,7 +130,7 @@ GLM_CALLS = CallFormat(
 LLAMA_CALLS = CallFormat(
     '{"name":',
     "",
-    _llama_call,
+    lambda lark, name, arguments: _after_name_key(name, "parameters", arguments),
     '{"name": "TOOL", "parameters": {"KEY": "VALUE"}}',
     json_head=JSON_HEAD,
     parsing={"open_pattern": r'\A\s{0,8}(?:<\|python_tag\|>)?(?=\{"name": ?"(?:TOOL_NAMES)", ?"parameters": ?\{)'},
@@ -152,7 +148,7 @@ MISTRAL_CALLS = CallFormat(
 MISTRAL_LIST_CALLS = CallFormat(  # until 2025
     "[TOOL_CALLS]",
     "",
-    lambda lark, name, x: _json_call(lark, name, x, more=rf'(/, ?/ "\"id\"" /: ?/ "\"" {NINE_CHARACTERS} "\"")?'),
+    lambda lark, name, x: _json_call(name, x, more=rf'({COMMA} "\"id\"" {COLON} "\"" {NINE_CHARACTERS} "\"")?'),
     f"[TOOL_CALLS][{JSON_EXAMPLE}]",
     json_head=JSON_HEAD,
     is_list=True,

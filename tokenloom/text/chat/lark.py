@@ -63,9 +63,6 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self._define("T", body)
 
-    def has_token(self, tag: str) -> bool:
-        return tag in self._added
-
     def is_special(self, tag: str) -> bool:
         return tag in self._added and self._added[tag].is_special
 
@@ -81,10 +78,11 @@ class Lark:
                 text += piece
         return " ".join([*items, lark_string(text)] if text else items)
 
-    def text_without(self, *markups: str, among: str = ANY_TEXT) -> str:
-        """Returns a terminal for the texts `among` some that hold none of the markups. Special tokens are in none."""
-        banned = [markup for markup in markups if markup and not self.is_special(first_tag(markup))]
-        return self.terminal(" & ".join([among, *(f"~({ANY_TEXT} {lark_string(x)} {ANY_TEXT})" for x in banned)]))
+    def text_without(self, markup: str, among: str = ANY_TEXT) -> str:
+        """Returns a terminal for the texts `among` some that do not hold the markup. No text holds a special token."""
+        if self.is_special(first_tag(markup)):
+            return self.terminal(among)
+        return self.terminal(f"{among} & ~({ANY_TEXT} {lark_string(markup)} {ANY_TEXT})")
 
     def text_until(self, end: str, texts: Texts = ANY_TEXTS, before_end: str = "") -> str:
         """Returns the expression for one of the texts, then `before_end` and `end`. The text does not hold `end`."""
@@ -139,8 +137,8 @@ class Lark:
             return self.literal(end)
         # The limit may cut the text anywhere, so `end` cannot share its terminal, and must be known from its start.
         tag, name = first_tag(end), self.reserve()
-        self.define(f"{name}[max_tokens={max_tokens}]", self.text_without(end if self.has_token(tag) else end[0]))
-        if self.has_token(tag):
+        self.define(f"{name}[max_tokens={max_tokens}]", self.text_without(end if tag in self._added else end[0]))
+        if tag in self._added:
             return f"{name} <[{self._added[tag].id}]> {self.literal(end.removeprefix(tag))}"
         return f"{name} {self.literal(end)}"
 

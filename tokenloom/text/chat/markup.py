@@ -14,7 +14,6 @@ from tokenloom.text.chat.messages import REASONING_KEYS
 from tokenloom.text.chat.template import Template
 
 CALLS, CONTENT = "tool_calls", "content"
-DELIMITERS = "open", "close", "open_pattern", "close_pattern"
 NO_ANCHOR = "\ud800"  # which no text has, so the parser takes all of the prefix that it is given
 
 
@@ -100,7 +99,7 @@ class Markup:
         described = json.dumps(
             [self.fields, self.calls and [self.calls.example, self.calls.json_head]], ensure_ascii=False
         )
-        literals = [x for each in self.fields.values() for key in DELIMITERS[:2] for x in _listed(each.get(key))]
+        literals = [x for each in self.fields.values() for key in ("open", "close") for x in _listed(each.get(key))]
         return {*TAG.findall(described.replace("\\", "")), *(x for x in literals if not TAG.search(x))}
 
     def _after_anchor(self, prompt: str) -> str:

@@ -19,7 +19,7 @@ from tokenloom.text.chat.template import Template
 Message = dict[str, Any]
 ParseJson = Callable[[str], Any]  # raises ValueError for what is not JSON
 
-TEXT_KEYS = {"text": "text", "refusal": "refusal"}  # by a part's type, where its text is
+TEXT_PARTS = "text", "refusal"  # a part of such a type has its text under that key
 REASONING_KEYS = "reasoning_content", "reasoning", "thinking"  # transformers', vLLM's and gpt-oss's name for it
 SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
@@ -56,11 +56,11 @@ def _content(where: str, message: Message, template: Template) -> Any:
     if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
         return content
     kinds = [str(part.get("type", "text" if "text" in part else None)) for part in content]
-    if (other := next((kind for kind in kinds if kind not in TEXT_KEYS), None)) is not None:
+    if (other := next((kind for kind in kinds if kind not in TEXT_PARTS), None)) is not None:
         if message["role"] in TOOL_ROLES or template.looks_up(other):
             return content
         raise UnsupportedError(f"{where} has content of the type {other!r:.100}; only text is supported")
-    texts = [part.get(TEXT_KEYS[kind], "") for kind, part in zip(kinds, content, strict=True)]
+    texts = [part.get(kind, "") for kind, part in zip(kinds, content, strict=True)]
     if message["role"] in TOOL_ROLES and not all("type" in part for part in content):
         return content
     if not all(isinstance(text, str) for text in texts):

@@ -52,7 +52,7 @@ class ToolSchema:
         if self.root["type"] != "object":
             self._refuse(f"has type={self.root['type']!r:.100}; expected 'object'")
             self.root["type"] = "object"
-        if not is_plain_object({key: x for key, x in self.root.items() if key in OBJECT_KEYWORDS}):
+        if not is_plain_object(_only(OBJECT_KEYWORDS, self.root)):
             self._refuse("has invalid 'properties' or 'required'")
             self.root = {"type": "object"}
 
@@ -60,7 +60,7 @@ class ToolSchema:
         """Returns a schema's keywords that constrain, after following a lone `$ref`, or a lone `allOf` of one."""
         seen = []
         while isinstance(schema, dict):
-            kept = {key: value for key, value in schema.items() if key in KEYWORDS}
+            kept = _only(KEYWORDS, schema)
             match kept:
                 case {"$ref": pointer} if kept.keys() <= {"$ref", "type"} and kept not in seen:
                     schema = self._look_up(pointer)
@@ -86,7 +86,7 @@ class ToolSchema:
 
     def _flattened(self, schema: Schema, depth: int) -> Schema:
         """Returns a plain object with the keys of a schema and of its branches, and the keys that all require."""
-        plain: Schema = {key: value for key, value in schema.items() if key in OBJECT_KEYWORDS} | {"type": "object"}
+        plain: Schema = _only(OBJECT_KEYWORDS, schema) | {"type": "object"}
         plain = plain if is_plain_object(plain) else {"type": "object"}
         for keyword in ("allOf", "anyOf", "oneOf") if depth else ():
             if not isinstance(given := schema.get(keyword), list) or not given:
@@ -144,9 +144,7 @@ class ToolSchema:
                 if (target := self._look_up(json.loads(match[1]))) is None:
                     return match[0]
                 pointers[match[1]] = len(targets)
-                targets.append(
-                    {key: x for key, x in target.items() if key in KEYWORDS} if isinstance(target, dict) else target
-                )
+                targets.append(_only(KEYWORDS, target) if isinstance(target, dict) else target)
             return f'"$ref": "#/$defs/{pointers[match[1]]}"'
 
         def moved(each: Any) -> Any:
@@ -239,6 +237,10 @@ def bare_texts(schema: Schema) -> Texts | None:
     if "type" in schema and keywords <= {"minLength", "maxLength"} and has_lengths:
         return Texts(min_length=least, max_length=most if most is None or most < 2**24 else None)
     return None
+
+
+def _only(keywords: set[str], schema: Schema) -> Schema:
+    return {key: value for key, value in schema.items() if key in keywords}
 
 
 def _are_distinct(schemas: list[Schema]) -> bool:

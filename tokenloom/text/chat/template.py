@@ -23,8 +23,8 @@ class Template:
         self._render, self._words = render, set(LOOKED_UP.findall(source))
         self.added_tokens = {x.content: AddedToken(i, x.special) for i, x in tokenizer.added_tokens_decoder.items()}
         # Those of some multimodal models lose a content that is one text.
-        self.reads_only_parts = False
-        self.reads_only_parts = "Hello" not in self._text_of(GREETING) and "Hello" in self._text_of(in_parts(GREETING))
+        as_text, as_parts = (self._try(messages) for messages in (GREETING, in_parts(GREETING)))
+        self.reads_only_parts = "Hello" not in as_text and "Hello" in as_parts
 
     def looks_up(self, word: str) -> bool:
         """Whether the source names a role, a key or a type of part."""
@@ -40,16 +40,20 @@ class Template:
 
     @cached_property
     def shows_calls(self) -> bool:
-        return any(word in self._after_a_call(SHORT_ID) for word in ("probed_call", "probed_value"))
+        return any(word in self._after_a_usual_call for word in ("probed_call", "probed_value"))
 
     @cached_property
     def shows_results(self) -> bool:
-        return "probed_result" in self._after_a_call(SHORT_ID)
+        return "probed_result" in self._after_a_usual_call
 
     @cached_property
     def wants_short_ids(self) -> bool:
         """Whether it refuses a call's id unless that has nine letters and digits, as Mistral's do."""
-        return bool(self._after_a_call(SHORT_ID)) and not self._after_a_call(LONG_ID)
+        return bool(self._after_a_usual_call) and not self._after_a_call(LONG_ID)
+
+    @cached_property
+    def _after_a_usual_call(self) -> str:
+        return self._after_a_call(SHORT_ID)
 
     def _after_a_call(self, call_id: str) -> str:
         function = {"name": "probed_call", "arguments": {"key": "probed_value"}}
@@ -59,9 +63,12 @@ class Template:
         return self._text_of(messages, tools=[TOOL])
 
     def _text_of(self, messages: Conversation, **arguments: Any) -> str:
+        return self._try(in_parts(messages) if self.reads_only_parts else messages, **arguments)
+
+    def _try(self, messages: Conversation, **arguments: Any) -> str:
         """Returns a chat's text, or "" if the template refuses the chat."""
         arguments |= {"chat_template": self.source, "add_generation_prompt": True}
         try:
-            return self._render(in_parts(messages) if self.reads_only_parts else messages, arguments)
+            return self._render(messages, arguments)
         except InvalidArgumentError:
             return ""

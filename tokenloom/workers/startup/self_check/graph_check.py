@@ -85,9 +85,8 @@ def _run(worker: ModelWorker, steps: dict[str, Step], num_blocks: int, is_eager:
     results = {}
     for name, step in steps.items():
         worker.forward(step, min_skipped=1 if name == SPLIT_STEP else len(step.tokens))
-        count = len(
-            step.sampled or step.pooled if name == SPLIT_STEP else step.tokens
-        )  # a tail's padding leaves garbage
+        # A tail's padding leaves garbage.
+        count = len((step.sampled or step.pooled) if name == SPLIT_STEP else step.tokens)
         # A model may well give NaN, as long as it does so both ways.
         results[f"the residual of {name}"] = worker.residual[:count].nan_to_num(0, 0, 0)
         if worker.shard.has_head:
