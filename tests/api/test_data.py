@@ -184,7 +184,6 @@ def test_misspelt_and_read_only_fields_are_not_set():
     ("fields", "named"),
     [
         ({"batching_type": tl.BatchingType.STATIC}, "batching_type"),
-        ({"kv_cache_config": tl.KvCacheConfig(host_cache_size=1 << 20)}, "host_cache_size"),
         ({"kv_cache_config": tl.KvCacheConfig(sink_token_length=4)}, "sink_token_length"),
         ({"decoding_config": tl.DecodingConfig(tl.DecodingMode.Lookahead())}, "Lookahead"),
         ({"medusa_choices": [[0]]}, "medusa_choices"),

@@ -29,9 +29,19 @@ def test_four_draft_tokens_two_right_give_three_in_one_iteration(executor):
     draft = [first, second, (third + 1) % 100, 5]
     results = results_of(executor, executor.enqueue_request(drafted(prompt_of(9), 5, draft, streaming=True)))
     assert [result.decoding_iter for result in results] == [1, 1, 1, 2, 3]
+    assert [result.avg_decoded_tokens_per_iter for result in results] == [1, 2, 3, 2, 5 / 3]
     assert results[-1].request_perf_metrics.speculative_decoding == tl.SpeculativeDecodingMetrics(0.5, 2, 4)
     (stats,) = [each.specdec_stats for each in executor.get_latest_iteration_stats() if each.specdec_stats]
     assert (stats.num_draft_tokens, stats.num_accepted_tokens, stats.acceptance_length) == (4, 2, 3)
+
+
+def test_the_average_of_tokens_an_iteration_counts_drafts_and_the_end_token(executor):
+    tokens = run(executor, request(prompt_of(9), 6, no_repeat_ngram_size=1)).output_token_ids[0]
+    draft = {"external_draft_tokens_config": tl.ExternalDraftTokensConfig(tokens[:3]), "no_repeat_ngram_size": 1}
+    assert run(executor, request(prompt_of(9), 6, end_id=tokens[4], **draft)).avg_decoded_tokens_per_iter == 5 / 2
+    bare = executor.stream(request(prompt_of(9), 5, streaming=True, return_log_probs=False, **draft))
+    assert [result.avg_decoded_tokens_per_iter for result in bare] == [1, 2, 3, 4, 5 / 2]
+    assert run(executor, request(prompt_of(9), 6, beam_width=2)).avg_decoded_tokens_per_iter == 1
 
 
 def test_right_and_half_right_drafts_leave_every_bit_as_it_is(executor, solo):

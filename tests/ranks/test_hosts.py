@@ -5,8 +5,9 @@ import shutil
 import huggingface_hub
 import pytest
 
+from jobs import MPICH
 from mock_hub import NAME, serving_hub
-from test_launchers import MPICH, script
+from test_launchers import script
 from versions import change_a_byte, save_version
 
 pytestmark = pytest.mark.slow

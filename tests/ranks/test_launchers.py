@@ -1,10 +1,7 @@
 """Real jobs under MPICH's and Open MPI's launchers, and spawning from unfriendly environments."""
 
-import contextlib
 import json
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,31 +13,14 @@ from tokenloom.executor.launch import spawn
 from tokenloom.workers.distributed.launcher import current_launch
 
 from helpers import is_gone, run, spread, wait_until
+from jobs import BIN, MPICH, OPEN_MPI, job, needs_open_mpi
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-BIN = Path(sys.executable).parent
-MPICH = [BIN / "mpiexec"]
-OPEN_MPI = [shutil.which("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe"]
-needs_open_mpi = pytest.mark.skipif(not OPEN_MPI[0] and not os.environ.get("CI"), reason="needs Debian's openmpi-bin")
 slow_open_mpi = [needs_open_mpi, pytest.mark.slow]
 either_launcher = pytest.mark.parametrize(
     "launcher",
     [pytest.param(MPICH, id="mpich"), pytest.param(OPEN_MPI, id="open mpi", marks=slow_open_mpi)],
 )
-
-
-def job(*command, **options):
-    """Whatever happens, no process of the job is left."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, command)), text=True, **pipes, **options) as process:
-        try:
-            out, err = process.communicate(timeout=200)
-        finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for member in psutil.Process(process.pid).children(recursive=True):
-                    member.kill()
-            process.kill()
-    return process.returncode, out, err
 
 
 def script(launcher, num_ranks, code, *arguments):

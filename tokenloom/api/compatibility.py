@@ -4,6 +4,7 @@ Programs often construct them whether they need them or not, so that always succ
 results is refused later, when an executor is given it.
 """
 
+import math
 from typing import Any, ClassVar, Literal
 
 from tokenloom.api.validation import Count, Positive, Size, Validated
@@ -41,6 +42,16 @@ class CacheTransceiverConfig(Validated):
 class AdditionalModelOutput(Validated):
     name: str
     gather_context: bool = False
+
+
+class AdditionalOutput(Validated):
+    name: str
+    output: Any
+
+
+class SpeculativeDecodingFastLogitsInfo(Validated):
+    draft_request_id: Size = 0
+    draft_participant_id: Count = 0
 
 
 class LookaheadDecodingConfig(Validated):
@@ -91,7 +102,14 @@ class DecodingConfig(Validated):
     medusa_choices: list[list[int]] | None = None
     eagle_config: EagleConfig | None = None
 
-    _unbuilt = ("lookahead_decoding_config", "medusa_choices", "eagle_config")
+    _modes: ClassVar = {"lookahead_decoding_config": "Lookahead", "medusa_choices": "Medusa", "eagle_config": "Eagle"}
+    _unbuilt = tuple(_modes)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigns a field. As in TensorRT-LLM, assigning a mode's settings also chooses that mode."""
+        super().__setattr__(name, value)
+        if value and name in self._modes:
+            self.decoding_mode = getattr(DecodingMode, self._modes[name])()
 
     def refuse_unbuilt(self) -> None:
         super().refuse_unbuilt()
@@ -113,6 +131,11 @@ class MultimodalInput(Validated):
 class MropeConfig(Validated):
     mrope_rotary_cos_sin: Any
     mrope_position_deltas: int
+
+    @classmethod
+    def _convert(cls, name: str, value: Any) -> Any:
+        is_tensor_of_one = name == "mrope_position_deltas" and math.prod(getattr(value, "shape", [0])) == 1
+        return super()._convert(name, value.item() if is_tensor_of_one else value)
 
 
 class ContextPhaseParams(Validated):

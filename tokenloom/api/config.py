@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, field
 
@@ -22,12 +22,14 @@ from tokenloom.api.enums import (
     CommunicationType,
     ContextChunkingPolicy,
 )
-from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.errors import InvalidArgumentError, unknown_keyword
 from tokenloom.api.extensions import GuidedDecodingConfig, PeftCacheConfig, SpeculativeDecodingConfig
 from tokenloom.api.validation import Count, Positive, ProperShare, RetentionPriority, Share, Size, Validated
 
 BeamWidth = Annotated[int, Meta(ge=1, le=1024)]
 Windows = Annotated[list[Positive], Meta(min_length=1)]
+
+PARALLEL_SIZES = "tensor_parallel_size", "pipeline_parallel_size"
 
 
 class SchedulerConfig(Validated):
@@ -68,7 +70,7 @@ class KvCacheConfig(Validated):
     max_gpu_total_bytes: Size = 0
     tokens_per_block: Annotated[int, Meta(ge=1, le=1024)] = 16
 
-    _unbuilt = ("sink_token_length", "host_cache_size")
+    _unbuilt = ("sink_token_length",)
 
     def __post_init__(self) -> None:
         if self.runtime_defaults:
@@ -139,7 +141,7 @@ class LogitsPostProcessorConfig(Validated):
     replicate: bool = True
 
     def __post_init__(self) -> None:
-        if not all(map(callable, (self.processor_map or {}).values())):
+        if not all(each is None or callable(each) for each in (self.processor_map or {}).values()):
             raise self.invalid("processor_map", "expected callables")
         if not (self.processor_batched is None or callable(self.processor_batched)):
             raise self.invalid("processor_batched", "expected a callable")
@@ -206,6 +208,7 @@ class ExecutorConfig(Validated):
     activation_dtype: Literal["float32", "bfloat16"] | None = None  # None rounds them only beside quantised weights
     kv_cache_dtype: Literal["fp8"] | None = None  # None is the activations' type
     draft_model: Annotated[str, Meta(min_length=1)] | None = None  # a hub id, a folder or a GGUF file
+    backend: str | None = None  # TensorRT-LLM's programs note theirs here
 
     _unbuilt = ("additional_model_outputs",)
 
@@ -215,6 +218,22 @@ class ExecutorConfig(Validated):
     )
     medusa_choices = _moved_field("decoding_config", DecodingConfig, "medusa_choices")
     decoding_mode = _moved_field("decoding_config", DecodingConfig, "decoding_mode")
+
+    def with_keywords(self, keywords: Mapping[str, Any], other_names: Iterable[str] = ()) -> Self:
+        """Returns a copy in which each keyword has set its field, or one of the two sizes of `parallel_config`.
+
+        The error for an unknown keyword suggests the nearest of those and of `other_names`, which the caller takes.
+        """
+        config = self.snapshot()
+        for name, value in keywords.items():
+            if name in PARALLEL_SIZES:
+                config.parallel_config = config.parallel_config or ParallelConfig()
+                setattr(config.parallel_config, name, value)
+            elif isinstance(getattr(ExecutorConfig, name, None), property) or name in self.__struct_fields__:
+                setattr(config, name, value)
+            else:
+                raise unknown_keyword(name, value, [*self.__struct_fields__, *PARALLEL_SIZES, *other_names])
+        return config
 
     def refuse_unbuilt(self) -> None:
         super().refuse_unbuilt()
@@ -235,7 +254,7 @@ class ExecutorConfig(Validated):
         why = f"it needs a native model, and {reason}"
         if self.batch_invariant:
             raise self.invalid("batch_invariant", why)
-        for name in "tensor_parallel_size", "pipeline_parallel_size":
+        for name in PARALLEL_SIZES:
             if self.parallel_config and (getattr(self.parallel_config, name) or 1) > 1:
                 raise self.parallel_config.invalid(name, why)
 

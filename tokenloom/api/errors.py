@@ -1,5 +1,9 @@
 """What Tokenloom raises. Each is a RuntimeError, as TensorRT-LLM's failed checks are."""
 
+import difflib
+import reprlib
+from collections.abc import Iterable
+
 
 class TokenloomError(RuntimeError):
     """The base of every error that Tokenloom raises."""
@@ -39,6 +43,12 @@ class RequestError(TokenloomError):
 
 class InvalidRequestError(RequestError, InvalidArgumentError):
     """A request ended in an error response because of what it asked for."""
+
+
+def unknown_keyword(name: str, value: object, known: Iterable[str]) -> InvalidArgumentError:
+    """Returns the error for a keyword that is not among those `known`. It names the nearest that is."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
+    return InvalidArgumentError(f"{name}={reprlib.repr(value)}: there is no such keyword. The nearest is {nearest}")
 
 
 def summary_of(error: BaseException) -> str:

@@ -103,6 +103,10 @@ class Result(Struct):
     # [beam, max_tokens, vocab], or when streamed [steps, beam, vocab]
     generation_logits = _lazy_tensor("raw_generation_logits")
 
+    @property
+    def has_logits(self) -> bool:
+        return self.raw_context_logits is not None or self.raw_generation_logits is not None
+
     def log_probs_from(self, start: int, beam: int = 0) -> tuple[list[float] | None, list[TopLogProbs] | None]:
         """Returns `log_probs[beam][start:]` and `top_log_probs[beam][start:]`, without building the whole history."""
         return _log_probs.tail(self, beam, start), _top_log_probs.tail(self, beam, start)
@@ -123,12 +127,13 @@ class NextToken(Struct, gc=False):
     token: int
     sequence_index: int
     decoding_iter: int
+    avg_decoded_tokens_per_iter: float = 1.0
 
     is_final: ClassVar = False
 
     def to_result(self) -> Result:
-        reasons = [FinishReason.NOT_FINISHED]
-        return Result(False, [[self.token]], reasons, self.sequence_index, False, self.decoding_iter, [None])
+        reasons, per_iter = [FinishReason.NOT_FINISHED], self.avg_decoded_tokens_per_iter
+        return Result(False, [[self.token]], reasons, self.sequence_index, False, self.decoding_iter, [None], per_iter)
 
 
 class Refusal(str):

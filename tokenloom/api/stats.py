@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from tokenloom.api.enums import RequestStage
 
@@ -142,10 +142,18 @@ class KvCacheMetrics(Struct):
     num_new_allocated_blocks: int = 0  # the total without copies of shared blocks
     num_reused_blocks: int = 0
     num_missed_blocks: int = 0
+    _assigned_hit_rate: float | UnsetType = UNSET
 
     @property
     def kv_cache_hit_rate(self) -> float:
+        """Returns the share of blocks that were reused, or what a program has assigned in its place."""
+        if self._assigned_hit_rate is not UNSET:
+            return self._assigned_hit_rate
         return self.num_reused_blocks / max(1, self.num_reused_blocks + self.num_missed_blocks)
+
+    @kv_cache_hit_rate.setter
+    def kv_cache_hit_rate(self, rate: float) -> None:
+        self._assigned_hit_rate = rate
 
 
 class SpeculativeDecodingMetrics(Struct):

@@ -22,7 +22,12 @@ class Track:
     end: EndToken | None = None
     reason: FinishReason = FinishReason.NOT_FINISHED
     num_sent: int = 0
-    num_steps: int = 0
+    num_steps: int = 0  # a beam's are not counted
+
+    @property
+    def tokens_per_step(self) -> float:
+        """Returns the tokens so far, with the end token, over their steps. Accepted drafts raise it above 1."""
+        return (len(self.tokens) + (self.end is not None)) / self.num_steps if self.num_steps else 1.0
 
     def add(self, step: Token | BeamNode) -> None:
         log_prob, top = step.log_prob, None

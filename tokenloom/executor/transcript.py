@@ -75,7 +75,7 @@ class Transcript:
             return None
         elif not (self._wants_extras or self._request.return_all_generated_tokens):
             track.num_sent += 1
-            return NextToken(event.token, event.sequence_index, track.num_steps)
+            return NextToken(event.token, event.sequence_index, track.num_steps, track.tokens_per_step)
         return self._result([track], event.sequence_index, track.num_steps)
 
     def on_beams(self, event: BeamStep, moment: Moment) -> Result | None:
@@ -127,6 +127,7 @@ class Transcript:
             token_ids, first.num_sent = [first.tokens[first.num_sent :]], len(first.tokens)
         reasons, ends = [track.reason for track in tracks], [track.end for track in tracks]
         result = Result(not self._tracks, token_ids, reasons, sequence_index, bool(first.reason), num_steps, ends)
+        result.avg_decoded_tokens_per_iter = first.tokens_per_step
         if self._wants_extras:
             self._add_extras(result, tracks)
         return result

@@ -73,6 +73,7 @@ class Update:
     deltas: list[Delta] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] | None = None
     is_final: bool = False
+    result: Result | None = None  # itself, if it has logits or metrics, which the deltas leave out
 
 
 class _Output(NamedTuple):
@@ -117,6 +118,8 @@ class Generation:
             while responses:  # each is dropped as it is read, since freeing a million log probs at once takes long
                 result = responses.popleft().result
                 update = Update(await self._deltas(result), await self._score_prompt(result), result.is_final)
+                if result.request_perf_metrics or result.has_logits:
+                    update.result = result
                 if update.deltas and update.deltas[0].finish_reason and not result.is_sequence_final:
                     await executor.cancel_request(request_id, result.sequence_index)
                 yield update

@@ -9,6 +9,7 @@
 | DJL                        | unless `top_k` or `top_p` is set, and is not 0, or with `do_sample`  |
 | TGI                        | unless `top_k`, `top_p`, `do_sample` or a temperature but 1 is given |
 | `tokenloom generate`       | unless `top_k`, `top_p`, `min_p` or a temperature is given           |
+| `tensorrt_llm.LLM`         | likewise, and at a `top_p` of 0                                      |
 
 `SamplingParams` and `SamplingConfig` are our own types. Each function below states one of the later rules: it takes
 the settings that a client gave, and returns those that mean the same to one of our types.
@@ -44,4 +45,12 @@ def apply_tgi_rule(given: SamplingFields) -> SamplingFields:
 def apply_command_line_rule(given: SamplingFields) -> SamplingFields:
     """Returns fields of `SamplingParams`. A filter without a temperature samples at 1."""
     samples = {*FILTERS, "min_p", "temperature"} & given.keys()
+    return given if samples else given | GREEDY
+
+
+def apply_llmapi_rule(given: SamplingFields) -> SamplingFields:
+    """Returns fields of `SamplingParams`, from those of TensorRT-LLM's, in which None is unset."""
+    if given["top_p"] == 0:
+        return given | {"top_p": None} | GREEDY
+    samples = any(given[name] is not None for name in (*FILTERS, "min_p", "temperature"))
     return given if samples else given | GREEDY

@@ -1,8 +1,9 @@
 """`LLM`, which takes prompts and conversations, and returns text."""
 
+import inspect
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Any, Self, cast
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import GuidedDecodingBackend
-from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError
+from tokenloom.api.errors import InvalidArgumentError, ModelError, ShutdownError, UnsupportedError
 from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
 from tokenloom.api.pooling import PoolingConfig
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
@@ -25,7 +26,7 @@ from tokenloom.text.requests import NO_OVERRIDES, Overrides
 from tokenloom.text.result import GenerationResult, UpdateFuture
 from tokenloom.text.tokenizer import Conversation, Tokenizer
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]  # the last has "prompt" or "prompt_token_ids"
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoraConfig | Sequence[LoraConfig | None] | None
 
@@ -36,6 +37,7 @@ PROGRESS_DELAY_S = 2.0
 class LLM:
     """Runs a model with its tokenizer. Any further keyword sets the field of `ExecutorConfig` with that name.
 
+    `tensor_parallel_size` and `pipeline_parallel_size` set those of its `parallel_config`.
     What a chat's messages say stays text. With `parse_special_tokens`, special tokens in them are read as in a prompt.
     `chat_template` is the text of a template to use in the place of the model's own.
     """
@@ -45,15 +47,14 @@ class LLM:
         model: ModelPath,
         executor_config: ExecutorConfig | None = None,
         *,
-        tokenizer: ModelPath | None = None,
+        tokenizer: Any = None,
         parse_special_tokens: bool = False,
         chat_template: str | None = None,
         **config_fields: Any,
     ) -> None:
         config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig(DEFAULT_MAX_BEAM_WIDTH))
-        for name, value in config_fields.items():
-            setattr(config, name, value)
-        named = Tokenizer.load(os.fspath(tokenizer)) if tokenizer else None
+        config = config.with_keywords(config_fields, inspect.signature(LLM).parameters)
+        named = _tokenizer_of(tokenizer) if tokenizer else None
         if named:
             use_tokenizer(config, named)
         # This process imports transformers while the worker's loads the model. Each takes seconds.
@@ -109,9 +110,9 @@ class LLM:
     ) -> Any:
         """Returns a finished result for one prompt, or a list for a list. If one fails, the rest are cancelled."""
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        if not isinstance(prompts, Sequence):
+        if not isinstance(prompts, Sequence | Mapping):
             raise InvalidArgumentError(f"prompts={reprlib.repr(prompts)}: expected text, token ids, or a list of those")
-        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
+        if isinstance(prompts, str | Mapping) or (prompts and isinstance(prompts[0], Integral)):
             return self.generate([cast(Prompt, prompts)], sampling_params, False, lora_request=lora_request)[0]
         return self._generate_all(prompts, sampling_params, lora_request, use_tqdm)
 
@@ -201,21 +202,35 @@ class LLM:
         self, prompt: Prompt | Chat, params: SamplingParams | None, streaming: bool, lora: LoraConfig | None
     ) -> tuple[GenerationResult, Future[None]]:
         """Enqueues a prompt. Returns its result, and a future that is done once the generation has ended."""
-        params, overrides = SamplingParams.copy_of("sampling_params", params or SamplingParams()), NO_OVERRIDES
+        params = SamplingParams.copy_of("sampling_params", params or SamplingParams())
+        given = prompt if isinstance(prompt, Chat) else text_or_ids(prompt)
+        generation = self._generation_of(given, params, streaming, lora)
+        return self._enqueue(generation, partial(GenerationResult, prompt=given if isinstance(given, str) else None))
+
+    def _generation_of(
+        self, prompt: str | Sequence[int] | Chat, params: SamplingParams, streaming: bool, lora: LoraConfig | None
+    ) -> Generation:
+        overrides = NO_OVERRIDES
         if isinstance(prompt, Chat):
             self.executor.model_info.require_generation()
             chat = prepare_chat(self.codec, prompt, params, repeats_ids=True)
             prompt, overrides = chat.token_ids, Overrides(chat=chat)
-        text, ids = (prompt, self.codec.encode(prompt)) if isinstance(prompt, str) else (None, prompt)
-        if text is not None and not ids:
-            raise InvalidArgumentError(f"prompt={text!r} has no tokens")
+        ids = self.codec.encode(prompt) if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str) and not ids:
+            raise InvalidArgumentError(f"prompt={prompt!r} has no tokens")
         model = self.executor.model_info
-        generation = Generation(
+        return Generation(
             self.codec, model, cast(list[int], ids), params, streaming=streaming, lora=lora, overrides=overrides
         )
+
+    def _enqueue(
+        self, generation: Generation, new_result: Callable[..., GenerationResult]
+    ) -> tuple[GenerationResult, Future[None]]:
         request_id, first = self.executor.enqueue_request(generation.request), UpdateFuture()
         done = self.executor.run_task(partial(_relay, generation, request_id, first))
-        return GenerationResult(request_id, text, generation, first, partial(self._cancel, request_id)), done
+        return new_result(
+            request_id, generation=generation, first=first, cancel=partial(self._cancel, request_id)
+        ), done
 
     def _cancel(self, request_id: int) -> None:
         with suppress(ShutdownError):
@@ -228,6 +243,27 @@ def use_tokenizer(config: ExecutorConfig, tokenizer: Tokenizer) -> None:
     with suppress(ModelError):  # a tokenizer with no JSON form should fail only guided requests
         guidance.tokenizer_str = guidance.tokenizer_str or tokenizer.to_json()
     config.guided_decoding_config = guidance
+
+
+def _tokenizer_of(given: Any) -> Tokenizer:
+    """Returns the tokenizer of a folder or a hub id, or wraps one of transformers'."""
+    if isinstance(given, str | os.PathLike):
+        return Tokenizer.load(os.fspath(given))
+    if not isinstance(given, Tokenizer) and not hasattr(given, "added_tokens_decoder"):
+        raise InvalidArgumentError(f"tokenizer={reprlib.repr(given)}: expected a folder, a hub id or a tokenizer")
+    return given if isinstance(given, Tokenizer) else Tokenizer(given)
+
+
+def text_or_ids(prompt: Prompt) -> str | Sequence[int]:
+    """Returns a prompt as it is, or what it holds if it is a dict. Of a dict that has both, the ids count."""
+    if not isinstance(prompt, Mapping):
+        return prompt
+    given = {key: value for key, value in prompt.items() if value is not None}
+    if others := given.keys() - {"prompt", "prompt_token_ids"}:
+        raise UnsupportedError(f"A prompt's {min(others)!r} is not supported, only 'prompt' or 'prompt_token_ids'")
+    if not given:
+        raise InvalidArgumentError(f"prompt={prompt!r}: expected the key 'prompt' or 'prompt_token_ids'")
+    return cast(str | Sequence[int], given.get("prompt_token_ids", given.get("prompt")))
 
 
 def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from tokenloom.api.config import BeamWidth
 from tokenloom.api.enums import GuideType
@@ -66,6 +66,25 @@ class SamplingParams(Validated):
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise self.invalid("min_tokens", f"more than max_tokens={self.max_tokens}")
 
+    @classmethod
+    def _modernize(cls, kwargs: dict[str, Any]) -> None:
+        """Puts TensorRT-LLM's `end_id` and `use_beam_search`, with its `best_of`, in these fields' terms."""
+        if (end_id := kwargs.pop("end_id", None)) is not None and not kwargs.get("ignore_eos"):
+            stops = cls._convert("stop_token_ids", kwargs.get("stop_token_ids")) or []
+            kwargs |= {"ignore_eos": True, "stop_token_ids": stops + ([] if end_id == -1 else [end_id])}
+        if kwargs.pop("use_beam_search", False):
+            kwargs["beam_width"] = kwargs.pop("best_of", None) or kwargs.get("beam_width") or kwargs.get("n")
+            kwargs |= {"temperature": 0} if kwargs["beam_width"] in (None, 1) else {}  # a lone beam is greedy
+
+    @classmethod
+    def _convert(cls, name: str, value: Any) -> Any:
+        """Returns a field's value. None stands for the default, except in `max_tokens`."""
+        is_unset = value is None and name != "max_tokens"
+        return super()._convert(name, _DEFAULTS.get(name) if is_unset else value)
+
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+_DEFAULTS = {field.name: field.default for field in structs.fields(SamplingParams)}

@@ -80,6 +80,8 @@ class GenerationResult:
     It changes only while the caller iterates it or waits for it, so reading it needs no lock.
     """
 
+    _new_output: Callable[[int], CompletionOutput] = CompletionOutput
+
     def __init__(
         self,
         request_id: int,
@@ -91,8 +93,8 @@ class GenerationResult:
         self.request_id, self.prompt = request_id, prompt
         self.prompt_token_ids = generation.prompt
         self.prompt_logprobs: list[Logprobs | None] | None = None
-        self.context_logits = None  # the text layer never asks for them
-        self.outputs = [CompletionOutput(index) for index in range(generation.params.n)]
+        self.context_logits: Any = None  # only TensorRT-LLM's params can ask for them
+        self.outputs = [self._new_output(index) for index in range(generation.params.n)]
         self.finished = False
         self._has_beams = generation.params.beam_width > 1
         self._changed: list[CompletionOutput] = []  # by the last update
@@ -137,12 +139,15 @@ class GenerationResult:
     def _step(self, timeout_s: float | None) -> Self:
         """Waits for the next update, and applies it to the outputs."""
         update, self._next_update = self._next_update.result(timeout_s)
+        self._apply(update)
+        return self
+
+    def _apply(self, update: Update) -> None:
         if self._has_beams:
-            self.outputs[:] = [CompletionOutput(delta.index) for delta in update.deltas]
+            self.outputs[:] = [self._new_output(delta.index) for delta in update.deltas]
         for output in self._changed:
             output.text_diff, output.token_ids_diff = "", []
         self._changed = [self.outputs[delta.index] for delta in update.deltas]
         for output, delta in zip(self._changed, update.deltas, strict=True):
             output.extend(delta)
         self.prompt_logprobs, self.finished = update.prompt_logprobs, update.is_final
-        return self

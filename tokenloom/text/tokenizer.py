@@ -90,9 +90,10 @@ class Tokenizer:
             raise ModelError(f"The tokenizer of {self.tokenizer.name_or_path} has no tokenizer.json form")
         return str(backend.to_str())
 
-    def encode(self, prompt: str) -> list[int]:
-        """Returns a prompt's tokens, with the special tokens that the model expects around them."""
-        return list(self.tokenizer.encode(whole_characters("prompt", prompt), verbose=False))
+    def encode(self, prompt: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Returns a prompt's tokens, by default with the special tokens that the model expects around them."""
+        text = whole_characters("prompt", prompt)
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def spans(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Returns each token of a text, with the start and end of the characters that it stands for."""

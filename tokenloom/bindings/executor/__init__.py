@@ -2,6 +2,7 @@
 
 from tokenloom.api.compatibility import (
     AdditionalModelOutput,
+    AdditionalOutput,
     CacheTransceiverConfig,
     ContextPhaseParams,
     DebugConfig,
@@ -14,6 +15,7 @@ from tokenloom.api.compatibility import (
     MropeConfig,
     MultimodalInput,
     PromptTuningConfig,
+    SpeculativeDecodingFastLogitsInfo,
 )
 from tokenloom.api.config import (
     ExecutorConfig,
@@ -64,10 +66,13 @@ from tokenloom.api.stats import (
 from tokenloom.bindings.executor import kv_cache
 from tokenloom.executor.executor import Executor
 
+__version__ = "1.2.0"  # of the TensorRT-LLM that is mirrored
+
 SchedulerPolicy = CapacitySchedulerPolicy  # its name in early 0.10
 
 __all__ = [
     "AdditionalModelOutput",
+    "AdditionalOutput",
     "BatchingType",
     "CacheTransceiverConfig",
     "CapacitySchedulerPolicy",
@@ -121,6 +126,7 @@ __all__ = [
     "SchedulerPolicy",
     "SpecDecodingStats",
     "SpeculativeDecodingConfig",
+    "SpeculativeDecodingFastLogitsInfo",
     "SpeculativeDecodingMetrics",
     "StaticBatchingStats",
     "TimingMetrics",

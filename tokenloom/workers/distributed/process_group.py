@@ -143,6 +143,10 @@ class ProcessGroup:
     def receive(self, buffer: Any, rank: int) -> None:
         wait_until(self._all.Irecv(buffer, rank, TENSOR_TAG).Test)
 
+    def is_finalized(self) -> bool:
+        """Whether the program has ended MPI itself."""
+        return bool(self._mpi.Is_finalized())
+
     def abort(self) -> None:
         """Ends the whole job with a failure."""
         abort_job(self._mpi)
