@@ -65,6 +65,13 @@ def gpu(request):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.fixture
+def as_function(monkeypatch, capfd):
+    from commands import in_this_process
+
+    return in_this_process(monkeypatch, capfd)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Returns the folder of a tiny random Llama, which has no tokenizer."""

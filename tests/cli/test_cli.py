@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import os
 import re
 import signal
@@ -10,43 +9,17 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
 import tokenloom as tl
-from tokenloom.cli import check, main
+from tokenloom.cli import check
 
+from commands import as_command
 from helpers import DISTILGPT2, SMOL, run, tiny_model, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def as_command(*arguments, **options):
-    command = [Path(sys.executable).with_name("tokenloom"), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
-
-
-@pytest.fixture
-def as_function(monkeypatch, capfd):
-    """Returns a function like `as_command` that calls `main` in this process, which has the imports done."""
-    logger = logging.getLogger("tokenloom")
-
-    def call(*arguments, cwd="."):
-        level = logger.level
-        with monkeypatch.context() as patch, chdir(cwd):
-            patch.setattr(sys, "argv", ["tokenloom", *map(str, arguments)])
-            patch.setattr(logger, "handlers", [])
-            try:
-                status = main()
-            except SystemExit as error:
-                status = error.code
-            finally:
-                logger.setLevel(level)
-        return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
-
-    return call
 
 
 @pytest.fixture(params=["function", pytest.param("command", marks=pytest.mark.slow)])

@@ -34,6 +34,13 @@ def describe_bad_token_id(ids: Collection[int] | None, vocab_size: int) -> str |
     return None
 
 
+def refuse_if_set(body: msgspec.Struct, names: tuple[str, ...], prefix: str = "") -> None:
+    """Raises if one of the fields is set to anything but false or empty."""
+    for name in names:
+        if value := getattr(body, name):
+            raise UnsupportedError(f"{prefix}{name}={value!r:.100} is not supported")
+
+
 class _ValidatedMeta(msgspec.StructMeta):
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         names = cls._positional_names(args)

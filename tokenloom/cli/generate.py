@@ -1,14 +1,15 @@
-"""Answer a prompt, or a JSON Lines file of prompts."""
+"""Answer a prompt, or a file of prompts."""
 
 import argparse
 import gc
 import logging
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
-from tokenloom.cli.batch import answer_file, params_of
+from tokenloom.cli.batch import Batch
+from tokenloom.cli.batch.formats import READERS
+from tokenloom.cli.batch.prompts import params_of
 from tokenloom.cli.options import add_model_arguments, add_text_arguments, config_fields
 from tokenloom.text.generation_config import sampling_defaults
 from tokenloom.text.llm import LLM
@@ -20,8 +21,11 @@ logger = logging.getLogger("tokenloom")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?")
-    parser.add_argument("--input", metavar="FILE", type=Path, help='one {"prompt": ...} or {"messages": ...} a line')
-    parser.add_argument("--output", metavar="FILE", type=Path, help="for the answers to --input (default: stdout)")
+    parser.add_argument("--input", metavar="FILE", type=Path, help="prompts as JSON Lines, JSON, CSV, TSV or text")
+    parser.add_argument("--format", choices=list(READERS), help="of --input (default: by its extension, or jsonl)")
+    parser.add_argument(
+        "--output", metavar="FILE", type=Path, help="for the answers; an unfinished run goes on (default: stdout)"
+    )
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     add_text_arguments(parser)
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
@@ -35,24 +39,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if (args.prompt is None) == (args.input is None):
         args.error("give either PROMPT or --input")
-    if args.output and not args.input:
-        args.error("--output goes with --input")
+    if (args.output or args.format) and not args.input:
+        args.error(f"{'--output' if args.output else '--format'} goes with --input")
     if args.output and args.output.exists() and args.output.samefile(args.input):
         args.error("--output would overwrite --input")
-    params_of(flags := {name: value for name, value in vars(args).items() if value is not None})  # checks them
-    with ExitStack() as stack:
-        # Bytes that are not UTF-8 survive the read, to be reported with their line's number.
-        lines = args.input and args.input.read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
-        logger.info("Starting %s", args.model)
-        llm = stack.enter_context(_start(args))
+    flags = {name: x for name, x in vars(args).items() if name in SamplingParams.__struct_fields__ and x is not None}
+    params_of(flags, {})  # checks them
+    batch = args.input and Batch(args)
+    logger.info("Starting %s", args.model)
+    with _start(args) as llm:
         if not llm.executor.can_enqueue_requests():  # under mpirun, the other ranks only serve
             return 0
         flags = sampling_defaults(llm.executor.model_identity, args.generation_config) | flags
         as_chat = llm.codec.has_chat_template and not args.raw
-        if not args.input:
-            return _stream(llm, args.prompt, params_of(flags), as_chat)
-        output = stack.enter_context(args.output.open("wb")) if args.output else sys.stdout.buffer
-        return answer_file(llm, lines, output, flags, as_chat)
+        return batch.answer(llm, flags, as_chat) if batch else _stream(llm, args.prompt, params_of(flags, {}), as_chat)
 
 
 def _start(args: argparse.Namespace) -> LLM:

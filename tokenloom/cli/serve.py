@@ -20,7 +20,7 @@ from tokenloom.api.enums import CapacitySchedulerPolicy
 from tokenloom.api.errors import TokenloomError
 from tokenloom.api.extensions import LoraConfig, PeftCacheConfig
 from tokenloom.bindings.ipc.server import IpcServer, max_connections
-from tokenloom.cli.options import add_model_arguments, add_text_arguments, config_fields, positive
+from tokenloom.cli.options import NEEDS_SERVE_EXTRA, add_model_arguments, add_text_arguments, config_fields, positive
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.descriptors import raise_limit_on_files
@@ -104,7 +104,7 @@ def main(args: argparse.Namespace) -> int:
     try:
         uvloop.run(_serve(args, *configure(args)))
     except ModuleNotFoundError as error:
-        raise TokenloomError(f'{error}. HTTP and gRPC need the extra "serve": pip install "tokenloom[serve]"') from None
+        raise TokenloomError(f"{error}. HTTP and gRPC need {NEEDS_SERVE_EXTRA}") from None
     return 0
 
 

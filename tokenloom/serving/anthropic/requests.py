@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
-from tokenloom.serving.common.chats import ChatBody, effort_arguments
-from tokenloom.serving.common.sampling import Guide
+from tokenloom.serving.common.chats import ChatBody
 from tokenloom.serving.common.web import Json
-from tokenloom.text.chat.request import Chat, ToolChoice
+from tokenloom.text.chat.request import Chat, ToolChoice, effort_arguments
+from tokenloom.text.guide_fields import Guide
 
 
 class ContentBlock(Struct):

@@ -73,15 +73,11 @@ async def read_chat(
             params,
             check_text=None if num_kept else partial(service.refuse_if_long, "messages", limit=max_length),
             parse_json=lambda text: parse(text.encode(), object, budget=budget),
+            repeats_ids=service.repeats_ids,
         )
         return body, params, replace(prompt, token_ids=prompt.token_ids[-num_kept:]) if num_kept else prompt
 
     return await service.pacer.offload(len(data), prepare)
-
-
-def effort_arguments(effort: str | None) -> dict[str, Any]:
-    """Returns the template's arguments for an effort of reasoning. Some templates take that, and some only a switch."""
-    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 def _template_arguments(service: Service, body: ChatBody) -> dict[str, Any]:

@@ -1,57 +1,18 @@
 """The fields that shape a generation, as OpenAI and vLLM name them. Completions and every kind of chat take them."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
+from tokenloom.api.validation import refuse_if_set
 from tokenloom.serving.common.service import Service
+from tokenloom.text.guide_fields import Guide, ResponseFormat, StructuredOutputs, only_guide
 from tokenloom.text.params import GUIDES, SamplingParams
 
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Guide = tuple[str, str, Any]  # where in the body it is, the field of SamplingParams, and its value
-
-
-class ResponseFormat(Struct):
-    """Says what form a reply must have."""
-
-    type: Literal["text", "json_object", "json_schema", "json", "regex"] | None = None
-    json_schema: dict[str, Any] | None = None  # with a name and the schema, in a chat
-    name: str | None = None  # Responses has both here
-    schema: dict[str, Any] | None = None
-    value: dict[str, Any] | str | None = None  # TGI's schema or regex
-
-    def guides(self, where: str) -> list[Guide]:
-        guide = next((each for each in (self.json_schema, self.schema, self.value) if each is not None), None)
-        if self.type == "text" or (self.type is None and guide is None):
-            return []
-        if guide is None and self.type != "json_object":
-            raise InvalidArgumentError(f"{where} has the type {self.type!r}, and no schema or value")
-        if isinstance(guide, dict) and (self.type in ("json_schema", None) or guide is self.json_schema):
-            guide = guide.get("schema", guide)  # some clients leave out the wrapper
-        name = "guided_regex" if self.type == "regex" else "guided_json"
-        return [(where, name, {"type": "object"} if guide is None else guide)]
-
-
-class StructuredOutputs(Struct):
-    """vLLM's one field for all kinds of guide."""
-
-    json: dict[str, Any] | str | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    structural_tag: Any = None
-    whitespace_pattern: Any = None
-    disable_additional_properties: Any = None
-
-    def guides(self) -> list[Guide]:
-        refuse(self, ("structural_tag", "whitespace_pattern", "disable_additional_properties"), "structured_outputs.")
-        given = {name: getattr(self, name) for name in ("json", "regex", "choice", "grammar")}
-        guides = [(f"structured_outputs.{name}", f"guided_{name}", x) for name, x in given.items() if x is not None]
-        return guides + [("structured_outputs.json_object", "guided_json", {"type": "object"})] * bool(self.json_object)
 
 
 class SamplingBody(Struct, kw_only=True):
@@ -121,14 +82,12 @@ class SamplingBody(Struct, kw_only=True):
         """Checks the body and returns its params. It overrides the server's defaults, and `decided` overrides it."""
         service.require_ready()
         service.adapter_of(self.model)
-        refuse(self, self.refused)
+        refuse_if_set(self, self.refused)
         for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
             service.check_ids(name, list(getattr(self, name) or ()))
         names = (name for name in SamplingBody.__struct_fields__ if name in SamplingParams.__struct_fields__)
         given = {name: x for name in names if name not in GUIDES and (x := getattr(self, name)) not in (None, "")}
-        if len(guides := self.guides()) > 1:
-            raise InvalidArgumentError(f"{guides[1][0]} does not go with {guides[0][0]}: a reply can follow one guide")
-        given |= {name: value for _, name, value in guides}
+        given |= only_guide(self.guides())
         if (self.seed or 0) < 0:
             given["seed"] += 2**64
         if self.top_p == 0:  # only the likeliest token is left
@@ -156,10 +115,3 @@ class SamplingBody(Struct, kw_only=True):
         if self.truncate_prompt_tokens == -1:
             return max(1, service.model.max_seq_len - (max_tokens or 1))
         return min(self.truncate_prompt_tokens, service.model.max_seq_len + 1)
-
-
-def refuse(body: Struct, names: tuple[str, ...], prefix: str = "") -> None:
-    """Raises if one of the fields is set to anything but false or empty."""
-    for name in names:
-        if value := getattr(body, name):
-            raise UnsupportedError(f"{prefix}{name}={value!r:.100} is not supported")

@@ -46,6 +46,7 @@ class Service:
 
     tokenizer: Tokenizer
     gauge: LengthGauge
+    repeats_ids = False  # whether the same chat always gets the same ids for its tool calls
 
     def __init__(self, executor: AsyncExecutor, settings: Settings) -> None:
         self.executor, self.settings, self.metrics = executor, settings, Metrics(executor)

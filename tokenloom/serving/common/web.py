@@ -120,12 +120,12 @@ class PartsResponse(Response):
 
     def __init__(self, parts: list[bytes], status: int, media_type: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(b"", status, {"content-length": str(sum(map(len, parts))), **(headers or {})}, media_type)
-        self._parts = parts
+        self.parts = parts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        for count, part in enumerate(self._parts, 1):
-            await send({"type": "http.response.body", "body": part, "more_body": count < len(self._parts)})
+        for count, part in enumerate(self.parts, 1):
+            await send({"type": "http.response.body", "body": part, "more_body": count < len(self.parts)})
 
 
 class EventStream(Response):

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
-from tokenloom.serving.common.chats import ChatBody, effort_arguments
+from tokenloom.serving.common.chats import ChatBody
 from tokenloom.serving.common.sampling import SamplingBody
-from tokenloom.text.chat.request import Chat, ToolChoice
+from tokenloom.text.chat.request import Chat, ToolChoice, effort_arguments
 
 NumLikeliest = Annotated[int, Meta(ge=0, le=20)]
 

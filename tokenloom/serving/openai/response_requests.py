@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
-from tokenloom.serving.common.chats import ChatBody, effort_arguments
-from tokenloom.serving.common.sampling import Guide, ResponseFormat
+from tokenloom.serving.common.chats import ChatBody
 from tokenloom.serving.common.web import Json
-from tokenloom.text.chat.request import Chat, ToolChoice
+from tokenloom.text.chat.request import Chat, ToolChoice, effort_arguments
+from tokenloom.text.guide_fields import Guide, ResponseFormat
 
 TEXT_PARTS = "input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"
 STORED = "previous_response_id", "conversation", "prompt", "background"

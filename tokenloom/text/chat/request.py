@@ -106,3 +106,8 @@ def _described(function: Any) -> Any:
         return get_json_schema(function)
     except Exception as error:  # of several types, for a docstring or a type that it cannot read
         raise InvalidArgumentError(f"tools: {error}") from None
+
+
+def effort_arguments(effort: str | None) -> dict[str, Any]:
+    """Returns the template's arguments for an effort of reasoning. Some templates take that, and some only a switch."""
+    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}

@@ -1,0 +1,71 @@
+"""Batch files: `tokenloom generate --input`."""
+
+import argparse
+import hashlib
+import logging
+import sys
+from functools import partial
+
+from tokenloom import __version__
+from tokenloom.api.errors import TokenloomError
+from tokenloom.cli.batch.answering import Answerer, answer_all
+from tokenloom.cli.batch.entries import Record
+from tokenloom.cli.batch.formats import read_entries
+from tokenloom.cli.batch.output import Output, Run, open_output
+from tokenloom.cli.batch.prompts import KEYS, Prompts
+from tokenloom.cli.options import NEEDS_SERVE_EXTRA, config_fields
+from tokenloom.executor.launch import peers
+from tokenloom.serving.common.settings import Settings
+from tokenloom.text.llm import LLM
+
+logger = logging.getLogger("tokenloom")
+
+SPEED_ONLY = "num_threads", "draft_model", "prompt_lookup_tokens"  # these may change before a run goes on
+
+
+class Batch:
+    """Holds the file that the flags name. It is read at once, so that a fault shows before the model is loaded."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        # Bytes that are not UTF-8 survive the read, to be reported with their line's number.
+        text = args.input.read_text(encoding="utf-8-sig", errors="surrogateescape")
+        self._args, self._checksum = args, hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+        self._format, self._entries = read_entries(args.input, text, args.format)
+        if self._format == "openai":
+            try:
+                import tokenloom.cli.batch.openai_calls  # noqa: F401
+            except ModuleNotFoundError as error:
+                raise TokenloomError(f"{error}. OpenAI's batch format needs {NEEDS_SERVE_EXTRA}") from None
+        else:
+            self._name_other_keys()
+
+    def answer(self, llm: LLM, flags: Record, as_chat: bool) -> int:
+        """Writes the output, and returns the exit status. `flags` are the fields of SamplingParams that are set."""
+        answerer = self._answerer(llm, flags, as_chat)
+        if self._args.output is None:
+            return answer_all(self._entries, answerer, Output(sys.stdout.buffer))
+        with open_output(self._args.output, partial(self._run, llm, flags)) as output:
+            return answer_all(self._entries, answerer, output)
+
+    def _name_other_keys(self) -> None:
+        """Logs the keys that are only copied to the output, so that a misspelt setting is noticed."""
+        keys = dict.fromkeys(key for each in self._entries if isinstance(each.value, dict) for key in each.value)
+        if others := [key for key in keys if key not in KEYS]:
+            logger.info("These are not settings, and are only copied: %.200s", ", ".join(map(repr, others)))
+
+    def _answerer(self, llm: LLM, flags: Record, as_chat: bool) -> Answerer:
+        if self._format != "openai":
+            return Prompts(llm, flags, as_chat)
+        from tokenloom.cli.batch.openai_calls import OpenAiCalls
+
+        args = self._args
+        text_options = {"parse_special_tokens": args.parse_special_tokens, "chat_template": args.chat_template}
+        return OpenAiCalls(llm, flags, Settings(args.model, None, **text_options))
+
+    def _run(self, llm: LLM, flags: Record) -> Run:
+        args, model = self._args, llm.executor.model_info
+        settings = {name: value for name, value in config_fields(args).items() if name not in SPEED_ONLY}
+        settings |= {name: vars(args)[name] for name in ("raw", "chat_template", "parse_special_tokens", "tp", "pp")}
+        settings |= {"format": self._format, "ranks": peers.world_size(), "device": model.device, "dtype": model.dtype}
+        assert llm.executor.model_identity is not None
+        return Run(__version__, llm.executor.model_identity, settings | flags, self._checksum)

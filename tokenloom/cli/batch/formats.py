@@ -1,0 +1,79 @@
+"""Tells the format of a batch file, and reads its entries."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.cli.batch import tables
+from tokenloom.cli.batch.entries import NOT_UTF_8, Entry, is_text, parse_json
+
+
+def read_entries(path: Path, text: str, chosen: str | None) -> tuple[str, list[Entry]]:
+    """Returns a file's format and entries. It raises if the file as a whole cannot be read."""
+    try:
+        name = chosen or _format_of(path, text)
+        entries = READERS[name](text)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{path}: {error}") from None
+    return "openai" if not chosen and _are_openai_calls(entries) else name, entries
+
+
+def _format_of(path: Path, text: str) -> str:
+    """Returns the format that the extension names, unless the file is JSON, which may go under any name."""
+    name = EXTENSIONS.get(path.suffix.lower(), "jsonl")
+    if name in ("csv", "tsv") and tables.find_header(text):
+        return name  # before JSON, since a column of quoted cells is JSON Lines too
+    if text.lstrip().startswith("["):
+        with suppress(InvalidArgumentError):
+            parse_json(text)
+            return "json"
+    if name != "jsonl":
+        lines = _json_lines(text)
+        if 2 * sum(isinstance(each.value, str | dict) for each in lines) >= len(lines) + (name == "text"):
+            return "jsonl"
+    return name
+
+
+def _are_openai_calls(entries: list[Entry]) -> bool:
+    """Whether some entry is a call in OpenAI's batch format, and none is a prompt."""
+    keys = {key for each in entries if isinstance(each.value, dict) for key in each.value}
+    has_prompts = keys & {"prompt", "messages"} or any(isinstance(each.value, str) for each in entries)
+    return "body" in keys and bool(keys & {"custom_id", "url"}) and not has_prompts
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    """Returns the lines that are not blank, with their numbers. A prompt may hold Unicode's other line breaks."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _json_lines(text: str) -> list[Entry]:
+    entries = []
+    for number, line in _lines(text):
+        try:
+            entries.append(Entry(number, parse_json(line)))
+        except InvalidArgumentError as error:
+            entries.append(Entry(number, error=str(error)))
+    return entries
+
+
+def _json_array(text: str) -> list[Entry]:
+    value = parse_json(text)
+    return [Entry(number, item) for number, item in enumerate(value if isinstance(value, list) else [value], 1)]
+
+
+def _plain_text(text: str) -> list[Entry]:
+    if "\0" in text:
+        raise InvalidArgumentError(NOT_UTF_8)
+    return [Entry(number, line) if is_text(line) else Entry(number, error=NOT_UTF_8) for number, line in _lines(text)]
+
+
+EXTENSIONS = {".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": "text"}
+READERS: dict[str, Callable[[str], list[Entry]]] = {
+    "jsonl": _json_lines,
+    "json": _json_array,
+    "csv": tables.read,
+    "tsv": lambda text: tables.read(text, "\t"),
+    "text": _plain_text,
+    "openai": _json_lines,
+}
