@@ -126,11 +126,12 @@ def test_every_format_gives_the_clean_files_answers(batch, name, content, saved)
     ("name", "content", "flags"),
     [
         ("four lines.json", '[\n"a, b; c",\n"12"\n]', []),
-        ("text.txt", on_windows("a, b; c\n\n  \n12"), []),
+        ("text.txt", on_windows("a, b; c \n\n  \n12"), []),
         ("text.csv", "a, b; c\n12\n", ["--format", "text"]),
         ("strings.txt", '"a, b; c"\n"12"\n', []),
         ("one column.csv", "My title\n\nPrompt\na, b; c\n12\n", []),
         ("quoted.csv", '"prompt"\n"a, b; c"\n"12"\n', []),
+        ("chats.csv", """prompt,messages\n"a, b; c",NaN\nNaN,"[{'role': 'user', 'content': '12'}]"\n""", []),
         ("table.txt", "id\tprompt\n1\ta, b; c\n2\t12\n", ["--format", "tsv"]),
     ],
 )
@@ -156,8 +157,8 @@ def test_a_row_keeps_its_line_and_its_own_columns(batch):
             "no header has a column named prompt or messages; the file starts 'question,id'",
         ),
         ("in.csv", "prompt,Prompt\na,b\n", "line 1: there are two columns named prompt"),
-        ("in.csv", "prompt\nhi\n".encode("utf-16"), "not UTF-8: save the file as UTF-8"),
-        ("in.txt", "hi\n".encode("utf-16"), "not UTF-8: save the file as UTF-8"),
+        ("in.csv", "prompt\nhi\n".encode("utf-16"), "it has zero bytes, as UTF-16 and workbooks do"),
+        ("in.txt", "hi\n".encode("utf-16"), "it has zero bytes, as UTF-16 and workbooks do"),
         ("in.json", '[\n"a",\n"b",\n]', "not JSON: Expecting value: line 4"),
     ],
 )

@@ -13,6 +13,7 @@ import pytest
 
 import tokenloom as tl
 
+from commands import as_command
 from helpers import DEADLINE_S, SMOL, wait_until
 from toys import save_adapters, save_tiny_model
 
@@ -40,6 +41,10 @@ def model(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("python"))
 async def test_python(block, model, tmp_path):
+    if "from tensorrt_llm" in block:
+        (tmp_path / "example.py").write_text(f"model = {model!r}\n{block}")
+        assert (done := as_command("run", tmp_path / "example.py")).returncode == 0, done.stderr
+        return
     given = {"tl": tl, "model": model, "path": tmp_path / "socket", "adapter_folder": f"{model}/adapter-0"}
     code = compile(block.replace(SMOL, model), "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     if coroutine := eval(code, given):

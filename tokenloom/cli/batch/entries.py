@@ -12,6 +12,7 @@ from tokenloom.api.errors import InvalidArgumentError
 Record = dict[str, Any]
 
 NOT_UTF_8 = "not UTF-8: save the file as UTF-8"
+HAS_ZEROS = "it has zero bytes, as UTF-16 and workbooks do: save the file as UTF-8"
 
 
 class Entry(NamedTuple):

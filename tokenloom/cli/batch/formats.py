@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.cli.batch import tables
-from tokenloom.cli.batch.entries import NOT_UTF_8, Entry, is_text, parse_json
+from tokenloom.cli.batch.entries import HAS_ZEROS, NOT_UTF_8, Entry, is_text, parse_json
 
 
 def read_entries(path: Path, text: str, chosen: str | None) -> tuple[str, list[Entry]]:
@@ -64,8 +64,8 @@ def _json_array(text: str) -> list[Entry]:
 
 def _plain_text(text: str) -> list[Entry]:
     if "\0" in text:
-        raise InvalidArgumentError(NOT_UTF_8)
-    return [Entry(number, line) if is_text(line) else Entry(number, error=NOT_UTF_8) for number, line in _lines(text)]
+        raise InvalidArgumentError(HAS_ZEROS)
+    return [Entry(i, line.rstrip()) if is_text(line) else Entry(i, error=NOT_UTF_8) for i, line in _lines(text)]
 
 
 EXTENSIONS = {".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": "text"}

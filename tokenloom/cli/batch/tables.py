@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tokenloom.api.errors import InvalidArgumentError
-from tokenloom.cli.batch.entries import NOT_UTF_8, Entry, Record, is_text, parse_json
+from tokenloom.cli.batch.entries import HAS_ZEROS, NOT_UTF_8, Entry, Record, is_text, parse_json
 from tokenloom.cli.batch.prompts import KEYS
 
 DELIMITERS = ",;\t|"
@@ -46,7 +46,7 @@ def find_header(text: str, usual: str = ",") -> Header | None:
 def read(text: str, usual: str = ",") -> list[Entry]:
     """Returns an entry for each row below the header."""
     if "\0" in text:
-        raise InvalidArgumentError(f"{NOT_UTF_8}, which Excel calls CSV UTF-8")
+        raise InvalidArgumentError(f"{HAS_ZEROS}, which Excel calls CSV UTF-8")
     if (header := find_header(text, usual)) is None:
         start = text.lstrip().partition("\n")[0]
         raise InvalidArgumentError(f"no header has a column named prompt or messages; the file starts {start!r:.80}")
@@ -96,7 +96,9 @@ def _fields_of(cells: list[str], header: Header) -> Record:
     fields = {
         name: _value_of(name, cell, header) for name, cell in zip(header.names, cells, strict=False) if name or cell
     }
-    if fields.get("prompt") is None and fields.get("messages") is None:
+    if fields.get("messages") is not None and str(fields.get("prompt")).lower() in UNSET:
+        fields["prompt"] = None  # only beside a chat is NaN no prompt
+    elif fields.get("prompt") is None and fields.get("messages") is None:
         raise InvalidArgumentError("its prompt is empty")
     return fields
 
