@@ -103,10 +103,6 @@ class Result(Struct):
     # [beam, max_tokens, vocab], or when streamed [steps, beam, vocab]
     generation_logits = _lazy_tensor("raw_generation_logits")
 
-    @property
-    def has_logits(self) -> bool:
-        return self.raw_context_logits is not None or self.raw_generation_logits is not None
-
     def log_probs_from(self, start: int, beam: int = 0) -> tuple[list[float] | None, list[TopLogProbs] | None]:
         """Returns `log_probs[beam][start:]` and `top_log_probs[beam][start:]`, without building the whole history."""
         return _log_probs.tail(self, beam, start), _top_log_probs.tail(self, beam, start)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
@@ -73,7 +73,7 @@ class Update:
     deltas: list[Delta] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] | None = None
     is_final: bool = False
-    result: Result | None = None  # itself, if it has logits or metrics, which the deltas leave out
+    result: Result | None = None  # for its logits and metrics, if the generation `keeps_results`
 
 
 class _Output(NamedTuple):
@@ -102,24 +102,36 @@ class Generation:
     ) -> None:
         request = make_request(tokenizer, model, prompt, params, streaming=streaming, lora=lora, overrides=overrides)
         self.request, self.params, self.prompt = request, params, prompt_of(request)
-        starts_text = not (continues_prompt(model) or request.guided_decoding_params)  # a guide counts every space
+        follows_text = continues_prompt(model) or len(request.input_token_ids) > 1
+        starts_text = not (follows_text or request.guided_decoding_params)  # a guide counts every space
         self._new_stream = partial(TextStream, tokenizer, params, starts_text=starts_text)
         self._chat = overrides.chat if params.detokenize else None
         self._outputs: dict[int, _Output] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
+        self.keeps_results = overrides.output_config is not None
+        self._cancel: Callable[[], Awaitable[None]] | None = None  # once the request has been enqueued
+        self._is_stopped = False
+
+    async def stop(self) -> None:
+        """Ends the generation with what it has so far, even before it is enqueued. Its finish reason is "stop"."""
+        self._is_stopped = True
+        if self._cancel:
+            await self._cancel()
 
     async def updates(self, executor: AsyncExecutor, request_id: int) -> AsyncIterator[Update]:
         """Yields an update for each result of the enqueued request, or raises RequestError if it fails.
 
         The worker knows no stop strings, so a sequence whose text has reached one is cancelled from here.
         """
+        self._cancel = partial(executor.cancel_request, request_id)
+        if self._is_stopped:
+            await self._cancel()
         while True:
             responses = deque(await executor.await_responses(request_id))
             while responses:  # each is dropped as it is read, since freeing a million log probs at once takes long
                 result = responses.popleft().result
                 update = Update(await self._deltas(result), await self._score_prompt(result), result.is_final)
-                if result.request_perf_metrics or result.has_logits:
-                    update.result = result
+                update.result = result if self.keeps_results else None
                 if update.deltas and update.deltas[0].finish_reason and not result.is_sequence_final:
                     await executor.cancel_request(request_id, result.sequence_index)
                 yield update
@@ -158,6 +170,8 @@ class Generation:
         text, rest = "".join(await paced_map(add, result.output_token_ids[beam])), ""
         tokens = result.output_token_ids[beam][: len(offsets)]
         reason = FINISH_REASONS.get(result.finish_reasons[beam])
+        if reason == "cancelled" and self._is_stopped:
+            reason = "stop"
         delta = Delta(index, text, tokens, [], None, reason, None, offsets=offsets)
 
         if stream.stop_string:

@@ -4,9 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.api.extensions import LoraConfig
+from msgspec.structs import replace
+
+from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingParams, LoraConfig
 from tokenloom.api.model_info import ModelInfo
-from tokenloom.api.request import OutputConfig, Request, SamplingConfig
+from tokenloom.api.request import KvCacheRetentionConfig, OutputConfig, Request, SamplingConfig
 from tokenloom.api.validation import FLOAT32_MAX, describe_bad_token_id
 from tokenloom.executor.intake import COLDEST
 from tokenloom.messages.decoding import ends_with
@@ -30,6 +32,13 @@ class Overrides:
     bad_words: list[list[int]] | None = None
     stop_words: list[list[int]] | None = None
     chat: ChatPrompt | None = None  # which brings its own guide, and further tokens that count as EOS
+    decoder_input: list[int] | None = None  # all the decoder's first tokens, in place of `start_id`
+    embedding_bias: Any = None
+    guide: GuidedDecodingParams | None = None
+    lora: LoraConfig | None = None
+    draft: ExternalDraftTokensConfig | None = None
+    retention: KvCacheRetentionConfig | None = None
+    output_config: OutputConfig | None = None  # it must exclude the input; each update then has its `result`
 
 
 NO_OVERRIDES = Overrides()
@@ -62,23 +71,33 @@ def make_request(
         start_id=overrides.start_id,
         streaming=streaming or (bool(params.stop) and not has_beams),
         sampling_config=overrides.sampling_config or _sampling_config(params, len(decoder_input(model, prompt))),
-        output_config=OutputConfig(
-            exclude_input_from_output=True,
-            return_log_probs=params.logprobs is not None,
-            return_prompt_log_probs=params.prompt_logprobs is not None,
-            top_log_probs=max(params.logprobs or 0, params.prompt_logprobs or 0),
-        ),
+        output_config=overrides.output_config or _output_config(params),
         end_id=_end_ids(params, eos_ids) if overrides.end_id is None else overrides.end_id,
         bad_words=_bad_words(tokenizer, params) if overrides.bad_words is None else overrides.bad_words,
         stop_words=overrides.stop_words,
-        embedding_bias=_bias(params, model.vocab_size),
-        guided_decoding_params=chat.guide if chat else guided_decoding_params(params),
-        lora_config=lora,
+        embedding_bias=_bias(params, model.vocab_size)
+        if overrides.embedding_bias is None
+        else overrides.embedding_bias,
+        guided_decoding_params=chat.guide if chat else overrides.guide or guided_decoding_params(params),
+        lora_config=overrides.lora or lora,
+        external_draft_tokens_config=overrides.draft,
+        kv_cache_retention_config=overrides.retention,
         cache_salt_id=_salt_id(params.cache_salt),
     )
+    if overrides.decoder_input:
+        request = replace(request, input_token_ids=overrides.decoder_input)
     if has_beams and overrides.stop_words is None:
         request.stop_words = _stop_words(tokenizer, params.stop_strings, request.input_token_ids)
     return request
+
+
+def _output_config(params: SamplingParams) -> OutputConfig:
+    return OutputConfig(
+        exclude_input_from_output=True,
+        return_log_probs=params.logprobs is not None,
+        return_prompt_log_probs=params.prompt_logprobs is not None,
+        top_log_probs=max(params.logprobs or 0, params.prompt_logprobs or 0),
+    )
 
 
 def _chat_eos_ids(chat: ChatPrompt, model: ModelInfo) -> list[int]:

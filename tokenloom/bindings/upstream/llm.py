@@ -113,6 +113,7 @@ class LLM(text_llm.LLM, Mirror):
         given = prompt if isinstance(prompt, Chat) else text_llm.text_or_ids(prompt)
         generation = self._generation_of(self._tokens_of(given, params), params.for_text_layer(), streaming, lora)
         params.complete(generation.request, self.codec)
+        generation.keeps_results = True
         text = given if isinstance(given, str) else None
         return self._enqueue(generation, partial(RequestOutput, prompt=text, sampling_params=params))
 
