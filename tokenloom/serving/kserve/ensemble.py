@@ -10,8 +10,10 @@ from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common.reply_size import NUMBER_BYTES, TOKEN_BYTES
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.kserve.fastertransformer import LENGTHS, OPTIONS, SCORES, Batch, InputNames
-from tokenloom.serving.kserve.forms import MAX_WORDS_SIZE, Form, Reply, check_words, fields
+from tokenloom.serving.kserve.forms import Form, Reply, fields
+from tokenloom.serving.kserve.inference import Inference
 from tokenloom.serving.kserve.tensors import Array, Tensors, of_texts, padded, texts_of
+from tokenloom.serving.kserve.word_lists import MAX_WORDS_SIZE, check_words
 
 MAX_LINE_LENGTH = 4 * MAX_WORDS_SIZE  # of CSV, which has room for its commas and quotes
 
@@ -66,13 +68,15 @@ async def _detokenize(service: Service, name: str, ids: Array) -> Array:
     """Returns a flat array with the text of each row and beam. As in the original, prompt and padding stay in it."""
     rows = ids.reshape(-1, ids.shape[-1]) if ids.size else ids.flatten()
     service.check_rows(f"input {name!r}", len(rows))
-    if ids.shape[-1] > (limit := 2 * service.model.max_seq_len):  # the longest input, and then the longest output
+    model = service.executor.model_info  # `service.model` would raise in a call that is still open during a drain
+    if ids.shape[-1] > (limit := 2 * model.max_seq_len):  # the longest input, and then the longest output
         raise InvalidArgumentError(f"input {name!r} has rows of {ids.shape[-1]} ids, and the limit is {limit}")
     service.check_ids(f"input {name!r}", [int(rows.min()), int(rows.max())])
     return np.array([(await service.decode_prompt(row.tolist())).encode() for row in rows], object)
 
 
-async def _preprocess(service: Service, given: Tensors, _: bool) -> AsyncIterator[Reply]:
+async def _preprocess(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
+    service = inference.service
     ids, lengths = await _tokenize(service, "QUERY", given["QUERY"])
     outputs = {"INPUT_ID": ids, "REQUEST_INPUT_LEN": lengths, "REQUEST_OUTPUT_LEN": given["REQUEST_OUTPUT_LEN"]}
     for kind in "BAD_WORDS", "STOP_WORDS":
@@ -81,22 +85,21 @@ async def _preprocess(service: Service, given: Tensors, _: bool) -> AsyncIterato
     yield Reply(outputs)
 
 
-async def _postprocess(service: Service, given: Tensors, _: bool) -> AsyncIterator[Reply]:
-    size = given["TOKENS_BATCH"].size
+async def _postprocess(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
+    service, size = inference.service, given["TOKENS_BATCH"].size
     service.reply_limit.check(f"input 'TOKENS_BATCH' of {size} ids", size * TOKEN_BYTES)
     yield Reply({"OUTPUT": await _detokenize(service, "TOKENS_BATCH", given["TOKENS_BATCH"])})
 
 
-async def _run_ensemble(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+async def _run_ensemble(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
     """Tokenizes the inputs, generates, and adds the text to each reply."""
+    service = inference.service
     ids, lengths = await _tokenize(service, "INPUT_0", given["INPUT_0"])
     inputs = given | {"INPUT_0": ids, "input_lengths": lengths}
     for name, target in ("INPUT_2", "bad_words_list"), ("INPUT_3", "stop_words_list"):
         if name in given:
             inputs[target] = await _word_lists(service, name, inputs.pop(name))
-    async for outputs, is_final in Batch(
-        service, inputs, InputNames("INPUT_0", "input_lengths", "INPUT_1"), is_decoupled
-    ).run():
+    async for outputs, is_final in Batch(inference, inputs, InputNames("INPUT_0", "input_lengths", "INPUT_1")).run():
         yield Reply(outputs | {"OUTPUT_0": await _detokenize(service, "INPUT_0", outputs["output_ids"])}, is_final)
 
 

@@ -3,25 +3,16 @@
 import math
 from collections import deque
 from collections.abc import AsyncIterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common.reply_size import NUMBER_BYTES
-from tokenloom.serving.common.service import Service
-from tokenloom.serving.kserve.forms import (
-    MAX_WORDS_SIZE,
-    METRICS_LABEL,
-    Form,
-    Reply,
-    check_words,
-    fields,
-    row_of,
-    sampling_of,
-)
+from tokenloom.serving.kserve.forms import Form, Reply, fields, row_of, sampling_of
+from tokenloom.serving.kserve.inference import Inference
 from tokenloom.serving.kserve.tensors import Tensors
+from tokenloom.serving.kserve.word_lists import WORD_LISTS, Words, read_word_lists
 from tokenloom.text.generation import Generation, Update
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt
@@ -35,7 +26,6 @@ OPTIONS = [
     *fields("UINT64", "random_seed", optional=True),
     *fields("BOOL", "is_return_log_probs", optional=True),
 ]
-WORD_LISTS = fields("INT32", "bad_words_list stop_words_list", (2, -1), optional=True)
 SCORES = [*fields("FP32", "cum_log_probs", (-1,)), *fields("FP32", "output_log_probs", (-1, -1))]
 LENGTHS = fields("INT32", "sequence_length", (-1,))
 
@@ -49,9 +39,6 @@ SAMPLING = {
     **{name: name for name in ("temperature", "repetition_penalty", "presence_penalty", "beam_search_diversity_rate")},
     **{name: name for name in ("top_p_decay", "top_p_min", "top_p_reset_ids")},
 }
-
-
-Words = list[list[int]]
 
 
 class InputNames(NamedTuple):
@@ -108,11 +95,12 @@ class Outputs:
 class Batch:
     """Runs the rows of one call, and replies as FasterTransformer does."""
 
-    def __init__(self, service: Service, given: Tensors, names: InputNames, is_decoupled: bool) -> None:
-        self._service, self._given, self._names, self._is_decoupled = service, given, names, is_decoupled
+    def __init__(self, inference: Inference, given: Tensors, names: InputNames) -> None:
+        self._inference, self._service, self._given, self._names = inference, inference.service, given, names
+        self._is_decoupled = inference.is_decoupled
         ids, first = given[names.ids], row_of(given, 0) if len(given[names.ids]) else {}
         self._beam_width, self._has_scores = first.get("beam_width") or 1, bool(first.get("is_return_log_probs"))
-        service.check_rows(f"input {names.ids!r}, times beam_width,", len(ids) * self._beam_width)
+        self._service.check_rows(f"input {names.ids!r}, times beam_width,", len(ids) * self._beam_width)
         self._ids = ids.reshape(len(ids), ids.size // len(ids))
 
     async def run(self) -> AsyncIterator[Reply]:
@@ -123,7 +111,7 @@ class Batch:
         generations, outputs = await self._prepare()
         ahead = {row: deque[Update]() for row in range(len(generations))}  # of the unfinished rows
         num_awaited = len(ahead)  # rows that have not made the next step
-        async for index, update in await self._service.start_call(METRICS_LABEL, generations):
+        async for index, update in await self._inference.start(generations):
             num_awaited -= not ahead[index]
             ahead[index].append(update)
             while ahead and not num_awaited:
@@ -139,7 +127,8 @@ class Batch:
     async def _prepare(self) -> tuple[list[Generation], Outputs]:
         """Checks the inputs and the size of the reply, and returns the rows' generations and their outputs."""
         pacer, rows, generations = self._service.pacer, range(len(self._ids)), []
-        bad_words, stop_words = await self._word_lists("bad_words_list"), await self._word_lists("stop_words_list")
+        bad_words = await read_word_lists(self._service, self._given, "bad_words_list", len(rows))
+        stop_words = await read_word_lists(self._service, self._given, "stop_words_list", len(rows))
         for row in rows:
             await pacer.pause()
             generations.append(self._generation(row, bad_words[row], stop_words[row]))
@@ -190,39 +179,6 @@ class Batch:
         )
         return service.make_generation(prompt, params, overrides=overrides, streams_beams=self._is_decoupled)
 
-    async def _word_lists(self, name: str) -> list[Words]:
-        rows: list[Words] = []
-        for row in range(len(self._ids)):
-            await self._service.pacer.pause()
-            rows.append(self._words(name, row))
-        check_words(name, rows)
-        return rows
-
-    def _words(self, name: str, row: int) -> Words:
-        """Returns one row's bad words or stop words, as lists of ids.
-
-        The input has the shape [rows, 2, n]. A row's first line has the words' ids end to end. Its second has the
-        offset at which each word ends, padded with -1.
-        """
-        if name not in self._given:
-            return []
-        if (planes := self._given[name][row]).ndim != 2 or len(planes) != 2:
-            raise InvalidArgumentError(
-                f"input {name!r} has the shape {list(self._given[name].shape)}, not [rows, 2, n]"
-            )
-        ends = (offsets := planes[1].astype(np.int32))[offsets >= 0]
-        size = int(ends.max(initial=0))
-        if (np.diff(ends) < 0).any() or size > planes.shape[1]:
-            raise InvalidArgumentError(
-                f"input {name!r} has the offsets {ends[:20].tolist()!r:.100} for {planes.shape[1]} ids"
-            )
-        if size > MAX_WORDS_SIZE:
-            raise InvalidArgumentError(f"input {name!r} has {size} ids in a row, and the limit is {MAX_WORDS_SIZE}")
-        self._service.check_ids(f"input {name!r}", ids := planes[0, :size].tolist())
-        borders = [0, *ends[np.diff(ends, prepend=0) > 0].tolist()]
-        check_words(name, [words := [ids[start:end] for start, end in pairwise(borders)]])
-        return words
-
 
 def _in_range(name: str, value: Any) -> Any:
     """Returns an option's value as FasterTransformer uses it: that replaces some values that are out of range.
@@ -240,17 +196,17 @@ def _in_range(name: str, value: Any) -> Any:
     return value
 
 
-def _run_gpt(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    return Batch(service, given, InputNames("input_ids", "input_lengths", "request_output_len"), is_decoupled).run()
+def _run_gpt(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
+    return Batch(inference, given, InputNames("input_ids", "input_lengths", "request_output_len")).run()
 
 
-def _run_t5(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
-    return Batch(service, given, InputNames("input_ids", "sequence_length", "max_output_len"), is_decoupled).run()
+def _run_t5(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
+    return Batch(inference, given, InputNames("input_ids", "sequence_length", "max_output_len")).run()
 
 
-async def _run_old(service: Service, given: Tensors, is_decoupled: bool) -> AsyncIterator[Reply]:
+async def _run_old(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
     """Runs the form of FasterTransformer's first back end, whose only output is the ids."""
-    batch = Batch(service, given, InputNames("INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN"), is_decoupled)
+    batch = Batch(inference, given, InputNames("INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN"))
     async for outputs, is_final in batch.run():
         yield Reply({"OUTPUT0": outputs["output_ids"].astype(np.uint32)}, is_final)
 

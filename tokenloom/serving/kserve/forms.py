@@ -1,20 +1,18 @@
 """`Form`, one way to call a model, and the helpers that all forms use to read their inputs."""
 
-from collections.abc import AsyncIterator, Callable, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.api.request import SamplingConfig
 from tokenloom.serving.common.service import Service
-from tokenloom.serving.kserve.tensors import Tensors, datatype_of
+from tokenloom.serving.kserve.inference import Inference
+from tokenloom.serving.kserve.tensors import Array, Tensors, datatype_of
 from tokenloom.text.greedy import apply_kserve_rule
 
-METRICS_LABEL = "triton"  # this protocol's name in `/metrics`, after Triton Inference Server
-MAX_WORDS, MAX_WORDS_SIZE = 1024, 8192  # in one row's word list, since every step tries all its words
-MAX_CALL_WORDS = 2**14  # in all rows of one input
-MAX_CALL_WORDS_SIZE = 2**18  # in all rows of one input, as characters or tokens
 MAX_ID_LENGTH = 1024  # every response repeats it
+UNBUILT_PARAMETERS = {"request_type": "context_and_generation", "shared_memory_region": "", "classification": 0}
 
 
 class Field(NamedTuple):
@@ -40,14 +38,19 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
-    """Describes one set of inputs that a model takes, its outputs, and the function that makes those from these.
-
-    `run` is told whether the call is decoupled, which is Triton's word for a call that may get many replies.
-    """
+    """Describes one set of inputs that a model takes, its outputs, and the function that makes those from these."""
 
     inputs: list[Field]  # the first input tells a model's forms apart, and sets the number of rows
     outputs: list[Field]
-    run: Callable[[Service, Tensors, bool], AsyncIterator[Reply]]  # a call that is not decoupled gets one reply
+    run: Callable[[Inference, Tensors], AsyncIterator[Reply]]
+    unbuilt: Mapping[str, str] = field(default_factory=dict)  # upstream's other inputs, each with its feature
+
+    def refusal_of(self, name: str) -> InvalidArgumentError:
+        """Returns the error for an input that this form does not take."""
+        if name in self.unbuilt:
+            return UnsupportedError(f"input {name!r} is not supported, since Tokenloom has no {self.unbuilt[name]}")
+        known = ", ".join(each.name for each in self.inputs)
+        return InvalidArgumentError(f"input {name!r:.100} is unexpected; these are known: {known}")
 
     def check(self, given: Tensors) -> None:
         """Raises unless the tensors have this form's names and datatypes, and the same number of rows."""
@@ -56,8 +59,10 @@ class Form:
             raise InvalidArgumentError(f"input {missing[0]!r} is missing")
         num_rows = len(given[self.inputs[0].name])
         for name, array in given.items():
+            if name in self.unbuilt and _is_off(array):
+                continue
             if name not in known:
-                raise InvalidArgumentError(f"input {name!r:.100} is unexpected; these are known: {', '.join(known)}")
+                raise self.refusal_of(name)
             # Upstream's configs differ among themselves on the sign of their 32-bit integers.
             if (datatype := datatype_of(array)).replace("UINT32", "INT32") != known[name].datatype.replace(
                 "UINT32", "INT32"
@@ -68,12 +73,17 @@ class Form:
                 raise InvalidArgumentError(f"input {name!r} has the shape {list(array.shape)}, and must have {wanted}")
 
 
+def _is_off(array: Array) -> bool:
+    """Whether an input asks for nothing: it is empty, or is one 0, false or "" for each row."""
+    return not array.size or (array.size == len(array) and not array.any())
+
+
 def row_of(given: Tensors, row: int) -> dict[str, Any]:
     """Returns this row's value of each input that has one value for each row."""
     return {
         name: array[row].item() if array.ndim > 1 else array.item(row)
         for name, array in given.items()
-        if array.size == len(array)
+        if array.size == len(array) > row
     }
 
 
@@ -84,28 +94,25 @@ def sampling_of(service: Service, values: dict[str, Any], config_fields: dict[st
     """
     defaults = {name: value for name, value in service.settings.defaults.items() if name != "top_k" or value > 0}
     config = SamplingConfig(**defaults)
-    inputs = {field: name for name, field in config_fields.items() if name in values}
-    for field, value in apply_kserve_rule({field: values[name] for field, name in inputs.items()}).items():
+    inputs: dict[str, str] = {}  # by the field that each sets
+    for name in filter(values.__contains__, config_fields):
+        if (other := inputs.setdefault(config_fields[name], name)) != name and values[other] != values[name]:
+            raise InvalidArgumentError(
+                f"inputs {other!r} and {name!r} are the same option, and hold {values[other]} and {values[name]}"
+            )
+    for target, value in apply_kserve_rule({target: values[name] for target, name in inputs.items()}).items():
         try:
-            setattr(config, field, value)
+            setattr(config, target, value)
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"input {inputs[field]!r}: {error}") from None
+            raise InvalidArgumentError(f"input {inputs[target]!r}: {error}") from None
     return config
 
 
-def check_words(name: str, rows: Sequence[Sequence[Sized]]) -> None:
-    """Raises if an input's list of words for each row, as texts or as token ids, is over the limits."""
-    sizes = [(len(words), sum(map(len, words))) for words in rows]
-    total = sum(count for count, _ in sizes), sum(size for _, size in sizes)
-    for where, (count, size), max_count, max_size in [
-        *(("a row", each, MAX_WORDS, MAX_WORDS_SIZE) for each in sizes),
-        ("its rows together", total, MAX_CALL_WORDS, MAX_CALL_WORDS_SIZE),
-    ]:
-        if count > max_count or size > max_size:
-            raise InvalidArgumentError(
-                f"input {name!r} has {count} words in {where}, {size} long in all; "
-                f"the limits are {max_count} and {max_size}"
-            )
+def check_parameters(parameters: Mapping[str, Any]) -> None:
+    """Raises if the parameters of a request or of a tensor would change the reply in a way that is not built."""
+    for name, default in UNBUILT_PARAMETERS.items():
+        if (value := parameters.get(name)) and value != default:
+            raise UnsupportedError(f"The parameter {name}={value!r:.100} is not supported")
 
 
 def check_id(request_id: str) -> None:

@@ -16,6 +16,7 @@ from tokenloom.serving.common.errors import TimedOutError, UnauthorizedError, st
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import IDLE_S, MAX_HEAD_BYTES, Settings
 from tokenloom.serving.kserve import protobuf_input
+from tokenloom.serving.kserve.models import UnbuiltCallError
 
 MAX_STREAMS = 1024  # on one connection; a client queues the rest
 HANDSHAKE_S = 10
@@ -61,6 +62,11 @@ class GrpcCall:
         self._admission, self._ticket, self._context = admission, ticket, context
         self._turn, self._num_answering = asyncio.Lock(), 0
         admission.set_waiting(ticket, True)
+
+    @property
+    def peer(self) -> str:
+        """Returns the client's address and port, which tell its connection from all others."""
+        return str(self._context.peer())
 
     async def read(self) -> bytes | None:
         """Returns the next message, or None after the last. It has no deadline, since clients keep streams open."""
@@ -118,9 +124,15 @@ def guarded(service: Service, admission: Admission, method: Callable[[GrpcCall],
                 await asyncio.ensure_future(method(GrpcCall(service, admission, ticket, context)))
             return
         except TokenloomError as error:
-            status = CODES.get(status_of(error), grpc.StatusCode.INTERNAL), str(error)
+            status = _code_of(error), str(error)
         except grpc.aio.InternalError:  # a write can meet the client's hang-up before gRPC cancels this call
             raise asyncio.CancelledError from None
         await context.abort(*status)
 
     return handler
+
+
+def _code_of(error: TokenloomError) -> grpc.StatusCode:
+    if isinstance(error, UnbuiltCallError):
+        return grpc.StatusCode.UNIMPLEMENTED
+    return CODES.get(status_of(error), grpc.StatusCode.INTERNAL)

@@ -19,7 +19,7 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 # The datatypes that some model here takes, each with its values' Python type.
-ELEMENTS = {"BOOL": bool, "INT32": int, "UINT32": int, "UINT64": int, "FP32": float, "BYTES": str}
+ELEMENTS = {"BOOL": bool, "INT32": int, "UINT32": int, "UINT64": int, "FP16": float, "FP32": float, "BYTES": str}
 MAX_DIMS = 4
 MAX_TEXTS = 2**15  # in one input
 VALUES_AT_ONCE = 2**14  # that one call converts, since it holds the GIL
@@ -45,12 +45,28 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], data: bytes) -> A
     return _shaped(name, flat, shape)
 
 
-def from_values(name: str, datatype: str, shape: Sequence[int] | None, values: Any) -> Array:
-    """Returns the array for one value, or for lists of values nested to any depth. Without a shape, it is one row."""
-    flat = [values]
+def from_values(name: str, datatype: str, shape: Sequence[int], values: Any) -> Array:
+    """Returns the array for one value, or for lists of values nested to any depth."""
+    return from_flat_values(name, datatype, shape, _flattened(values)[0])
+
+
+def row_from_values(name: str, datatype: str, dims: Sequence[int], values: Any) -> Array:
+    """Returns a batch of one row. A row that is a matrix has `dims`, or else the width of its innermost lists."""
+    flat, widths = _flattened(values)
+    if len(dims) != 2:
+        return from_flat_values(name, datatype, (1, len(flat)), flat)
+    if len(widths) > 1:
+        raise InvalidArgumentError(f"input {name!r} has lists of {min(widths)} and of {max(widths)} values")
+    width = len(flat) // dims[0] if dims[0] > 0 else dims[1] if dims[1] > 0 else max(widths, default=1)
+    return from_flat_values(name, datatype, (1, len(flat) // width if width else max(dims[0], 0), width), flat)
+
+
+def _flattened(values: Any) -> tuple[list[Any], set[int]]:
+    """Returns the values in nested lists, and the lengths that the innermost lists have."""
+    flat, widths = [values], set[int]()
     while flat and all(isinstance(each, list) for each in flat):
-        flat = [item for each in flat for item in each]
-    return from_flat_values(name, datatype, (1, len(flat)) if shape is None else shape, flat)
+        flat, widths = [item for each in flat for item in each], set(map(len, flat))
+    return flat, widths
 
 
 def from_flat_values(name: str, datatype: str, shape: Sequence[int], flat: Sequence[Any]) -> Array:
@@ -106,6 +122,19 @@ def padded(rows: Sequence[Sequence[float]], fill: float, dtype: Any, width: int 
     for target, row in zip(array, rows, strict=True):
         target[: len(row)] = row
     return array
+
+
+def stacked(arrays: Sequence[Array | None], fill: float = 0) -> Array:
+    """Stacks arrays, each padded with `fill` to the largest size along every axis. A None is all padding."""
+    given = [array for array in arrays if array is not None]
+    if len(arrays) == 1:
+        return given[0][np.newaxis]
+    shape = map(max, zip(*(array.shape for array in given), strict=True))
+    batch = np.full((len(arrays), *shape), fill, given[0].dtype)
+    for index, array in enumerate(arrays):
+        if array is not None:
+            batch[index][tuple(slice(size) for size in array.shape)] = array
+    return batch
 
 
 def _texts_in(data: bytes) -> Iterator[bytes]:
