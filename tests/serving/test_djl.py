@@ -1,93 +1,170 @@
-"""DJL's handler against a stand-in for `djl_python`, which cannot be installed."""
+"""DJL's handler, called by a stand-in for DJL."""
 
 import json
+import subprocess
 import sys
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
-import tokenloom as tl
 from tokenloom.bindings import djl
 
+from djl_stand_in import djl_process
 from helpers import DISTILGPT2
-from servers import PROMPT, greedy
+from servers import PROMPT, START_S, greedy
 
-PROPERTIES = {"model_id": DISTILGPT2, "model_dir": ".", "dtype": "fp32"}
+OPTIONS = {"model_id": DISTILGPT2, "dtype": "fp32", "rolling_batch": "disable"}
+STREAMING, ASYNC = {"enable_streaming": "true"}, {"async_mode": "true"}
+either_mode = pytest.mark.parametrize("mode", [{}, ASYNC], ids=["sync", "async"])
 
-
-class Input:
-    def __init__(self, *bodies, **properties):
-        self._bodies, self.get_properties = bodies, lambda: PROPERTIES | properties
-        self.is_empty, self.is_batch = lambda: not bodies, lambda: len(bodies) > 1
-        self.get_content = lambda: SimpleNamespace(key_at="batch_{}.data".format)
-
-    def get_batches(self):
-        return list(map(Input, self._bodies))
-
-    def get_as_json(self):
-        return json.loads(json.dumps(self._bodies[0]))
-
-
-class Output:
-    def __init__(self):
-        self.code, self.properties, self.content = 200, {}, {}
-
-    def add_property(self, key, value):
-        self.properties[key] = value
-
-    def add(self, value, key=None, batch_index=None):
-        self.content[batch_index] = json.loads(json.dumps(value))
-
-    def add_stream_content(self, generator):
-        self.content = list(generator)
-
-    def error(self, text, code=424):
-        self.code, self.content = code, text
-        return self
-
-
-@pytest.fixture(scope="module", autouse=True, params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="pp{}".format)
-def loaded(request):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "djl_python", SimpleNamespace(Output=Output))
-        patch.setattr(djl, "_llm", None)
-        with pytest.raises(tl.UnsupportedError, match="rolling_batch"):
-            djl.handle(Input(rolling_batch="auto"))
-        assert djl.handle(Input(pipeline_parallel_degree=str(request.param))) is None
-        assert len(djl._llm.executor.worker_pids) == request.param
-        yield
-        djl._llm.shutdown()
+TWO_PROMPTS = {"inputs": [PROMPT, "Hello"], "parameters": {"max_seq_len": [4, 3], "top_k": 1, "top_p": 0.0}}
+BAD = [
+    (b"{", '"inputs"'),
+    (b"[" * 100_000, '"inputs"'),
+    ([], '"inputs"'),
+    ({"inputs": [1]}, '"inputs"'),
+    ({"inputs": ["a", ""]}, "has no tokens"),
+    ({"inputs": "\ud800"}, "prompt"),
+    ({"inputs": " a" * 1024}, "1024"),  # only the executor finds this one
+    ({"inputs": "a", "adapters": "pirate"}, "adapters='pirate'"),
+    ({"inputs": "a", "stream": "yes"}, "stream='yes'"),
+    ({"inputs": "a", "parameters": {"max_seq_len": [1, 2]}}, "2 lengths for 1"),
+    ({"inputs": "a", "parameters": {"repetition_penalty": 0}}, "repetition_penalty=0"),
+    ({"inputs": "a", "parameters": {"typical_p": 0.5}}, "'typical_p' is not supported, and is 0.5"),
+    ({"inputs": "a", "parameters": {"beam_search_diversity_rate": 0.5}}, "beam_search_diversity_rate"),
+    ({"inputs": "a", "parameters": {"details": True}}, "details"),
+    ({"inputs": "a", "parameters": {"n": 2, "top_k": 5}}, "'n'"),
+    ({"inputs": "a", "parameters": {"logprobs": 0}}, "logprobs"),
+    ({"inputs": "a", "parameters": {"surprise": 0}}, "surprise"),
+]
+# The defaults that DJL lists, for FasterTransformer's T5 and GPT and for the handlers of its LMI images.
+FASTERTRANSFORMER = {"beam_width": 1, "top_k": 1, "top_p": 0.0, "temperature": 1.0, "len_penalty": 0.0}
+FASTERTRANSFORMER |= {"repetition_penalty": 1.0, "min_length": 0, "random_seed": 0}
+LMI = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "details": False, "stop_sequences": None}
+LISTED_DEFAULTS = [
+    FASTERTRANSFORMER
+    | {"beam_search_diversity_rate": 0.0}
+    | dict.fromkeys(["presence_penalty", "inputs_embeds", "bad_words_list", "stop_words_list"])
+    | dict.fromkeys(["is_return_output_log_probs", "is_return_cum_log_probs", "is_return_cross_attentions"], False),
+    FASTERTRANSFORMER | {"return_output_length": 0, "return_cum_log_probs": 0},
+    LMI | {"decoder_input_details": False, "seed": None, "min_length": 1, "bad_sequences": None, "stop": False},
+    {"top_k": -1, "min_p": 0.0, "n": 1, "best_of": 1, "num_beams": 1, "early_stopping": False, "logprobs": None}
+    | {"ignore_eos_token": False, "skip_special_tokens": True, "spaces_between_special_tokens": True},
+]
 
 
-def test_a_length_for_each_prompt_and_batches():
-    body = {"inputs": [PROMPT, "Hello"], "parameters": {"max_seq_len": [12, 3], "top_k": 1, "top_p": 0.0}}
-    expected = [{"generated_text": PROMPT + greedy()}, {"generated_text": "Hello" + greedy("Hello", 3)}]
-    assert djl.handle(Input(body)).content == {None: expected}
+@pytest.fixture(scope="module")
+def llm():
+    """Yields the model that the handler has loaded. Tests lend it to handlers with other options."""
+    with djl_process(OPTIONS) as server:
+        assert server.start.code == 204
+        yield djl._llm
+
+
+def two_texts():
+    return [{"generated_text": PROMPT + greedy(count=4)}, {"generated_text": "Hello" + greedy("Hello", 3)}]
+
+
+def streamed_texts(reply):
+    return list(map("".join, zip(*(line["outputs"] for line in reply.lines()), strict=True)))
+
+
+@either_mode
+def test_clients_that_call_together_each_get_their_own_lengths_and_beams(llm, mode):
     beams = {"inputs": PROMPT, "parameters": {"max_new_tokens": 6, "num_beams": 3, "return_full_text": False}}
-    assert djl.handle(Input(body, beams)).content == {
-        0: expected,
-        1: [{"generated_text": greedy(count=6, num_beams=3)}],
-    }
+    with djl_process(OPTIONS | mode, llm) as server:
+        assert server.start.code == 204
+        replies = server.post_together(TWO_PROMPTS, beams)
+    assert [reply.json() for reply in replies] == [two_texts(), [{"generated_text": greedy(count=6, num_beams=3)}]]
 
 
-def test_streaming():
-    output = djl.handle(
-        Input({"inputs": [PROMPT, "Hello"], "parameters": {"max_length": [12, 3]}}, enable_streaming="true")
-    )
-    assert (output.properties["content-type"], len(output.content)) == ("application/jsonlines", 12)
-    assert list(map("".join, zip(*output.content, strict=True))) == [greedy(), greedy("Hello", 3)]
+@either_mode
+def test_enable_streaming_is_kept_from_the_first_call(llm, mode):
+    with djl_process(OPTIONS | STREAMING | mode, llm) as server:
+        reply = server.post(TWO_PROMPTS, {"enable_streaming": "false"})
+        beams = server.post({"inputs": "a", "parameters": {"num_beams": 2}})
+    assert (reply.status, reply.content_type, len(reply.chunks)) == (200, "application/jsonlines", 4)
+    assert streamed_texts(reply) == [greedy(count=4), greedy("Hello", 3)]
+    assert beams.status == 424 and "beam_width=2" in beams.json()["error"]
+
+
+def test_a_body_may_ask_for_a_stream_and_for_its_prompt_in_it(llm):
+    body = {"inputs": "Hello", "stream": True, "parameters": {"max_new_tokens": 3, "return_full_text": True}}
+    with djl_process(OPTIONS, llm) as server:
+        assert streamed_texts(server.post(body)) == ["Hello" + greedy("Hello", 3)]
+
+
+def test_a_clients_headers_change_no_option(llm):
+    headers = STREAMING | ASYNC | {"rolling_batch": "vllm", "model_id": "nobody", "batch_size": "2"}
+    with djl_process(OPTIONS, llm) as server:
+        reply = server.post(TWO_PROMPTS, headers)
+    assert (reply.content_type, reply.json()) == ("application/json", two_texts())
 
 
 @pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ([], '"inputs"'),
-        ({"inputs": [1]}, '"inputs"'),
-        ({"inputs": "a", "parameters": {"max_seq_len": [1, 2]}}, "2 lengths for 1"),
-        ({"inputs": "a", "parameters": {"repetition_penalty": 0}}, "repetition_penalty"),
-        ({"inputs": "a", "parameters": {"typical_p": 0.5}}, "typical_p"),
-    ],
+    "option", [("rolling_batch", "vllm"), ("tensor_parallel_degree", "many"), ("use_passive_workers", "false")]
 )
-def test_bad_input_is_an_error_reply(body, message):
-    output = djl.handle(Input(body))
-    assert output.code == 424 and message in output.content
+def test_a_bad_option_stops_the_start_and_no_header_can_mend_it(llm, option):
+    with djl_process(OPTIONS | dict([option]), llm) as server:
+        assert server.start.code == 424 and "option.{}={}".format(*option) in server.start.content[0][1].decode()
+        assert server.post(None, OPTIONS).status == server.post(TWO_PROMPTS, OPTIONS).status == 424
+
+
+@either_mode
+@pytest.mark.parametrize("streaming", [{}, STREAMING], ids=["whole", "streamed"])
+def test_a_bad_client_alone_gets_a_424_that_names_its_fault(llm, mode, streaming):
+    with djl_process(OPTIONS | mode | streaming, llm) as server:
+        for body, message in BAD:
+            reply = server.post(body)
+            assert reply.status == 424 and message in reply.json()["error"]
+
+
+@pytest.mark.parametrize("streaming", [{}, STREAMING], ids=["whole", "streamed"])
+def test_bad_clients_of_a_batch_get_their_own_errors_under_a_200_and_the_good_one_its_text(llm, streaming):
+    with djl_process(OPTIONS | streaming, llm) as server:
+        first, good, *rest = server.post_together(BAD[0][0], TWO_PROMPTS, *(body for body, _ in BAD[1:]))
+    if streaming:
+        assert (good.content_type, streamed_texts(good)) == (
+            "application/jsonlines",
+            [greedy(count=4), greedy("Hello", 3)],
+        )
+    else:
+        assert good.json() == two_texts()
+    for reply, (_, message) in zip([first, *rest], BAD, strict=True):
+        assert (reply.status, reply.json()["code"]) == (200, 424) and message in reply.json()["error"]
+
+
+def test_the_defaults_that_djl_lists_are_accepted_and_greedy(llm):
+    bodies = [{"inputs": PROMPT, "parameters": each | {"max_new_tokens": 4}} for each in LISTED_DEFAULTS]
+    with djl_process(OPTIONS, llm) as server:
+        assert [reply.json() for reply in server.post_together(*bodies)] == [two_texts()[:1]] * len(bodies)
+
+
+def test_degrees_may_be_ints(monkeypatch):
+    monkeypatch.setattr(djl, "LLM", lambda _, parallel_config, **__: parallel_config)
+    config = djl._load(OPTIONS | {"tensor_parallel_degree": 2, "pipeline_parallel_degree": 3})
+    assert (config.tensor_parallel_size, config.pipeline_parallel_size) == (2, 3)
+
+
+@pytest.mark.slow
+def test_a_degree_in_the_options_spawns_the_ranks():
+    with djl_process(OPTIONS | {"pipeline_parallel_degree": "2"}) as server:
+        assert (len(djl._llm.executor.worker_pids), server.post(TWO_PROMPTS).json()) == (2, two_texts())
+
+
+RANK = """
+import json, os, sys
+from djl_stand_in import djl_process
+with djl_process(json.loads(sys.argv[1]), tensor_parallel_degree=2, pipeline_parallel_degree=1) as server:
+    assert server.start.code == 204, server.start.content
+    if os.environ["PMI_RANK"] == "0":
+        print(json.dumps(server.post(json.loads(sys.argv[2])).json()))
+"""
+
+
+@pytest.mark.slow
+def test_in_mpi_mode_every_rank_starts_and_rank_0_answers():
+    arguments = map(json.dumps, [OPTIONS | ASYNC | {"mpi_mode": "true"}, TWO_PROMPTS])
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, "-c", RANK, *arguments]
+    out = subprocess.check_output(command, cwd=Path(__file__).parent, stdin=subprocess.DEVNULL, timeout=START_S)
+    assert json.loads(out.splitlines()[-1]) == two_texts()

@@ -39,3 +39,7 @@ def test_a_filter_of_0_is_off_in_kserve_and_djl():
 @pytest.mark.parametrize("rule", [greedy.apply_djl_rule, greedy.apply_tgi_rule])
 def test_do_sample_samples_and_is_not_passed_on(rule):
     assert rule({"do_sample": True}) == {}
+
+
+def test_do_sample_false_is_greedy_in_djl_whatever_the_filters():
+    assert not samples_by(greedy.apply_djl_rule, {"do_sample": False, "top_k": 5, "top_p": 1.0})

@@ -6,7 +6,7 @@
 | Anthropic                  | likewise                                                             |
 | `SamplingConfig`, IPC      | unless `top_k` or `top_p` is set                                     |
 | KServe                     | unless `top_k` or `top_p` is set, and is not 0                       |
-| DJL                        | unless `top_k` or `top_p` is set, and is not 0, or with `do_sample`  |
+| DJL                        | unless `do_sample` is true; without `do_sample`, as in KServe        |
 | TGI                        | unless `top_k`, `top_p`, `do_sample` or a temperature but 1 is given |
 | `tokenloom generate`       | unless `top_k`, `top_p`, `min_p` or a temperature is given           |
 | `tensorrt_llm.LLM`         | likewise, and at a `top_p` of 0                                      |
@@ -29,9 +29,9 @@ def apply_kserve_rule(given: SamplingFields) -> SamplingFields:
 
 
 def apply_djl_rule(given: SamplingFields) -> SamplingFields:
-    """Returns fields of `SamplingParams`. As in FasterTransformer, a top-k or top-p of 0 is off."""
-    fields = {name: value for name, value in given.items() if value or not name.startswith("top_")}
-    samples = fields.pop("do_sample", False) or FILTERS & fields.keys()
+    """Returns fields of `SamplingParams`. A top-k or top-p of 0 is off, and so is a top-k of -1."""
+    fields = {name: x for name, x in given.items() if name not in FILTERS or (x and (name, x) != ("top_k", -1))}
+    samples = fields.pop("do_sample", FILTERS & fields.keys())
     return fields if samples else fields | GREEDY
 
 
