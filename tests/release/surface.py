@@ -9,6 +9,7 @@ import dataclasses
 import dis
 import enum
 import inspect
+import re
 import sys
 from unittest import mock
 
@@ -17,8 +18,14 @@ import msgspec
 FLOAT_TOLERANCE = 1e-3  # log probs have the same bits only on one type of machine
 
 
+# Triton's lists of tensors and of extensions, which may have gained entries at their ends.
+GROWING_LISTS = r"^/(GET /v2|ServerMetadata|ModelMetadata|ModelConfig).*/(inputs?|outputs?|extensions)$"
+
+
 def losses(released, today, where="", tolerance=FLOAT_TOLERANCE):
     """Lists what `today` lacks or has changed of `released`. A dict may have gained keys."""
+    if re.search(GROWING_LISTS, where) and isinstance(released, list) and isinstance(today, list):
+        today = today[: len(released)]
     if isinstance(released, dict) and isinstance(today, dict):
         gone = [f"{where}/{key} is gone" for key in released if key not in today]
         pairs = [(key, value, today[key]) for key, value in released.items() if key in today]
