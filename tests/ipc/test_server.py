@@ -93,6 +93,8 @@ async def test_the_python_client_cancels_and_is_refused_as_the_executor_is(serve
 
         (response,) = await client.await_responses(await client.enqueue_request(request([VOCAB])))
         assert f"input_token_ids holds {VOCAB}" in response.error_msg
+        with pytest.raises(tl.InvalidRequestError):
+            response.result  # noqa: B018
         for options, error in [
             ({"logits_post_processor_name": "nobody"}, "processor_map"),
             ({"return_context_logits": True}, "return_context_logits"),

@@ -202,7 +202,7 @@ class IpcClient(ExecutorBase):
         """Passes an event to its request, or a reply to the oldest call that is waiting."""
         if isinstance(frame, frames.Outcome | frames.Failed):
             respond, client_id, to_result = self._open[frame.id]
-            outcome = frame.message if isinstance(frame, frames.Failed) else to_result(frame)
+            outcome = translate.to_message(frame) if isinstance(frame, frames.Failed) else to_result(frame)
             respond(response := Response(frame.id, outcome, client_id))
             if response.is_last:
                 del self._open[frame.id]

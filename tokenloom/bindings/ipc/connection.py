@@ -8,9 +8,16 @@ from functools import partial
 
 import msgspec
 
-from tokenloom.api.errors import InvalidArgumentError, QueueFullError, ShutdownError, TokenloomError
+from tokenloom.api.errors import (
+    InvalidArgumentError,
+    InvalidRequestError,
+    QueueFullError,
+    RequestError,
+    ShutdownError,
+    TokenloomError,
+)
 from tokenloom.api.request import Request
-from tokenloom.api.response import Response
+from tokenloom.api.response import Response, Result
 from tokenloom.bindings.ipc import frames, translate
 from tokenloom.bindings.ipc.framing import (
     MAX_FRAME_BYTES,
@@ -166,25 +173,30 @@ class Connection:
         """Sends one of the executor's responses to the client, as an event."""
         request_id = response.client_id
         assert request_id is not None
-        if response.has_error():
-            self._send(frames.Failed(request_id, response.error_msg))
-        elif (request := self.open[request_id]).wants_tokens:
+        try:
             result = response.result
+        except RequestError as error:
+            self._send(frames.Failed(request_id, str(error), is_refusal=isinstance(error, InvalidRequestError)))
+        else:
+            self._send_result(request_id, result)
+        if response.is_last:
+            self._forget(request_id)
+
+    def _send_result(self, request_id: int, result: Result) -> None:
+        if (request := self.open[request_id]).wants_tokens:
             if result.sequence_index in request.begun:
                 self._send(translate.to_token(request_id, result, is_first=False))
             else:  # and each sequence's first repeats those of the prompt
                 self._sender.send_late(partial(translate.to_token, request_id, result, is_first=True), RESULT_BYTES)
                 request.begun.add(result.sequence_index)
         elif not request.numbers_a_token:
-            self._send(translate.to_outcome_without_log_probs(request_id, response.result))
+            self._send(translate.to_outcome_without_log_probs(request_id, result))
         elif request.trimmer:
-            self._send(request.trimmer.to_outcome(request_id, response.result))
+            self._send(request.trimmer.to_outcome(request_id, result))
         else:  # each repeats all the log probs so far, which must not pile up while the client reads
-            num_tokens = sum(map(len, (result := response.result).output_token_ids))
+            num_tokens = sum(map(len, result.output_token_ids))
             num_bytes = RESULT_BYTES + NUMBER_BYTES * num_tokens * request.numbers_a_token
             self._sender.send_late(partial(translate.to_outcome, request_id, result), num_bytes)
-        if response.is_last:
-            self._forget(request_id)
 
     def _forget(self, request_id: int) -> None:
         self._num_sequences -= self.open.pop(request_id).num_sequences

@@ -111,6 +111,7 @@ class Welcome(Frame, tag="hello"):
     can_generate: bool = True
     pooling: PoolingInfo | None = None
     pooling_obstacle: str | None = None
+    adapters: dict[str, int] = {}  # task ids by name
 
 
 class Ok(Frame):
@@ -174,6 +175,7 @@ class Outcome(Frame, tag="result"):
 class Failed(Frame):
     id: int
     message: str
+    is_refusal: bool = False  # the request is at fault, and not the model or the server
 
 
 FromServer: Any = Reply | Token | Outcome | Failed

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import resource
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -33,8 +34,21 @@ class IpcServer:
     The path is taken first, so a conflict shows before the model loads. Clients that connect meanwhile wait.
     """
 
-    def __init__(self, executor: AsyncExecutor, path: ModelPath, *, tokenizer: ModelPath | None = None) -> None:
+    def __init__(
+        self,
+        executor: AsyncExecutor,
+        path: ModelPath,
+        *,
+        tokenizer: ModelPath | None = None,
+        adapters: Mapping[str, int] | None = None,
+        prepare: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        """Sets up a server that tells its clients the task ids of `adapters` by name.
+
+        `prepare` is awaited before the first client is greeted, so it is the place to load those adapters.
+        """
         self._executor, self._path = executor, Path(path)
+        self._adapters, self._prepare = dict(adapters or {}), prepare
         self._named_tokenizer: ModelIdentity | str | None = os.fspath(tokenizer) if tokenizer else None
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._tokenizer: asyncio.Future[str] | None = None
@@ -44,6 +58,8 @@ class IpcServer:
             listener = stack.enter_context(listening(self._path))
             if isinstance(self._named_tokenizer, str):
                 self._named_tokenizer = await asyncio.to_thread(_pin, self._named_tokenizer)
+            if self._prepare:
+                await self._prepare()
             await self._executor.start()
             self._server = await asyncio.start_unix_server(self._accept, sock=listener.dup(), backlog=BACKLOG)
             self._cleanup = stack.pop_all()
@@ -101,6 +117,7 @@ class IpcServer:
             can_generate=model.can_generate,
             pooling=model.pooling,
             pooling_obstacle=model.pooling_obstacle,
+            adapters=self._adapters,
         )
 
     async def _get_tokenizer(self) -> str:

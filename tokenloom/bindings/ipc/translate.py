@@ -16,9 +16,9 @@ from tokenloom.api.errors import (
 from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingParams, LoraConfig
 from tokenloom.api.pooling import PoolingConfig
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
-from tokenloom.api.response import Result
+from tokenloom.api.response import Refusal, Result
 from tokenloom.api.validation import Validated
-from tokenloom.bindings.ipc.frames import Error, ErrorKind, Guide, Outcome, Reason, Submission, Token, Welcome
+from tokenloom.bindings.ipc.frames import Error, ErrorKind, Failed, Guide, Outcome, Reason, Submission, Token, Welcome
 from tokenloom.bindings.ipc.framing import ProtocolError
 
 MAX_WORD_TOKENS = 4096
@@ -40,6 +40,11 @@ _read_before_log_probs = operator.attrgetter(*_RESULT_FIELDS[: _RESULT_FIELDS.in
 
 def to_error(error: TokenloomError) -> Error:
     return Error(next((name for name, kind in ERRORS.items() if isinstance(error, kind)), "unavailable"), str(error))
+
+
+def to_message(failed: Failed) -> str:
+    """Returns the error message of a response, marked as the server's own was."""
+    return Refusal(failed.message) if failed.is_refusal else failed.message
 
 
 def to_request(given: Submission) -> Request:
