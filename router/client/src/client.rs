@@ -1,23 +1,21 @@
 use std::path::Path;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Context, Poll, ready};
 
-use futures_util::Stream;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::bytes::Bytes;
 
-use crate::connection::{self, Caller, Command, is_last};
-use crate::frames::{CallFrame, Frame, Submission, VERSION};
-use crate::{Error, ErrorKind, Hello, Request, Result, Stats, Step, Token};
+use crate::connection::{self, Caller, Command, Route, gone};
+use crate::frames::VERSION;
+use crate::wire::{Call, Frame, Submission};
+use crate::{Error, Events, ExtendedRequest, Hello, IterationStats, Reply, Request, Result, ServerInfo, Stats, Tokens};
 
 /// A connection to the server, which its clones share. It closes when the last of them and of their streams is dropped.
 #[derive(Clone)]
 pub struct Client {
     commands: mpsc::UnboundedSender<Command>,
-    hello: Arc<Hello>,
+    info: Arc<ServerInfo>,
     last_id: Arc<AtomicU64>,
 }
 
@@ -31,41 +29,72 @@ impl Client {
     pub async fn over(socket: UnixStream) -> Result<Self> {
         let (commands, inbox) = mpsc::unbounded_channel();
         tokio::spawn(connection::run(socket, inbox));
-        match call(&commands, CallFrame::Hello { version: VERSION }).await? {
-            Frame::Hello(hello) => Ok(Self { commands, hello: Arc::new(hello), last_id: Arc::default() }),
-            other => Err(unexpected(other)),
+        match call(&commands, Call::Hello { version: VERSION }).await? {
+            Frame::Hello(info) => Ok(Self { commands, info: info.into(), last_id: Arc::default() }),
+            other => Err(other.unexpected()),
         }
     }
 
-    /// Returns the server's greeting, which describes the model and its limits.
+    /// Returns the main part of the server's greeting, which describes the model and its limits.
     pub fn hello(&self) -> &Hello {
-        &self.hello
+        &self.info.hello
+    }
+
+    /// Returns all of the server's greeting.
+    pub fn info(&self) -> &ServerInfo {
+        &self.info
     }
 
     /// Starts a request at once, and returns its tokens. If the server refuses it, the error is the only item.
     pub fn generate(&self, request: Request) -> Tokens {
-        let (sender, steps) = mpsc::unbounded_channel();
-        Tokens { id: self.submit(request, sender), steps, client: self.clone(), has_ended: false }
+        self.enqueue(request, Reply::PLAIN_TOKENS)
+    }
+
+    /// Starts a request with any options at once, and returns the events that `reply` asks for.
+    ///
+    /// A request that is itself at fault ends in [`Error::Refused`], even if only the model's worker finds that out.
+    pub fn enqueue<T>(&self, request: impl Into<ExtendedRequest>, reply: Reply<T>) -> Events<T> {
+        self.enqueue_all([request], reply).remove(0)
+    }
+
+    /// Starts requests as one call, which has one share of the batch. The server takes it whole or not at all.
+    pub fn enqueue_all<T>(
+        &self,
+        requests: impl IntoIterator<Item = impl Into<ExtendedRequest>>,
+        reply: Reply<T>,
+    ) -> Vec<Events<T>> {
+        let open = |request: ExtendedRequest| {
+            let (id, (sender, arrivals)) = (self.next_id(), mpsc::unbounded_channel());
+            ((request, (id, sender)), Events::new(id, arrivals, &reply, self.clone()))
+        };
+        let (requests, streams) = requests.into_iter().map(Into::into).map(open).unzip();
+        self.submit(requests, &reply);
+        streams
     }
 
     /// Returns the server's tokenizer, as the text of a `tokenizer.json`.
     pub async fn tokenizer(&self) -> Result<String> {
-        match call(&self.commands, CallFrame::Tokenizer).await? {
+        match call(&self.commands, Call::Tokenizer).await? {
             Frame::Tokenizer { json } => Ok(json),
-            other => Err(unexpected(other)),
+            other => Err(other.unexpected()),
         }
     }
 
-    /// Returns the stats of the newest step, or `None` before the first step.
+    /// Returns the main stats of the newest step, or `None` before the first step.
     pub async fn stats(&self) -> Result<Option<Stats>> {
-        match call(&self.commands, CallFrame::Stats).await? {
-            Frame::Stats { stats } => Ok(stats),
-            other => Err(unexpected(other)),
+        Ok(self.iteration_stats().await?.map(Stats::from))
+    }
+
+    /// Returns all the stats of the newest step, or `None` before the first step.
+    pub async fn iteration_stats(&self) -> Result<Option<IterationStats>> {
+        match call(&self.commands, Call::Stats).await? {
+            Frame::Stats { stats } => Ok(stats.map(|stats| *stats)),
+            other => Err(other.unexpected()),
         }
     }
 
     pub async fn is_healthy(&self) -> bool {
-        call(&self.commands, CallFrame::Health).await == Ok(Frame::Health { healthy: true })
+        call(&self.commands, Call::Health).await == Ok(Frame::Health { healthy: true })
     }
 
     /// Returns when the connection is over.
@@ -73,72 +102,45 @@ impl Client {
         self.commands.closed().await
     }
 
-    /// Sends a request, and returns its id. Whatever happens, `steps` gets exactly one final token or error for it.
-    pub(crate) fn submit(&self, request: Request, steps: mpsc::UnboundedSender<Step>) -> u64 {
-        let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        let frame = encode(&CallFrame::Enqueue { requests: vec![Submission { id, request }] });
-        let sent = if frame.len() > self.hello.max_frame_bytes {
-            // The server would close the connection, and the other requests with it.
-            let message =
-                format!("the request takes {} bytes; the limit is {}", frame.len(), self.hello.max_frame_bytes);
-            Err(Error::Refused { kind: ErrorKind::Invalid, message })
-        } else {
-            self.commands.send((frame, Caller::Request(id, steps.clone()))).map_err(gone)
-        };
+    pub(crate) fn next_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Sends requests in one call. Whatever happens, each one's route gets exactly one final event or error.
+    pub(crate) fn submit<T>(&self, requests: Vec<(ExtendedRequest, Route)>, reply: &Reply<T>) {
+        let (submissions, routes): (Vec<_>, Vec<_>) =
+            requests.into_iter().map(|(request, route)| (Submission::new(route.0, request, reply.name), route)).unzip();
+        let sent = submissions.into_iter().collect::<Result<_>>().and_then(|requests| {
+            let frame = self.within_limit(encode(&Call::Enqueue { requests }))?;
+            self.commands.send((frame, Caller::Requests(routes.clone()))).map_err(gone)
+        });
         if let Err(error) = sent {
-            let _ = steps.send((id, Err(error)));
-        }
-        id
-    }
-
-    pub(crate) fn cancel(&self, id: u64) {
-        let _ = self.commands.send((encode(&CallFrame::Cancel { id }), Caller::Nobody));
-    }
-}
-
-/// Yields a request's tokens, up to the final one or an error. Dropping it cancels the request.
-pub struct Tokens {
-    id: u64,
-    steps: mpsc::UnboundedReceiver<Step>,
-    client: Client,
-    has_ended: bool,
-}
-
-impl Stream for Tokens {
-    type Item = Result<Token>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if self.has_ended {
-            return Poll::Ready(None);
-        }
-        let step = ready!(self.steps.poll_recv(context)).unwrap_or((self.id, Err(gone(()))));
-        self.has_ended = is_last(&step);
-        Poll::Ready(Some(step.1))
-    }
-}
-
-impl Drop for Tokens {
-    fn drop(&mut self) {
-        if !self.has_ended {
-            self.client.cancel(self.id);
+            for (id, sender) in routes {
+                let _ = sender.send((id, Err(error.clone())));
+            }
         }
     }
+
+    /// Refuses a frame for which the server would close the connection, and the other requests with it.
+    fn within_limit(&self, frame: Bytes) -> Result<Bytes> {
+        let limit = self.hello().max_frame_bytes;
+        if frame.len() > limit {
+            return Err(Error::invalid(format!("the request takes {} bytes; the limit is {limit}", frame.len())));
+        }
+        Ok(frame)
+    }
+
+    pub(crate) fn cancel(&self, id: u64, sequence_index: Option<u32>) {
+        let _ = self.commands.send((encode(&Call::Cancel { id, sequence_index }), Caller::Nobody));
+    }
 }
 
-async fn call(commands: &mpsc::UnboundedSender<Command>, call: CallFrame) -> Result<Frame> {
+async fn call(commands: &mpsc::UnboundedSender<Command>, call: Call) -> Result<Frame> {
     let (caller, reply) = oneshot::channel();
     commands.send((encode(&call), Caller::Waiting(caller))).map_err(gone)?;
     reply.await.map_err(gone)?
 }
 
-fn encode(call: &CallFrame) -> Bytes {
+fn encode(call: &Call) -> Bytes {
     rmp_serde::to_vec_named(call).expect("every call has a MessagePack form").into()
-}
-
-fn gone<T>(_: T) -> Error {
-    Error::Disconnected("it has ended".into())
-}
-
-fn unexpected(frame: Frame) -> Error {
-    Error::Disconnected(format!("it replied {frame:?}"))
 }

@@ -9,23 +9,29 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::bytes::Bytes;
 use tokio_util::codec::LengthDelimitedCodec;
 
-use crate::frames::Frame;
-use crate::{Error, Result, Step};
+use crate::wire::Frame;
+use crate::{Error, Result};
 
 /// An encoded call, and who is waiting for its reply.
 pub type Command = (Bytes, Caller);
 
-/// Says where a call's reply goes. For a request, only a refusal is passed on.
+/// A request's id, with its next event or the error that ends it.
+pub type Arrival = (u64, Result<Frame>);
+
+/// A request's id, and where its events go.
+pub type Route = (u64, mpsc::UnboundedSender<Arrival>);
+
+/// Says where a call's reply goes. For requests, only a refusal is passed on.
 pub enum Caller {
     Waiting(oneshot::Sender<Result<Frame>>),
-    Request(u64, mpsc::UnboundedSender<Step>),
+    Requests(Vec<Route>),
     Nobody,
 }
 
 #[derive(Default)]
 struct Routes {
     callers: VecDeque<Caller>,
-    requests: HashMap<u64, mpsc::UnboundedSender<Step>>,
+    requests: HashMap<u64, mpsc::UnboundedSender<Arrival>>,
 }
 
 /// Sends calls and routes frames until the socket breaks or the last client is dropped. Then it fails every call and
@@ -41,8 +47,8 @@ pub async fn run(socket: UnixStream, mut commands: mpsc::UnboundedReceiver<Comma
     while !routes.callers.is_empty() {
         routes.reply(Err(error.clone()));
     }
-    for (id, steps) in routes.requests {
-        let _ = steps.send((id, Err(error.clone())));
+    for (id, sender) in routes.requests {
+        let _ = sender.send((id, Err(error.clone())));
     }
 }
 
@@ -72,16 +78,17 @@ async fn relay(
 
 impl Routes {
     fn add(&mut self, caller: Caller) {
-        if let Caller::Request(id, steps) = &caller {
-            self.requests.insert(*id, steps.clone());
+        if let Caller::Requests(routes) = &caller {
+            self.requests.extend(routes.iter().cloned());
         }
         self.callers.push_back(caller);
     }
 
     fn receive(&mut self, frame: Frame) {
         match frame {
-            Frame::Token(token) => self.deliver((token.id, Ok(token))),
-            Frame::Failed { id, message } => self.deliver((id, Err(Error::Failed(message)))),
+            Frame::Token(ref token) => self.deliver(token.id, Ok(frame)),
+            Frame::Result(ref outcome) => self.deliver(outcome.id, Ok(frame)),
+            Frame::Failed { id, .. } => self.deliver(id, Ok(frame)),
             Frame::Error { kind, message } => self.reply(Err(Error::Refused { kind, message })),
             reply => self.reply(Ok(reply)),
         }
@@ -90,15 +97,17 @@ impl Routes {
     fn reply(&mut self, reply: Result<Frame>) {
         match (self.callers.pop_front(), reply) {
             (Some(Caller::Waiting(caller)), reply) => drop(caller.send(reply)),
-            (Some(Caller::Request(id, _)), Err(error)) => self.deliver((id, Err(error))),
+            (Some(Caller::Requests(routes)), Err(error)) => {
+                routes.into_iter().for_each(|(id, _)| self.deliver(id, Err(error.clone())));
+            }
             _ => {}
         }
     }
 
-    fn deliver(&mut self, step: Step) {
-        let (id, ends) = (step.0, is_last(&step));
-        if let Some(steps) = self.requests.get(&id) {
-            let _ = steps.send(step); // a reader that has gone has sent its cancel
+    fn deliver(&mut self, id: u64, event: Result<Frame>) {
+        let ends = is_last(&event);
+        if let Some(sender) = self.requests.get(&id) {
+            let _ = sender.send((id, event)); // a reader that has gone has sent its cancel
         }
         if ends {
             self.requests.remove(&id);
@@ -106,7 +115,16 @@ impl Routes {
     }
 }
 
-/// Whether this step ends its request, as a final token or an error does.
-pub fn is_last((_, outcome): &Step) -> bool {
-    !matches!(outcome, Ok(token) if !token.is_final)
+/// Whether this ends its request, as a final event or an error does.
+pub fn is_last(event: &Result<Frame>) -> bool {
+    match event {
+        Ok(Frame::Token(token)) => token.is_final,
+        Ok(Frame::Result(outcome)) => outcome.is_final,
+        _ => true,
+    }
+}
+
+/// Returns the error for a channel to or from this task that has closed.
+pub fn gone<T>(_: T) -> Error {
+    Error::Disconnected("it has ended".into())
 }

@@ -1,4 +1,6 @@
 //! The protocol's messages, as far as a router that streams tokens needs them. `docs/ipc.md` specifies them.
+//!
+//! Programs write these types as literals and match them exhaustively, so they get no more fields or variants.
 
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -91,7 +93,7 @@ pub enum Frame {
     Failed { id: u64, message: String },
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u32,
     pub release: String,
@@ -136,7 +138,7 @@ pub enum ErrorKind {
 }
 
 /// One generated token. The end token that stops a sequence is one too.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Token {
     /// The id of the request.
@@ -154,7 +156,7 @@ pub struct Token {
     pub prompt_log_probs: Vec<Option<f64>>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FinishReason {
     #[default]

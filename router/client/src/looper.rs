@@ -1,9 +1,9 @@
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use tokio::sync::mpsc;
 
-use crate::connection::is_last;
-use crate::{Client, Request, Step};
+use crate::connection::{Arrival, is_last};
+use crate::{Client, ExtendedRequest, Reply, Request, Step, Token};
 
 /// Offers the four calls that the polling loop of TGI's TensorRT-LLM back end makes.
 ///
@@ -11,32 +11,43 @@ use crate::{Client, Request, Step};
 /// elsewhere. Dropping it cancels its requests.
 pub struct Looper {
     client: Client,
-    sender: mpsc::UnboundedSender<Step>,
-    arrivals: mpsc::UnboundedReceiver<Step>,
-    open: HashSet<u64>,
+    sender: mpsc::UnboundedSender<Arrival>,
+    arrivals: mpsc::UnboundedReceiver<Arrival>,
+    open: HashMap<u64, Reply<Token>>,
     ready: Vec<Step>,
 }
 
 impl Looper {
     pub fn new(client: Client) -> Self {
         let (sender, arrivals) = mpsc::unbounded_channel();
-        Self { client, sender, arrivals, open: HashSet::new(), ready: Vec::new() }
+        Self { client, sender, arrivals, open: HashMap::new(), ready: Vec::new() }
     }
 
     /// Starts a request, and returns its id. If the server refuses it, the error is its only step.
     pub fn submit(&mut self, request: Request) -> u64 {
-        let id = self.client.submit(request, self.sender.clone());
-        self.open.insert(id);
+        self.start(request.into(), Reply::PLAIN_TOKENS)
+    }
+
+    /// Does what `submit` does for a request with further options. Its errors are those of [`Client::enqueue`].
+    pub fn submit_extended(&mut self, request: ExtendedRequest) -> u64 {
+        self.start(request, Reply::TOKENS)
+    }
+
+    fn start(&mut self, request: ExtendedRequest, reply: Reply<Token>) -> u64 {
+        let id = self.client.next_id();
+        self.client.submit(vec![(request, (id, self.sender.clone()))], &reply);
+        self.open.insert(id, reply);
         id
     }
 
     /// Collects the steps that have arrived, and returns how many `pull_tokens` would give.
     pub fn num_tokens_ready(&mut self) -> usize {
-        while let Ok(step) = self.arrivals.try_recv() {
-            let is_wanted = if is_last(&step) { self.open.remove(&step.0) } else { self.open.contains(&step.0) };
-            if is_wanted {
-                self.ready.push(step);
+        while let Ok((id, event)) = self.arrivals.try_recv() {
+            let Some(&Reply { read, .. }) = self.open.get(&id) else { continue };
+            if is_last(&event) {
+                self.open.remove(&id);
             }
+            self.ready.push((id, event.and_then(read)));
         }
         self.ready.len()
     }
@@ -50,14 +61,14 @@ impl Looper {
     /// Cancels a request, and drops its steps, even those that have already arrived.
     pub fn cancel(&mut self, id: u64) {
         self.ready.retain(|step| step.0 != id);
-        if self.open.remove(&id) {
-            self.client.cancel(id);
+        if self.open.remove(&id).is_some() {
+            self.client.cancel(id, None);
         }
     }
 }
 
 impl Drop for Looper {
     fn drop(&mut self) {
-        self.open.iter().for_each(|&id| self.client.cancel(id));
+        self.open.keys().for_each(|&id| self.client.cancel(id, None));
     }
 }
