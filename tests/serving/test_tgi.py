@@ -70,26 +70,32 @@ def test_the_other_routes(gpt2_server):
     ]
 
 
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        *[{name: 0} for name in ("temperature", "repetition_penalty", "top_k", "top_p", "max_new_tokens", "truncate")],
-        *[{name: 6} for name in ("frequency_penalty", "best_of", "top_n_tokens")],
-        *[
-            {"inputs": ""},
-            {"inputs": "word " * 1024},
-            {"best_of": 2},
-            {"seed": -1},
-            {"seed": 2**64},
-            {"truncate": 1024},
-        ],
-        *[{"stop": list("abcde")}, {"typical_p": 0.5}, {"watermark": True}, {"adapter_id": "x"}, {"top_k": 2**40}],
-        {"grammar": {"type": "yacc", "value": "a"}},
-    ],
-    ids=lambda parameters: str(parameters)[:30],
-)
-def test_bad_parameters_are_named(gpt2_server, parameters):
+def test_tokenize_gives_byte_offsets_and_whole_characters(gpt2_server):
+    tokens = gpt2_server.post("/tokenize", {"inputs": "é 🦜 ok"}).json()
+    spans = [("é", 0, 2), (" 🦜", 2, 7), ("🦜", 3, 7), ("🦜", 3, 7), (" ok", 7, 10)]
+    assert [(token["text"], token["start"], token["stop"]) for token in tokens] == spans
+
+
+def test_tokenize_gives_empty_spans_for_a_tokenizer_without_offsets(gpt2_server, monkeypatch):
+    monkeypatch.setattr(type(tokenizer()), "is_fast", False)
+    assert gpt2_server.post("/tokenize", {"inputs": "Hi"}).json() == [{"id": 17250, "text": "", "start": 0, "stop": 0}]
+
+
+def test_a_reply_counts_its_tokens_in_headers(gpt2_server):
+    headers = generate(gpt2_server).headers
+    assert (headers["x-prompt-tokens"], headers["x-generated-tokens"]) == ("5", "12")
+    assert float(headers["x-compute-time"]) > 0
+
+
+def test_info_has_the_commit_the_workers_and_the_batch_size(gpt2_server):
+    info = gpt2_server.get("/info").json()
+    assert (len(info["model_sha"]), info["validation_workers"], info["max_client_batch_size"]) == (40, 3, 256)
+
+
+@pytest.mark.parametrize("parameters", [{"top_p": 1}, {"seed": -1}], ids=["a rule", "a type"])
+def test_a_bad_parameter_is_named_in_a_reply_or_an_event(gpt2_server, parameters):
+    """`test_tgi_parity.py` has all the rules, and is skipped without cargo."""
     reply, streamed = generate(gpt2_server, **parameters), generate(gpt2_server, "/generate_stream", **parameters)
     assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")
     assert next(iter(parameters)) in reply.json()["error"]
-    assert (streamed.status_code, json.loads(streamed.text.removeprefix("data:"))["error_type"]) == (200, "validation")
+    assert (streamed.status_code, json.loads(streamed.text.removeprefix("data:"))) == (200, reply.json())
