@@ -8,16 +8,36 @@ use tokenizers::Tokenizer;
 use tokenloom_client::Client;
 use tokio::sync::{Semaphore, watch};
 
+use crate::error::{Error, Result};
+use crate::limits::{LONG_PROMPT_BYTES, MAX_LONG_PROMPTS};
 use crate::prompt::PromptEncoder;
+use crate::vocabulary::Vocabulary;
 
 const RETRY: Duration = Duration::from_millis(200);
-const MAX_LONG_PROMPTS: usize = 2;
 
 pub struct Backend {
     pub client: Client,
     pub encoder: PromptEncoder,
+    pub vocabulary: Vocabulary,
     /// Long prompts take turns to be tokenized, which bounds their memory and leaves cores for the rest.
-    pub long_prompt_turns: Arc<Semaphore>,
+    long_prompt_turns: Arc<Semaphore>,
+}
+
+impl Backend {
+    /// Runs the work of tokenizing a text on another thread, which keeps its turn even if the client hangs up.
+    pub async fn offload<T: Send + 'static>(
+        &self,
+        text_len: usize,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let is_long = text_len > LONG_PROMPT_BYTES;
+        let turn = if is_long { self.long_prompt_turns.clone().acquire_owned().await.ok() } else { None };
+        let work_in_turn = move || {
+            let _turn = turn;
+            work()
+        };
+        tokio::task::spawn_blocking(work_in_turn).await.map_err(Error::generation)?
+    }
 }
 
 /// Holds the back end, or `None` while the executor is away.
@@ -56,6 +76,8 @@ async fn connect(socket: &Path) -> tokenizers::Result<Backend> {
     let json = client.tokenizer().await?;
     let mut tokenizer = tokio::task::spawn_blocking(|| Tokenizer::from_bytes(json)).await??;
     tokenizer.with_padding(None).with_truncation(None)?;
+    let tokenizer = Arc::new(tokenizer);
+    let vocabulary = Vocabulary::new(tokenizer.clone())?;
     let encoder = tokio::task::spawn_blocking(|| PromptEncoder::new(tokenizer)).await?;
-    Ok(Backend { client, encoder, long_prompt_turns: Arc::new(Semaphore::new(MAX_LONG_PROMPTS)) })
+    Ok(Backend { client, encoder, vocabulary, long_prompt_turns: Arc::new(Semaphore::new(MAX_LONG_PROMPTS)) })
 }

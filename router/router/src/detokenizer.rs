@@ -1,80 +1,82 @@
-//! Decodes tokens one at a time into whole characters, in time that is linear however long a character is awaited.
+//! Builds a sequence's text from its tokens' bytes, as `tokenloom/text/stream.py` does.
 
-use tokenizers::{Result, Tokenizer};
-
-/// A character has at most this many bytes, and a token has at least one.
-const MAX_TOKENS_IN_CHAR: usize = 4;
-
-pub struct Detokenizer<'a> {
-    tokenizer: &'a Tokenizer,
-    /// Decoders treat the start of a text apart, so a continuation is decoded after these tokens of our own.
-    anchor: Vec<u32>,
-    pending: Vec<u32>,
+/// Decodes one sequence, up to its first stop string.
+///
+/// The bytes of an unfinished character are held back, and those that can become none are U+FFFD.
+pub struct Detokenizer {
+    stops: Vec<String>,
+    starts_text: bool,
+    held: Vec<u8>,
+    pub text: String,
+    pub has_stopped: bool,
 }
 
-impl<'a> Detokenizer<'a> {
-    pub fn new(tokenizer: &'a Tokenizer) -> Result<Self> {
-        let anchor = tokenizer.encode_fast(".", false)?.get_ids().to_vec();
-        Ok(Self { tokenizer, anchor, pending: Vec::new() })
+impl Detokenizer {
+    /// Begins an empty text. With `starts_text` it continues no prompt, so a leading space is dropped.
+    pub fn new(stops: Vec<String>, starts_text: bool) -> Self {
+        Self { stops, starts_text, held: Vec::new(), text: String::new(), has_stopped: false }
     }
 
-    /// Returns the text that this token completes. The tokens of an unfinished character wait for the rest of it.
-    pub fn add(&mut self, id: u32, starts_text: bool) -> Result<String> {
-        if self.tokenizer.id_to_token(id).is_none() {
-            return Ok(String::new()); // a model may have more ids than its tokenizer
+    /// Takes a token's bytes, and returns the text that they add. A stop string ends the text, even inside a token.
+    pub fn add(&mut self, mut bytes: &[u8]) -> &str {
+        if !bytes.is_empty() && std::mem::take(&mut self.starts_text) {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        self.pending.push(id);
-        if !self.ends_in_whole_char()? {
-            return Ok(String::new());
+        let start = self.text.len();
+        self.decode(bytes);
+        let ends_stop = |&end: &usize| self.stops.iter().any(|x| self.text.as_bytes()[..end].ends_with(x.as_bytes()));
+        if let Some(end) = (start + 1..=self.text.len()).find(ends_stop) {
+            self.text.truncate(end);
+            self.has_stopped = true;
         }
-        let anchor = if starts_text { &[] } else { &self.anchor[..] };
-        let text = self.tokenizer.decode(&[anchor, &self.pending].concat(), false)?;
-        self.pending.clear();
-        Ok(text.get(self.tokenizer.decode(anchor, false)?.len()..).unwrap_or_default().to_owned())
+        &self.text[start..]
     }
 
-    /// Whether the last few tokens end in a character. Each start is tried, since SentencePiece's decoder gives up on
-    /// a run of bytes that begins inside one.
-    fn ends_in_whole_char(&self) -> Result<bool> {
-        for start in self.pending.len().saturating_sub(MAX_TOKENS_IN_CHAR)..self.pending.len() {
-            if !self.tokenizer.decode(&self.pending[start..], false)?.ends_with(char::REPLACEMENT_CHARACTER) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    fn decode(&mut self, bytes: &[u8]) {
+        self.held.extend(bytes);
+        let ready = self.held.len() - unfinished_len(&self.held);
+        self.text += &String::from_utf8_lossy(&self.held[..ready]);
+        self.held.drain(..ready);
     }
+}
+
+/// Returns how many bytes at the end may still become a character.
+fn unfinished_len(bytes: &[u8]) -> usize {
+    if let [.., 0xED, 0xA0..=0xBF] = bytes {
+        return 2; // the start of a surrogate, which Python's decoder also rejects only at its third byte
+    }
+    let last = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    if str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) { last.len() } else { 0 }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::str::FromStr;
-
     use super::*;
 
-    /// Returns a tokenizer whose token `b` is the byte `b`, as in Llama 2's.
-    fn byte_fallback() -> Tokenizer {
-        let vocab: serde_json::Map<_, _> = (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
-        let model = serde_json::json!({"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true});
-        let whole = serde_json::json!({"model": model, "decoder": {"type": "ByteFallback"}});
-        Tokenizer::from_str(&whole.to_string()).unwrap()
-    }
-
-    fn decode(ids: impl IntoIterator<Item = u32>) -> Vec<String> {
-        let tokenizer = byte_fallback();
-        let mut detokenizer = Detokenizer::new(&tokenizer).unwrap();
-        ids.into_iter().map(|id| detokenizer.add(id, true).unwrap()).collect()
+    fn texts<'a>(stops: &[&str], starts_text: bool, tokens: impl IntoIterator<Item = &'a [u8]>) -> Vec<String> {
+        let mut detokenizer = Detokenizer::new(stops.iter().map(|&stop| stop.into()).collect(), starts_text);
+        tokens.into_iter().map(|bytes| detokenizer.add(bytes).to_owned()).collect()
     }
 
     #[test]
     fn a_character_comes_with_its_last_byte() {
-        assert_eq!(decode("a🫖é".bytes().map(u32::from)), ["a", "", "", "", "🫖", "", "é"]);
-        assert_eq!(decode([0xC3, 999, 999, 999, 999, 0xA9]).concat(), "é");
+        assert_eq!(texts(&[], false, "a🫖é".as_bytes().chunks(1)), ["a", "", "", "", "🫖", "", "é"]);
+        assert_eq!(texts(&[], false, [&b"a\xC3"[..], b"", b"\xA9"]), ["a", "", "é"]);
     }
 
     #[test]
-    fn a_long_run_of_invalid_bytes_is_held_and_then_released() {
-        let texts = decode(std::iter::repeat_n(0xFF, 5000).chain("ab".bytes().map(u32::from)));
-        assert_eq!(texts[..5000].concat(), "");
-        assert_eq!(texts[5000..], ["\u{FFFD}".repeat(5001), "b".into()]);
+    fn bytes_that_can_become_no_character_are_replaced_when_python_replaces_them() {
+        assert_eq!(texts(&[], false, b"\xFF\xF0\x9Fa".chunks(1)), ["\u{FFFD}", "", "", "\u{FFFD}a"]);
+        assert_eq!(texts(&[], false, b"\xED\xA0\x80".chunks(1)), ["", "", &"\u{FFFD}".repeat(3)]);
+    }
+
+    #[test]
+    fn the_stop_that_ends_first_cuts_its_token() {
+        assert_eq!(texts(&["bcde", "éc"], false, [&b"ab"[..], "écde".as_bytes()]), ["ab", "éc"]);
+    }
+
+    #[test]
+    fn only_the_first_space_of_a_new_text_is_dropped() {
+        assert_eq!(texts(&[], true, [&b""[..], b" ", b" a"]), ["", "", " a"]);
     }
 }

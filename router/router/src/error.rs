@@ -8,6 +8,9 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use tokenloom_client::{Error as ClientError, ErrorKind};
 
+/// The executor begins an error in a grammar with this.
+const GUIDE_FIELD: &str = "guided_decoding_params:";
+
 #[derive(Debug, Serialize)]
 pub struct Error {
     #[serde(skip)]
@@ -60,7 +63,9 @@ impl Error {
 impl From<ClientError> for Error {
     fn from(error: ClientError) -> Self {
         match error {
-            ClientError::Refused { kind: ErrorKind::Invalid | ErrorKind::Unsupported, .. } => Self::validation(error),
+            ClientError::Refused { kind: ErrorKind::Invalid | ErrorKind::Unsupported, message } => {
+                Self::validation(message.replacen(GUIDE_FIELD, "`grammar`:", 1))
+            }
             ClientError::Refused { kind: ErrorKind::Overloaded, .. } => Self::overloaded(),
             ClientError::Refused { .. } => Self::unhealthy(),
             ClientError::Failed(_) => Self::generation(error),

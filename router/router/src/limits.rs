@@ -11,6 +11,11 @@ pub const MAX_BEST_OF: i64 = 2;
 pub const MAX_STOP_SEQUENCES: usize = 4;
 pub const MAX_STOP_CHARS: usize = 1000;
 pub const MAX_TOP_N_TOKENS: i64 = 5;
+/// Or twice the model's length: clients count tokens to learn how far a text is over that.
+pub const MAX_COUNTED_TOKENS: usize = 1 << 17;
+/// So many prompts of over `LONG_PROMPT_BYTES` are tokenized at once.
+pub const MAX_LONG_PROMPTS: usize = 2;
+pub const LONG_PROMPT_BYTES: usize = 16 << 10;
 
 /// For the listener, the executor's socket, the runtime and the standard streams.
 const SPARE_DESCRIPTORS: u64 = 32;

@@ -5,11 +5,15 @@ mod connections;
 mod detokenizer;
 mod error;
 mod generation;
+mod grammar;
+mod headers;
 mod limits;
 mod prompt;
 mod routes;
+mod sequence;
 mod upload;
 mod validation;
+mod vocabulary;
 
 use std::net::IpAddr;
 use std::path::PathBuf;

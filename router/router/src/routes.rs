@@ -8,11 +8,10 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, Request, State};
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::sse::{Event, KeepAlive, Sse};
-use axum::response::{IntoResponse, Response};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use futures_util::StreamExt;
-use futures_util::future::try_join_all;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -20,8 +19,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::backend::{Backend, Current};
 use crate::connections::Connection;
 use crate::error::{Error, Result};
-use crate::generation::{self, Call, Details};
-use crate::limits::{Limits, MAX_BEST_OF, MAX_STOP_SEQUENCES};
+use crate::generation::Call;
+use crate::headers::{self, Headers};
+use crate::limits::{Limits, MAX_BEST_OF, MAX_COUNTED_TOKENS, MAX_LONG_PROMPTS, MAX_STOP_SEQUENCES};
+use crate::sequence;
 use crate::upload::Uploads;
 use crate::validation::Body;
 
@@ -43,7 +44,9 @@ pub fn app(current: Current, limits: Limits) -> Router {
         .route("/", get(health).post(inference_api))
         .route("/generate", post(generate))
         .route("/generate_stream", post(generate_stream))
+        .route("/tokenize", post(tokenize))
         .route("/health", get(health))
+        .route("/ping", get(health))
         .route("/info", get(info))
         .with_state(App { current, places, uploads: Uploads::new(&limits), limits })
 }
@@ -75,20 +78,11 @@ impl Drop for Place {
     }
 }
 
-#[derive(Serialize)]
-struct Reply {
-    generated_text: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    details: Option<Details>,
-}
-
 impl FromRequest<App> for Body {
     type Rejection = Error;
 
     async fn from_request(request: Request, app: &App) -> Result<Self> {
-        Json::from_bytes(&app.uploads.receive(request.into_body()).await?)
-            .map(|Json(body)| body)
-            .map_err(|why| Error::validation(why.body_text()))
+        Self::parse(&app.uploads.receive(request.into_body()).await?)
     }
 }
 
@@ -101,14 +95,19 @@ async fn info(State(app): State<App>) -> Result<Json<Value>> {
     let model = backend.client.hello();
     Ok(Json(json!({
         "model_id": model.model,
+        "model_sha": backend.client.info().commit,
         "model_pipeline_tag": if model.decoder_start_token_id.is_some() { "text2text-generation" } else { "text-generation" },
         "max_concurrent_requests": app.limits.max_concurrent_requests,
         "max_best_of": MAX_BEST_OF,
         "max_stop_sequences": MAX_STOP_SEQUENCES,
         "max_input_tokens": model.max_seq_len - 1,
         "max_total_tokens": model.max_seq_len,
+        "validation_workers": MAX_LONG_PROMPTS,
+        "max_client_batch_size": 1, // no route takes several prompts
         "router": env!("CARGO_PKG_NAME"),
         "version": env!("CARGO_PKG_VERSION"),
+        "sha": null,
+        "docker_label": null,
     })))
 }
 
@@ -119,31 +118,34 @@ async fn inference_api(app: State<App>, client: Client, mut body: Body) -> Resul
     let continues_input = app.backend().is_ok_and(|backend| backend.client.hello().decoder_start_token_id.is_none());
     body.parameters.return_full_text.get_or_insert(continues_input);
     if body.stream == Some(true) {
-        return Ok(generate_stream(app, client, body).await);
+        return Ok(stream_events(app.0, client, Ok(body)));
     }
     let (call, place) = app.admit(client, body)?;
-    respond([best_reply(call).await?], place).await
+    let (reply, headers) = call.complete().await?;
+    respond([reply], headers, place).await
 }
 
 async fn generate(app: State<App>, client: Client, body: Body) -> Result<Response> {
     let (call, place) = app.admit(client, body)?;
-    respond(best_reply(call).await?, place).await
+    let (reply, headers) = call.complete().await?;
+    respond(reply, headers, place).await
 }
 
-/// Runs a call's `best_of` sequences, and returns the likeliest.
-async fn best_reply(call: Call) -> Result<Reply> {
-    let given = &call.body.parameters;
-    let count = given.best_of.unwrap_or(1).clamp(1, MAX_BEST_OF);
-    let mut others = try_join_all((0..count).map(|_| generation::complete(call.clone()))).await?;
-    others.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
-    let mut best = others.remove(0);
-    best.details.best_of_sequences = others;
-    let wants_details = given.details == Some(true) || given.decoder_input_details == Some(true);
-    Ok(Reply { generated_text: best.generated_text, details: wants_details.then_some(best.details) })
+async fn generate_stream(State(app): State<App>, client: Client, request: Request) -> Result<Response> {
+    let body = Body::parse(&app.uploads.receive(request.into_body()).await?);
+    Ok(stream_events(app, client, body))
+}
+
+async fn tokenize(app: State<App>, client: Client, body: Body) -> Result<Response> {
+    let (call, place) = app.admit(client, body)?;
+    let Call { backend, body, .. } = call.clone();
+    let limit = MAX_COUNTED_TOKENS.max(2 * backend.client.hello().max_seq_len as usize);
+    let spans = call.backend.offload(body.inputs.len(), move || backend.encoder.spans(&body.inputs, limit)).await?;
+    respond(spans, Headers::new(), place).await
 }
 
 /// Sends a reply as JSON. The place is kept until the last chunk, so that unread replies cannot pile up.
-async fn respond(reply: impl Serialize + Send + 'static, place: Place) -> Result<Response> {
+async fn respond(reply: impl Serialize + Send + 'static, more: Headers, place: Place) -> Result<Response> {
     let encoded = tokio::task::spawn_blocking(move || serde_json::to_vec(&reply)).await.map_err(Error::generation)?;
     let mut rest = Bytes::from(encoded.map_err(Error::generation)?);
     let headers = [(CONTENT_TYPE, "application/json".to_owned()), (CONTENT_LENGTH, rest.len().to_string())];
@@ -155,24 +157,27 @@ async fn respond(reply: impl Serialize + Send + 'static, place: Place) -> Result
         drop((rest, place));
         yield last;
     };
-    Ok((headers, axum::body::Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response())
+    Ok((headers, AppendHeaders(more), axum::body::Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response())
 }
 
 /// Streams an event for each token. As in TGI, an error is an event under status 200.
-async fn generate_stream(State(app): State<App>, client: Client, body: Body) -> Response {
-    let wants_details = body.parameters.details == Some(true);
+fn stream_events(app: App, client: Client, body: Result<Body>) -> Response {
+    let given = body.as_ref().ok();
+    let wants_details = given.is_some_and(|body| body.parameters.details == Some(true));
+    let headers = headers::of_stream(app.backend().ok().as_deref(), given.map(|body| body.inputs.as_str()));
     let events = try_stream! {
-        let (call, _place) = app.admit(client, body)?;
-        for await event in generation::events(call, true) {
+        let (call, _place) = app.admit(client, body?)?;
+        let only_sequence = call.start(true).await?.remove(0);
+        for await event in only_sequence {
             yield event?;
         }
     };
-    let encoded = events.map(move |outcome: Result<generation::Event>| match outcome {
+    let encoded = events.map(move |outcome: Result<sequence::Event>| match outcome {
         Ok(mut event) => {
             event.details = event.details.filter(|_| wants_details);
             Event::default().json_data(event)
         }
         Err(error) => Event::default().json_data(error),
     });
-    Sse::new(encoded).keep_alive(KeepAlive::default()).into_response()
+    (AppendHeaders(headers), Sse::new(encoded).keep_alive(KeepAlive::default())).into_response()
 }
