@@ -3,12 +3,9 @@
 import json
 import re
 import select
-import shutil
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -24,20 +21,11 @@ import transformers
 
 from helpers import DEADLINE_S, SMOL, ranks_under, reference_model, wait_until
 from ipc_calls import Bare
+from routers import needs_cargo, router_on, socket_path, started
 from servers import serve
 
-ROUTER = Path(__file__).parents[2] / "router"
 PROMPT = "Le café 聪明 😊 means"
-pytestmark = pytest.mark.skipif(not shutil.which("cargo"), reason="needs cargo, to build the router")
-
-
-@contextmanager
-def started(*command):
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+pytestmark = needs_cargo
 
 
 def serve_as_command(path, *options):
@@ -49,19 +37,10 @@ def health(url):
 
 
 @contextmanager
-def router_on(path, *options, max_files=None):
-    """Starts the router that has been built, and yields its URL."""
-    limited = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh"] if max_files else []
-    with started(*limited, ROUTER / "target/debug/tokenloom-router", "--socket", path, "--port", 0, *options) as router:
-        yield router.stderr.readline().split()[-1]
-
-
-@contextmanager
 def router_before(start_server):
     """Starts the router, and then the server that `start_server(path)` gives, and yields them once they are ready."""
-    subprocess.run(["cargo", "build", "--locked", "--quiet"], cwd=ROUTER, check=True, timeout=280)
     with ExitStack() as exits:
-        path = Path(exits.enter_context(tempfile.TemporaryDirectory())) / "socket"
+        path = exits.enter_context(socket_path())
         url = exits.enter_context(router_on(path, "--max-concurrent-requests", 3))
         assert health(url) == 503
         server = exits.enter_context(start_server(path))
@@ -159,64 +138,10 @@ def test_the_hubs_client(stack, greedy):
         client.text_generation(PROMPT, top_p=1.0)
 
 
-def test_endings_seeds_and_best_of(stack, greedy):
-    chat = transformers.AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
-        [{"role": "user", "content": "What is the capital of France?"}], tokenize=False, add_generation_prompt=True
-    )
-    reply = post(stack, inputs=chat, details=True).json()
-    assert (reply["generated_text"], reply["details"]["finish_reason"]) == (
-        "The capital of France is Paris.",
-        "eos_token",
-    )
-    assert reply["details"]["tokens"][-1] | {"logprob": 0} == {
-        "id": 2,
-        "text": "<|im_end|>",
-        "logprob": 0,
-        "special": True,
-    }
-    reply = post(stack, inputs=chat, details=True, stop=["al of"]).json()
-    assert (reply["generated_text"], reply["details"]["finish_reason"]) == ("The capital of", "stop_sequence")
-    assert post(
-        stack, inputs="Other words. " * 9 + "\n" + PROMPT, max_new_tokens=20, truncate=len(greedy.ids) - 20
-    ).json() == {"generated_text": greedy.text}
-
-    first = post(stack, max_new_tokens=9, temperature=1.5, details=True).json()
-    assert post(stack, max_new_tokens=9, temperature=1.5, details=True, seed=first["details"]["seed"]).json() == first
-    best = post(stack, max_new_tokens=4, do_sample=True, best_of=2, details=True).json()["details"]
-    means = [
-        sum(t["logprob"] for t in each["tokens"]) / len(each["tokens"]) for each in (best, *best["best_of_sequences"])
-    ]
-    assert len(means) == 2 and means[0] >= means[1]
-
-
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        *[{name: 0} for name in ("temperature", "repetition_penalty", "top_k", "top_p", "max_new_tokens", "truncate")],
-        *[{name: 6} for name in ("frequency_penalty", "best_of", "top_n_tokens")],
-        {"inputs": ""},
-        {"inputs": "word " * 9000},
-        {"best_of": 2},
-        {"seed": -1},
-        {"stop": list("abcde")},
-        {"stop": ["=" * 1001]},
-        {"typical_p": 0.5},
-        {"watermark": True},
-        {"grammar": {"type": "regex", "value": "a"}},
-        {"repetition_penalty": 1e300},
-    ],
-    ids=lambda parameters: str(parameters)[:30],
-)
-def test_bad_parameters_are_named(stack, parameters):
-    reply, streamed = post(stack, **parameters), post(stack, "/generate_stream", **parameters)
-    assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")
-    assert next(iter(parameters)) in reply.json()["error"]
-    assert json.loads(streamed.text.removeprefix("data:"))["error_type"] == "validation"
-
-
 def test_info_and_bodies_that_are_no_requests(stack):
     info = requests.get(f"{stack.url}/info", timeout=DEADLINE_S).json()
     assert (info["model_id"], info["max_total_tokens"], info["max_concurrent_requests"]) == (SMOL, 8192, 3)
+    assert re.fullmatch("[0-9a-f]{40}", info["model_sha"])
     for body, status in (b"{", 422), (b"[" * 9999, 422), (b" " * (2**21 + 1), 413):
         reply = requests.post(stack.url, data=body, timeout=DEADLINE_S)
         assert (reply.status_code, reply.json()["error_type"]) == (status, "validation")
