@@ -172,9 +172,12 @@ async def open_servers(
             start, addresses = partial(service.start), servers[0].addresses
             logger.info("Listening for %s", ", ".join(addresses))
         if args.ipc:
-            servers.append(await stack.enter_async_context(IpcServer(executor, args.ipc, tokenizer=args.tokenizer)))
+            task_ids = {name: adapter.task_id for name, adapter in settings.adapters.items()}
+            ipc = IpcServer(executor, args.ipc, tokenizer=args.tokenizer, adapters=task_ids, prepare=start)
+            servers.append(await stack.enter_async_context(ipc))
             addresses = [*addresses, f"IPC on {args.ipc}"]
-        await start()
+        else:
+            await start()
         logger.info("Serving %s", ", ".join(addresses))
         yield servers
 
