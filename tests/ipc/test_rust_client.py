@@ -196,3 +196,10 @@ def test_an_embedding_and_what_the_greeting_says_of_it(tmp_path):
         assert given == expected and len(json.loads(given[0])["pooled_output"]) == 5
         info = clients.through_rust("info")
         assert (info["pooling"], info["can_generate"]) == (clients.bare.hello["pooling"], False)
+
+
+def test_a_result_says_how_many_tokens_a_step_has_made(clients):
+    fields = {"input_token_ids": [5, 6, 7], "max_tokens": 3, "reply": "final"}
+    forced = {"embedding_bias": {9: 99.0}, "draft_tokens": [9, 9]}
+    ((event,),) = clients.through_rust({"final": [extended(fields | forced)]})
+    assert as_frame(event).avg_decoded_tokens_per_iter == 3

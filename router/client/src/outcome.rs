@@ -34,6 +34,9 @@ pub struct Outcome {
     pub prompt_top_log_probs: Option<Vec<Option<TopLogProbs>>>,
     pub request_perf_metrics: Option<PerfMetrics>,
     pub pooled_output: Option<Vec<f64>>,
+    /// The tokens so far over their steps. It is `None` where that is 1, as it is until a draft is accepted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub avg_decoded_tokens_per_iter: Option<f64>,
 }
 
 /// The end token that stopped a sequence, which `output_token_ids` leaves out.

@@ -170,6 +170,7 @@ class Outcome(Frame, tag="result"):
     prompt_top_log_probs: list[TopLogProbs | None] | None = None
     request_perf_metrics: RequestPerfMetrics | None = None
     pooled_output: list[float] | None = None
+    avg_decoded_tokens_per_iter: float = 1.0
 
 
 class Failed(Frame):

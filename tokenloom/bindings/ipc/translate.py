@@ -125,6 +125,7 @@ def to_outcome(request_id: int, result: Result) -> Outcome:
 def to_outcome_without_log_probs(request_id: int, result: Result) -> Outcome:
     outcome = Outcome(request_id, [REASONS[x] for x in result.finish_reasons], *_read_before_log_probs(result))
     outcome.request_perf_metrics, outcome.pooled_output = result.request_perf_metrics, result.pooled_output
+    outcome.avg_decoded_tokens_per_iter = result.avg_decoded_tokens_per_iter
     return outcome
 
 
