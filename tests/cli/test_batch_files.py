@@ -113,6 +113,8 @@ def on_windows(text):
         ("EXCEL.CSV", EXCEL_CSV),
         ("tabs.tsv", TSV),
         ("tabs.csv", TSV),
+        ("excel.txt", TSV),
+        ("titled.csv", "Prompt,,,,,\n,,,,,\n" + CSV),
     ],
     ids=lambda value: value if len(value) < 20 else "",
 )
@@ -181,12 +183,13 @@ def test_a_bad_row_names_its_cause_and_the_others_are_answered(batch):
         "Caf\udce9,1": "not UTF-8",
         '"a" b,1': "a cell's quotes do not pair up",
         "fine,1": None,
-        '"never closed,1': "a cell's quotes do not pair up",
+        '"never closed,1\nswallowed,1': "so lines 10 to 11 are not answered",
     }
     done = batch("in.csv", "\n".join(["prompt,max_tokens", *causes]).encode(errors="surrogateescape"))
     assert (done.returncode, [each["line"] for each in done.records]) == (1, list(range(2, 11)))
     for record, cause in zip(done.records, causes.values(), strict=True):
         assert cause in record["error"] if cause else "error" not in record
+    assert "as NumPy prints an array" in batch("in.csv", "prompt,stop\nHi,['a' 'b']").records[0]["error"]
     assert 'orient="records"' in batch("columns.json", '{"prompt":{"0":"a","1":"b"}}').records[0]["error"]
 
 
@@ -204,6 +207,19 @@ def test_openais_names_on_a_line_are_obeyed(batch):
     assert (five["text"], yes["text"]) == ("5", "yes")
     assert "response_format does not go with guided_regex" in both["error"]
     assert "response_format={'type': 'xml'}" in unknown["error"]
+
+
+def test_a_setting_in_another_spelling_is_obeyed_or_refused(batch):
+    def answer(*flags, **fields):
+        (record,) = batch("in.jsonl", json_lines([{"prompt": "Hi"} | fields]), *flags).records
+        return record.get("error") or record["outputs"]
+
+    assert answer(use_beam_search=1.0, best_of=4, n=2) == answer(beam_width=4, n=2) != answer(n=2)
+    assert answer(response_format="json_object") == answer(response_format='{"type": "json_object"}') != answer()
+    assert answer(response_format='{"type"').startswith("response_format='{\"type\"': not JSON")
+    assert answer(best_of=3) == "best_of=3: without use_beam_search, it must be 1 or n"
+    assert answer(max_completion_tokens=0).startswith("max_completion_tokens=0")
+    assert answer("--raw", tools=[{"name": "f"}], tool_choice="required").startswith("tool_choice='required'")
 
 
 def openai_calls():
@@ -306,8 +322,8 @@ def test_a_line_that_the_run_did_not_write_is_not_kept(batch, interrupted, tmp_p
     assert "Going on after the 2 answers" in batch(*command).stderr
 
 
-def test_a_line_that_failed_with_its_worker_is_tried_again(batch, interrupted, tmp_path, monkeypatch):
-    command, result = ("in.txt", "a\nb\nc\nd\ne", "--output", "out"), tl.GenerationResult.result
+def test_a_run_that_lost_its_worker_goes_on_from_the_line_that_failed(batch, tmp_path, monkeypatch):
+    command, result = ("in.txt", "a\nb\nc", "--output", "out", "--raw"), tl.GenerationResult.result
 
     def fail_b(self):
         if self.prompt == "b":
@@ -316,9 +332,10 @@ def test_a_line_that_failed_with_its_worker_is_tried_again(batch, interrupted, t
 
     with monkeypatch.context() as patch:
         patch.setattr(tl.GenerationResult, "result", fail_b)
-        interrupted(*command, "--raw")
-    assert "was killed" in (tmp_path / "out").read_text()
-    assert batch(*command, "--raw").returncode == 0
+        assert batch(*command).returncode == 1
+    done = batch(*command)
+    assert (done.returncode, "Going on after the 1 answers" in done.stderr) == (0, True)
+    assert not (tmp_path / "out.resume").exists()
 
 
 def test_two_runs_cannot_write_one_file_and_a_device_needs_no_journal(batch, tmp_path):

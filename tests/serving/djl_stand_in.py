@@ -40,7 +40,7 @@ class Input:
         return not self.content
 
     def is_batch(self):
-        return "batch_size" in self.properties
+        return int(self.properties.get("batch_size", 1)) > 1
 
     def get_batches(self):
         clients = [Input({}) for _ in range(int(self.properties["batch_size"]))]

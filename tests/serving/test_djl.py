@@ -34,7 +34,7 @@ BAD = [
     ({"inputs": "a", "parameters": {"beam_search_diversity_rate": 0.5}}, "beam_search_diversity_rate"),
     ({"inputs": "a", "parameters": {"details": True}}, "details"),
     ({"inputs": "a", "parameters": {"n": 2, "top_k": 5}}, "'n'"),
-    ({"inputs": "a", "parameters": {"logprobs": 0}}, "logprobs"),
+    ({"inputs": "a", "parameters": {"logprobs": 2}}, "logprobs"),
     ({"inputs": "a", "parameters": {"surprise": 0}}, "surprise"),
 ]
 # The defaults that DJL lists, for FasterTransformer's T5 and GPT and for the handlers of its LMI images.
@@ -42,6 +42,7 @@ FASTERTRANSFORMER = {"beam_width": 1, "top_k": 1, "top_p": 0.0, "temperature": 1
 FASTERTRANSFORMER |= {"repetition_penalty": 1.0, "min_length": 0, "random_seed": 0}
 LMI = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "details": False, "stop_sequences": None}
 LISTED_DEFAULTS = [
+    {"do_sample": "false", "return_full_text": "true", "logprobs": 0},
     FASTERTRANSFORMER
     | {"beam_search_diversity_rate": 0.0}
     | dict.fromkeys(["presence_penalty", "inputs_embeds", "bad_words_list", "stop_words_list"])
@@ -101,9 +102,7 @@ def test_a_clients_headers_change_no_option(llm):
     assert (reply.content_type, reply.json()) == ("application/json", two_texts())
 
 
-@pytest.mark.parametrize(
-    "option", [("rolling_batch", "vllm"), ("tensor_parallel_degree", "many"), ("use_passive_workers", "false")]
-)
+@pytest.mark.parametrize("option", [("rolling_batch", "vllm"), ("tensor_parallel_degree", "many")])
 def test_a_bad_option_stops_the_start_and_no_header_can_mend_it(llm, option):
     with djl_process(OPTIONS | dict([option]), llm) as server:
         assert server.start.code == 424 and "option.{}={}".format(*option) in server.start.content[0][1].decode()
@@ -138,6 +137,15 @@ def test_the_defaults_that_djl_lists_are_accepted_and_greedy(llm):
     bodies = [{"inputs": PROMPT, "parameters": each | {"max_new_tokens": 4}} for each in LISTED_DEFAULTS]
     with djl_process(OPTIONS, llm) as server:
         assert [reply.json() for reply in server.post_together(*bodies)] == [two_texts()[:1]] * len(bodies)
+
+
+def test_passive_workers_matter_only_among_several_launched_ranks(llm, monkeypatch):
+    options = OPTIONS | {"use_passive_workers": "false"}
+    monkeypatch.setattr(djl, "LLM", lambda *_, **__: llm)
+    assert djl._load(options) is llm
+    monkeypatch.setattr(djl.peers, "world_size", lambda: 2)
+    with pytest.raises(ValueError, match="use_passive_workers=false"):
+        djl._load(options)
 
 
 def test_degrees_may_be_ints(monkeypatch):

@@ -51,7 +51,7 @@ BAD_IN_ALL = [
     {"guided_decoding_guide": "{}", "guided_decoding_guide_type": "json"},
     {"guided_decoding_guide": "a" * 2**18 + "a", "guided_decoding_guide_type": "regex"},
     {"guided_decoding_guide": "a+", "guided_decoding_guide_type": "regex", "beam_width": 2},
-    {"seed": 1, "random_seed": 2},
+    {"top_k": 1, "runtime_top_k": 2},
     {"runtime_top_p_decay": 2.0},
     {"end_id": 50257},
     {"num_return_sequences": 257},
@@ -97,13 +97,22 @@ def test_what_is_not_built_or_is_bad_is_refused_by_name(gpt2_server, way):
     assert_refused(gpt2_server, way, "tensorrt_llm", client_inputs(), UNBUILT + BAD_IN_ALL + BAD_IN_IDS)
 
 
-def test_generate_refuses_another_forms_input_and_ignores_what_is_nobodys(gpt2_server):
+def test_generate_refuses_another_forms_constraint_and_ignores_other_keys(gpt2_server):
     old = {"INPUT_0": PROMPT, "INPUT_1": 1}
-    assert_refused(gpt2_server, "generate", "ensemble", old, [{"lora_task_id": 77}, {"frequency_penalty": 1.0}])
+    assert_refused(gpt2_server, "generate", "ensemble", old, [{"lora_task_id": 77}, {"stop_words": "a"}])
     nested = gpt2_server.post("/v2/models/ensemble/generate", TEXT | {"parameters": {"lora_task_id": 77}})
     assert nested.status_code == 400 and "'lora_task_id' holds 77" in nested.json()["error"]
-    outputs = call(gpt2_server, "generate", "ensemble", old | {"stream": True, "accumulate_tokens": True})
+    outputs = call(gpt2_server, "generate", "ensemble", old | {"stream": True, "accumulate_tokens": True, "pad_id": 2})
     assert outputs["OUTPUT_0"] == [PROMPT + greedy(count=1)]
+
+
+def test_generate_takes_the_spellings_that_people_send(gpt2_server):
+    def text(**changes):
+        return call(gpt2_server, "generate", "ensemble", TEXT | changes)["text_output"]
+
+    assert text(stop=[greedy(count=2)]) == [greedy(count=2)]
+    assert text(lora_task_id=0, early_stopping=1) == [greedy(count=4)]
+    assert text(top_k=50, random_seed=0, seed=2) == text(top_k=50, seed=2) != text(top_k=50, seed=0)
 
 
 @pytest.mark.parametrize("way", ["grpc", "generate"])

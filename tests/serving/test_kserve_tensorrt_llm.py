@@ -162,7 +162,7 @@ def test_stop_ends_its_own_streams_request_and_not_another_clients_with_the_same
         wait_until(mine.qsize)
         send_stop(client)
     assert 0 < len(ids_in(mine)) < LONG and ids_in(mine)[0] == expected[0]
-    assert sorted(bool(output_names(each)) for each in mine.queue if is_final(each)) == [False, True]
+    assert [bool(output_names(each)) for each in mine.queue if is_final(each)] == [False, True]  # the stop's first
     assert ids_in(others) == greedy_ids(PROMPT, 12)
     gpt2_server.wait_until_idle()
 

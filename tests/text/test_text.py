@@ -221,7 +221,8 @@ def test_a_beams_stop_string_does_not_begin_in_the_prompt(llm):
     [
         (["fine", ""], tl.InvalidArgumentError, "no tokens"),
         ("\ud83d", tl.InvalidArgumentError, "not a character"),
-        ({"prompt": "x"}, tl.InvalidArgumentError, "prompts="),
+        ({"text": "x"}, tl.InvalidArgumentError, "'text' is not supported"),
+        (None, tl.InvalidArgumentError, "prompts="),
         (["fine", "word " * 9000], tl.RequestError, "Prompt length"),
     ],
 )

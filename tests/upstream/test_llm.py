@@ -118,9 +118,9 @@ def test_logits_log_probs_and_metrics(llm, wordy, streaming):
 def test_truncation_salt_and_chats(llm):
     cut = llm.generate(PROMPT, SamplingParams(1, truncate_prompt_tokens=2))
     assert cut.prompt_token_ids == llm.tokenizer.encode(PROMPT)[-2:]
-    results = [
-        llm.generate(prompt_of(40), SamplingParams(1, return_perf_metrics=True), cache_salt=salt) for salt in "aab"
-    ]
+    params = SamplingParams(1, return_perf_metrics=True)
+    results = [llm.generate(prompt_of(40), params, cache_salt="a")]
+    results += llm.generate([prompt_of(40)] * 2, params, cache_salt=["a", "b"])
     reused = [each.outputs[0].request_perf_metrics.kv_cache_metrics.num_reused_blocks > 0 for each in results]
     assert reused == [False, True, False]
     chat = [{"role": "user", "content": "Hi"}]
@@ -132,9 +132,10 @@ def test_adapters_without_a_tokenizer(tiny, tiny_adapters, executor):
     options = {"lora_config": llm_options.LoraConfig(max_lora_rank=8, max_loras=2), "speculative_config": drafts}
     with LLM(tiny, skip_tokenizer_init=True, kv_cache_config={"max_tokens": 64}, **options) as llm:
         adapters = [None, LoRARequest("first", 1, str(adapter.path))]
-        results = llm.generate([prompt_of(5)] * 2, SamplingParams(8, end_id=-1), lora_request=adapters)
+        results = llm.generate([prompt_of(5)] * 2, params := SamplingParams(8, end_id=-1), lora_request=adapters)
         expected = [run(executor, request(prompt_of(5), lora_config=x)).output_token_ids[0] for x in (None, adapter)]
         assert [each.outputs[0].token_ids for each in results] == expected
+        assert llm.generate_async(prompt_of(5), params, adapters[1]).result().outputs[0].token_ids == expected[1]
         assert (llm.tokenizer, llm.executor.model_info.max_seq_len <= 65) == (None, True)
         with pytest.raises(tl.ModelError, match="skip_tokenizer_init"):
             llm.generate("text")
@@ -168,6 +169,9 @@ def test_what_is_not_built_is_refused_by_name(llm, wordy):
         "structural_tag": lambda: tokens(llm, SamplingParams(guided_decoding=GuidedDecodingParams(structural_tag="a"))),
         "guided_regex": lambda: tokens(llm, SamplingParams(guided_decoding=GuidedDecodingParams("{}", regex="a"))),
         "multi_modal_data": lambda: llm.generate({"prompt": PROMPT, "multi_modal_data": {"image": []}}),
+        "prompt=None": lambda: llm.generate_async(None),
+        "sampling_params={": lambda: llm.generate(PROMPT, {"n": 1}, cache_salt="a"),
+        "The nearest is sampling_params": lambda: llm.generate(PROMPT, sampling_param=None),
         "disaggregated_params": lambda: llm.generate(PROMPT, disaggregated_params=object()),
     }
     for name, call in calls.items():

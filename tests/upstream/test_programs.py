@@ -70,7 +70,7 @@ def test_the_calls_of_summarize_py(launcher):
 def test_the_calls_of_the_llm_examples(launcher):
     shown, _ = run_program(launcher, "llm_examples.py", DISTILGPT2, *TEXTS)
     greedy, beams = by_transformers(), by_transformers(num_beams=3, num_return_sequences=3)
-    assert shown == {"streamed": greedy, "greedy": greedy, "beams": beams, "guided": {"ok": True}}
+    assert shown == {"streamed": greedy, "greedy": greedy, "beams": beams, "guided": {"ok": True}, "runner": 50257}
 
 
 def test_a_name_that_is_not_mirrored_points_to_the_porting_guide(tmp_path):
@@ -93,7 +93,7 @@ def test_a_name_that_is_not_mirrored_points_to_the_porting_guide(tmp_path):
         "    try:\n"
         "        exec(statement)\n"
         "    except (ImportError, AttributeError) as error:\n"
-        "        tensorrt_llm.logger.error(error)\n"
+        "        [tensorrt_llm.logger.error_once(error, key=statement) for _ in range(2)]\n"
     )
     status, out, err = job(BIN / "tokenloom", "run", tmp_path / "app.py", *statements)
     names = "quantization Builder runtime.Session models.llama bindings.executor.NoSuchConfig llmapi.QuantConfig"

@@ -131,6 +131,7 @@ def test_the_python_session_takes_a_sampling_config_and_pads_to_the_longest(pyth
         ({"max_attention_window_size": 4}, "max_attention_window_size=4: give it to from_dir"),
         ({"temperature": torch.ones(3)}, "temperature has 3 values"),
         ({"prompt_table": "table.npy"}, "prompt_table='table.npy': Tokenloom does not support this option. See"),
+        ({"sampling_config": {"top_k": 2}}, "expected a SamplingConfig"),
         ({"stopping_criteria": print}, "stopping_criteria="),
     ],
 )

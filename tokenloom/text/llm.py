@@ -3,7 +3,7 @@
 import inspect
 import os
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
@@ -182,7 +182,10 @@ class LLM:
         from tqdm import tqdm
 
         calls = zip(
-            prompts, _each("sampling_params", given, prompts), _each("lora_request", adapters, prompts), strict=True
+            prompts,
+            for_each("sampling_params", given, prompts),
+            for_each("lora_request", adapters, prompts),
+            strict=True,
         )
         results: dict[Future[None], GenerationResult] = {}
         try:
@@ -256,6 +259,8 @@ def _tokenizer_of(given: Any) -> Tokenizer:
 
 def text_or_ids(prompt: Prompt) -> str | Sequence[int]:
     """Returns a prompt as it is, or what it holds if it is a dict. Of a dict that has both, the ids count."""
+    if not isinstance(prompt, Sized):
+        raise InvalidArgumentError(f"prompt={reprlib.repr(prompt)}: expected text or token ids")
     if not isinstance(prompt, Mapping):
         return prompt
     given = {key: value for key, value in prompt.items() if value is not None}
@@ -266,11 +271,13 @@ def text_or_ids(prompt: Prompt) -> str | Sequence[int]:
     return cast(str | Sequence[int], given.get("prompt_token_ids", given.get("prompt")))
 
 
-def _each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
+def for_each(name: str, given: Any, prompts: Sequence[Any]) -> Sequence[Any]:
     """Returns one value for each prompt, from a list of as many or from one value for all."""
-    if isinstance(given, Sequence) and len(given) != len(prompts):
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        return [given] * len(prompts)
+    if len(given) != len(prompts):
         raise InvalidArgumentError(f"{name} has {len(given)} entries for {len(prompts)} prompts")
-    return given if isinstance(given, Sequence) else [given] * len(prompts)
+    return given
 
 
 async def _relay(generation: Generation, request_id: int, next_update: UpdateFuture, executor: AsyncExecutor) -> None:

@@ -4,8 +4,9 @@ import asyncio
 import json
 import sys
 
-from tensorrt_llm import LLM, SamplingParams, mpi_world_size
+from tensorrt_llm import LLM, SamplingParams, mpi_barrier, mpi_world_size
 from tensorrt_llm.llmapi import BuildConfig, CudaGraphConfig, GuidedDecodingParams, KvCacheConfig
+from tensorrt_llm.runtime.model_runner_cpp import ModelRunnerCpp
 
 model, *prompts = sys.argv[1:]
 
@@ -44,4 +45,6 @@ def second():
 
 
 first()
+mpi_barrier()
 second()
+print(json.dumps({"runner": ModelRunnerCpp.from_dir(model).vocab_size}))

@@ -9,6 +9,7 @@ from typing import Any
 from tokenloom.api.config import ParallelConfig
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
 from tokenloom.bindings.djl import outputs
+from tokenloom.executor.launch import peers
 from tokenloom.text.llm import LLM
 
 Options = dict[str, Any]  # of `serving.properties`. They are strings, but for degrees from DJL's command line
@@ -42,7 +43,7 @@ def _load(options: Options) -> LLM:
             f"option.rolling_batch={options['rolling_batch']} is not supported: "
             "set it to disable, and use option.async_mode=true or DJL's batch_size"
         )
-    if "use_passive_workers" in options and not _is_on(options, "use_passive_workers"):
+    if peers.world_size() > 1 and "use_passive_workers" in options and not _is_on(options, "use_passive_workers"):
         raise UnsupportedError(
             f"option.use_passive_workers={options['use_passive_workers']} is not supported: only rank 0 takes requests"
         )
@@ -68,4 +69,4 @@ def _is_on(options: Options, name: str) -> bool:
 
 def _is_batch(inputs: Any) -> bool:
     """Whether DJL has put several clients' calls together. A lone client's header `batch_size` fools `is_batch`."""
-    return bool(inputs.is_batch() and inputs.get_content().key_at(0).startswith("batch_"))
+    return bool(inputs.get_content().key_at(0).startswith("batch_") and inputs.is_batch())

@@ -25,7 +25,7 @@ UNBUILT: dict[str, Any] = {
     **dict.fromkeys(["details", "decoder_input_details", "watermark", "early_stopping"], False),
     **dict.fromkeys(["is_return_output_log_probs", "is_return_cum_log_probs", "is_return_cross_attentions"], False),
     **dict.fromkeys(["return_output_length", "return_cum_log_probs"], 0),
-    **dict.fromkeys(["logprobs", "prompt_logprobs"], None),
+    **dict.fromkeys(["logprobs", "prompt_logprobs"], 0),
     "bad_words_list": [],
     "stop_words_list": [],
     "spaces_between_special_tokens": True,
@@ -53,16 +53,21 @@ class Body(NamedTuple):
             raise InvalidArgumentError('"inputs" must be a string or a list of strings')
         if adapters := body.get("adapters"):
             raise UnsupportedError(f"adapters={reprlib.repr(adapters)} is not supported")
-        for name, value in {"stream": body.get("stream"), **given}.items():
-            if name in ("stream", "return_full_text", "do_sample") and value not in (None, False, True):
-                raise InvalidArgumentError(f"{name}={reprlib.repr(value)}: expected true or false")
+        given |= {name: _switch(name, given[name]) for name in ("return_full_text", "do_sample") if name in given}
 
-        is_streamed = streams if body.get("stream") is None else body["stream"]
+        is_streamed = streams if body.get("stream") is None else _switch("stream", body["stream"])
         return_full_text = given.pop("return_full_text", None)
         params = _params(given, len(prompts))
         if is_streamed and params[0].beam_width > 1:
             raise UnsupportedError(f"beam_width={params[0].beam_width}: beams cannot be streamed")
         return cls(prompts, params, return_full_text, is_streamed)
+
+
+def _switch(name: str, value: Any) -> bool:
+    """Reads true or false, which may come as a number or a text."""
+    if (word := str(value).lower()) not in ("true", "false", "1", "0"):
+        raise InvalidArgumentError(f"{name}={reprlib.repr(value)}: expected true or false")
+    return word in ("true", "1")
 
 
 def _params(given: dict[str, Any], num_prompts: int) -> list[SamplingParams]:

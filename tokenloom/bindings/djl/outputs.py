@@ -60,7 +60,7 @@ def answer_batch(llm: LLM, inputs: Any, *, streams: bool) -> Any:
                 entries[index] = _entry(completion)
             except Exception as error:
                 entries[index] = _error_line(error)
-    output = _output(JSON_LINES if streams else JSON)
+    output = _output(JSON_LINES if any(each.is_streamed for each in completions.values()) else JSON)
     for index in range(len(clients)):
         output.add(entries[index], key="data", batch_index=index)
     return output

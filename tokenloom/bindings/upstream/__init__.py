@@ -32,6 +32,7 @@ def _mirrored_modules() -> dict[str, dict[str, Any]]:
     """Returns the names in each mirrored module, by its path within `tensorrt_llm`. A parent precedes its children."""
     version = {"__version__": executor.__version__}
     llmapi = _names(llm) | _names(llm_options) | _names(llm_results) | _names(sampling_params)
+    runtime = _names(runners) | _names(word_lists)
     return {
         "": version | llmapi | _names(utils) | {"logger": logger.logger},
         "._tensorrt_engine": {"LLM": llm.LLM},
@@ -40,10 +41,8 @@ def _mirrored_modules() -> dict[str, dict[str, Any]]:
         ".bindings.executor": version | _names(executor),
         ".bindings.executor.kv_cache": _names(executor.kv_cache),
         ".builder": {"BuildConfig": llm_options.BuildConfig, "get_engine_version": utils.get_engine_version},
-        ".executor": llmapi,
-        ".llmapi": llmapi,
-        ".llmapi.llm": llmapi,
-        ".llmapi.llm_args": llmapi,
+        **dict.fromkeys([".executor", ".executor.request", ".executor.result"], llmapi),
+        **dict.fromkeys([".llmapi", ".llmapi.llm", ".llmapi.llm_args"], llmapi),
         ".logger": _names(logger),
         ".lora_helper": {"LoraConfig": llm_options.LoraConfig},
         ".lora_manager": {"LoraConfig": llm_options.LoraConfig},
@@ -51,7 +50,8 @@ def _mirrored_modules() -> dict[str, dict[str, Any]]:
         ".models.qwen": {},
         ".models.qwen.utils": {"make_context": utils.make_context},
         ".profiler": _names(profiler),
-        ".runtime": _names(runners) | _names(word_lists),
+        ".runtime": runtime,
+        **dict.fromkeys([".runtime.generation", ".runtime.model_runner", ".runtime.model_runner_cpp"], runtime),
         ".sampling_params": _names(sampling_params),
         ".tools": {},
         ".tools.ppl": {"ppl": utils.ppl},

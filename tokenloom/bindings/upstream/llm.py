@@ -2,15 +2,14 @@
 
 import inspect
 import json
-import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NoReturn
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.api.errors import ModelError, RequestError
+from tokenloom.api.errors import ModelError, RequestError, unknown_keyword
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.bindings.upstream.llm_options import NO_EFFECT, TRANSLATED, llm_keywords
 from tokenloom.bindings.upstream.llm_results import RequestOutput
@@ -29,8 +28,6 @@ __all__ = ["LLM", "LoRARequest", "RequestError"]
 
 REFUSED_IN_CALLS = "prompt_adapter_request", "disaggregated_params", "queries"
 NO_EFFECT_IN_CALLS = "kv_cache_retention_config", "scheduling_params", "trace_headers"
-
-_summons = cache(peers.Summons)
 
 
 @dataclass
@@ -64,14 +61,9 @@ class LLM(text_llm.LLM, Mirror):
         config = (executor_config or ExecutorConfig(text_llm.DEFAULT_MAX_BEAM_WIDTH)).with_keywords(
             {name: keywords.pop(name) for name in list(keywords) if name not in own}, [*own, *TRANSLATED, *NO_EFFECT]
         )
-        self._model = model
-        self._has_peers = peers.world_size() > 1 and not (
-            config.parallel_config and config.parallel_config.participant_ids
-        )
-        if self._has_peers and peers.rank() == 0:
-            _summons().send()
-        elif self._has_peers and not _summons().wait():
-            raise SystemExit
+        if not (config.parallel_config and config.parallel_config.participant_ids):
+            peers.summons.begin()
+        self._join = partial(Executor, model)  # for a later executor, whose model and config the leader decides
         super().__init__(model, config, **keywords)
 
     @property
@@ -86,22 +78,26 @@ class LLM(text_llm.LLM, Mirror):
         lora_request: Any = None,
         **keywords: Any,
     ) -> Any:
-        inputs, sampling_params = keywords.pop("prompts", inputs), _with_call_keywords(sampling_params, keywords)
-        return super().generate(inputs, sampling_params, use_tqdm, lora_request=lora_request, **keywords)
+        inputs, params = keywords.pop("prompts", inputs), _with_call_keywords(sampling_params, keywords)
+        return super().generate(inputs, params, use_tqdm, lora_request=lora_request)
 
     def generate_async(  # type: ignore[override]
-        self, inputs: Any = None, sampling_params: Any = None, streaming: bool = False, **keywords: Any
+        self, inputs: Any = None, sampling_params: Any = None, third: Any = None, **keywords: Any
     ) -> GenerationResult:
-        inputs, sampling_params = keywords.pop("prompt", inputs), _with_call_keywords(sampling_params, keywords)
-        return super().generate_async(inputs, sampling_params, streaming, **keywords)
+        """Starts a generation. The third argument is `lora_request` in TensorRT-LLM, and `streaming` in Tokenloom."""
+        is_switch = isinstance(third, int)
+        streaming = keywords.pop("streaming", is_switch and bool(third))
+        lora = keywords.pop("lora_request", None if is_switch else third)
+        inputs, params = keywords.pop("prompt", inputs), _with_call_keywords(sampling_params, keywords)
+        return super().generate_async(inputs, params, streaming, lora_request=lora)
 
     def get_stats(self, timeout: float | None = None) -> list[dict[str, Any]]:
         """Returns the stats of the steps since the last call, with TensorRT-LLM's keys."""
-        self._leave_unless_leader()
+        peers.summons.leave_unless_leader(self._join)
         return [json.loads(each.to_json_str()) for each in self.executor.get_latest_iteration_stats()]
 
     def _start(self, prompt: Any, params: Any, streaming: bool, lora: Any) -> tuple[GenerationResult, Future[None]]:
-        self._leave_unless_leader()
+        peers.summons.leave_unless_leader(self._join)
         if isinstance(lora, LoRARequest):
             lora = LoraConfig(lora.lora_int_id, path=lora.lora_path or None)
         if isinstance(params, text_params.SamplingParams):
@@ -126,15 +122,6 @@ class LLM(text_llm.LLM, Mirror):
             prompt = self.codec.encode(prompt, add_special_tokens=params.add_special_tokens)
         return prompt[-params.truncate_prompt_tokens :] if params.truncate_prompt_tokens else prompt
 
-    def _leave_unless_leader(self) -> None:
-        """On a rank other than the leader, joins every further executor of the leader's, and exits when that does."""
-        if self._has_peers and peers.rank() > 0:
-            joined = []
-            while _summons().wait():
-                joined.append(Executor(self._model))  # the leader's model and config hold for all
-            logging.getLogger("asyncio").disabled = True  # it would report an exit from within a task as a failure
-            raise SystemExit
-
 
 class _NoTokenizer(Tokenizer):
     """Stands in for the tokenizer that `skip_tokenizer_init` leaves out."""
@@ -147,14 +134,22 @@ class _NoTokenizer(Tokenizer):
 
 
 def _with_call_keywords(params: Any, keywords: dict[str, Any]) -> Any:
-    """Removes the keywords that only TensorRT-LLM's calls have, and returns the params with the call's cache salt."""
+    """Checks the keywords that only TensorRT-LLM's calls have, and returns the params with the call's cache salts."""
     drop_unless_set(keywords, REFUSED_IN_CALLS)
-    for name in NO_EFFECT_IN_CALLS:
-        keywords.pop(name, None)
-    if (salt := keywords.pop("cache_salt", None)) is None:
+    known = "inputs", "sampling_params", "lora_request", "streaming", "use_tqdm", "cache_salt", *NO_EFFECT_IN_CALLS
+    if unknown := keywords.keys() - {"cache_salt", *NO_EFFECT_IN_CALLS}:
+        raise unknown_keyword(name := min(unknown), keywords[name], known)
+    salts = keywords.get("cache_salt")
+    if lists := [each for each in (params, salts) if isinstance(each, list | tuple)]:
+        pairs = text_llm.for_each("sampling_params", params, lists[0]), text_llm.for_each("cache_salt", salts, lists[0])
+        return list(map(_salted, *pairs))
+    return _salted(params, salts)
+
+
+def _salted(params: Any, salt: str | None) -> Any:
+    if salt is None:
         return params
-    if isinstance(params, Sequence):
-        return [_with_call_keywords(each, {"cache_salt": salt}) for each in params]
-    params = params.snapshot() if params else SamplingParams()
+    kind = type(params) if isinstance(params, text_params.SamplingParams) else SamplingParams
+    params = kind.copy_of("sampling_params", params or SamplingParams())
     params.cache_salt = salt
     return params

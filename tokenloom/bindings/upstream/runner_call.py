@@ -5,13 +5,14 @@ from types import SimpleNamespace
 from typing import Annotated, Any, Self
 
 from msgspec import Meta, field
+from msgspec.structs import asdict
 
 from tokenloom.api import request as executor_api
-from tokenloom.api.errors import unknown_keyword
+from tokenloom.api.errors import InvalidArgumentError, unknown_keyword
 from tokenloom.api.extensions import ExternalDraftTokensConfig, LoraConfig
 from tokenloom.api.request import OutputConfig, Request, Tokens
 from tokenloom.api.validation import Positive, Validated
-from tokenloom.bindings.upstream.refusals import drop_unless_set
+from tokenloom.bindings.upstream.refusals import drop_unless_set, not_mirrored
 from tokenloom.bindings.upstream.word_lists import unpacked
 
 SAMPLING_FIELDS = {name: name for name in executor_api.SamplingConfig.__struct_fields__} | {
@@ -48,6 +49,11 @@ class SamplingConfig(SimpleNamespace):
 
     def __init__(self, end_id: int | None = None, pad_id: int | None = None, **keywords: Any) -> None:
         super().__init__(end_id=end_id, pad_id=pad_id, **PYTHON_SESSION_DEFAULTS | keywords)
+
+    def __getattr__(self, name: str) -> None:
+        """Returns None for a keyword that has not been set."""
+        if name not in (*SAMPLING_FIELDS, *KEYWORDS, *NO_EFFECT, *REFUSED):
+            raise AttributeError(not_mirrored(f"SamplingConfig.{name}"))
 
     def update(self, **keywords: Any) -> Self:
         vars(self).update(keywords)
@@ -90,17 +96,19 @@ class RunnerCall(Validated):
     def of(cls, batch_input_ids: Any, keywords: dict[str, Any]) -> Self:
         """Sorts a call's keywords, which override its `sampling_config`. None leaves any keyword unset."""
         base = keywords.pop("sampling_config", None) or SimpleNamespace()
-        stored = {name: getattr(base, name) for name in getattr(base, "__struct_fields__", None) or vars(base)}
+        if not isinstance(base, SimpleNamespace | executor_api.SamplingConfig):
+            raise InvalidArgumentError(f"sampling_config={base!r:.100}: expected a SamplingConfig")
+        stored = vars(base) if isinstance(base, SimpleNamespace) else asdict(base)
         given = {name: x for each in (stored, keywords) for name, x in each.items() if x is not None}
         drop_unless_set(given, REFUSED)
         sampling, fields = {}, {}
         for name, value in given.items():
             if name in SAMPLING_FIELDS:
                 sampling[SAMPLING_FIELDS[name]] = value
-            elif name in cls.__struct_fields__[2:]:
+            elif name in KEYWORDS:
                 fields[name] = unpacked(name, value) if name.endswith("_words_list") else value
             elif name not in NO_EFFECT:
-                raise unknown_keyword(name, value, [*SAMPLING_FIELDS, *cls.__struct_fields__[2:]])
+                raise unknown_keyword(name, value, [*SAMPLING_FIELDS, *KEYWORDS])
         return cls(batch_input_ids, sampling, **fields)
 
     def requests(self, adapters: list[LoraConfig]) -> list[Request]:
@@ -149,3 +157,6 @@ class RunnerCall(Validated):
         if not re.fullmatch("[0-9]{1,9}", str(uid)) or int(str(uid)) >= len(adapters):
             raise self.invalid("lora_uids", f"{uid!r} is not -1, nor a place among the {len(adapters)} of lora_dir")
         return adapters[int(str(uid))]
+
+
+KEYWORDS = [name for name in RunnerCall.__struct_fields__ if name not in ("batch_input_ids", "sampling")]

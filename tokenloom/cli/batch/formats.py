@@ -1,5 +1,6 @@
 """Tells the format of a batch file, and reads its entries."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.cli.batch import tables
 from tokenloom.cli.batch.entries import HAS_ZEROS, NOT_UTF_8, Entry, is_text, parse_json
+
+logger = logging.getLogger("tokenloom")
 
 
 def read_entries(path: Path, text: str, chosen: str | None) -> tuple[str, list[Entry]]:
@@ -16,6 +19,8 @@ def read_entries(path: Path, text: str, chosen: str | None) -> tuple[str, list[E
         entries = READERS[name](text)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
+    if not chosen and name != EXTENSIONS.get(path.suffix.lower(), name):
+        logger.info("Reading %s as %s, which it seems to be. --format overrides that", path, name)
     return "openai" if not chosen and _are_openai_calls(entries) else name, entries
 
 
@@ -24,6 +29,8 @@ def _format_of(path: Path, text: str) -> str:
     name = EXTENSIONS.get(path.suffix.lower(), "jsonl")
     if name in ("csv", "tsv") and tables.find_header(text):
         return name  # before JSON, since a column of quoted cells is JSON Lines too
+    if name == "text" and (header := tables.find_header(text, "\t")) and header.delimiter == "\t":
+        return "tsv"  # as Excel names it
     if text.lstrip().startswith("["):
         with suppress(InvalidArgumentError):
             parse_json(text)

@@ -49,6 +49,7 @@ class Output:
 
     def __init__(self, file: BinaryIO, journal: BinaryIO | None = None) -> None:
         self._file, self._journal = file, journal
+        self.has_lines_to_redo = False
 
     def kept_lines(self) -> Iterator[bytes]:
         """Yields the lines that an earlier run has left, and then cuts off whatever follows them."""
@@ -65,6 +66,7 @@ class Output:
             file.truncate()
 
     def write(self, line: bytes, *, is_repeatable: bool) -> None:
+        self.has_lines_to_redo |= not is_repeatable
         if self._journal:  # first, so that every whole line has its checksum
             self._journal.write(_checksum_of(line) if is_repeatable else NO_CHECKSUM)
             self._journal.flush()
@@ -74,7 +76,7 @@ class Output:
 
 @contextmanager
 def open_output(given: Path, describe_run: Callable[[], Run]) -> Iterator[Output]:
-    """Opens the file for a run. Leaving without an error marks the run as finished, so the next one replaces it."""
+    """Opens the file for a run. Once all its lines have their final answers, the next run replaces it."""
     path = given.resolve()
     with ExitStack() as stack:
         if (given.exists() and not given.is_file()) or (journal := _open_journal(path)) is None:
@@ -92,8 +94,11 @@ def open_output(given: Path, describe_run: Callable[[], Run]) -> Iterator[Output
             journal.truncate()
             journal.write(msgspec.json.encode(run) + b"\n")
         path.touch()
-        yield Output(stack.enter_context(path.open("r+b")), journal)
-        _journal_of(path).unlink(missing_ok=True)
+        yield (output := Output(stack.enter_context(path.open("r+b")), journal))
+        if output.has_lines_to_redo:
+            logger.warning("Some lines failed by no fault of their own. The same command goes on from the first")
+        else:
+            _journal_of(path).unlink(missing_ok=True)
 
 
 def _open_journal(path: Path) -> BinaryIO | None:

@@ -5,10 +5,11 @@ import csv
 import io
 import json
 import re
+import tokenize
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from tokenloom.api.errors import InvalidArgumentError
@@ -40,7 +41,14 @@ def find_header(text: str, usual: str = ",") -> Header | None:
         for line, cells in islice(_rows(text, delimiter), MAX_ROWS_ABOVE_HEADER)
         if isinstance(cells, list) and {"prompt", "messages"} & set(names := list(map(_name_of, cells)))
     ]
-    return min(found, key=lambda header: (header.line, -len(header.names)), default=None)
+    if not found:
+        return None
+    first, *later = sorted(found, key=lambda header: (header.line, -len(header.names)))
+    if sum(map(bool, first.names)) > 1:
+        return first
+    # A lone "Prompt" is only a title, if the very next row is a header too.
+    lines = [line for line, _ in islice(_rows(text, first.delimiter), MAX_ROWS_ABOVE_HEADER) if line > first.line]
+    return next((header for header in later if header.line in lines[:1]), first)
 
 
 def read(text: str, usual: str = ",") -> list[Entry]:
@@ -59,7 +67,7 @@ def read(text: str, usual: str = ",") -> list[Entry]:
     for line, cells in _rows(below, header.delimiter, header.is_spaced):
         try:
             if isinstance(cells, csv.Error):
-                raise InvalidArgumentError(f"a cell's quotes do not pair up ({cells}): double those within a cell")
+                raise InvalidArgumentError(f"a cell's quotes do not pair up, so {cells}. Double those within a cell")
             if list(map(_name_of, cells)) != header.names:  # files that were joined repeat their header
                 entries.append(Entry(line, _fields_of(cells, header)))
         except InvalidArgumentError as error:
@@ -78,8 +86,9 @@ def _rows(text: str, delimiter: str, is_spaced: bool = False) -> Iterator[tuple[
                 return
             if any(map(str.strip, cells)):
                 yield line, cells
-        except csv.Error as error:
-            yield line, error
+        except csv.Error:
+            lost = "this line is" if reader.line_num == line else f"lines {line} to {reader.line_num} are"
+            yield line, csv.Error(f"{lost} not answered")
 
 
 def _name_of(cell: str) -> str:
@@ -113,7 +122,7 @@ def _value_of(name: str, cell: str, header: Header) -> Any:
     if cell.lower() in UNSET if name in TEXT_KEYS else word in UNSET + UNSET_UNLESS_TEXT:
         return None
     if word.startswith(("[", "{")) and name not in ("guided_regex", "guided_grammar", "cache_salt"):
-        return _nested(cell.strip())
+        return _nested(name, cell.strip())
     if name in TEXT_KEYS:
         return cell
     if word in ("true", "false"):
@@ -121,13 +130,18 @@ def _value_of(name: str, cell: str, header: Header) -> Any:
     return _number(name, word, header) if NUMBER.fullmatch(word) else cell
 
 
-def _nested(text: str) -> Any:
+def _nested(name: str, text: str) -> Any:
     """Returns a list or an object that is written as JSON, or as pandas writes Python's. Anything else stays text."""
     with suppress(InvalidArgumentError):
         return parse_json(text)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return parse_json(json.dumps(ast.literal_eval(text)))
-    return text
+    try:
+        value = parse_json(json.dumps(ast.literal_eval(text)))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+    tokens = [each.type for each in tokenize.generate_tokens(io.StringIO(text).readline) if each.type != tokenize.NL]
+    if (tokenize.STRING, tokenize.STRING) in pairwise(tokens):  # which Python would join
+        raise InvalidArgumentError(f"{name}={text!r:.100} has no commas, as NumPy prints an array: save it as a list")
+    return value
 
 
 def _number(name: str, text: str, header: Header) -> int | float:

@@ -1,8 +1,10 @@
 """Lets a launched program reach its copies on the other ranks, apart from any executor."""
 
 import atexit
+import logging
 import os
 import reprlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,7 +14,7 @@ from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.workers.distributed.launcher import current_launch
 from tokenloom.workers.distributed.process_group import ProcessGroup
 
-ANOTHER, NO_MORE = b"another", b"no more"
+EXECUTOR, BROADCAST, EXIT = b"executor", b"broadcast", b"exit"  # what rank 0 summons the others for
 
 
 def rank() -> int:
@@ -33,32 +35,59 @@ def broadcast(value: Any, root: int) -> Any:
         data = msgspec.msgpack.encode(value if rank() == root else None)
     except TypeError as error:
         raise InvalidArgumentError(f"{reprlib.repr(value)} cannot be broadcast, only plain data: {error}") from None
-    sent = _group().exchange(data, bytes)[root]
+    summons.meet(BROADCAST)
+    if not (sent := _group().exchange(data, bytes)[root]):
+        raise InvalidArgumentError(f"root={root}: that rank has left the program, and only serves")
     return value if rank() == root else msgspec.msgpack.decode(sent)
 
 
 class Summons:
-    """Tells the other ranks each time that rank 0 builds an executor, and when it exits.
+    """Has rank 0 tell the others before each thing that all ranks do together, and when it exits.
 
-    With that they can go on joining it after they have stopped running the program. All ranks make this together.
+    With that they can go on taking part after they have left the program.
     """
 
     def __init__(self) -> None:
-        self._group, self._is_over = _group(), False
-        if self._group.rank == 0:
-            atexit.register(self._dismiss, os.getpid())
+        self._is_in_use = self._has_left = self._is_over = False
 
-    def send(self) -> None:
-        self._group.announce(ANOTHER)()
+    def begin(self) -> None:
+        """Puts summonses in use, if the job has several ranks. All of those call this at the same point."""
+        if world_size() > 1 and not self._is_in_use:
+            self._is_in_use = True
+            if _group().rank == 0:
+                atexit.register(self._dismiss, os.getpid())
 
-    def wait(self) -> bool:
-        """Waits for rank 0, and returns True if it builds another executor, or False if it has exited."""
-        self._is_over = self._is_over or self._group.listen() == NO_MORE
-        return not self._is_over
+    def meet(self, purpose: bytes) -> None:
+        """Sends a summons, or on another rank waits for it. A rank that is dismissed instead exits."""
+        if self._is_in_use and rank() == 0:
+            _group().announce(purpose)()
+        elif self._is_in_use and not self._has_left and self._next() == EXIT:
+            raise SystemExit
+
+    def leave_unless_leader(self, join_executor: Callable[[], object]) -> None:
+        """Returns on rank 0. Another rank answers its summonses from here on, and exits when it does."""
+        if not self._is_in_use or rank() == 0:
+            return
+        self._has_left, executors = True, []
+        while (purpose := self._next()) != EXIT:
+            if purpose == EXECUTOR:
+                executors.append(join_executor())  # kept, since dropping one would wait for its end
+            else:
+                _group().exchange(b"", bytes)
+        logging.getLogger("asyncio").disabled = True  # it would report an exit from within a task as a failure
+        raise SystemExit
+
+    def _next(self) -> bytes:
+        purpose = EXIT if self._is_over else bytes(_group().listen())
+        self._is_over = purpose == EXIT
+        return purpose
 
     def _dismiss(self, owner_pid: int) -> None:
-        if os.getpid() == owner_pid and not self._group.is_finalized():
-            self._group.announce(NO_MORE)()
+        if os.getpid() == owner_pid and not _group().is_finalized():
+            _group().announce(EXIT)()
+
+
+summons = Summons()
 
 
 @cache

@@ -1,6 +1,7 @@
 """Decides whether ranks are spawned or already launched, from how the program was started."""
 
 from tokenloom.api.config import ExecutorConfig, ParallelConfig
+from tokenloom.executor.launch import peers
 from tokenloom.executor.launch.leader_mode import LaunchedRank
 from tokenloom.executor.launch.spawn import SpawnedRanks
 from tokenloom.workers.distributed.failed_exit import end_job_on_failure
@@ -36,4 +37,6 @@ def place(config: ExecutorConfig) -> Ranks | None:
     if parallel.participant_ids and launch.rank not in parallel.participant_ids:
         start_mpi(launch)  # MPI's start on the other ranks waits for this one too
         return None
+    if not parallel.participant_ids:
+        peers.summons.meet(peers.EXECUTOR)
     return LaunchedRank(ProcessGroup(launch, parallel.participant_ids))

@@ -28,6 +28,9 @@ class ClientAdapters:
     def __init__(self) -> None:
         self._kept = LRUCache[int, LoraConfig](MAX_KEPT)
 
+    def __contains__(self, task_id: int) -> bool:
+        return task_id in self._kept
+
     def lora_of(self, settings: Settings, task_id: int, sent: AdapterTensors | None) -> LoraConfig:
         """Returns what a request takes for this task id, and for the tensors that have come with it, if any."""
         if any(adapter.task_id == task_id for adapter in settings.adapters.values()):

@@ -96,6 +96,8 @@ def sampling_of(service: Service, values: dict[str, Any], config_fields: dict[st
     config = SamplingConfig(**defaults)
     inputs: dict[str, str] = {}  # by the field that each sets
     for name in filter(values.__contains__, config_fields):
+        if name in ("seed", "min_tokens"):  # which win over their older spellings, as in the executor
+            inputs[name] = name
         if (other := inputs.setdefault(config_fields[name], name)) != name and values[other] != values[name]:
             raise InvalidArgumentError(
                 f"inputs {other!r} and {name!r} are the same option, and hold {values[other]} and {values[name]}"

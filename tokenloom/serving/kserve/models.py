@@ -1,5 +1,6 @@
 """The models that a client can name, over HTTP and gRPC alike. All of them are served by the one executor."""
 
+import re
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from importlib import import_module
@@ -24,10 +25,12 @@ FORMS = {  # of each model but `fastertransformer`, whose form depends on what i
     "tensorrt_llm_bls": [text.FORM],
     "tensorrt_llm": [ids.FORM],
 }
-INPUT_NAMES = {
+# The inputs of any form that `generate` must not ignore.
+CONSTRAINTS = {
     name
     for form in chain(*FORMS.values(), [fastertransformer.GPT, fastertransformer.T5, fastertransformer.OLD])
     for name in chain((field.name for field in form.inputs), form.unbuilt)
+    if name in form.unbuilt or re.search("words|bias|guided|lora|decoder", name)
 }
 
 

@@ -224,17 +224,25 @@ async def _flat_replies(service: Service, request: Request, data: bytes, *, is_d
 def _read_flat_inputs(model: Model, body: Json) -> tensors.Tensors:
     """Returns the batch of one row that the body's keys make.
 
-    A key that is an input of some other form is refused, unless it is off. As in Triton, all others are ignored.
+    As in Triton, other keys are ignored, unless they constrain the output: those are refused, if they are not off.
     """
     values = parameters | body if isinstance(parameters := body.get("parameters"), dict) else body
     check_parameters(values)
     form = model.form_for(values)
-    foreign = models.INPUT_NAMES - {"stream", *(each.name for each in form.inputs)}  # the route itself may stream
+    names = {each.name for each in form.inputs}
+    if "stop_words" in names and isinstance(values.get("stop"), str | list):  # as OpenAI's and vLLM's clients spell it
+        values = values | {"stop_words": _listed(values.get("stop_words")) + _listed(values["stop"])}
     for name, value in values.items():
-        if value and name in foreign:
+        if value and name not in names and name in models.CONSTRAINTS:
             raise form.refusal_of(name)
+    switches = (each.name for each in form.inputs if each.datatype == "BOOL")
+    values = values | {name: bool(values[name]) for name in switches if values.get(name) in (0, 1)}
     inputs = [each for each in form.inputs if values.get(each.name) is not None]
     return {name: tensors.row_from_values(name, datatype, dims, values[name]) for name, datatype, dims, _ in inputs}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _inference(service: Service, request: Request, request_id: str, *, is_decoupled: bool) -> Inference:

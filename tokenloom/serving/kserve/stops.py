@@ -1,5 +1,6 @@
 """Lets a client end its request early with a second one, which has the same id and the input `stop`."""
 
+import asyncio
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
@@ -32,6 +33,7 @@ class Stops:
 
     def __init__(self) -> None:
         self._by_id: dict[str, set[Stop]] = {}
+        self._triggering = set[asyncio.Task[None]]()
 
     @contextmanager
     def listening(self, stop: Stop) -> Iterator[None]:
@@ -43,8 +45,12 @@ class Stops:
             if not stops:
                 del self._by_id[stop.request_id]
 
-    async def trigger(self, request_id: str, sender: Sender) -> None:
-        """Ends the sender's own requests of this id. Clients choose their ids, so many may have chosen the same."""
-        for stop in list(self._by_id.get(request_id, ())):
+    def trigger_soon(self, request_id: str, sender: Sender) -> None:
+        """Ends the sender's own requests of this id. Clients choose their ids, so many may have chosen the same.
+
+        It does not wait for that, since upstream's clients expect the reply to a stop before those that it causes.
+        """
+        for stop in self._by_id.get(request_id, ()):
             if stop.sender[: len(sender)] == sender:
-                await stop.trigger()
+                self._triggering.add(task := asyncio.create_task(stop.trigger()))
+                task.add_done_callback(self._triggering.discard)

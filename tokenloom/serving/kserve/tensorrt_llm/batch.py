@@ -42,7 +42,11 @@ def check_reply_size(service: Service, rows: list[Row], length_name: str, own_by
     position_bytes = num_sequences * service.model.vocab_size * NUMBER_BYTES
     if any(each.output_config.return_generation_logits for each in requests):
         asked += ", and return_generation_logits"
-        service.reply_limit.check(asked, num_bytes := num_bytes + width * num_steps * position_bytes)
+        if all(row.is_streamed for row in rows):  # one step is sent at a time, while the others wait as float32
+            num_bytes += position_bytes + num_steps * position_bytes // NUMBER_BYTES * 4
+        else:
+            num_bytes += width * num_steps * position_bytes
+        service.reply_limit.check(asked, num_bytes)
     if length := max(len(each.input_token_ids) * each.output_config.return_context_logits for each in requests):
         asked += f", and return_context_logits for {length} tokens"
         service.reply_limit.check(asked, num_bytes + length * position_bytes)
@@ -85,7 +89,7 @@ async def _due_outputs(inference: Inference, rows: list[Row]) -> AsyncIterator[O
         row, sequence_index = rows[index], update.deltas[0].index
         output = growing.pop((index, sequence_index), None) or Output(row, sequence_index)
         output.add(update)
-        if row.sent_adapter and output.beams[0].token_ids:  # only now is it known to fit the model
+        if row.sent_adapter and update.deltas[0].scored_tokens:  # only now is it known to fit the model
             inference.state.adapters.keep(row.values["lora_task_id"], row.sent_adapter)
             row.sent_adapter = None
         if row.is_streamed or output.is_finished:

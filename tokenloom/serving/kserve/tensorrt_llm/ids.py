@@ -24,7 +24,7 @@ NO_TOKEN = -1  # pads `output_ids`, and as an `end_id` never stops
 
 async def _run(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
     if "stop" in given and given["stop"].any():
-        yield await _stop(inference, given["stop"])
+        yield _stop(inference, given["stop"])
         return
     service, rows = inference.service, await rows_of(inference, given, "input_ids")
     bad_words = await read_word_lists(service, given, "bad_words_list", len(rows))
@@ -38,13 +38,13 @@ async def _run(inference: Inference, given: Tensors) -> AsyncIterator[Reply]:
             yield reply
 
 
-async def _stop(inference: Inference, flags: Array) -> Reply:
+def _stop(inference: Inference, flags: Array) -> Reply:
     """Ends the requests that have this one's id, and returns its own reply, which is empty. Its ids are dummies."""
     if not inference.id:
         raise InvalidArgumentError("input 'stop' is true, and the request has no id to say which one to stop")
     if flags.size > 1:
         raise InvalidArgumentError(f"input 'stop' has {flags.size} rows; it stops a whole request, and must have one")
-    await inference.state.stops.trigger(inference.id, inference.sender)
+    inference.state.stops.trigger_soon(inference.id, inference.sender)
     return Reply({})
 
 

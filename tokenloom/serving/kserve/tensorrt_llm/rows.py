@@ -138,7 +138,8 @@ class Row:
         return AdapterTensors(weights[self.index], config[self.index])
 
     def _find_lora(self, inference: Inference) -> LoraConfig | None:
-        if (task_id := self.values.get("lora_task_id")) is None:
+        task_id = self.values.get("lora_task_id", 0)
+        if not (task_id or self.sent_adapter or 0 in inference.state.adapters):  # clients mean none by an unused 0
             return None
         return inference.state.adapters.lora_of(self._service.settings, task_id, self.sent_adapter)
 
