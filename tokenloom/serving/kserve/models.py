@@ -30,7 +30,7 @@ CONSTRAINTS = {
     name
     for form in chain(*FORMS.values(), [fastertransformer.GPT, fastertransformer.T5, fastertransformer.OLD])
     for name in chain((field.name for field in form.inputs), form.unbuilt)
-    if name in form.unbuilt or re.search("words|bias|guided|lora|decoder", name)
+    if name in form.unbuilt or re.search("words|bias|guided|lora|decoder|draft_input", name)
 }
 
 
