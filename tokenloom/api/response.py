@@ -11,6 +11,8 @@ from tokenloom.api.history import HistoryField
 from tokenloom.api.stats import RequestPerfMetrics
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 TopLogProbs = dict[int, float]  # token id: log prob, likeliest first
@@ -30,21 +32,26 @@ class RawLogits(Struct):
     groups: list[list[bytes]]  # the tensor is cut into one equal share a group; what a group leaves unfilled is zero
     shape: tuple[int, ...]
 
-    def to_tensor(self) -> "Tensor":
+    def to_array(self) -> "NDArray[np.float32]":
+        """Returns the values without torch, whose import takes seconds."""
         import numpy as np
-        import torch
 
         zeros = np.zeros(self.shape, np.float32)  # whose pages take no memory until they are written
-        return self._fill(torch.from_numpy(zeros))
+        self._fill(zeros)
+        return zeros
 
-    def _fill(self, tensor: "Tensor") -> "Tensor":
+    def to_tensor(self) -> "Tensor":
+        import torch
+
+        return torch.from_numpy(self.to_array())
+
+    def _fill(self, array: "NDArray[np.float32]") -> None:
         import numpy as np
 
-        shares = np.split(tensor.numpy().reshape(-1).view(np.uint8), len(self.groups))
+        shares = np.split(array.reshape(-1).view(np.uint8), len(self.groups))
         for share, group in zip(shares, self.groups, strict=True):
             for piece, end in zip(group, accumulate(map(len, group)), strict=True):
                 share.data[end - len(piece) : end] = piece
-        return tensor
 
 
 class SharedLogits(RawLogits):
@@ -56,7 +63,9 @@ class SharedLogits(RawLogits):
         import torch
 
         if self.original is None:  # torch can copy on write only the memory that it owns
-            self.original = self._fill(torch.empty(self.shape, dtype=torch.float32, device="cpu"))
+            original = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+            self._fill(original.numpy())
+            self.original = original
         return self.original._lazy_clone()  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:

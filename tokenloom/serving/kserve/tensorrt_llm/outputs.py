@@ -79,7 +79,7 @@ class Output:
         tensors["cum_log_probs"] = np.array([beam.cum_log_prob for beam in self.beams], np.float32)
         tensors["output_log_probs"] = padded([beam.log_probs for beam in self.beams], 0, np.float32)
         if latest.raw_context_logits is not None:
-            tensors["context_logits"] = _array_of(latest.raw_context_logits)
+            tensors["context_logits"] = latest.raw_context_logits.to_array()
         if self._logits:
             tensors["generation_logits"] = self._generation_logits()
         return tensors
@@ -87,24 +87,15 @@ class Output:
     def _generation_logits(self) -> Array:
         """Returns [steps, 1, vocab] on a stream, and otherwise [beams, max_tokens, vocab], as the executor does."""
         if self.row.has_beams or self.row.is_streamed:
-            return _array_of(self._logits[-1])
+            return self._logits[-1].to_array()
         steps = [step for logits in self._logits for step in logits.groups[0]]
-        return _array_of(RawLogits([steps], (1, self.row.generation.request.max_tokens, self._logits[0].shape[-1])))
+        return RawLogits([steps], (1, self.row.generation.request.max_tokens, self._logits[0].shape[-1])).to_array()
 
 
 def shared_tensors(outputs: list[Output]) -> Tensors:
     """Returns a reply's tensors, with an entry for each output. Where its row has not asked for one, that is zeros."""
     entries = [output.tensors() for output in outputs]
     return {name: stacked([entry.get(name) for entry in entries]) for name in set().union(*entries)}
-
-
-def _array_of(logits: RawLogits) -> Array:
-    """Converts logits without torch, whose import would hold up the server for seconds."""
-    array = np.zeros(logits.shape, np.float32)
-    for share, pieces in zip(np.split(array.reshape(-1), len(logits.groups)), logits.groups, strict=True):
-        values = np.frombuffer(b"".join(pieces), np.float32)
-        share[: len(values)] = values
-    return array
 
 
 def _numbers_of(metrics: RequestPerfMetrics, is_finished: bool) -> dict[str, float]:
