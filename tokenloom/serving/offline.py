@@ -1,6 +1,6 @@
 """Answers the calls of OpenAI's protocol with no network, for a batch file. The same call gets the same reply."""
 
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 from starlette.requests import Request
@@ -8,24 +8,32 @@ from starlette.requests import Request
 from tokenloom.api.errors import TokenloomError
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common import web
+from tokenloom.serving.common.lengths import LengthGauge
 from tokenloom.serving.common.reply_size import ReplyLimit
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import Settings
 from tokenloom.serving.openai import routes as openai
 from tokenloom.serving.retrieval import routes as retrieval
+from tokenloom.text.tokenizer import Tokenizer
 
 KEY_LENGTH = 32  # of the random end of a reply's id, which the ids within the reply share
 NO_LIMIT = 2**62
 
 
 class OfflineService(Service):
-    """Runs the handlers that a server would. `max_tokens` is for the calls that set no limit themselves."""
+    """Runs the handlers that a server would, on an executor that has started and with its tokenizer.
+
+    `defaults` are fields of SamplingParams, for what a call leaves unset. They include `max_tokens`.
+    """
 
     repeats_ids = True
 
-    def __init__(self, executor: AsyncExecutor, settings: Settings, max_tokens: int) -> None:
-        super().__init__(executor, settings)
-        self.reply_limit = _DefaultLength(max_tokens)
+    def __init__(self, executor: AsyncExecutor, tokenizer: Tokenizer, name: str, defaults: dict[str, Any]) -> None:
+        # As a setting, a `max_tokens` that does not fit a prompt would be refused and not lowered.
+        super().__init__(executor, Settings(name, None, defaults=defaults | {"max_tokens": None}))
+        self.reply_limit = _DefaultLength(defaults["max_tokens"])
+        tokenizer.warm_up_chats()
+        self.tokenizer, self.gauge, self._refusal = tokenizer, LengthGauge(tokenizer), None
         routes = [*openai.routes(self), *retrieval.routes(self)]
         self._handlers = {route.path: cast(web.Endpoint, route.endpoint).handler for route in routes}
 

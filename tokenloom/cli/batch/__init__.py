@@ -4,18 +4,16 @@ import argparse
 import hashlib
 import logging
 import sys
-from functools import partial
 
 from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
 from tokenloom.cli.batch.answering import Answerer, answer_all
-from tokenloom.cli.batch.entries import Record
+from tokenloom.cli.batch.entries import Record, keys_of
 from tokenloom.cli.batch.formats import read_entries
 from tokenloom.cli.batch.output import Output, Run, open_output
 from tokenloom.cli.batch.prompts import KEYS, Prompts
 from tokenloom.cli.options import NEEDS_SERVE_EXTRA, config_fields
 from tokenloom.executor.launch import peers
-from tokenloom.serving.common.settings import Settings
 from tokenloom.text.llm import LLM
 
 logger = logging.getLogger("tokenloom")
@@ -44,13 +42,12 @@ class Batch:
         answerer = self._answerer(llm, flags, as_chat)
         if self._args.output is None:
             return answer_all(self._entries, answerer, Output(sys.stdout.buffer))
-        with open_output(self._args.output, partial(self._run, llm, flags)) as output:
+        with open_output(self._args.output, self._run(llm, flags)) as output:
             return answer_all(self._entries, answerer, output)
 
     def _name_other_keys(self) -> None:
         """Logs the keys that are only copied to the output, so that a misspelt setting is noticed."""
-        keys = dict.fromkeys(key for each in self._entries if isinstance(each.value, dict) for key in each.value)
-        if others := [key for key in keys if key not in KEYS]:
+        if others := [key for key in keys_of(self._entries) if key not in KEYS]:
             logger.info("These are not settings, and are only copied: %.200s", ", ".join(map(repr, others)))
 
     def _answerer(self, llm: LLM, flags: Record, as_chat: bool) -> Answerer:
@@ -58,9 +55,7 @@ class Batch:
             return Prompts(llm, flags, as_chat)
         from tokenloom.cli.batch.openai_calls import OpenAiCalls
 
-        args = self._args
-        text_options = {"parse_special_tokens": args.parse_special_tokens, "chat_template": args.chat_template}
-        return OpenAiCalls(llm, flags, Settings(args.model, None, **text_options))
+        return OpenAiCalls(llm, self._args.model, flags)
 
     def _run(self, llm: LLM, flags: Record) -> Run:
         args, model = self._args, llm.executor.model_info

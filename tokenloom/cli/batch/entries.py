@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, KeysView
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,6 +29,11 @@ class Answer(NamedTuple):
     record: Record
     num_tokens: int = 0
     is_repeatable: bool = True  # false if the fault was the workers' and not the entry's
+
+
+def keys_of(entries: list[Entry]) -> KeysView[str]:
+    """Returns the keys that the entries have between them, in the order in which they first come."""
+    return dict.fromkeys(key for each in entries if isinstance(each.value, dict) for key in each.value).keys()
 
 
 def is_text(text: str) -> bool:

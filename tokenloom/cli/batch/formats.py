@@ -7,44 +7,44 @@ from pathlib import Path
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.cli.batch import tables
-from tokenloom.cli.batch.entries import HAS_ZEROS, NOT_UTF_8, Entry, is_text, parse_json
+from tokenloom.cli.batch.entries import HAS_ZEROS, NOT_UTF_8, Entry, is_text, keys_of, parse_json
 
 logger = logging.getLogger("tokenloom")
 
 
 def read_entries(path: Path, text: str, chosen: str | None) -> tuple[str, list[Entry]]:
     """Returns a file's format and entries. It raises if the file as a whole cannot be read."""
+    named = EXTENSIONS.get(path.suffix.lower())
     try:
-        name = chosen or _format_of(path, text)
-        entries = READERS[name](text)
+        if chosen:
+            return chosen, READERS[chosen](text)
+        name, entries = _read_as_it_seems(text, named or "jsonl")
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
-    if not chosen and name != EXTENSIONS.get(path.suffix.lower(), name):
+    if named not in (None, name):
         logger.info("Reading %s as %s, which it seems to be. --format overrides that", path, name)
-    return "openai" if not chosen and _are_openai_calls(entries) else name, entries
+    return "openai" if _are_openai_calls(entries) else name, entries
 
 
-def _format_of(path: Path, text: str) -> str:
-    """Returns the format that the extension names, unless the file is JSON, which may go under any name."""
-    name = EXTENSIONS.get(path.suffix.lower(), "jsonl")
-    if name in ("csv", "tsv") and tables.find_header(text):
-        return name  # before JSON, since a column of quoted cells is JSON Lines too
-    if name == "text" and (header := tables.find_header(text, "\t")) and header.delimiter == "\t":
-        return "tsv"  # as Excel names it
+def _read_as_it_seems(text: str, named: str) -> tuple[str, list[Entry]]:
+    """Reads the format that the extension has named, unless the file is JSON, which may go under any name."""
+    if named in ("csv", "tsv") and tables.find_header(text):
+        return named, READERS[named](text)  # before JSON, since a column of quoted cells is JSON Lines too
+    if named == "text" and (header := tables.find_header(text, "\t")) and header.delimiter == "\t":
+        return "tsv", READERS["tsv"](text)  # as Excel names it
     if text.lstrip().startswith("["):
         with suppress(InvalidArgumentError):
-            parse_json(text)
-            return "json"
-    if name != "jsonl":
-        lines = _json_lines(text)
-        if 2 * sum(isinstance(each.value, str | dict) for each in lines) >= len(lines) + (name == "text"):
-            return "jsonl"
-    return name
+            return "json", _json_array(text)
+    lines = _json_lines(text)
+    num_json = sum(isinstance(each.value, str | dict) for each in lines)
+    if named == "jsonl" or 2 * num_json >= len(lines) + (named == "text"):
+        return "jsonl", lines
+    return named, READERS[named](text)
 
 
 def _are_openai_calls(entries: list[Entry]) -> bool:
     """Whether some entry is a call in OpenAI's batch format, and none is a prompt."""
-    keys = {key for each in entries if isinstance(each.value, dict) for key in each.value}
+    keys = keys_of(entries)
     has_prompts = keys & {"prompt", "messages"} or any(isinstance(each.value, str) for each in entries)
     return "body" in keys and bool(keys & {"custom_id", "url"}) and not has_prompts
 

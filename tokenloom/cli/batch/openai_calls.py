@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -12,7 +11,6 @@ import msgspec
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.cli.batch.entries import Answer, Entry, Record, settings_in
 from tokenloom.executor.async_executor import AsyncExecutor
-from tokenloom.serving.common.settings import Settings
 from tokenloom.serving.offline import KEY_LENGTH, OfflineService
 from tokenloom.text.greedy import apply_command_line_rule
 from tokenloom.text.llm import LLM
@@ -26,15 +24,12 @@ DECIDED = "model", "stream", "stream_options"
 class OpenAiCalls:
     """Passes each entry to the route that it names. `flags` are the fields of SamplingParams that bodies override."""
 
-    def __init__(self, llm: LLM, flags: Record, settings: Settings) -> None:
-        async def start_service(executor: AsyncExecutor) -> OfflineService:
-            defaults = flags | {"max_tokens": None}  # which the service fits to each prompt
-            service = OfflineService(executor, replace(settings, defaults=defaults), flags["max_tokens"])
-            await service.start()
-            return service
+    def __init__(self, llm: LLM, model_name: str, flags: Record) -> None:
+        async def make_service(executor: AsyncExecutor) -> OfflineService:
+            return OfflineService(executor, llm.codec, model_name, flags)
 
         self._executor, self._flags = llm.executor, flags
-        self._service = llm.executor.run_task(start_service).result()
+        self._service = llm.executor.run_task(make_service).result()
 
     def start(self, entry: Entry) -> Callable[[], Answer]:
         """Returns the call that waits for the entry's answer."""

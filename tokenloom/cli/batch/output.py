@@ -7,7 +7,7 @@ the checksum of a line of the output. So only lines that this very run wrote, wh
 import fcntl
 import logging
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -75,7 +75,7 @@ class Output:
 
 
 @contextmanager
-def open_output(given: Path, describe_run: Callable[[], Run]) -> Iterator[Output]:
+def open_output(given: Path, run: Run) -> Iterator[Output]:
     """Opens the file for a run. Once all its lines have their final answers, the next run replaces it."""
     path = given.resolve()
     with ExitStack() as stack:
@@ -83,7 +83,7 @@ def open_output(given: Path, describe_run: Callable[[], Run]) -> Iterator[Output
             yield Output(stack.enter_context(given.open("wb")))
             return
         stack.enter_context(journal)
-        run, earlier = describe_run(), _read_run(journal)
+        earlier = _read_run(journal)
         if earlier is None or (difference := run.difference_from(earlier)):
             if earlier and path.exists() and path.stat().st_size:
                 aside = _set_aside(path)
