@@ -15,7 +15,7 @@ from tokenloom.messages.events import Token
 from tokenloom.scheduler.plan import Plan
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.workers.distributed.process_group import ProcessGroup
-from tokenloom.workers.startup.loading import load_rank
+from tokenloom.workers.startup.loading import RankLoader
 
 import ptxsim
 from workloads import Workload
@@ -52,7 +52,7 @@ class Worker:
         cache = tl.KvCacheConfig(enable_block_reuse=False, max_tokens=max_tokens)
         self._config = config_of(batch_invariant=is_invariant, kv_cache_config=cache)
         with patch.dict(os.environ, switches):
-            self._runner = load_rank(model, self._config, ProcessGroup(), lambda *_: None)
+            self._runner = RankLoader(self._config, ProcessGroup()).load(model, lambda *_: None)
         self.vocab_size = self._runner.limits.model.vocab_size
 
     def steps(self, requests: list[tl.Request]) -> Iterator[Plan]:

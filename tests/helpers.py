@@ -20,7 +20,7 @@ from tokenloom.executor.records import trace
 from tokenloom.messages.events import BeamStep, Failed, Token
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.workers.distributed.process_group import ProcessGroup
-from tokenloom.workers.startup.loading import load_rank
+from tokenloom.workers.startup.loading import RankLoader
 
 from tiny_models import VOCAB, auto_model
 from tiny_models import tiny_model as tiny_model
@@ -243,7 +243,7 @@ class Engine:
 
     def __init__(self, model, process_group=None, **config):
         config = tl.ExecutorConfig(**{"device": "cpu"} | config)
-        self.runner = load_rank(str(model), config, process_group or ProcessGroup(), lambda *_: None)
+        self.runner = RankLoader(config, process_group or ProcessGroup()).load(str(model), lambda *_: None)
         self.scheduler = Scheduler(config, self.runner.limits)
         self._intake, self._num_added = Intake(config, self.runner.limits), 0
 

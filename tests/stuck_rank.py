@@ -7,8 +7,8 @@ from pathlib import Path
 from tokenloom.workers import spawned_rank
 
 
-def load(model, *_):
-    Path(model, str(os.getpid())).touch()
+def load(setup, *_):
+    Path(setup.model, str(os.getpid())).touch()
     threading.Event().wait()
 
 

@@ -7,13 +7,13 @@ import signal
 
 import pytest
 import torch
-from gguf_files import write_gguf
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tokenloom as tl
 from tokenloom.messages.events import Token
 
+from gguf_files import write_gguf
 from helpers import (
     DEADLINE_S,
     ENDLESS,

@@ -8,7 +8,6 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from gguf_files import MODELS, SIZES, encode, write_gguf
 from threaded_ranks import sharded_logits
 
 import tokenloom as tl
@@ -22,6 +21,7 @@ from tokenloom.storage.gguf.file import open_file
 from tokenloom.storage.gguf.tensors import TYPES
 
 from adapters import save_adapter
+from gguf_files import MODELS, SIZES, encode, write_gguf
 from helpers import (
     Engine,
     assert_matches_reference,

@@ -4,7 +4,6 @@ import shutil
 
 import huggingface_hub
 import pytest
-from gguf_files import write_with_tokenizer
 from huggingface_hub import constants
 
 import tokenloom as tl
@@ -14,6 +13,7 @@ from tokenloom.storage.identity import find_again, pin
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.workers.startup.agreement import _on_this_host
 
+from gguf_files import write_with_tokenizer
 from mock_hub import NAME, serving_hub
 from toys import byte_tokenizer
 from versions import change_a_byte

@@ -6,7 +6,6 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from gguf_files import write_gguf, write_with_tokenizer
 
 import tokenloom as tl
 from tokenloom.models.checkpoint import Checkpoint
@@ -14,6 +13,7 @@ from tokenloom.models.families import describe
 from tokenloom.storage.gguf.file import open_file
 from tokenloom.text.tokenizer import Tokenizer
 
+from gguf_files import write_gguf, write_with_tokenizer
 from helpers import Engine
 
 SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "types": ["Q8_0"]}

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import tokenloom as tl
+from tokenloom.workers.announcements import announce, listen
 from tokenloom.workers.distributed.launcher import current_launch
 from tokenloom.workers.distributed.process_group import ProcessGroup
 
@@ -217,11 +218,12 @@ def main():
     for folder in folders:
         engine = Engine(folder, world, parallel_config=parallel, max_num_tokens=16, max_beam_width=2)
         if world.rank:
-            engine.runner.follow()
+            while step := listen(world):
+                engine.runner.run_unsampled(step)
         else:
             name = folder.rpartition("/")[2]
             print(json.dumps([engine.run(sample_request(name, beam_width=width)) for width in (1, 1, 2)]))
-            engine.runner.close()
+            announce(world, None)()
 
 
 if __name__ == "__main__":

@@ -100,8 +100,8 @@ sys.path.append({str(EXAMPLES.parent / "benchmarks")!r})
 import stub_rank, tokenloom.workers.rank
 
 class Stub(stub_rank.StubRunner):
-    def __init__(self, model, config, world, report):
-        super().__init__(model, config, world, report)
+    def __init__(self, setup, world, report):
+        super().__init__(setup, world, report)
         self.meet = lambda: world.exchange(None, None)
     def launch(self, step):
         self.meet()

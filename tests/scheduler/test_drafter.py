@@ -3,7 +3,6 @@
 import pytest
 
 import tokenloom as tl
-from tokenloom.messages.control import ResetPrefixCache
 from tokenloom.scheduler.drafts import LONG_LOOKUP
 from tokenloom.scheduler.prompt_lookup import PromptLookup
 
@@ -114,7 +113,7 @@ def test_its_prefixes_are_reused_within_one_salt_and_until_a_reset():
 
     assert cost_of() > len(PROMPT) > 12 >= cost_of()
     assert cost_of(cache_salt_id=1) > len(PROMPT)
-    sim.scheduler.control(ResetPrefixCache())
+    sim.scheduler.reset_prefix_cache()
     assert cost_of() > len(PROMPT)
 
 

@@ -13,7 +13,6 @@ import pytest
 import sentencepiece
 import transformers
 from gguf import TokenType
-from gguf_files import write_gguf, write_with_tokenizer
 
 import tokenloom as tl
 from tokenloom.cli.checkup import examine
@@ -23,6 +22,7 @@ from tokenloom.storage.gguf.tokens import end_tokens
 from tokenloom.text.tokenizer import Tokenizer
 
 import llama_file
+from gguf_files import write_gguf, write_with_tokenizer
 from helpers import DEADLINE_S, DISTILGPT2, SMOL, Engine, run
 from servers import serve
 from toys import EOS, save_tiny_model

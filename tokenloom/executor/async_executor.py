@@ -28,12 +28,14 @@ from tokenloom.executor.intake import Intake
 from tokenloom.executor.launch.placement import place
 from tokenloom.executor.launch.supervisor import Supervisor
 from tokenloom.executor.lora_registry import RegisteredAdapter
-from tokenloom.executor.mail import OpenRequest, RefusedRequest, Shutdown, Stop, SubmitControl
+from tokenloom.executor.mail import OpenRequest, RefusedRequest, Shutdown, Stop
 from tokenloom.executor.outbox import EventBuffer, drain
 from tokenloom.executor.pacing import paced_map
 from tokenloom.executor.transcript import Transcript
+from tokenloom.executor.updates import Update, WeightSource
+from tokenloom.executor.weights import Weights
 from tokenloom.messages.commands import Setup
-from tokenloom.messages.control import ControlRequest, ResetPrefixCache
+from tokenloom.messages.control import ResetPrefixCache
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage.gguf import naming
 
@@ -90,6 +92,7 @@ class AsyncExecutor(ExecutorBase):
             return
         if self._supervisor is None:
             self._supervisor = Supervisor(Setup(self._model, self._config), self._ranks, self._delivery)
+            self._weights = Weights(self._delivery, self._supervisor.keeper)
             self._delivering = asyncio.create_task(self._delivery.run(), name="tokenloom-delivery")
             self._supervising = asyncio.create_task(self._supervisor.run(), name="tokenloom-supervisor")
             self._delivery.on_failure = self._supervising.cancel
@@ -141,6 +144,11 @@ class AsyncExecutor(ExecutorBase):
         return self._is_leader
 
     @property
+    def is_sleeping(self) -> bool:
+        """Says whether the ranks are without their weights: after `sleep`, and for a moment during an update."""
+        return self._supervisor is not None and self._supervisor.keeper.is_asleep
+
+    @property
     def last_iteration_stats(self) -> IterationStats | None:
         """Returns the newest step's stats, even if `get_latest_iteration_stats` has already taken them."""
         return self._delivery.last_stats
@@ -189,15 +197,30 @@ class AsyncExecutor(ExecutorBase):
 
         Running requests go on unchanged.
         """
-        await self._control(ResetPrefixCache())
-
-    async def _control(self, request: ControlRequest) -> None:
-        """Has the ranks carry out a control request between two steps, and returns when they have."""
         await self._start_as_leader()
-        reply = asyncio.get_running_loop().create_future()
-        self._delivery.tell(SubmitControl(request, reply))
-        if error := await reply:
-            raise error
+        await self._delivery.control(ResetPrefixCache())
+
+    async def update_weights(self, source: WeightSource | Update) -> None:
+        """Replaces the model's weights by those in a folder, or by (name, tensor) pairs under transformers' names.
+
+        Open requests first end on the old weights, and new ones wait for the new. If it raises, the old ones stay.
+        An executor that is asleep stays so, and wakes up with the new weights.
+        """
+        await self._start_as_leader()
+        await self._weights.update(source)
+
+    async def sleep(self) -> None:
+        """Lets open requests end, and gives back the memory of the weights and the KV cache.
+
+        Until `wake_up`, every request gets an error response.
+        """
+        await self._start_as_leader()
+        await self._weights.sleep()
+
+    async def wake_up(self) -> None:
+        """Loads the weights and takes the KV cache's memory again. If it raises, the executor sleeps on."""
+        await self._start_as_leader()
+        await self._weights.wake_up()
 
     async def _start_as_leader(self) -> None:
         await self.start()

@@ -12,12 +12,13 @@ from itertools import count, groupby
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import FinishReason
-from tokenloom.api.errors import QueueFullError, ShutdownError, WorkerError
+from tokenloom.api.errors import QueueFullError, ShutdownError, WorkerError, from_rank
 from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.response import NextToken, Refusal, Response, Result
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import CallbackThread, ProcessorCall
 from tokenloom.executor.control_calls import ControlCalls
+from tokenloom.executor.door import Door
 from tokenloom.executor.mail import (
     Aftermath,
     Down,
@@ -37,7 +38,7 @@ from tokenloom.executor.outbox import EventBuffer, Outbox
 from tokenloom.messages.base import Message
 from tokenloom.messages.channel import Channel
 from tokenloom.messages.commands import Cancel, EditedLogits, Enqueue
-from tokenloom.messages.control import ControlDone
+from tokenloom.messages.control import ControlDone, ControlRequest
 from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Failed, Pooled, Scores, Started, Token
 from tokenloom.messages.reports import LogitsToEdit, Outputs
 
@@ -64,7 +65,7 @@ class Delivery:
         self._queued: set[int] = set()
         self._unsent = deque[OpenRequest]()  # those that the ranks have yet to be told of
         self._has_delivered = False  # a token, since the ranks last came up
-        self._control_calls = ControlCalls()
+        self._control_calls, self._door = ControlCalls(), Door()
         self._channel: Channel | None = None
         self._callbacks: CallbackThread | None = None
         self._callback_device = "cpu"
@@ -82,6 +83,23 @@ class Delivery:
         """Waits until the actor has handled all the mail that it has been sent so far."""
         self.tell(marker := Marker())
         await marker.wait()
+
+    async def control(self, request: ControlRequest) -> None:
+        """Has the ranks carry out a control request between two steps, and returns when they have."""
+        reply = asyncio.get_running_loop().create_future()
+        self.tell(SubmitControl(request, reply))
+        if error := await reply:
+            raise error
+
+    def shut_door(self) -> asyncio.Event:
+        """Holds new requests back. It returns the event that is set once those that are open now have ended."""
+        return self._door.shut(len(self._requests))
+
+    def open_door(self, refusal: str | None) -> None:
+        """Lets held and new requests run, or else ends each with the error `refusal`."""
+        for request in self._door.open(refusal):
+            self._admit(request)
+        self._send_jobs()
 
     def open(self, requests: list[OpenRequest | RefusedRequest], *, as_one_call: bool) -> list[int]:
         """Opens new requests and returns their ids, or raises and opens none.
@@ -139,8 +157,8 @@ class Delivery:
                 self._send(self._control_calls.open(request, reply))
                 if self.outbox.failure:
                     self._control_calls.fail_all(WorkerError(self.outbox.failure))
-            case ControlDone(call_id):
-                self._control_calls.answer(call_id)
+            case ControlDone(call_id, failure):
+                self._control_calls.answer(call_id, from_rank(0, *failure) if failure else None)
             case Stop():
                 self._stop(message)
             case LogitsToEdit():
@@ -152,9 +170,8 @@ class Delivery:
                 self._channel, self._window_size = channel, limits.windows[0] or limits.model.max_seq_len
                 for control in self._control_calls.unanswered:
                     self._send(control)
-                self._unsent = deque(
-                    sorted(self._requests.values(), key=lambda x: not x.suspicion.tokens_to_make_alone)
-                )
+                admitted = (request for request in self._requests.values() if request.id not in self._door.held)
+                self._unsent = deque(sorted(admitted, key=lambda x: not x.suspicion.tokens_to_make_alone))
                 self._send_jobs()
             case Down(cause, reply):
                 aftermath = self._note_crash(cause)
@@ -182,13 +199,20 @@ class Delivery:
         request.id, job.id, job.call_id = request_id, request_id, call_id
         self._requests[request_id] = request
         self._queued.add(request_id)
-        if self._channel:
-            self._unsent.append(request)
         if request.respond == self.outbox.put:
             self.outbox.expect(request_id)
         if request.allotted_s is not None:
             expiry = Stop(request_id, FinishReason.TIMED_OUT)
             request.timer = asyncio.get_running_loop().call_later(request.allotted_s, self.tell, expiry)
+        self._admit(request)
+
+    def _admit(self, request: OpenRequest) -> None:
+        if self._door.is_shut:
+            self._door.held[request.id] = request
+        elif self._door.refusal:
+            self._respond(request, self._door.refusal)
+        elif self._channel:
+            self._unsent.append(request)
 
     def _send_jobs(self) -> None:
         """Sends rank 0 one message of the jobs that it lacks, and leaves the rest for a later turn."""
@@ -246,6 +270,7 @@ class Delivery:
         if is_last := isinstance(outcome, str) or outcome.is_final:
             del self._requests[request.id]
             self._queued.discard(request.id)
+            self._door.note_end(request.id, len(self._requests))
             if request.timer:
                 request.timer.cancel()
         try:
@@ -295,13 +320,14 @@ class Delivery:
 
     def _note_crash(self, cause: str) -> Aftermath:
         """Counts a crash against each running request, and fails one that crashed the ranks while it ran alone."""
+        has_bad_weights = self._channel is not None and self._control_calls.note_crash(cause)
         self._channel, has_delivered, self._has_delivered = None, self._has_delivered, False
         self._unsent.clear()
         running = [request for request in self._requests.values() if request.suspicion.is_running]
         culprits = [request for request in running if request.suspicion.note_crash(request.transcript.lengths)]
         for request in culprits:
             self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
-        return Aftermath(has_delivered, bool(running), bool(culprits))
+        return Aftermath(has_delivered, bool(running) or has_bad_weights, bool(culprits) or has_bad_weights)
 
     def _give_up(self, cause: str) -> None:
         """Fails every open request and control call, and makes later ones fail too."""

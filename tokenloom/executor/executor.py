@@ -19,6 +19,7 @@ from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.base import Timeout
 from tokenloom.executor.loop_thread import LoopThread, T
 from tokenloom.executor.outbox import EventBuffer
+from tokenloom.executor.updates import Update, WeightSource
 from tokenloom.messages.identity import ModelIdentity
 
 
@@ -79,6 +80,10 @@ class Executor:
     def worker_pids(self) -> list[int]:
         return self._core.worker_pids
 
+    @property
+    def is_sleeping(self) -> bool:
+        return self._core.is_sleeping
+
     def run_task(self, task: Callable[[AsyncExecutor], Coroutine[Any, Any, T]]) -> Future[T]:
         """Runs `task(async_executor)` on the executor's own loop, which it must not block."""
         return self._loop.submit(task(self._core))
@@ -122,6 +127,16 @@ class Executor:
 
     def reset_prefix_cache(self) -> None:
         self._loop.call(self._core.reset_prefix_cache())
+
+    def update_weights(self, source: WeightSource) -> None:
+        # Pairs are read on this thread, since a trainer's generator may depend on its CUDA device or its collectives.
+        self._loop.call(self._core.update_weights(Update(source)))
+
+    def sleep(self) -> None:
+        self._loop.call(self._core.sleep())
+
+    def wake_up(self) -> None:
+        self._loop.call(self._core.wake_up())
 
     def get_latest_iteration_stats(self) -> list[IterationStats]:
         return self._loop.call(self._core.get_latest_iteration_stats())

@@ -5,6 +5,7 @@ from tokenloom.messages.base import Message
 from tokenloom.messages.control import Control
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.job import Job
+from tokenloom.messages.limits import Limits
 
 
 class Setup(Message):
@@ -15,9 +16,11 @@ class Setup(Message):
 
 
 class Reload(Setup):
-    """Tells a restarted rank to load exactly the model that the first start loaded."""
+    """Tells a restarted rank to load exactly the model that the ranks last had, or none yet if they were asleep."""
 
     identity: ModelIdentity
+    limits: Limits  # of the first start
+    is_asleep: bool
 
 
 class Enqueue(Message):

@@ -20,3 +20,4 @@ class ModelIdentity(Struct, frozen=True):
     files: tuple[Fingerprint, ...] = ()  # of a hub model: none until it is downloaded, and never its tokenizer's
     gguf: str | None = None  # a GGUF model's first file, which holds its config and its tokenizer
     draft: "ModelIdentity | None" = None  # of the model that drafts for this one
+    update: "ModelIdentity | None" = None  # of the folder whose weights have replaced this model's

@@ -17,6 +17,13 @@ class CacheGroup(Struct, frozen=True):
     holds_encoder_input: bool = False  # the positions are those of the encoder's input, not of the sequence
 
 
+class Outline(Struct, frozen=True):
+    """What the running model and any update of its weights have in common."""
+
+    config: str  # as JSON. It serves weights that come without one
+    traits: dict[str, str]  # by the words that an error uses for each
+
+
 class Limits(Struct, frozen=True):
     """The sizes that the ranks' buffers and KV pool were made for."""
 
@@ -38,6 +45,7 @@ class Limits(Struct, frozen=True):
     num_states: int = 0  # in a model with recurrent layers: one for each row, and some to spare
     num_free_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step takes hardly longer than one of a single token
     draft: "Limits | None" = None  # of the draft model, on rank 0
+    outline: Outline | None = None  # None only for a stand-in
 
     @property
     def has_encoder(self) -> bool:

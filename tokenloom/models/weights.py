@@ -49,7 +49,7 @@ class WeightLoader:
         weights = self._load_stack(on_layer)
         weights.embedding, weights.head = self._embedding_and_head()
         if self._spec.encoder:
-            loader = WeightLoader(self._checkpoint, self._shard.of_encoder(), self._kernels, self._format)
+            loader = type(self)(self._checkpoint, self._shard.of_encoder(), self._kernels, self._format)
             weights.encoder = replace(loader._load_stack(on_layer), embedding=weights.embedding)
         return weights
 
@@ -95,11 +95,15 @@ class WeightLoader:
             return embedding, None
         vocab = Axis(spec.vocab_size, shard.vocab)
         bias = self._reader.read(self._names.head, vocab, parameter="bias") if spec.has_head_bias else None
-        # Like transformers, trust a saved head that differs over a config that calls it tied.
-        is_shared = spec.tied_head and bias is None
-        is_shared = is_shared and (first is last or first.runs[0].floats().equals(last.runs[0].floats()))
-        head = embedding if embedding and is_shared else self._kernels.pack(self._matrices.read(last)[0], bias)
+        head = embedding if embedding and bias is None and self._is_tied(first, last) else self._head(last, bias)
         return embedding, replace(head, soft_cap=spec.logit_cap or 0.0)
+
+    def _is_tied(self, embedding: MatrixPlan, head: MatrixPlan) -> bool:
+        """Whether the head is the embedding. Like transformers, it trusts a saved head that differs over the config."""
+        return self._spec.tied_head and (embedding is head or embedding.runs[0].floats().equals(head.runs[0].floats()))
+
+    def _head(self, plan: MatrixPlan, bias: Tensor | None) -> Matrix:
+        return self._kernels.pack(self._matrices.read(plan)[0], bias)
 
     def _block(self, block: BlockSpec, number: int) -> BlockWeights:
         def norm(module: str | None) -> Norm | None:

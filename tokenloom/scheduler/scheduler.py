@@ -7,13 +7,11 @@ ask for steps of that, whose results `commit_draft` takes.
 from array import array
 from collections.abc import Hashable
 from itertools import accumulate
-from typing import assert_never
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ContextChunkingPolicy
 from tokenloom.kvcache.cache import KvCache
 from tokenloom.kvcache.table import Owner
-from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Pooled, Scores, Started, Token
 from tokenloom.messages.job import Job
@@ -89,15 +87,11 @@ class Scheduler:
                 self._rows.set_followers(sequence, [index for index in sequence.followers if index != sequence_index])
             self._take_stock(request)
 
-    def control(self, request: ControlRequest) -> None:
-        """Does the scheduler's part of a control request."""
-        match request:
-            case ResetPrefixCache():
-                self.cache.reset()
-                if self.drafter:
-                    self.drafter.cache.reset()
-            case _:
-                assert_never(request)
+    def reset_prefix_cache(self) -> None:
+        """Makes sure that nothing computed so far is reused, by the target or by a draft model."""
+        self.cache.reset()
+        if self.drafter:
+            self.drafter.cache.reset()
 
     def schedule(self, now_s: float) -> Plan | None:
         """Returns the next step, or None if nothing can run until a result or a request arrives."""

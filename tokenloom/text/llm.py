@@ -17,6 +17,7 @@ from tokenloom.api.extensions import GuidedDecodingConfig, LoraConfig
 from tokenloom.api.pooling import PoolingConfig
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.executor import Executor
+from tokenloom.executor.updates import WeightSource
 from tokenloom.text import embeddings
 from tokenloom.text.chat.prompt import prepare_chat
 from tokenloom.text.chat.request import Chat
@@ -83,6 +84,21 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache, so that later prompts are computed afresh. Running generations go on unchanged."""
         self.executor.reset_prefix_cache()
+
+    def update_weights(self, source: WeightSource) -> None:
+        """Replaces the weights by a folder's, or by (name, tensor) pairs, once running generations have ended."""
+        self.executor.update_weights(source)
+
+    def sleep(self) -> None:
+        """Lets running generations end, and gives back the memory of the weights and the KV cache until `wake_up`."""
+        self.executor.sleep()
+
+    def wake_up(self) -> None:
+        self.executor.wake_up()
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self.executor.is_sleeping
 
     @property
     def tokenizer(self) -> Any:

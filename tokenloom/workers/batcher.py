@@ -7,15 +7,25 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
-from typing import Protocol
+from typing import Protocol, assert_never
 
 from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.errors import TokenloomError
 from tokenloom.messages.channel import Channel, Closed, frame
 from tokenloom.messages.commands import Cancel, Command, EditedLogits, Enqueue, Ping
-from tokenloom.messages.control import Control, ControlDone, ControlRequest
+from tokenloom.messages.control import (
+    CheckWeights,
+    Control,
+    ControlDone,
+    ControlRequest,
+    ResetPrefixCache,
+    Sleep,
+    WakeUp,
+)
 from tokenloom.messages.events import Failed
 from tokenloom.messages.job import Job
-from tokenloom.messages.reports import LogitsRow, LogitsToEdit, Notice, Outputs, Pong
+from tokenloom.messages.limits import Limits
+from tokenloom.messages.reports import LogitsRow, LogitsToEdit, Notice, Outputs, Pong, ReportProgress
 from tokenloom.messages.step import DraftStep, Guess, Postponed, Step, StepResult
 from tokenloom.scheduler.plan import Plan, Tally
 from tokenloom.scheduler.scheduler import Scheduler
@@ -36,18 +46,27 @@ class Runner(Preparer, Protocol):
     def launch(self, step: Step) -> LaunchedStep: ...
     def guess(self, draft_step: DraftStep) -> list[Guess]: ...
     def sample_deferred(self, step: Step, raw: dict[int, bytes], edited: dict[int, bytes]) -> StepResult: ...
-    def control(self, request: ControlRequest) -> None: ...
+
+
+class Leader(Protocol):
+    """What it needs of rank 0's `ModelHolder`, likewise."""
+
+    limits: Limits
+
+    @property
+    def runner(self) -> Runner: ...
+    def control(self, request: ControlRequest, report: ReportProgress) -> None: ...
     def close(self) -> None: ...
 
 
 class Batcher:
     """Joins the scheduler, which decides, to the runner, which computes, and to the caller's socket."""
 
-    def __init__(self, runner: Runner, config: ExecutorConfig) -> None:
-        self._runner, self._config = runner, config
-        self._scheduler = Scheduler(config, runner.limits)
+    def __init__(self, holder: Leader, config: ExecutorConfig) -> None:
+        self._holder, self._config = holder, config
+        self._scheduler = Scheduler(config, holder.limits)
         self._mailbox = asyncio.Queue[Command | Prepared | Future[None] | Closed]()
-        self._preparation = Preparation(runner, self._mailbox.put_nowait)
+        self._preparation = Preparation(lambda: holder.runner, holder.limits, self._mailbox.put_nowait)
         self._channel = Channel(Command, lambda _, message: self._mailbox.put_nowait(message))
         self._parked: dict[int, tuple[Plan, dict[int, bytes]]] = {}  # by ticket: rows whose logits the caller has
         self._postponed: dict[Future[None], tuple[Plan, Postponed]] = {}  # by the mask that a row waits for
@@ -86,16 +105,17 @@ class Batcher:
             case EditedLogits(ticket, logits):
                 plan, raw = self._parked.pop(ticket)
                 still_open = {entry: data for entry, data in logits.items() if plan.sequences[entry].row != CLOSED}
-                self._scheduler.accept(plan, result := self._runner.sample_deferred(plan.step, raw, still_open))
-                self._await_masks(plan, result)
+                if still_open:
+                    result = self._holder.runner.sample_deferred(plan.step, raw, still_open)
+                    self._scheduler.accept(plan, result)
+                    self._await_masks(plan, result)
             case Future():
                 plan, row = self._postponed.pop(message)
                 if plan.sequences[row.entry].row != CLOSED:
                     message.result()
                     self._scheduler.accept(plan, row.sample())
             case Control(call_id, request):
-                self._control(request)
-                self._channel.send(ControlDone(call_id))
+                self._channel.send(ControlDone(call_id, self._control(request)))
             case Ping():
                 self._channel.send(Pong())
 
@@ -113,7 +133,7 @@ class Batcher:
                 self._channel.send(self._take_outputs())
             if plan.draft_step:
                 self._run_draft_model(plan)
-            self._in_flight.append((plan, self._runner.launch(plan.step)))
+            self._in_flight.append((plan, self._holder.runner.launch(plan.step)))
         self._drop_unwanted_masks()
         if not self._in_flight:
             self._report(None, started_s)
@@ -125,12 +145,12 @@ class Batcher:
         """Runs the draft steps that complete a plan."""
         started_s = time.monotonic()
         while plan.draft_step:
-            self._scheduler.commit_draft(plan, self._runner.guess(plan.draft_step))
+            self._scheduler.commit_draft(plan, self._holder.runner.guess(plan.draft_step))
         self._scheduler.tally.draft_time_s += time.monotonic() - started_s
 
     def _can_launch(self) -> bool:
         """Whether another step may be in flight: one for each pipeline stage, or a second where steps overlap."""
-        limits = self._runner.limits
+        limits = self._holder.limits
         if limits.can_overlap and len(self._in_flight) == 1:
             plan, _ = self._in_flight[0]
             return plan.can_be_overlapped
@@ -144,13 +164,28 @@ class Batcher:
         if deferred := {entry: x for entry, x in result.deferred.items() if plan.sequences[entry].row != CLOSED}:
             self._park(plan, deferred)
 
-    def _control(self, request: ControlRequest) -> None:
-        """Carries out a control request with no step in flight, so that every step is wholly before it or after."""
+    def _control(self, request: ControlRequest) -> tuple[str, str] | None:
+        """Carries out a control request with no step in flight, so that every step is wholly before it or after.
+
+        It returns the failure, if the ranks have refused the request.
+        """
         while self._in_flight:
             self._commit_oldest(time.monotonic())
-        self._runner.control(request)
-        self._scheduler.control(request)
+        try:
+            self._holder.control(request, lambda *_: self._channel.send(Pong()))  # a long load is not a stall
+        except TokenloomError as error:
+            return type(error).__name__, str(error)
+        match request:
+            case ResetPrefixCache() | Sleep():
+                self._scheduler.reset_prefix_cache()
+            case WakeUp():  # the ranks' rows, block tables and LoRA slots are all new
+                self._scheduler = Scheduler(self._config, self._holder.limits)
+            case CheckWeights():
+                pass
+            case _:
+                assert_never(request)
         self._report(None, time.monotonic())  # the caller has its cache events by the time that the call returns
+        return None
 
     def _close(self) -> None:
         for _, launched in self._in_flight:  # the other ranks are waiting to hand these on
@@ -158,7 +193,7 @@ class Batcher:
         for mask in self._postponed:
             mask.cancel()
         self._preparation.close()
-        self._runner.close()
+        self._holder.close()
 
     def _park(self, plan: Plan, logits: dict[int, bytes]) -> None:
         """Sends logits to the caller's callbacks. Their rows sit out the steps until `EditedLogits` comes back."""

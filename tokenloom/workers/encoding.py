@@ -42,6 +42,9 @@ class Encoding:
 
         self._passes = GraphRunner(kernels, launch)
 
+    def close(self) -> None:
+        self._passes.close()
+
     def run(self, inputs: list[EncoderInput]) -> dict[int, Tensor]:
         """Returns the encoder's output, [tokens, hidden size] in float32, for the requests that want it."""
         outputs = {}

@@ -39,6 +39,10 @@ class GraphRunner:
         else:
             self._replay_of(size)()
 
+    def close(self) -> None:
+        """Drops the captures and the pass. Both refer back to their owners, so only a collection would free them."""
+        del self._launch, self._replay_of
+
     def _capture(self, size: int) -> Callable[[], None]:
         """Returns a call that replays the pass, or that runs it eagerly if the capture fails.
 

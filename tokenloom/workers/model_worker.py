@@ -8,16 +8,14 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate, product
 from operator import add
-from typing import NamedTuple, assert_never
+from typing import NamedTuple
 
-import msgspec
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.adapter import Adapter
-from tokenloom.messages.control import ControlRequest, ResetPrefixCache
 from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
 from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import Step
@@ -33,9 +31,6 @@ from tokenloom.workers.kv_pool import KvPool
 from tokenloom.workers.split_pass import SplitPass
 
 logger = logging.getLogger("tokenloom")
-
-# What rank 0 sends to the other ranks. None tells them to stop.
-Announcement = Step | ControlRequest | None
 
 NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
@@ -80,17 +75,21 @@ class ModelWorker:
         self._head_of_leading, self._head_of_selected = (
             GraphRunner(kernels, partial(self._launch_head, hidden)) for hidden in (decoder.hidden, self._selected)
         )
+        self._passes: dict[PassKind, GraphRunner] = {}
+        self._split_pass: SplitPass | None = None
+        self._encoding: Encoding | None = None
         self.allocate_pool(limits)
 
     def allocate_pool(self, limits: Limits) -> None:
         """Replaces the pool, and with it whatever was captured."""
         kernels, self.limits = self.kernels, limits
+        self._close_passes()
         self.pool = KvPool(kernels, self.shard.cache_specs, limits, self._tokens_per_block, self._inputs.block_tables)
         kinds = map(PassKind._make, product((False, True), repeat=2))
         self._passes = {kind: GraphRunner(kernels, partial(self._launch, kind)) for kind in kinds}
         self._has_had_adapters = False
         # Passes run whole until `capture_buckets`, so that the warm-up takes all the memory that a step may need.
-        self._split_pass: SplitPass | None = None
+        self._split_pass = None
         shared = self._decoder, kernels, self._communicator.combine, self.pool.caches
         self._encoding = self._encoder and Encoding(self._encoder, *shared)
 
@@ -136,28 +135,12 @@ class ModelWorker:
         self.pool.clear(num_blocks)
         self._inputs.block_tables.zero_()
 
-    def follow(self) -> None:
-        """Does what rank 0 announces, until it announces the end. This is the main loop of every other rank."""
-        decode = msgspec.msgpack.Decoder(Announcement).decode
-        while (announcement := decode(self.world.listen())) is not None:
-            if isinstance(announcement, Step):
-                self.run_unsampled(announcement)
-            else:
-                self.control(announcement)
-        self.close()
-
-    def control(self, request: ControlRequest) -> None:
-        """Does this rank's part of a control request, and waits for the others to do theirs."""
-        match request:
-            case ResetPrefixCache():
-                pass  # a rank does not know which of its blocks are cached: the scheduler does
-            case _:
-                assert_never(request)
-        self.world.exchange(None, None)
-
     def close(self) -> None:
+        """Frees the captures. The weights and the pool then go as soon as this worker is dropped."""
+        self._close_passes()
+        for head in self._head_of_leading, self._head_of_selected:
+            head.close()
         self.kernels.close()
-        self._communicator.close()
 
     def run_unsampled(self, step: Step) -> None:
         """Runs a step on a rank other than 0, and sends rank 0 this rank's share of the logits."""
@@ -228,6 +211,12 @@ class ModelWorker:
             first = firsts[entry] + (start if is_whole else 0)
             indexes += range(first, first + stop - start)
         return self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device))
+
+    def _close_passes(self) -> None:
+        for passes in *self._passes.values(), *(self._split_pass.graph_runners if self._split_pass else ()):
+            passes.close()
+        if self._encoding:
+            self._encoding.close()
 
     def _install(self, adapters: dict[int, Adapter | None]) -> None:
         """Empties and fills LoRA slots."""

@@ -24,8 +24,6 @@ class Preparer(Protocol):
     """What preparation needs of the model runner."""
 
     @property
-    def limits(self) -> Limits: ...
-    @property
     def compile(self) -> Callable[[Guide], Any]: ...
     @property
     def read_adapter(self) -> Callable[[AdapterFile], Adapter]: ...
@@ -67,11 +65,12 @@ class Prepared:
 class Preparation:
     """Holds jobs back until their grammar and adapter are ready."""
 
-    def __init__(self, preparer: Preparer, tell: Callable[[Prepared], None]) -> None:
+    def __init__(self, preparer: Callable[[], Preparer], limits: Limits, tell: Callable[[Prepared], None]) -> None:
+        """Takes a call that returns the present runner, since one that was kept here could not go for a sleep."""
         self._tell = tell
-        self._grammars = BackgroundCache(preparer.compile, LRUCache(NUM_GRAMMARS))
-        adapters = LRUCache[Hashable, Any](preparer.limits.adapter_host_bytes, lambda adapter: adapter.num_bytes)
-        self._adapters = BackgroundCache(preparer.read_adapter, adapters)
+        self._grammars = BackgroundCache(lambda guide: preparer().compile(guide), LRUCache(NUM_GRAMMARS))
+        adapters = LRUCache[Hashable, Any](limits.adapter_host_bytes, lambda adapter: adapter.num_bytes)
+        self._adapters = BackgroundCache(lambda file: preparer().read_adapter(file), adapters)
         self._waiting: dict[int, tuple[Job, dict[str, asyncio.Future[Any]]]] = {}
 
     def begin(self, job: Job) -> Job | Failed | None:

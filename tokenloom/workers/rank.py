@@ -10,14 +10,12 @@ from typing import Protocol, cast
 
 import uvloop
 
-from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import TokenloomError
 from tokenloom.messages.channel import frame, read_blocking
 from tokenloom.messages.commands import Reload, Setup
-from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.reports import Fatal, Hello, Notice, Progress, Ready, ReportProgress
-from tokenloom.workers.batcher import Batcher, Runner
+from tokenloom.workers.batcher import Batcher, Leader
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.relay import relaying_warnings
 
@@ -30,16 +28,14 @@ class Follower(Protocol):
     def follow(self) -> None: ...
 
 
-Load = Callable[[ModelIdentity | str, ExecutorConfig, ProcessGroup, ReportProgress], Runner | Follower]
+Load = Callable[[Setup, ProcessGroup, ReportProgress], Leader | Follower]
 
 
-def load_model(
-    model: ModelIdentity | str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress
-) -> Runner | Follower:
+def load_model(setup: Setup, world: ProcessGroup, report: ReportProgress) -> Leader | Follower:
     """Loads a real model. Tests and benchmarks pass a `Load` of their own in its place."""
-    from tokenloom.workers.startup.loading import load_rank  # takes seconds, so it waits until the rank has said hello
+    from tokenloom.workers.holder import ModelHolder  # takes seconds, so it waits until the rank has said hello
 
-    return load_rank(model, config, world, report)
+    return ModelHolder(setup, world, report)
 
 
 def connect(path: str, rank: int) -> socket.socket:
@@ -59,14 +55,13 @@ def prepare(connection: socket.socket, world: ProcessGroup, load: Load, *, is_sp
             connection.sendall(frame(message))
 
     def lead() -> None:
-        batcher = Batcher(cast(Runner, loaded), setup.config)
+        batcher = Batcher(cast(Leader, loaded), setup.config)
         with relaying(batcher.tell):
             uvloop.run(batcher.run(connection.dup()))
 
     setup = world.exchange(read_blocking(connection, Setup | Reload), Setup | Reload)[0]
-    model = setup.identity if isinstance(setup, Reload) else setup.model
     with relaying(tell):
-        loaded = load(model, setup.config, world, lambda *news: None if world.rank else tell(Progress(*news)))
+        loaded = load(setup, world, lambda *news: None if world.rank else tell(Progress(*news)))
     tell(Ready(loaded.limits, world.exchange(os.getpid(), int)))
     return cast(Follower, loaded).follow if world.rank else lead
 

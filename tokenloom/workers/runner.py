@@ -1,23 +1,21 @@
 """Rank 0's side of the model: it announces each step to the other ranks, runs its own share, and alone samples."""
 
-from collections.abc import Callable
 from functools import partial
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.kernels.transfer import upload
-from tokenloom.messages.control import ControlRequest
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.step import DraftStep, Guess, Step, StepResult
 from tokenloom.models.lora.reading import read_adapter
 from tokenloom.models.pooling.pooler import Pooler
 from tokenloom.sampling.grammars import Grammars
 from tokenloom.sampling.sampler import Sampler
+from tokenloom.workers.announcements import announce
 from tokenloom.workers.draft_runner import DraftRunner
-from tokenloom.workers.model_worker import Announcement, ModelWorker
+from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.step_in_flight import SamplesInFlight, StepInFlight
 
 
@@ -29,14 +27,14 @@ class ModelRunner:
         worker: ModelWorker,
         config: ExecutorConfig,
         num_threads: int,
+        grammars: Grammars,
         draft: ModelWorker | None = None,
         pooler: Pooler | None = None,
     ) -> None:
         self.worker, self._pooler, model = worker, pooler, worker.limits.model
         self._sampler = Sampler(worker.kernels, worker.limits.num_rows, model.vocab_size, num_threads)
         self._draft = DraftRunner(draft, self._sampler, model.vocab_size) if draft else None
-        guidance, max_lora_rank = config.guided_decoding_config, config.peft_cache_config.max_adapter_size
-        self.compile = Grammars(model, guidance.tokenizer_str if guidance else None, worker.limits.identity).compile
+        self.compile, max_lora_rank = grammars.compile, config.peft_cache_config.max_adapter_size
         self.read_adapter = partial(read_adapter, spec=worker.shard.spec, max_lora_rank=max_lora_rank)
 
     @property
@@ -45,7 +43,7 @@ class ModelRunner:
 
     def launch(self, step: Step) -> StepInFlight:
         """Starts as much of a step as takes no waiting. Steps must be waited for in the order of their launches."""
-        wait_until_sent = self._announce(replace(step, row_changes=[]))  # only the sampler reads those
+        wait_until_sent = announce(self.worker.world, replace(step, row_changes=[]))  # only the sampler reads those
         in_flight = StepInFlight(step, self.worker, self._sampler, self._pooler, wait_until_sent)
         if self.limits.can_overlap:
             in_flight.start()
@@ -66,19 +64,7 @@ class ModelRunner:
         logits = upload(rows, self.worker.kernels.device, np.float32)
         return SamplesInFlight(self._sampler, step, list(edited), logits).wait(raw)
 
-    def control(self, request: ControlRequest) -> None:
-        """Has every rank carry out a control request, and returns when all have. No step may be in flight."""
-        self._announce(request)()
-        self.worker.control(request)
-
     def close(self) -> None:
-        """Lets the other ranks go, and frees the model. No step may be in flight."""
-        self._announce(None)()
         self.worker.close()
         if self._draft:
             self._draft.worker.close()
-
-    def _announce(self, announcement: Announcement) -> Callable[[], None]:
-        """Starts sending to the other ranks, and returns the call that waits until the message has left."""
-        world = self.worker.world
-        return world.announce(msgspec.msgpack.encode(announcement) if world.size > 1 else b"")

@@ -1,5 +1,6 @@
-"""Remembers which model the ranks first loaded, so that a restart can load the same."""
+"""Remembers which model the ranks have loaded, so that they can load the same after a restart or a sleep."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,8 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenloom.api.errors import ModelError
+from tokenloom.executor.updates import Update
 from tokenloom.messages.commands import Reload, Setup
 from tokenloom.messages.identity import Fingerprint, ModelIdentity
+from tokenloom.messages.limits import Limits
 from tokenloom.storage import fingerprints, layout
 from tokenloom.storage.gguf import naming
 
@@ -28,25 +31,50 @@ class ModelKeeper:
     def __init__(self, setup: Setup, *, can_restart: bool) -> None:
         self._setup, self._can_restart = setup, can_restart
         self._identity: ModelIdentity | None = None
+        self._first: Limits | None = None
+        self.update: Update | None = None  # the weights that have replaced the model's own
+        self.is_asleep = False
         self._by_stamp: dict[str, str | None] = {}  # the checksums that have been taken here
         self._reading, self._closed = threading.Lock(), threading.Event()
         self._in_background(self._read_early)
 
-    def next_setup(self) -> Setup:
+    async def next_setup(self) -> Setup:
         """Returns the command that names the model, or after the first start the one that identifies it."""
-        if (identity := self._identity) is None:
+        if self._identity is None or self._first is None:
             return self._setup
-        return Reload(self._setup.model, self._setup.config, self._with_checksums(identity))
+        is_asleep = self.is_asleep
+        identity = await asyncio.to_thread(self.identity_with, None if is_asleep else self.update)
+        return Reload(self._setup.model, self._setup.config, identity, self._first, is_asleep)
 
-    def keep(self, identity: ModelIdentity | None) -> None:
+    def identity_with(self, update: Update | None) -> ModelIdentity:
+        """Returns the model's identity with these weights, or with its own. It may have to copy them."""
+        assert self._identity is not None
+        return replace(self._with_checksums(self._identity), update=update and update.identity())
+
+    def complete(self, update: Update) -> None:
+        """Gives an update those files of the running model that it has come without."""
+        from tokenloom.storage.identity import folder_of
+
+        assert self._identity and self._first and self._first.outline
+        update.complete(self._first.outline.config, self.update.folder if self.update else folder_of(self._identity))
+
+    def take(self, update: Update | None) -> None:
+        """Makes these the model's weights from now on, and lets the last go."""
+        if self.update and self.update is not update:
+            self.update.close()
+        self.update = update
+
+    def keep(self, limits: Limits) -> None:
         """Notes what the ranks have loaded. After a restart that is the same model, perhaps with newer stamps."""
-        self._identity = identity
+        self._first = self._first or limits
+        self._identity = identity = limits.identity
         for each in identity, identity and identity.draft:
             if each and not all(file.checksum for file in each.files):
                 self._in_background(partial(self._read_loaded, each))
 
     def close(self) -> None:
         self._closed.set()
+        self.take(None)
 
     def _with_checksums(self, identity: ModelIdentity) -> ModelIdentity:
         known = self._by_stamp

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.api.errors import FilesChangedError, TokenloomError, WorkerError, from_rank
+from tokenloom.api.errors import FilesChangedError, ModelError, TokenloomError, WorkerError, from_rank
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.executor.delivery import Delivery
 from tokenloom.executor.launch.model_keeper import ModelKeeper
@@ -33,7 +33,7 @@ class Supervisor:
 
     def __init__(self, setup: Setup, ranks: Ranks, delivery: Delivery) -> None:
         self._setup, self._ranks, self._delivery = setup, ranks, delivery
-        self._keeper = ModelKeeper(setup, can_restart=ranks.can_restart)
+        self.keeper = ModelKeeper(setup, can_restart=ranks.can_restart)
         self.pids: list[int] = []
         self.num_restarts = 0
         self.started: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
@@ -45,7 +45,7 @@ class Supervisor:
         """
         cause = "The executor's supervisor has been cancelled"
         try:
-            with closing(self._keeper):
+            with closing(self.keeper):
                 cause = await self._keep_running()
         except Exception as error:  # our own bug, or no memory
             if not self.started.done():
@@ -84,11 +84,14 @@ class Supervisor:
 
         It returns None only on a follower in leader mode, whose rank has ended with the leader's.
         """
-        generation, failure = _Generation(self._keeper.next_setup(), self._ranks, self._delivery), None
+        try:
+            generation, failure = _Generation(await self.keeper.next_setup(), self._ranks, self._delivery), None
+        except ModelError as error:  # updated weights can no longer be had
+            return error
         try:
             ready = await generation.start(self.pids)
             self.pids[:] = ready.pids
-            self._keeper.keep(ready.limits.identity)
+            self.keeper.keep(ready.limits)
             if not self.started.done():
                 self.started.set_result(ready.limits)
                 _log_implementation(ready.limits.model, self._setup.config)

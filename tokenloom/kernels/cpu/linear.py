@@ -61,10 +61,12 @@ def pack(zeros: Allocate, stored: StoredMatrix, gated: bool) -> tuple[Tensor, No
 def pack_panels(zeros: Allocate, stored: StoredMatrix, gated: bool, num_planes: int = 1) -> Tensor:
     """Lays floats out as [planes, panels, inputs / planes, PANEL]. In bfloat16, a panel's two halves alternate."""
     (num_rows, depth), dtype = stored.shape, stored.format.dtype
-    order = (0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2)  # from [panels, 2, LANES, inputs]
     packed = planes(zeros, (num_planes, -(-num_rows // PANEL), -(-depth // num_planes), PANEL), dtype)
     for start, slab in slabs(stored, gated):
-        copy_to_planes(by_panel(slab.values[:], gated).permute(order), packed[:, start // PANEL :])
+        # A half at a time, since torch's innermost loop would otherwise copy two weights.
+        for half, weights in enumerate(by_panel(slab.values[:], gated).unbind(1)):
+            columns = slice(half, None, 2) if dtype == torch.bfloat16 else slice(half * LANES, (half + 1) * LANES)
+            copy_to_planes(weights.transpose(1, 2), packed[:, start // PANEL :, :, columns])
     return packed
 
 
@@ -87,9 +89,12 @@ def copy_to_planes(panels: Tensor, packed: Tensor) -> None:
 
 
 def slabs(stored: StoredMatrix, gated: bool) -> Iterator[tuple[int, StoredMatrix]]:
-    """Yields encoded slabs of whole panels, each with the number of its first row. A gated matrix is one slab."""
-    size = stored.shape[0] if gated else ROWS_PACKED_AT_ONCE
-    return ((i * size, slab.encoded()) for i, slab in enumerate(stored.slabs(size)))
+    """Yields encoded slabs of whole panels, each with the number of its first row. A gated matrix's are gated too."""
+    num_parts = 2 if gated else 1
+    height, size = stored.shape[0] // num_parts, ROWS_PACKED_AT_ONCE // num_parts
+    for start in range(0, height, size):
+        rows = (slice(part * height + start, part * height + min(start + size, height)) for part in range(num_parts))
+        yield start * num_parts, StoredMatrix.joined([stored.cut(each) for each in rows]).encoded()
 
 
 def by_panel(weight: Tensor, gated: bool) -> Tensor:

@@ -35,6 +35,7 @@ class Checkpoint:
         self.name = model = self._pinned.name
         self._folder = folder_of(self._pinned)
         self._last_file: MappedFile | None = None
+        self.used: set[str] = set()  # the tensors that a `Reader` has been asked for
         self._gguf = _open_gguf(self._folder / self._pinned.gguf) if self._pinned.gguf else None
         if self._gguf:
             self.config = self._gguf.config

@@ -144,12 +144,14 @@ class MatrixReader:
     def _joined(self, plan: MatrixPlan, runs: list[Run], encoding: Encoding | None) -> StoredMatrix:
         if encoding:
             return StoredMatrix.joined([run.read(rows) for run in runs for rows in slabs(run.shape)])
-        table = Table.joined([run.floats(plan.dtype) for run in runs])
+        # Floats are mapped once, and joined only a slab at a time, as the kernels pack them.
+        tables = (run.floats(plan.dtype) for run in runs)
+        table = Table.joined([x if run.encoding else Table.of(x[:]) for run, x in zip(runs, tables, strict=True)])
         if plan.matrix.at_least == "float32":
             return StoredMatrix(FLOAT32, table[:], is_exact=True)
         if plan.matrix.is_reversed:
             return StoredMatrix.from_floats(table[:].T, plan.format)
-        return StoredMatrix.from_floats(table if any(run.encoding for run in runs) else table[:], plan.format)
+        return StoredMatrix.from_floats(table, plan.format)
 
     def _warn_of_widening(self, matrix: MatrixSpec) -> None:
         if not self._has_warned:

@@ -116,6 +116,7 @@ class Reader:
             raise ModelError(f"{key} in {model} has the shape {list(stored.shape)}; its config implies {shape}")
         if isinstance(stored, Tensor) and stored.dtype not in DTYPES:
             raise ModelError(f"{key} in {model} is {stored.dtype}; weights must be float32, float16 or bfloat16")
+        checkpoint.used.add(key)
         return key
 
 

@@ -36,13 +36,19 @@ class Table:
     read: Callable[[slice], Tensor]
 
     @classmethod
+    def of(cls, tensor: Tensor) -> "Table":
+        return cls(tensor.shape, tensor.dtype, tensor.__getitem__)
+
+    @classmethod
     def joined(cls, tables: list["Table"]) -> "Table":
         """Joins tables of one type, with the rows of each after those of the last."""
         *starts, num_rows = accumulate((table.shape[0] for table in tables), initial=0)
 
         def read(rows: slice) -> Tensor:
             start, stop, _ = rows.indices(num_rows)
-            return torch.cat([x[max(start - at, 0) : max(stop - at, 0)] for at, x in zip(starts, tables, strict=True)])
+            cuts = (x[max(start - at, 0) : max(stop - at, 0)] for at, x in zip(starts, tables, strict=True))
+            pieces = [piece for piece in cuts if len(piece)]
+            return torch.cat(pieces) if pieces[1:] else pieces[0]
 
         return cls((num_rows, tables[0].shape[1]), tables[0].dtype, read) if tables[1:] else tables[0]
 

@@ -10,7 +10,7 @@ class _NotCached(BaseException):
 
 def import_worker() -> None:
     """Imports torch and the modules that every rank needs."""
-    importlib.import_module("tokenloom.workers.startup.loading")
+    importlib.import_module("tokenloom.workers.holder")
 
 
 def load_cpu_kernels() -> None:

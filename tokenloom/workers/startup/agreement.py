@@ -1,5 +1,8 @@
 """Has all ranks load the same model: the one that rank 0 finds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from msgspec.structs import replace
 
 from tokenloom.api.errors import ModelError
@@ -8,6 +11,19 @@ from tokenloom.messages.reports import ReportProgress
 from tokenloom.storage import fingerprints, layout, snapshots
 from tokenloom.storage.identity import fetch_missing, find_again, folder_of, pin
 from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.startup.sharing import on_every_host
+
+
+@contextmanager
+def finding_files(
+    model: ModelIdentity | str, revision: str | None, world: ProcessGroup, report: ReportProgress
+) -> Iterator[tuple[ModelIdentity, ModelIdentity]]:
+    """Yields the model's identity, and that of the files to read within the `with` block: its own, or its update's."""
+    if isinstance(model, ModelIdentity) and model.update:
+        with on_every_host(model.update, world) as update:
+            yield model, update
+    else:
+        yield (identity := agree_on_model(model, revision, world, report)), identity
 
 
 def agree_on_model(

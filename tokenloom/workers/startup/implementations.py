@@ -20,6 +20,7 @@ from tokenloom.models.sharding import Shard
 from tokenloom.models.spec import ModelSpec
 from tokenloom.models.spec_cache import cached_spec
 from tokenloom.models.stack import Decoder, Stack
+from tokenloom.models.weight_check import check_weights
 from tokenloom.models.weights import WeightLoader
 from tokenloom.storage.layout import is_encoder
 from tokenloom.workers.startup import resources, sizing
@@ -39,6 +40,9 @@ class Implementation(Protocol):
     def num_bytes(self, format: WeightFormat | None) -> int:
         """Returns the memory that the whole model's matrices take once loaded."""
 
+    def check(self, format: WeightFormat | None, is_strict: bool) -> None:
+        """Raises ModelError for a missing or misshapen tensor, and if `is_strict` for one too many. It loads none."""
+
     def load(
         self, shard: Shard, kernels: Kernels, format: WeightFormat | None, limits: Limits, report: ReportProgress
     ) -> tuple[Decoder, Stack | None]:
@@ -46,14 +50,20 @@ class Implementation(Protocol):
 
 
 def choose_implementation(
-    checkpoint: Checkpoint, config: ExecutorConfig, num_ranks: int, rank_device: RankDevice, report: ReportProgress
+    checkpoint: Checkpoint,
+    config: ExecutorConfig,
+    num_ranks: int,
+    rank_device: RankDevice,
+    report: ReportProgress,
+    must_fit: bool = True,
 ) -> Implementation:
     """Chooses by `model_impl`, and otherwise by the model's type alone. So no switch of a config changes the way."""
     least_bits = {None: 4 if checkpoint.is_quantized else 16, "int4": 4}.get(config.quantization, 8)
 
     def check_fit(num_weights: int) -> None:
         """Refuses a model before a download that would be in vain."""
-        sizing.check_fit(checkpoint.name, num_weights * least_bits // 8 // num_ranks, rank_device, "at least ")
+        if must_fit:
+            sizing.check_fit(checkpoint.name, num_weights * least_bits // 8 // num_ranks, rank_device, "at least ")
 
     if config.model_impl == "native" or (config.model_impl is None and _has_family(checkpoint)):
         return _Native(checkpoint, config, check_fit)
@@ -89,6 +99,9 @@ class _Native:
 
     def num_bytes(self, format: WeightFormat | None) -> int:
         return loaded_bytes(self._checkpoint, self.spec, format)
+
+    def check(self, format: WeightFormat | None, is_strict: bool) -> None:
+        check_weights(self._checkpoint, self.spec, format, is_strict)
 
     def load(
         self, shard: Shard, kernels: Kernels, format: WeightFormat | None, limits: Limits, report: ReportProgress
@@ -137,6 +150,9 @@ class _ThroughTransformers:
 
     def num_bytes(self, format: WeightFormat | None) -> int:
         return self._model.num_bytes(format)
+
+    def check(self, format: WeightFormat | None, is_strict: bool) -> None:
+        pass  # `examine` has built the model from the tensors
 
     def load(
         self, shard: Shard, kernels: Kernels, format: WeightFormat | None, limits: Limits, report: ReportProgress

@@ -23,13 +23,15 @@ from tokenloom.models.lora.install import add_lora_tables
 from tokenloom.models.pooling.pooler import Pooler
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import share
+from tokenloom.sampling.grammars import Grammars
+from tokenloom.storage.identity import find_again
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.graph_runner import without_captures
 from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.runner import ModelRunner
 from tokenloom.workers.startup import draft_model, resources, sizing
-from tokenloom.workers.startup.agreement import agree_on_model
+from tokenloom.workers.startup.agreement import agree_on_model, finding_files
 from tokenloom.workers.startup.backends import (
     Precision,
     check_precision,
@@ -38,6 +40,7 @@ from tokenloom.workers.startup.backends import (
     make_kernels,
 )
 from tokenloom.workers.startup.implementations import Implementation, choose_implementation
+from tokenloom.workers.startup.outline import outline_of, require_same_outline
 from tokenloom.workers.startup.pooling import find_abilities
 from tokenloom.workers.startup.rank_device import RankDevice, open_rank_device
 from tokenloom.workers.startup.self_check.graph_check import check_graphs
@@ -45,6 +48,8 @@ from tokenloom.workers.startup.self_check.inventory import list_trials
 
 SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
 SMALLER_POOL = "lower KvCacheConfig.free_gpu_memory_fraction"
+
+Loaded = ModelRunner | ModelWorker  # rank 0 gets a runner, and every other rank a model worker with which to follow it
 
 
 class Inspected(NamedTuple):
@@ -58,43 +63,89 @@ class Inspected(NamedTuple):
     pooler: Pooler | None
 
 
-def load_rank(
-    source: ModelIdentity | str, config: ExecutorConfig, world: ProcessGroup, report: ReportProgress
-) -> ModelRunner | ModelWorker:
-    """Loads this rank. Rank 0 gets a runner, and every other rank a model worker with which to follow it."""
-    tp_size, _ = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
-    world.arrange(tp_size)
-    rank_device, cache = open_rank_device(config, world), config.kv_cache_config
-    world.together(lambda: check_precision(config, rank_device))
-    torch.set_num_threads(1)  # until the kernels are chosen
+class RankLoader:
+    """Loads one rank's share of a model, as often as it is asked. All ranks make each call together, except `check`."""
 
-    identity = agree_on_model(source, config.revision, world, report)
-    model = world.together(lambda: _inspect(Checkpoint(identity, report), config, world, rank_device, report))
-    # The draft model goes first, so that its faults show early and the target sees what memory is left.
-    draft = world.together(lambda: None if world.rank else _load_draft(identity, model, config, rank_device, report))
-    worker = _load_worker(model, config, world, rank_device, report)
+    def __init__(self, config: ExecutorConfig, world: ProcessGroup) -> None:
+        """Opens what outlives a load: the device, and the connections to the other ranks."""
+        tp_size, _ = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
+        world.arrange(tp_size)
+        self._config, self._world, self._device = config, world, open_rank_device(config, world)
+        world.together(lambda: check_precision(config, self._device))
+        self._communicator = _make_communicator(config, self._device, world, tp_size)
+        self._grammars: Grammars | None = None  # kept, since its vocabulary takes seconds to load
 
-    @sizing.needing_memory("a step's buffers", SMALLER_STEPS, rank_device)
-    def lead_or_follow() -> ModelRunner | ModelWorker:
-        return worker if world.rank else ModelRunner(worker, config, rank_device.num_threads, draft, model.pooler)
+    def load(self, source: ModelIdentity | str, report: ReportProgress, first: Limits | None = None) -> Loaded:
+        """Loads a model, and sizes its pool by the memory that is free. A restart passes the `first` start's limits."""
+        config, world, cache = self._config, self._world, self._config.kv_cache_config
+        loaded, worker, draft = self._load_weights(source, report, first)
+        world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
+        limits = sizing.with_adapters(worker.limits, worker.shard.spec, config.peft_cache_config, self._device)
+        budget = sizing.pool_budget(cache, self._device, limits)
+        if draft:
+            limits, budget = sizing.with_draft(limits, worker.pool, draft.limits, draft.pool, cache, budget)
+        affordable = world.together(lambda: sizing.affordable_pool(worker.pool, cache, self._device, limits, budget))
+        pool_sizes = world.exchange(affordable, sizing.PoolSize)
+        self._allocate_pools(worker, draft, world.together(lambda: sizing.with_pool(limits, config, pool_sizes)))
+        return loaded
 
-    loaded = world.together(lead_or_follow)
-    _prepare_kernels(loaded, world, rank_device, report)
+    def load_again(self, identity: ModelIdentity, limits: Limits, report: ReportProgress) -> Loaded:
+        """Loads a model with the limits and the pool that the ranks had before they slept."""
+        loaded, worker, draft = self._load_weights(identity, report, limits)
+        if (kernels := worker.limits.model.kernels) != limits.model.kernels:  # a new format has failed the self-check
+            raise ModelError(f"The weights need the {kernels} kernels, and the executor runs on {limits.model.kernels}")
+        self._allocate_pools(worker, draft, limits)
+        return loaded
 
-    world.exchange(None, None)  # ranks that share a device measure it when all have taken theirs
-    limits = sizing.with_adapters(worker.limits, model.shard.spec, config.peft_cache_config, rank_device)
-    budget = sizing.pool_budget(cache, rank_device, limits)
-    if draft:
-        limits, budget = sizing.with_draft(limits, worker.pool, draft.limits, draft.pool, cache, budget)
-    affordable = world.together(lambda: sizing.affordable_pool(worker.pool, cache, rank_device, limits, budget))
-    pool_sizes = world.exchange(affordable, sizing.PoolSize)
-    _allocate_pool(worker, world.together(lambda: sizing.with_pool(limits, config, pool_sizes)), cache, rank_device)
-    world.together(lambda: _allocate_pool(draft, limits.draft, cache, rank_device) if draft and limits.draft else None)
-    worker.limits = replace(worker.limits, gpu_memory=rank_device.gpu_memory_held())
-    return loaded
+    def check(self, identity: ModelIdentity, limits: Limits, is_strict: bool, report: ReportProgress) -> None:
+        """Raises what `load_again` would for a fault in the model's files, and loads nothing. Rank 0 alone calls it."""
+        num_threads = torch.get_num_threads()
+        try:
+            if identity.draft:
+                find_again(identity.draft)
+            checkpoint = Checkpoint(identity.update or find_again(identity), report)
+            model = _inspect(checkpoint, self._config, self._world, self._device, report, must_fit=False)
+            _with_identity(model, identity, limits).implementation.check(model.precision.matrices, is_strict)
+        finally:
+            torch.set_num_threads(num_threads)
+
+    def close(self) -> None:
+        self._communicator.close()
+
+    def _load_weights(
+        self, source: ModelIdentity | str, report: ReportProgress, first: Limits | None
+    ) -> tuple[Loaded, ModelWorker, ModelWorker | None]:
+        """Returns the warmed-up rank, its model worker and any draft model's, with the smallest pools there are."""
+        config, world, device = self._config, self._world, self._device
+        torch.set_num_threads(1)  # until the kernels are chosen
+        with finding_files(source, config.revision, world, report) as (identity, files):
+            model = world.together(lambda: _inspect(Checkpoint(files, report), config, world, device, report))
+            if first:
+                model = world.together(lambda: _with_identity(model, identity, first))
+            # The draft model goes first, so that its faults show early and the target sees what memory is left.
+            draft = world.together(lambda: None if world.rank else _load_draft(identity, model, config, device, report))
+            worker = _load_worker(model, config, world, device, self._communicator, report)
+
+        @sizing.needing_memory("a step's buffers", SMALLER_STEPS, device)
+        def lead_or_follow() -> Loaded:
+            if world.rank:
+                return worker
+            tokenizer = config.guided_decoding_config and config.guided_decoding_config.tokenizer_str
+            self._grammars = self._grammars or Grammars(worker.limits.model, tokenizer or None, worker.limits.identity)
+            return ModelRunner(worker, config, device.num_threads, self._grammars, draft, model.pooler)
+
+        loaded = world.together(lead_or_follow)
+        _prepare_kernels(loaded, world, device, report)
+        return loaded, worker, draft
+
+    def _allocate_pools(self, worker: ModelWorker, draft: ModelWorker | None, limits: Limits) -> None:
+        shared = self._config.kv_cache_config, self._device
+        _allocate_pool(worker, limits, *shared)
+        self._world.together(lambda: _allocate_pool(draft, limits.draft, *shared) if draft and limits.draft else None)
+        worker.limits = replace(worker.limits, gpu_memory=self._device.gpu_memory_held())
 
 
-def warm_up(loaded: ModelRunner | ModelWorker, num_tokens: int, *, scored: bool = False) -> None:
+def warm_up(loaded: Loaded, num_tokens: int, *, scored: bool = False) -> None:
     """Runs a made-up step of this size, so that no kernel compiles during a request. Every row writes to block 0."""
     limits = loaded.limits
     rows = list(range(min(num_tokens, limits.num_rows)))
@@ -124,11 +175,12 @@ def _inspect(
     world: ProcessGroup,
     rank_device: RankDevice,
     report: ReportProgress,
+    must_fit: bool = True,
 ) -> Inspected:
     """Inspects a model. Of a native one it reads no weights but those of its pooler."""
     tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
     model = checkpoint.name
-    implementation = choose_implementation(checkpoint, config, world.size, rank_device, report)
+    implementation = choose_implementation(checkpoint, config, world.size, rank_device, report, must_fit)
     abilities = find_abilities(checkpoint, implementation)
     spec, max_seq_len = sizing.within_config(abilities.spec, config, model)
     shard = Shard(spec, tp_size, world.rank % tp_size, pp_size, pp_size - 1 - world.rank // tp_size)
@@ -147,8 +199,18 @@ def _inspect(
         batch_invariant=config.batch_invariant,
     )
     limits = sizing.first_limits(shard, config, rank_device, abilities.added_to(info))
-    limits = replace(limits, identity=checkpoint.identity)
+    limits = replace(limits, identity=checkpoint.identity, outline=outline_of(checkpoint, spec, limits))
     return Inspected(checkpoint, implementation, shard, precision, limits, abilities.pooler)
+
+
+def _with_identity(model: Inspected, identity: ModelIdentity, first: Limits) -> Inspected:
+    """Makes sure that an update fits the model that the executor started with, and gives it that model's name."""
+    if identity.update is None:
+        return model
+    assert model.limits.outline and first.outline
+    require_same_outline(model.checkpoint.name, model.limits.outline, first.outline)
+    info = replace(first.model, max_seq_len=model.limits.model.max_seq_len)
+    return model._replace(limits=replace(model.limits, model=info, identity=identity, outline=first.outline))
 
 
 def _load_draft(
@@ -167,18 +229,22 @@ def _load_draft(
         if identity.draft is None:  # or else this is a restart, which has found both as they were
             draft_model.require_same_tokenizer(model.limits, target.limits)
         model = model._replace(limits=sizing.as_draft(model.limits, target.limits))
-        worker = _load_worker(model, own_config, world, rank_device, report)
+        worker = _load_worker(model, own_config, world, rank_device, HostCommunicator(world), report)
         _prepare_kernels(worker, world, rank_device, report)
     return worker
 
 
 def _load_worker(
-    model: Inspected, config: ExecutorConfig, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress
+    model: Inspected,
+    config: ExecutorConfig,
+    world: ProcessGroup,
+    rank_device: RankDevice,
+    communicator: Communicator,
+    report: ReportProgress,
 ) -> ModelWorker:
     """Chooses the kernels, and loads this rank's weights. The worker's pool is still the smallest there is."""
     checkpoint, implementation, shard, precision, limits, _ = model
     tp_size, tokens_per_block = shard.tp_size, config.kv_cache_config.tokens_per_block
-    communicator = _make_communicator(config, rank_device, world, tp_size)
     trials = list_trials(checkpoint, shard, config, limits, communicator.num_addends(tp_size))
     name = confirm_kernels(config, rank_device, world, precision.activations, trials, report)
     limits = sizing.with_kernels(limits, name)
@@ -199,9 +265,7 @@ def _load_worker(
     return world.together(allocate)
 
 
-def _prepare_kernels(
-    loaded: ModelRunner | ModelWorker, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress
-) -> None:
+def _prepare_kernels(loaded: Loaded, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress) -> None:
     """Warms a rank up."""
     report("Preparing kernels; the first run on a machine compiles them")
     most = loaded.limits.max_num_tokens

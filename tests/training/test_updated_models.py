@@ -1,0 +1,118 @@
+"""Every kind of model takes a trainer's tensors, and is freed without a collection. The rank runs in this process."""
+
+import gc
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+import tokenloom as tl
+from tokenloom.executor.intake import Intake
+from tokenloom.executor.updates import Update
+from tokenloom.messages.commands import Setup
+from tokenloom.messages.control import CheckWeights, Sleep, WakeUp
+from tokenloom.scheduler.scheduler import Scheduler
+from tokenloom.workers.distributed.process_group import ProcessGroup
+from tokenloom.workers.holder import ModelHolder
+
+from gguf_files import write_gguf
+from helpers import Engine, prompt_of, request, tiny_model
+from pooled_models import dense, pooled, pooling, save_pooled, tiny_encoder, vectors_alone
+from retrained import retrained, saved
+from selection import slow_except
+from tiny_models import SIZES, WRAPPED
+from variants import sample_request
+
+QUANTIZED = Path(__file__).parents[1] / "models" / "quantized"
+
+
+class Updated(Engine):
+    """An engine that has started from one model, and has then been given other weights."""
+
+    def __init__(self, model, source, **fields):
+        config = tl.ExecutorConfig(**{"device": "cpu"} | fields)
+        holder, update = ModelHolder(Setup(str(model), config), ProcessGroup(), lambda *_: None), Update(source)
+        update.complete(holder.limits.outline.config, Path(model))
+        identity, kernels = replace(holder.limits.identity, update=update.identity()), holder.runner.worker.kernels
+        old = [weakref.ref(kernels), weakref.ref(holder.runner.worker._decoder.weights)]
+        del kernels
+        gc.disable()
+        try:
+            for asked in CheckWeights(identity, is_strict=update.is_of_pairs), Sleep():
+                holder.control(asked, lambda *_: None)
+            assert [each() for each in old] == [None, None]
+        finally:
+            gc.enable()
+        holder.control(WakeUp(identity), lambda *_: None)
+        self.runner, self.scheduler = holder.runner, Scheduler(config, holder.limits)
+        self._intake, self._num_added = Intake(config, holder.limits), 0
+
+
+@pytest.mark.parametrize("family", slow_except([*SIZES, *WRAPPED], "mixtral", "t5"))
+def test_each_family_takes_its_state_dict(family, tmp_path):
+    old = saved(model := tiny_model(family), tmp_path / "old")
+    new, sent = saved(model := retrained(model), tmp_path / "new"), sample_request(family)
+    assert Updated(old, model.state_dict()).run(sent) == Engine(new).run(sent)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"dtype": "bfloat16"}, {"quantization": "int4"}, {"kernels": "reference"}, {"model_impl": "transformers"}],
+    ids=str,
+)
+def test_wider_weights_are_narrowed_only_if_the_config_asks(fields, tmp_path):
+    old, sent = saved(tiny_model().bfloat16(), tmp_path / "old"), request(prompt_of(21))
+    expected = Engine(saved(retrained(), tmp_path / "new"), **fields).run(sent)
+    assert Updated(old, retrained().state_dict(), **fields).run(sent) == expected
+
+
+@pytest.mark.slow
+def test_a_tied_head_follows_the_embedding_and_a_folder_brings_its_own_config(tmp_path):
+    model, sent = tiny_model(tie_word_embeddings=True), request(prompt_of(21))
+    old, new = saved(model, tmp_path / "old"), saved(retrained(model), tmp_path / "new")
+    assert Updated(old, retrained(model).named_parameters()).run(sent) == Engine(new).run(sent)
+    other = saved(tiny_model(tie_word_embeddings=True, rms_norm_eps=0.1), tmp_path / "other")
+    assert Updated(old, other).run(sent) == Engine(other).run(sent) != Engine(old).run(sent)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_labels", [None, 2])
+def test_an_embedder_and_a_cross_encoder_take_updates(num_labels, tmp_path):
+    modules = [] if num_labels else [pooling("mean"), dense(48, 8)]
+    old = save_pooled(tmp_path / "old", model := tiny_encoder(num_labels=num_labels), *modules)
+    new, sent = save_pooled(tmp_path / "new", retrained(model), *modules), [pooled(prompt_of(9))]
+    found = vectors_alone(Updated(old, retrained(model).state_dict()), sent)
+    assert found == vectors_alone(Engine(new), sent) != vectors_alone(Engine(old), sent)
+
+
+@pytest.mark.slow
+def test_quantised_checkpoints_replace_each_other():
+    old, new, sent = QUANTIZED / "gptq-4-64-asymmetric", QUANTIZED / "awq-64", request(prompt_of(21))
+    assert Updated(old, new).run(sent) == Engine(new).run(sent) != Engine(old).run(sent)
+
+
+@pytest.mark.slow
+def test_a_gguf_model_takes_floats(tmp_path):
+    model, sent = retrained(write_gguf(tmp_path / "old.gguf")), request(prompt_of(21))
+    expected = Engine(saved(model, tmp_path / "new")).run(sent)
+    assert Updated(tmp_path / "old.gguf", model.state_dict()).run(sent) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_or_simulated
+def test_the_cuda_kernels_take_an_update_but_no_other_type(tmp_path):
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    fields = {
+        "device": device,
+        "kernels": "cuda",
+        "max_num_tokens": 8,
+        "kv_cache_config": tl.KvCacheConfig(max_tokens=64),
+    }
+    model, sent = tiny_model(num_hidden_layers=1, num_key_value_heads=1), request(prompt_of(3), 2)
+    old, new = saved(model, tmp_path / "old"), saved(model := retrained(model), tmp_path / "new")
+    assert Updated(old, model.state_dict(), **fields).run(sent) == Engine(new, **fields).run(sent)
+    with pytest.raises(tl.ModelError, match=r'is float16, not float32\. Start the executor with dtype="float32"'):
+        Updated(old, model.half().state_dict(), **fields)
