@@ -8,6 +8,7 @@ PACKAGE := $(VENV)/installed-$(CHECKOUT)-package
 DEV_TOOLS := $(VENV)/installed-$(CHECKOUT)
 OLDEST_TRITON := $(VENV)/oldest-triton
 AGENTS := $(VENV)/agents
+TRL := $(VENV)/trl
 # Tests of one file share their executors, so a file stays on one process.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -22,7 +23,7 @@ ifdef CARGO
 endif
 	$(PYTEST) -m "not slow"
 
-test-slow: test-setup $(AGENTS)/installed
+test-slow: test-setup $(AGENTS)/installed $(TRL)/installed
 	$(PYTEST) -m slow
 
 # Bytecode is written here because under PYTHONDONTWRITEBYTECODE every new process would compile the sources again.
@@ -69,4 +70,9 @@ $(AGENTS)/installed: | $(DEV_TOOLS)
 	$(BIN)/python -m venv $(AGENTS)
 	$(AGENTS)/bin/pip install openai-agents langchain langchain-openai "pydantic-ai-slim[openai,anthropic]" litellm
 	$(AGENTS)/bin/pip install --no-deps trl
+	touch $@
+
+# TRL's trainer, and what it needs beyond the environment's own packages. Only its tests put this folder on the path.
+$(TRL)/installed: | $(DEV_TOOLS)
+	$(BIN)/pip install --no-deps --upgrade --target $(TRL) "trl>=1.21" datasets dill multiprocess pandas pyarrow python-dateutil six xxhash
 	touch $@

@@ -91,7 +91,7 @@ class ModelWorker:
         # Passes run whole until `capture_buckets`, so that the warm-up takes all the memory that a step may need.
         self._split_pass = None
         shared = self._decoder, kernels, self._communicator.combine, self.pool.caches
-        self._encoding = self._encoder and Encoding(self._encoder, *shared)
+        self._encoding = Encoding(self._encoder, *shared) if self._encoder else None
 
     @property
     def graph_runners(self) -> list[GraphRunner]:
