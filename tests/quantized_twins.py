@@ -100,11 +100,10 @@ def check_every_weight(kernels, layout, outputs=37, inputs=400):
 
 
 def check_rounding_at_load(kernels, format):
-    """Checks floats that the back end rounds, a few rows at a time, and then replaces in place."""
-    x, (old, new) = random_for(kernels, 3, 192), (StoredMatrix.from_floats(w, format) for w in torch.randn(2, 40, 192))
-    matrix, twin = kernels.pack(old), twin_of(kernels)
-    assert kernels.pack(new, into=matrix) is matrix
-    assert_rows_close(kernels, run_linear(kernels, x, matrix), run_linear(twin, x, twin.pack(new)))
+    """Checks floats that the back end rounds, a few rows at a time."""
+    x, floats = random_for(kernels, 3, 192), StoredMatrix.from_floats(torch.randn(40, 192), format)
+    matrix, twin = kernels.pack(floats), twin_of(kernels)
+    assert_rows_close(kernels, run_linear(kernels, x, matrix), run_linear(twin, x, twin.pack(floats)))
 
 
 def check_many_rows(kernels, layout, height, outputs=64, inputs=208):

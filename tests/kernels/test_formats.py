@@ -27,7 +27,6 @@ from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.reference import formats as reference_formats
 
 import twins
-from twins import stored
 
 CPU = torch.device("cpu")
 # Packing launches no Triton kernel, so the CUDA back end can do it on the host.
@@ -145,41 +144,11 @@ def test_a_new_format_takes_one_entry_in_a_table(monkeypatch):
     torch.testing.assert_close(out, x @ INT4.dequantize(INT4.quantize(weight, 32)).T)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_packing_into_a_matrix_keeps_its_memory(kernels, int8):
-    def pack(seed, **into):
-        torch.manual_seed(seed)
-        return kernels.pack(stored(torch.randn(70, 100), int8), torch.randn(70), Activation.SILU, gated=True, **into)
-
-    def tensors(matrix):
-        return [each for each in (matrix.weights, matrix.scales, matrix.bias) if each is not None]
-
-    matrix = pack(1)
-    addresses = [each.data_ptr() for each in tensors(matrix)]
-    assert pack(2, into=matrix) is matrix and [each.data_ptr() for each in tensors(matrix)] == addresses
-    assert all(map(torch.equal, tensors(matrix), tensors(pack(2))))
-
-
-def test_a_captured_pass_sees_the_weights_that_were_packed_into_its_matrix():
-    kernels, x, out = CpuKernels(2), torch.randn(3, 100), torch.empty(3, 70)
-    matrix = kernels.pack(stored(torch.randn(70, 100), int8=True))
-    replay = kernels.capture(lambda: kernels.linear(x, matrix, out))
-    kernels.pack(stored(weight := torch.randn(70, 100), int8=True), into=matrix)
-    replay()
-    assert torch.equal(out, twins.run_linear(kernels, x, weight, int8=True))
-
-
-def test_a_matrix_is_left_alone_if_the_new_one_is_of_another_kind(kernels):
-    weight = torch.randn(70, 100)
-    matrix = kernels.pack(stored(weight))
-    before = matrix.weights.clone()
-    for other in [
-        (stored(-weight[:69]),),  # which the CPU pads to the same panels
-        (StoredMatrix.from_floats(-weight, BFLOAT16),),
-        (stored(-weight), torch.ones(70)),
-        (stored(-weight), None, Activation.RELU),
-        (stored(-weight), None, Activation.NONE, True),
-    ]:
-        with pytest.raises(ValueError, match=r"Cannot pack a .* into a matrix \(70, 100\) of float32"):
-            kernels.pack(*other, into=matrix)
-    assert torch.equal(matrix.weights, before)
+@pytest.mark.parametrize("format", [None, BFLOAT16, INT8], ids=str)
+def test_a_gated_matrix_gives_the_same_bits_whatever_the_slabs_that_it_is_packed_in(monkeypatch, format):
+    kernels, x, weight = CpuKernels(1), torch.randn(3, 100), torch.randn(2 * 150, 100)
+    outs = [torch.empty(3, 150), torch.empty(3, 150)]
+    for out, num_rows in zip(outs, (2048, 64), strict=True):
+        monkeypatch.setattr("tokenloom.kernels.cpu.linear.ROWS_PACKED_AT_ONCE", num_rows)
+        kernels.linear(x, kernels.pack(StoredMatrix.from_floats(weight, format), None, Activation.SILU, True), out)
+    assert torch.equal(*outs)

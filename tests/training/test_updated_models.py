@@ -116,3 +116,15 @@ def test_the_cuda_kernels_take_an_update_but_no_other_type(tmp_path):
     assert Updated(old, model.state_dict(), **fields).run(sent) == Engine(new, **fields).run(sent)
     with pytest.raises(tl.ModelError, match=r'is float16, not float32\. Start the executor with dtype="float32"'):
         Updated(old, model.half().state_dict(), **fields)
+
+
+@pytest.mark.gpu
+def test_sleep_gives_a_gpu_its_memory_back_and_waking_captures_the_graphs_again(tmp_path):
+    folder = saved(tiny_model(hidden_size=1536, intermediate_size=8192, num_hidden_layers=8), tmp_path)
+    config = tl.ExecutorConfig(device="cuda", kv_cache_config=tl.KvCacheConfig(max_tokens=4096))
+    at_first, holder = torch.cuda.memory_reserved(), ModelHolder(Setup(folder, config), ProcessGroup(), lambda *_: None)
+    holder.control(Sleep(), lambda *_: None)
+    assert torch.cuda.memory_reserved() - at_first < Path(folder, "model.safetensors").stat().st_size / 10
+    holder.control(WakeUp(holder.limits.identity), lambda *_: None)
+    assert any(passes.has_graphs for passes in holder.runner.worker.graph_runners)
+    holder.close()

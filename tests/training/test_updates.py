@@ -7,6 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 import torch
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import tokenloom as tl
 from tokenloom import kv_cache
+from tokenloom.bindings.ipc.frames import FromClient
 from tokenloom.executor import updates
 from tokenloom.messages.control import Sleep, WakeUp
 
@@ -410,3 +412,12 @@ def test_the_llm_takes_updates_and_keeps_its_guides(wordy, tmp_path):
         assert llm.is_sleeping
         llm.wake_up()
         assert llm.generate("Hello", params).outputs[0].text == expected
+
+
+@pytest.mark.slow
+def test_no_network_client_can_ask_for_any_of_it(actor_server, new):
+    for route in "update_weights", "update_weights_from_disk", "sleep", "wake_up", "v1/load_lora_adapter":
+        assert actor_server.post(f"/{route}", {"model_path": new}).status_code == 404
+    for kind in "update_weights", "sleep", "Sleep", "WakeUp", "Control":
+        with pytest.raises(msgspec.ValidationError, match=kind):
+            msgspec.convert({"type": kind, "id": 1}, FromClient)

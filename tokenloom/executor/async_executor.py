@@ -145,8 +145,8 @@ class AsyncExecutor(ExecutorBase):
 
     @property
     def is_sleeping(self) -> bool:
-        """Says whether the ranks are without their weights: after `sleep`, and for a moment during an update."""
-        return self._supervisor is not None and self._supervisor.keeper.is_asleep
+        """Says whether the executor is between `sleep` and `wake_up`."""
+        return self._supervisor is not None and self._weights.is_sleeping
 
     @property
     def last_iteration_stats(self) -> IterationStats | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.formats import Scaling, StoredMatrix, WeightFormat, shape_of
+from tokenloom.kernels.formats import Scaling, StoredMatrix, WeightFormat
 from tokenloom.kernels.lora_table import LoraTable
 
 
@@ -76,23 +76,6 @@ class Matrix:
         for part in self.parts:
             yield replace(part, soft_cap=self.soft_cap, lora_table=self.lora_table), slice(start, start + part.shape[0])
             start += part.shape[0]
-
-    def overwrite(self, new: "Matrix") -> "Matrix":
-        """Copies another matrix's weights into this one's memory, and returns this one."""
-        if self.parts or new._description() != self._description():
-            raise ValueError(f"Cannot pack {new._description()} into {self._description()}")
-        for target, source in (self.weights, new.weights), (self.scales, new.scales), (self.bias, new.bias):
-            if target is not None and source is not None:
-                target.copy_(source)
-        return self
-
-    def _description(self) -> str:
-        """Names all that two matrices must share for one to replace the other."""
-        return (
-            f"a {'gated ' * self.gated}matrix {tuple(self.shape)} of {self.format.name} (activation "
-            f"{self.activation.name}, packed bias {shape_of(self.bias)}, packed scales {shape_of(self.scales)}, "
-            f"scaling {self.scaling})"
-        )
 
 
 @dataclass(frozen=True)
@@ -336,14 +319,10 @@ class Kernels(Protocol):
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         gated: bool = False,
-        *,
-        into: Matrix | None = None,
     ) -> Matrix:
         """Copies a matrix [outputs, inputs] into this back end's layout. Gate rows come before up rows.
 
-        It raises `ModelError` for a format or a group size that the back end lacks. With `into`, the new weights
-        replace those of a matrix that was packed with the same format, shape and options, so captured passes see
-        them. They pass through a temporary copy of that one matrix.
+        It raises `ModelError` for a format or a group size that the back end lacks.
         """
 
     def make_set(self, members: list[Matrix]) -> MatrixSet:

@@ -40,7 +40,7 @@ from tokenloom.kernels.interface import (
     Routing,
     SamplingTable,
 )
-from tokenloom.kernels.mapped_memory import Allocate, Arena, lazy_zeros
+from tokenloom.kernels.mapped_memory import Arena, lazy_zeros
 
 CACHE_LINE = 16  # floats
 
@@ -82,17 +82,13 @@ class CpuKernels:
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         gated: bool = False,
-        *,
-        into: Matrix | None = None,
     ) -> Matrix:
         stored = self._in_own_format(stored)
-        zeros: Allocate = lazy_zeros if into else self._arena.zeros  # the arena would never free a temporary
-        weights, scales = find_support(FORMATS, stored, "cpu").pack(zeros, stored, gated)
+        weights, scales = find_support(FORMATS, stored, "cpu").pack(self._arena.zeros, stored, gated)
         bias = linear.pack_bias(bias, gated)
-        matrix = Matrix(
+        return Matrix(
             stored.format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=stored.final_scaling
         )
-        return into.overwrite(matrix) if into else matrix
 
     def make_set(self, members: list[Matrix]) -> MatrixSet:
         return MatrixSet(members, experts.addresses_of(members))

@@ -86,13 +86,10 @@ class CudaKernels:
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         gated: bool = False,
-        *,
-        into: Matrix | None = None,
     ) -> Matrix:
         weights, scales, scaling = find_support(FORMATS, stored, "cuda").pack(self, stored)
         bias = self._floats(bias)
-        matrix = Matrix(stored.format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=scaling)
-        return into.overwrite(matrix) if into else matrix
+        return Matrix(stored.format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=scaling)
 
     def make_set(self, members: list[Matrix]) -> MatrixSet:
         return grouped.join(members)

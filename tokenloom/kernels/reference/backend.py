@@ -81,14 +81,11 @@ class ReferenceKernels:
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         gated: bool = False,
-        *,
-        into: Matrix | None = None,
     ) -> Matrix:
         format, weights, scales = find_support(FORMATS, stored, "reference").pack(stored, self.device, self.dtype)
         bias = None if bias is None else self._own(bias)
         scaling = stored.final_scaling if format.is_quantized else None
-        matrix = Matrix(format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=scaling)
-        return into.overwrite(matrix) if into else matrix
+        return Matrix(format, stored.shape, weights, bias, activation, gated, scales=scales, scaling=scaling)
 
     def make_set(self, members: list[Matrix]) -> MatrixSet:
         return MatrixSet(members)
