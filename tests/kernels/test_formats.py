@@ -144,7 +144,7 @@ def test_a_new_format_takes_one_entry_in_a_table(monkeypatch):
     torch.testing.assert_close(out, x @ INT4.dequantize(INT4.quantize(weight, 32)).T)
 
 
-@pytest.mark.parametrize("format", [None, BFLOAT16, INT8], ids=str)
+@pytest.mark.parametrize("format", [None, BFLOAT16, INT8], ids=["float32", "bfloat16", "int8"])
 def test_a_gated_matrix_gives_the_same_bits_whatever_the_slabs_that_it_is_packed_in(monkeypatch, format):
     kernels, x, weight = CpuKernels(1), torch.randn(3, 100), torch.randn(2 * 150, 100)
     outs = [torch.empty(3, 150), torch.empty(3, 150)]

@@ -69,8 +69,9 @@ def _pack(zeros: Allocate, stored: StoredMatrix, gated: bool, in_quads: bool) ->
         words = (integers.view(dtype) + EXCESS if in_quads else integers).view(word)
         panels = linear.by_panel(words, gated).flatten(1, 2).transpose(1, 2)
         linear.copy_to_planes(panels, packed[:, start // PANEL :])
-        scales.append(slab.scales)
-    return packed[..., None].view(dtype), linear.pack_panels(zeros, StoredMatrix.from_floats(torch.cat(scales)), gated)
+        scales.append(slab.scales.unflatten(0, (2 if gated else 1, -1)))  # [gate | up, rows, groups]
+    all_scales = StoredMatrix.from_floats(torch.cat(scales, dim=1).flatten(0, 1))
+    return packed[..., None].view(dtype), linear.pack_panels(zeros, all_scales, gated)
 
 
 @spliced
