@@ -1,6 +1,31 @@
-"""Changes to the set of reusable KV blocks, for routers that place requests by prefix."""
+"""Changes to the set of reusable KV blocks, for routers that place requests by prefix.
+
+The hashes are public: they are the same in every process and on every machine, and a later release must keep them.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
 
 from msgspec import Struct
+
+
+def hash_block(parent_hash: int, tokens: Sequence[int]) -> int:
+    """Returns the hash of a block. That of a prompt's first follows 0, or the salt's hash if it has a salt."""
+    return hash_bytes(parent_hash.to_bytes(8, "little") + pack_tokens(tokens))
+
+
+def hash_salt(cache_salt_id: int) -> int:
+    """Returns what events show of a salt, since whoever had the id itself could reuse its blocks."""
+    return hash_bytes(b"salt:" + cache_salt_id.to_bytes(8, "little"))
+
+
+def hash_bytes(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}i", *tokens)
 
 
 class UniqueToken(Struct):
@@ -22,7 +47,7 @@ class KVCacheEventDiffInt(Struct):
 
 
 class KVCacheCreatedData(Struct, tag=True):
-    """The cache has been created, with this many blocks."""
+    """The cache has been created, with this many blocks. It is empty, whatever earlier events have said."""
 
     num_blocks_per_cache_level: list[int]
 
@@ -31,7 +56,8 @@ class KVCacheStoredData(Struct, tag=True):
     """These blocks have become reusable. They follow the block `parent_hash`, or start a prompt if that is None."""
 
     parent_hash: int | None
-    blocks: list[KVCacheStoredBlockData]
+    blocks: list[KVCacheStoredBlockData]  # the last has fewer tokens than a block holds, if a sequence ended in it
+    salt_hash: int | None = None  # `hash_salt` of the `cache_salt_id` that a request needs to reuse them
 
 
 class KVCacheRemovedData(Struct, tag=True):

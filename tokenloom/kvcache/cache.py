@@ -4,13 +4,13 @@ Steps run in order on every rank, and a step makes its copies before anything el
 handed on as soon as its last reader has been scheduled.
 """
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from tokenloom.api.config import KvCacheConfig
 from tokenloom.api.stats import KvCacheMetrics, KvCacheStats
 from tokenloom.kvcache.pool import BlockPool
 from tokenloom.kvcache.prefix_tree import EVICTED, Node
+from tokenloom.kvcache.scope import Scope
 from tokenloom.kvcache.states import Prefix, StatePool, StateTable
 from tokenloom.kvcache.table import BlockTable, GroupTable, Owner
 
@@ -66,7 +66,7 @@ class KvCache:
             metrics.num_missed_blocks += self.num_blocks_for(len(tokens)) - table.num_blocks
         return table, num_reused
 
-    def has_all(self, scope: Hashable, tokens: list[int]) -> bool:
+    def has_all(self, scope: Scope, tokens: list[int]) -> bool:
         """Whether `open` would reuse every one of these tokens, given a free block for each."""
         path, partial, num_partial = self._match(scope, tokens, len(tokens))
         if partial and (self._config.copy_on_partial_reuse or self._can_take(partial)):
@@ -217,7 +217,7 @@ class KvCache:
         """Returns how many leading blocks lie wholly outside the window of the token at this position."""
         return max(0, position + 1 - window) // self.tokens_per_block if window else 0
 
-    def _match(self, scope: Hashable, tokens: list[int], limit: int) -> Match:
+    def _match(self, scope: Scope, tokens: list[int], limit: int) -> Match:
         """Returns the longest prefix of `tokens[:limit]` from which every group can go on."""
         match = self._walk_tree(scope, tokens, limit)
         # A narrow group may have lost some blocks. A sequence can go on only where its window covers none of those.
@@ -233,7 +233,7 @@ class KvCache:
             return Match(match.path[:length])
         return match
 
-    def _walk_tree(self, scope: Hashable, tokens: list[int], limit: int) -> Match:
+    def _walk_tree(self, scope: Scope, tokens: list[int], limit: int) -> Match:
         path: list[Node] = []
         node, size = self.pool.tree.roots.get(scope), self.tokens_per_block
         while node and len(path) * size < limit:

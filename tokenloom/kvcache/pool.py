@@ -10,7 +10,6 @@ only leaves gets back the blocks behind its window.
 """
 
 from collections import Counter
-from collections.abc import Hashable
 from itertools import count
 
 from sortedcontainers import SortedList
@@ -27,6 +26,7 @@ from tokenloom.api.kv_events import (
 )
 from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
 from tokenloom.kvcache.prefix_tree import EVICTED, Node, PrefixTree
+from tokenloom.kvcache.scope import Scope
 
 
 class BlockPool:
@@ -99,7 +99,7 @@ class BlockPool:
     def index(
         self,
         parent: Node | None,
-        scope: Hashable,
+        scope: Scope,
         blocks: list[int],
         tokens: tuple[int, ...],
         priority: int,
@@ -114,12 +114,12 @@ class BlockPool:
         if parent is not None:
             self._reorder(parent)
         if self._record_events:
-            stored = KVCacheStoredBlockData(node.hash, [UniqueToken(token) for token in tokens], priority)
+            stored = KVCacheStoredBlockData(node.hash, list(map(UniqueToken, tokens)), priority, scope.lora_id)
             last = self.events[-1] if self.events else None
             if parent and isinstance(last, KVCacheStoredData) and last.blocks[-1].block_hash == parent.hash:
                 last.blocks.append(stored)
             else:
-                self.events.append(KVCacheStoredData(parent.hash if parent else None, [stored]))
+                self.events.append(KVCacheStoredData(parent.hash if parent else None, [stored], scope.salt_hash))
         return node
 
     def refill(self, node: Node, blocks: list[int]) -> None:

@@ -4,11 +4,13 @@ Lookups compare tokens, never hashes, so a false hit is impossible. Hashes exist
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from tokenloom.api.kv_events import hash_block
 from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
+from tokenloom.kvcache.scope import Scope
 
 EVICTED = -1  # in place of a block that a node has lost
 
@@ -24,7 +26,7 @@ class Node:
     hash: int
     parent: "Node | None" = None
     children: list["Node"] = field(default_factory=list)  # sorted by tokens
-    scope: Hashable = None  # of a root
+    scope: Scope | None = None  # of a root
     removed: bool = False
     priority: int = DEFAULT_RETENTION_PRIORITY
     duration_s: float | None = None  # how long the priority outlasts the block's last use
@@ -53,18 +55,15 @@ class Node:
 
 
 class PrefixTree:
-    """Holds a root for each scope, so that scopes share nothing.
-
-    A scope is whatever besides the tokens decides a block's content, or who may see it: an adapter or a salt, say.
-    """
+    """Holds a root for each scope, so that scopes share nothing."""
 
     def __init__(self) -> None:
-        self.roots: dict[Hashable, Node] = {}
+        self.roots: dict[Scope, Node] = {}
 
-    def add(self, parent: Node | None, scope: Hashable, blocks: tuple[int, ...], tokens: tuple[int, ...]) -> Node:
-        if parent is None:
-            parent = self.roots.setdefault(scope, Node((), (), hash((scope,)) if scope is not None else 0, scope=scope))
-        node = Node(blocks, tokens, hash((parent.hash, tokens)) % 2**64, parent)
+    def add(self, parent: Node | None, scope: Scope, blocks: tuple[int, ...], tokens: tuple[int, ...]) -> Node:
+        if (parent := parent or self.roots.get(scope)) is None:
+            parent = self.roots[scope] = Node((), (), scope.root_hash, scope=scope)
+        node = Node(blocks, tokens, hash_block(parent.hash, tokens), parent)
         insort(parent.children, node, key=_by_tokens)
         return node
 
@@ -73,7 +72,7 @@ class PrefixTree:
         parent = node.parent
         assert parent is not None
         del parent.children[bisect_left(parent.children, node.tokens, key=_by_tokens)]
-        if parent.parent is None and not parent.children:
+        if parent.scope is not None and not parent.children:
             del self.roots[parent.scope]
             parent.removed = True
         removed = list(node.subtree())

@@ -1,11 +1,11 @@
 """Block tables: which blocks of the pool hold a sequence's positions, in each cache group."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tokenloom.api.request import DEFAULT_RETENTION_PRIORITY
 from tokenloom.api.stats import KvCacheMetrics
 from tokenloom.kvcache.prefix_tree import Node
+from tokenloom.kvcache.scope import Scope
 from tokenloom.kvcache.states import StateTable
 from tokenloom.messages.job import Retention
 
@@ -14,7 +14,7 @@ from tokenloom.messages.job import Retention
 class Owner:
     """Holds the scope, retention and metrics that one request's block tables share."""
 
-    scope: Hashable = None  # only tables of one scope reuse each other's blocks
+    scope: Scope = field(default_factory=Scope)  # only tables of one scope reuse each other's blocks
     retention: list[Retention] = field(default_factory=list)
     metrics: KvCacheMetrics = field(default_factory=KvCacheMetrics)
 

@@ -1,0 +1,118 @@
+"""Keeps KV cache events for any number of subscribers, and brings one that is late or has fallen behind up to date."""
+
+import asyncio
+from array import array
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tokenloom.api.errors import TokenloomError
+from tokenloom.api.kv_events import (
+    KVCacheCreatedData,
+    KVCacheEvent,
+    KVCacheRemovedData,
+    KVCacheStoredBlockData,
+    KVCacheStoredData,
+    KVCacheUpdatedData,
+    UniqueToken,
+)
+from tokenloom.executor.outbox import EventBuffer
+
+EVENTS_A_BATCH = 32  # so that a long backlog or a large snapshot does not hold the event loop
+
+
+class _Block(NamedTuple):
+    """A reusable block, without the object that an event has for each token."""
+
+    hash: int
+    parent_hash: int | None
+    tokens: "array[int]"
+    priority: int
+    lora_id: int | None
+    salt_hash: int | None
+
+    def as_stored(self) -> KVCacheStoredData:
+        block = KVCacheStoredBlockData(self.hash, list(map(UniqueToken, self.tokens)), self.priority, self.lora_id)
+        return KVCacheStoredData(self.parent_hash, [block], self.salt_hash)
+
+
+class KvEventLog(EventBuffer):
+    """Offers `subscribe` beside `get_latest_events`. For that it follows which blocks the events leave in the cache."""
+
+    def __init__(self, max_size: int, tokens_per_block: int) -> None:
+        super().__init__(max_size)
+        self.tokens_per_block = tokens_per_block
+        self._history = deque[KVCacheEvent](maxlen=max_size)
+        self._num_events = 0  # those that have left the history included
+        self._created: KVCacheEvent | None = None
+        self._blocks: dict[int, _Block] = {}  # by hash. A block is stored after its parent, and removed with it
+        self._has_news = asyncio.Event()
+        self._is_closed = False
+
+    def put(self, event: KVCacheEvent) -> None:
+        super().put(event)
+        self._history.append(event)
+        self._num_events += 1
+        self._apply(event)
+        self._has_news.set()
+
+    def close(self) -> None:
+        super().close()
+        self._is_closed = True
+        self._has_news.set()
+
+    def subscribe(self) -> AsyncGenerator[list[KVCacheEvent], None]:
+        """Yields batches of events until the executor stops. It takes none away from other readers.
+
+        It starts with a snapshot: a `KVCacheCreatedData`, then a `KVCacheStoredData` for each block in the cache. A
+        subscriber that falls behind by more than `event_buffer_max_size` events gets another in place of those.
+        """
+        self.require_events()
+        return self._batches()
+
+    def require_events(self) -> None:
+        if not self._history.maxlen:
+            raise TokenloomError("KV cache events are off: set KvCacheConfig.event_buffer_max_size")
+
+    async def _batches(self) -> AsyncGenerator[list[KVCacheEvent], None]:
+        num_read = 0
+        while (num_new := self._num_events - num_read) or not self._is_closed:
+            if not num_new:
+                self._has_news.clear()
+                await self._has_news.wait()
+                continue
+            can_go_on = num_read and num_new <= len(self._history)
+            events = self._newest(num_new) if can_go_on else self._snapshot()
+            num_read = self._num_events
+            while batch := list(islice(events, EVENTS_A_BATCH)):
+                yield batch
+                await asyncio.sleep(0)
+
+    def _newest(self, count: int) -> Iterator[KVCacheEvent]:
+        return reversed(list(islice(reversed(self._history), count)))
+
+    def _snapshot(self) -> Iterator[KVCacheEvent]:
+        """Yields events that describe the cache as it is when the first is taken. All have the newest event's id."""
+        assert self._created is not None
+        created, blocks = replace(self._created, event_id=self._history[-1].event_id), list(self._blocks.values())
+        yield created
+        for block in blocks:
+            yield replace(created, data=block.as_stored())
+
+    def _apply(self, event: KVCacheEvent) -> None:
+        match event.data:
+            case KVCacheCreatedData():
+                self._created, self._blocks = event, {}
+            case KVCacheStoredData(parent_hash, blocks, salt_hash):
+                for each in blocks:
+                    tokens = array("I", [token.token_id for token in each.tokens])
+                    block = _Block(each.block_hash, parent_hash, tokens, each.priority, each.lora_id, salt_hash)
+                    self._blocks[block.hash], parent_hash = block, block.hash
+            case KVCacheRemovedData(block_hashes):
+                for block_hash in block_hashes:
+                    self._blocks.pop(block_hash, None)
+            case KVCacheUpdatedData(block_hash, priority) if priority and block_hash in self._blocks:
+                self._blocks[block_hash] = self._blocks[block_hash]._replace(priority=priority.new_value)
