@@ -107,7 +107,7 @@ def clients(tmp_path_factory):
     (model := tiny_model(vocab_size=VOCAB, eos_token_id=EOS)).save_pretrained(folder)
     train_tokenizer(["yes"]).save_pretrained(folder)
     save_adapter(model, adapter, 1, target_modules="all-linear")
-    with clients_of(folder, "--tokenizer", folder, "--lora", f"pirate={adapter}") as clients:
+    with clients_of(folder, "--tokenizer", folder, "--lora", f"pirate={adapter}", "--kv-events") as clients:
         yield clients
 
 

@@ -9,7 +9,9 @@ use tokio_util::bytes::Bytes;
 use crate::connection::{self, Caller, Command, Route, gone};
 use crate::frames::VERSION;
 use crate::wire::{Call, Frame, Submission};
-use crate::{Error, Events, ExtendedRequest, Hello, IterationStats, Reply, Request, Result, ServerInfo, Stats, Tokens};
+use crate::{
+    Error, Events, ExtendedRequest, Hello, IterationStats, KvEvents, Reply, Request, Result, ServerInfo, Stats, Tokens,
+};
 
 /// A connection to the server, which its clones share. It closes when the last of them and of their streams is dropped.
 #[derive(Clone)]
@@ -89,6 +91,16 @@ impl Client {
     pub async fn iteration_stats(&self) -> Result<Option<IterationStats>> {
         match call(&self.commands, Call::Stats).await? {
             Frame::Stats { stats } => Ok(stats.map(|stats| *stats)),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    /// Subscribes to the changes of the server's KV cache, which start with a snapshot. A connection can do so once.
+    pub async fn kv_events(&self) -> Result<KvEvents> {
+        let ((caller, reply), (subscriber, events)) = (oneshot::channel(), mpsc::unbounded_channel());
+        self.commands.send((encode(&Call::Subscribe), Caller::Subscriber(caller, subscriber))).map_err(gone)?;
+        match reply.await.map_err(gone)?? {
+            Frame::Subscribed { tokens_per_block } => Ok(KvEvents::new(tokens_per_block, events, self.clone())),
             other => Err(other.unexpected()),
         }
     }

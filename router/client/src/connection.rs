@@ -10,7 +10,7 @@ use tokio_util::bytes::Bytes;
 use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::wire::Frame;
-use crate::{Error, Result};
+use crate::{Error, KvEvent, Result};
 
 /// An encoded call, and who is waiting for its reply.
 pub type Command = (Bytes, Caller);
@@ -25,6 +25,8 @@ pub type Route = (u64, mpsc::UnboundedSender<Arrival>);
 pub enum Caller {
     Waiting(oneshot::Sender<Result<Frame>>),
     Requests(Vec<Route>),
+    /// Waits as `Waiting` does. If the call is accepted, the KV cache's events go to the channel from then on.
+    Subscriber(oneshot::Sender<Result<Frame>>, mpsc::UnboundedSender<KvEvent>),
     Nobody,
 }
 
@@ -32,6 +34,7 @@ pub enum Caller {
 struct Routes {
     callers: VecDeque<Caller>,
     requests: HashMap<u64, mpsc::UnboundedSender<Arrival>>,
+    subscriber: Option<mpsc::UnboundedSender<KvEvent>>,
 }
 
 /// Sends calls and routes frames until the socket breaks or the last client is dropped. Then it fails every call and
@@ -89,6 +92,11 @@ impl Routes {
             Frame::Token(ref token) => self.deliver(token.id, Ok(frame)),
             Frame::Result(ref outcome) => self.deliver(outcome.id, Ok(frame)),
             Frame::Failed { id, .. } => self.deliver(id, Ok(frame)),
+            Frame::KvEvents { events } => {
+                if let Some(subscriber) = &self.subscriber {
+                    let _ = events.into_iter().try_for_each(|event| subscriber.send(event)); // it may have gone
+                }
+            }
             Frame::Error { kind, message } => self.reply(Err(Error::Refused { kind, message })),
             reply => self.reply(Ok(reply)),
         }
@@ -97,6 +105,12 @@ impl Routes {
     fn reply(&mut self, reply: Result<Frame>) {
         match (self.callers.pop_front(), reply) {
             (Some(Caller::Waiting(caller)), reply) => drop(caller.send(reply)),
+            (Some(Caller::Subscriber(caller, subscriber)), reply) => {
+                if reply.is_ok() {
+                    self.subscriber = Some(subscriber);
+                }
+                drop(caller.send(reply));
+            }
             (Some(Caller::Requests(routes)), Err(error)) => {
                 routes.into_iter().for_each(|(id, _)| self.deliver(id, Err(error.clone())));
             }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    BeamSearch, Error, ErrorKind, ExtendedRequest, Guide, IterationStats, Outcome, Output, Pooling, Request, Result,
-    Sampling, ServerInfo, Token,
+    BeamSearch, Error, ErrorKind, ExtendedRequest, Guide, IterationStats, KvEvent, Outcome, Output, Pooling, Request,
+    Result, Sampling, ServerInfo, Token,
 };
 
 #[skip_serializing_none]
@@ -21,6 +21,7 @@ pub enum Call {
     Tokenizer,
     Stats,
     Health,
+    Subscribe,
 }
 
 /// One request of an `enqueue` call. What is unset is left out, so an older server refuses only what it lacks.
@@ -109,6 +110,13 @@ pub enum Frame {
     },
     Health {
         healthy: bool,
+    },
+    Subscribed {
+        tokens_per_block: u32,
+    },
+    #[serde(rename = "kv_events")]
+    KvEvents {
+        events: Vec<KvEvent>,
     },
     Error {
         kind: ErrorKind,

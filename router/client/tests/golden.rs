@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use serde::Deserialize;
 use tokenloom_client::frames::{CallFrame, Frame};
-use tokenloom_client::{Client, Error, ErrorKind, FinishReason, Looper, Request};
+use tokenloom_client::{Client, Error, ErrorKind, FinishReason, KvChange, Looper, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
@@ -30,9 +30,16 @@ fn body(golden: &Golden) -> Vec<u8> {
     bytes[4..].to_vec()
 }
 
+/// Only a client that asks for whole results or for KV events meets these, so the released enums lack them.
+const BEYOND_TOKENS: [&str; 4] = ["result", "subscribe", "subscribed", "kv_events"];
+
+fn golden_of_tokens(side: &str) -> impl Iterator<Item = (String, Golden)> {
+    golden(side).into_iter().filter(|(name, _)| !BEYOND_TOKENS.contains(&name.as_str()))
+}
+
 #[test]
 fn calls_encode_to_the_golden_bytes() {
-    for (name, golden) in golden("client") {
+    for (name, golden) in golden_of_tokens("client") {
         let call: CallFrame = serde_json::from_value(golden.frame.clone()).unwrap();
         assert_eq!(rmp_serde::to_vec_named(&call).unwrap(), body(&golden), "{name}");
     }
@@ -40,8 +47,7 @@ fn calls_encode_to_the_golden_bytes() {
 
 #[test]
 fn the_golden_bytes_decode_to_their_frames() {
-    // Only a client that asks for whole results is sent one.
-    for (name, golden) in golden("server").into_iter().filter(|(name, _)| name != "result") {
+    for (name, golden) in golden_of_tokens("server") {
         let expected: Frame = serde_json::from_value(golden.frame.clone()).unwrap();
         assert_eq!(rmp_serde::from_slice::<Frame>(&body(&golden)).unwrap(), expected, "{name}");
     }
@@ -57,15 +63,19 @@ impl Server {
         (server, client.unwrap())
     }
 
-    /// Reads a call, and sends these frames a byte at a time.
     async fn answer(&mut self, names: &[&str]) -> CallFrame {
+        rmp_serde::from_slice(&self.answer_bytes(names).await).unwrap()
+    }
+
+    /// Reads a call, and sends these frames a byte at a time.
+    async fn answer_bytes(&mut self, names: &[&str]) -> Vec<u8> {
         let mut call = vec![0; timeout(DEADLINE, self.0.read_u32()).await.unwrap().unwrap() as usize];
         self.0.read_exact(&mut call).await.unwrap();
         for byte in names.iter().flat_map(|name| hex::decode(&golden("server")[*name].hex).unwrap()) {
             self.0.write_u8(byte).await.unwrap();
             tokio::task::yield_now().await;
         }
-        rmp_serde::from_slice(&call).unwrap()
+        call
     }
 }
 
@@ -117,6 +127,27 @@ async fn a_refusal_a_failure_and_a_lost_connection_each_end_a_stream() {
         [Failed(_), Refused { kind: Invalid, .. }, Disconnected(_), Refused { kind: Invalid, .. }, Disconnected(_)]
     );
     assert!(is_expected, "{errors:?}");
+}
+
+#[tokio::test]
+async fn kv_events_outlive_a_second_subscription_and_end_with_the_connection() {
+    let (mut server, client) = Server::connected().await;
+    let (events, call) = tokio::join!(client.kv_events(), server.answer_bytes(&["subscribed"]));
+    assert_eq!(call, body(&golden("client")["subscribe"]));
+    let (second, _) = tokio::join!(client.kv_events(), server.answer_bytes(&["error", "kv_events"]));
+    assert!(matches!(second, Err(Error::Refused { .. })));
+    drop(server);
+
+    let events = events.unwrap();
+    assert_eq!(events.tokens_per_block(), 2);
+    let changes: Vec<_> = timeout(DEADLINE, events.map(|event| event.data).collect()).await.unwrap();
+    use KvChange::*;
+    let [Created { .. }, Stored { blocks, salt_hash: Some(_), .. }, Updated { .. }, Removed { block_hashes }] =
+        &changes[..]
+    else {
+        panic!("{changes:?}")
+    };
+    assert_eq!((blocks[0].block_hash, blocks[0].tokens[1].token_id), (block_hashes[0], 3426));
 }
 
 #[tokio::test]

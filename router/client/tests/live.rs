@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
 use tokenloom_client::{
-    BeamSearch, Client, Error, ErrorKind, Events, ExtendedRequest, FinishReason, Guide, Looper, Reply, Request, Result,
-    Sampling,
+    BeamSearch, Client, Error, ErrorKind, Events, ExtendedRequest, FinishReason, Guide, KvChange, Looper, Reply,
+    Request, Result, Sampling,
 };
 use tokio::time::{sleep, timeout};
 
@@ -97,6 +97,27 @@ async fn a_request_at_fault_is_refused_by_enqueue_and_fails_in_generate() {
     let (client, bad) = (connect().await, Request { input_token_ids: vec![u32::MAX], ..request(1) });
     let message = refusal(all(client.enqueue(bad.clone(), Reply::FINAL)).await);
     assert_eq!(all(client.generate(bad)).await, Err(Error::Failed(message)));
+}
+
+#[tokio::test]
+#[ignore = "needs a server"]
+async fn kv_events_start_with_the_blocks_that_are_cached_already() {
+    let (client, prompt) = (connect().await, Vec::from_iter(100..120));
+    let salted = Request { input_token_ids: prompt.clone(), cache_salt_id: Some(5), ..request(1) };
+    token_ids(&client, ExtendedRequest::from(salted).with_lora_task_id(1)).await;
+
+    let mut events = client.kv_events().await.unwrap();
+    let block_size = events.tokens_per_block() as usize;
+    assert!(matches!(timeout(DEADLINE, events.next()).await.unwrap().unwrap().data, KvChange::Created { .. }));
+    let first_block = loop {
+        let change = timeout(DEADLINE, events.next()).await.unwrap().unwrap().data;
+        if let KvChange::Stored { parent_hash: None, mut blocks, salt_hash: Some(_) } = change
+            && blocks[0].lora_id == Some(1)
+        {
+            break blocks.remove(0);
+        }
+    };
+    assert_eq!(Vec::from_iter(first_block.tokens.iter().map(|token| token.token_id)), prompt[..block_size]);
 }
 
 #[tokio::test]

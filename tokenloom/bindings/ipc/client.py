@@ -18,7 +18,10 @@ from tokenloom.bindings.ipc import frames, translate
 from tokenloom.bindings.ipc.framing import HEADER, MAX_FRAME_BYTES, READ_BYTES, Splitter, append_frame
 from tokenloom.bindings.ipc.increments import Joiner
 from tokenloom.executor.base import ExecutorBase, Respond
+from tokenloom.executor.kv_event_log import KvEventLog
 from tokenloom.executor.outbox import Outbox
+
+MAX_KV_EVENTS = 2**16  # that wait for `get_latest_events`
 
 _decoder = msgspec.msgpack.Decoder(frames.FromServer)
 
@@ -43,6 +46,8 @@ class IpcClient(ExecutorBase):
         self._reading: asyncio.Task[None] | None = None
         self._welcome: frames.Welcome | None = None
         self._last_stats: IterationStats | None = None
+        self._subscribing: asyncio.Future[frames.Reply] | None = None
+        self._kv_events: KvEventLog | None = None
         self._is_shut_down = False
 
     async def start(self) -> None:
@@ -105,8 +110,16 @@ class IpcClient(ExecutorBase):
     async def get_latest_request_stats(self) -> Any:
         raise UnsupportedError("Request stats are not sent over IPC: they would show other clients' requests")
 
-    async def get_kv_cache_event_manager(self) -> Any:
-        raise UnsupportedError("KV cache events are not sent over IPC: they would show other clients' tokens")
+    async def get_kv_cache_event_manager(self) -> KvEventLog:
+        """Subscribes to the server's KV cache events, if it offers them. They start with a snapshot of the cache."""
+        await self.start()
+        assert self._welcome is not None
+        if frames.KV_EVENTS not in self._welcome.extensions:  # an older server would call it an invalid call
+            raise UnsupportedError(translate.NO_KV_EVENTS)
+        self._subscribing = self._subscribing or self._call(frames.Subscribe())
+        await _checked(self._subscribing)
+        assert self._kv_events is not None
+        return self._kv_events
 
     async def _connect(self) -> None:
         try:
@@ -197,16 +210,24 @@ class IpcClient(ExecutorBase):
             for request_id in list(self._open):
                 self._receive(frames.Failed(request_id, failure))
             self._outbox.close()
+            if self._kv_events:
+                self._kv_events.close()
 
     def _receive(self, frame: Any) -> None:
-        """Passes an event to its request, or a reply to the oldest call that is waiting."""
+        """Passes an event to its request or to the KV events' log, or a reply to the oldest call that is waiting."""
         if isinstance(frame, frames.Outcome | frames.Failed):
             respond, client_id, to_result = self._open[frame.id]
             outcome = translate.to_message(frame) if isinstance(frame, frames.Failed) else to_result(frame)
             respond(response := Response(frame.id, outcome, client_id))
             if response.is_last:
                 del self._open[frame.id]
+        elif isinstance(frame, frames.KvEvents):
+            assert self._kv_events is not None
+            for event in frame.events:
+                self._kv_events.put(event)
         else:
+            if isinstance(frame, frames.Subscribed):  # here, since events may come before its caller wakes
+                self._kv_events = KvEventLog(MAX_KV_EVENTS, frame.tokens_per_block)
             self._replies.popleft().set_result(frame)
 
 

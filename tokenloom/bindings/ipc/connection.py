@@ -1,7 +1,7 @@
 """The server's side of one client's connection."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,9 @@ from tokenloom.api.errors import (
     RequestError,
     ShutdownError,
     TokenloomError,
+    UnsupportedError,
 )
+from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.request import Request
 from tokenloom.api.response import Response, Result
 from tokenloom.bindings.ipc import frames, translate
@@ -78,6 +80,7 @@ class Connection:
         self._num_sequences = 0
         self._sender = Sender(writer)
         self._send = self._sender.send
+        self._subscription: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
         """Answers calls in order until the connection ends, and then cancels the requests that are still open."""
@@ -104,6 +107,8 @@ class Connection:
 
     async def _close(self) -> None:
         """Cancels the open requests, and gives the client a moment to read their last frames."""
+        if self._subscription:
+            self._subscription.cancel()
         with suppress(ShutdownError):
             await asyncio.gather(*(self._executor.cancel_request(each.executor_id) for each in self.open.values()))
         await self._sender.close(LINGER_S)
@@ -138,7 +143,25 @@ class Connection:
                 return frames.Stats(self._executor.last_iteration_stats)
             case frames.GetHealth():
                 return frames.Health(not self.is_draining and await self._executor.can_enqueue_requests())
+            case frames.Subscribe():
+                return await self._subscribe()
         return frames.Ok()
+
+    async def _subscribe(self) -> frames.Subscribed:
+        if frames.KV_EVENTS not in self._welcome.extensions:
+            raise UnsupportedError(translate.NO_KV_EVENTS)
+        if self._subscription:
+            raise InvalidArgumentError("This connection has subscribed already")
+        log = await self._executor.get_kv_cache_event_manager()
+        self._subscription = asyncio.create_task(self._relay_kv_events(log.subscribe()))
+        return frames.Subscribed(log.tokens_per_block)
+
+    async def _relay_kv_events(self, batches: AsyncIterator[list[KVCacheEvent]]) -> None:
+        """Sends events no faster than the client reads. One that is too slow gets a snapshot, and is not dropped."""
+        with suppress(ConnectionError):
+            async for events in batches:
+                self._send(frames.KvEvents(events))
+                await self._writer.drain()
 
     async def _enqueue(self, submissions: list[frames.Submission]) -> None:
         """Enqueues all the requests of a call, or none."""

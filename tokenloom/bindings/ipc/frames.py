@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.pooling import PoolingInfo
 from tokenloom.api.response import EndToken, TopLogProbs
 from tokenloom.api.stats import IterationStats, RequestPerfMetrics
 
 VERSION = 1
 EXTENSIONS = ["incremental", "sparse_bias", "pooling"]
+KV_EVENTS = "kv_events"  # an extension of those servers that have been told to send them
 
 Index = Annotated[int, Meta(ge=0)]
 Reason = Literal["not_finished", "end_id", "stop_words", "length", "timed_out", "cancelled"]
@@ -83,7 +85,11 @@ class GetHealth(CallFrame, tag="health"):
     pass
 
 
-FromClient = Hello | Enqueue | Cancel | GetTokenizer | GetStats | GetHealth
+class Subscribe(CallFrame):
+    """Asks for `kv_events` frames, from now until the connection ends."""
+
+
+FromClient = Hello | Enqueue | Cancel | GetTokenizer | GetStats | GetHealth | Subscribe
 
 
 # Replies.
@@ -130,15 +136,19 @@ class Health(Frame):
     healthy: bool
 
 
+class Subscribed(Frame):
+    tokens_per_block: int
+
+
 class Error(Frame):
     kind: ErrorKind
     message: str
 
 
-Reply = Welcome | Ok | Tokenizer | Stats | Health | Error
+Reply = Welcome | Ok | Tokenizer | Stats | Health | Subscribed | Error
 
 
-# Events. Each tells the client about one of its requests, and comes between the replies.
+# Events. Each tells the client about one of its requests or about the KV cache, and comes between the replies.
 
 
 class Token(Frame, gc=False):
@@ -179,4 +189,8 @@ class Failed(Frame):
     is_refusal: bool = False  # the request is at fault, and not the model or the server
 
 
-FromServer: Any = Reply | Token | Outcome | Failed
+class KvEvents(Frame, tag=KV_EVENTS):
+    events: list[KVCacheEvent]
+
+
+FromServer: Any = Reply | Token | Outcome | Failed | KvEvents

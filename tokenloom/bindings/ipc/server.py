@@ -42,13 +42,17 @@ class IpcServer:
         tokenizer: ModelPath | None = None,
         adapters: Mapping[str, int] | None = None,
         prepare: Callable[[], Awaitable[object]] | None = None,
+        kv_events: bool = False,
     ) -> None:
         """Sets up a server that tells its clients the task ids of `adapters` by name.
 
         `prepare` is awaited before the first client is greeted, so it is the place to load those adapters.
+
+        With `kv_events`, clients may subscribe to the executor's KV cache events, which show the tokens of all of them.
         """
         self._executor, self._path = executor, Path(path)
         self._adapters, self._prepare = dict(adapters or {}), prepare
+        self._extensions = frames.EXTENSIONS + [frames.KV_EVENTS] * kv_events
         self._named_tokenizer: ModelIdentity | str | None = os.fspath(tokenizer) if tokenizer else None
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._tokenizer: asyncio.Future[str] | None = None
@@ -61,6 +65,8 @@ class IpcServer:
             if self._prepare:
                 await self._prepare()
             await self._executor.start()
+            if frames.KV_EVENTS in self._extensions:
+                (await self._executor.get_kv_cache_event_manager()).require_events()
             self._server = await asyncio.start_unix_server(self._accept, sock=listener.dup(), backlog=BACKLOG)
             self._cleanup = stack.pop_all()
         return self
@@ -110,7 +116,7 @@ class IpcServer:
             decoder_start_token_id=model.decoder_start_token_id,
             kernels=model.kernels,
             commit=model.commit,
-            extensions=frames.EXTENSIONS,
+            extensions=self._extensions,
             model_impl=model.model_impl,
             batch_invariant=model.batch_invariant,
             is_encoder_only=model.is_encoder_only,

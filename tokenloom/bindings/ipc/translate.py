@@ -29,6 +29,10 @@ ERRORS: dict[ErrorKind, type[TokenloomError]] = {
     "overloaded": QueueFullError,
     "unavailable": WorkerError,
 }
+NO_KV_EVENTS = (
+    "This server sends no KV cache events, since they would show other clients' tokens: "
+    "start it with --kv-events, or give IpcServer kv_events=True"
+)
 REASONS: dict[FinishReason, Reason] = dict(zip(FinishReason, get_args(Reason), strict=True))
 REASONS_BY_NAME = {name: reason for reason, name in REASONS.items()}
 
