@@ -1,0 +1,77 @@
+"""`tokenloom serve --dynamo`: which flags go with it, and how they start the worker."""
+
+import argparse
+from functools import partial
+
+import uvloop
+
+from tokenloom.api.config import ExecutorConfig
+from tokenloom.api.errors import TokenloomError
+from tokenloom.bindings.dynamo.options import WorkerOptions
+from tokenloom.cli.options import add_model_arguments
+from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.serving.common.adapters import load_adapters
+from tokenloom.serving.common.settings import Settings
+
+NEEDS_DYNAMO_EXTRA = 'the extra "dynamo": pip install "tokenloom[dynamo]"'
+
+# Besides the model's own. Any other flag is refused, so one that `serve` gains is never silently ignored.
+OBEYED = {
+    *("dynamo", "tp", "pp", "tokenizer", "lora", "served_model_name", "log_level", "kv_events"),
+    *("generation_config", "top_k", "top_p", "temperature"),
+    *("max_batch_size", "max_num_tokens", "max_seq_len", "max_queue_size", "kv_cache_tokens", "capacity_policy"),
+    *("max_lora_rank", "max_restarts", "drain_seconds"),
+}
+ADVICE = {
+    "api_key": "Dynamo's frontend would not check it, so unset TOKENLOOM_API_KEY too",
+    "chat_template": "name the file in DYN_CUSTOM_JINJA_TEMPLATE",
+    "max_beam_width": "Dynamo asks for no beams",
+}
+
+
+def add_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dynamo", action="store_true", help="be a worker of NVIDIA Dynamo, and open no server")
+    parser.set_defaults(default_of=parser.get_default)
+
+
+def refuse_other_flags(args: argparse.Namespace) -> None:
+    """Exits with a usage error if a flag is set that a worker has no use for."""
+    add_model_arguments(of_model := argparse.ArgumentParser())
+    obeyed = OBEYED | vars(of_model.parse_args(["MODEL"])).keys()
+    for name, value in vars(args).items():
+        default = None if name == "api_key" else args.default_of(name)  # whose default is from the environment
+        if name not in obeyed and value != default:
+            advice = ADVICE.get(name, "Dynamo's frontend is the server, and has its own flags")
+            args.error(f"argument --{name.replace('_', '-')}: not allowed with --dynamo: {advice}")
+
+
+def main(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -> int:
+    refuse_other_flags(args)
+    options = WorkerOptions(
+        args.model,
+        vars(args).get("served_model_name") or [args.model],
+        settings.tokenizer,
+        settings.defaults,
+        settings.generation_config,
+        {name: adapter.task_id for name, adapter in settings.adapters.items()},
+        config.max_batch_size,
+        config.max_num_tokens,
+        args.drain_seconds,
+    )
+    uvloop.run(_serve(config, settings, options))
+    return 0
+
+
+async def _serve(config: ExecutorConfig, settings: Settings, options: WorkerOptions) -> None:
+    try:
+        from tokenloom.bindings.dynamo.worker import run_worker
+    except ModuleNotFoundError as error:
+        raise TokenloomError(f"{error}. --dynamo needs {NEEDS_DYNAMO_EXTRA}") from None
+    executor = AsyncExecutor(options.model, config)
+    try:
+        if executor.is_leader:
+            await run_worker(executor, options, partial(load_adapters, executor, settings.adapters))
+        else:  # under mpirun, the other ranks only follow
+            await executor.start()
+    finally:
+        await executor.shutdown()
