@@ -9,6 +9,7 @@ DEV_TOOLS := $(VENV)/installed-$(CHECKOUT)
 OLDEST_TRITON := $(VENV)/oldest-triton
 AGENTS := $(VENV)/agents
 TRL := $(VENV)/trl
+DYNAMO := $(VENV)/dynamo
 # Tests of one file share their executors, so a file stays on one process.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -23,7 +24,7 @@ ifdef CARGO
 endif
 	$(PYTEST) -m "not slow"
 
-test-slow: test-setup $(AGENTS)/installed $(TRL)/installed
+test-slow: test-setup $(AGENTS)/installed $(TRL)/installed $(DYNAMO)/installed
 	$(PYTEST) -m slow
 
 # Bytecode is written here because under PYTHONDONTWRITEBYTECODE every new process would compile the sources again.
@@ -75,4 +76,10 @@ $(AGENTS)/installed: | $(DEV_TOOLS)
 # TRL's trainer, and what it needs beyond the environment's own packages. Only its tests put this folder on the path.
 $(TRL)/installed: | $(DEV_TOOLS)
 	$(BIN)/pip install --no-deps --upgrade --target $(TRL) "trl>=1.21" datasets dill multiprocess pandas pyarrow python-dateutil six xxhash
+	touch $@
+
+# NVIDIA Dynamo, which the tests put on the path of its frontend and our workers. One of its dependencies, a simulator,
+# downloads from outside the package index. So none is installed, and pyzmq is the only one that the tests lack.
+$(DYNAMO)/installed: | $(DEV_TOOLS)
+	$(BIN)/pip install --no-deps --upgrade --target $(DYNAMO) ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1 pyzmq
 	touch $@

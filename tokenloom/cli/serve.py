@@ -20,6 +20,7 @@ from tokenloom.api.enums import CapacitySchedulerPolicy
 from tokenloom.api.errors import TokenloomError
 from tokenloom.api.extensions import LoraConfig, PeftCacheConfig
 from tokenloom.bindings.ipc.server import IpcServer, max_connections
+from tokenloom.cli import dynamo
 from tokenloom.cli.options import NEEDS_SERVE_EXTRA, add_model_arguments, add_text_arguments, config_fields, positive
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.adapters import load_adapters
@@ -46,6 +47,7 @@ LIMITS = {  # fields of Settings
     "client_timeout_seconds": "to send a request, or to read more of a reply",
 }
 GIL_SWITCH_S = 0.0005  # the loop waits this long for the GIL, many times a turn, while a thread works for a large call
+KV_EVENTS_KEPT = 2**14  # a subscriber that falls further behind gets a snapshot
 ERROR_DRAIN_S = 2.0  # for the errors of lost workers to reach the clients
 
 
@@ -61,6 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", metavar="N", type=int, help="for HTTP")
     add("--grpc-port", metavar="N", type=int)
     add("--ipc", metavar="PATH", type=Path, help="a Unix socket for a router")
+    add("--kv-events", action="store_true", help="let IPC's clients follow the KV cache, with everyone's tokens")
+    dynamo.add_flag(parser)
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--api-key", metavar="KEY", default=os.environ.get("TOKENLOOM_API_KEY"), help="(default: $TOKENLOOM_API_KEY)")
     add("--allowed-origins", metavar="ORIGIN", nargs="+", action="extend", help="web pages that may call it, or *")
@@ -99,6 +103,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.api_key == "":
         args.error("the API key is empty")
+    if args.dynamo:
+        return dynamo.main(args, *configure(args))
+    if args.kv_events and args.ipc is None:
+        args.error("argument --kv-events: it needs --ipc")
     if args.port is None and args.grpc_port is None and args.ipc is None:
         args.port, args.grpc_port = 8000, 8001
     try:
@@ -112,6 +120,7 @@ def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
     """Returns the executor's config and the server's settings that the flags describe."""
     fields = config_fields(args) | {name: getattr(args, name) for name in (*SIZES, "max_restarts")}
     config = ExecutorConfig(kv_cache_config=KvCacheConfig(max_tokens=args.kv_cache_tokens), **fields)
+    config.kv_cache_config.event_buffer_max_size = KV_EVENTS_KEPT if args.kv_events or args.dynamo else 0
     config.scheduler_config = SchedulerConfig(CapacitySchedulerPolicy[args.capacity_policy.upper()])
     config.peft_cache_config = PeftCacheConfig(max_adapter_size=args.max_lora_rank)
     defaults = {name: value for name in ("top_k", "top_p", "temperature") if (value := vars(args)[name]) is not None}
@@ -173,7 +182,9 @@ async def open_servers(
             logger.info("Listening for %s", ", ".join(addresses))
         if args.ipc:
             task_ids = {name: adapter.task_id for name, adapter in settings.adapters.items()}
-            ipc = IpcServer(executor, args.ipc, tokenizer=args.tokenizer, adapters=task_ids, prepare=start)
+            ipc = IpcServer(
+                executor, args.ipc, tokenizer=args.tokenizer, adapters=task_ids, prepare=start, kv_events=args.kv_events
+            )
             servers.append(await stack.enter_async_context(ipc))
             addresses = [*addresses, f"IPC on {args.ipc}"]
         else:

@@ -25,11 +25,12 @@ from tokenloom.executor.base import ExecutorBase, Respond
 from tokenloom.executor.callbacks import Processor
 from tokenloom.executor.delivery import Delivery
 from tokenloom.executor.intake import Intake
+from tokenloom.executor.kv_event_log import KvEventLog
 from tokenloom.executor.launch.placement import place
 from tokenloom.executor.launch.supervisor import Supervisor
 from tokenloom.executor.lora_registry import RegisteredAdapter
 from tokenloom.executor.mail import OpenRequest, RefusedRequest, Shutdown, Stop
-from tokenloom.executor.outbox import EventBuffer, drain
+from tokenloom.executor.outbox import drain
 from tokenloom.executor.pacing import paced_map
 from tokenloom.executor.transcript import Transcript
 from tokenloom.executor.updates import Update, WeightSource
@@ -187,7 +188,7 @@ class AsyncExecutor(ExecutorBase):
         await self._start_as_leader()
         return []
 
-    async def get_kv_cache_event_manager(self) -> EventBuffer:
+    async def get_kv_cache_event_manager(self) -> KvEventLog:
         """Returns the buffer of KV cache events. `KvCacheConfig.event_buffer_max_size` turns them on."""
         await self._start_as_leader()
         return self._delivery.cache_events

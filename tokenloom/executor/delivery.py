@@ -19,6 +19,7 @@ from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import CallbackThread, ProcessorCall
 from tokenloom.executor.control_calls import ControlCalls
 from tokenloom.executor.door import Door
+from tokenloom.executor.kv_event_log import KvEventLog
 from tokenloom.executor.mail import (
     Aftermath,
     Down,
@@ -34,7 +35,7 @@ from tokenloom.executor.mail import (
     SubmitControl,
     Up,
 )
-from tokenloom.executor.outbox import EventBuffer, Outbox
+from tokenloom.executor.outbox import Outbox
 from tokenloom.messages.base import Message
 from tokenloom.messages.channel import Channel
 from tokenloom.messages.commands import Cancel, EditedLogits, Enqueue
@@ -54,7 +55,8 @@ class Delivery:
 
     def __init__(self, config: ExecutorConfig) -> None:
         self.outbox = Outbox()
-        self.cache_events = EventBuffer(config.kv_cache_config.event_buffer_max_size)
+        cache = config.kv_cache_config
+        self.cache_events = KvEventLog(cache.event_buffer_max_size, cache.tokens_per_block)
         self.stats = deque[IterationStats](maxlen=_max_len(config.iter_stats_max_iterations))
         self.request_stats = deque[RequestStatsPerIteration](maxlen=_max_len(config.request_stats_max_iterations))
         self.on_failure: Callable[[], object] = lambda: None  # is called once no request can be answered any more

@@ -79,6 +79,7 @@ class Intake:
             call_id=request_id,
             encoder_input=request.encoder_input_token_ids or [],
             draft=_draft(request),
+            lora_id=request.lora_config.task_id if request.lora_config else None,
             adapter_file=adapter.file if adapter else None,
             arrival_s=time.monotonic(),
             priority=request.priority,

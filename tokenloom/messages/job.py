@@ -25,6 +25,7 @@ class Job(Struct, omit_defaults=True):
     call_id: int = 0  # the id of the first of the requests that share the batch as one
     encoder_input: list[int] = []
     draft: list[int] = []  # the caller's guess at the output
+    lora_id: int | None = None  # the task id under which the caller knows the adapter
     adapter_file: AdapterFile | None = None
     adapter: Adapter | None = None  # which rank 0 reads from that
     arrival_s: float = 0.0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tokenloom.api.config import KvCacheConfig
 from tokenloom.kvcache.cache import KvCache
+from tokenloom.kvcache.scope import Scope
 from tokenloom.kvcache.table import BlockTable, Owner
 from tokenloom.messages.limits import STATES_PER_DRAFT_ROW, Limits
 from tokenloom.messages.step import DraftStep, NewBlocks, Step
@@ -43,7 +44,7 @@ class DraftCache:
         if sequence not in self.rows:
             if not self._free or cache.num_blocks_for(len(tokens) + num_guesses) > cache.pool.num_free:
                 return False
-            owner = Owner(sequence.request.job.cache_salt)  # no adapter applies to the draft model
+            owner = Owner(Scope(sequence.request.job.cache_salt))  # no adapter applies to the draft model
             self.rows[sequence] = DraftRow(self._free.pop(), *cache.open(owner, tokens, len(tokens) - 1))
         self._settle(sequence)
         return True

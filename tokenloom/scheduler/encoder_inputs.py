@@ -22,7 +22,7 @@ class EncoderInputs:
         if not tokens:
             return
         # Every token of an encoder input shapes every key, so only the whole of it can be reused.
-        owner = Owner(("encoder input", request.owner.scope), job.retention, request.owner.metrics)
+        owner = Owner(request.owner.scope.with_variant("encoder input"), job.retention, request.owner.metrics)
         is_cached = request.may_reuse and not job.decoding.output.encoder_output and cache.has_all(owner.scope, tokens)
         table, _ = cache.open(owner, tokens, len(tokens) if is_cached else 0)
         has_room = is_cached or cache.reserve(table, 0, len(tokens))

@@ -32,7 +32,7 @@ class LongRope:
 
     def owner_for(self, owner: Owner, length: int) -> Owner:
         """Returns the owner for a table of a sequence of this length. Long ones have a scope of their own."""
-        return replace(owner, scope=("long rope", owner.scope)) if self.is_long(length) else owner
+        return replace(owner, scope=owner.scope.with_variant("long rope")) if self.is_long(length) else owner
 
     def add_to(self, step: Step, sequences: list[Sequence]) -> None:
         """Tells the ranks which of the step's sequences are long."""

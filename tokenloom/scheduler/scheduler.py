@@ -4,13 +4,12 @@ Several plans may be in flight at once, as long as they are committed in order. 
 ask for steps of that, whose results `commit_draft` takes.
 """
 
-from array import array
-from collections.abc import Hashable
 from itertools import accumulate
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.enums import ContextChunkingPolicy
 from tokenloom.kvcache.cache import KvCache
+from tokenloom.kvcache.scope import Scope
 from tokenloom.kvcache.table import Owner
 from tokenloom.messages.decoding import SampleExtras
 from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Pooled, Scores, Started, Token
@@ -61,7 +60,7 @@ class Scheduler:
     def add(self, job: Job) -> None:
         """Queues a job, or fails it at once if it could never run."""
         decoding = job.decoding
-        request = RequestState(job, Owner(_scope(job), job.retention), dict(job.outputs), decoding.stops.last_tokens)
+        request = RequestState(job, Owner(Scope.of(job), job.retention), dict(job.outputs), decoding.stops.last_tokens)
         request.needs_scores = decoding.output.prompt_scores and not job.has_scores
         needs_host = decoding.beams or decoding.guide or decoding.output.callback or decoding.sampling.reads_tokens
         request.may_draft = self._drafts.may_draft(job)
@@ -411,10 +410,3 @@ class Scheduler:
                 del self.requests[request.job.id]
                 self.tally.num_completed += 1
         self.capacity.update(request)
-
-
-def _scope(job: Job) -> Hashable:
-    """Returns all besides its own tokens that decides what a sequence's blocks hold, or who may reuse them."""
-    if job.adapter:
-        return job.cache_salt, job.adapter.identity
-    return (job.cache_salt, array("i", job.encoder_input).tobytes()) if job.encoder_input else job.cache_salt
