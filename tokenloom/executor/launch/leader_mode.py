@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import gc
+import logging
 import socket
 import sys
 import threading
@@ -11,9 +12,14 @@ from pathlib import Path
 
 from tokenloom.api.errors import TokenloomError
 from tokenloom.workers import rank
+from tokenloom.workers.distributed.failed_exit import end_this_host
+from tokenloom.workers.distributed.links import watching_links
 from tokenloom.workers.distributed.process_group import ProcessGroup
 
+logger = logging.getLogger("tokenloom")
+
 POLL_S = 0.02
+LAST_WORDS_S = 3.0  # between a failure and the end of the job, for the open requests' errors to reach their clients
 
 
 class LaunchedRank:
@@ -28,7 +34,8 @@ class LaunchedRank:
 
     def start(self, socket_path: Path) -> None:
         self._connection = rank.connect(str(socket_path), self._world.rank)
-        self._is_serving = self._is_exiting = False
+        self._is_serving = self._is_exiting = self._is_doomed = False
+        self._cut: str | None = None  # which link has been lost, if one has
         self._thread = threading.Thread(target=self._run, name="tokenloom-rank", daemon=True)
         self._thread.start()
         atexit.register(self._finish)
@@ -42,27 +49,29 @@ class LaunchedRank:
     async def cause_of_death(self) -> str:
         if self._is_exiting:  # the program is ending, which is no failure: wait to be cancelled by the shutdown
             await asyncio.Future()
-        return "has ended"
+        return self._cut or "has ended"
 
     def frozen_rank(self) -> int | None:
         return None
 
     async def stop(self, *, is_healthy: bool) -> None:
-        """Waits for the rank's thread, which on a follower runs until the leader stops. A failure aborts the job."""
+        """Waits for the rank's thread, which on a follower runs until the leader stops. A failure ends the job."""
         if not is_healthy and self._is_serving:
-            self._world.abort()
-        while not self.has_ended():
+            self._doom()
+        while not (self.has_ended() or self._is_doomed):
             await asyncio.sleep(POLL_S)
-        atexit.unregister(self._finish)
+        if not self._is_doomed:
+            atexit.unregister(self._finish)
 
     def _run(self) -> None:
         with self._connection:
             try:
-                self._serve()
+                with watching_links(self._world, self._on_cut):
+                    self._serve()
             except Exception as error:
                 rank.report_failure(self._connection, error)
                 if self._is_serving or not isinstance(error, TokenloomError):  # the others would wait for ever
-                    self._world.abort()
+                    self._doom()
             self._is_serving = False
         _give_back_memory()
 
@@ -71,12 +80,38 @@ class LaunchedRank:
         self._is_serving = True
         serve()
 
+    def _on_cut(self, cause: str) -> None:
+        """Shows the supervisor that this rank is lost. Its thread cannot, since that waits for the other side."""
+        self._cut = cause
+        self._doom()
+        self._disconnect()
+        if not self.is_leader:  # the leader's supervisor reports it
+            logger.error("Rank %d %s", self._world.rank, cause)
+
+    def _doom(self) -> None:
+        """Has the job ended in a moment, or when the program exits if that comes first."""
+        self._is_doomed = True
+        timer = threading.Timer(LAST_WORDS_S, self._end_job)
+        timer.daemon = True
+        timer.start()
+
+    def _end_job(self) -> None:
+        if self._cut:
+            end_this_host()
+        self._world.abort()
+
+    def _disconnect(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
     def _finish(self) -> None:
         """Ends the rank when a script exits without a shutdown. It must run before MPI is finalised."""
         self._is_exiting = True
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self._thread.join()
+        self._disconnect()
+        if not self._is_doomed:
+            self._thread.join()
+        if self._is_doomed:
+            self._end_job()
 
 
 def _give_back_memory() -> None:

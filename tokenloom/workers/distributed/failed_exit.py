@@ -13,8 +13,12 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
+import psutil
+
 GRACE_S = 5.0  # for the program's own clean-up, which may be waiting for the other ranks
 OUTPUT_S = 0.5  # for the launcher to read a rank's last words
+# What starts a host's ranks: MPICH's proxy, and Open MPI's daemon or, on its own host, its launcher.
+DAEMONS = "hydra_pmi_proxy", "orted", "prted", "orterun", "prterun", "mpirun", "mpiexec"
 
 _has_failed, _must_die = threading.Event(), threading.Event()
 
@@ -52,6 +56,23 @@ def abort_job(mpi: Any, status: int = 1) -> None:
     """Ends every rank of the job, once the launcher has had time to show why."""
     _let_output_through()
     mpi.COMM_WORLD.Abort(status)
+
+
+def end_this_host() -> NoReturn:
+    """Ends this host's part of a job whose other hosts are out of reach.
+
+    An abort would wait for their answer, and so would the launcher's daemon after this rank's exit, for the quarter of
+    an hour in which TCP gives up. So that daemon is killed, with all that it has started. Slurm's is left to Slurm.
+    """
+    _let_output_through()
+    this = psutil.Process()
+    with suppress(psutil.Error):
+        if daemon := next((each for each in this.parents() if each.name().partition(".")[0] in DAEMONS), None):
+            for process in daemon, *daemon.children(recursive=True):
+                with suppress(psutil.Error):
+                    if process != this:
+                        process.kill()
+    os._exit(1)
 
 
 def _end_job_soon(status: int) -> None:
