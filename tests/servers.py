@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import functools
 import io
+import json
 import logging
 import re
 import socket
@@ -58,12 +59,14 @@ def greedy(prompt=PROMPT, count=12, **options):
 class Server:
     """Calls a running server, whose `process` is None unless it has one of its own.
 
-    `ranks()` returns its ranks' processes, and `start_draining()` does what SIGTERM does.
+    `ranks()` returns its ranks' processes, and `start_draining()` does what SIGTERM does. With a process of its own,
+    `log()` returns what it has logged.
     """
 
-    def __init__(self, url, grpc, ranks=None, start_draining=None, process=None):
+    def __init__(self, url, grpc, ranks=None, start_draining=None, process=None, log=None):
         self.url, self.http, self.grpc = url, url.removeprefix("http://"), grpc
         self.ranks, self.start_draining, self.process, self.headers = ranks, start_draining, process, {}
+        self.log = log
 
     def get(self, route):
         return requests.get(self.url + route, headers=self.headers, timeout=DEADLINE_S)
@@ -83,14 +86,22 @@ class Server:
         wait_until(lambda: self.get("/health").ok, START_S)
         return self
 
+    def samples(self):
+        return [each for family in text_string_to_metric_families(self.get("/metrics").text) for each in family.samples]
+
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples if sample.name == f"tokenloom_{name}")
+        samples = (sample for sample in self.samples() if sample.name == f"tokenloom_{name}")
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def wait_until_idle(self, timeout_s=DEADLINE_S):
         names = "running_requests", "queued_requests", "kv_cache_used_blocks"
         wait_until(lambda: not any(map(self.metric, names)), timeout_s)
+
+
+def fields_of(line):
+    """Returns the fields of a line of the log, by name."""
+    pairs = re.findall(r'(\w+)=("(?:[^"\\]|\\.)*"|\S+)', line)
+    return {name: json.loads(value) if value.startswith('"') else value for name, value in pairs}
 
 
 def read_to_end(client):
@@ -123,7 +134,8 @@ def serve_as_command(model, *options, max_open_files=None):
         with subprocess.Popen(list(map(str, command)), stderr=stderr) as process:
             try:
                 addresses = wait_until(lambda: ADDRESSES.search(log.read_text()))
-                yield Server(*addresses.groups(), lambda: ranks_under(process.pid), process.terminate, process)
+                ranks = functools.partial(ranks_under, process.pid)
+                yield Server(*addresses.groups(), ranks, process.terminate, process, log.read_text)
             finally:
                 process.kill()
         assert "Traceback" not in log.read_text(), log.read_text()

@@ -119,7 +119,8 @@ def test_serve_ends_cleanly_at_sigterm(as_function, tiny):
         finally:
             signal.signal(signal.SIGTERM, previous)
         assert (done.returncode, path.exists()) == (0, False)
-    assert done.stderr.splitlines()[-2:] == [f"Serving IPC on {path}", "Finishing the open requests"]
+    lines = [re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z INFO (.*)", x) for x in done.stderr.splitlines()]
+    assert [line[1] for line in lines[-2:]] == [f"Serving IPC on {path}", "Finishing the open requests"]
 
 
 @pytest.mark.slow

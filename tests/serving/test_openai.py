@@ -136,6 +136,7 @@ def test_stream_endings(gpt2_server):
     *chunks, last = map(json.loads, events)
     assert sorted(c["choices"][0]["index"] for c in chunks if c["choices"][0]["finish_reason"]) == [0, 1]
     assert {chunk["usage"] for chunk in chunks} == {None} and len({chunk["id"] for chunk in chunks}) == 1
+    assert last["usage"].pop("prompt_tokens_details")["cached_tokens"] < 5  # by what earlier tests have left
     assert (last["choices"], last["usage"], done) == (
         [],
         {"prompt_tokens": 5, "completion_tokens": 12, "total_tokens": 17},

@@ -178,7 +178,9 @@ def test_a_call_that_is_read_late_waits_for_its_reader_and_loses_nothing(executo
         updates = await service.start_call("test", [service.make_generation([5], params)])
         while core.last_iteration_stats.num_active_requests:
             await asyncio.sleep(0.01)
-        num_ready = service.metrics.registry.get_sample_value("tokenloom_generated_tokens_total")
+        num_ready = service.metrics.registry.get_sample_value(
+            "tokenloom_generated_tokens_total", {"model_name": "tiny"}
+        )
         return num_ready, len([update async for update in updates])
 
     monkeypatch.setattr(call, "MAX_UNREAD", 50)

@@ -73,8 +73,15 @@ def send(messages, given, **options):
     whole = anthropic.types.Message.model_validate(messages.create(**options).to_dict())
     with messages.stream(**options) as stream:
         streamed = stream.get_final_message()
-    assert (blocks(streamed), streamed.stop_reason, streamed.usage) == (blocks(whole), whole.stop_reason, whole.usage)
+    assert (blocks(streamed), streamed.stop_reason) == (blocks(whole), whole.stop_reason)
+    assert (whole_input(streamed), streamed.usage.output_tokens) == (whole_input(whole), whole.usage.output_tokens)
     return whole
+
+
+def whole_input(message):
+    """Returns the length of a message's prompt, which Anthropic gives in parts."""
+    usage = message.usage
+    return usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
 
 
 def blocks(message):
@@ -97,7 +104,7 @@ def test_chat_responses_and_messages_give_the_same_greedy_text(gpt2_server):
         "max_tokens",
     )
     counted = other.messages.count_tokens(model=DISTILGPT2, messages=asked, system="Be brief.")
-    assert {x.input_tokens for x in (response.usage, message.usage, counted)} == {chat.usage.prompt_tokens}
+    assert {response.usage.input_tokens, whole_input(message), counted.input_tokens} == {chat.usage.prompt_tokens}
     assert response.usage.output_tokens == message.usage.output_tokens == 20
 
 
@@ -129,7 +136,7 @@ def test_a_loop_of_two_turns_gives_one_prompt_through_responses_messages_and_cha
         return actor_server.post("/v1/chat/completions", {"messages": given, "tools": TOOLS, "temperature": 0}).json()
 
     last = chat([*given, chat(given)["choices"][0]["message"], {"role": "tool", "content": "Rain in Oslo"}])
-    assert response.usage.input_tokens == message.usage.input_tokens == last["usage"]["prompt_tokens"]
+    assert response.usage.input_tokens == whole_input(message) == last["usage"]["prompt_tokens"]
 
 
 def test_a_call_that_a_stop_string_cuts_is_incomplete(responses):
@@ -232,7 +239,7 @@ def test_the_key_the_end_of_the_context_and_errors_within_streams(actor):
         assert other.messages.count_tokens(model="tgi", messages=user("x" * 9000)).input_tokens > 9000
         endless = {"model": "tgi", "extra_body": {"ignore_eos": True}}
         full = other.messages.create(messages=user("x" * 1980), max_tokens=4096, **endless)
-        assert (full.stop_reason, full.usage.input_tokens + full.usage.output_tokens) == (
+        assert (full.stop_reason, whole_input(full) + full.usage.output_tokens) == (
             "model_context_window_exceeded",
             2000,
         )

@@ -5,13 +5,14 @@ Each subcommand is a module with `add_arguments(parser)` and `main(args)`, and i
 
 import argparse
 import gc
-import logging
 import os
 import sys
 
 from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
 from tokenloom.cli import bench, check, generate, run, serve
+from tokenloom.cli.help import WithDefaults
+from tokenloom.cli.log import LEVELS, logging_to_stderr
 from tokenloom.cli.options import positive
 from tokenloom.executor.launch.placement import default_sizes
 
@@ -23,9 +24,19 @@ def main() -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in generate, serve, run, check, bench:
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
-        command.add_arguments(subparser := commands.add_parser(name, help=summary, description=summary))
-        subparser.add_argument("--tp", metavar="N", type=positive, help="tensor-parallel ranks")
-        subparser.add_argument("--pp", metavar="N", type=positive, help="pipeline stages")
+        subparser = commands.add_parser(name, help=summary, description=summary, formatter_class=WithDefaults)
+        command.add_arguments(subparser)
+        if command is not run:
+            subparser.add_argument(
+                "--log-level", choices=LEVELS, type=str.lower, default="info", help="the least that is shown"
+            )
+        subparser.add_argument(
+            "--tp",
+            metavar="N",
+            type=positive,
+            help="tensor-parallel ranks (default: 1, or under mpirun its ranks over --pp)",
+        )
+        subparser.add_argument("--pp", metavar="N", type=positive, help="pipeline stages (default: 1)")
         subparser.set_defaults(command=command, error=subparser.error)
     # Only a subcommand's own parser takes options between its positional arguments.
     is_generate = sys.argv[1:2] == ["generate"]
@@ -35,11 +46,9 @@ def main() -> int:
         return run.main(args)
 
     gc.set_threshold(50_000)  # importing a tokenizer brings in torch, and collecting would take a fifth of that time
-    logger = logging.getLogger("tokenloom")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
     try:
-        return int(args.command.main(args))
+        with logging_to_stderr(args.log_level, is_server=args.command is serve):
+            return int(args.command.main(args))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
         return 141

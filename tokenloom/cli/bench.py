@@ -19,10 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--concurrency", metavar="N", type=positive, help=f"requests open at once (default: {DEFAULT_CONCURRENCY})")
-    add("--rate", metavar="R", type=float, help="requests a second, arriving at random")
+    add(
+        "--rate",
+        metavar="R",
+        type=float,
+        help="requests a second, arriving at random (default: none, so --concurrency holds)",
+    )
     for name, default in ("requests", 32), ("prompt-tokens", 64), ("max-tokens", 64):
         parser.add_argument(f"--{name}", metavar="N", type=positive, default=default, help="(default: %(default)s)")
-    parser.add_argument("--seed", metavar="N", type=int, default=0)
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="of the prompts and their arrivals")
     parser.add_argument("--json", metavar="FILE", help="write the figures here too; - prints them in the table's place")
 
 

@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_text_arguments(parser)
     parser.add_argument("--max-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
     parser.add_argument("--temperature", metavar="T", type=float, help="(default: 0, or 1 with --top-k or --top-p)")
-    parser.add_argument("--top-k", metavar="K", type=int)
-    parser.add_argument("--top-p", metavar="P", type=float)
-    parser.add_argument("--seed", metavar="N", type=int)
+    parser.add_argument("--top-k", metavar="K", type=int, help="(default: all tokens)")
+    parser.add_argument("--top-p", metavar="P", type=float, help="(default: 1)")
+    parser.add_argument("--seed", metavar="N", type=int, help="(default: random)")
     parser.add_argument("--stop", metavar="TEXT", action="append", help="end at this text; may be repeated")
 
 

@@ -33,7 +33,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "bfloat16"],
         help="what the weights multiply (default: rounded only beside quantised weights)",
     )
-    parser.add_argument("--kv-cache-dtype", choices=["fp8"], help="on a GPU, round the keys and values")
+    parser.add_argument(
+        "--kv-cache-dtype", choices=["fp8"], help="on a GPU, round the keys and values (default: as --dtype)"
+    )
     parser.add_argument("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to draft tokens")
     parser.add_argument(
         "--prompt-lookup-tokens",

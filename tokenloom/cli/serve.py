@@ -26,17 +26,18 @@ from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.descriptors import raise_limit_on_files
 from tokenloom.serving.common.settings import Settings
+from tokenloom.serving.common.throughput_log import log_throughput
 from tokenloom.text.llm import DEFAULT_MAX_BEAM_WIDTH, use_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tokenloom")
 
-SIZES = {
-    "max_batch_size": None,
-    "max_num_tokens": None,
-    "max_seq_len": None,
-    "max_beam_width": DEFAULT_MAX_BEAM_WIDTH,
-    "max_queue_size": 1024,
+SIZES = {  # fields of ExecutorConfig, each with its default and its help
+    "max_batch_size": (None, "sequences that run at once (default: 256)"),
+    "max_num_tokens": (None, "in a step (default: 512, or 8192 on a GPU)"),
+    "max_seq_len": (None, "prompt and output together (default: the model's)"),
+    "max_beam_width": (DEFAULT_MAX_BEAM_WIDTH, "of a beam search"),
+    "max_queue_size": (1024, "requests that wait for the batch"),
 }
 LIMITS = {  # fields of Settings
     "max_body_bytes": "of one request",
@@ -54,14 +55,21 @@ ERROR_DRAIN_S = 2.0  # for the errors of lost workers to reach the clients
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--tokenizer", metavar="NAME", help="a hub id or a folder (default: the model's)")
+    parser.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        nargs="+",
+        action="extend",
+        help="what clients call the model; replies, metrics and the log have the first (default: MODEL)",
+    )
     add_text_arguments(parser)
     parser.add_argument(
         "--lora", metavar="NAME=PATH", action="append", default=[], help="offer a PEFT adapter; may be repeated"
     )
 
     add = parser.add_argument_group("where", "With none of the three, HTTP is on 8000 and gRPC on 8001.").add_argument
-    add("--port", metavar="N", type=int, help="for HTTP")
-    add("--grpc-port", metavar="N", type=int)
+    add("--port", metavar="N", type=int, help="for HTTP (default: 8000, or none beside --grpc-port or --ipc)")
+    add("--grpc-port", metavar="N", type=int, help="(default: 8001, or none beside --port or --ipc)")
     add("--ipc", metavar="PATH", type=Path, help="a Unix socket for a router")
     add("--kv-events", action="store_true", help="let IPC's clients follow the KV cache, with everyone's tokens")
     dynamo.add_flag(parser)
@@ -69,25 +77,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", default=os.environ.get("TOKENLOOM_API_KEY"), help="(default: $TOKENLOOM_API_KEY)")
     add("--allowed-origins", metavar="ORIGIN", nargs="+", action="extend", help="web pages that may call it, or *")
 
+    add = parser.add_argument_group("monitoring").add_argument
+    add("--public-metrics", action="store_true", help="answer /metrics without the API key")
+    add("--log-interval-seconds", metavar="N", type=positive, default=10, help="between two lines of throughput")
+
     add = parser.add_argument_group("defaults", "For what an HTTP or gRPC request leaves unset.").add_argument
-    add("--top-k", metavar="K", type=int)
-    add("--top-p", metavar="P", type=float)
-    add("--temperature", metavar="T", type=float)
+    add("--top-k", metavar="K", type=int, help="(default: all tokens)")
+    add("--top-p", metavar="P", type=float, help="(default: 1)")
+    add("--temperature", metavar="T", type=float, help="(default: 1 where the protocol samples)")
     add("--triton-config", metavar="FILE", type=Path, help="a FasterTransformer config.pbtxt; flags override it")
 
     add = parser.add_argument_group("limits").add_argument
-    for name, size in SIZES.items():
-        meaning = f"(default: {size})" if size else "as in ExecutorConfig"
-        add(f"--{name.replace('_', '-')}", metavar="N", type=positive, default=size, help=meaning)
-    for name, meaning in LIMITS.items():
-        default = getattr(Settings, name)
-        add(
-            f"--{name.replace('_', '-')}",
-            metavar="N",
-            type=positive,
-            default=default,
-            help=f"{meaning} (default: {default})",
-        )
+    limits = {name: (getattr(Settings, name), meaning) for name, meaning in LIMITS.items()}
+    for name, (default, meaning) in (SIZES | limits).items():
+        add(f"--{name.replace('_', '-')}", metavar="N", type=positive, default=default, help=meaning)
     add("--kv-cache-tokens", metavar="N", type=positive, help="(default: from the free memory)")
     add(
         "--capacity-policy",
@@ -136,28 +139,34 @@ def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:
     limits["max_upload_bytes"] = max(args.max_upload_bytes, args.max_body_bytes)  # a legal body always fits
     if args.tokenizer:
         use_tokenizer(config, Tokenizer.load(args.tokenizer))
+    name, *aliases = names = list(dict.fromkeys(args.served_model_name or [args.model]))
+    if args.served_model_name and "" in names:
+        args.error("argument --served-model-name: a name is empty")
     return config, Settings(
-        args.model,
+        name,
         args.tokenizer,
         fastertransformer_alias,
         defaults,
         args.api_key,
         args.max_queue_size,
-        adapters=_adapters(args),
+        adapters=_adapters(args, names),
         parse_special_tokens=args.parse_special_tokens,
         chat_template=args.chat_template,
         generation_config=args.generation_config,
         allowed_origins=tuple(origin.rstrip("/") for origin in args.allowed_origins or ()),
+        aliases=tuple(aliases),
+        source=args.model,
+        public_metrics=args.public_metrics,
         **limits,
     )
 
 
-def _adapters(args: argparse.Namespace) -> dict[str, LoraConfig]:
+def _adapters(args: argparse.Namespace, model_names: list[str]) -> dict[str, LoraConfig]:
     """Returns the adapters of `--lora` by name, with task ids from 1."""
     adapters: dict[str, LoraConfig] = {}
     for task_id, text in enumerate(args.lora, 1):
         name, _, path = text.partition("=")
-        if not (name and path) or name in (args.model, *adapters):
+        if not (name and path) or name in (*model_names, *adapters):
             args.error(f"argument --lora: expected NAME=PATH with a name of its own, not {text!r}")
         adapters[name] = LoraConfig(task_id, path=path)
     return adapters
@@ -189,6 +198,7 @@ async def open_servers(
             addresses = [*addresses, f"IPC on {args.ipc}"]
         else:
             await start()
+        stack.callback(asyncio.create_task(log_throughput(executor, args.log_interval_seconds)).cancel)
         logger.info("Serving %s", ", ".join(addresses))
         yield servers
 

@@ -26,7 +26,7 @@ class OfflineService(Service):
     `defaults` are fields of SamplingParams, for what a call leaves unset. They include `max_tokens`.
     """
 
-    repeats_ids = True
+    repeats_replies = True
 
     def __init__(self, executor: AsyncExecutor, tokenizer: Tokenizer, name: str, defaults: dict[str, Any]) -> None:
         # As a setting, a `max_tokens` that does not fit a prompt would be refused and not lowered.

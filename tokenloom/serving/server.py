@@ -4,28 +4,33 @@ import asyncio
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import uvicorn
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
-from tokenloom.api.errors import InvalidArgumentError
+from tokenloom.api.errors import InvalidArgumentError, TokenloomError
 from tokenloom.serving.anthropic import routes as anthropic
-from tokenloom.serving.common import web
-from tokenloom.serving.common.admission import Admission
+from tokenloom.serving.common import monitoring, web
+from tokenloom.serving.common.admission import Admission, Ticket
+from tokenloom.serving.common.call_record import ID_HEADER, current_record
 from tokenloom.serving.common.connection import Connection
 from tokenloom.serving.common.descriptors import share_connections
+from tokenloom.serving.common.http_records import Recorded
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import IDLE_S
 from tokenloom.serving.kserve import grpc
 from tokenloom.serving.kserve import routes as kserve
 from tokenloom.serving.openai import routes as openai
+from tokenloom.serving.openai import tokenizing
 from tokenloom.serving.retrieval import routes as retrieval
 from tokenloom.serving.tgi import routes as tgi
 
@@ -70,6 +75,7 @@ class NetworkServer:
         self._http: _Uvicorn | None = None
         self._grpc: grpc.Server | None = None
         self._admissions: list[Admission] = []
+        self._drained_s = 0.0  # when the time of a drain is up
         self.addresses: list[str] = []
 
     async def __aenter__(self) -> Self:
@@ -92,22 +98,30 @@ class NetworkServer:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        """Stops listening. Replies that have been written get the rest of the drain's time to be read."""
         await self.drain(0)
-
-    async def drain(self, timeout_s: float) -> None:
-        """Takes no more connections or calls, and gives open ones this long. The rest then end with an error."""
-        self._service.stop_taking_calls()
-        stopping = [asyncio.ensure_future(self._grpc.stop(timeout_s + LAST_WORDS_S))] if self._grpc else []
+        timeout_s = max(0, self._drained_s - time.monotonic()) + LAST_WORDS_S
+        stopping = [asyncio.ensure_future(self._grpc.stop(timeout_s))] if self._grpc else []
         if self._http:
             self._http.should_exit = True
             stopping.append(self._serving)
         await asyncio.wait(stopping, timeout=timeout_s)
-        for admission in self._admissions:
-            admission.end_all()
-        await asyncio.wait(stopping, timeout=LAST_WORDS_S)
         for connection in self._http.connections if self._http else ():
             connection.abort()
         await asyncio.gather(*stopping)
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuses new calls, and gives open ones this long. The rest then end with an error.
+
+        It goes on listening, so that the probes and the metrics are answered until the server is closed.
+        """
+        self._service.stop_taking_calls()
+        self._drained_s = max(self._drained_s, time.monotonic() + timeout_s)
+        calls = [ticket for admission in self._admissions for ticket in admission.open_calls]
+        await _wait_for(calls, timeout_s)
+        for admission in self._admissions:
+            admission.end_all()
+        await _wait_for(calls, LAST_WORDS_S)
 
     def _admission(self, max_calls: int) -> Admission:
         self._admissions.append(Admission(max_calls, self._service.settings.max_upload_bytes))
@@ -119,7 +133,7 @@ class NetworkServer:
         app.state.admission = self._admission(max(1, max_connections * 7 // 8))
         connection = partial(Connection, max_connections, self._service.settings.client_timeout_seconds)
         return uvicorn.Config(
-            app,
+            Recorded(app),
             http=cast(type[Connection], connection),
             ws="none",
             lifespan="off",
@@ -137,14 +151,33 @@ class NetworkServer:
             raise InvalidArgumentError(f"Cannot listen on {self._host} at --port {port}: {error}") from None
 
 
+async def _wait_for(calls: list[Ticket], timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            for call in calls:
+                await call.has_ended.wait()
+
+
 def _app(service: Service) -> Starlette:
-    """Returns the HTTP application, which has the routes of all protocols and `/metrics`."""
-
-    async def metrics(*_: object) -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    routes = [route for routes_of in PROTOCOLS for route in routes_of(service)]
-    routes += web.routes(service, web.plain_error_reply, {"GET /metrics": metrics})
+    """Returns the HTTP application, which has the routes of all protocols and those for monitoring."""
+    routes = [route for routes_of in (*PROTOCOLS, monitoring.routes) for route in routes_of(service)]
+    routes = [_with_vllms_shape(route) if route.path == "/tokenize" else route for route in routes]
     origins = service.settings.allowed_origins
-    cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    return Starlette(routes=routes, middleware=[cors] if origins else [])
+    allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": [ID_HEADER]}
+    return Starlette(routes=routes, middleware=[Middleware(CORSMiddleware, origins, **allowed)] if origins else [])
+
+
+def _with_vllms_shape(of_tgi: Route) -> Route:
+    """Returns the one `/tokenize` that TGI and vLLM must share. A body gets the reply and the errors of its shape."""
+    endpoint = cast(web.Endpoint, of_tgi.endpoint)
+
+    async def tokenize(service: Service, request: Request, data: bytes) -> Response:
+        if not await tokenizing.is_vllms(service, data):
+            return await endpoint.handler(service, request, data)
+        try:
+            return await tokenizing.tokenize(service, request, data)
+        except TokenloomError as error:
+            current_record().fail(error)
+            return web.error_response(service, web.openai_error_reply, error)
+
+    return Route(of_tgi.path, replace(endpoint, handler=tokenize), methods=of_tgi.methods)

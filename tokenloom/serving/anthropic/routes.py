@@ -90,7 +90,12 @@ def _message(reply: BlockReply) -> Json:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": {"input_tokens": reply.num_given, "output_tokens": reply.num_generated},
+        "usage": {  # Anthropic's three counts of the input add up to the whole of it
+            "input_tokens": reply.num_given - reply.num_cached,
+            "cache_read_input_tokens": reply.num_cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": reply.num_generated,
+        },
     }
 
 

@@ -39,6 +39,7 @@ class Admission:
             raise ticket.reason from None
         finally:
             self._forget(ticket)
+            ticket.has_ended.set()
 
     def set_waiting(self, ticket: "Ticket", is_waiting: bool) -> None:
         """Notes that from now on the call waits for its client, or that it does not."""
@@ -60,8 +61,12 @@ class Admission:
         """Stops counting a part of what a call holds. The end of the call releases the rest."""
         self._count(ticket, -num_bytes)
 
+    @property
+    def open_calls(self) -> list["Ticket"]:
+        return list(self._open)
+
     def end_all(self) -> None:
-        for ticket in list(self._open):
+        for ticket in self.open_calls:
             self._end(ticket, ShutdownError("The server has shut down before the call ended"))
 
     def _end(self, ticket: "Ticket", reason: TokenloomError) -> None:
@@ -87,3 +92,4 @@ class Ticket:
         self.num_bytes = 0
         self.deadline = asyncio.timeout(None)  # moved into the past to end the call
         self.reason: TokenloomError | None = None
+        self.has_ended = asyncio.Event()

@@ -1,15 +1,14 @@
 """Runs the generations of one client's call, and merges their updates into one stream."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from tokenloom.api.errors import ShutdownError
 from tokenloom.executor.async_executor import AsyncExecutor
-from tokenloom.serving.common.metrics import Metrics, TokenTimer
 from tokenloom.serving.common.pacing import Pacer
+from tokenloom.serving.common.usage import Usage
 from tokenloom.text.generation import Generation, Update
 
 MAX_UNREAD = 2**16  # tokens and log probs that are made ready before the client has read them
@@ -24,16 +23,14 @@ class ClientCall:
     doing. A task of its own follows the executor, so stop strings act while the client is a little behind.
     """
 
-    def __init__(
-        self, executor: AsyncExecutor, metrics: Metrics, pacer: Pacer, protocol: str, generations: list[Generation]
-    ) -> None:
-        self._executor, self._metrics, self._pacer, self._protocol = executor, metrics, pacer, protocol
+    def __init__(self, executor: AsyncExecutor, usage: Usage, pacer: Pacer, generations: list[Generation]) -> None:
+        self._executor, self.usage, self._pacer = executor, usage, pacer
         self._num_generations = len(generations)
         self._unread, self._unread_size = deque[tuple[int, Update]](), 0
         self._has_room, self._turn = asyncio.Event(), asyncio.Lock()
         self._wakeup, self._is_abandoned = asyncio.Event(), asyncio.Event()
         self._error: Exception | None = None
-        self._started_s, self._num_finished = time.monotonic(), 0
+        self._num_finished = 0
         self._task, owner = asyncio.create_task(self._run(generations)), asyncio.current_task()
         assert owner is not None
         owner.add_done_callback(lambda _: self._abandon())
@@ -72,20 +69,19 @@ class ClientCall:
             canceller = asyncio.create_task(self._cancel_when_abandoned(ids))
             following = asyncio.gather(*map(self._follow, range(len(ids)), generations, ids))
             del generations  # so that each goes when it ends, with the log probs of its prompt
-            await following
+            with self.usage.following(ids):
+                await following
             canceller.cancel()
         outcome = "finished" if self._num_finished == self._num_generations else "cancelled"
-        self._metrics.calls.labels(self._protocol, "error" if self._error else outcome).inc()
+        self.usage.end("error" if self._error else outcome)
 
     async def _follow(self, index: int, generation: Generation, request_id: int) -> None:
         """Queues one generation's updates for the client. Those of an abandoned call are read and dropped."""
-        timer = TokenTimer(self._metrics, self._started_s, len(generation.prompt))
         try:
             async for update in generation.updates(self._executor, request_id):
                 if not self._is_abandoned.is_set():
                     self._queue(index, update)
-                    if update.deltas:
-                        timer.note_token(update.deltas[0].index)
+                    self.usage.note_update(index, generation, update)
                 if not update.is_final:
                     await self._wait_for_room()
                 await self._wait_for_turn()  # also after the last, since freeing a long history is work too

@@ -73,7 +73,7 @@ async def read_chat(
             params,
             check_text=None if num_kept else partial(service.refuse_if_long, "messages", limit=max_length),
             parse_json=lambda text: parse(text.encode(), object, budget=budget),
-            repeats_ids=service.repeats_ids,
+            repeats_ids=service.repeats_replies,
         )
         return body, params, replace(prompt, token_ids=prompt.token_ids[-num_kept:]) if num_kept else prompt
 
@@ -128,6 +128,11 @@ class BlockReply:
         params.max_tokens = service.reply_limit.max_tokens(asked, max_tokens, TOKEN_BYTES, 0, max(1, params.min_tokens))
         generation = await service.build_generation(ids, params, self._adapter, Overrides(chat=self._prompt))
         self._call = await service.start_call(protocol, [generation])
+
+    @property
+    def num_cached(self) -> int:
+        """How many of the given tokens the KV cache had. It is known once the reply has started."""
+        return self._call.usage.num_cached_tokens
 
     async def steps(self) -> AsyncIterator[tuple[Literal["start", "grow", "stop"], Block]]:
         """Yields each block as it starts, whenever it has grown by its last text, and as it stops."""

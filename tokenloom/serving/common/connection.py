@@ -13,8 +13,11 @@ from http import HTTPStatus
 from typing import Any, NoReturn, cast
 
 import msgspec
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from tokenloom.serving.common.call_record import ID_HEADER
+from tokenloom.serving.common.http_records import log_refusal
 from tokenloom.serving.common.settings import IDLE_S, MAX_HEAD_BYTES
 
 MAX_HEADERS = 256
@@ -172,6 +175,7 @@ class Connection(HttpToolsProtocol):
         if not (self._is_answering or is_answered):
             body = msgspec.json.encode({"error": why})
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\nconnection: close\r\n"
+            head += f"{ID_HEADER}: {log_refusal(cast(Scope, self.scope) if self._is_receiving else {}, status)}\r\n"
             self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head.encode(), len(body), body))
         for cycle in self._unanswered:
             cycle.disconnected = True  # so that nothing more is written

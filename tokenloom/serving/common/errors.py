@@ -43,5 +43,5 @@ STATUSES = {
 }
 
 
-def status_of(error: TokenloomError) -> HTTPStatus:
+def status_of(error: Exception) -> HTTPStatus:
     return next((x for kind, x in STATUSES.items() if isinstance(error, kind)), HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -24,6 +24,7 @@ from tokenloom.serving.common.metrics import Metrics
 from tokenloom.serving.common.pacing import Pacer
 from tokenloom.serving.common.reply_size import ReplyLimit
 from tokenloom.serving.common.settings import Settings
+from tokenloom.serving.common.usage import Accounts, Usage
 from tokenloom.text.generation import Generation
 from tokenloom.text.generation_config import sampling_defaults
 from tokenloom.text.params import SamplingParams
@@ -46,16 +47,23 @@ class Service:
 
     tokenizer: Tokenizer
     gauge: LengthGauge
-    repeats_ids = False  # whether the same chat always gets the same ids for its tool calls
+    # Whether the same call always gets the same reply: the same ids for its tool calls, and no word of cache hits.
+    repeats_replies = False
 
     def __init__(self, executor: AsyncExecutor, settings: Settings) -> None:
-        self.executor, self.settings, self.metrics = executor, settings, Metrics(executor)
+        self.executor, self.settings, self.metrics = executor, settings, Metrics(executor, settings)
+        self._accounts = Accounts(self.metrics)
+        if not self.repeats_replies:
+            executor.load_meter.start_listeners.append(self._accounts.note_start)
+        self.is_draining = False
         self._refusal: str | None = "The model is still loading"  # why calls are refused, if they are
         self.pacer, self.reply_limit = Pacer(), ReplyLimit(settings.max_reply_bytes)
 
     async def start(self) -> None:
         """Starts the executor, and loads the tokenizer and the adapters. Until then, calls are refused."""
-        imports = asyncio.ensure_future(asyncio.to_thread(Tokenizer.preload, self.settings.name))
+        imports = asyncio.ensure_future(
+            asyncio.to_thread(Tokenizer.preload, self.settings.source or self.settings.name)
+        )
         try:
             await self.executor.start()  # it fixes the revision, to which the tokenizer must belong
             await load_adapters(self.executor, self.settings.adapters)
@@ -77,7 +85,7 @@ class Service:
         return tokenizer, LengthGauge(tokenizer)
 
     def stop_taking_calls(self) -> None:
-        self._refusal = "The server is shutting down"
+        self._refusal, self.is_draining = "The server is shutting down", True
 
     async def is_ready(self) -> bool:
         return self._refusal is None and await self.executor.can_enqueue_requests()
@@ -109,8 +117,8 @@ class Service:
         """Returns the adapter that a call's `model` names, or None if it names the base model."""
         if model in self.settings.adapters:
             return model
-        if model not in (self.settings.name, *BASE_MODEL_NAMES):
-            known = [self.settings.name, *self.settings.adapters]
+        if model not in (*self.settings.names, *BASE_MODEL_NAMES):
+            known = [*self.settings.names, *self.settings.adapters]
             raise NotFoundError(f"model={model!r:.200} does not exist; this server has {known}")
         return None
 
@@ -229,9 +237,16 @@ class Service:
         It waits for the first update, so that a refusal is raised before any reply has begun.
         """
         self.require_ready()
-        call = ClientCall(self.executor, self.metrics, self.pacer, protocol, generations)
+        num_prompt_tokens = sum(len(each.prompt) for each in generations)
+        usage = self.open_usage(protocol, generations[0].request.lora_config, num_prompt_tokens)
+        call = ClientCall(self.executor, usage, self.pacer, generations)
         await call.wait_for_first()
         return call
+
+    def open_usage(self, protocol: str, lora: LoraConfig | None, num_prompt_tokens: int) -> Usage:
+        """Begins to count a call that is about to reach the executor. `start_call` does so by itself."""
+        adapters = (name for name, each in self.settings.adapters.items() if lora and each.task_id == lora.task_id)
+        return Usage(self._accounts, protocol, next(adapters, self.settings.name), num_prompt_tokens)
 
 
 def _json_of(schema: dict[str, Any]) -> str:

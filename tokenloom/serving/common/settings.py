@@ -14,7 +14,7 @@ IDLE_S = 75  # longer than clients keep an idle connection, so that it is they w
 class Settings:
     """Holds what the operator has decided about a server."""
 
-    name: str  # of the model, as OpenAI's and TGI's clients are told it
+    name: str  # of the model, as OpenAI's and TGI's clients are told it, and as the metrics and the log have it
     tokenizer: str | None  # a folder or hub id; None for the model's own
     fastertransformer_alias: str | None = None  # another name for the `fastertransformer` model
     defaults: dict[str, Any] = field(default_factory=dict)  # SamplingParams fields, for what a request leaves unset
@@ -31,6 +31,13 @@ class Settings:
     chat_template: str | None = None  # the text of one that replaces the model's
     generation_config: str | None = None  # "auto" for the checkpoint's sampling defaults, or a path to others
     allowed_origins: tuple[str, ...] = ()  # of the web pages that may call the server
+    aliases: tuple[str, ...] = ()  # further names by which a call may ask for the model
+    source: str | None = None  # the model's hub id or path, if that is not its name
+    public_metrics: bool = False  # whether `/metrics` answers without the key
 
     def __post_init__(self) -> None:
         SamplingParams(**self.defaults)  # raises if a default is invalid
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases

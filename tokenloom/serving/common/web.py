@@ -15,6 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError
 from tokenloom.serving.common import json_output
 from tokenloom.serving.common.admission import Admission, Ticket
+from tokenloom.serving.common.call_record import current_record
 from tokenloom.serving.common.errors import ContextLengthError, TooLargeError, UnauthorizedError, status_of
 from tokenloom.serving.common.json_input import ValueBudget, parse
 from tokenloom.serving.common.service import Service
@@ -34,12 +35,14 @@ class Endpoint:
     """
 
     service: Service
+    name: str  # "METHOD /path", as a pattern
     handler: Handler
     error_reply: ErrorReply
     is_keyless: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, writer = Request(scope, receive), _Writer(self.service, send)
+        request, writer, record = Request(scope, receive), _Writer(self.service, send), current_record()
+        record.route = self.name
         try:
             keys = (request.headers.get(name, "") for name in ("authorization", "x-api-key"))
             if not (self.is_keyless or self.service.is_authorized(*keys)):
@@ -52,9 +55,10 @@ class Endpoint:
         except ClientDisconnect:
             pass
         except TokenloomError as error:
+            if not writer.has_ended:
+                record.fail(error)
             if writer.response is None:
-                status, body = self.error_reply(error)
-                await json_response(body, status)(scope, receive, send)
+                await error_response(self.service, self.error_reply, error)(scope, receive, send)
             elif isinstance(writer.response, EventStream) and not writer.has_ended:
                 await writer.response.end_with(error, send)
 
@@ -164,9 +168,18 @@ def routes(
 ) -> list[Route]:
     """Returns a route for each handler, whose key is "METHOD /path". Keyless routes do not ask for the API key."""
     return [
-        Route(name.split()[1], Endpoint(service, handler, error_reply, is_keyless), methods=name.split()[:1])
+        Route(name.split()[1], Endpoint(service, name, handler, error_reply, is_keyless), methods=name.split()[:1])
         for name, handler in handlers.items()
     ]
+
+
+def error_response(service: Service, error_reply: ErrorReply, error: TokenloomError) -> Response:
+    """Returns the reply to a call that has failed before its reply began."""
+    status, body = error_reply(error)
+    response = json_response(body, status)
+    if service.is_draining:  # so that a client behind a balancer of connections gets another server next
+        response.headers["connection"] = "close"
+    return response
 
 
 def plain_error_reply(error: TokenloomError) -> tuple[int, Json]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any, TypeAlias
 
 import grpc
@@ -11,11 +12,12 @@ from tritonclient.grpc import service_pb2
 
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError
 from tokenloom.serving.common.admission import Admission
+from tokenloom.serving.common.call_record import CallRecord, current_record
 from tokenloom.serving.common.errors import TimedOutError
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.kserve import models, tensors
 from tokenloom.serving.kserve.forms import MAX_ID_LENGTH, UNBUILT_PARAMETERS, check_id, check_parameters
-from tokenloom.serving.kserve.grpc_transport import GrpcCall, guarded, server_options
+from tokenloom.serving.kserve.grpc_transport import GrpcCall, guarded, recorded, recording, server_options
 from tokenloom.serving.kserve.inference import Inference
 from tokenloom.serving.kserve.models import VERSION, Model, UnbuiltCallError, server_metadata
 
@@ -34,8 +36,9 @@ async def start(service: Service, admission: Admission, max_connections: int, ad
         "ModelInfer": _model_infer,
         "ModelStreamInfer": _model_stream_infer,
     }
-    handlers = {name: guarded(service, admission, partial(method, service)) for name, method in methods.items()}
-    handlers |= {"ServerLive": _server_live, "ServerReady": partial(_server_ready, service)}
+    handlers = {name: recorded(name, partial(guarded, service, admission, each)) for name, each in methods.items()}
+    probes = {"ServerLive": _server_live, "ServerReady": _server_ready}
+    handlers |= {name: recorded(name, partial(each, service), is_probe=True) for name, each in probes.items()}
     server = grpc.aio.server(options=server_options(service.settings, max_connections))
     # All are declared as streams, which is the same on the wire. gRPC would take in a unary call's message, for as long
     # as the client likes, before its handler could check anything.
@@ -49,13 +52,13 @@ async def start(service: Service, admission: Admission, max_connections: int, ad
     return server, port
 
 
-async def _server_live(*_: object) -> AsyncIterator[bytes]:
+async def _server_live(_: Service, context: Any) -> None:
     """Answers the liveness probe. A probe needs no API key, and its message is not read."""
-    yield service_pb2.ServerLiveResponse(live=True).SerializeToString()
+    await context.write(service_pb2.ServerLiveResponse(live=True).SerializeToString())
 
 
-async def _server_ready(service: Service, *_: object) -> AsyncIterator[bytes]:
-    yield service_pb2.ServerReadyResponse(ready=await service.is_ready()).SerializeToString()
+async def _server_ready(service: Service, context: Any) -> None:
+    await context.write(service_pb2.ServerReadyResponse(ready=await service.is_ready()).SerializeToString())
 
 
 async def _refuse(name: str, *_: object) -> None:
@@ -115,15 +118,17 @@ async def _model_infer(service: Service, call: GrpcCall) -> None:
 async def _model_stream_infer(service: Service, call: GrpcCall) -> None:
     """Answers a stream's requests side by side.
 
-    When the client closes its half of the stream, the requests that it has sent still run to their ends.
+    When the client closes its half of the stream, the requests that it has sent still run to their ends. Each
+    has a line in the log, under the stream's id and its own number.
     """
     room, sender = asyncio.Semaphore(MAX_OPEN_ON_STREAM), ("grpc", call.peer, id(call))
     in_order = asyncio.Lock()  # so that a `stop` cannot overtake a request that takes longer to decode
+    stream, numbers = current_record(), count(1)
 
     async def answer(data: bytes) -> None:
         request_id = ""
         try:
-            with call.answering(data):
+            with recording(CallRecord(f"{stream.id}/{next(numbers)}", stream.route)), call.answering(data):
                 async with in_order:
                     request = await call.parse(data, service_pb2.ModelInferRequest)
                     request_id = request.id[:MAX_ID_LENGTH]

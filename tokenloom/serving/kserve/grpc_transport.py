@@ -1,4 +1,4 @@
-"""What every gRPC call shares: the key, the limits on sizes and on time, and the statuses of errors."""
+"""What every gRPC call shares: its id, the key, the limits on sizes and on time, and the statuses of errors."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,6 +12,7 @@ import grpc
 from tokenloom.api.errors import InvalidArgumentError, TokenloomError
 from tokenloom.api.validation import INT32_MAX
 from tokenloom.serving.common.admission import Admission, Ticket
+from tokenloom.serving.common.call_record import ID_HEADER, CallRecord, current_record, id_for
 from tokenloom.serving.common.errors import TimedOutError, UnauthorizedError, status_of
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import IDLE_S, MAX_HEAD_BYTES, Settings
@@ -112,27 +113,53 @@ class GrpcCall:
             raise TimedOutError(f"The client has read no response for {self._timeout_s:g} s") from None
 
 
-def guarded(service: Service, admission: Admission, method: Callable[[GrpcCall], Awaitable[None]]) -> Any:
-    """Returns a handler that checks the API key, admits the call, runs it, and turns our errors into statuses."""
+async def guarded(
+    service: Service, admission: Admission, method: Callable[[Service, GrpcCall], Awaitable[None]], context: Any
+) -> None:
+    """Checks the API key, admits the call and runs it."""
+    if not service.is_authorized(dict(context.invocation_metadata()).get("authorization", "")):
+        raise UnauthorizedError
+    async with admission.admit() as ticket:
+        # The call has a task of its own, whose end cancels its requests: a status waits for the client to read.
+        await asyncio.ensure_future(method(service, GrpcCall(service, admission, ticket, context)))
+
+
+def recorded(name: str, method: Callable[[Any], Awaitable[None]], *, is_probe: bool = False) -> Any:
+    """Returns a handler that echoes or makes a call's id, runs it, turns our errors into statuses, and logs it."""
 
     async def handler(_: object, context: Any) -> None:
+        given = dict(context.invocation_metadata()).get(ID_HEADER)
         try:
-            if not service.is_authorized(dict(context.invocation_metadata()).get("authorization", "")):
-                raise UnauthorizedError
-            async with admission.admit() as ticket:
-                # The call has a task of its own, whose end cancels its requests: a status waits for the client to read.
-                await asyncio.ensure_future(method(GrpcCall(service, admission, ticket, context)))
+            with recording(CallRecord(id_for(given), f"gRPC {name}", is_routine=is_probe)):
+                await context.send_initial_metadata([(ID_HEADER, current_record().id)])
+                await method(context)
             return
         except TokenloomError as error:
             status = _code_of(error), str(error)
-        except grpc.aio.InternalError:  # a write can meet the client's hang-up before gRPC cancels this call
+        except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
         await context.abort(*status)
 
     return handler
 
 
-def _code_of(error: TokenloomError) -> grpc.StatusCode:
+@contextmanager
+def recording(record: CallRecord) -> Iterator[None]:
+    """Logs a call, or one request of a stream, with the status that the code within comes to."""
+    with record.as_current():
+        record.status = grpc.StatusCode.CANCELLED.name
+        try:
+            yield
+        except grpc.aio.InternalError:  # a write can meet the client's hang-up before gRPC cancels this call
+            record.log()
+            raise
+        except Exception as error:
+            record.status = _code_of(error).name
+            raise
+        record.status, record.is_answered = grpc.StatusCode.OK.name, True
+
+
+def _code_of(error: Exception) -> grpc.StatusCode:
     if isinstance(error, UnbuiltCallError):
         return grpc.StatusCode.UNIMPLEMENTED
     return CODES.get(status_of(error), grpc.StatusCode.INTERNAL)

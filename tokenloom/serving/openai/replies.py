@@ -62,6 +62,7 @@ class Reply(ABC):
     id_prefix: str
     kinds: tuple[str, str]  # the "object" field of a whole reply, and that of a chunk
     logprob_keys: tuple[str, ...]  # the lists in a choice's log probs
+    _call: ClientCall  # once `respond` has started it
 
     def __init__(
         self,
@@ -104,11 +105,11 @@ class Reply(ABC):
         """Starts the generations, and returns the stream of chunks or the whole reply."""
         build = self._service.build_generation
         generations = [await build(each, self._params, self._adapter, self._overrides) for each in self._prompts]
-        call = await self._service.start_call("openai", generations)
+        self._call = await self._service.start_call("openai", generations)
         del generations  # so that each goes when it ends
         if self._body.stream:
-            return web.event_stream(self._chunks(call), web.openai_error_reply)
-        async for _ in self._grow(call):
+            return web.event_stream(self._chunks(), web.openai_error_reply)
+        async for _ in self._grow():
             pass
         choices = JsonArray()
         for index in sorted(self._choices):
@@ -116,9 +117,9 @@ class Reply(ABC):
             choices.extend([self._take(index)])
         return web.json_response(self._head | {"choices": choices, "usage": self._usage()} | self._beside_choices())
 
-    async def _chunks(self, call: ClientCall) -> AsyncIterator[Any]:
+    async def _chunks(self) -> AsyncIterator[Any]:
         options, once = self._body.stream_options or StreamOptions(), self._beside_choices()
-        async for choice in self._grow(call):
+        async for choice in self._grow():
             if choice.has_news:
                 usage = (
                     {"usage": self._usage() if options.continuous_usage_stats else None}
@@ -131,9 +132,9 @@ class Reply(ABC):
             yield self._head | {"choices": [], "usage": self._usage()}
         yield DONE
 
-    async def _grow(self, call: ClientCall) -> AsyncIterator[Choice]:
+    async def _grow(self) -> AsyncIterator[Choice]:
         """Adds each delta to its choice, and yields that."""
-        async for row, update in call:
+        async for row, update in self._call:
             if self._body.prompt_logprobs is not None and row not in self._prompt_logprobs:
                 await self._score_prompt(row, update)
             for delta in update.deltas:
@@ -192,6 +193,7 @@ class Reply(ABC):
             "prompt_tokens": self._num_given,
             "completion_tokens": self._num_generated,
             "total_tokens": self._num_given + self._num_generated,
+            "prompt_tokens_details": {"cached_tokens": self._call.usage.num_cached_tokens},
         }
 
     def _take(self, index: int) -> Json:

@@ -110,7 +110,7 @@ class ResponseWriter:
         reply = self._reply
         return {
             "input_tokens": reply.num_given,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},  # required, and not counted
+            "input_tokens_details": {"cached_tokens": reply.num_cached, "cache_write_tokens": 0},
             "output_tokens": reply.num_generated,
             "output_tokens_details": {"reasoning_tokens": reply.last.num_reasoning_tokens},
             "total_tokens": reply.num_given + reply.num_generated,

@@ -10,6 +10,7 @@ from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common import web
 from tokenloom.serving.common.chats import BlockReply, read_chat
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.openai import tokenizing
 from tokenloom.serving.openai.replies import ChatReply, CompletionReply
 from tokenloom.serving.openai.requests import ChatCompletion, Completion
 from tokenloom.serving.openai.response_events import ResponseWriter
@@ -29,23 +30,25 @@ def routes(service: Service) -> list[Route]:
         "POST /v1/completions": _complete,
         "POST /v1/chat/completions": _chat,
         "POST /v1/responses": _respond,
+        "POST /detokenize": tokenizing.detokenize,
     }
     return web.routes(service, web.openai_error_reply, handlers)
 
 
 async def _models(service: Service, *_: object) -> Response:
-    models = [_describe(service, adapter) for adapter in (None, *service.settings.adapters)]
+    models = [_describe(service, name) for name in (*service.settings.names, *service.settings.adapters)]
     return web.json_response({"object": "list", "data": models})
 
 
 async def _model(service: Service, request: Request, _: bytes) -> Response:
-    return web.json_response(_describe(service, service.adapter_of(request.path_params["name"])))
+    is_known = service.adapter_of(name := request.path_params["name"]) or name in service.settings.names
+    return web.json_response(_describe(service, name if is_known else service.settings.name))
 
 
-def _describe(service: Service, adapter: str | None) -> web.Json:
-    base = service.settings.name
+def _describe(service: Service, name: str) -> web.Json:
     return {
-        **({"id": adapter, "parent": base} if adapter else {"id": base}),
+        "id": name,
+        **({"parent": service.settings.name} if name in service.settings.adapters else {}),
         "object": "model",
         "created": STARTED_S,
         "owned_by": "tokenloom",

@@ -79,6 +79,7 @@ async def _run(service: Service, call: PooledCall) -> Floats:
     """Runs a call with up to `--max-rows` of its inputs in the executor at a time, and counts it in the metrics."""
     service.require_ready()
     settings, outcome = service.settings, "error"
+    usage = service.open_usage(PROTOCOL, call.lora, call.num_tokens)
     try:
         rows = await call.run(service.executor, min(settings.max_rows, settings.max_queue_size or settings.max_rows))
         service.metrics.prompt_tokens.inc(call.num_tokens)
@@ -88,7 +89,7 @@ async def _run(service: Service, call: PooledCall) -> Floats:
         outcome = "cancelled"
         raise
     finally:
-        service.metrics.calls.labels(PROTOCOL, outcome).inc()
+        usage.end(outcome)
 
 
 def _common(kind: str, service: Service, model: str | None, call: PooledCall) -> web.Json:

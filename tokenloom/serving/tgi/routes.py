@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from tokenloom.api.errors import TokenloomError
 from tokenloom.serving.common import web
+from tokenloom.serving.common.call_record import current_record
 from tokenloom.serving.common.errors import status_of
 from tokenloom.serving.common.pacing import LANE_SIZES
 from tokenloom.serving.common.service import Service
@@ -107,10 +108,13 @@ async def _inference_api(service: Service, _: Request, data: bytes) -> Response:
 
 
 def _stream(service: Service, events: AsyncIterator[Json], inputs: str | None) -> Response:
+    if service.is_draining:  # a router takes the call elsewhere for a 503, and not for an event
+        service.require_ready()
     return _with_headers(web.event_stream(events, _error_reply), headers.of_stream(service, inputs))
 
 
 async def _refusal(error: TokenloomError) -> AsyncIterator[Json]:
+    current_record().fail(error)
     yield _error_reply(error)[1]
 
 

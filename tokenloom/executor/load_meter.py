@@ -1,0 +1,87 @@
+"""Tells how busy an executor is at this moment, for a server's gauges and its log.
+
+The last step's stats cannot: they miss what has come since, and outlive the ranks that sent them.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from tokenloom.api.stats import KvCacheStats
+from tokenloom.executor.mail import Down, Lost, Mail, OpenRequest, Up
+from tokenloom.messages.events import BeamStep, Started, Token
+from tokenloom.messages.reports import Outputs
+
+
+class Start(NamedTuple):
+    """Describes a request's first admission to the batch. A pause or a replay does not repeat it."""
+
+    request_id: int
+    queue_s: float
+    num_cached_tokens: int  # of its prompt, or of its encoder input
+
+
+class Load(NamedTuple):
+    num_running: int
+    num_waiting: int  # those that are paused too, and all while the ranks are down
+    running_adapters: set[int]  # by task id
+    waiting_adapters: set[int]
+    kv_cache: KvCacheStats
+
+    @property
+    def kv_cache_usage(self) -> float:
+        """The share of the pool that running requests hold, from 0 to 1."""
+        return self.kv_cache.used_num_blocks / max(1, self.kv_cache.max_num_blocks)
+
+
+class LoadMeter:
+    """Reads delivery's mail just before delivery does. It belongs to the executor's event loop."""
+
+    def __init__(self, requests: Mapping[int, OpenRequest], tokens_per_block: int) -> None:
+        self.start_listeners: list[Callable[[Start], None]] = []  # each is called before the request's first response
+        self.num_prompt_tokens = self.num_cached_tokens = self.num_generated_tokens = 0
+        self._requests, self._num_running = requests, 0
+        self._kv_cache = KvCacheStats(tokens_per_block=tokens_per_block)
+
+    def read(self) -> Load:
+        started = [each for each in self._requests.values() if each.suspicion.is_running]
+        queued = [each for each in self._requests.values() if not each.suspicion.is_running]
+        # Only rank 0 knows how many are paused, and only the caller how many have been cancelled since it said so.
+        num_running = min(self._num_running, len(started))
+        num_waiting = len(self._requests) - num_running
+        return Load(num_running, num_waiting, _task_ids(started), _task_ids(queued), self._kv_cache)
+
+    def note(self, message: Mail) -> None:
+        match message:
+            case Outputs():
+                self._note_outputs(message)
+            case Up(_, limits, _):
+                self._empty_pool(-(-limits.num_blocks // max(1, len(limits.windows))))  # in blocks of all layers
+            case Down() | Lost():
+                self._empty_pool(self._kv_cache.max_num_blocks)
+
+    def _note_outputs(self, outputs: Outputs) -> None:
+        for event in outputs.events:
+            if isinstance(event, Token) or (isinstance(event, BeamStep) and event.step):
+                self.num_generated_tokens += 1
+            elif isinstance(event, Started):
+                self._note_start(event)
+        if stats := outputs.stats:
+            self._num_running, self._kv_cache = stats.num_active_requests, stats.kv_cache_stats or self._kv_cache
+
+    def _note_start(self, event: Started) -> None:
+        self._num_running += 1
+        if (request := self._requests.get(event.request_id)) is None or request.transcript.scheduled_s:
+            return
+        job = request.transcript.job
+        self.num_prompt_tokens += len(job.encoder_input or job.prompt)
+        self.num_cached_tokens += event.num_cached_tokens
+        for listener in self.start_listeners:
+            listener(Start(request.id, event.time_s - job.arrival_s, event.num_cached_tokens))
+
+    def _empty_pool(self, num_blocks: int) -> None:
+        size, self._num_running = self._kv_cache.tokens_per_block, 0
+        self._kv_cache = KvCacheStats(max_num_blocks=num_blocks, free_num_blocks=num_blocks, tokens_per_block=size)
+
+
+def _task_ids(requests: list[OpenRequest]) -> set[int]:
+    return {task_id for each in requests if (task_id := each.transcript.lora_task_id) is not None}
