@@ -125,10 +125,10 @@ def is_closed(client):
 
 
 @contextmanager
-def serve_as_command(model, *options, max_open_files=None):
+def serve_as_command(model, *options, max_open_files=None, launcher=()):
     """Runs `tokenloom serve` as a real process. Its imports take seconds, so most tests use `serve`."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("w") as stderr:
-        command = [Path(sys.executable).with_name("tokenloom"), "serve", model, *ANY_PORTS, *options]
+        command = [*launcher, Path(sys.executable).with_name("tokenloom"), "serve", model, *ANY_PORTS, *options]
         if max_open_files:
             command = ["sh", "-c", f'ulimit -n {max_open_files} && exec "$@"', "sh", *command]
         with subprocess.Popen(list(map(str, command)), stderr=stderr) as process:

@@ -256,7 +256,8 @@ def test_openais_batch_format_is_answered_in_its_output_format(batch, llm):
     assert (chat["status_code"], done.records[0]["error"], bad["status_code"]) == (200, None, 400)
     assert "line 5: SamplingParams.top_p=7" in done.stderr
     assert [each["error"]["message"][:8] for each in done.records[5:]] == ["url='/v1", "not JSON"]
-    assert batch("calls.txt", openai_calls(), "--format", "openai").records == done.records[:6]
+    assert batch("calls.txt", openai_calls(), "--format", "openai").records == done.records[:6]  # though now cached
+    assert chat["body"]["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
 
 
 MANY = json_lines([{"prompt": f"Number {i}", "top_p": 7 if i == 1 else 0.9, "seed": i} for i in range(8)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 
 import pytest
@@ -34,6 +35,19 @@ def test_the_level_lets_through_more_of_our_log_and_never_a_librarys(capsys, lev
             logging.getLogger("tokenloom.calls").log(each, "ours")
         logging.getLogger("uvicorn.error").info("theirs")
     assert [line.split()[1:] for line in capsys.readouterr().err.splitlines()] == [[each, "ours"] for each in shown]
+
+
+def test_a_pipe_that_nobody_reads_costs_lines_and_holds_nothing_up(monkeypatch):
+    reader, writer = os.pipe()
+    with os.fdopen(reader, "rb", buffering=0) as pipe, os.fdopen(writer, "w") as stderr, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", stderr)
+        with logging_to_stderr("info", is_server=True):
+            for _ in range(1000):
+                logging.getLogger("tokenloom").info("a" * 2000)
+            num_kept = pipe.read(2**22).count(b"\n")
+            logging.getLogger("tokenloom").info("again")
+            notice, line = pipe.read(2**22).decode().splitlines()
+    assert f"WARNING {1000 - num_kept} lines of the log were dropped" in notice and line.endswith("INFO again")
 
 
 def test_the_flag_sets_the_level(as_function):

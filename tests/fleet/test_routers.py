@@ -81,9 +81,9 @@ def router_before(replicas, log):
 
 def test_calls_through_a_router_are_right_and_go_on_when_a_replica_is_drained(wordy, tmp_path):
     named = "--served-model-name", NAME, "--threads", 1
-    patient = "--drain-seconds", 2 * DEADLINE_S
+    options = "--drain-seconds", 2 * DEADLINE_S, "--log-level", "debug"
     with ExitStack() as stack:
-        replicas = leaving, staying = [stack.enter_context(serve_as_command(wordy, *named, *patient)) for _ in range(2)]
+        replicas = leaving, staying = [stack.enter_context(serve_as_command(wordy, *named, *options)) for _ in range(2)]
         with serve(wordy, *named) as alone:
             expected = [text_in(alone.post(*call_of(number))) for number in range(NUM_CALLS)]
         assert len(set(expected)) > NUM_CALLS // 4
@@ -122,3 +122,4 @@ def test_calls_through_a_router_are_right_and_go_on_when_a_replica_is_drained(wo
         assert text_in(open_stream) == text_in(staying.post("/v1/completions", held))
         assert leaving.process.wait(DEADLINE_S) == 0
         assert_all_are_right()
+        assert "weather" not in leaving.log() + staying.log()

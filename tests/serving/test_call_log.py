@@ -14,7 +14,7 @@ import tokenloom as tl
 from tokenloom.serving.common.throughput_log import log_throughput
 
 from helpers import DEADLINE_S, DISTILGPT2, wait_until
-from kserve_calls import gpt_inputs, infer, stream
+from kserve_calls import connect, gpt_inputs, infer, prepared, stream
 from servers import Server, fields_of, read_to_end, tokenizer
 
 SECRET = "swordfish"
@@ -132,6 +132,17 @@ def test_a_client_that_hangs_up(named, line_of):
     assert 0 < int(line["generated_tokens"]) < 1000
     server.connect(b"POST /generate HTTP/1.1\r\nx-request-id: early\r\ncontent-length: 9\r\n\r\n{").close()
     assert outcome_of(line_of("early")) == ("499", "cancelled", None)
+    server.wait_until_idle()
+
+
+def test_a_client_that_cancels_over_grpc(gpt2_server, named, line_of):
+    server, call_id = named
+    with connect(server, tritonclient.grpc) as client:
+        inputs = prepared(tritonclient.grpc, gpt_inputs([SECRET], 1000))
+        call = client.async_infer("fastertransformer", inputs, lambda **_: None, headers=server.headers)
+        wait_until(lambda: gpt2_server.metric("running_requests"))
+        call.cancel()
+        assert outcome_of(line_of(call_id)) == ("CANCELLED", "cancelled", None)
     server.wait_until_idle()
 
 

@@ -6,6 +6,7 @@ import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from tokenloom.serving.kserve.config import FasterTransformerConfig
 from tokenloom.serving.server import PROTOCOLS, NetworkServer
 
 from helpers import DEADLINE_S, DISTILGPT2, wait_until
+from jobs import MPICH
 from kserve_calls import column, connect, gpt_inputs, infer, stream
 from servers import PROMPT, Server, greedy, serve, serve_as_command, tokenizer
 
@@ -193,7 +195,10 @@ async def test_a_server_is_live_before_its_model_is_ready(tiny):
         await asyncio.to_thread(assert_is_live_but_not_ready, Server(server.addresses[0].removeprefix("HTTP on "), ""))
 
 
-@pytest.mark.parametrize("start", EITHER_WAY)
+UNDER_MPIEXEC = pytest.param(partial(serve_as_command, launcher=[*MPICH, "-n", 2]), marks=pytest.mark.slow, id="mpich")
+
+
+@pytest.mark.parametrize("start", [*EITHER_WAY, UNDER_MPIEXEC])
 def test_draining_lets_open_calls_finish(start):
     with start(DISTILGPT2) as server, ThreadPoolExecutor(3) as threads:
         server.wait_until_ready()

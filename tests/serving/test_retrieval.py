@@ -22,7 +22,7 @@ from pooled_models import (
     tiny_encoder,
     tiny_tokenizer,
 )
-from servers import serve
+from servers import fields_of, serve
 
 LONG = "a " * 100
 
@@ -38,6 +38,15 @@ def embedder(tmp_path_factory):
 def reranker(tmp_path_factory):
     with serve(save_pooled(tmp_path_factory.mktemp("reranker"), tiny_encoder(num_labels=1))) as server:
         yield server.wait_until_ready()
+
+
+def test_a_call_is_logged_and_timed(embedder, caplog):
+    caplog.set_level("INFO", "tokenloom")
+    before = embedder.metric("queue_time_seconds_count")
+    reply = embedder.post("/v1/embeddings", {"input": TEXTS})
+    (line,) = wait_until(lambda: [fields_of(x) for x in caplog.messages if reply.headers["x-request-id"] in x])
+    assert (line["outcome"], int(line["prompt_tokens"])) == ("finished", reply.json()["usage"]["prompt_tokens"])
+    assert embedder.metric("queue_time_seconds_count") == before + len(TEXTS)
 
 
 def test_the_openai_client(embedder):

@@ -94,6 +94,7 @@ class Servers:
 
 def read(response):
     headers = {name.lower(): value for name, value in response.headers.items() if name.lower().startswith("x-")}
+    headers.pop("x-request-id", None)  # no header of TGI's, and only the Python server has it
     headers["type"] = response.headers.get("content-type", "").partition(";")[0]
     if headers["type"] == "text/event-stream":
         content = [json.loads(data) for data in re.findall(rb"(?m)^data: ?(.*)$", response.content)]

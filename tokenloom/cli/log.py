@@ -1,14 +1,39 @@
 """Sends the log to stderr for the length of a command."""
 
 import logging
+import select
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TextIO
 
 LEVELS = "debug", "info", "warning", "error"
 LIBRARIES = "asyncio", "grpc", "uvicorn"  # below a warning, they would log what clients send
+
+
+class ServerHandler(logging.StreamHandler[TextIO]):
+    """Drops lines while stderr is full, and later says how many. A pipe that nobody reads must not stop the server."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(ServerFormatter())
+        self._num_dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._num_dropped and self._has_room():
+            text = f"{self._num_dropped} lines of the log were dropped, since stderr was not being read"
+            self._num_dropped = 0
+            super().emit(logging.makeLogRecord({"levelname": "WARNING", "msg": text}))
+        if self._has_room():
+            super().emit(record)
+        else:
+            self._num_dropped += 1
+
+    def _has_room(self) -> bool:
+        with suppress(OSError, ValueError):  # it is no file, or has too high a number for `select`
+            return bool(select.select([], [self.stream], [], 0)[1])
+        return True
 
 
 class ServerFormatter(logging.Formatter):
@@ -42,10 +67,10 @@ def _tracebacks(error: traceback.TracebackException) -> Iterator[str]:
 @contextmanager
 def logging_to_stderr(level: str, *, is_server: bool) -> Iterator[None]:
     """Shows our log from this level up. A server's has times, and the warnings of the libraries that it runs on."""
-    handler, own = logging.StreamHandler(), logging.getLevelNamesMapping()[level.upper()]
+    handler = ServerHandler() if is_server else logging.StreamHandler()
+    own = logging.getLevelNamesMapping()[level.upper()]
     levels = {"tokenloom": own}
     if is_server:
-        handler.setFormatter(ServerFormatter())
         levels |= dict.fromkeys(LIBRARIES, max(own, logging.WARNING))
     with ExitStack() as stack:
         for name, least in levels.items():

@@ -50,6 +50,7 @@ LIMITS = {  # fields of Settings
 GIL_SWITCH_S = 0.0005  # the loop waits this long for the GIL, many times a turn, while a thread works for a large call
 KV_EVENTS_KEPT = 2**14  # a subscriber that falls further behind gets a snapshot
 ERROR_DRAIN_S = 2.0  # for the errors of lost workers to reach the clients
+EXIT_S = 10.0  # for rank 0 to end the job after its drain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -210,7 +211,8 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
     async with AsyncExitStack() as stack:
         stack.push_async_callback(executor.shutdown)
         if not executor.is_leader:  # under mpirun, the other ranks only follow
-            return await executor.start()
+            await executor.start()
+            return _outlast_the_leaders_drain(args.drain_seconds)
         servers = await stack.enter_async_context(open_servers(args, executor, settings))
         gc.freeze()  # a full collection would hold the loop while it walks all that has been imported
         sys.setswitchinterval(GIL_SWITCH_S)
@@ -223,3 +225,9 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
             *(each.drain(args.drain_seconds if stopped.cancelled() else ERROR_DRAIN_S) for each in servers)
         )
         return None if stopped.cancelled() else stopped.result()
+
+
+def _outlast_the_leaders_drain(drain_s: float) -> None:
+    """Has SIGTERM end this rank late. Launchers send it to all ranks, and the open calls need every one."""
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, loop.call_later, drain_s + EXIT_S, os._exit, 128 + signal.SIGTERM)

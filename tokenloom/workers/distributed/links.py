@@ -80,7 +80,7 @@ def _connect(world: ProcessGroup, addresses: list[str]) -> Links:
     Rank 0 listens only during this call, and keeps only connections that bring a key which it has sent through MPI.
     """
     with ExitStack() as stack:
-        listener = None if world.rank else stack.enter_context(_listen(world.size))
+        listener = None if world.rank else stack.enter_context(_listen())
         offer = (listener.getsockname()[1], secrets.token_bytes(KEY_BYTES)) if listener else None
         port, key = world.exchange(offer, tuple[int, bytes] | None)[0] or (0, b"")
         link = _dial(addresses, port, key + world.rank.to_bytes(4))
@@ -97,10 +97,10 @@ def _connect(world: ProcessGroup, addresses: list[str]) -> Links:
     return links
 
 
-def _listen(backlog: int) -> socket.socket:
+def _listen() -> socket.socket:
     has_both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if has_both else socket.AF_INET
-    return socket.create_server(("", 0), family=family, backlog=backlog + socket.SOMAXCONN, dualstack_ipv6=has_both)
+    return socket.create_server(("", 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=has_both)
 
 
 def _dial(addresses: list[str], port: int, greeting: bytes) -> socket.socket | None:
@@ -146,6 +146,9 @@ def _timeout_s() -> int:
 
 def _own_addresses() -> set[str]:
     """Returns this host's IP addresses, without those that mean something only together with an interface."""
-    found = (each for addresses in psutil.net_if_addrs().values() for each in addresses)
+    try:
+        found = [each for addresses in psutil.net_if_addrs().values() for each in addresses]
+    except OSError:  # a sandbox may forbid asking
+        return set()
     families = socket.AF_INET, socket.AF_INET6
     return {each.address for each in found if each.family in families and "%" not in each.address}
