@@ -10,6 +10,7 @@ OLDEST_TRITON := $(VENV)/oldest-triton
 AGENTS := $(VENV)/agents
 TRL := $(VENV)/trl
 DYNAMO := $(VENV)/dynamo
+ROUTERS := $(VENV)/routers
 # Tests of one file share their executors, so a file stays on one process.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -24,7 +25,7 @@ ifdef CARGO
 endif
 	$(PYTEST) -m "not slow"
 
-test-slow: test-setup $(AGENTS)/installed $(TRL)/installed $(DYNAMO)/installed
+test-slow: test-setup $(AGENTS)/installed $(TRL)/installed $(DYNAMO)/installed $(ROUTERS)/installed
 	$(PYTEST) -m slow
 
 # Bytecode is written here because under PYTHONDONTWRITEBYTECODE every new process would compile the sources again.
@@ -82,4 +83,10 @@ $(TRL)/installed: | $(DEV_TOOLS)
 # downloads from outside the package index. So none is installed, and pyzmq is the only one that the tests lack.
 $(DYNAMO)/installed: | $(DEV_TOOLS)
 	$(BIN)/pip install --no-deps --upgrade --target $(DYNAMO) ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1 pyzmq
+	touch $@
+
+# The router that the tests put before two servers, in an environment of its own.
+$(ROUTERS)/installed: | $(DEV_TOOLS)
+	$(BIN)/python -m venv $(ROUTERS)
+	$(ROUTERS)/bin/pip install "vllm-router==0.1.17"
 	touch $@

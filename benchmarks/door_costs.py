@@ -54,9 +54,10 @@ def server(folder: Path) -> Iterator[tuple[psutil.Process, Address]]:
     command = [sys.executable, "-m", "tokenloom", "serve", str(folder), *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            matches = (re.match(r"Serving HTTP on \S+:(\d+), gRPC on (\S+)", line) for line in process.stderr)
+            matches = (re.search(r"Serving HTTP on \S+:(\d+), gRPC on (\S+)", line) for line in process.stderr)
             port, grpc_address = next(filter(None, matches)).groups()
-            threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
+            rest = (line for line in process.stderr if " INFO " not in line)
+            threading.Thread(target=sys.stderr.writelines, args=[rest], daemon=True).start()
             address = Address(int(port), grpc_address)
             post(address, "/v1/chat/completions", b'{"messages": [{"role": "user"}], "max_tokens": 1}')  # warms it up
             yield psutil.Process(process.pid), address

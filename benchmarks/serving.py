@@ -25,7 +25,7 @@ def server() -> Iterator[str]:
     command = [sys.executable, "-m", "tokenloom", "serve", DEFAULT_MODEL, "--port", "0", "--max-queue-size", "200"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            yield next(found[1] for line in process.stderr if (found := re.match(r"Serving HTTP on (\S+)", line)))
+            yield next(found[1] for line in process.stderr if (found := re.search(r"Serving HTTP on (\S+)", line)))
         finally:
             process.terminate()
 

@@ -76,7 +76,7 @@ class AsyncExecutor(ExecutorBase):
         self._ranks = place(self._config)
         self._is_leader = self._ranks is not None and self._ranks.is_leader
         self._delivery = Delivery(self._config)
-        self._outbox = self._delivery.outbox
+        self._outbox, self.load_meter = self._delivery.outbox, self._delivery.load_meter
         self._supervisor: Supervisor | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._intake: Intake | None = None

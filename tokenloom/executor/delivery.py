@@ -20,6 +20,7 @@ from tokenloom.executor.callbacks import CallbackThread, ProcessorCall
 from tokenloom.executor.control_calls import ControlCalls
 from tokenloom.executor.door import Door
 from tokenloom.executor.kv_event_log import KvEventLog
+from tokenloom.executor.load_meter import LoadMeter
 from tokenloom.executor.mail import (
     Aftermath,
     Down,
@@ -64,6 +65,7 @@ class Delivery:
         self._max_queue_size = config.max_queue_size
         self._mailbox = asyncio.Queue[Mail]()
         self._requests: dict[int, OpenRequest] = {}
+        self.load_meter = LoadMeter(self._requests, config.kv_cache_config.tokens_per_block)
         self._queued: set[int] = set()
         self._unsent = deque[OpenRequest]()  # those that the ranks have yet to be told of
         self._has_delivered = False  # a token, since the ranks last came up
@@ -150,6 +152,7 @@ class Delivery:
                 self._callbacks.close()
 
     def _receive(self, message: Mail) -> None:
+        self.load_meter.note(message)
         match message:
             case Outputs():
                 self._deliver(message)

@@ -84,4 +84,4 @@ class LoadMeter:
 
 
 def _task_ids(requests: list[OpenRequest]) -> set[int]:
-    return {task_id for each in requests if (task_id := each.transcript.lora_task_id) is not None}
+    return {task_id for each in requests if (task_id := each.transcript.job.lora_id) is not None}

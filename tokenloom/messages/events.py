@@ -26,6 +26,7 @@ class Started(Message):
 
     request_id: int
     time_s: float
+    num_cached_tokens: int = 0  # of its prompt, or of its encoder input
 
 
 class Token(Message, gc=False):

@@ -284,7 +284,7 @@ class Scheduler:
             self._measured.add(request)
         if not request.has_started:
             request.has_started = True
-            self.events.append(Started(job.id, now_s))
+            self.events.append(Started(job.id, now_s, request.num_cached_at_start))
             self.tally.num_started += 1
             self.tally.queue_time_s += now_s - job.arrival_s
 

@@ -99,6 +99,13 @@ class RequestState:
         return len(self.job.prompt) + len(self.job.encoder_input)
 
     @property
+    def num_cached_at_start(self) -> int:
+        """How many tokens of its prompt, or of its encoder input, the cache has had. Read it before its first step."""
+        if self.encoder_row:
+            return len(self.job.encoder_input) if self.encoder_row.is_cached else 0
+        return self.sequences[0].num_computed
+
+    @property
     def num_generated(self) -> int:
         """The length of its longest output so far."""
         running = (len(sequence.tokens) - len(self.job.prompt) for sequence in self.sequences)

@@ -66,13 +66,13 @@ class Supervisor:
             if not self.started.done():
                 self.started.set_exception(error)
                 return str(error)
-            if isinstance(error, FilesChangedError):  # trying again cannot help
+            if isinstance(error, FilesChangedError) or not self._ranks.can_restart:  # trying again cannot help
                 return str(error)
             reply: asyncio.Future[Aftermath] = asyncio.get_running_loop().create_future()
             self._delivery.tell(Down(str(error), reply))
             has_delivered, was_busy, has_culprit = await reply
             num_failures = 0 if has_culprit else 1 if has_delivered else num_failures + 1
-            if max(1, num_failures) > max_restarts or not self._ranks.can_restart:
+            if max(1, num_failures) > max_restarts:
                 return f"{error}, and max_restarts={max_restarts} is spent"
             if not was_busy:  # while a culprit is being sought, waiting would only hold the other streams up
                 await asyncio.sleep(BACK_OFF_S[min(num_failures, len(BACK_OFF_S)) - 1])
