@@ -30,7 +30,7 @@ class StubRunner:
     def launch(self, step: Step) -> StubStep:
         return StubStep(step.sampled)
 
-    def control(self, request: ControlRequest, report: ReportProgress) -> None:
+    def control(self, request: ControlRequest) -> None:
         pass
 
     def close(self) -> None:

@@ -59,7 +59,9 @@ def train(model, prompts=TEXTS, peft=None, sleeps=False, num_threads=None, **fie
 
 model = sys.argv[1]
 chats = [[{"role": "user", "content": text}] for text in TEXTS]
-lora = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], modules_to_save=["lm_head"])
+lora = LoraConfig(
+    r=2, target_modules=["q_proj", "up_proj"], modules_to_save=["lm_head"], trainable_token_indices=[5, 6]
+)
 outcomes = {
     "first": train(model),
     "second": train(model, sleeps=True, num_threads=1),

@@ -1,11 +1,13 @@
 """Every kind of model takes a trainer's tensors, and is freed without a collection. The rank runs in this process."""
 
 import gc
+import json
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 
 import tokenloom as tl
@@ -14,6 +16,7 @@ from tokenloom.executor.updates import Update
 from tokenloom.messages.commands import Setup
 from tokenloom.messages.control import CheckWeights, Sleep, WakeUp
 from tokenloom.scheduler.scheduler import Scheduler
+from tokenloom.storage import layout
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.holder import ModelHolder
 
@@ -34,18 +37,18 @@ class Updated(Engine):
     def __init__(self, model, source, **fields):
         config = tl.ExecutorConfig(**{"device": "cpu"} | fields)
         holder, update = ModelHolder(Setup(str(model), config), ProcessGroup(), lambda *_: None), Update(source)
-        update.complete(holder.limits.outline.config, Path(model))
+        update.complete(json.loads(holder.limits.outline.config), Path(model))
         identity, kernels = replace(holder.limits.identity, update=update.identity()), holder.runner.worker.kernels
         old = [weakref.ref(kernels), weakref.ref(holder.runner.worker._decoder.weights)]
         del kernels
         gc.disable()
         try:
-            for asked in CheckWeights(identity, is_strict=update.is_of_pairs), Sleep():
-                holder.control(asked, lambda *_: None)
+            for asked in CheckWeights(identity, is_strict=not update.has_own_config), Sleep():
+                holder.control(asked)
             assert [each() for each in old] == [None, None]
         finally:
             gc.enable()
-        holder.control(WakeUp(identity), lambda *_: None)
+        holder.control(WakeUp(identity))
         self.runner, self.scheduler = holder.runner, Scheduler(config, holder.limits)
         self._intake, self._num_added = Intake(config, holder.limits), 0
 
@@ -95,6 +98,15 @@ def test_quantised_checkpoints_replace_each_other():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["awq-64", "fp8-tensor", "modelopt-fp8"])
+def test_a_quantised_model_takes_floats(name, tmp_path):
+    config = layout.without_quantization(json.loads((QUANTIZED / name / "config.json").read_text()))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    sent = request(prompt_of(21))
+    assert Updated(QUANTIZED / name, model.state_dict()).run(sent) == Engine(saved(model, tmp_path)).run(sent)
+
+
+@pytest.mark.slow
 def test_a_gguf_model_takes_floats(tmp_path):
     model, sent = retrained(write_gguf(tmp_path / "old.gguf")), request(prompt_of(21))
     expected = Engine(saved(model, tmp_path / "new")).run(sent)
@@ -123,8 +135,8 @@ def test_sleep_gives_a_gpu_its_memory_back_and_waking_captures_the_graphs_again(
     folder = saved(tiny_model(hidden_size=1536, intermediate_size=8192, num_hidden_layers=8), tmp_path)
     config = tl.ExecutorConfig(device="cuda", kv_cache_config=tl.KvCacheConfig(max_tokens=4096))
     at_first, holder = torch.cuda.memory_reserved(), ModelHolder(Setup(folder, config), ProcessGroup(), lambda *_: None)
-    holder.control(Sleep(), lambda *_: None)
+    holder.control(Sleep())
     assert torch.cuda.memory_reserved() - at_first < Path(folder, "model.safetensors").stat().st_size / 10
-    holder.control(WakeUp(holder.limits.identity), lambda *_: None)
+    holder.control(WakeUp(holder.limits.identity))
     assert any(passes.has_graphs for passes in holder.runner.worker.graph_runners)
     holder.close()

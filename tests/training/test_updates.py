@@ -105,16 +105,13 @@ def through_one_buffer(tensors):
         yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
-def without_config(folder, tmp_path):
-    return Path(shutil.copy(Path(folder, "model.safetensors"), tmp_path)).parent
-
-
 SOURCES = {
     "folder": lambda folder, _: folder,
     "shards": lambda _, tmp_path: Path(saved(retrained(), tmp_path, max_shard_size="50KB")),
-    "no config": without_config,
+    "no config": lambda _, tmp_path: weights_alone(retrained(), tmp_path),
     "state_dict": lambda *_: retrained().state_dict(),
     "named_parameters": lambda *_: retrained().named_parameters(),
+    "wrapped": lambda *_: {f"_orig_mod.module.{name}": x for name, x in retrained().state_dict().items()},
     "one buffer": lambda *_: through_one_buffer(retrained().state_dict()),
     "arrays": lambda *_: [(name, x.numpy()) for name, x in retrained().state_dict().items()],
 }
@@ -183,6 +180,16 @@ def truncated(tmp_path):
     return tmp_path
 
 
+def weights_alone(model, tmp_path):
+    Path(saved(model, tmp_path), "config.json").unlink()
+    return tmp_path
+
+
+def with_a_float_for_an_end_token(tmp_path):
+    Path(saved(retrained(), tmp_path), "generation_config.json").write_text('{"eos_token_id": 2.0}')
+    return tmp_path
+
+
 def without_a_shard(tmp_path):
     max(Path(saved(retrained(), tmp_path, max_shard_size="50KB")).glob("*.safetensors")).unlink()
     return tmp_path
@@ -197,6 +204,9 @@ FAULTS = {
     "has the tensor model.layers.3.*no place": lambda _: tiny_model(num_hidden_layers=4).state_dict(),
     r"up_proj is \[160, 48\], not \[140, 48\]": lambda path: saved(tiny_model(intermediate_size=80), path),
     "the number of layers is 4, not 3": lambda path: saved(tiny_model(num_hidden_layers=4), path),
+    "has the tensor lm_head.bias": lambda _: changed(**{"lm_head.bias": torch.ones(101)}),
+    "[0-9] has the tensor model.layers.3": lambda path: weights_alone(tiny_model(num_hidden_layers=4), path),
+    "cannot be read: TypeError": with_a_float_for_an_end_token,
     "truncated or damaged": truncated,
     "has no model-0000.*safetensors": without_a_shard,
     "has no model.safetensors or": lambda path: path,
@@ -219,6 +229,47 @@ def test_bad_weights_are_named_and_change_nothing(executor, before, tmp_path, mo
             executor.update_weights(source(folder))
     assert blocks_reused(executor) == 3 and probe(executor) == before
     assert list(temporary.iterdir()) == []
+
+
+def test_pairs_get_the_config_of_the_last_update(executor, before, tmp_path):
+    executor.update_weights(saved(model := tiny_model(rms_norm_eps=0.1), tmp_path))
+    expected = probe(executor)
+    executor.update_weights(model.state_dict())
+    assert probe(executor) == expected != before
+
+
+def test_two_threads_may_ask_for_a_removed_folder_at_once(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(data := os.urandom(2 * updates.MAX_COPIED_BYTES))
+    update = updates.Update(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: update.identity(), range(4), timeout=DEADLINE_S))) == 1
+    assert (update.folder / "model.safetensors").read_bytes() == data
+
+
+SLOW_RANK = """
+import time
+from tokenloom.workers import spawned_rank
+from tokenloom.workers.startup.loading import RankLoader
+
+RankLoader.check = lambda *_: time.sleep(4)
+spawned_rank.main()
+"""
+
+
+@pytest.mark.slow
+def test_a_long_load_is_no_stall_but_a_frozen_one_is(tiny, new, after, tmp_path, monkeypatch):
+    (tmp_path / "slow_rank.py").write_text(SLOW_RANK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr("tokenloom.executor.launch.spawn.RANK_MODULE", "slow_rank")
+    with tl.Executor(tiny, tl.ExecutorConfig(stall_timeout_s=2)) as executor:
+        pids = executor.worker_pids
+        executor.sleep()
+        assert executor.worker_pids == pids
+        os.kill(pids[0], signal.SIGSTOP)
+        executor.update_weights(new)
+        executor.wake_up()
+        assert probe(executor) == after
 
 
 def test_a_sleeping_executor_turns_requests_away_and_wakes_up_with_the_last_update(executor, new, before, after):

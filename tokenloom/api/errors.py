@@ -60,6 +60,11 @@ def summary_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[-1 if 'Compil' in type(error).__name__ else 0]}"
 
 
+def kind_of(error: Exception) -> str:
+    """Returns the name by which `from_rank` rebuilds an error: that of its nearest class here, or else of its own."""
+    return next((kind for kind in type(error).__mro__ if kind.__module__ == __name__), type(error)).__name__
+
+
 def from_rank(rank: int, kind: str, message: str) -> TokenloomError:
     """Rebuilds what a rank raised, from the name of its class."""
     ours: type[TokenloomError] | None = globals().get(kind)

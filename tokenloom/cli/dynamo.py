@@ -49,7 +49,7 @@ def main(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -
     refuse_other_flags(args)
     options = WorkerOptions(
         args.model,
-        vars(args).get("served_model_name") or [args.model],
+        args.served_model_name or [args.model],
         settings.tokenizer,
         settings.defaults,
         settings.generation_config,

@@ -33,7 +33,7 @@ from tokenloom.executor.mail import OpenRequest, RefusedRequest, Shutdown, Stop
 from tokenloom.executor.outbox import drain
 from tokenloom.executor.pacing import paced_map
 from tokenloom.executor.transcript import Transcript
-from tokenloom.executor.updates import Update, WeightSource
+from tokenloom.executor.updates import WeightSource
 from tokenloom.executor.weights import Weights
 from tokenloom.messages.commands import Setup
 from tokenloom.messages.control import ResetPrefixCache
@@ -201,7 +201,7 @@ class AsyncExecutor(ExecutorBase):
         await self._start_as_leader()
         await self._delivery.control(ResetPrefixCache())
 
-    async def update_weights(self, source: WeightSource | Update) -> None:
+    async def update_weights(self, source: WeightSource) -> None:
         """Replaces the model's weights by those in a folder, or by (name, tensor) pairs under transformers' names.
 
         Open requests first end on the old weights, and new ones wait for the new. If it raises, the old ones stay.

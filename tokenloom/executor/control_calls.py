@@ -16,6 +16,10 @@ class _OpenCall:
     reply: Reply
     has_met_crash: bool = False
 
+    @property
+    def reads_weights(self) -> bool:
+        return isinstance(self.message.request, CheckWeights | WakeUp)
+
 
 class ControlCalls:
     """Numbers control calls, and keeps each one's reply until rank 0 has answered."""
@@ -27,6 +31,10 @@ class ControlCalls:
     @property
     def unanswered(self) -> list[Control]:
         return [call.message for call in self._open.values()]
+
+    @property
+    def are_reading_weights(self) -> bool:
+        return any(call.reads_weights for call in self._open.values())
 
     def open(self, request: ControlRequest, reply: Reply) -> Control:
         """Records a call, and returns the message to send to rank 0."""
@@ -41,7 +49,7 @@ class ControlCalls:
 
     def note_crash(self, cause: str) -> bool:
         """Fails a call whose weights the ranks have died reading twice, and returns whether there was one."""
-        reading = [call for call in self._open.values() if isinstance(call.message.request, CheckWeights | WakeUp)]
+        reading = [call for call in self._open.values() if call.reads_weights]
         culprits = [call for call in reading if call.has_met_crash]
         for call in reading:
             call.has_met_crash = True

@@ -77,6 +77,11 @@ class Delivery:
         self._window_size = 0
         self._has_ended = False
 
+    @property
+    def is_awaiting_load(self) -> bool:
+        """Whether the ranks have been asked to read weights, which may take any time."""
+        return self._control_calls.are_reading_weights
+
     def tell(self, message: Mail) -> None:
         if self._has_ended:
             _turn_away(message)

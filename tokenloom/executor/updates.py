@@ -6,23 +6,26 @@ them after the user has removed or replaced them.
 
 import json
 import os
+import re
 import reprlib
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from tokenloom.api.errors import FilesChangedError, InvalidArgumentError, ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage import fingerprints, layout
 
-WeightSource = str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any]
+WeightSource: TypeAlias = "str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any] | Update"
 
 MAX_COPIED_BYTES = 2**24  # a file up to this size is copied at once, since configs are saved over in place
 INDEX = layout.WEIGHTS[0] + layout.INDEX
+WRAPPERS = re.compile(r"^module\.|_orig_mod\.(module\.)?")  # what DDP and torch.compile add to a name
 EXPECTED = "expected a folder, or (name, tensor) pairs such as a model's state_dict()"
 
 
@@ -42,38 +45,45 @@ class Update:
     def __init__(self, source: WeightSource) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="tokenloom-weights-"))
         self._originals: dict[str, _Original] = {}  # by the name of its link
-        self._cleanup = ExitStack()
+        self._lock, self._cleanup = threading.Lock(), ExitStack()
         self._cleanup.callback(_remove, self.folder, os.getpid())
-        self.close = weakref.finalize(self, self._cleanup.close)
-        self.is_of_pairs = not isinstance(source, str | os.PathLike)
+        self._finalize = weakref.finalize(self, self._cleanup.close)
+        self._has_only_floats = False  # which is known only of pairs
         try:
-            with self._naming_the_folder():
-                if isinstance(source, str | os.PathLike):
-                    self.label = os.fspath(source)
+            if isinstance(source, str | os.PathLike):
+                self.label = os.fspath(source)
+                with self._naming_the_folder():
                     self._link(Path(source).expanduser())
-                else:
-                    self.label = "the update"
-                    self._write(source)
+            else:
+                self.label = "the update"
+                self._write(source)
         except BaseException:
             self.close()
             raise
+        self.has_own_config = (self.folder / layout.CONFIG).is_file()
 
-    def complete(self, config: str, model: Path) -> None:
+    def complete(self, config: dict[str, Any], model: Path) -> None:
         """Adds what the weights came without: the running model's config, and the pooling modules in its folder."""
         with self._naming_the_folder():
-            if not (self.folder / layout.CONFIG).is_file():
-                (self.folder / layout.CONFIG).write_text(config)
-                self._copy(model, layout.find(model, [layout.MODELOPT_CONFIG]))
+            if not self.has_own_config:
+                self._copy(model, [] if self._has_only_floats else layout.find(model, [layout.MODELOPT_CONFIG]))
+                config = layout.without_quantization(config) if self._has_only_floats else config
+                (self.folder / layout.CONFIG).write_text(json.dumps(config))
             if not (self.folder / layout.MODULES).is_file():
                 self._copy(model, [*layout.find(model, layout.POOLING_SETTINGS), *layout.module_files(model)])
 
     def identity(self) -> ModelIdentity:
         """Returns the folder's identity, once every link in it leads to the bytes that it first led to."""
-        with self._naming_the_folder():
+        with self._lock, self._naming_the_folder():  # a restart and a call may both ask
             for name in [name for name in self._originals if not self._is_linked(name)]:
                 self._rescue(name)
-        files = (fingerprints.stamp(self.folder, name) for name in layout.checkpoint_files(self.folder))
-        return ModelIdentity(str(self.folder), files=tuple(files))
+            files = (fingerprints.stamp(self.folder, name) for name in layout.checkpoint_files(self.folder))
+            return ModelIdentity(str(self.folder), files=tuple(files))
+
+    def close(self) -> None:
+        """Removes the folder, and lets go of the user's files."""
+        with self._lock:
+            self._finalize()
 
     def _link(self, source: Path) -> None:
         if not source.is_dir():
@@ -96,17 +106,18 @@ class Update:
         from safetensors.torch import save_file
 
         files: dict[str, str] = {}
+        self._has_only_floats = True
         for name, tensor in _pairs_in(source):
             if name in files:
                 raise InvalidArgumentError(f"source has the tensor {name} twice")
             files[name] = f"{len(files)}.safetensors"
-            try:
+            self._has_only_floats &= tensor.ndim < 2 or (tensor.is_floating_point() and tensor.itemsize > 1)
+            with self._naming_the_folder(SafetensorError):  # which is what a full disk raises
                 save_file({name: tensor}, self.folder / files[name])
-            except SafetensorError as error:  # such as a full disk
-                raise OSError(f"{name}: {error}") from None
         if not files:
             raise InvalidArgumentError(f"source has no tensors: {EXPECTED}")
-        (self.folder / INDEX).write_text(json.dumps({"weight_map": files}))
+        with self._naming_the_folder():
+            (self.folder / INDEX).write_text(json.dumps({"weight_map": files}))
 
     def _copy(self, source: Path, names: list[str]) -> None:
         for name in names:
@@ -134,10 +145,10 @@ class Update:
         self._originals.pop(name).stream.close()
 
     @contextmanager
-    def _naming_the_folder(self) -> Iterator[None]:
+    def _naming_the_folder(self, *also: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except (OSError, *also) as error:
             raise ModelError(f"Cannot keep the weights in {self.folder.parent}, which TMPDIR sets: {error}") from None
 
 
@@ -156,7 +167,7 @@ def _pairs_in(source: Any) -> Iterator[tuple[str, Any]]:
             tensor = torch.as_tensor(tensor).detach().cpu().contiguous()
         except (TypeError, ValueError, RuntimeError) as error:
             raise InvalidArgumentError(f"source's {name} is not a tensor that can be read: {error}") from None
-        yield name, tensor
+        yield WRAPPERS.sub("", name), tensor
 
 
 def _remove(folder: Path, owner_pid: int) -> None:

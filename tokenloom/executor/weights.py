@@ -26,13 +26,13 @@ class Weights:
         self.is_sleeping = False  # between calls. Within an update the ranks sleep too, which only the keeper knows
         self._change: asyncio.Task[None] | None = None
 
-    async def update(self, source: WeightSource | Update) -> None:
+    async def update(self, source: WeightSource) -> None:
         async with self._turn() as drained:
             update = source if isinstance(source, Update) else await asyncio.to_thread(Update, source)
             try:
                 await asyncio.to_thread(self._keeper.complete, update)
                 await drained.wait()
-                await self._check(update, is_strict=update.is_of_pairs)
+                await self._check(update, is_strict=not update.has_own_config)
             except TokenloomError:
                 update.close()
                 raise

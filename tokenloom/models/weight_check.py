@@ -30,7 +30,8 @@ def _is_stray(name: str, checkpoint: Checkpoint, spec: ModelSpec) -> bool:
     module, _, parameter = name.rpartition(".")
     is_parameter = parameter in ("weight", "bias") and f"{module}.weight" in checkpoint.tensors
     is_alias = any(module.endswith(aliases) for aliases in spec.names.aliases.values())
-    is_spare = is_alias or spec.names.is_unread(name) or not HEADS.isdisjoint(name.split("."))
+    is_spare_head = spec.names.head is None and not HEADS.isdisjoint(name.split("."))
+    is_spare = is_alias or is_spare_head or spec.names.is_unread(name)
     return is_parameter and name not in checkpoint.used and not is_spare
 
 

@@ -13,6 +13,7 @@ from tokenloom.storage.reading import read_json, reading
 
 CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"  # how ModelOpt has quantised the weights, which the config may not say
+QUANTIZATION_FIELDS = ("quantization_config", "compression_config")  # of a config, or of its `text_config`
 PROCESSOR_TEMPLATE = "chat_template.json"  # a multimodal model may keep its chat template only here
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX = ".index.json"  # the suffix of the file that lists the shards, where weights have several
@@ -64,8 +65,14 @@ def shards_of(folder: Path, weights: str) -> list[str]:
 def quantization_in(config: dict[str, Any]) -> tuple[str, Any] | None:
     """Returns the name and the value of the field that says how a config's weights are quantised, if it has one."""
     owners = (owner for owner in (config, config.get("text_config")) if isinstance(owner, dict))
-    fields = ((name, owner.get(name)) for owner in owners for name in ("quantization_config", "compression_config"))
+    fields = ((name, owner.get(name)) for owner in owners for name in QUANTIZATION_FIELDS)
     return next(((name, value) for name, value in fields if value), None)
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config of the same model in floats."""
+    kept = {name: value for name, value in config.items() if name not in QUANTIZATION_FIELDS}
+    return kept | ({"text_config": without_quantization(text)} if (text := kept.get("text_config")) else {})
 
 
 def is_encoder(config: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Protocol, assert_never
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.api.errors import TokenloomError
+from tokenloom.api.errors import TokenloomError, kind_of
 from tokenloom.messages.channel import Channel, Closed, frame
 from tokenloom.messages.commands import Cancel, Command, EditedLogits, Enqueue, Ping
 from tokenloom.messages.control import (
@@ -25,7 +25,7 @@ from tokenloom.messages.control import (
 from tokenloom.messages.events import Failed
 from tokenloom.messages.job import Job
 from tokenloom.messages.limits import Limits
-from tokenloom.messages.reports import LogitsRow, LogitsToEdit, Notice, Outputs, Pong, ReportProgress
+from tokenloom.messages.reports import LogitsRow, LogitsToEdit, Notice, Outputs, Pong
 from tokenloom.messages.step import DraftStep, Guess, Postponed, Step, StepResult
 from tokenloom.scheduler.plan import Plan, Tally
 from tokenloom.scheduler.scheduler import Scheduler
@@ -55,7 +55,7 @@ class Leader(Protocol):
 
     @property
     def runner(self) -> Runner: ...
-    def control(self, request: ControlRequest, report: ReportProgress) -> None: ...
+    def control(self, request: ControlRequest) -> None: ...
     def close(self) -> None: ...
 
 
@@ -172,9 +172,9 @@ class Batcher:
         while self._in_flight:
             self._commit_oldest(time.monotonic())
         try:
-            self._holder.control(request, lambda *_: self._channel.send(Pong()))  # a long load is not a stall
+            self._holder.control(request)
         except TokenloomError as error:
-            return type(error).__name__, str(error)
+            return kind_of(error), str(error)
         match request:
             case ResetPrefixCache() | Sleep():
                 self._scheduler.reset_prefix_cache()

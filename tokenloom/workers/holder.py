@@ -10,9 +10,10 @@ from typing import assert_never
 
 import torch
 
-from tokenloom.api.errors import TokenloomError
+from tokenloom.api.errors import TokenloomError, from_rank, kind_of
 from tokenloom.messages.commands import Reload, Setup
 from tokenloom.messages.control import CheckWeights, ControlRequest, ResetPrefixCache, Sleep, WakeUp
+from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.reports import ReportProgress
 from tokenloom.messages.step import Step
 from tokenloom.workers.announcements import announce, listen
@@ -42,10 +43,10 @@ class ModelHolder:
         assert isinstance(self._loaded, ModelRunner)
         return self._loaded
 
-    def control(self, request: ControlRequest, report: ReportProgress) -> None:
+    def control(self, request: ControlRequest) -> None:
         """Has every rank carry out a control request, and returns when all have. No step may be in flight."""
         announce(self._world, request)()
-        self._carry_out(request, report)
+        self._carry_out(request)
 
     def close(self) -> None:
         """Lets the other ranks go, and frees the model. No step may be in flight."""
@@ -60,30 +61,32 @@ class ModelHolder:
                 self._loaded.run_unsampled(announcement)
             else:
                 with suppress(TokenloomError):  # all ranks raise it, and rank 0 tells the caller
-                    self._carry_out(announcement, lambda *_: None)
+                    self._carry_out(announcement)
         self._close()
 
-    def _carry_out(self, request: ControlRequest, report: ReportProgress) -> None:
+    def _carry_out(self, request: ControlRequest) -> None:
         match request:
             case ResetPrefixCache():
                 pass  # a rank does not know which of its blocks are cached: the scheduler does
             case CheckWeights(model, is_strict):
-                self._world.from_leader(lambda: self._loader.check(model, self.limits, is_strict, report), NoneType)
+                self._world.from_leader(lambda: self._loader.check(model, self.limits, is_strict), NoneType)
             case Sleep():
                 self._unload()
                 self._give_back_memory()
             case WakeUp(model):
-                try:
-                    self._loaded = self._loader.load_again(model, self.limits, report)
-                except TokenloomError as error:
-                    failure = type(error)(str(error))  # without the traceback, which holds all that was loaded
-                else:
-                    return
-                self._give_back_memory(has_garbage=True)
-                raise failure
+                self._wake_up(model)
             case _:
                 assert_never(request)
         self._world.exchange(None, None)
+
+    def _wake_up(self, model: ModelIdentity) -> None:
+        try:
+            self._loaded = self._loader.load_again(model, self.limits)
+            return
+        except TokenloomError as error:
+            failure = from_rank(self._world.rank, kind_of(error), str(error))  # its traceback holds all that was loaded
+        self._give_back_memory(has_garbage=True)
+        raise failure
 
     def _unload(self) -> None:
         if self._loaded:

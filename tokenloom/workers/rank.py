@@ -10,7 +10,7 @@ from typing import Protocol, cast
 
 import uvloop
 
-from tokenloom.api.errors import TokenloomError
+from tokenloom.api.errors import TokenloomError, kind_of
 from tokenloom.messages.channel import frame, read_blocking
 from tokenloom.messages.commands import Reload, Setup
 from tokenloom.messages.limits import Limits
@@ -73,4 +73,4 @@ def report_failure(connection: socket.socket, error: Exception) -> None:
     if not isinstance(error, TokenloomError):
         traceback.print_exception(error)
     with suppress(OSError):
-        connection.sendall(frame(Fatal(type(error).__name__, str(error))))
+        connection.sendall(frame(Fatal(kind_of(error), str(error))))

@@ -20,10 +20,12 @@ def named_tensors(model: Any) -> Iterable[tuple[str, Any]]:
 
 def _merged_tensors(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils import ModulesToSaveWrapper
+    from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 
     if isinstance(module, ModulesToSaveWrapper):
         module = module.modules_to_save[module.active_adapters[0]]
+    elif isinstance(module, TrainableTokensWrapper):
+        module = module.token_adapter
     if isinstance(module, BaseTunerLayer):
         module = copy.deepcopy(module)  # merging and unmerging the original would round its weights
     while isinstance(module, BaseTunerLayer):

@@ -1,6 +1,7 @@
 """Remembers which model the ranks have loaded, so that they can load the same after a restart or a sleep."""
 
 import asyncio
+import json
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from tokenloom.messages.identity import Fingerprint, ModelIdentity
 from tokenloom.messages.limits import Limits
 from tokenloom.storage import fingerprints, layout
 from tokenloom.storage.gguf import naming
+from tokenloom.storage.reading import read_json
 
 # Up to this size, a folder's checksums are taken while the ranks start. The files then stay in the page cache, so
 # the disk reads nothing twice.
@@ -56,7 +58,10 @@ class ModelKeeper:
         from tokenloom.storage.identity import folder_of
 
         assert self._identity and self._first and self._first.outline
-        update.complete(self._first.outline.config, self.update.folder if self.update else folder_of(self._identity))
+        if self.update:
+            update.complete(read_json(self.update.folder / layout.CONFIG), self.update.folder)
+        else:  # the model's own files may be gone, and a GGUF model has no config among them
+            update.complete(json.loads(self._first.outline.config), folder_of(self._identity))
 
     def take(self, update: Update | None) -> None:
         """Makes these the model's weights from now on, and lets the last go."""

@@ -24,7 +24,7 @@ def pack(zeros: Allocate, stored: StoredMatrix, gated: bool) -> tuple[Tensor, No
     """Packs floats as words [PLANES, panels, pairs of inputs / PLANES, PANEL]."""
     num_rows, depth = stored.shape
     packed = linear.planes(zeros, (PLANES, -(-num_rows // PANEL), -(-depth // (2 * PLANES)), PANEL), torch.int32)
-    for start, slab in linear.slabs(stored, gated):
+    for start, slab in linear.panel_slabs(stored, gated):
         words = (
             functional.pad(slab.values[:], (0, depth % 2)).flatten().clone().view(torch.int32).view(slab.shape[0], -1)
         )

@@ -62,7 +62,7 @@ def pack_panels(zeros: Allocate, stored: StoredMatrix, gated: bool, num_planes: 
     """Lays floats out as [planes, panels, inputs / planes, PANEL]. In bfloat16, a panel's two halves alternate."""
     (num_rows, depth), dtype = stored.shape, stored.format.dtype
     packed = planes(zeros, (num_planes, -(-num_rows // PANEL), -(-depth // num_planes), PANEL), dtype)
-    for start, slab in slabs(stored, gated):
+    for start, slab in panel_slabs(stored, gated):
         # A half at a time, since torch's innermost loop would otherwise copy two weights.
         for half, weights in enumerate(by_panel(slab.values[:], gated).unbind(1)):
             columns = slice(half, None, 2) if dtype == torch.bfloat16 else slice(half * LANES, (half + 1) * LANES)
@@ -88,7 +88,7 @@ def copy_to_planes(panels: Tensor, packed: Tensor) -> None:
         plane[: len(rows), : rows.shape[1]].view(rows.shape).copy_(rows)
 
 
-def slabs(stored: StoredMatrix, gated: bool) -> Iterator[tuple[int, StoredMatrix]]:
+def panel_slabs(stored: StoredMatrix, gated: bool) -> Iterator[tuple[int, StoredMatrix]]:
     """Yields encoded slabs of whole panels, each with the number of its first row. A gated matrix's are gated too."""
     num_parts = 2 if gated else 1
     height, size = stored.shape[0] // num_parts, ROWS_PACKED_AT_ONCE // num_parts

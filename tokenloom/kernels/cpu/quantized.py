@@ -63,7 +63,7 @@ def _pack(zeros: Allocate, stored: StoredMatrix, gated: bool, in_quads: bool) ->
     num_panels, num_groups = -(-stored.shape[0] // PANEL), -(-stored.shape[1] // GROUP)
     shape = PLANES, num_panels, num_groups * GROUP // word.itemsize // PLANES, PANEL
     packed, scales = linear.planes(zeros, shape, word), []
-    for start, slab in linear.slabs(stored, gated):
+    for start, slab in linear.panel_slabs(stored, gated):
         assert slab.scales is not None
         integers = in_groups(slab.values[:], GROUP).flatten(1).contiguous()
         words = (integers.view(dtype) + EXCESS if in_quads else integers).view(word)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from tokenloom.api.errors import TokenloomError, from_rank
+from tokenloom.api.errors import TokenloomError, from_rank, kind_of
 from tokenloom.workers.distributed.departures import departures
 from tokenloom.workers.distributed.failed_exit import abort_job
 from tokenloom.workers.distributed.launcher import Launch, start_mpi
@@ -45,7 +45,7 @@ def _describe(error: Exception) -> tuple[str, str]:
     """Returns an error's class and message, for the other ranks. An unexpected one also prints its traceback."""
     if not isinstance(error, TokenloomError):
         traceback.print_exception(error)
-    return type(error).__name__, str(error)
+    return kind_of(error), str(error)
 
 
 class ProcessGroup:

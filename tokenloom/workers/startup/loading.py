@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig
 from tokenloom.api.enums import ModelType
-from tokenloom.api.errors import ModelError
+from tokenloom.api.errors import ModelError, TokenloomError, summary_of
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.messages.decoding import Decoding, OutputOptions, Pooling, Sampling, Stops
 from tokenloom.messages.identity import ModelIdentity
@@ -89,23 +89,27 @@ class RankLoader:
         self._allocate_pools(worker, draft, world.together(lambda: sizing.with_pool(limits, config, pool_sizes)))
         return loaded
 
-    def load_again(self, identity: ModelIdentity, limits: Limits, report: ReportProgress) -> Loaded:
+    def load_again(self, identity: ModelIdentity, limits: Limits) -> Loaded:
         """Loads a model with the limits and the pool that the ranks had before they slept."""
-        loaded, worker, draft = self._load_weights(identity, report, limits)
+        loaded, worker, draft = self._load_weights(identity, _ignore, limits)
         if (kernels := worker.limits.model.kernels) != limits.model.kernels:  # a new format has failed the self-check
             raise ModelError(f"The weights need the {kernels} kernels, and the executor runs on {limits.model.kernels}")
         self._allocate_pools(worker, draft, limits)
         return loaded
 
-    def check(self, identity: ModelIdentity, limits: Limits, is_strict: bool, report: ReportProgress) -> None:
+    def check(self, identity: ModelIdentity, limits: Limits, is_strict: bool) -> None:
         """Raises what `load_again` would for a fault in the model's files, and loads nothing. Rank 0 alone calls it."""
         num_threads = torch.get_num_threads()
         try:
             if identity.draft:
                 find_again(identity.draft)
-            checkpoint = Checkpoint(identity.update or find_again(identity), report)
-            model = _inspect(checkpoint, self._config, self._world, self._device, report, must_fit=False)
+            checkpoint = Checkpoint(identity.update or find_again(identity))
+            model = _inspect(checkpoint, self._config, self._world, self._device, _ignore, must_fit=False)
             _with_identity(model, identity, limits).implementation.check(model.precision.matrices, is_strict)
+        except TokenloomError:
+            raise
+        except Exception as error:  # nothing has been touched, so whatever is wrong with the files, the rank can go on
+            raise ModelError(f"{(identity.update or identity).name} cannot be read: {summary_of(error)}") from None
         finally:
             torch.set_num_threads(num_threads)
 
@@ -201,6 +205,10 @@ def _inspect(
     limits = sizing.first_limits(shard, config, rank_device, abilities.added_to(info))
     limits = replace(limits, identity=checkpoint.identity, outline=outline_of(checkpoint, spec, limits))
     return Inspected(checkpoint, implementation, shard, precision, limits, abilities.pooler)
+
+
+def _ignore(*_: object) -> None:
+    """Takes the progress of a load that follows the start, which nobody is shown."""
 
 
 def _with_identity(model: Inspected, identity: ModelIdentity, first: Limits) -> Inspected:
