@@ -87,8 +87,8 @@ class Fleet(ExitStack):
         frontend = "--http-host", HOST, "--http-port", self.port, "--router-mode", "kv", "--migration-limit", 3
         self.frontend, _ = self._start("frontend", sys.executable, "-m", "dynamo.frontend", *frontend)
 
-    def start_worker(self, *options, **variables):
-        command = Path(sys.executable).with_name("tokenloom"), *self._command, *options
+    def start_worker(self, *options, launcher=(), **variables):
+        command = *launcher, Path(sys.executable).with_name("tokenloom"), *self._command, *options
         self._workers.append(
             Worker(*self._start(f"worker-{len(self._workers)}", *command, DYN_SYSTEM_PORT=0, **variables))
         )

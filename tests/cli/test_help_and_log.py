@@ -50,6 +50,13 @@ def test_a_pipe_that_nobody_reads_costs_lines_and_holds_nothing_up(monkeypatch):
     assert f"WARNING {1000 - num_kept} lines of the log were dropped" in notice and line.endswith("INFO again")
 
 
+def test_a_closed_stderr_costs_only_the_log(monkeypatch, caplog):
+    monkeypatch.setattr("sys.stderr", None)
+    with logging_to_stderr("info", is_server=True):
+        logging.getLogger("tokenloom").info("on we go")
+    assert caplog.messages == ["on we go"]
+
+
 def test_the_flag_sets_the_level(as_function):
     loud, quiet = (as_function("generate", "/no/such/model", "hi", *x).stderr for x in ([], ["--log-level", "ERROR"]))
     assert "Starting" in loud and "Starting" not in quiet and "does not exist" in quiet

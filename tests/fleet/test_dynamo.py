@@ -11,6 +11,7 @@ import tokenloom as tl
 from adapters import save_adapter
 from dynamo_fleet import HOST, Fleet, metric
 from helpers import DEADLINE_S, ENDLESS, ranks_under, tiny_model, wait_until
+from jobs import MPICH
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +77,7 @@ def test_a_repeated_prefix_goes_to_the_worker_that_holds_it(fleet):
     for seed, worker in holders.items():
         reply = fleet.complete(prompt=new_prompt(seed)[:160] + new_prompt(100 + seed)[:32])
         assert (worker_id(reply), hit_rate(reply)) == (worker.id, pytest.approx(160 / 192))
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 160
 
 
 def test_the_router_tells_adapters_and_salts_apart(fleet):
@@ -198,7 +200,8 @@ def assert_a_stream_outlives(fleet, worker, disturb):
 
     assert metric(fleet.port, "dynamo_frontend_model_migration_total") > num_migrations
     assert text_of(migrated) == text_of(undisturbed)
-    assert migrated[-1]["usage"] == undisturbed[-1]["usage"]
+    for count in "prompt_tokens", "completion_tokens", "total_tokens":  # how many were cached depends on the worker
+        assert migrated[-1]["usage"][count] == undisturbed[-1]["usage"][count]
     assert migrated[-2]["choices"][0]["finish_reason"] == "stop"
 
 
@@ -229,3 +232,13 @@ def test_sigterm_lets_an_open_stream_end(fleet):
     assert list(chunks)[-1]["usage"]["completion_tokens"] == 1500
     assert worker.process.wait(DEADLINE_S) == 0
     assert "Traceback" not in worker.log.read_text().partition("Finishing")[2]
+
+
+def test_a_launched_worker_drains_although_every_rank_gets_the_signal(fleet):
+    worker = fleet.start_worker("--pp", 2, launcher=[*MPICH, "-n", 2])
+    fleet.workers(1)
+    chunks = fleet.stream(on=worker, max_tokens=500, ignore_eos=True)
+    next(chunks)
+    worker.process.terminate()
+    assert list(chunks)[-1]["usage"]["completion_tokens"] == 500
+    assert worker.process.wait(DEADLINE_S) == 0

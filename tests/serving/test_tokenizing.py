@@ -17,6 +17,7 @@ def test_a_prompt_goes_to_tokens_and_back(gpt2_server):
     spelled = gpt2_server.post("/tokenize", {"prompt": TEXT, "return_token_strs": True}).json()
     assert spelled == expected | {"token_strs": tokenizer().tokenize(TEXT)}
     assert gpt2_server.post("/detokenize", {"tokens": ids}).json() == {"prompt": TEXT}
+    assert gpt2_server.post("/tokenize", {"prompt": TEXT, "truncate_prompt_tokens": 2}).json()["tokens"] == ids[-2:]
     assert gpt2_server.post("/tokenize", {"prompt": ""}).json()["tokens"] == []
     assert gpt2_server.post("/detokenize", {"tokens": []}).json() == {"prompt": ""}
     assert gpt2_server.post("/tokenize", {"prompt": "a " * 2000}).json()["count"] == 2001  # more than the model takes

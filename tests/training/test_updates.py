@@ -260,8 +260,8 @@ spawned_rank.main()
 @pytest.mark.slow
 def test_a_long_load_is_no_stall_but_a_frozen_one_is(tiny, new, after, tmp_path, monkeypatch):
     (tmp_path / "slow_rank.py").write_text(SLOW_RANK)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("tokenloom.executor.launch.spawn.RANK_MODULE", "slow_rank")
+    monkeypatch.syspath_prepend(tmp_path)
     with tl.Executor(tiny, tl.ExecutorConfig(stall_timeout_s=2)) as executor:
         pids = executor.worker_pids
         executor.sleep()

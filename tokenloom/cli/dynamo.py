@@ -1,9 +1,8 @@
 """`tokenloom serve --dynamo`: which flags go with it, and how they start the worker."""
 
 import argparse
+import os
 from functools import partial
-
-import uvloop
 
 from tokenloom.api.config import ExecutorConfig
 from tokenloom.api.errors import TokenloomError
@@ -17,21 +16,18 @@ NEEDS_DYNAMO_EXTRA = 'the extra "dynamo": pip install "tokenloom[dynamo]"'
 
 # Besides the model's own. Any other flag is refused, so one that `serve` gains is never silently ignored.
 OBEYED = {
-    *("dynamo", "tp", "pp", "tokenizer", "lora", "served_model_name", "log_level", "kv_events"),
+    *("dynamo", "tp", "pp", "tokenizer", "lora", "served_model_name", "kv_events"),
+    *("log_level", "log_interval_seconds"),
     *("generation_config", "top_k", "top_p", "temperature"),
     *("max_batch_size", "max_num_tokens", "max_seq_len", "max_queue_size", "kv_cache_tokens", "capacity_policy"),
     *("max_lora_rank", "max_restarts", "drain_seconds"),
 }
+DYNAMO_LEVELS = {"debug": "info", "info": "info", "warning": "warn", "error": "error"}  # its "debug" shows requests
 ADVICE = {
     "api_key": "Dynamo's frontend would not check it, so unset TOKENLOOM_API_KEY too",
     "chat_template": "name the file in DYN_CUSTOM_JINJA_TEMPLATE",
     "max_beam_width": "Dynamo asks for no beams",
 }
-
-
-def add_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dynamo", action="store_true", help="be a worker of NVIDIA Dynamo, and open no server")
-    parser.set_defaults(default_of=parser.get_default)
 
 
 def refuse_other_flags(args: argparse.Namespace) -> None:
@@ -45,33 +41,22 @@ def refuse_other_flags(args: argparse.Namespace) -> None:
             args.error(f"argument --{name.replace('_', '-')}: not allowed with --dynamo: {advice}")
 
 
-def main(args: argparse.Namespace, config: ExecutorConfig, settings: Settings) -> int:
-    refuse_other_flags(args)
-    options = WorkerOptions(
-        args.model,
-        args.served_model_name or [args.model],
-        settings.tokenizer,
-        settings.defaults,
-        settings.generation_config,
-        {name: adapter.task_id for name, adapter in settings.adapters.items()},
-        config.max_batch_size,
-        config.max_num_tokens,
-        args.drain_seconds,
-    )
-    uvloop.run(_serve(config, settings, options))
-    return 0
-
-
-async def _serve(config: ExecutorConfig, settings: Settings, options: WorkerOptions) -> None:
+async def serve(args: argparse.Namespace, executor: AsyncExecutor, config: ExecutorConfig, settings: Settings) -> None:
+    """Runs the worker on the leader's executor, until SIGTERM or until the ranks are lost for good."""
+    os.environ.setdefault("DYN_LOG", DYNAMO_LEVELS[args.log_level])  # which Dynamo reads as it is imported
     try:
         from tokenloom.bindings.dynamo.worker import run_worker
     except ModuleNotFoundError as error:
         raise TokenloomError(f"{error}. --dynamo needs {NEEDS_DYNAMO_EXTRA}") from None
-    executor = AsyncExecutor(options.model, config)
-    try:
-        if executor.is_leader:
-            await run_worker(executor, options, partial(load_adapters, executor, settings.adapters))
-        else:  # under mpirun, the other ranks only follow
-            await executor.start()
-    finally:
-        await executor.shutdown()
+    options = WorkerOptions(
+        model=args.model,
+        names=list(settings.names),
+        tokenizer=settings.tokenizer,
+        defaults=settings.defaults,
+        generation_config=settings.generation_config,
+        adapters={name: adapter.task_id for name, adapter in settings.adapters.items()},
+        max_batch_size=config.max_batch_size,
+        max_num_tokens=config.max_num_tokens,
+        drain_s=args.drain_seconds,
+    )
+    await run_worker(executor, options, partial(load_adapters, executor, settings.adapters))

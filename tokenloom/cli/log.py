@@ -31,7 +31,7 @@ class ServerHandler(logging.StreamHandler[TextIO]):
             self._num_dropped += 1
 
     def _has_room(self) -> bool:
-        with suppress(OSError, ValueError):  # it is no file, or has too high a number for `select`
+        with suppress(OSError, TypeError, ValueError):  # it is closed or no file, or has too high a number for `select`
             return bool(select.select([], [self.stream], [], 0)[1])
         return True
 

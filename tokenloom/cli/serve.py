@@ -68,12 +68,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--lora", metavar="NAME=PATH", action="append", default=[], help="offer a PEFT adapter; may be repeated"
     )
 
-    add = parser.add_argument_group("where", "With none of the three, HTTP is on 8000 and gRPC on 8001.").add_argument
+    add = parser.add_argument_group(
+        "where", "With no port, socket or --dynamo, HTTP is on 8000 and gRPC on 8001."
+    ).add_argument
     add("--port", metavar="N", type=int, help="for HTTP (default: 8000, or none beside --grpc-port or --ipc)")
     add("--grpc-port", metavar="N", type=int, help="(default: 8001, or none beside --port or --ipc)")
     add("--ipc", metavar="PATH", type=Path, help="a Unix socket for a router")
     add("--kv-events", action="store_true", help="let IPC's clients follow the KV cache, with everyone's tokens")
-    dynamo.add_flag(parser)
+    add("--dynamo", action="store_true", help="be a worker of NVIDIA Dynamo, and open no server")
+    parser.set_defaults(default_of=parser.get_default)  # by which a worker tells the flags that it must refuse
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--api-key", metavar="KEY", default=os.environ.get("TOKENLOOM_API_KEY"), help="(default: $TOKENLOOM_API_KEY)")
     add("--allowed-origins", metavar="ORIGIN", nargs="+", action="extend", help="web pages that may call it, or *")
@@ -82,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--public-metrics", action="store_true", help="answer /metrics without the API key")
     add("--log-interval-seconds", metavar="N", type=positive, default=10, help="between two lines of throughput")
 
-    add = parser.add_argument_group("defaults", "For what an HTTP or gRPC request leaves unset.").add_argument
+    add = parser.add_argument_group("defaults", "For what a request leaves unset, except over IPC.").add_argument
     add("--top-k", metavar="K", type=int, help="(default: all tokens)")
     add("--top-p", metavar="P", type=float, help="(default: 1)")
     add("--temperature", metavar="T", type=float, help="(default: 1 where the protocol samples)")
@@ -108,10 +111,10 @@ def main(args: argparse.Namespace) -> int:
     if args.api_key == "":
         args.error("the API key is empty")
     if args.dynamo:
-        return dynamo.main(args, *configure(args))
-    if args.kv_events and args.ipc is None:
+        dynamo.refuse_other_flags(args)
+    elif args.kv_events and args.ipc is None:
         args.error("argument --kv-events: it needs --ipc")
-    if args.port is None and args.grpc_port is None and args.ipc is None:
+    elif args.port is None and args.grpc_port is None and args.ipc is None:
         args.port, args.grpc_port = 8000, 8001
     try:
         uvloop.run(_serve(args, *configure(args)))
@@ -199,7 +202,6 @@ async def open_servers(
             addresses = [*addresses, f"IPC on {args.ipc}"]
         else:
             await start()
-        stack.callback(asyncio.create_task(log_throughput(executor, args.log_interval_seconds)).cancel)
         logger.info("Serving %s", ", ".join(addresses))
         yield servers
 
@@ -213,6 +215,9 @@ async def _serve(args: argparse.Namespace, config: ExecutorConfig, settings: Set
         if not executor.is_leader:  # under mpirun, the other ranks only follow
             await executor.start()
             return _outlast_the_leaders_drain(args.drain_seconds)
+        stack.callback(asyncio.create_task(log_throughput(executor, args.log_interval_seconds)).cancel)
+        if args.dynamo:
+            return await dynamo.serve(args, executor, config, settings)
         servers = await stack.enter_async_context(open_servers(args, executor, settings))
         gc.freeze()  # a full collection would hold the loop while it walks all that has been imported
         sys.setswitchinterval(GIL_SWITCH_S)

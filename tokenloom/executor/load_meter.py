@@ -17,7 +17,8 @@ class Start(NamedTuple):
 
     request_id: int
     queue_s: float
-    num_cached_tokens: int  # of its prompt, or of its encoder input
+    num_prompt_tokens: int  # or those of its encoder input
+    num_cached_tokens: int  # of those
 
 
 class Load(NamedTuple):
@@ -73,10 +74,13 @@ class LoadMeter:
         if (request := self._requests.get(event.request_id)) is None or request.transcript.scheduled_s:
             return
         job = request.transcript.job
-        self.num_prompt_tokens += len(job.encoder_input or job.prompt)
-        self.num_cached_tokens += event.num_cached_tokens
+        start = Start(
+            request.id, event.time_s - job.arrival_s, len(job.encoder_input or job.prompt), event.num_cached_tokens
+        )
+        self.num_prompt_tokens += start.num_prompt_tokens
+        self.num_cached_tokens += start.num_cached_tokens
         for listener in self.start_listeners:
-            listener(Start(request.id, event.time_s - job.arrival_s, event.num_cached_tokens))
+            listener(start)
 
     def _empty_pool(self, num_blocks: int) -> None:
         size, self._num_running = self._kv_cache.tokens_per_block, 0

@@ -145,10 +145,10 @@ class Update:
         self._originals.pop(name).stream.close()
 
     @contextmanager
-    def _naming_the_folder(self, *also: type[Exception]) -> Iterator[None]:
+    def _naming_the_folder(self, kind: type[Exception] = OSError) -> Iterator[None]:
         try:
             yield
-        except (OSError, *also) as error:
+        except kind as error:
             raise ModelError(f"Cannot keep the weights in {self.folder.parent}, which TMPDIR sets: {error}") from None
 
 

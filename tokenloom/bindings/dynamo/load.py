@@ -21,11 +21,10 @@ async def report_load(executor: AsyncExecutor, endpoint: Endpoint, model_name: s
     register_engine_metrics_callback(endpoint, registry)
     reported = None
     while True:
-        stats = executor.last_iteration_stats
-        if stats and (cache := stats.kv_cache_stats) and cache != reported:
+        if (cache := executor.load_meter.read().kv_cache) != reported:
             publisher.publish(DP_RANK, kv_used_blocks=cache.used_num_blocks)
             gauges.set_total_blocks(str(DP_RANK), cache.max_num_blocks)
-            gauges.set_gpu_cache_usage(str(DP_RANK), cache.used_num_blocks / cache.max_num_blocks)
+            gauges.set_gpu_cache_usage(str(DP_RANK), cache.used_num_blocks / max(1, cache.max_num_blocks))
             gauges.set_kv_cache_hit_rate(str(DP_RANK), cache.cache_hit_rate)
             reported = cache
         await asyncio.sleep(POLL_S)

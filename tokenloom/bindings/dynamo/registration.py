@@ -2,17 +2,14 @@
 
 import asyncio
 import json
-from contextlib import aclosing
 from functools import partial
 
 from dynamo.common.configuration.groups.runtime_args import DynamoRuntimeConfig
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import Endpoint
 
-from tokenloom.api.kv_events import KVCacheCreatedData
 from tokenloom.bindings.dynamo.options import WorkerOptions, folder_for_frontend
 from tokenloom.executor.async_executor import AsyncExecutor
-from tokenloom.executor.kv_event_log import KvEventLog
 
 
 async def register_models(
@@ -21,7 +18,7 @@ async def register_models(
     """Registers the model, and each adapter as a model of its own, which is how Dynamo's clients choose one."""
     assert executor.model_identity is not None
     folder = str(await asyncio.to_thread(folder_for_frontend, executor.model_identity, options.tokenizer))
-    log = await executor.get_kv_cache_event_manager()
+    cache = executor.load_meter.read().kv_cache
     name, *aliases = options.names
     register = partial(
         register_model,
@@ -31,8 +28,8 @@ async def register_models(
         folder,
         name,
         worker_type=WorkerType.Aggregated,
-        kv_cache_block_size=log.tokens_per_block,
-        runtime_config=_runtime_config(executor.model_info.max_seq_len, await _count_blocks(log), options, config),
+        kv_cache_block_size=cache.tokens_per_block,
+        runtime_config=_runtime_config(executor.model_info.max_seq_len, cache.max_num_blocks, options, config),
         custom_template_path=config.custom_jinja_template,
     )
     await register(model_aliases=aliases)
@@ -57,11 +54,3 @@ def _runtime_config(
     if config.dyn_default_thinking_mode:
         runtime.set_engine_specific("default_thinking_mode", json.dumps(config.dyn_default_thinking_mode))
     return runtime
-
-
-async def _count_blocks(log: KvEventLog) -> int:
-    """Returns the size of the KV cache, which the first event of a subscription gives."""
-    async with aclosing(log.subscribe()) as batches:
-        created = (await anext(batches))[0].data
-    assert isinstance(created, KVCacheCreatedData)
-    return created.num_blocks_per_cache_level[0]

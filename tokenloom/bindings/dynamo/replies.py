@@ -23,6 +23,7 @@ class Reply:
         self._prompt = request.token_ids[: migration.original_prompt_len(request)]
         self._num_generated = len(request.token_ids) - len(self._prompt)
         self._owes_bookmark = True
+        self.num_cached_tokens = 0  # of the request's tokens, on this worker
 
     def chunk_for(self, result: Result) -> Chunk:
         end = result.end_tokens[0]  # the frontend wants to see it, and hides it itself
@@ -40,12 +41,13 @@ class Reply:
                 chunk["engine_data"] = {"prompt_logprobs": self._prompt_log_probs(result)}
         return chunk
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         num_prompt, num_generated = len(self._prompt), self._num_generated
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_generated,
             "total_tokens": num_prompt + num_generated,
+            "prompt_tokens_details": {"cached_tokens": min(self.num_cached_tokens, num_prompt)},
         }
 
     def _log_probs(self, token: int, result: Result) -> Chunk:

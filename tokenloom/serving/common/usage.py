@@ -48,6 +48,7 @@ class Usage:
 
     def note_start(self, start: Start) -> None:
         self.num_cached_tokens += start.num_cached_tokens
+        self._metrics.prompt_tokens.inc(start.num_prompt_tokens)
         self._metrics.cached_tokens.inc(start.num_cached_tokens)
         self._record.cached_tokens += start.num_cached_tokens
         self._record.queue_s = max(self._record.queue_s or 0.0, start.queue_s)
@@ -57,8 +58,7 @@ class Usage:
         if not update.deltas:
             return
         metrics, now_s, sequence = self._metrics, time.monotonic(), update.deltas[0].index
-        if not (latest_s := self._latest_s.setdefault(index, {})):
-            metrics.prompt_tokens.inc(len(generation.prompt))
+        latest_s = self._latest_s.setdefault(index, {})
         histogram = metrics.next_token if sequence in latest_s else metrics.first_token
         histogram.observe(now_s - latest_s.get(sequence, self._enqueued_s))
         latest_s[sequence] = now_s

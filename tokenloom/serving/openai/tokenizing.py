@@ -2,9 +2,10 @@
 
 from codecs import BOM_UTF8
 from functools import partial
+from typing import Annotated
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -23,6 +24,7 @@ class PromptToTokenize(Struct):
     prompt: str
     model: str | None = None
     add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=1)] | None = None  # keeps the last
     return_token_strs: bool | None = None
 
 
@@ -88,7 +90,8 @@ async def _text_field(service: Service, data: bytes) -> str | None:
 def _encode(service: Service, body: PromptToTokenize, limit: int) -> list[int]:
     if service.gauge.exceeds(body.prompt, limit):
         raise _too_long("prompt", limit)
-    return service.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    tokens = service.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    return tokens[-body.truncate_prompt_tokens :] if body.truncate_prompt_tokens else tokens
 
 
 async def _strings_of(service: Service, tokens: list[int]) -> JsonArray:

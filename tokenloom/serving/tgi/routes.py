@@ -108,8 +108,7 @@ async def _inference_api(service: Service, _: Request, data: bytes) -> Response:
 
 
 def _stream(service: Service, events: AsyncIterator[Json], inputs: str | None) -> Response:
-    if service.is_draining:  # a router takes the call elsewhere for a 503, and not for an event
-        service.require_ready()
+    service.require_ready()  # a router takes the call elsewhere for a 503, and not for an event
     return _with_headers(web.event_stream(events, _error_reply), headers.of_stream(service, inputs))
 
 
