@@ -54,6 +54,9 @@ class LaunchedRank:
     def frozen_rank(self) -> int | None:
         return None
 
+    def has_stopped_rank(self) -> bool:
+        return False
+
     async def stop(self, *, is_healthy: bool) -> None:
         """Waits for the rank's thread, which on a follower runs until the leader stops. A failure ends the job."""
         if not is_healthy and self._is_serving:

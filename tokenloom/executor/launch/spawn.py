@@ -22,6 +22,7 @@ from tokenloom.workers.forking.proxy import UNKNOWN_EXIT_CODE
 FORKED_MODULE = "tokenloom.workers.spawned_rank"
 # Tests and benchmarks name a module of their own here. It gets a fresh interpreter, so that it controls its imports.
 RANK_MODULE = FORKED_MODULE
+STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
 POLL_S = 0.005
 PATIENCE_S = 2.0  # how long mpiexec gets to end by itself, which lets it remove its shared memory
 
@@ -90,11 +91,18 @@ class SpawnedRanks:
 
         Silence alone does not say which it is, because the other ranks are waiting for it.
         """
+        rank = self._first_with_status(*STOPPED, psutil.STATUS_DISK_SLEEP)
+        return 0 if rank is None and not self._launcher else rank
+
+    def has_stopped_rank(self) -> bool:
+        return self._first_with_status(*STOPPED) is not None
+
+    def _first_with_status(self, *statuses: str) -> int | None:
         for rank, process in sorted(self._ranks.items()):
             with suppress(psutil.NoSuchProcess):
-                if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_DISK_SLEEP):
+                if process.status() in statuses:
                     return rank
-        return None if self._launcher else 0
+        return None
 
     async def stop(self, *, is_healthy: bool) -> None:
         """Kills the ranks, which hold nothing worth saving, and waits for their end. Close their channels first."""

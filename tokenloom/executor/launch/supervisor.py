@@ -168,7 +168,7 @@ class _Generation:
             self.leader.send(Ping())
             self._num_silent_pings += 1
             await self._read_mail(min(timeout_s, 1e6) / PINGS_PER_TIMEOUT)
-            if self._delivery.is_awaiting_load and self._ranks.frozen_rank() is None:
+            if self._delivery.is_awaiting_load and not self._ranks.has_stopped_rank():
                 self._num_silent_pings = 0
         rank = self._ranks.frozen_rank()
         raise WorkerError(
