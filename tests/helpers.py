@@ -7,6 +7,7 @@ import logging
 import random
 import threading
 import time
+import types
 
 import psutil
 import pytest
@@ -236,6 +237,11 @@ class Gate:
 
     def __exit__(self, *_):
         self.opened.set()
+
+
+def holder_of(runner):
+    """Returns what a batcher needs of a rank, around the runner of an `Engine`."""
+    return types.SimpleNamespace(runner=runner, limits=runner.limits, close=lambda: None)
 
 
 class Engine:

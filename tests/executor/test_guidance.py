@@ -28,6 +28,7 @@ from helpers import (
     bits_alone,
     bits_together,
     error_of,
+    holder_of,
     request,
     responses_of,
     results_of,
@@ -101,7 +102,8 @@ def test_a_tokenizer_with_more_tokens_than_the_model(tiny):
 async def test_work_that_nobody_waits_for_is_dropped(tiny):
     runner, released, compiled, prepared = Engine(tiny).runner, threading.Event(), [], asyncio.Queue()
     runner.compile = lambda guide: compiled.append(guide.text) or released.wait(DEADLINE_S)
-    preparation, intake = Preparation(runner, prepared.put_nowait), Intake(tl.ExecutorConfig(), runner.limits)
+    preparation = Preparation(lambda: runner, runner.limits, prepared.put_nowait)
+    intake = Intake(tl.ExecutorConfig(), runner.limits)
     for i in range(50):
         preparation.begin(intake.make_job(i, guided(Kind.REGEX, str(i)), False))
         preparation.cancel(i, None)
@@ -194,7 +196,7 @@ async def test_a_slow_grammar_is_compiled_once_and_holds_nobody_else_up(wordy):
         return finished
 
     runner.compile, reports, (ours, theirs) = slowly, asyncio.Queue(), socket.socketpair()
-    serving = asyncio.create_task(Batcher(runner, config).run(theirs))
+    serving = asyncio.create_task(Batcher(holder_of(runner), config).run(theirs))
     channel = Channel(Report, lambda _, message: reports.put_nowait(message))
     await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=ours)
     requests = [*(guided(Kind.REGEX, text) for text in ("slow", "slow", "slow", "quick")), request([1], 50)]

@@ -17,7 +17,7 @@ from tokenloom.messages.reports import LogitsToEdit, Report
 from tokenloom.sampling import masks
 from tokenloom.workers.batcher import Batcher
 
-from helpers import DEADLINE_S, Engine, request
+from helpers import DEADLINE_S, Engine, holder_of, request
 
 AMBIGUOUS = 'root ::= s\ns ::= s s | [a-z ] | ""'
 
@@ -45,7 +45,7 @@ class Caller:
 
     async def __aenter__(self):
         ours, theirs = socket.socketpair()
-        self._serving = asyncio.create_task(Batcher(self.runner, self.config).run(theirs))
+        self._serving = asyncio.create_task(Batcher(holder_of(self.runner), self.config).run(theirs))
         self.channel = Channel(Report, lambda _, message: self._reports.put_nowait(message))
         await asyncio.get_running_loop().create_unix_connection(lambda: self.channel, sock=ours)
         return self

@@ -11,6 +11,7 @@ import tokenloom as tl
 from tokenloom.api.errors import FilesChangedError
 from tokenloom.executor.launch.model_keeper import ModelKeeper
 from tokenloom.messages.commands import Setup
+from tokenloom.messages.limits import Limits
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.storage import fingerprints, identity
 from tokenloom.storage.identity import find_again
@@ -126,17 +127,17 @@ def files_read(monkeypatch, tmp_path):
 def test_large_files_are_read_for_their_checksums_in_the_background_and_only_once(folder, files_read):
     for _ in range(2):
         keeper = ModelKeeper(Setup(str(folder), tl.ExecutorConfig()), can_restart=True)
-        keeper.keep(pin(folder))
-        wait_until(lambda keeper=keeper: all(file.checksum for file in keeper.next_setup().identity.files))
-        find_again(keeper.next_setup().identity)
+        keeper.keep(Limits(tl.ModelInfo(8, 8, []), 1, 1, 1, 1, identity=pin(folder)))
+        wait_until(lambda keeper=keeper: all(file.checksum for file in keeper.identity_with(None).files))
+        find_again(keeper.identity_with(None))
     assert [thread for name, thread in files_read if name == WEIGHTS] == ["tokenloom-checksums"]
 
     shutil.rmtree(fingerprints.CHECKSUMS)
     os.utime(folder / WEIGHTS, (1, 1))
-    find_again(keeper.next_setup().identity)
+    find_again(keeper.identity_with(None))
     change_a_byte(folder / WEIGHTS)
     with pytest.raises(FilesChangedError, match=f"{WEIGHTS} has changed"):
-        find_again(keeper.next_setup().identity)
+        find_again(keeper.identity_with(None))
 
 
 def test_a_large_file_that_is_written_before_it_has_a_checksum_is_not_trusted(folder, files_read):
