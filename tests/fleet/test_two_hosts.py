@@ -133,7 +133,7 @@ SLOW_LOADS = f"""
 import ctypes, sys, time
 import tokenloom as tl, tokenloom.workers.rank
 
-def hold_the_gil(model, config, world, report):
+def hold_the_gil(setup, world, report):
     ctypes.PyDLL(None).sleep({2 * LINK_TIMEOUT_S} * world.rank)
     world.exchange(None, None)
     raise tl.ModelError("planted")
