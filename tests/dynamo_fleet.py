@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import DEADLINE_S, wait_until
+from servers import free_ports
 
 DYNAMO = Path(sys.prefix) / "dynamo"  # where `make test-slow` installs it
 HOST = "127.0.0.1"
@@ -26,11 +26,6 @@ context = zmq.Context()
 (outlet := context.socket(zmq.XPUB)).bind(sys.argv[2])
 zmq.proxy(inlet, outlet)
 """
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def get(port, path):
@@ -66,9 +61,10 @@ class Fleet(ExitStack):
     def __init__(self, folder, model, name, *options):
         super().__init__()
         assert (DYNAMO / "installed").exists(), "Dynamo is not installed: run `make test-slow`"
-        self.name, self.port, self._folder = name, free_port(), folder
+        self.name, self._folder = name, folder
+        self.port, *broker_ports = free_ports(3)
         self._command, self._workers = ["serve", model, "--dynamo", "--threads", 1, *options], []
-        inlet, outlet = (f"tcp://{HOST}:{free_port()}" for _ in range(2))
+        inlet, outlet = (f"tcp://{HOST}:{port}" for port in broker_ports)
         inherited = {key: x for key, x in os.environ.items() if not key.startswith(("DYN_", "OTEL_", "NATS_", "ETCD_"))}
         self._environment = inherited | {
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(DYNAMO)])),

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -54,6 +54,12 @@ def greedy_ids(prompt, count, model=DISTILGPT2, **options):
 
 def greedy(prompt=PROMPT, count=12, **options):
     return tokenizer().decode(greedy_ids(prompt, count, **options))
+
+
+def free_ports(count):
+    """Returns so many different ports of loopback that nothing listens on."""
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class Server:

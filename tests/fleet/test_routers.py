@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import pytest
 import requests
 
 from helpers import DEADLINE_S, wait_until
-from servers import START_S, Server, fields_of, serve, serve_as_command
+from servers import START_S, Server, fields_of, free_ports, serve, serve_as_command
 
 ROUTER_PYTHON = Path(os.environ.get("TESTED_ROUTERS", Path(sys.prefix) / "routers")) / "bin" / "python"
 ROUTER = os.environ.get("TESTED_ROUTER", "vllm_router")  # or "smg", if that is installed there too
@@ -45,11 +44,6 @@ def text_in(reply):
     else:
         choices = reply.json()["choices"]
     return "".join(x["text"] if "text" in x else (x.get("message") or x["delta"])["content"] for x in choices)
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextmanager

@@ -147,7 +147,7 @@ class AsyncExecutor(ExecutorBase):
     @property
     def is_sleeping(self) -> bool:
         """Says whether the executor is between `sleep` and `wake_up`."""
-        return self._supervisor is not None and self._weights.is_sleeping
+        return self._delivery.is_sleeping
 
     @property
     def last_iteration_stats(self) -> IterationStats | None:

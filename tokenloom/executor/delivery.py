@@ -18,7 +18,7 @@ from tokenloom.api.response import NextToken, Refusal, Response, Result
 from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
 from tokenloom.executor.callbacks import CallbackThread, ProcessorCall
 from tokenloom.executor.control_calls import ControlCalls
-from tokenloom.executor.door import Door
+from tokenloom.executor.door import ASLEEP, Door
 from tokenloom.executor.kv_event_log import KvEventLog
 from tokenloom.executor.load_meter import LoadMeter
 from tokenloom.executor.mail import (
@@ -82,6 +82,11 @@ class Delivery:
         """Whether the ranks have been asked to read weights, which may take any time."""
         return self._control_calls.are_reading_weights
 
+    @property
+    def is_sleeping(self) -> bool:
+        """Whether the executor is between `sleep` and `wake_up`. The ranks' sleep within an update does not count."""
+        return self._door.is_sleeping
+
     def tell(self, message: Mail) -> None:
         if self._has_ended:
             _turn_away(message)
@@ -104,9 +109,9 @@ class Delivery:
         """Holds new requests back. It returns the event that is set once those that are open now have ended."""
         return self._door.shut(len(self._requests))
 
-    def open_door(self, refusal: str | None) -> None:
-        """Lets held and new requests run, or else ends each with the error `refusal`."""
-        for request in self._door.open(refusal):
+    def open_door(self, *, is_sleeping: bool) -> None:
+        """Lets held and new requests run, or ends each with an error if the executor now sleeps."""
+        for request in self._door.open(is_sleeping):
             self._admit(request)
         self._send_jobs()
 
@@ -219,8 +224,8 @@ class Delivery:
     def _admit(self, request: OpenRequest) -> None:
         if self._door.is_shut:
             self._door.held[request.id] = request
-        elif self._door.refusal:
-            self._respond(request, self._door.refusal)
+        elif self._door.is_sleeping:
+            self._respond(request, ASLEEP)
         elif self._channel:
             self._unsent.append(request)
 

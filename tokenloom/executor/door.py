@@ -12,7 +12,7 @@ class Door:
 
     def __init__(self) -> None:
         self.held: dict[int, OpenRequest] = {}  # by id
-        self.refusal: str | None = None  # the error that every new request gets while the door is open
+        self.is_sleeping = False  # as of its last opening. While it is open, every new request then gets ASLEEP
         self._drained: asyncio.Event | None = None
 
     @property
@@ -21,13 +21,13 @@ class Door:
 
     def shut(self, num_open: int) -> asyncio.Event:
         """Returns the event that is set once the `num_open` requests that there are now have ended."""
-        self._drained, self.refusal = asyncio.Event(), None
+        self._drained = asyncio.Event()
         self._note(num_open)
         return self._drained
 
-    def open(self, refusal: str | None) -> list[OpenRequest]:
+    def open(self, is_sleeping: bool) -> list[OpenRequest]:
         """Returns the requests that have been held."""
-        held, self.held, self._drained, self.refusal = self.held, {}, None, refusal
+        held, self.held, self._drained, self.is_sleeping = self.held, {}, None, is_sleeping
         return list(held.values())
 
     def note_end(self, request_id: int, num_open: int) -> None:

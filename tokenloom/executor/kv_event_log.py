@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokenloom.api.errors import TokenloomError
 from tokenloom.api.kv_events import (
     KVCacheCreatedData,
     KVCacheEvent,
@@ -19,7 +18,7 @@ from tokenloom.api.kv_events import (
     KVCacheUpdatedData,
     UniqueToken,
 )
-from tokenloom.executor.outbox import EventBuffer
+from tokenloom.executor.outbox import ANY, EventBuffer
 
 EVENTS_A_BATCH = 32  # so that a long backlog or a large snapshot does not hold the event loop
 
@@ -49,20 +48,12 @@ class KvEventLog(EventBuffer):
         self._num_events = 0  # those that have left the history included
         self._created: KVCacheEvent | None = None
         self._blocks: dict[int, _Block] = {}  # by hash. A block is stored after its parent, and removed with it
-        self._has_news = asyncio.Event()
-        self._is_closed = False
 
     def put(self, event: KVCacheEvent) -> None:
         super().put(event)
         self._history.append(event)
         self._num_events += 1
         self._apply(event)
-        self._has_news.set()
-
-    def close(self) -> None:
-        super().close()
-        self._is_closed = True
-        self._has_news.set()
 
     def subscribe(self) -> AsyncGenerator[list[KVCacheEvent], None]:
         """Yields batches of events until the executor stops. It takes none away from other readers.
@@ -73,23 +64,20 @@ class KvEventLog(EventBuffer):
         self.require_events()
         return self._batches()
 
-    def require_events(self) -> None:
-        if not self._history.maxlen:
-            raise TokenloomError("KV cache events are off: set KvCacheConfig.event_buffer_max_size")
-
     async def _batches(self) -> AsyncGenerator[list[KVCacheEvent], None]:
         num_read = 0
-        while (num_new := self._num_events - num_read) or not self._is_closed:
-            if not num_new:
-                self._has_news.clear()
-                await self._has_news.wait()
-                continue
+        while num_new := await self._count_new(num_read):
             can_go_on = num_read and num_new <= len(self._history)
             events = self._newest(num_new) if can_go_on else self._snapshot()
             num_read = self._num_events
             while batch := list(islice(events, EVENTS_A_BATCH)):
                 yield batch
                 await asyncio.sleep(0)
+
+    async def _count_new(self, num_read: int) -> int:
+        """Waits for events beyond the first `num_read`, and counts them. It returns 0 once no more will come."""
+        await self._waiters.wait(ANY, lambda: self._num_events > num_read, None)
+        return self._num_events - num_read
 
     def _newest(self, count: int) -> Iterator[KVCacheEvent]:
         return reversed(list(islice(reversed(self._history), count)))

@@ -26,12 +26,6 @@ class Load(NamedTuple):
     num_waiting: int  # those that are paused too, and all while the ranks are down
     running_adapters: set[int]  # by task id
     waiting_adapters: set[int]
-    kv_cache: KvCacheStats
-
-    @property
-    def kv_cache_usage(self) -> float:
-        """The share of the pool that running requests hold, from 0 to 1."""
-        return self.kv_cache.used_num_blocks / max(1, self.kv_cache.max_num_blocks)
 
 
 class LoadMeter:
@@ -41,15 +35,21 @@ class LoadMeter:
         self.start_listeners: list[Callable[[Start], None]] = []  # each is called before the request's first response
         self.num_prompt_tokens = self.num_cached_tokens = self.num_generated_tokens = 0
         self._requests, self._num_running = requests, 0
-        self._kv_cache = KvCacheStats(tokens_per_block=tokens_per_block)
+        self.kv_cache = KvCacheStats(tokens_per_block=tokens_per_block)
+
+    @property
+    def kv_cache_usage(self) -> float:
+        """The share of the pool that running requests hold, from 0 to 1."""
+        return self.kv_cache.used_num_blocks / max(1, self.kv_cache.max_num_blocks)
 
     def read(self) -> Load:
+        """Counts the open requests, which takes a pass over all of them."""
         started = [each for each in self._requests.values() if each.suspicion.is_running]
         queued = [each for each in self._requests.values() if not each.suspicion.is_running]
         # Only rank 0 knows how many are paused, and only the caller how many have been cancelled since it said so.
         num_running = min(self._num_running, len(started))
         num_waiting = len(self._requests) - num_running
-        return Load(num_running, num_waiting, _task_ids(started), _task_ids(queued), self._kv_cache)
+        return Load(num_running, num_waiting, _task_ids(started), _task_ids(queued))
 
     def note(self, message: Mail) -> None:
         match message:
@@ -58,7 +58,7 @@ class LoadMeter:
             case Up(_, limits, _):
                 self._empty_pool(-(-limits.num_blocks // max(1, len(limits.windows))))  # in blocks of all layers
             case Down() | Lost():
-                self._empty_pool(self._kv_cache.max_num_blocks)
+                self._empty_pool(self.kv_cache.max_num_blocks)
 
     def _note_outputs(self, outputs: Outputs) -> None:
         for event in outputs.events:
@@ -67,7 +67,7 @@ class LoadMeter:
             elif isinstance(event, Started):
                 self._note_start(event)
         if stats := outputs.stats:
-            self._num_running, self._kv_cache = stats.num_active_requests, stats.kv_cache_stats or self._kv_cache
+            self._num_running, self.kv_cache = stats.num_active_requests, stats.kv_cache_stats or self.kv_cache
 
     def _note_start(self, event: Started) -> None:
         self._num_running += 1
@@ -83,8 +83,8 @@ class LoadMeter:
             listener(start)
 
     def _empty_pool(self, num_blocks: int) -> None:
-        size, self._num_running = self._kv_cache.tokens_per_block, 0
-        self._kv_cache = KvCacheStats(max_num_blocks=num_blocks, free_num_blocks=num_blocks, tokens_per_block=size)
+        size, self._num_running = self.kv_cache.tokens_per_block, 0
+        self.kv_cache = KvCacheStats(max_num_blocks=num_blocks, free_num_blocks=num_blocks, tokens_per_block=size)
 
 
 def _task_ids(requests: list[OpenRequest]) -> set[int]:

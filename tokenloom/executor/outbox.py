@@ -131,10 +131,13 @@ class EventBuffer:
         self._events.append(event)
         self._waiters.wake(ANY)
 
-    async def get_latest_events(self, timeout_ms: float | timedelta | None = None) -> list[KVCacheEvent]:
-        """Waits for at least one event, or for the timeout, and empties the buffer."""
+    def require_events(self) -> None:
         if not self._events.maxlen:
             raise TokenloomError("KV cache events are off: set KvCacheConfig.event_buffer_max_size")
+
+    async def get_latest_events(self, timeout_ms: float | timedelta | None = None) -> list[KVCacheEvent]:
+        """Waits for at least one event, or for the timeout, and empties the buffer."""
+        self.require_events()
         if self._waiters.is_closed and not self._events:
             raise ShutdownError("The executor has stopped, so no more KV cache events will come")
         timeout_s = (

@@ -11,7 +11,6 @@ from typing import Any
 
 from tokenloom.api.errors import ModelError, TokenloomError
 from tokenloom.executor.delivery import Delivery
-from tokenloom.executor.door import ASLEEP
 from tokenloom.executor.launch.model_keeper import ModelKeeper
 from tokenloom.executor.updates import Update, WeightSource
 from tokenloom.messages.control import CheckWeights, Sleep, WakeUp
@@ -23,7 +22,6 @@ class Weights:
     def __init__(self, delivery: Delivery, keeper: ModelKeeper) -> None:
         self._delivery, self._keeper = delivery, keeper
         self._lock = asyncio.Lock()
-        self.is_sleeping = False  # between calls. Within an update the ranks sleep too, which only the keeper knows
         self._change: asyncio.Task[None] | None = None
 
     async def update(self, source: WeightSource) -> None:
@@ -66,8 +64,8 @@ class Weights:
                 self._end_turn()
 
     def _end_turn(self) -> None:
-        self._change, self.is_sleeping = None, self._keeper.is_asleep
-        self._delivery.open_door(ASLEEP if self.is_sleeping else None)
+        self._change = None
+        self._delivery.open_door(is_sleeping=self._keeper.is_asleep)
         self._lock.release()
 
     async def _see_through(self, change: Coroutine[Any, Any, None]) -> None:

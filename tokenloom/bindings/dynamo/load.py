@@ -19,12 +19,12 @@ async def report_load(executor: AsyncExecutor, endpoint: Endpoint, model_name: s
     await (publisher := WorkerMetricsPublisher()).create_endpoint(endpoint)
     gauges = LLMBackendMetrics(registry := CollectorRegistry(), model_name, component)
     register_engine_metrics_callback(endpoint, registry)
-    reported = None
+    meter, reported = executor.load_meter, None
     while True:
-        if (cache := executor.load_meter.read().kv_cache) != reported:
+        if (cache := meter.kv_cache) != reported:
             publisher.publish(DP_RANK, kv_used_blocks=cache.used_num_blocks)
             gauges.set_total_blocks(str(DP_RANK), cache.max_num_blocks)
-            gauges.set_gpu_cache_usage(str(DP_RANK), cache.used_num_blocks / max(1, cache.max_num_blocks))
+            gauges.set_gpu_cache_usage(str(DP_RANK), meter.kv_cache_usage)
             gauges.set_kv_cache_hit_rate(str(DP_RANK), cache.cache_hit_rate)
             reported = cache
         await asyncio.sleep(POLL_S)

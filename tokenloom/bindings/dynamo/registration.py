@@ -18,7 +18,7 @@ async def register_models(
     """Registers the model, and each adapter as a model of its own, which is how Dynamo's clients choose one."""
     assert executor.model_identity is not None
     folder = str(await asyncio.to_thread(folder_for_frontend, executor.model_identity, options.tokenizer))
-    cache = executor.load_meter.read().kv_cache
+    cache = executor.load_meter.kv_cache
     name, *aliases = options.names
     register = partial(
         register_model,

@@ -20,7 +20,7 @@ class Metrics(Collector):
     """Holds a server's counters and histograms, and reads its gauges from the executor at each scrape."""
 
     def __init__(self, executor: AsyncExecutor, settings: Settings) -> None:
-        self._executor, self._model = executor, settings.name
+        self._executor, self._meter, self._model = executor, executor.load_meter, settings.name
         self._adapter_names = {adapter.task_id: name for name, adapter in settings.adapters.items()}
         self.registry = registry = CollectorRegistry()
         labels = [MODEL_LABEL, "protocol", "outcome"]
@@ -39,13 +39,13 @@ class Metrics(Collector):
         self._calls.labels(self._model, protocol, outcome).inc()
 
     def collect(self) -> Iterator[Metric]:
-        load = self._executor.load_meter.read()
+        load, cache = self._meter.read(), self._meter.kv_cache
         for name, meaning, value in [
             ("queued_requests", "Requests that wait for a place in the batch", load.num_waiting),
             ("running_requests", "Requests in the batch", load.num_running),
-            ("kv_cache_used_blocks", "Blocks that running requests hold", load.kv_cache.used_num_blocks),
-            ("kv_cache_blocks", "Blocks in the pool", load.kv_cache.max_num_blocks),
-            ("kv_cache_hit_ratio", "The share of prompt blocks that were reused", load.kv_cache.cache_hit_rate),
+            ("kv_cache_used_blocks", "Blocks that running requests hold", cache.used_num_blocks),
+            ("kv_cache_blocks", "Blocks in the pool", cache.max_num_blocks),
+            ("kv_cache_hit_ratio", "The share of prompt blocks that were reused", cache.cache_hit_rate),
         ]:
             yield self._gauge(f"tokenloom_{name}", meaning, value)
         yield from self._for_gateway(load)
@@ -55,11 +55,12 @@ class Metrics(Collector):
 
     def _for_gateway(self, load: Load) -> Iterator[Metric]:
         """Yields what Kubernetes' inference gateway reads, under vLLM's names, which it looks for unless told."""
+        cache, usage = self._meter.kv_cache, self._meter.kv_cache_usage
         yield self._gauge("vllm:num_requests_waiting", "Requests that wait for a place in the batch", load.num_waiting)
         yield self._gauge("vllm:num_requests_running", "Requests in the batch", load.num_running)
-        yield self._gauge("vllm:kv_cache_usage_perc", "The share of the KV cache in use, 0 to 1", load.kv_cache_usage)
-        if num_blocks := load.kv_cache.max_num_blocks:  # which is not known until the model has loaded
-            sizes = {"block_size": str(load.kv_cache.tokens_per_block), "num_gpu_blocks": str(num_blocks)}
+        yield self._gauge("vllm:kv_cache_usage_perc", "The share of the KV cache in use, 0 to 1", usage)
+        if num_blocks := cache.max_num_blocks:  # which is not known until the model has loaded
+            sizes = {"block_size": str(cache.tokens_per_block), "num_gpu_blocks": str(num_blocks)}
             yield self._gauge("vllm:cache_config_info", "The size of the KV cache", 1, **sizes)
         yield self._gauge(
             "vllm:lora_requests_info",

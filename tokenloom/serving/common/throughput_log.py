@@ -30,6 +30,6 @@ async def log_throughput(executor: AsyncExecutor, interval_s: float) -> NoReturn
         is_busy = any((prompt, generated, load.num_running, load.num_waiting))
         if is_busy or was_busy:
             rates = prompt / elapsed_s, generated / elapsed_s
-            shares = 100 * load.kv_cache_usage, 100 * cached / max(1, prompt)
+            shares = 100 * meter.kv_cache_usage, 100 * cached / max(1, prompt)
             logger.info(LINE, *rates, load.num_running, load.num_waiting, *shares)
         before, was_busy = now, is_busy
