@@ -61,8 +61,10 @@ class LoadMeter:
                 self._empty_pool(self.kv_cache.max_num_blocks)
 
     def _note_outputs(self, outputs: Outputs) -> None:
-        for event in outputs.events:
-            if isinstance(event, Token) or (isinstance(event, BeamStep) and event.step):
+        others = [event for event in outputs.events if type(event) is not Token]  # in most steps there are none
+        self.num_generated_tokens += len(outputs.events) - len(others)
+        for event in others:
+            if isinstance(event, BeamStep) and event.step:
                 self.num_generated_tokens += 1
             elif isinstance(event, Started):
                 self._note_start(event)

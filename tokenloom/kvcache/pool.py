@@ -34,7 +34,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int, windows: tuple[int | None, ...], record_events: bool = False) -> None:
         self.num_blocks = num_blocks
-        self.tree = PrefixTree()
+        self.tree = PrefixTree(has_hashes=record_events)
         created = KVCacheCreatedData([num_blocks // len(windows)])  # users count blocks of all layers
         self.events: list[KVCacheEventData] = [created] if record_events else []
         self._record_events = record_events

@@ -57,13 +57,15 @@ class Node:
 class PrefixTree:
     """Holds a root for each scope, so that scopes share nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_hashes: bool) -> None:
+        """Without `has_hashes` every hash is 0, which spares a step the hashing that only events need."""
+        self._has_hashes = has_hashes
         self.roots: dict[Scope, Node] = {}
 
     def add(self, parent: Node | None, scope: Scope, blocks: tuple[int, ...], tokens: tuple[int, ...]) -> Node:
         if (parent := parent or self.roots.get(scope)) is None:
-            parent = self.roots[scope] = Node((), (), scope.root_hash, scope=scope)
-        node = Node(blocks, tokens, hash_block(parent.hash, tokens), parent)
+            parent = self.roots[scope] = Node((), (), scope.root_hash if self._has_hashes else 0, scope=scope)
+        node = Node(blocks, tokens, hash_block(parent.hash, tokens) if self._has_hashes else 0, parent)
         insort(parent.children, node, key=_by_tokens)
         return node
 
