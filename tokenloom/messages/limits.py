@@ -46,6 +46,7 @@ class Limits(Struct, frozen=True):
     num_free_tokens: int = MAX_DRAFT_TOKENS  # up to this many, a step takes hardly longer than one of a single token
     draft: "Limits | None" = None  # of the draft model, on rank 0
     outline: Outline | None = None  # None only for a stand-in
+    folder: str = ""  # of the identity's files. The caller would have to import the hub's client to find it
 
     @property
     def has_encoder(self) -> bool:

@@ -37,6 +37,11 @@ class Grammars:
             kind = "chat's" if guide.is_composed else guide.kind.name
             raise RequestError(f"the {kind} guide cannot be used: {cause}") from None
 
+    def finish_loading(self) -> None:
+        """Waits for any thread that is loading the tokenizer, which goes on after its request has been cancelled."""
+        with self._loading:
+            pass
+
     def _load_vocabulary(self) -> Vocabulary:
         with self._loading:
             if self._vocabulary is None:

@@ -1,6 +1,7 @@
 """Loads the tokenizer of exactly one identity. That imports much of transformers, which takes seconds."""
 
 import importlib
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from tokenloom.storage import fingerprints, hub, layout, snapshots
 from tokenloom.storage.gguf import naming
 from tokenloom.storage.identity import fetch_missing, folder_of, pin, pin_tokenizer
 from tokenloom.storage.reading import read_json
+
+# Held wherever transformers may import more of itself, which two threads must not do at once.
+_importing = threading.Lock()
 
 
 def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> Any:
@@ -37,7 +41,7 @@ def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> 
 
 def import_config_class(name: str) -> None:
     """Imports what a model's tokenizer needs, and what its config does if one is at hand. Each takes seconds."""
-    with suppress(ModelError):
+    with _importing, suppress(ModelError):
         if naming.find_local(name) or naming.split_tag(name)[1] is not None:
             importlib.import_module("tokenloom.storage.gguf.tokenizer")
             return
@@ -49,9 +53,9 @@ def import_config_class(name: str) -> None:
 
 def _read(folder: Path, name: str) -> Any:
     """Reads a tokenizer from a folder. Given a hub id instead, transformers would ask the hub."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        str(folder), config=_read_config(folder, name), trust_remote_code=False
-    )
+    with _importing:
+        config = _read_config(folder, name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), config=config, trust_remote_code=False)
     tokenizer.name_or_path = name
     if not tokenizer.chat_template and (path := folder / layout.PROCESSOR_TEMPLATE).is_file():
         tokenizer.chat_template = read_json(path).get("chat_template")
@@ -59,12 +63,12 @@ def _read(folder: Path, name: str) -> Any:
 
 
 def _read_gguf(identity: ModelIdentity, first: Path) -> Any:
-    from tokenloom.storage.gguf.tokenizer import read_tokenizer
-
     fetch_missing(identity)
     # A commit fixes the bytes, and a file that has been downloaded anew may have no checksum to show that.
     files = [file for file in identity.files if file.name == identity.gguf and not identity.commit]
-    with fingerprints.unchanged(folder_of(identity), files, []):
+    with fingerprints.unchanged(folder_of(identity), files, []), _importing:
+        from tokenloom.storage.gguf.tokenizer import read_tokenizer
+
         tokenizer = read_tokenizer(first)
     tokenizer.name_or_path = identity.name
     return tokenizer

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from tokenloom.api.errors import InvalidArgumentError, ModelError
+from tokenloom.executor.launch.placement import may_run_a_rank_here
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage.token_bytes import bytes_of_token
 from tokenloom.text.chat.content import Conversation as Conversation
@@ -31,7 +32,12 @@ class Tokenizer:
 
     @staticmethod
     def preload(model: str | None = None) -> None:
-        """Imports what `load` will need for a model. That takes seconds, which can pass while the model starts."""
+        """Imports what `load` will need for a model. That takes seconds, which can pass while spawned ranks start.
+
+        Under a launcher it does nothing: the rank's thread imports the same packages, and two threads must not.
+        """
+        if may_run_a_rank_here():
+            return
         from tokenloom.storage.tokenizer import import_config_class
 
         if model:

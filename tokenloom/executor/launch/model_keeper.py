@@ -55,13 +55,11 @@ class ModelKeeper:
 
     def complete(self, update: Update) -> None:
         """Gives an update those files of the running model that it has come without."""
-        from tokenloom.storage.identity import folder_of
-
-        assert self._identity and self._first and self._first.outline
+        assert self._first and self._first.outline
         if self.update:
             update.complete(read_json(self.update.folder / layout.CONFIG), self.update.folder)
         else:  # the model's own files may be gone, and a GGUF model has no config among them
-            update.complete(json.loads(self._first.outline.config), folder_of(self._identity))
+            update.complete(json.loads(self._first.outline.config), Path(self._first.folder))
 
     def take(self, update: Update | None) -> None:
         """Makes these the model's weights from now on, and lets the last go."""
@@ -72,10 +70,10 @@ class ModelKeeper:
     def keep(self, limits: Limits) -> None:
         """Notes what the ranks have loaded. After a restart that is the same model, perhaps with newer stamps."""
         self._first = self._first or limits
-        self._identity = identity = limits.identity
-        for each in identity, identity and identity.draft:
-            if each and not all(file.checksum for file in each.files):
-                self._in_background(partial(self._read_loaded, each))
+        self._identity = limits.identity
+        for each in limits, limits.draft:
+            if each and each.identity and (unread := [file for file in each.identity.files if not file.checksum]):
+                self._in_background(partial(self._read, Path(each.folder), unread))
 
     def close(self) -> None:
         self._closed.set()
@@ -87,6 +85,8 @@ class ModelKeeper:
         return replace(identity, files=files, draft=identity.draft and self._with_checksums(identity.draft))
 
     def _in_background(self, read: Callable[[], None]) -> None:
+        """Calls `read` on a thread. It must import nothing, since the program may be importing meanwhile."""
+
         def run() -> None:
             with self._reading, suppress(ModelError, OSError, RuntimeError):  # the ranks report a folder's faults
                 read()
@@ -100,11 +100,6 @@ class ModelKeeper:
         files = [fingerprints.stamp(folder, name) for name in names]
         if sum(file.size for file in files) <= MAX_EARLY_BYTES:
             self._read(folder, [file for file in files if file.size >= fingerprints.MIN_CACHED_BYTES])
-
-    def _read_loaded(self, identity: ModelIdentity) -> None:
-        from tokenloom.storage.identity import folder_of  # which imports the hub's client, a tenth of a second
-
-        self._read(folder_of(identity), [file for file in identity.files if not file.checksum])
 
     def _read(self, folder: Path, files: list[Fingerprint]) -> None:
         for file in files:

@@ -17,6 +17,11 @@ if may_have_peers():
     end_job_on_failure()  # at import, because a rank may fail before it builds its first executor
 
 
+def may_run_a_rank_here() -> bool:
+    """Whether an executor may run its rank on a thread of this process. It does not start MPI."""
+    return may_have_peers()
+
+
 def place(config: ExecutorConfig) -> Ranks | None:
     """Fills in the config's parallel sizes, and returns the ranks for the supervisor to start.
 

@@ -66,10 +66,10 @@ class Service:
         )
         try:
             await self.executor.start()  # it fixes the revision, to which the tokenizer must belong
-            await load_adapters(self.executor, self.settings.adapters)
             await imports
         finally:
             imports.cancel()
+        await load_adapters(self.executor, self.settings.adapters)  # not beside the imports, since it imports NumPy
         self.tokenizer, self.gauge = await asyncio.to_thread(self._load_tokenizer)
         defaults = sampling_defaults(self.executor.model_identity, self.settings.generation_config)
         self.settings = replace(self.settings, defaults=defaults | self.settings.defaults)

@@ -24,7 +24,7 @@ from tokenloom.models.pooling.pooler import Pooler
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import share
 from tokenloom.sampling.grammars import Grammars
-from tokenloom.storage.identity import find_again
+from tokenloom.storage.identity import find_again, folder_of
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.graph_runner import without_captures
@@ -99,6 +99,8 @@ class RankLoader:
 
     def check(self, identity: ModelIdentity, limits: Limits, is_strict: bool) -> None:
         """Raises what `load_again` would for a fault in the model's files, and loads nothing. Rank 0 alone calls it."""
+        if self._grammars:
+            self._grammars.finish_loading()  # both may import transformers, which two threads must not do at once
         num_threads = torch.get_num_threads()
         try:
             if identity.draft:
@@ -203,7 +205,8 @@ def _inspect(
         batch_invariant=config.batch_invariant,
     )
     limits = sizing.first_limits(shard, config, rank_device, abilities.added_to(info))
-    limits = replace(limits, identity=checkpoint.identity, outline=outline_of(checkpoint, spec, limits))
+    identity, outline = checkpoint.identity, outline_of(checkpoint, spec, limits)
+    limits = replace(limits, identity=identity, folder=str(folder_of(identity).absolute()), outline=outline)
     return Inspected(checkpoint, implementation, shard, precision, limits, abilities.pooler)
 
 
@@ -218,7 +221,8 @@ def _with_identity(model: Inspected, identity: ModelIdentity, first: Limits) -> 
     assert model.limits.outline and first.outline
     require_same_outline(model.checkpoint.name, model.limits.outline, first.outline)
     info = replace(first.model, max_seq_len=model.limits.model.max_seq_len)
-    return model._replace(limits=replace(model.limits, model=info, identity=identity, outline=first.outline))
+    limits = replace(model.limits, model=info, identity=identity, folder=first.folder, outline=first.outline)
+    return model._replace(limits=limits)
 
 
 def _load_draft(
