@@ -19,6 +19,7 @@ import pytest
 
 from tokenloom.bindings.cli import main
 from tokenloom.bindings.ipc import frames
+from tokenloom.cli.abbreviations import spell_out
 
 import wire
 from helpers import DEADLINE_S
@@ -70,6 +71,31 @@ def test_names_keep_their_members_parameters_and_defaults(samples):
 def test_commands_keep_their_flags(samples, monkeypatch):
     monkeypatch.delenv("TOKENLOOM_API_KEY", raising=False)
     assert_nothing_is_lost(read(samples, "commands"), describe_commands(), tolerance=0)
+
+
+@pytest.mark.parametrize("command", ["generate", "serve", "run", "check", "bench"])
+def test_abbreviated_flags_keep_their_meaning(samples, command):
+    def meanings(word, described):
+        """Returns the flags that argparse could take a word for."""
+        return [word] if word in described else [flag for flag in described if flag.startswith(word)]
+
+    released, today = read(samples, "commands")[command], describe_commands()[command]
+    for word in {flag[:length] for flag in released if flag.startswith("--") for length in range(3, len(flag))}:
+        if len(meant := meanings(word, released)) == 1:
+            assert meanings(spell_out([command, word])[1], today) == meant, word
+
+
+def test_an_abbreviation_takes_its_value_either_way_and_text_stays_text(as_function):
+    for arguments in ["--lo", "nameless"], ["--lo=nameless"]:
+        assert "--lora: expected NAME=PATH" in as_function("serve", "model", "--port", 0, *arguments).stderr
+    assert spell_out(["generate", "model", "--m=5", "--", "--m"]) == [
+        "generate",
+        "model",
+        "--max-tokens=5",
+        "--",
+        "--m",
+    ]
+    assert spell_out(["run", "script.py", "--m"]) == ["run", "script.py", "--m"]
 
 
 def test_pickled_classes_load_as_todays(samples):

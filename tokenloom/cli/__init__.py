@@ -11,6 +11,7 @@ import sys
 from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
 from tokenloom.cli import bench, check, generate, run, serve
+from tokenloom.cli.abbreviations import spell_out
 from tokenloom.cli.help import WithDefaults
 from tokenloom.cli.log import LEVELS, logging_to_stderr
 from tokenloom.cli.options import positive
@@ -38,9 +39,11 @@ def main() -> int:
         )
         subparser.add_argument("--pp", metavar="N", type=positive, help="pipeline stages (default: 1)")
         subparser.set_defaults(command=command, error=subparser.error)
-    # Only a subcommand's own parser takes options between its positional arguments.
-    is_generate = sys.argv[1:2] == ["generate"]
-    args = commands.choices["generate"].parse_intermixed_args(sys.argv[2:]) if is_generate else parser.parse_args()
+    arguments = spell_out(sys.argv[1:])
+    if arguments[:1] == ["generate"]:  # only a subcommand's own parser takes options between its positional arguments
+        args = commands.choices["generate"].parse_intermixed_args(arguments[1:])
+    else:
+        args = parser.parse_args(arguments)
     default_sizes.tensor_parallel_size, default_sizes.pipeline_parallel_size = args.tp, args.pp
     if args.command is run:  # the script's own errors are for its author to see in full
         return run.main(args)
