@@ -54,7 +54,7 @@ async def serve(args: argparse.Namespace, executor: AsyncExecutor, config: Execu
         tokenizer=settings.tokenizer,
         defaults=settings.defaults,
         generation_config=settings.generation_config,
-        adapters={name: adapter.task_id for name, adapter in settings.adapters.items()},
+        adapters=settings.task_ids,
         max_batch_size=config.max_batch_size,
         max_num_tokens=config.max_num_tokens,
         drain_s=args.drain_seconds,

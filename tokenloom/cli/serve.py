@@ -194,9 +194,13 @@ async def open_servers(
             start, addresses = partial(service.start), servers[0].addresses
             logger.info("Listening for %s", ", ".join(addresses))
         if args.ipc:
-            task_ids = {name: adapter.task_id for name, adapter in settings.adapters.items()}
             ipc = IpcServer(
-                executor, args.ipc, tokenizer=args.tokenizer, adapters=task_ids, prepare=start, kv_events=args.kv_events
+                executor,
+                args.ipc,
+                tokenizer=args.tokenizer,
+                adapters=settings.task_ids,
+                prepare=start,
+                kv_events=args.kv_events,
             )
             servers.append(await stack.enter_async_context(ipc))
             addresses = [*addresses, f"IPC on {args.ipc}"]

@@ -172,10 +172,10 @@ def _with_vllms_shape(of_tgi: Route) -> Route:
     endpoint = cast(web.Endpoint, of_tgi.endpoint)
 
     async def tokenize(service: Service, request: Request, data: bytes) -> Response:
-        if not await tokenizing.is_vllms(service, data):
+        if (field := await tokenizing.text_field(service, data)) is None:
             return await endpoint.handler(service, request, data)
         try:
-            return await tokenizing.tokenize(service, request, data)
+            return await tokenizing.tokenize(service, field, data)
         except TokenloomError as error:
             current_record().fail(error)
             return web.error_response(service, web.openai_error_reply, error)

@@ -21,7 +21,7 @@ class Metrics(Collector):
 
     def __init__(self, executor: AsyncExecutor, settings: Settings) -> None:
         self._executor, self._meter, self._model = executor, executor.load_meter, settings.name
-        self._adapter_names = {adapter.task_id: name for name, adapter in settings.adapters.items()}
+        self._task_ids = settings.task_ids
         self.registry = registry = CollectorRegistry()
         labels = [MODEL_LABEL, "protocol", "outcome"]
         self._calls = Counter("tokenloom_calls", "Calls to generate", labels, registry=registry)
@@ -73,7 +73,7 @@ class Metrics(Collector):
 
     def _names_of(self, task_ids: set[int]) -> str:
         """Lists the adapters of `--lora` among these. One that a client has sent as tensors has no name."""
-        return ",".join(name for task_id, name in self._adapter_names.items() if task_id in task_ids)
+        return ",".join(name for name, task_id in self._task_ids.items() if task_id in task_ids)
 
     def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> Metric:
         gauge = GaugeMetricFamily(name, meaning, labels=[MODEL_LABEL, *labels])

@@ -245,7 +245,7 @@ class Service:
 
     def open_usage(self, protocol: str, lora: LoraConfig | None, num_prompt_tokens: int) -> Usage:
         """Begins to count a call that is about to reach the executor. `start_call` does so by itself."""
-        adapters = (name for name, each in self.settings.adapters.items() if lora and each.task_id == lora.task_id)
+        adapters = (name for name, task_id in self.settings.task_ids.items() if lora and task_id == lora.task_id)
         return Usage(self._accounts, protocol, next(adapters, self.settings.name), num_prompt_tokens)
 
 

@@ -41,3 +41,8 @@ class Settings:
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.aliases
+
+    @property
+    def task_ids(self) -> dict[str, int]:
+        """Gives each adapter's task id, by its name."""
+        return {name: adapter.task_id for name, adapter in self.adapters.items()}

@@ -45,14 +45,23 @@ class _Texts(Struct):
     prompt: Raw = NULL
 
 
-async def is_vllms(service: Service, data: bytes) -> bool:
-    """Whether a body for `/tokenize` is in vLLM's shape. One with TGI's `inputs` is not, nor one that is unreadable."""
-    return await _text_field(service, data) in ("messages", "prompt")
+async def text_field(service: Service, data: bytes) -> str | None:
+    """Returns "messages" or "prompt" for a body of `/tokenize` in vLLM's shape, and None for any other.
+
+    One with TGI's `inputs` is not in that shape, nor one that is unreadable.
+    """
+    try:
+        read = partial(msgspec.json.decode, data.removeprefix(BOM_UTF8), type=_Texts)
+        texts: _Texts = await service.pacer.offload(len(data) // 64, read)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+    field = next((name for name in texts.__struct_fields__ if getattr(texts, name) != NULL), None)
+    return None if field == "inputs" else field
 
 
-async def tokenize(service: Service, _: Request, data: bytes) -> Response:
-    """Lists the tokens that a completion of this prompt, or of this chat, would start from."""
-    limit, field = service.max_counted, await _text_field(service, data) or "prompt"
+async def tokenize(service: Service, field: str, data: bytes) -> Response:
+    """Lists the tokens that a completion of the prompt or the chat in this field would start from."""
+    limit = service.max_counted
     body: PromptToTokenize | ChatToTokenize
     if field == "messages":
         body, _params, chat = await read_chat(service, data, ChatToTokenize, max_length=limit)
@@ -75,16 +84,6 @@ async def detokenize(service: Service, _: Request, data: bytes) -> Response:
         raise InvalidArgumentError(f"tokens has {len(body.tokens)} entries, and the limit is {limit}")
     service.check_ids("tokens", body.tokens)
     return web.json_response({"prompt": await service.decode_prompt(body.tokens)})
-
-
-async def _text_field(service: Service, data: bytes) -> str | None:
-    """Returns the name of the field that has a body's text, if it has one."""
-    try:
-        read = partial(msgspec.json.decode, data.removeprefix(BOM_UTF8), type=_Texts)
-        texts: _Texts = await service.pacer.offload(len(data) // 64, read)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return None
-    return next((name for name in texts.__struct_fields__ if getattr(texts, name) != NULL), None)
 
 
 def _encode(service: Service, body: PromptToTokenize, limit: int) -> list[int]:
