@@ -9,11 +9,17 @@ CLASH = "Two threads import at once:"
 HARMLESS = {"tqdm", "multiprocessing"}
 
 
+def is_loaded(name):
+    """Whether a module has run to its end, by the mark that Python's own import reads."""
+    return name in sys.modules and not getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False)
+
+
 def outermost_import(frame):
     """Returns the module with which a thread has begun to import, or None if it is not importing."""
     name = None
     while frame:
-        if frame.f_code.co_name == "_find_and_load":
+        # A thread that waited for a module may wake long after it has been loaded, and runs none of it.
+        if frame.f_code.co_name == "_find_and_load" and not is_loaded(frame.f_locals["name"]):
             name = frame.f_locals["name"]
         frame = frame.f_back
     return None if name is None or name.partition(".")[0] in HARMLESS else name

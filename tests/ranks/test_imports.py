@@ -42,6 +42,23 @@ def test_the_watch_sees_two_threads_that_import_at_once():
     assert clashes_in("ThreadPoolExecutor().submit(__import__, 'torch'); import transformers")
 
 
+def test_the_watch_ignores_a_thread_that_is_slow_to_leave_a_finished_import():
+    code = """
+import threading
+has_finished, may_leave = threading.Event(), threading.Event()
+def stall(frame, event, _):
+    if event == "return" and frame.f_code.co_name == "_find_and_load":
+        has_finished.set()
+        may_leave.wait(60)
+threading.setprofile(stall)
+ThreadPoolExecutor().submit(__import__, "colorsys")
+assert has_finished.wait(60)
+import wave
+may_leave.set()
+"""
+    assert not clashes_in(code)
+
+
 @spawned_or_launched
 def test_an_llm_that_starts(wordy, launcher):
     code = """
