@@ -168,8 +168,9 @@ def test_a_rank_that_fails_to_load_is_named(tiny, tmp_path):
         tl.Executor(folder, spread(1, 2))
 
 
-async def test_a_rank_killed_while_it_loads_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(spawn, "RANK_MODULE", "stuck_rank")
+@pytest.mark.parametrize("module", ["stuck_rank", "slow_to_die_rank"])
+async def test_a_rank_killed_while_it_loads_is_named(tmp_path, monkeypatch, module):
+    monkeypatch.setattr(spawn, "RANK_MODULE", module)
     executor = tl.AsyncExecutor(tmp_path, spread(2, 1))
     starting = asyncio.create_task(executor.start())
     await asyncio.to_thread(stuck_ranks, tmp_path, 2)

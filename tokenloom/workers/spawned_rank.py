@@ -3,8 +3,10 @@
 A rank that comes from the fork server (`forking/`) runs the same `main`.
 """
 
+import fcntl
 import gc
 import os
+import socket
 import sys
 import threading
 import time
@@ -41,6 +43,18 @@ def _unlink_shared_memory(world: ProcessGroup) -> None:
             Path(mapping.path).unlink(missing_ok=True)
 
 
+def _move_to_highest_descriptor(connection: socket.socket) -> socket.socket:
+    """Returns the connection under a number above all others, so that it breaks first if this rank dies.
+
+    Linux releases a dead process's descriptors from the highest down. If MPI's broke first, mpiexec could kill another
+    rank in time for the supervisor to blame that one.
+    """
+    highest = max(int(entry.name) for entry in Path("/dev/fd").iterdir())
+    moved = socket.socket(fileno=fcntl.fcntl(connection, fcntl.F_DUPFD_CLOEXEC, highest))
+    connection.close()
+    return moved
+
+
 def main(load: Load = load_model) -> None:
     """Connects to the owner, loads the model and serves. It never returns, but ends the process."""
     path, owner_pid = sys.argv[1:]
@@ -52,6 +66,7 @@ def main(load: Load = load_model) -> None:
     try:
         world = ProcessGroup(launch)
         if launch:
+            connection = _move_to_highest_descriptor(connection)
             _unlink_shared_memory(world)
         serve = prepare(connection, world, load, is_spawned=True)
         gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a stream
