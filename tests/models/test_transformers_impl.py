@@ -311,6 +311,8 @@ def test_a_trained_model(name):
     """Pythia magnifies rounding so much that it passes the comparison at load only by the measure of its own noise."""
     prompt = [504, 3575, 282, 4649, 314]
     tokens, log_probs = Engine(name, model_impl="transformers").run(request(prompt))
-    expected = reference_logits(reference_model(name), prompt + tokens).log_softmax(1)[len(prompt) - 1 : -1]
+    # In float32, transformers' own ways of running Pythia differ by more than the limit on some CPUs.
+    exact = reference_model.__wrapped__(name).double()
+    expected = reference_logits(exact, prompt + tokens).log_softmax(1)[len(prompt) - 1 : -1]
     assert tokens == expected.argmax(1).tolist()
     assert log_probs == pytest.approx(expected.amax(1).tolist(), abs=1e-3)
