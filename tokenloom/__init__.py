@@ -24,8 +24,8 @@ from tokenloom.text.generation import Logprob
 from tokenloom.text.llm import LLM
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.result import CompletionOutput, GenerationResult
+from tokenloom.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncExecutor",

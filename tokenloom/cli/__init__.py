@@ -8,7 +8,6 @@ import gc
 import os
 import sys
 
-from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
 from tokenloom.cli import bench, check, generate, run, serve
 from tokenloom.cli.abbreviations import spell_out
@@ -16,6 +15,7 @@ from tokenloom.cli.help import WithDefaults
 from tokenloom.cli.log import LEVELS, logging_to_stderr
 from tokenloom.cli.options import positive
 from tokenloom.executor.launch.placement import default_sizes
+from tokenloom.version import __version__
 
 
 def main() -> int:

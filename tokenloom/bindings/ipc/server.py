@@ -5,7 +5,6 @@ import os
 import resource
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +16,7 @@ from tokenloom.bindings.ipc.listener import BACKLOG, listening
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.version import __version__
 
 DRAIN_POLL_S = 0.02
 MAX_CONNECTIONS = 1024
@@ -103,7 +103,7 @@ class IpcServer:
         model = self._executor.model_info
         return frames.Welcome(
             version=frames.VERSION,
-            release=import_module("tokenloom").__version__,
+            release=__version__,
             model=model.name,
             device=model.device,
             dtype=model.dtype,

@@ -5,7 +5,6 @@ import hashlib
 import logging
 import sys
 
-from tokenloom import __version__
 from tokenloom.api.errors import TokenloomError
 from tokenloom.cli.batch.answering import Answerer, answer_all
 from tokenloom.cli.batch.entries import Record, keys_of
@@ -15,6 +14,7 @@ from tokenloom.cli.batch.prompts import KEYS, Prompts
 from tokenloom.cli.options import NEEDS_SERVE_EXTRA, config_fields
 from tokenloom.executor.launch import peers
 from tokenloom.text.llm import LLM
+from tokenloom.version import __version__
 
 logger = logging.getLogger("tokenloom")
 

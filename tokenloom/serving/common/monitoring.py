@@ -1,13 +1,12 @@
 """The routes that belong to no protocol: `/metrics` and `/version`."""
 
-from importlib import import_module
-
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenloom.serving.common import web
 from tokenloom.serving.common.service import Service
+from tokenloom.version import __version__
 
 
 def routes(service: Service) -> list[Route]:
@@ -23,4 +22,4 @@ async def _metrics(service: Service, *_: object) -> Response:
 
 
 async def _version(*_: object) -> Response:
-    return web.json_response({"version": import_module("tokenloom").__version__})
+    return web.json_response({"version": __version__})

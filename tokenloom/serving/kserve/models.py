@@ -3,7 +3,6 @@
 import re
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import chain
 
 from tokenloom.api.errors import InvalidArgumentError, UnsupportedError
@@ -16,6 +15,7 @@ from tokenloom.serving.kserve.inference import Inference, ServerState
 from tokenloom.serving.kserve.tensorrt_llm import ids, text
 from tokenloom.serving.kserve.tensors import Tensors
 from tokenloom.text.prompts import continues_prompt
+from tokenloom.version import __version__
 
 VERSION = "1"
 FORMS = {  # of each model but `fastertransformer`, whose form depends on what is loaded
@@ -46,7 +46,7 @@ class UnbuiltCallError(UnsupportedError):
 
 def server_metadata() -> Json:
     extensions = ["binary_tensor_data", "model_configuration", "generate", "statistics", "model_repository"]
-    return {"name": "tokenloom", "version": import_module("tokenloom").__version__, "extensions": extensions}
+    return {"name": "tokenloom", "version": __version__, "extensions": extensions}
 
 
 async def index(service: Service, *, only_ready: bool) -> list[Json]:

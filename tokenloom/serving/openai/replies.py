@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import msgspec
@@ -25,6 +24,7 @@ from tokenloom.text.detokenizer import EchoOffsets
 from tokenloom.text.generation import Delta, Logprobs, Update, likeliest
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.requests import NO_OVERRIDES, Overrides
+from tokenloom.version import __version__
 
 DONE = msgspec.Raw(b"[DONE]")
 TOKENS_AT_ONCE = 32  # whose log probs are written between two pauses
@@ -84,7 +84,7 @@ class Reply(ABC):
             "object": self.kinds[bool(body.stream)],
             "created": int(time.time()),
             "model": self._adapter or service.settings.name,
-            "system_fingerprint": f"tokenloom-{import_module('tokenloom').__version__}",  # TGI's client requires one
+            "system_fingerprint": f"tokenloom-{__version__}",  # TGI's client requires one
         }
 
     def limit_size(self, length_field: str, echoed: Sequence[str | list[int]] = ()) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from http import HTTPStatus
-from importlib import import_module
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -19,6 +18,7 @@ from tokenloom.serving.tgi import headers, replies
 from tokenloom.serving.tgi.requests import MAX_BEST_OF, MAX_STOP_SEQUENCES, Body
 from tokenloom.serving.tgi.tokenizing import tokens_of
 from tokenloom.text.prompts import continues_prompt
+from tokenloom.version import __version__
 
 GUIDE_FIELD = "guided_decoding_params:"  # with which the executor begins an error in a grammar
 ERRORS = {
@@ -68,7 +68,7 @@ async def _info(service: Service, *_: object) -> Response:
         "validation_workers": len(LANE_SIZES) + 1,  # the threads that tokenize
         "max_client_batch_size": service.settings.max_rows,  # the prompts of one call to /v1/completions
         "router": "tokenloom",
-        "version": import_module("tokenloom").__version__,
+        "version": __version__,
         "sha": None,
         "docker_label": None,
     }
