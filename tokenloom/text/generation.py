@@ -9,16 +9,15 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from tokenloom.api.enums import FinishReason
-from tokenloom.api.extensions import LoraConfig
-from tokenloom.api.model_info import ModelInfo
+from tokenloom.api.request import Request
 from tokenloom.api.response import Result, TopLogProbs
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.pacing import paced_map
 from tokenloom.text.chat.parts import Part, text_of
 from tokenloom.text.chat.reader import ReplyReader
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.prompts import continues_prompt, prompt_of
-from tokenloom.text.requests import NO_OVERRIDES, Overrides, make_request
+from tokenloom.text.prompts import prompt_of, starts_new_text
+from tokenloom.text.requests import Overrides
 from tokenloom.text.stream import TextStream
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -89,21 +88,11 @@ class Generation:
     `LLM` and every protocol make one for each prompt, enqueue its `request`, and then read its `updates`.
     """
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        model: ModelInfo,
-        prompt: list[int],
-        params: SamplingParams,
-        *,
-        streaming: bool,
-        lora: LoraConfig | None = None,
-        overrides: Overrides = NO_OVERRIDES,
-    ) -> None:
-        request = make_request(tokenizer, model, prompt, params, streaming=streaming, lora=lora, overrides=overrides)
+    def __init__(self, tokenizer: Tokenizer, request: Request, params: SamplingParams, overrides: Overrides) -> None:
+        """Takes a request that `make_request` has built, with the params and overrides that it was built from."""
         self.request, self.params, self.prompt = request, params, prompt_of(request)
-        follows_text = continues_prompt(model) or len(request.input_token_ids) > 1
-        starts_text = not (follows_text or request.guided_decoding_params)  # a guide counts every space
+        # A new text loses its leading space, unless it is guided: a guide counts every space.
+        starts_text = starts_new_text(request) and not request.guided_decoding_params
         self._new_stream = partial(TextStream, tokenizer, params, starts_text=starts_text)
         self._chat = overrides.chat if params.detokenize else None
         self._outputs: dict[int, _Output] = {}

@@ -23,7 +23,7 @@ from tokenloom.text.chat.prompt import prepare_chat
 from tokenloom.text.chat.request import Chat
 from tokenloom.text.generation import Generation
 from tokenloom.text.params import SamplingParams
-from tokenloom.text.requests import NO_OVERRIDES, Overrides
+from tokenloom.text.requests import NO_OVERRIDES, Overrides, make_request
 from tokenloom.text.result import GenerationResult, UpdateFuture
 from tokenloom.text.tokenizer import Conversation, Tokenizer
 
@@ -238,9 +238,10 @@ class LLM:
         if isinstance(prompt, str) and not ids:
             raise InvalidArgumentError(f"prompt={prompt!r} has no tokens")
         model = self.executor.model_info
-        return Generation(
+        request = make_request(
             self.codec, model, cast(list[int], ids), params, streaming=streaming, lora=lora, overrides=overrides
         )
+        return Generation(self.codec, request, params, overrides)
 
     def _enqueue(
         self, generation: Generation, new_result: Callable[..., GenerationResult]

@@ -34,3 +34,8 @@ def request_for(
 def prompt_of(request: Request) -> list[int]:
     """Returns the prompt that `request_for` put into a request."""
     return request.encoder_input_token_ids or request.input_token_ids
+
+
+def starts_new_text(request: Request) -> bool:
+    """Whether a request's output follows no text, but only the decoder's start token."""
+    return request.encoder_input_token_ids is not None and len(request.input_token_ids) == 1

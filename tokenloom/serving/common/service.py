@@ -29,7 +29,7 @@ from tokenloom.text.generation import Generation
 from tokenloom.text.generation_config import sampling_defaults
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt, decoder_input
-from tokenloom.text.requests import NO_OVERRIDES, Overrides
+from tokenloom.text.requests import NO_OVERRIDES, Overrides, make_request
 from tokenloom.text.tokenizer import Tokenizer
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
@@ -212,14 +212,14 @@ class Service:
             params.guided_json = text  # it is refused below, and the builder would take ten times as long to write it
         lora = self.lora_of(adapter)
         streaming = params.beam_width == 1 or streams_beams
-        generation = Generation(
+        request = make_request(
             self.tokenizer, self.model, prompt, params, streaming=streaming, lora=lora, overrides=overrides
         )
         # A huge guide is refused here, at the call's first prompt, before it is copied for each of the others.
-        guide = guide_of(generation.request.guided_decoding_params)
+        guide = guide_of(request.guided_decoding_params)
         if guide and params.guided_json is not None and not overrides.chat:
             params.guided_json = guide.text  # so that the other prompts share this text
-        return generation
+        return Generation(self.tokenizer, request, params, overrides)
 
     async def build_generation(
         self, prompt: list[int], params: SamplingParams, adapter: str | None, overrides: Overrides
