@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import tokenloom as tl
 from tokenloom.executor.intake import Intake
-from tokenloom.executor.updates import Update
+from tokenloom.executor.updates import WeightUpdate
 from tokenloom.messages.commands import Setup
 from tokenloom.messages.control import CheckWeights, Sleep, WakeUp
 from tokenloom.scheduler.scheduler import Scheduler
@@ -36,7 +36,7 @@ class Updated(Engine):
 
     def __init__(self, model, source, **fields):
         config = tl.ExecutorConfig(**{"device": "cpu"} | fields)
-        holder, update = ModelHolder(Setup(str(model), config), ProcessGroup(), lambda *_: None), Update(source)
+        holder, update = ModelHolder(Setup(str(model), config), ProcessGroup(), lambda *_: None), WeightUpdate(source)
         update.complete(json.loads(holder.limits.outline.config), Path(model))
         identity, kernels = replace(holder.limits.identity, update=update.identity()), holder.runner.worker.kernels
         old = [weakref.ref(kernels), weakref.ref(holder.runner.worker._decoder.weights)]

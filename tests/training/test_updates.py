@@ -240,7 +240,7 @@ def test_pairs_get_the_config_of_the_last_update(executor, before, tmp_path):
 
 def test_two_threads_may_ask_for_a_removed_folder_at_once(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(data := os.urandom(2 * updates.MAX_COPIED_BYTES))
-    update = updates.Update(tmp_path)
+    update = updates.WeightUpdate(tmp_path)
     (tmp_path / "model.safetensors").unlink()
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: update.identity(), range(4), timeout=DEADLINE_S))) == 1

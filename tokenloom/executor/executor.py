@@ -19,7 +19,7 @@ from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
 from tokenloom.executor.base import Timeout
 from tokenloom.executor.loop_thread import LoopThread, T
 from tokenloom.executor.outbox import EventBuffer
-from tokenloom.executor.updates import Update, WeightSource
+from tokenloom.executor.updates import WeightSource, WeightUpdate
 from tokenloom.messages.identity import ModelIdentity
 
 
@@ -130,7 +130,7 @@ class Executor:
 
     def update_weights(self, source: WeightSource) -> None:
         # Pairs are read on this thread, since a trainer's generator may depend on its CUDA device or its collectives.
-        self._loop.call(self._core.update_weights(Update(source)))
+        self._loop.call(self._core.update_weights(WeightUpdate(source)))
 
     def sleep(self) -> None:
         self._loop.call(self._core.sleep())

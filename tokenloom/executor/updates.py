@@ -21,7 +21,7 @@ from tokenloom.api.errors import FilesChangedError, InvalidArgumentError, ModelE
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage import fingerprints, layout
 
-WeightSource: TypeAlias = "str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any] | Update"
+WeightSource: TypeAlias = "str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any] | WeightUpdate"
 
 MAX_COPIED_BYTES = 2**24  # a file up to this size is copied at once, since configs are saved over in place
 INDEX = layout.WEIGHTS[0] + layout.INDEX
@@ -39,7 +39,7 @@ class _Original(NamedTuple):
         return (status.st_size, status.st_mtime_ns) == (self.status.st_size, self.status.st_mtime_ns)
 
 
-class Update:
+class WeightUpdate:
     """One version of a model's weights. Its folder lasts as long as this object. Every method may take long."""
 
     def __init__(self, source: WeightSource) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from tokenloom.api.errors import ModelError, TokenloomError
 from tokenloom.executor.delivery import Delivery
 from tokenloom.executor.launch.model_keeper import ModelKeeper
-from tokenloom.executor.updates import Update, WeightSource
+from tokenloom.executor.updates import WeightSource, WeightUpdate
 from tokenloom.messages.control import CheckWeights, Sleep, WakeUp
 
 
@@ -26,7 +26,7 @@ class Weights:
 
     async def update(self, source: WeightSource) -> None:
         async with self._turn() as drained:
-            update = source if isinstance(source, Update) else await asyncio.to_thread(Update, source)
+            update = source if isinstance(source, WeightUpdate) else await asyncio.to_thread(WeightUpdate, source)
             try:
                 await asyncio.to_thread(self._keeper.complete, update)
                 await drained.wait()
@@ -73,7 +73,7 @@ class Weights:
         self._change = asyncio.create_task(change, name="tokenloom-weights")
         await asyncio.shield(self._change)
 
-    async def _swap(self, update: Update) -> None:
+    async def _swap(self, update: WeightUpdate) -> None:
         await self._sleep()
         try:
             await self._wake_up(update)
@@ -85,19 +85,19 @@ class Weights:
                 raise ModelError(f"{error}. The executor is asleep, as its old weights are lost: {second}") from None
             raise
 
-    async def _check(self, update: Update | None, is_strict: bool = False) -> None:
+    async def _check(self, update: WeightUpdate | None, is_strict: bool = False) -> None:
         await self._tell_ranks(lambda model: CheckWeights(model, is_strict), update)
 
     async def _sleep(self) -> None:
         await self._delivery.control(Sleep())
         self._keeper.is_asleep = True
 
-    async def _wake_up(self, update: Update | None) -> None:
+    async def _wake_up(self, update: WeightUpdate | None) -> None:
         await self._tell_ranks(WakeUp, update)
         self._keeper.is_asleep = False
         self._keeper.take(update)
 
-    async def _tell_ranks(self, request: Callable[[Any], CheckWeights | WakeUp], update: Update | None) -> None:
+    async def _tell_ranks(self, request: Callable[[Any], CheckWeights | WakeUp], update: WeightUpdate | None) -> None:
         """Sends a request about the model with this update. An error names the user's source, and not our folder."""
         try:
             await self._delivery.control(request(await asyncio.to_thread(self._keeper.identity_with, update)))

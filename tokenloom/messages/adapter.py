@@ -16,7 +16,7 @@ class AdapterFile(Struct, frozen=True):
     files: tuple[Fingerprint, ...] = ()  # of a PEFT folder
 
 
-class Update(Struct):
+class LoraUpdate(Struct):
     """Adds `up @ down` to one stored module's weight."""
 
     lora_rank: int
@@ -28,5 +28,5 @@ class Adapter(Struct):
     """A LoRA adapter that rank 0 has read and checked."""
 
     identity: str
-    updates: dict[str, list[Update]]  # by the module's name, without the model's prefix
+    updates: dict[str, list[LoraUpdate]]  # by the module's name, without the model's prefix
     num_bytes: int

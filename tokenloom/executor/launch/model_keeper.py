@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenloom.api.errors import ModelError
-from tokenloom.executor.updates import Update
+from tokenloom.executor.updates import WeightUpdate
 from tokenloom.messages.commands import Reload, Setup
 from tokenloom.messages.identity import Fingerprint, ModelIdentity
 from tokenloom.messages.limits import Limits
@@ -34,7 +34,7 @@ class ModelKeeper:
         self._setup, self._can_restart = setup, can_restart
         self._identity: ModelIdentity | None = None
         self._first: Limits | None = None
-        self.update: Update | None = None  # the weights that have replaced the model's own
+        self.update: WeightUpdate | None = None  # the weights that have replaced the model's own
         self.is_asleep = False
         self._by_stamp: dict[str, str | None] = {}  # the checksums that have been taken here
         self._reading, self._closed = threading.Lock(), threading.Event()
@@ -48,12 +48,12 @@ class ModelKeeper:
         identity = await asyncio.to_thread(self.identity_with, None if is_asleep else self.update)
         return Reload(self._setup.model, self._setup.config, identity, self._first, is_asleep)
 
-    def identity_with(self, update: Update | None) -> ModelIdentity:
+    def identity_with(self, update: WeightUpdate | None) -> ModelIdentity:
         """Returns the model's identity with these weights, or with its own. It may have to copy them."""
         assert self._identity is not None
         return replace(self._with_checksums(self._identity), update=update and update.identity())
 
-    def complete(self, update: Update) -> None:
+    def complete(self, update: WeightUpdate) -> None:
         """Gives an update those files of the running model that it has come without."""
         assert self._first and self._first.outline
         if self.update:
@@ -61,7 +61,7 @@ class ModelKeeper:
         else:  # the model's own files may be gone, and a GGUF model has no config among them
             update.complete(json.loads(self._first.outline.config), Path(self._first.folder))
 
-    def take(self, update: Update | None) -> None:
+    def take(self, update: WeightUpdate | None) -> None:
         """Makes these the model's weights from now on, and lets the last go."""
         if self.update and self.update is not update:
             self.update.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tokenloom.api.errors import FilesChangedError, ModelError
-from tokenloom.messages.adapter import Adapter, AdapterFile, Update
+from tokenloom.messages.adapter import Adapter, AdapterFile, LoraUpdate
 from tokenloom.models.lora import peft, tensorrt_llm
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.spec import ModelSpec
@@ -44,7 +44,7 @@ def _checked(
     matrices = [matrix for layer in layers for matrix in layer]
     shapes = {module: [size, matrix.inputs.size] for matrix in matrices for module, size in matrix.modules.items()}
 
-    updates, routers = defaultdict[str, list[Update]](list), spec.routers
+    updates, routers = defaultdict[str, list[LoraUpdate]](list), spec.routers
     for name, down, up in pairs:
         if spec.names.is_unread(name):
             continue
@@ -67,7 +67,7 @@ def _checked(
             )
         if not (down.isfinite().all() and up.isfinite().all()):
             raise ModelError(f"the adapter's {name} holds NaN or infinity")
-        updates[module].append(Update(lora_rank, _to_bytes(down), _to_bytes(up)))
+        updates[module].append(LoraUpdate(lora_rank, _to_bytes(down), _to_bytes(up)))
     if not updates:
         raise ModelError("the adapter has no weights")
     return Adapter(identity, dict(updates), sum(_installed_bytes(matrix, updates) for matrix in matrices))
@@ -79,7 +79,7 @@ def _lora_targets(spec: ModelSpec, number: int) -> list[MatrixSpec]:
     return [matrix.in_layer(number) for matrix in matrices if matrix.lora]
 
 
-def _installed_bytes(matrix: MatrixSpec, updates: dict[str, list[Update]]) -> int:
+def _installed_bytes(matrix: MatrixSpec, updates: dict[str, list[LoraUpdate]]) -> int:
     """Returns the memory of a matrix's updates once they are merged into one, which includes the zeros between them."""
     lora_rank = sum(update.lora_rank for module in matrix.modules for update in updates.get(module, ()))
     return 4 * lora_rank * sum(matrix.shape)

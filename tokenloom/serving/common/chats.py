@@ -15,7 +15,7 @@ from tokenloom.serving.common.reply_size import TOKEN_BYTES
 from tokenloom.serving.common.sampling import SamplingBody
 from tokenloom.serving.common.service import Service
 from tokenloom.text.chat.encoder import TEMPLATE_SETTINGS
-from tokenloom.text.chat.parts import Call
+from tokenloom.text.chat.parts import ToolCall
 from tokenloom.text.chat.prompt import ChatPrompt, prepare_chat
 from tokenloom.text.chat.request import Chat
 from tokenloom.text.generation import Delta
@@ -97,7 +97,7 @@ class Block:
 
     index: int
     kind: str  # as a `Part` has it
-    call: Call | None
+    call: ToolCall | None
     texts: list[str] = field(default_factory=list)
     is_cut: bool = False  # short, by the reply's length or a stop string
 

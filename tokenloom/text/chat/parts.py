@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """Names one tool call of a reply. `number` counts them from 0."""
 
     number: int
@@ -18,19 +18,19 @@ class Part(NamedTuple):
 
     kind: Literal["content", "reasoning", "call"]
     text: str
-    call: Call | None = None
+    call: ToolCall | None = None
 
 
 def text_of(parts: Iterable[Part], kind: str) -> str:
     return "".join(part.text for part in parts if part.kind == kind)
 
 
-def calls_of(parts: Iterable[Part]) -> list[tuple[Call, str]]:
+def calls_of(parts: Iterable[Part]) -> list[tuple[ToolCall, str]]:
     """Returns each call that the parts belong to, with what they hold of its arguments."""
     return [(call, text_of(own, "call")) for call, own in groupby(parts, lambda part: part.call) if call]
 
 
-def as_tool_call(call: Call, arguments: str) -> dict[str, Any]:
+def as_tool_call(call: ToolCall, arguments: str) -> dict[str, Any]:
     """Returns a call in the form that it has in a message."""
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
@@ -42,7 +42,7 @@ class PartCollector:
         self._new_call_id, self._max_calls, self._guides_answer = new_call_id, max_calls, guides_answer
         self._parts: list[Part] = []
         self._blanks: dict[str, list[str]] = {"content": [], "reasoning": []}  # held until words follow them
-        self._call: Call | None = None
+        self._call: ToolCall | None = None
         self._has_reasoning = self.has_content = self.has_markup = False
         self.num_calls = 0
 
@@ -68,7 +68,7 @@ class PartCollector:
         if name is not None:
             self._blanks["content"].clear()
             is_allowed = self.num_calls < self._max_calls
-            self._call = Call(self.num_calls, self._new_call_id(), name) if is_allowed else None
+            self._call = ToolCall(self.num_calls, self._new_call_id(), name) if is_allowed else None
             self.num_calls += is_allowed
         if self._call:
             self._parts.append(Part("call", arguments, self._call))
