@@ -132,3 +132,16 @@ def test_chats_that_take_turns_keep_hitting_where_states_are_few():
             reply, num_computed = run(sim, chat, 4)
             assert not turn or num_computed == 1 + 8 + 3
             chat += reply
+
+
+@pytest.mark.parametrize("leak", ["block", "state", "draft block"])
+def test_the_scheduler_notices_a_leak_when_its_last_request_ends(leak):
+    scheduler = (sim := hybrid(draft={"num_blocks": 20})).scheduler
+    run(sim, PROMPT)
+    {
+        "block": scheduler.cache.pool.allocate,
+        "state": scheduler.cache.states.take,
+        "draft block": scheduler.drafter.cache.blocks.pool.allocate,
+    }[leak]()
+    with pytest.raises(AssertionError, match="has left blocks or states held"):
+        run(sim, PROMPT[:5])

@@ -155,6 +155,11 @@ class KvCache:
         self._num_resets += 1
         self.pool.forget_all()
 
+    @property
+    def is_all_free(self) -> bool:
+        """Whether no table holds a block or a recurrent state."""
+        return not self.pool.num_used and not (self.states and self.states.num_used)
+
     def stats(self) -> KvCacheStats:
         totals = self._totals
         num_blocks, num_used = self.in_users_blocks(self.pool.num_blocks), self.in_users_blocks(self.pool.num_used)

@@ -66,6 +66,10 @@ class StatePool:
         self._prefixes = OrderedDict[int, Prefix]()  # of the saved states, the first to be evicted first
         self._by_node: dict[Node, dict[tuple[int, ...], int]] = {}  # the same, by node and tail
 
+    @property
+    def num_used(self) -> int:
+        return len(self._holders)
+
     def take(self) -> int:
         """Returns a state with one holder, on the account of a row."""
         if not self._blank:

@@ -409,4 +409,9 @@ class Scheduler:
             if not request.dormant:
                 del self.requests[request.job.id]
                 self.tally.num_completed += 1
+                assert self.requests or self._is_all_free(), "the last request has left blocks or states held"
         self.capacity.update(request)
+
+    def _is_all_free(self) -> bool:
+        """Whether no block and no recurrent state is held, in the target's cache or the draft model's."""
+        return self.cache.is_all_free and (self.drafter is None or self.drafter.cache.blocks.is_all_free)
