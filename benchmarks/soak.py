@@ -1,6 +1,7 @@
-"""Sends mixed requests through the Python API, IPC and HTTP to two ranks with a small KV cache, and kills workers.
+"""Sends mixed requests to four models through the Python API, IPC and HTTP, while it kills ranks and updates weights.
 
-It exits with 1 unless each request ends exactly once, with the outputs that it has when run alone, and nothing leaks.
+It exits with 1 unless each request ends exactly once, with the outputs of its solo run, and nothing leaks. A block or a
+recurrent state that does not come back fails an assertion in the scheduler, which shows here as one restart too many.
 """
 
 import argparse
@@ -12,118 +13,171 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import psutil
+import transformers
 import uvloop
+from safetensors.torch import load_file
 
 import tokenloom as tl
-from tokenloom.serving.common.service import Service
-from tokenloom.serving.common.settings import Settings
-from tokenloom.serving.server import NetworkServer
 
-from soak_traffic import Case, ThroughExecutor, ThroughHttp
-from toys import EOS, save_adapters, save_tiny_model
+from soak_models import MODELS, SavedModel
+from soak_traffic import WAYS_BY_KIND, Case, Way, serving
+from toys import EOS
 
-CONCURRENCY, DEADLINE_S = 48, 180
-MOST_GROWTH = {"MB": 25, "threads": 4, "files": 4}  # pools of threads fill as they are needed
-CONFIG = tl.ExecutorConfig(
-    max_beam_width=3,
-    max_num_tokens=96,
-    prompt_lookup_tokens=3,
-    scheduler_config=tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION),
-    kv_cache_config=tl.KvCacheConfig(max_tokens=160, tokens_per_block=8),
-    peft_cache_config=tl.PeftCacheConfig(num_device_module_layer=7),  # two of the three adapters
-    parallel_config=tl.ParallelConfig(tensor_parallel_size=2),
-)
+DEADLINE_S = 180
+CROWD, FEW = 48, 3  # requests at once. A draft model drafts only for a few
+SHARE_CANCELLED = 0.1
+MOST_GROWTH = {"MB": 25, "threads": 4, "files": 4, "children": 0}  # pools of threads fill as they are needed
+
+Solo = dict[tuple[Case, str], list[Any]]  # by case and way: its outputs with each version of the weights
+Footprint = dict[str, int]
 
 
-def footprint(pid: int) -> dict[str, int]:
-    """Returns a process's memory, threads and open files. TCP connections are left out, as clients keep them open."""
-    process = psutil.Process(pid)
-    num_files = process.num_fds() - len(process.net_connections())
-    return {"MB": process.memory_info().rss // 10**6, "threads": process.num_threads(), "files": num_files}
+async def run_solo(saved: SavedModel, num_cases: int, rng: random.Random) -> Solo:
+    """Draws the cases, and runs each alone, on a new executor for each version of the weights."""
+    prefixes = [rng.choices(range(EOS), k=length) for length in (0, 0, 13, 32, 45)]
+    cases = [Case.draw(kind, rng, prefixes, list(saved.adapters)) for kind in islice(cycle(WAYS_BY_KIND), num_cases)]
+    solo: Solo = {(case, way): [] for case in cases for way in WAYS_BY_KIND[case.kind]}
+    for version in saved.versions:
+        async with serving(version, saved.solo_config(), saved.adapters) as (_, ways):
+            for (case, way), outputs in solo.items():
+                outputs.append(await asyncio.wait_for(ways[way](case, None), DEADLINE_S))
+                assert (outputs[-1] is None) == (case.kind == "bad"), case
+    return solo
 
 
 class Soak:
+    """Keeps one executor busy with random cases, disturbs it, and counts what happens."""
+
     def __init__(
-        self, executor: tl.AsyncExecutor, ways: dict[str, Any], adapters: list[str], num_cases: int, seed: int
+        self, executor: tl.AsyncExecutor, ways: dict[str, Way], versions: list[Path], solo: Solo, rng: random.Random
     ) -> None:
-        self._executor, self._ways, self._rng = executor, ways, (rng := random.Random(seed))
-        prefixes = [rng.choices(range(EOS), k=length) for length in (0, 0, 13, 32, 45)]
-        cases = [Case.draw(rng, prefixes, adapters) for _ in range(num_cases)]
-        self._solo = {(case, way): None for case in cases for way in ways if (case.kind, way) != ("beams", "HTTP")}
+        self._executor, self._ways, self._versions, self._solo, self._rng = executor, ways, versions, solo, rng
+        self._num_updates_begun = 0
         self.counts, self.faults = Counter[str](), Counter[str]()
 
-    async def run_solo(self) -> None:
-        for case, way in self._solo:
-            self._solo[case, way] = outputs = await asyncio.wait_for(self._ways[way](case, None), DEADLINE_S)
-            self.faults["a bad request answered"] += case.kind == "bad" and outputs is not None
-
-    async def run(self, num_requests: int, *, kills: bool = False) -> list[dict[str, int]]:
-        """Sends random requests, cancels a tenth, and returns each process's footprint once the executor is idle."""
-        rng = self._rng
-        picks = rng.choices(list(self._solo), k=num_requests)
-        plan = iter([(i, *pick, rng.random() / 10 if rng.random() < 0.1 else None) for i, pick in enumerate(picks)])
-        victim = (num_requests // 2, rng.randrange(2)) if kills else None
-        await asyncio.gather(*(self._send_all(plan, victim) for _ in range(CONCURRENCY)))
+    async def run_round(self, num_requests: int, *, kills: bool) -> None:
+        """Sends requests, most of them in a crowd, with one update and perhaps one kill. It ends once all is idle."""
+        num_few = num_requests // 10
+        await self._send(num_few, FEW)
+        await self._send(num_requests - num_few, CROWD, lambda: self._disturb(kills))
         async with asyncio.timeout(DEADLINE_S):
             while (stats := self._executor.last_iteration_stats).num_active_requests or stats.num_queued_requests:
                 await asyncio.sleep(0.01)
         self.faults["blocks lost"] += stats.kv_cache_stats.used_num_blocks
-        for each in await self._executor.get_latest_iteration_stats():
-            self.counts["pauses seen"] += each.inflight_batching_stats.num_paused_requests
-        return list(map(footprint, [os.getpid(), *self._executor.worker_pids]))
 
-    async def _send_all(
-        self, plan: Iterator[tuple[int, Case, str, float | None]], victim: tuple[int, int] | None
-    ) -> None:
-        for number, case, way, cancel_after_s in plan:
-            if victim and number == victim[0]:
-                os.kill(self._executor.worker_pids[victim[1]], signal.SIGKILL)
-            outputs = await asyncio.wait_for(self._ways[way](case, cancel_after_s), DEADLINE_S)
-            self.counts.update([way, case.kind if cancel_after_s is None else "cancelled"])
-            if cancel_after_s is None and outputs != self._solo[case, way]:
-                self.faults[f"{case.kind} through {way} unlike its solo run"] += 1
+    async def _send(self, count: int, num_at_once: int, disturb: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Sends random cases, and calls `disturb` once half of them have gone."""
+        picks, halfway = enumerate(self._rng.choices(list(self._solo), k=count)), asyncio.Event()
+
+        async def send_in_turn() -> None:
+            for number, (case, way) in picks:
+                if number == count // 2:
+                    halfway.set()
+                await self._send_one(case, way)
+
+        async with asyncio.TaskGroup() as senders:
+            for _ in range(num_at_once):
+                senders.create_task(send_in_turn())
+            await halfway.wait()
+            if disturb:
+                await asyncio.wait_for(disturb(), DEADLINE_S)
+
+    async def _send_one(self, case: Case, way: str) -> None:
+        cancel_after_s = self._rng.random() / 10 if self._rng.random() < SHARE_CANCELLED else None
+        first = self.counts["updates"]
+        outputs = await asyncio.wait_for(self._ways[way](case, cancel_after_s), DEADLINE_S)
+        self.counts.update([way, case.kind if cancel_after_s is None else "cancelled"])
+        await self._count_steps()
+        # A request that overlaps an update may see the weights from before it or after, but never some of each.
+        allowed = [self._solo[case, way][i % len(self._versions)] for i in range(first, self._num_updates_begun + 1)]
+        if cancel_after_s is None and case.kind != "unseeded" and outputs not in allowed:
+            self.faults[f"{case.kind} through {way} unlike its solo run"] += 1
+        self.counts["tool calls that ended"] += case.kind == "tool call" and "tool_calls" in (outputs or ())
+
+    async def _count_steps(self) -> None:
+        for step in await self._executor.get_latest_iteration_stats():
+            self.counts["pauses"] += step.inflight_batching_stats.num_paused_requests
+            if drafts := step.specdec_stats:
+                self.counts["draft tokens accepted"] += drafts.num_accepted_tokens
+                self.counts["steps with the draft model"] += drafts.draft_overhead > 0
+
+    async def _disturb(self, kills: bool) -> None:
+        """Updates the weights. A kill comes at a random time, so before, during or after the update."""
+        await asyncio.gather(self._update(), *([self._kill()] if kills else []))
+
+    async def _update(self) -> None:
+        await asyncio.sleep(self._rng.random() / 5)
+        self._num_updates_begun += 1
+        folder = self._versions[self._num_updates_begun % len(self._versions)]
+        await self._executor.update_weights(self._rng.choice([folder, load_file(folder / "model.safetensors")]))
+        self.counts["updates"] += 1
+
+    async def _kill(self) -> None:
+        await asyncio.sleep(self._rng.random())
+        victim = self._rng.choice(self._executor.worker_pids)
+        os.kill(victim, signal.SIGKILL)
+        self.counts["kills"] += 1
+        while victim in (pids := self._executor.worker_pids) or not pids:
+            await asyncio.sleep(0.01)
+
+    def footprints(self) -> dict[str, Footprint]:
+        ranks = {f"rank {number}": pid for number, pid in enumerate(self._executor.worker_pids)}
+        return {name: footprint(pid) for name, pid in ({"caller": os.getpid()} | ranks).items()}
 
 
-async def main(folder: Path, num_requests: int, num_kills: int, num_cases: int, seed: int) -> int:
-    adapters = {f"a{each.task_id}": each for each in save_adapters(save_tiny_model(folder), folder, 3, rank=2)}
-    async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        executor = await enter(tl.AsyncExecutor(folder, CONFIG))
-        await (service := Service(executor, Settings("tiny", str(folder), adapters=adapters))).start()
-        (address,) = (await enter(NetworkServer(service, "127.0.0.1", 0, None))).addresses
-        await enter(tl.IpcServer(executor, folder / "socket"))
-        clients = {"API": executor, "IPC": await enter(tl.IpcClient(folder / "socket"))}
-        ways = {name: ThroughExecutor(client, service) for name, client in clients.items()}
-        http = ThroughHttp(await enter(aiohttp.ClientSession(address.split()[-1])))
+def footprint(pid: int) -> Footprint:
+    """Returns what a process holds. TCP connections are left out of its files, since clients keep them open."""
+    process = psutil.Process(pid)
+    return {
+        "MB": process.memory_info().rss // 10**6,
+        "threads": process.num_threads(),
+        "files": process.num_fds() - len(process.net_connections()),
+        "children": len(process.children(recursive=True)),
+    }
 
-        soak, started_s = Soak(executor, ways | {"HTTP": http}, list(adapters), num_cases, seed), time.monotonic()
-        await soak.run_solo()
-        # The last half runs on one set of ranks, so that a leak in them shows.
-        each_size, sixth = num_requests // 2 // num_kills, num_requests // 6
-        history = [await soak.run(each_size, kills=True) for _ in range(num_kills)]
-        history += [await soak.run(size) for size in (sixth, num_requests - num_kills * each_size - sixth)]
 
-    print(f"{num_requests} requests in {time.monotonic() - started_s:.0f} s, {executor.num_restarts} restarts")
-    print(dict(soak.counts))
-    faults = sum((way.faults for way in ways.values()), +soak.faults)
-    for i, (name, since) in enumerate([("caller", 0), ("rank 0", -2), ("rank 1", -2)]):
-        first, last = history[since][i], history[-1][i]
-        print(f"{name}: from {first} to {last}")
-        faults.update(f"{name}'s {key} grew" for key, most in MOST_GROWTH.items() if last[key] - first[key] > most)
-    print("faults:", dict(faults))
-    return int(bool(faults) or executor.num_restarts != num_kills)
+async def soak_model(saved: SavedModel, options: argparse.Namespace) -> Counter[str]:
+    """Soaks one model, prints what happened, and returns the faults."""
+    rng, num_rounds = random.Random(options.seed), 2 * options.kills + 1
+    solo, history = await run_solo(saved, options.cases, rng), []
+    async with serving(saved.versions[0], saved.crowded_config(), saved.adapters) as (executor, ways):
+        soak, started_s = Soak(executor, ways, saved.versions, solo, rng), time.monotonic()
+        # The later rounds have no kills, so that a leak in the ranks has time to show.
+        for number in range(num_rounds):
+            await soak.run_round(len(range(number, options.requests, num_rounds)), kills=number < options.kills)
+            history.append(soak.footprints())
+    print(f"  {options.requests} requests in {time.monotonic() - started_s:.0f} s:", dict(+soak.counts))
+    soak.faults["restarts without a kill"] = executor.num_restarts - options.kills
+    for name, last in history[-1].items():
+        first = history[0 if name == "caller" else options.kills][name]
+        print(f"  {name}: from {first} to {last}", flush=True)
+        soak.faults.update(f"{name}'s {key} grew" for key, most in MOST_GROWTH.items() if last[key] - first[key] > most)
+    return +soak.faults
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--requests", type=int, default=25_000, help="for each model")
+    parser.add_argument("--kills", type=int, default=12, help="for each model, which gets twice as many updates")
+    parser.add_argument("--cases", type=int, default=200, help="how many different requests there are")
+    parser.add_argument("--seed", type=int, default=0)
+    options, faults = parser.parse_args(), {}
+    transformers.logging.disable_progress_bar()
+    for name in options.models:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            found = uvloop.run(soak_model(MODELS[name].save(Path(folder)), options))
+        faults |= {f"{name}: {fault}": count for fault, count in found.items()}
+    print("faults:", faults)
+    return int(bool(faults))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in ("--requests", 20_000), ("--kills", 4), ("--cases", 200), ("--seed", 0):
-        parser.add_argument(option, type=int, default=default)
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(uvloop.run(main(Path(scratch), *vars(parser.parse_args()).values())))
+    sys.exit(main())

@@ -1,22 +1,37 @@
-"""The soak's requests, and the three ways of sending one. Each way gives the outputs, or None for a refusal."""
+"""The soak's requests, and the three ways of sending one: the Python API, IPC and HTTP.
+
+A way returns a request's outputs, or None for a refusal. It asserts that the request has exactly one ending.
+"""
 
 import asyncio
 import json
 import random
-from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+import jsonschema
 
 import tokenloom as tl
 from tokenloom.executor.base import ExecutorBase
 from tokenloom.serving.common.service import Service
+from tokenloom.serving.common.settings import Settings
+from tokenloom.serving.server import NetworkServer
 
-from schemas import SCHEMAS
+from schemas import SCHEMAS, SMALL, record
 from toys import EOS
 
-KINDS = "greedy", "sampled", "several", "beams", "guided", "bad"
+ALL_WAYS = "API", "IPC", "HTTP"
+WAYS_BY_KIND = {
+    **dict.fromkeys(["greedy", "sampled", "unseeded", "several", "guided", "bad"], ALL_WAYS),
+    "beams": ("API", "IPC"),  # OpenAI's protocol cannot stream them
+    "tool call": ("HTTP",),
+}
+TOOL_SCHEMAS = {"add": record(x=SMALL, y=SMALL), "go": record(to={"enum": ["東京", "Oslo"]})}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": x}} for name, x in TOOL_SCHEMAS.items()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,20 +42,23 @@ class Case:
     adapter: str | None
 
     @classmethod
-    def draw(cls, rng: random.Random, prefixes: list[list[int]], adapters: list[str]) -> "Case":
-        kind, prompt = rng.choice(KINDS), rng.choice(prefixes) + rng.choices(range(EOS), k=rng.randint(1, 12))
+    def draw(cls, kind: str, rng: random.Random, prefixes: list[list[int]], adapters: list[str]) -> "Case":
+        prompt = rng.choice(prefixes) + rng.choices(range(EOS), k=rng.randint(1, 12))
         sampling = {"seed": rng.randrange(99), "top_p": 0.9, "repetition_penalty": rng.choice([1, 1.3])}
         params = {
             "greedy": {"temperature": 0},
             "sampled": sampling,
+            "unseeded": {"top_k": 20},
             "several": sampling | {"n": 3},
             "beams": {"beam_width": 3, "n": 2},
             "guided": sampling | rng.choice([{"guided_json": rng.choice(SCHEMAS)}, {"guided_regex": "(ab|c){2,30}"}]),
+            "tool call": sampling | {"max_tokens": rng.choice([40, 100, 100])},
             "bad": rng.choice([{"stop_token_ids": [999]}, {"guided_json": {"type": "wug"}}]),
         }[kind]
-        return cls(
-            kind, prompt, params | {"max_tokens": rng.randint(1, 20), "logprobs": 0}, rng.choice([None, *adapters])
-        )
+        return cls(kind, prompt, {"max_tokens": rng.randint(1, 20)} | params, rng.choice([None, *adapters]))
+
+
+Way = Callable[[Case, float | None], Awaitable[Any]]  # takes the time after which to cancel
 
 
 class ThroughExecutor:
@@ -48,14 +66,15 @@ class ThroughExecutor:
 
     def __init__(self, executor: ExecutorBase, service: Service) -> None:
         self._executor, self._service = executor, service
-        self.faults = Counter[str]()
+        self.num_late_responses = 0
 
     async def __call__(self, case: Case, cancel_after_s: float | None) -> Any:
-        request = self._service.make_generation(case.prompt, tl.SamplingParams(**case.params), case.adapter).request
+        params = tl.SamplingParams(logprobs=0, **case.params)
+        request = self._service.make_generation(case.prompt, params, case.adapter).request
         request.return_all_generated_tokens, responses, ended = True, list[tl.Response](), asyncio.Event()
 
         def respond(response: tl.Response) -> None:
-            self.faults["a response after the last"] += ended.is_set()
+            self.num_late_responses += ended.is_set()
             responses.append(response)
             if response.is_last:
                 ended.set()
@@ -73,23 +92,57 @@ class ThroughExecutor:
 
 
 class ThroughHttp:
+    """Sends a case as a streamed completion or chat, and hangs up to cancel it."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 
     async def __call__(self, case: Case, cancel_after_s: float | None) -> Any:
-        """Sends a case as a streamed completion, and hangs up to cancel it."""
+        send = self._call_tool if case.kind == "tool call" else self._complete
         try:
-            return await asyncio.wait_for(self._stream(case), cancel_after_s)
+            return await asyncio.wait_for(send(case), cancel_after_s)
         except TimeoutError:
             return None
 
-    async def _stream(self, case: Case) -> Any:
-        body = {"model": case.adapter, "prompt": case.prompt, "stream": True, **case.params}
-        async with self._session.post("/v1/completions", json=body) as reply:
+    async def _complete(self, case: Case) -> Any:
+        return await self._stream("/v1/completions", case, {"prompt": case.prompt, "logprobs": 0})
+
+    async def _call_tool(self, case: Case) -> Any:
+        """Returns the tool's name, its arguments and the finish reason. A call that has ended must fit its schema."""
+        messages = [{"role": "user", "content": "".join(chr(ord("a") + token % 26) for token in case.prompt)}]
+        body = {"messages": messages, "tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+        choices = await self._stream("/v1/chat/completions", case, body)
+        pieces = [call["function"] for choice in choices for call in choice["delta"].get("tool_calls") or ()]
+        name, arguments = ("".join(piece.get(key) or "" for piece in pieces) for key in ("name", "arguments"))
+        if (reason := choices[-1]["finish_reason"]) == "tool_calls":
+            jsonschema.validate(json.loads(arguments), TOOL_SCHEMAS[name])
+        return name, arguments, reason
+
+    async def _stream(self, path: str, case: Case, body: dict[str, Any]) -> Any:
+        """Returns the choices of all the reply's events, by their index."""
+        async with self._session.post(path, json={"model": case.adapter, "stream": True} | case.params | body) as reply:
             if reply.status == 400 and case.kind == "bad":
                 return None
+            assert reply.status == 200, await reply.text()
             *events, last = (await reply.read()).split(b"\n\n")[:-1]
         assert last == b"data: [DONE]", last
         choices = [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
         assert sum(bool(choice["finish_reason"]) for choice in choices) == case.params.get("n", 1)
         return sorted(choices, key=lambda choice: choice["index"])
+
+
+@asynccontextmanager
+async def serving(
+    folder: Path, config: tl.ExecutorConfig, adapters: dict[str, tl.LoraConfig]
+) -> AsyncIterator[tuple[tl.AsyncExecutor, dict[str, Way]]]:
+    """Starts an executor with its servers on loopback, and yields it with each way to it, by name."""
+    async with AsyncExitStack() as stack:
+        enter, socket = stack.enter_async_context, folder.parent / "socket"
+        executor = await enter(tl.AsyncExecutor(folder, config))
+        await (service := Service(executor, Settings("tiny", str(folder), adapters=adapters))).start()
+        (address,) = (await enter(NetworkServer(service, "127.0.0.1", 0, None))).addresses
+        await enter(tl.IpcServer(executor, socket))
+        api, ipc = (ThroughExecutor(client, service) for client in (executor, await enter(tl.IpcClient(socket))))
+        http = ThroughHttp(await enter(aiohttp.ClientSession(address.split()[-1])))
+        yield executor, dict(zip(ALL_WAYS, (api, ipc, http), strict=True))
+    assert not api.num_late_responses + ipc.num_late_responses, "a request got a response after its last"

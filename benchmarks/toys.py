@@ -29,9 +29,11 @@ def save_tiny_model(folder: Path) -> torch.nn.Module:
     return model
 
 
-def save_adapters(model: torch.nn.Module, folder: Path, count: int, rank: int) -> list[tl.LoraConfig]:
-    """Saves `count` random LoRA adapters, each on every linear layer, and returns the configs that name them."""
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+def save_adapters(
+    model: torch.nn.Module, folder: Path, count: int, rank: int, modules: str | list[str] = "all-linear"
+) -> list[tl.LoraConfig]:
+    """Saves `count` random LoRA adapters, and returns the configs that name them."""
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=modules))
     for task_id in range(count):
         for parameter in filter(lambda each: each.requires_grad, adapted.parameters()):
             parameter.data.normal_(0, 0.5 / max(parameter.shape) ** 0.5)
