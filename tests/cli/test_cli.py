@@ -166,3 +166,16 @@ def test_bench_prints_a_table_and_writes_json(tokenloom, tiny, tmp_path):
         "int8",
     )
     assert "--rate" in tokenloom("bench", tiny, "--rate", "nan").stderr
+
+
+def test_without_grpc_a_server_has_only_the_default_port_of_http(as_function, monkeypatch):
+    ports = []
+
+    async def note_ports(args, *_):
+        ports.append((args.port, args.grpc_port))
+
+    monkeypatch.setattr("tokenloom.cli.serve._serve", note_ports)
+    assert as_function("serve", "model").stderr == ""
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    assert 'gRPC needs the extra "serve": pip install "tokenloom[serve]"' in as_function("serve", "model").stderr
+    assert ports == [(8000, 8001), (8000, None)]

@@ -191,10 +191,10 @@ def _transformers_log_probs(model: str, dtype: str, device: str, scored: list[Sc
 def _reference_model(model: str, dtype: str, has_encoder: bool) -> "nn.Module":
     import transformers
 
-    from tokenloom.cli.gguf_reference import load_reference
-
     options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
     if Path(model).is_file():
+        from tokenloom.cli.gguf_reference import load_reference  # which needs the extra "gguf"
+
         return load_reference(Path(model), dtype, **options)
     config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     is_multimodal = hasattr(config, "text_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -5,14 +5,12 @@ import os
 from functools import partial
 
 from tokenloom.api.config import ExecutorConfig
-from tokenloom.api.errors import TokenloomError
 from tokenloom.bindings.dynamo.options import WorkerOptions
 from tokenloom.cli.options import add_model_arguments
 from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.extras import require_extra
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.settings import Settings
-
-NEEDS_DYNAMO_EXTRA = 'the extra "dynamo": pip install "tokenloom[dynamo]"'
 
 # Besides the model's own. Any other flag is refused, so one that `serve` gains is never silently ignored.
 OBEYED = {
@@ -44,10 +42,9 @@ def refuse_other_flags(args: argparse.Namespace) -> None:
 async def serve(args: argparse.Namespace, executor: AsyncExecutor, config: ExecutorConfig, settings: Settings) -> None:
     """Runs the worker on the leader's executor, until SIGTERM or until the ranks are lost for good."""
     os.environ.setdefault("DYN_LOG", DYNAMO_LEVELS[args.log_level])  # which Dynamo reads as it is imported
-    try:
-        from tokenloom.bindings.dynamo.worker import run_worker
-    except ModuleNotFoundError as error:
-        raise TokenloomError(f"{error}. --dynamo needs {NEEDS_DYNAMO_EXTRA}") from None
+    require_extra("dynamo", "--dynamo")
+    from tokenloom.bindings.dynamo.worker import run_worker
+
     options = WorkerOptions(
         model=args.model,
         names=list(settings.names),

@@ -8,8 +8,6 @@ import msgspec
 
 from tokenloom.text.generation_config import AUTO
 
-NEEDS_SERVE_EXTRA = 'the extra "serve": pip install "tokenloom[serve]"'
-
 
 def positive(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**31):

@@ -17,12 +17,12 @@ import uvloop
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig, SchedulerConfig
 from tokenloom.api.enums import CapacitySchedulerPolicy
-from tokenloom.api.errors import TokenloomError
 from tokenloom.api.extensions import LoraConfig, PeftCacheConfig
 from tokenloom.bindings.ipc.server import IpcServer, max_connections
 from tokenloom.cli import dynamo
-from tokenloom.cli.options import NEEDS_SERVE_EXTRA, add_model_arguments, add_text_arguments, config_fields, positive
+from tokenloom.cli.options import add_model_arguments, add_text_arguments, config_fields, positive
 from tokenloom.executor.async_executor import AsyncExecutor
+from tokenloom.extras import has_extra, how_to_install, require_extra
 from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.descriptors import raise_limit_on_files
 from tokenloom.serving.common.settings import Settings
@@ -115,12 +115,22 @@ def main(args: argparse.Namespace) -> int:
     elif args.kv_events and args.ipc is None:
         args.error("argument --kv-events: it needs --ipc")
     elif args.port is None and args.grpc_port is None and args.ipc is None:
-        args.port, args.grpc_port = 8000, 8001
-    try:
-        uvloop.run(_serve(args, *configure(args)))
-    except ModuleNotFoundError as error:
-        raise TokenloomError(f"{error}. HTTP and gRPC need {NEEDS_SERVE_EXTRA}") from None
+        args.port, args.grpc_port = _default_ports()
+    if args.grpc_port is not None or args.triton_config:
+        require_extra("serve", "--triton-config" if args.triton_config else "gRPC")
+    if args.port is not None:
+        require_extra("http", "HTTP")
+    uvloop.run(_serve(args, *configure(args)))
     return 0
+
+
+def _default_ports() -> tuple[int, int | None]:
+    """Returns the ports of HTTP and gRPC. An install that has only HTTP's packages goes without gRPC."""
+    if has_extra("http") and not has_extra("serve"):
+        logger.info("Only HTTP is served. %s", how_to_install("serve", "gRPC"))
+        return 8000, None
+    require_extra("serve", "A server for HTTP and gRPC")
+    return 8000, 8001
 
 
 def configure(args: argparse.Namespace) -> tuple[ExecutorConfig, Settings]:

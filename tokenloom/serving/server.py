@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import uvicorn
 from starlette.applications import Starlette
@@ -27,12 +27,14 @@ from tokenloom.serving.common.descriptors import share_connections
 from tokenloom.serving.common.http_records import Recorded
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import IDLE_S
-from tokenloom.serving.kserve import grpc
 from tokenloom.serving.kserve import routes as kserve
 from tokenloom.serving.openai import routes as openai
 from tokenloom.serving.openai import tokenizing
 from tokenloom.serving.retrieval import routes as retrieval
 from tokenloom.serving.tgi import routes as tgi
+
+if TYPE_CHECKING:
+    from tokenloom.serving.kserve.grpc import Server as GrpcServer
 
 # Each takes the service, and returns its HTTP routes.
 PROTOCOLS = openai.routes, anthropic.routes, retrieval.routes, tgi.routes, kserve.routes
@@ -73,7 +75,7 @@ class NetworkServer:
         self._service, self._host, self._port, self._grpc_port = service, host, port, grpc_port
         self._num_other_connections = num_other_connections
         self._http: _Uvicorn | None = None
-        self._grpc: grpc.Server | None = None
+        self._grpc: GrpcServer | None = None
         self._admissions: list[Admission] = []
         self._drained_s = 0.0  # when the time of a drain is up
         self.addresses: list[str] = []
@@ -88,6 +90,8 @@ class NetworkServer:
         )
         listener = None if self._port is None else self._listen(self._port)
         if self._grpc_port is not None:
+            from tokenloom.serving.kserve import grpc  # which needs the extra "serve"
+
             admission = self._admission(settings.max_connections)
             self._grpc, port = await grpc.start(self._service, admission, max_grpc, f"{host}:{self._grpc_port}")
             self.addresses.append(f"gRPC on {host}:{port}")

@@ -24,11 +24,14 @@ ENCODER_TYPES = ("bert", "roberta", "xlm-roberta")
 ENCODER_CONFIGS = tuple(f"sentence_{name}_config.json" for name in ENCODER_TYPES)
 POOLING_SETTINGS = (MODULES, PIPELINE_CONFIG, *ENCODER_CONFIGS)
 
+SENTENCEPIECE_MODELS = (
+    *("tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "spm.model"),
+    *("sentencepiece.model", "sentencepiece.bpe.model"),
+)
 # Each of these is enough for a tokenizer's vocabulary. So are the two of BPE_VOCABULARY together.
 VOCABULARIES = (
-    *("tokenizer.json", "tokenizer.[0-9]*.json", "tekken.json", "vocab.txt"),
-    *("tokenizer.model", "tokenizer.model.v[0-9]", "tiktoken.model", "spiece.model", "spm.model"),
-    *("sentencepiece.model", "sentencepiece.bpe.model"),
+    *("tokenizer.json", "tokenizer.[0-9]*.json", "tekken.json", "vocab.txt", "tiktoken.model"),
+    *SENTENCEPIECE_MODELS,
 )
 BPE_VOCABULARY = ("vocab.json", "merges.txt")
 TOKENIZER_SETTINGS = (

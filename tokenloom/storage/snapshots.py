@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenloom.api.errors import ModelError
 from tokenloom.storage import hub, layout
-from tokenloom.storage.gguf import naming
+from tokenloom.storage.gguf import naming, require_gguf
 from tokenloom.storage.reading import read_json
 
 logger = logging.getLogger("tokenloom")
@@ -163,6 +163,7 @@ def _download_gguf(name: str, revision: str | None, listed: list[str], tag: str 
     files = naming.parts_of(naming.choose(name, listed, tag))
     if missing := [file for file in files if file not in listed]:
         raise ModelError(f"File does not exist: {name} has no {missing[0]}")
+    require_gguf()  # before gigabytes are downloaded in vain
     report(f"Downloading {name}/{files[0]}")
     return hub.download(name, revision, [glob.escape(file) for file in files], files[0])
 

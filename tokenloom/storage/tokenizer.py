@@ -9,9 +9,10 @@ from typing import Any
 import transformers
 
 from tokenloom.api.errors import FilesChangedError, ModelError
+from tokenloom.extras import require_extra
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage import fingerprints, hub, layout, snapshots
-from tokenloom.storage.gguf import naming
+from tokenloom.storage.gguf import naming, require_gguf
 from tokenloom.storage.identity import fetch_missing, folder_of, pin, pin_tokenizer
 from tokenloom.storage.reading import read_json
 
@@ -43,6 +44,7 @@ def import_config_class(name: str) -> None:
     """Imports what a model's tokenizer needs, and what its config does if one is at hand. Each takes seconds."""
     with _importing, suppress(ModelError):
         if naming.find_local(name) or naming.split_tag(name)[1] is not None:
+            require_gguf()
             importlib.import_module("tokenloom.storage.gguf.tokenizer")
             return
         importlib.import_module("transformers.models.auto.tokenization_auto")
@@ -55,7 +57,13 @@ def _read(folder: Path, name: str) -> Any:
     """Reads a tokenizer from a folder. Given a hub id instead, transformers would ask the hub."""
     with _importing:
         config = _read_config(folder, name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), config=config, trust_remote_code=False)
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), config=config, trust_remote_code=False)
+        except Exception:  # without sentencepiece, transformers would ask for tiktoken
+            models = layout.find(folder, layout.SENTENCEPIECE_MODELS)
+            if models and not (folder / "tokenizer.json").exists():
+                require_extra("sentencepiece", f"Its {models[0]}", ModelError)
+            raise
     tokenizer.name_or_path = name
     if not tokenizer.chat_template and (path := folder / layout.PROCESSOR_TEMPLATE).is_file():
         tokenizer.chat_template = read_json(path).get("chat_template")
@@ -63,6 +71,7 @@ def _read(folder: Path, name: str) -> Any:
 
 
 def _read_gguf(identity: ModelIdentity, first: Path) -> Any:
+    require_gguf()
     fetch_missing(identity)
     # A commit fixes the bytes, and a file that has been downloaded anew may have no checksum to show that.
     files = [file for file in identity.files if file.name == identity.gguf and not identity.commit]

@@ -5,14 +5,14 @@ import hashlib
 import logging
 import sys
 
-from tokenloom.api.errors import TokenloomError
 from tokenloom.cli.batch.answering import Answerer, answer_all
 from tokenloom.cli.batch.entries import Record, keys_of
 from tokenloom.cli.batch.formats import read_entries
 from tokenloom.cli.batch.output import Output, Run, open_output
 from tokenloom.cli.batch.prompts import KEYS, Prompts
-from tokenloom.cli.options import NEEDS_SERVE_EXTRA, config_fields
+from tokenloom.cli.options import config_fields
 from tokenloom.executor.launch import peers
+from tokenloom.extras import require_extra
 from tokenloom.text.llm import LLM
 from tokenloom.version import __version__
 
@@ -30,10 +30,7 @@ class Batch:
         self._args, self._checksum = args, hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
         self._format, self._entries = read_entries(args.input, text, args.format)
         if self._format == "openai":
-            try:
-                import tokenloom.cli.batch.openai_calls  # noqa: F401
-            except ModuleNotFoundError as error:
-                raise TokenloomError(f"{error}. OpenAI's batch format needs {NEEDS_SERVE_EXTRA}") from None
+            require_extra("http", "OpenAI's batch format")
         else:
             self._name_other_keys()
 

@@ -14,6 +14,7 @@ from tokenloom.models.checkpoint.encoded import EncodedTensor
 from tokenloom.models.checkpoint.files import MappedFile
 from tokenloom.models.checkpoint.quantized import Scheme, find_matrices, find_scheme
 from tokenloom.storage import fingerprints, layout
+from tokenloom.storage.gguf import require_gguf
 from tokenloom.storage.identity import complete, folder_of, modelopt_config, pin
 from tokenloom.storage.reading import read_json, reading
 
@@ -134,6 +135,7 @@ class Checkpoint:
 
 
 def _open_gguf(first: Path) -> "GgufWeights":
+    require_gguf()
     from tokenloom.models.checkpoint.gguf_weights import GgufWeights  # which imports the gguf package
 
     return GgufWeights(first)

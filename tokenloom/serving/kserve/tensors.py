@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from tritonclient import utils
 
 from tokenloom.api.errors import InvalidArgumentError
 from tokenloom.serving.common.json_output import JsonArray
@@ -20,13 +19,21 @@ Tensors = dict[str, Array]
 
 # The datatypes that some model here takes, each with its values' Python type.
 ELEMENTS = {"BOOL": bool, "INT32": int, "UINT32": int, "UINT64": int, "FP16": float, "FP32": float, "BYTES": str}
+# NumPy's type for each datatype. tritonclient has this table too, but HTTP is served without that package.
+DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "BYTES": np.object_,
+    **{f"{kind}{bits}": np.dtype(f"{kind.lower()}{bits}").type for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}").type for bits in (16, 32, 64)},
+}
+DATATYPES = {np.dtype(dtype): datatype for datatype, dtype in DTYPES.items()}
 MAX_DIMS = 4
 MAX_TEXTS = 2**15  # in one input
 VALUES_AT_ONCE = 2**14  # that one call converts, since it holds the GIL
 
 
 def datatype_of(array: Array) -> str:
-    return str(utils.np_to_triton_dtype(array.dtype))
+    return DATATYPES[array.dtype]
 
 
 def from_bytes(name: str, datatype: str, shape: Sequence[int], data: bytes) -> Array:
@@ -149,7 +156,7 @@ def _texts_in(data: bytes) -> Iterator[bytes]:
 def _dtype(name: str, datatype: str) -> Any:
     if datatype not in ELEMENTS:
         raise InvalidArgumentError(f"input {name!r:.100} has the datatype {datatype!r:.100}, which no model here takes")
-    return utils.triton_to_np_dtype(datatype)
+    return DTYPES[datatype]
 
 
 def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
