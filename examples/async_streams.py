@@ -1,4 +1,7 @@
-"""Three token streams that share one in-flight batch, on the caller's own event loop."""
+"""Three token streams that share one in-flight batch, on the caller's own event loop.
+
+python examples/async_streams.py [MODEL]
+"""
 
 import asyncio
 import sys

@@ -1,4 +1,9 @@
-"""Five steps of GRPO that reward short answers, with TRL as the trainer and Tokenloom for the rollouts."""
+"""Five steps of GRPO that reward short answers, with TRL as the trainer and Tokenloom for the rollouts.
+
+It needs the extra "trl":
+
+python examples/grpo.py [MODEL]
+"""
 
 import sys
 import tempfile
