@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -14,6 +13,7 @@ from tokenloom.api.errors import RequestError
 from tokenloom.api.extensions import LoraConfig
 from tokenloom.messages.adapter import AdapterFile
 from tokenloom.storage.adapters import pin_adapter
+from tokenloom.storage.temporary import TemporaryFolder
 
 FOLDER_BYTES = 2**14  # the size that the registry counts for an adapter that is only a path
 NUM_FOLDERS = 4096
@@ -25,7 +25,7 @@ class RegisteredAdapter:
 
     file: AdapterFile
     num_bytes: int = FOLDER_BYTES
-    temporary: IO[bytes] | None = None  # the file of given tensors, deleted when this object is
+    temporary: TemporaryFolder | None = None  # holds the file of given tensors, and goes when this object does
 
 
 class LoraRegistry:
@@ -77,11 +77,11 @@ class LoraRegistry:
             return known
         digest = hashlib.sha256(config)
         digest.update(weights)
-        file = tempfile.NamedTemporaryFile(prefix="tokenloom-adapter-")  # noqa: SIM115
-        np.save(file.file, weights)  # given the wrapper, NumPy would copy the array while it holds the GIL
-        np.save(file.file, config)
-        file.flush()
-        return RegisteredAdapter(AdapterFile(file.name, False, digest.hexdigest()), weights.nbytes, file)
+        temporary = TemporaryFolder("adapter")
+        with (path := temporary.path / "tensors.npy").open("wb") as file:
+            np.save(file, weights)
+            np.save(file, config)
+        return RegisteredAdapter(AdapterFile(str(path), False, digest.hexdigest()), weights.nbytes, temporary)
 
 
 def _holds(path: str, weights: Any, config: Any) -> bool:

@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 from tokenloom.api.errors import FilesChangedError, InvalidArgumentError, ModelError
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.storage import fingerprints, layout
+from tokenloom.storage.temporary import TemporaryFolder
 
 WeightSource: TypeAlias = "str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any] | WeightUpdate"
 
@@ -43,16 +44,18 @@ class WeightUpdate:
     """One version of a model's weights. Its folder lasts as long as this object. Every method may take long."""
 
     def __init__(self, source: WeightSource) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="tokenloom-weights-"))
+        with _naming_tmpdir():
+            temporary = TemporaryFolder("weights")
+        self.folder = temporary.path
         self._originals: dict[str, _Original] = {}  # by the name of its link
         self._lock, self._cleanup = threading.Lock(), ExitStack()
-        self._cleanup.callback(_remove, self.folder, os.getpid())
+        self._cleanup.callback(temporary.close)
         self._finalize = weakref.finalize(self, self._cleanup.close)
         self._has_only_floats = False  # which is known only of pairs
         try:
             if isinstance(source, str | os.PathLike):
                 self.label = os.fspath(source)
-                with self._naming_the_folder():
+                with _naming_tmpdir():
                     self._link(Path(source).expanduser())
             else:
                 self.label = "the update"
@@ -64,7 +67,7 @@ class WeightUpdate:
 
     def complete(self, config: dict[str, Any], model: Path) -> None:
         """Adds what the weights came without: the running model's config, and the pooling modules in its folder."""
-        with self._naming_the_folder():
+        with _naming_tmpdir():
             if not self.has_own_config:
                 self._copy(model, [] if self._has_only_floats else layout.find(model, [layout.MODELOPT_CONFIG]))
                 config = layout.without_quantization(config) if self._has_only_floats else config
@@ -74,9 +77,9 @@ class WeightUpdate:
 
     def identity(self) -> ModelIdentity:
         """Returns the folder's identity, once every link in it leads to the bytes that it first led to."""
-        with self._lock, self._naming_the_folder():  # a restart and a call may both ask
+        with self._lock, _naming_tmpdir():  # a restart and a call may both ask
             for name in [name for name in self._originals if not self._is_linked(name)]:
-                self._rescue(name)
+                self._replace_link_by_copy(name)
             files = (fingerprints.stamp(self.folder, name) for name in layout.checkpoint_files(self.folder))
             return ModelIdentity(str(self.folder), files=tuple(files))
 
@@ -86,6 +89,7 @@ class WeightUpdate:
             self._finalize()
 
     def _link(self, source: Path) -> None:
+        """Copies a folder's small files. Each large one is linked, and kept open in case its name goes."""
         if not source.is_dir():
             raise ModelError(f"source={self.label!r} is not a folder: {EXPECTED}")
         if not (weights := layout.weights_in(source)):
@@ -112,11 +116,11 @@ class WeightUpdate:
                 raise InvalidArgumentError(f"source has the tensor {name} twice")
             files[name] = f"{len(files)}.safetensors"
             self._has_only_floats &= tensor.ndim < 2 or (tensor.is_floating_point() and tensor.itemsize > 1)
-            with self._naming_the_folder(SafetensorError):  # which is what a full disk raises
+            with _naming_tmpdir(SafetensorError):  # which is what a full disk raises
                 save_file({name: tensor}, self.folder / files[name])
         if not files:
             raise InvalidArgumentError(f"source has no tensors: {EXPECTED}")
-        with self._naming_the_folder():
+        with _naming_tmpdir():
             (self.folder / INDEX).write_text(json.dumps({"weight_map": files}))
 
     def _copy(self, source: Path, names: list[str]) -> None:
@@ -129,13 +133,14 @@ class WeightUpdate:
         return path
 
     def _is_linked(self, name: str) -> bool:
+        """Whether a link still leads to the user's file, and that is unchanged."""
         with suppress(OSError):
             status, original = (self.folder / name).stat(), self._originals[name]
             return os.path.samestat(status, original.status) and original.is_as_it_was(status)
         return False
 
-    def _rescue(self, name: str) -> None:
-        """Replaces a link by a copy of the open file."""
+    def _replace_link_by_copy(self, name: str) -> None:
+        """Copies the open file into the folder, and raises if its bytes are no longer those that were given."""
         original = self._originals[name]
         original.stream.seek(0)
         with self._new_path(name).open("wb") as copy:
@@ -144,12 +149,14 @@ class WeightUpdate:
             raise FilesChangedError(f"{self.label}/{name} has been written over since update_weights took it")
         self._originals.pop(name).stream.close()
 
-    @contextmanager
-    def _naming_the_folder(self, kind: type[Exception] = OSError) -> Iterator[None]:
-        try:
-            yield
-        except kind as error:
-            raise ModelError(f"Cannot keep the weights in {self.folder.parent}, which TMPDIR sets: {error}") from None
+
+@contextmanager
+def _naming_tmpdir(kind: type[Exception] = OSError) -> Iterator[None]:
+    """Turns a failure to write the folder into a ModelError that says how to put it elsewhere."""
+    try:
+        yield
+    except kind as error:
+        raise ModelError(f"Cannot keep the weights in {tempfile.gettempdir()}, which TMPDIR sets: {error}") from None
 
 
 def _pairs_in(source: Any) -> Iterator[tuple[str, Any]]:
@@ -168,8 +175,3 @@ def _pairs_in(source: Any) -> Iterator[tuple[str, Any]]:
         except (TypeError, ValueError, RuntimeError) as error:
             raise InvalidArgumentError(f"source's {name} is not a tensor that can be read: {error}") from None
         yield WRAPPERS.sub("", name), tensor
-
-
-def _remove(folder: Path, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # and not a fork of it, such as a data loader's worker
-        shutil.rmtree(folder, ignore_errors=True)
