@@ -130,6 +130,26 @@ def test_the_cuda_kernels_take_an_update_but_no_other_type(tmp_path):
         Updated(old, model.half().state_dict(), **fields)
 
 
+def living_tensors():
+    return {id(each): each for each in gc.get_objects() if type(each) is torch.Tensor}
+
+
+def test_a_sleeping_rank_holds_no_tensor_and_no_part_of_the_checkpoint(tiny, tmp_path):
+    """benchmarks/updates.py measures how much memory that gives back."""
+    setup = Setup(saved(tiny_model(), tmp_path), tl.ExecutorConfig(device="cpu"))
+    Engine(tiny)  # the first load imports modules that have constant tensors
+    others = living_tensors()
+    gc.disable()  # a rank does not collect either
+    try:
+        holder = ModelHolder(setup, ProcessGroup(), lambda *_: None)
+        assert living_tensors().keys() - others.keys()
+        holder.control(Sleep())
+        assert [each.shape for key, each in living_tensors().items() if key not in others] == []
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()
+
+
 @pytest.mark.gpu
 def test_sleep_gives_a_gpu_its_memory_back_and_waking_captures_the_graphs_again(tmp_path):
     folder = saved(tiny_model(hidden_size=1536, intermediate_size=8192, num_hidden_layers=8), tmp_path)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -290,20 +289,6 @@ def test_a_sleeping_executor_turns_requests_away_and_wakes_up_with_the_last_upda
     assert executor.is_sleeping
     executor.wake_up()
     assert probe(executor) == after
-
-
-@pytest.mark.slow
-def test_sleep_gives_the_memory_back(tmp_path):
-    sizes = {"hidden_size": 768, "intermediate_size": 4096, "num_hidden_layers": 6}
-    num_bytes = Path(saved(tiny_model(**sizes), tmp_path), "model.safetensors").stat().st_size
-    with tl.Executor(tmp_path) as executor:
-        expected, rank = probe(executor), psutil.Process(executor.worker_pids[0])
-        for _ in range(2):
-            awake = rank.memory_full_info().uss
-            executor.sleep()
-            assert awake - rank.memory_full_info().uss > 0.95 * num_bytes
-            executor.wake_up()
-            assert probe(executor) == expected
 
 
 @pytest.mark.parametrize("fate", ["removed", pytest.param("saved over", marks=pytest.mark.slow)])
