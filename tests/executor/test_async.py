@@ -114,7 +114,7 @@ async def test_an_enqueue_that_is_cancelled_leaves_nothing_running(executor):
 
 
 async def test_a_list_longer_than_one_message_runs_whole_and_can_be_cancelled_at_once(executor, monkeypatch):
-    monkeypatch.setattr(delivery, "TOKENS_A_MESSAGE", 1)
+    monkeypatch.setattr(delivery, "TOKENS_PER_MESSAGE", 1)
     *ids, last = await executor.enqueue_requests([request(PROMPT, 2)] * 20 + [request(PROMPT, ENDLESS)])
     await executor.cancel_request(last)
     finals = [responses[-1].result for responses in await executor.await_responses([*ids, last], DEADLINE_S)]

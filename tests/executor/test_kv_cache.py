@@ -102,6 +102,9 @@ def test_events(tiny, executor):
         assert (created.event_id, created.data) == (0, kv_cache.KVCacheCreatedData([4]))
         started_s = time.monotonic()
         assert manager.get_latest_events(100) == manager.get_latest_events(timedelta(milliseconds=100)) == []
+        for bad in "100", float("nan"):
+            with pytest.raises(tl.InvalidArgumentError, match=f"timeout={bad!r}"):
+                manager.get_latest_events(bad)
         assert time.monotonic() - started_s > 0.19
 
         result = run(executor, request(prompt_of(20), 20, return_perf_metrics=True, exclude_input_from_output=False))

@@ -16,7 +16,7 @@ import pytest
 
 import tokenloom as tl
 from tokenloom.executor.launch import spawn
-from tokenloom.executor.mail import OpenRequest
+from tokenloom.executor.open_request import OpenRequest
 
 from helpers import (
     DEADLINE_S,

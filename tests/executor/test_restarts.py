@@ -149,7 +149,7 @@ async def test_when_an_actor_dies_every_open_request_gets_an_error(tiny, monkeyp
         ids = await executor.enqueue_requests([request(prompt_of(5), ENDLESS, streaming=True)] * 2)
         await executor.await_responses(ids[0])
         if fault == "supervisor raises":
-            monkeypatch.setattr(supervisor._Generation, "__init__", fail)
+            monkeypatch.setattr(supervisor.RankRun, "__init__", fail)
             os.kill(executor.worker_pids[0], signal.SIGKILL)
         elif fault == "delivery raises":
             monkeypatch.setattr(Delivery, "_deliver", fail)

@@ -127,7 +127,7 @@ def files_read(monkeypatch, tmp_path):
 def test_large_files_are_read_for_their_checksums_in_the_background_and_only_once(folder, files_read):
     for _ in range(2):
         keeper = ModelKeeper(Setup(str(folder), tl.ExecutorConfig()), can_restart=True)
-        keeper.keep(Limits(tl.ModelInfo(8, 8, []), 1, 1, 1, 1, identity=pin(folder), folder=str(folder)))
+        keeper.note_loaded(Limits(tl.ModelInfo(8, 8, []), 1, 1, 1, 1, identity=pin(folder), folder=str(folder)))
         wait_until(lambda keeper=keeper: all(file.checksum for file in keeper.identity_with(None).files))
         find_again(keeper.identity_with(None))
     assert [thread for name, thread in files_read if name == WEIGHTS] == ["tokenloom-checksums"]
@@ -143,7 +143,7 @@ def test_large_files_are_read_for_their_checksums_in_the_background_and_only_onc
 def test_a_draft_models_large_files_get_their_checksums_too(folder, files_read, tmp_path):
     limits = Engine(folder, draft_model=shutil.copytree(folder, tmp_path / "draft")).runner.limits
     assert not all(file.checksum for file in limits.identity.draft.files)
-    (keeper := ModelKeeper(Setup(str(folder), tl.ExecutorConfig()), can_restart=True)).keep(limits)
+    (keeper := ModelKeeper(Setup(str(folder), tl.ExecutorConfig()), can_restart=True)).note_loaded(limits)
     wait_until(lambda: all(file.checksum for file in keeper.identity_with(None).draft.files))
 
 

@@ -26,15 +26,15 @@ from tokenloom.executor.callbacks import Processor
 from tokenloom.executor.delivery import Delivery
 from tokenloom.executor.intake import Intake
 from tokenloom.executor.kv_event_log import KvEventLog
-from tokenloom.executor.launch.placement import place
+from tokenloom.executor.launch.placement import Ranks, place
 from tokenloom.executor.launch.supervisor import Supervisor
 from tokenloom.executor.lora_registry import RegisteredAdapter
-from tokenloom.executor.mail import OpenRequest, RefusedRequest, Shutdown, Stop
-from tokenloom.executor.outbox import drain
+from tokenloom.executor.mail import Shutdown, Stop
+from tokenloom.executor.open_request import OpenRequest, RefusedRequest
 from tokenloom.executor.pacing import paced_map
 from tokenloom.executor.transcript import Transcript
 from tokenloom.executor.updates import WeightSource
-from tokenloom.executor.weights import Weights
+from tokenloom.executor.weights import WeightChanger
 from tokenloom.messages.commands import Setup
 from tokenloom.messages.control import ResetPrefixCache
 from tokenloom.messages.identity import ModelIdentity
@@ -42,6 +42,13 @@ from tokenloom.storage.gguf import naming
 
 ModelPath = str | os.PathLike[str]
 Registration = RegisteredAdapter | RequestError | None  # what has come of a request's `lora_config`
+
+# The keywords with which TensorRT-LLM's constructor takes an engine.
+_ENGINE_ARGUMENTS = {
+    f"{part}{name}"
+    for part in ("", "encoder_", "decoder_")
+    for name in ("model_path", "engine_buffer", "json_config_str")
+} | {"managed_weights"}
 
 
 class AsyncExecutor(ExecutorBase):
@@ -69,17 +76,18 @@ class AsyncExecutor(ExecutorBase):
         self._model_type = model_type
         self._config = ExecutorConfig.copy_of("executor_config", executor_config or ExecutorConfig())
         self._config.refuse_unbuilt()
-        self._processors, self._config.logits_post_processor_config = self._config.logits_post_processor_config, None
+        self._processors = self._config.logits_post_processor_config
+        self._config.logits_post_processor_config = None  # the config goes to the ranks, and callbacks stay here
         # Absolute, so that a restart finds the folder after the caller has changed directory.
         self._model = naming.absolute(os.fspath(model_path))
         self._config.draft_model = self._config.draft_model and naming.absolute(self._config.draft_model)
-        self._ranks = place(self._config)
+        self._ranks = place(self._config)  # None in a launched process that takes no part
         self._is_leader = self._ranks is not None and self._ranks.is_leader
         self._delivery = Delivery(self._config)
         self._outbox, self.load_meter = self._delivery.outbox, self._delivery.load_meter
         self._supervisor: Supervisor | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._intake: Intake | None = None
+        self._intake: Intake | None = None  # is made once the model is ready
         self._adapter_thread = ThreadPoolExecutor(1, "tokenloom-adapters")  # one, so that calls keep their order
         self._is_shut_down = False
 
@@ -92,16 +100,12 @@ class AsyncExecutor(ExecutorBase):
         if self._intake or self._ranks is None:
             return
         if self._supervisor is None:
-            self._supervisor = Supervisor(Setup(self._model, self._config), self._ranks, self._delivery)
-            self._weights = Weights(self._delivery, self._supervisor.keeper)
-            self._delivering = asyncio.create_task(self._delivery.run(), name="tokenloom-delivery")
-            self._supervising = asyncio.create_task(self._supervisor.run(), name="tokenloom-supervisor")
-            self._delivery.on_failure = self._supervising.cancel
+            self._supervisor = self._start_actors(self._ranks)
         awaited: list[asyncio.Future[Any]] = [self._supervisor.started, self._supervising]
         await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         self._refuse_if_shut_down()
         if not self._supervisor.started.done():
-            self._supervising.result()
+            self._supervising.result()  # raises what has ended the supervisor
         limits = self._supervisor.started.result()
         if self._model_type not in (None, limits.model.model_type):
             raise InvalidArgumentError(f"model_type={self._model_type}: {self._model} is {limits.model.model_type}")
@@ -112,7 +116,8 @@ class AsyncExecutor(ExecutorBase):
 
         Under an MPI launcher, the other ranks go on serving in this call until the leader has made it too.
         """
-        was_running, self._is_shut_down = not self._is_shut_down, True
+        was_running = not self._is_shut_down
+        self._is_shut_down = True
         if self._supervisor is None:
             return
         if was_running:
@@ -152,7 +157,7 @@ class AsyncExecutor(ExecutorBase):
     @property
     def last_iteration_stats(self) -> IterationStats | None:
         """Returns the newest step's stats, even if `get_latest_iteration_stats` has already taken them."""
-        return self._delivery.last_stats
+        return self._delivery.stats.newest
 
     @property
     def num_restarts(self) -> int:
@@ -176,12 +181,12 @@ class AsyncExecutor(ExecutorBase):
     async def get_latest_iteration_stats(self) -> list[IterationStats]:
         """Takes the stats of the steps since the last call, oldest first."""
         await self._start_as_leader()
-        return drain(self._delivery.stats)
+        return self._delivery.stats.take_iteration_stats()
 
     async def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
         """Takes the per-request stats of the steps since the last call, oldest first."""
         await self._start_as_leader()
-        return drain(self._delivery.request_stats)
+        return self._delivery.stats.take_request_stats()
 
     async def get_latest_debug_tensors(self) -> list[DebugTensorsPerIteration]:
         """Returns an empty list, because a config that asks for debug tensors is refused."""
@@ -222,6 +227,15 @@ class AsyncExecutor(ExecutorBase):
         """Loads the weights and takes the KV cache's memory again. If it raises, the executor sleeps on."""
         await self._start_as_leader()
         await self._weights.wake_up()
+
+    def _start_actors(self, ranks: Ranks) -> Supervisor:
+        """Starts the tasks of delivery and of the supervisor, which starts the ranks."""
+        supervisor = Supervisor(Setup(self._model, self._config), ranks, self._delivery)
+        self._weights = WeightChanger(self._delivery, supervisor.keeper)
+        self._delivering = asyncio.create_task(self._delivery.run(), name="tokenloom-delivery")
+        self._supervising = asyncio.create_task(supervisor.run(), name="tokenloom-supervisor")
+        self._delivery.on_failure = self._supervising.cancel
+        return supervisor
 
     async def _start_as_leader(self) -> None:
         await self.start()
@@ -271,14 +285,11 @@ class AsyncExecutor(ExecutorBase):
             job = self._intake.make_job(0, request, processor is not None, adapter)  # delivery gives it its id
         except RequestError as error:
             return RefusedRequest(request.client_id, respond, Refusal(error))
-        allotted = request.allotted_time_ms
-        allotted_s = allotted.total_seconds() if isinstance(allotted, timedelta) else allotted and allotted / 1000
         transcript = Transcript(request, job, self.model_info.vocab_size)
-        return OpenRequest(request.client_id, respond, transcript, processor, allotted_s, adapter)
+        return OpenRequest(request.client_id, respond, transcript, processor, _allotted_s(request), adapter)
 
 
-_ENGINE_ARGUMENTS = {
-    f"{part}{name}"
-    for part in ("", "encoder_", "decoder_")
-    for name in ("model_path", "engine_buffer", "json_config_str")
-} | {"managed_weights"}
+def _allotted_s(request: Request) -> float | None:
+    if (allotted := request.allotted_time_ms) is None:
+        return None
+    return allotted.total_seconds() if isinstance(allotted, timedelta) else allotted / 1000

@@ -10,10 +10,10 @@ from typing import Any, Self, overload
 from tokenloom.api.errors import WorkerError
 from tokenloom.api.request import Request
 from tokenloom.api.response import Response, Result
-from tokenloom.executor.outbox import Outbox, deadline_after
+from tokenloom.executor.outbox import Outbox
 from tokenloom.executor.pacing import paced_map
+from tokenloom.executor.waiting import Timeout, deadline_after
 
-Timeout = timedelta | float | None
 Respond = Callable[[Response], None]
 
 
@@ -54,7 +54,8 @@ class ExecutorBase(ABC):
         With `as_one_call`, they have one share of the batch between them, so that they cannot keep later ones waiting.
         """
         await self._start_as_leader()
-        return await self._submit(await paced_map(_validated_copy, requests), respond or self._outbox.put, as_one_call)
+        copies = await paced_map(_validated_copy, requests)
+        return await self._submit(copies, respond or self._outbox.put, as_one_call)
 
     def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         """Streams a request's results, whatever its `streaming` says. Leaving early cancels it.
@@ -92,7 +93,7 @@ class ExecutorBase(ABC):
             id, timeout = None, id
         await self._start_as_leader()
         outbox = self._outbox
-        deadline = deadline_after(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout)
+        deadline = deadline_after(timeout)
         if id is None and ids is None:
             if outbox.failure and not outbox.num_ready(None):
                 raise WorkerError(outbox.failure)
@@ -126,7 +127,8 @@ class ExecutorBase(ABC):
         """Hands requests over, and returns their ids. A caller that does not get those leaves nothing running."""
 
     @abstractmethod
-    def _stop(self, request_id: int, sequence_index: int | None) -> None: ...
+    def _stop(self, request_id: int, sequence_index: int | None) -> None:
+        """Asks for a request, or one of its sequences, to be cancelled. It does not wait."""
 
     @abstractmethod
     async def _settle(self) -> None:

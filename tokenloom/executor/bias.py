@@ -19,7 +19,7 @@ def sparse_bias(given: Any, vocab_size: int) -> Bias | None:
         tokens, values = (_of_mapping if isinstance(given, Mapping) else _of_vector)(given, vocab_size)
     except (TypeError, OverflowError) as error:
         raise RequestError(f"embedding_bias must be a vector of numbers, or a dict of them by id: {error}") from None
-    if not sum(values) < math.inf:
+    if not sum(values) < math.inf:  # one quick pass finds both NaN and +inf
         token, value = next(pair for pair in zip(tokens, values, strict=True) if not pair[1] < math.inf)
         raise RequestError(f"embedding_bias[{token}]={value}: expected a finite number or -inf")
     return Bias(tokens.tobytes(), values.tobytes()) if tokens else None

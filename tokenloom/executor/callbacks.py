@@ -54,8 +54,8 @@ class ProcessorCall:
     processor: Processor
     request_id: int
     client_id: int | None
-    ids: list[list[int]]
-    entries: list[int]
+    ids: list[list[int]]  # by beam: its prompt and output
+    entries: list[int]  # by beam: its entry in the step
     logits: bytearray  # [1, beams, vocab], edited in place
     error: str | None = None
 
@@ -81,9 +81,11 @@ class CallbackThread:
 
     def _serve(self) -> None:
         for calls, when_done in iter(self._inbox.get, None):
-            batched = [call for call in calls if call.processor.is_batched]
-            for group in [[call] for call in calls if not call.processor.is_batched] + ([batched] if batched else []):
-                _invoke(group, self._device)
+            for call in calls:
+                if not call.processor.is_batched:
+                    _invoke([call], self._device)
+            if batched := [call for call in calls if call.processor.is_batched]:
+                _invoke(batched, self._device)
             when_done()
 
 
@@ -92,15 +94,22 @@ def _invoke(calls: list[ProcessorCall], device: str) -> None:
     processor = calls[0].processor
     try:
         with _logits_on(device, calls) as (logits, stream):
-            columns = [c.request_id for c in calls], logits, [c.ids for c in calls], [c.client_id for c in calls]
-            request_ids, tensors, ids, client_ids = columns if processor.is_batched else (each[0] for each in columns)
-            processor.function(request_ids, tensors, ids, stream, *[client_ids] * processor.takes_client_id)
+            arguments = _arguments(calls, logits, stream)
+            processor.function(*(arguments if processor.takes_client_id else arguments[:-1]))
     except BaseException as error:  # even sys.exit() must not end the thread that other requests wait for
         logger.exception("A logits post-processor failed")
         text = "".join(traceback.format_exception_only(error)).strip()  # which survives a `__str__` that raises
         cause = text.encode(errors="backslashreplace").decode()  # a lone surrogate could not be sent on
         for call in calls:
             call.error = f"The logits post-processor raised {cause}"
+
+
+def _arguments(calls: list[ProcessorCall], logits: list[Any], stream: int) -> tuple[Any, ...]:
+    """Returns a processor's five arguments. The batched one gets a list for each, except for the stream."""
+    if not (first := calls[0]).processor.is_batched:
+        return first.request_id, logits[0], first.ids, stream, first.client_id
+    request_ids, client_ids = [call.request_id for call in calls], [call.client_id for call in calls]
+    return request_ids, logits, [call.ids for call in calls], stream, client_ids
 
 
 @contextmanager

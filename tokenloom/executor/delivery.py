@@ -15,8 +15,7 @@ from tokenloom.api.enums import FinishReason
 from tokenloom.api.errors import QueueFullError, ShutdownError, WorkerError, from_rank
 from tokenloom.api.kv_events import KVCacheEvent
 from tokenloom.api.response import NextToken, Refusal, Response, Result
-from tokenloom.api.stats import IterationStats, RequestStatsPerIteration
-from tokenloom.executor.callbacks import CallbackThread, ProcessorCall
+from tokenloom.executor.callbacks import CallbackThread
 from tokenloom.executor.control_calls import ControlCalls
 from tokenloom.executor.door import ASLEEP, Door
 from tokenloom.executor.kv_event_log import KvEventLog
@@ -28,54 +27,60 @@ from tokenloom.executor.mail import (
     Lost,
     Mail,
     Marker,
-    OpenRequest,
-    RefusedRequest,
     SendMore,
     Shutdown,
     Stop,
     SubmitControl,
     Up,
 )
+from tokenloom.executor.open_request import OpenRequest, RefusedRequest
 from tokenloom.executor.outbox import Outbox
+from tokenloom.executor.stats_log import StatsLog
+from tokenloom.executor.transcript import Moment
 from tokenloom.messages.base import Message
 from tokenloom.messages.channel import Channel
 from tokenloom.messages.commands import Cancel, EditedLogits, Enqueue
 from tokenloom.messages.control import ControlDone, ControlRequest
-from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Failed, Pooled, Scores, Started, Token
+from tokenloom.messages.events import BeamStep, Blocks, Drafted, Encoded, Event, Failed, Pooled, Scores, Started, Token
+from tokenloom.messages.job import Job
 from tokenloom.messages.reports import LogitsToEdit, Outputs
 
 logger = logging.getLogger("tokenloom")
 
 MAX_BACKLOG = 16  # unread messages, at which the actor stops reading from rank 0
-# Jobs go to rank 0 in messages of about this many tokens, which take milliseconds at each end. A job counts as some.
-TOKENS_A_MESSAGE, TOKENS_A_JOB = 2**18, 2**8
+# Jobs go to rank 0 in messages of about this many tokens, which take milliseconds at each end.
+TOKENS_PER_MESSAGE = 2**18
+# What a job's other fields cost to send, in tokens.
+TOKENS_PER_JOB, BIAS_BYTES_PER_TOKEN = 2**8, 16
 
 
 class Delivery:
     """Sends requests to rank 0, turns its events into responses, and replays open requests after a restart."""
 
     def __init__(self, config: ExecutorConfig) -> None:
-        self.outbox = Outbox()
         cache = config.kv_cache_config
-        self.cache_events = KvEventLog(cache.event_buffer_max_size, cache.tokens_per_block)
-        self.stats = deque[IterationStats](maxlen=_max_len(config.iter_stats_max_iterations))
-        self.request_stats = deque[RequestStatsPerIteration](maxlen=_max_len(config.request_stats_max_iterations))
-        self.on_failure: Callable[[], object] = lambda: None  # is called once no request can be answered any more
-        self.last_stats: IterationStats | None = None
-        self._max_queue_size = config.max_queue_size
         self._mailbox = asyncio.Queue[Mail]()
-        self._requests: dict[int, OpenRequest] = {}
-        self.load_meter = LoadMeter(self._requests, config.kv_cache_config.tokens_per_block)
-        self._queued: set[int] = set()
-        self._unsent = deque[OpenRequest]()  # those that the ranks have yet to be told of
-        self._has_delivered = False  # a token, since the ranks last came up
-        self._control_calls, self._door = ControlCalls(), Door()
-        self._channel: Channel | None = None
-        self._callbacks: CallbackThread | None = None
-        self._callback_device = "cpu"
-        self._event_ids = count()
-        self._window_size = 0
         self._has_ended = False
+        self.on_failure: Callable[[], object] = lambda: None  # is called once no request can be answered any more
+
+        self._requests: dict[int, OpenRequest] = {}  # by id
+        self._queued: set[int] = set()  # the ids of those that have never run, which `max_queue_size` limits
+        self._max_queue_size = config.max_queue_size
+        self._unsent = deque[OpenRequest]()  # those that the ranks have yet to be told of
+        self._control_calls, self._door = ControlCalls(), Door()
+        self._callbacks: CallbackThread | None = None
+
+        # What callers read.
+        self.outbox, self.stats = Outbox(), StatsLog(config)
+        self.load_meter = LoadMeter(self._requests, cache.tokens_per_block)
+        self.cache_events = KvEventLog(cache.event_buffer_max_size, cache.tokens_per_block)
+        self._event_ids = count()
+
+        # What is known of the present ranks.
+        self._channel: Channel | None = None  # to rank 0, or None while they are down
+        self._has_delivered = False  # whether they have made a token
+        self._callback_device = "cpu"
+        self._window_size = 0  # which every KV cache event states
 
     @property
     def is_awaiting_load(self) -> bool:
@@ -88,6 +93,7 @@ class Delivery:
         return self._door.is_sleeping
 
     def tell(self, message: Mail) -> None:
+        """Sends the actor mail, and does not wait. Once it has ended, whoever expects a reply gets one at once."""
         if self._has_ended:
             _turn_away(message)
         else:
@@ -136,14 +142,7 @@ class Delivery:
         """Handles mail until `Shutdown`. However it ends, every open request gets its last response."""
         try:
             while not isinstance(message := await self._mailbox.get(), Shutdown):
-                try:
-                    self._receive(message)
-                    if self._channel:  # ranks that are faster than this loop are made to wait for it
-                        self._channel.set_reading(self._mailbox.qsize() < MAX_BACKLOG)
-                except Exception as error:  # our own bug, or no memory: an error for all is better than a hang
-                    logger.exception("The executor failed")
-                    self._give_up(f"The executor failed with {error!r}")
-                    _turn_away(message)
+                self._handle_or_give_up(message)
                 del message  # or an idle executor would keep the last step's outputs alive
                 if not self._mailbox.empty():
                     await asyncio.sleep(0)  # lets callers take one step's responses before the next step's are made
@@ -161,7 +160,17 @@ class Delivery:
             if self._callbacks:
                 self._callbacks.close()
 
-    def _receive(self, message: Mail) -> None:
+    def _handle_or_give_up(self, message: Mail) -> None:
+        try:
+            self._handle(message)
+            if self._channel:  # ranks that are faster than this loop are made to wait for it
+                self._channel.set_reading(self._mailbox.qsize() < MAX_BACKLOG)
+        except Exception as error:  # our own bug, or no memory: an error for all is better than a hang
+            logger.exception("The executor failed")
+            self._give_up(f"The executor failed with {error!r}")
+            _turn_away(message)
+
+    def _handle(self, message: Mail) -> None:
         self.load_meter.note(message)
         match message:
             case Outputs():
@@ -180,14 +189,8 @@ class Delivery:
                 self._start_callbacks(message)
             case Edited():
                 self._finish_callbacks(message)
-            case Up(channel, limits, callback_device):
-                self._callback_device = callback_device
-                self._channel, self._window_size = channel, limits.windows[0] or limits.model.max_seq_len
-                for control in self._control_calls.unanswered:
-                    self._send(control)
-                admitted = (request for request in self._requests.values() if request.id not in self._door.held)
-                self._unsent = deque(sorted(admitted, key=lambda x: not x.suspicion.tokens_to_make_alone))
-                self._send_jobs()
+            case Up():
+                self._replay(message)
             case Down(cause, reply):
                 aftermath = self._note_crash(cause)
                 if not reply.done():
@@ -202,14 +205,16 @@ class Delivery:
         if self.outbox.failure:
             raise WorkerError(self.outbox.failure)
         size = self._max_queue_size or 0
-        kept = size // 16 if as_one_call and num_new > 1 and self._queued else 0  # so that a few cannot fill the queue
-        if size and len(self._queued) + num_new > size - kept:
+        # A call of several requests leaves a sixteenth free, so that a few large calls cannot shut out all others.
+        reserved = size // 16 if as_one_call and num_new > 1 and self._queued else 0
+        if size and len(self._queued) + num_new > size - reserved:
             raise QueueFullError(
                 f"Maximum queue size of {self._max_queue_size} has been reached: "
                 f"{len(self._queued)} requests are waiting, and max_queue_size leaves no room for {num_new} more"
             )
 
     def _open(self, request: OpenRequest, request_id: int, call_id: int) -> None:
+        """Gives a new request its id, starts its timer, and takes it to the door."""
         job = request.transcript.job
         request.id, job.id, job.call_id = request_id, request_id, call_id
         self._requests[request_id] = request
@@ -222,6 +227,7 @@ class Delivery:
         self._admit(request)
 
     def _admit(self, request: OpenRequest) -> None:
+        """Holds a request, turns it away or queues it to be sent. While the ranks are down, it awaits the replay."""
         if self._door.is_shut:
             self._door.held[request.id] = request
         elif self._door.is_sleeping:
@@ -229,14 +235,23 @@ class Delivery:
         elif self._channel:
             self._unsent.append(request)
 
+    def _replay(self, up: Up) -> None:
+        """Sends ranks that have just come up every unanswered control call and open request, suspects first."""
+        self._channel, self._callback_device = up.channel, up.callback_device
+        self._window_size = up.limits.windows[0] or up.limits.model.max_seq_len
+        for control in self._control_calls.unanswered:
+            self._send(control)
+        admitted = (request for request in self._requests.values() if request.id not in self._door.held)
+        self._unsent = deque(sorted(admitted, key=lambda request: not request.suspicion.tokens_to_make_alone))
+        self._send_jobs()
+
     def _send_jobs(self) -> None:
         """Sends rank 0 one message of the jobs that it lacks, and leaves the rest for a later turn."""
         jobs, size = [], 0
-        while self._unsent and size < TOKENS_A_MESSAGE:
+        while self._unsent and size < TOKENS_PER_MESSAGE:
             if (request := self._unsent.popleft()).id in self._requests:
                 jobs.append(job := request.transcript.job_from_here(request.suspicion.tokens_to_make_alone))
-                size += TOKENS_A_JOB + len(job.prompt) + len(job.encoder_input) + request.transcript.num_tokens
-                size += len(job.decoding.sampling.bias.tokens) // 16 if job.decoding.sampling.bias else 0
+                size += _size_in_tokens(job) + request.transcript.num_tokens
         if jobs:
             self._send(Enqueue(jobs))
         if self._unsent:
@@ -248,37 +263,43 @@ class Delivery:
         for event in outputs.events:
             if (request := self._requests.get(event.request_id)) is None:
                 continue  # it has been cancelled
-            transcript, result = request.transcript, None
+            transcript = request.transcript
             num_tokens = transcript.num_tokens
+            outcome: Result | NextToken | str | None
             if isinstance(event, Token):
-                result = transcript.on_token(event, moment)
-            elif isinstance(event, BeamStep):
-                result = transcript.on_beams(event, moment)
-            elif isinstance(event, Started):
-                request.suspicion.is_running, transcript.scheduled_s = True, transcript.scheduled_s or event.time_s
-                self._queued.discard(request.id)
-            elif isinstance(event, Drafted):
-                transcript.num_drafted += event.count
-            elif isinstance(event, Scores):
-                transcript.on_scores(event.scores)
-            elif isinstance(event, Encoded):
-                transcript.on_encoded(event.output)
-            elif isinstance(event, Pooled):
-                result = transcript.on_pooled(event.output, moment)
-            elif isinstance(event, Blocks):
-                transcript.blocks = event.metrics
-            elif isinstance(event, Failed):
-                self._respond(request, Refusal(event.message) if event.is_refusal else event.message)
+                outcome = transcript.on_token(event, moment)
+            else:
+                outcome = self._record_other(request, event, moment)
             self._has_delivered |= transcript.num_tokens > num_tokens
-            if result is not None:
-                self._respond(request, result)
+            if outcome is not None:
+                self._respond(request, outcome)
         for data in outputs.cache_events:
             self.cache_events.put(KVCacheEvent(next(self._event_ids), data, self._window_size))
-        if outputs.stats:
-            self.stats.append(outputs.stats)
-            self.last_stats = outputs.stats
-        if outputs.request_stats:
-            self.request_stats.append(outputs.request_stats)
+        self.stats.add(outputs)
+
+    def _record_other(self, request: OpenRequest, event: Event, moment: Moment) -> Result | str | None:
+        """Records an event that is not a token. It returns a result or an error message, if one is due."""
+        transcript = request.transcript
+        match event:
+            case BeamStep():
+                return transcript.on_beams(event, moment)
+            case Started():
+                request.is_running = True
+                transcript.scheduled_s = transcript.scheduled_s or event.time_s  # a replay starts it again
+                self._queued.discard(request.id)
+            case Drafted():
+                transcript.num_drafted += event.count
+            case Scores():
+                transcript.on_scores(event.scores)
+            case Encoded():
+                transcript.on_encoded(event.output)
+            case Pooled():
+                return transcript.on_pooled(event.output, moment)
+            case Blocks():
+                transcript.blocks = event.metrics
+            case Failed():
+                return Refusal(event.message) if event.is_refusal else event.message
+        return None
 
     def _respond(self, request: OpenRequest, outcome: Result | NextToken | str) -> None:
         """Passes on a result or an error message, and closes the request if that was its last response."""
@@ -293,10 +314,15 @@ class Delivery:
         except Exception as error:  # the caller's own function, which must harm no other request
             logger.exception("The respond function of request %d failed", request.id)
             if not is_last:
-                self._respond(request, f"The respond function raised {error!r}")
-                self._send(Cancel(request.id))
+                self._fail(request, f"The respond function raised {error!r}")
+
+    def _fail(self, request: OpenRequest, message: str) -> None:
+        """Ends a request with an error, and has the ranks drop it."""
+        self._respond(request, message)
+        self._send(Cancel(request.id))
 
     def _stop(self, stop: Stop) -> None:
+        """Ends a request, or one of its sequences, with the tokens that it has, and has the ranks drop it."""
         if request := self._requests.get(stop.request_id):
             results = request.transcript.stop(stop.reason, stop.sequence_index)
             for result in results:
@@ -306,12 +332,11 @@ class Delivery:
                 self._send(Cancel(request.id, stop.sequence_index))
 
     def _start_callbacks(self, message: LogitsToEdit) -> None:
+        """Hands a step's logits to the callback thread, which sends `Edited` when it has finished."""
         calls = []
-        for (request_id, index), group in groupby(message.rows, lambda row: (row.request_id, row.sequence_index)):
-            request, rows = self._requests.get(request_id), list(group)
-            if request and request.processor and (ids := request.transcript.ids_of(index)):
-                entries, logits = [row.entry for row in rows], bytearray().join(row.logits for row in rows)
-                calls.append(ProcessorCall(request.processor, request_id, request.client_id, ids, entries, logits))
+        for (request_id, index), rows in groupby(message.rows, lambda row: (row.request_id, row.sequence_index)):
+            if (request := self._requests.get(request_id)) and (call := request.processor_call(index, list(rows))):
+                calls.append(call)
         if self._channel is None:
             return
         loop, edited = asyncio.get_running_loop(), Edited(self._channel, message.ticket, calls)
@@ -324,13 +349,13 @@ class Delivery:
         self._callbacks.submit(calls, report)
 
     def _finish_callbacks(self, edited: Edited) -> None:
+        """Returns edited logits to the ranks that sent them, and fails each request whose processor has raised."""
         logits: dict[int, bytes] = {}
         for call in edited.calls:
             if call.error is None:
                 logits |= call.edited()
             elif request := self._requests.get(call.request_id):
-                self._respond(request, call.error)
-                self._send(Cancel(request.id))
+                self._fail(request, call.error)
         edited.channel.send(EditedLogits(edited.ticket, logits))
 
     def _note_crash(self, cause: str) -> Aftermath:
@@ -338,11 +363,14 @@ class Delivery:
         has_bad_weights = self._channel is not None and self._control_calls.note_crash(cause)
         self._channel, has_delivered, self._has_delivered = None, self._has_delivered, False
         self._unsent.clear()
-        running = [request for request in self._requests.values() if request.suspicion.is_running]
-        culprits = [request for request in running if request.suspicion.note_crash(request.transcript.lengths)]
-        for request in culprits:
-            self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
-        return Aftermath(has_delivered, bool(running) or has_bad_weights, bool(culprits) or has_bad_weights)
+        running = [request for request in self._requests.values() if request.is_running]
+        has_culprit = has_bad_weights
+        for request in running:
+            request.is_running = False
+            if request.suspicion.note_crash(request.transcript.lengths):
+                self._respond(request, f"{cause} while it ran this request alone, after two earlier crashes")
+                has_culprit = True
+        return Aftermath(has_delivered, was_busy=bool(running) or has_bad_weights, has_culprit=has_culprit)
 
     def _give_up(self, cause: str) -> None:
         """Fails every open request and control call, and makes later ones fail too."""
@@ -351,8 +379,7 @@ class Delivery:
         on_failure()  # only once: another cancel would cut short the supervisor's wait for the ranks to end
         self._control_calls.fail_all(WorkerError(cause))
         for request in list(self._requests.values()):
-            self._respond(request, cause)
-            self._send(Cancel(request.id))
+            self._fail(request, cause)
         self._close_buffers()
 
     def _close_buffers(self) -> None:
@@ -376,5 +403,9 @@ def _turn_away(message: Mail) -> None:
             reply.set_result(Aftermath())
 
 
-def _max_len(max_iterations: int) -> int | None:
-    return None if max_iterations < 0 else max_iterations
+def _size_in_tokens(job: Job) -> int:
+    """Estimates the cost of sending a job, apart from its outputs so far."""
+    size = TOKENS_PER_JOB + len(job.prompt) + len(job.encoder_input)
+    if bias := job.decoding.sampling.bias:
+        size += len(bias.tokens) // BIAS_BYTES_PER_TOKEN
+    return size

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tokenloom.executor.mail import OpenRequest
+from tokenloom.executor.open_request import OpenRequest
 
 ASLEEP = "The executor is asleep: call wake_up() first"
 
@@ -12,7 +12,7 @@ class Door:
 
     def __init__(self) -> None:
         self.held: dict[int, OpenRequest] = {}  # by id
-        self.is_sleeping = False  # as of its last opening. While it is open, every new request then gets ASLEEP
+        self.is_sleeping = False  # if so, an open door turns every new request away. It changes only in `open`
         self._drained: asyncio.Event | None = None
 
     @property
@@ -20,21 +20,22 @@ class Door:
         return self._drained is not None
 
     def shut(self, num_open: int) -> asyncio.Event:
-        """Returns the event that is set once the `num_open` requests that there are now have ended."""
+        """Begins to hold requests back. The returned event is set once the `num_open` earlier ones have ended."""
         self._drained = asyncio.Event()
-        self._note(num_open)
+        self._set_if_drained(num_open)
         return self._drained
 
     def open(self, is_sleeping: bool) -> list[OpenRequest]:
-        """Returns the requests that have been held."""
-        held, self.held, self._drained, self.is_sleeping = self.held, {}, None, is_sleeping
-        return list(held.values())
+        """Stops holding requests back, and returns those that have been held."""
+        held, self.held = list(self.held.values()), {}
+        self._drained, self.is_sleeping = None, is_sleeping
+        return held
 
     def note_end(self, request_id: int, num_open: int) -> None:
-        """Notes that a request has ended, and left `num_open`, held ones included."""
+        """Notes that a request has ended. `num_open` counts those that remain, held ones included."""
         self.held.pop(request_id, None)
-        self._note(num_open)
+        self._set_if_drained(num_open)
 
-    def _note(self, num_open: int) -> None:
+    def _set_if_drained(self, num_open: int) -> None:
         if self._drained and num_open == len(self.held):
             self._drained.set()

@@ -16,17 +16,17 @@ from tokenloom.api.request import Request
 from tokenloom.api.response import Response, Result
 from tokenloom.api.stats import DebugTensorsPerIteration, IterationStats, RequestStatsPerIteration
 from tokenloom.executor.async_executor import AsyncExecutor, ModelPath
-from tokenloom.executor.base import Timeout
+from tokenloom.executor.kv_event_log import KvEventLog
 from tokenloom.executor.loop_thread import LoopThread, T
-from tokenloom.executor.outbox import EventBuffer
 from tokenloom.executor.updates import WeightSource, WeightUpdate
+from tokenloom.executor.waiting import Timeout
 from tokenloom.messages.identity import ModelIdentity
 
 
 class KVCacheEventManager:
     """Gives a blocking caller the executor's KV cache events."""
 
-    def __init__(self, loop: LoopThread, events: EventBuffer) -> None:
+    def __init__(self, loop: LoopThread, events: KvEventLog) -> None:
         self._loop, self._events = loop, events
 
     def get_latest_events(
@@ -103,6 +103,7 @@ class Executor:
         return self._read(self._core.stream(request))
 
     def _read(self, results: AsyncGenerator[Result, None]) -> Iterator[Result]:
+        """Yields an asynchronous stream's results on the calling thread, and closes it if the reader leaves early."""
         try:
             while (result := self._loop.call(_next(results))) is not None:
                 yield result

@@ -14,11 +14,11 @@ from tokenloom.api.validation import describe_bad_token_id
 from tokenloom.executor.bias import sparse_bias
 from tokenloom.executor.lora_registry import LoraRegistry, RegisteredAdapter
 from tokenloom.executor.pooling import pooling_of
-from tokenloom.messages.decoding import Beams, Bias, Decoding, Guide, OutputOptions, Sampling, Stops
+from tokenloom.messages.decoding import Beams, Bias, Decoding, Guide, OutputOptions, Pooling, Sampling, Stops
 from tokenloom.messages.job import Job, Retention
 from tokenloom.messages.limits import Limits
 
-COLDEST = 1e-5  # a lower temperature is taken for 0: it would overflow the logits and pick the same token
+MIN_TEMPERATURE = 1e-5  # a lower temperature is taken for 0: it would overflow the logits and pick the same token
 LAST_POSITION = 2**31
 MAX_GUIDE_BYTES = 2**18
 MAX_COMPOSED_GUIDE_BYTES = 2**20  # a chat's guide takes three or four times as much as its tools' schemas
@@ -43,31 +43,16 @@ class Intake:
     ) -> Job:
         """Validates a request and returns its job. A RequestError from here becomes the request's error response."""
         pooling = pooling_of(request, self._limits.model)
-        # A sequence's last token is never computed, so a prompt that is only pooled or scored may fill the model.
-        is_scored = request.output_config.return_prompt_log_probs and request.sampling_config.beam_width == 1
-        may_fill = pooling is not None or (is_scored and request.max_tokens == 1)
-        self._check(request, may_fill=may_fill)
+        max_len = self._max_len(request, pooling)
+        self._check(request, max_len)
+        self._warn_of_ignored(request.sampling_config)
         prompt, sampling, output = request.input_token_ids, request.sampling_config, request.output_config
-        self._warn_of_ignored(sampling)
-        words: dict[int, list[list[int]]] = {}
-        for *start, last in request.stop_words or []:
-            words.setdefault(last, []).append(start)
-        max_len = min(len(prompt) + request.max_tokens, self._limits.model.max_seq_len + may_fill)
         beams, bias = _beams(sampling), sparse_bias(request.embedding_bias, self._limits.model.vocab_size)
         decoding = Decoding(
             prompt_len=len(prompt),
-            stops=Stops(max_len, frozenset(self._ending_ids(request)), words),
+            stops=self._stops(request, max_len),
             sampling=_sampling(sampling, request.bad_words or [], bias),
-            output=OutputOptions(
-                num_top=output.top_log_probs,
-                generation_logits=output.return_generation_logits and not (beams and request.streaming),
-                context_logits=output.return_context_logits,
-                prompt_log_probs=output.return_prompt_log_probs,
-                top_k_log_mass=self._config.normalize_log_probs and output.return_log_probs and not beams,
-                encoder_output=output.return_encoder_output,
-                callback=has_callback,
-                pooling=pooling,
-            ),
+            output=self._output_options(request, has_callback, pooling),
             beams=beams,
             guide=guide_of(request.guided_decoding_params),
         )
@@ -88,9 +73,39 @@ class Intake:
             wants_metrics=output.return_perf_metrics,
         )
 
-    def _check(self, request: Request, *, may_fill: bool) -> None:
+    def _max_len(self, request: Request, pooling: Pooling | None) -> int:
+        """Returns the most tokens that the request's prompt and output may have together.
+
+        A sequence's last token is never computed, so a prompt that is only pooled or scored may fill the model.
+        """
+        is_scored = request.output_config.return_prompt_log_probs and request.sampling_config.beam_width == 1
+        may_fill = pooling is not None or (is_scored and request.max_tokens == 1)
+        return self._limits.model.max_seq_len + (1 if may_fill else 0)
+
+    def _stops(self, request: Request, max_len: int) -> Stops:
+        words: dict[int, list[list[int]]] = {}
+        for *start, last in request.stop_words or []:
+            words.setdefault(last, []).append(start)
+        wanted_len = len(request.input_token_ids) + request.max_tokens
+        return Stops(min(wanted_len, max_len), frozenset(self._end_ids(request)), words)
+
+    def _output_options(self, request: Request, has_callback: bool, pooling: Pooling | None) -> OutputOptions:
+        output, has_beams = request.output_config, request.sampling_config.beam_width > 1
+        return OutputOptions(
+            num_top=output.top_log_probs,
+            generation_logits=output.return_generation_logits and not (has_beams and request.streaming),
+            context_logits=output.return_context_logits,
+            prompt_log_probs=output.return_prompt_log_probs,
+            top_k_log_mass=self._config.normalize_log_probs and output.return_log_probs and not has_beams,
+            encoder_output=output.return_encoder_output,
+            callback=has_callback,
+            pooling=pooling,
+        )
+
+    def _check(self, request: Request, max_len: int) -> None:
+        """Raises RequestError if a length, the beam width or a token id is beyond what this executor takes."""
         limits, length = self._limits, len(request.input_token_ids)
-        if length >= limits.model.max_seq_len + may_fill:
+        if length >= max_len:
             raise RequestError(
                 f"Prompt length ({length}) exceeds maximum input length ({limits.model.max_seq_len - 1}), "
                 "which the model, max_seq_len and the size of the KV cache set"
@@ -107,7 +122,7 @@ class Intake:
             "input_token_ids": request.input_token_ids,
             "encoder_input_token_ids": request.encoder_input_token_ids,
             "external_draft_tokens_config": _draft(request),
-            "end_id": self._ending_ids(request),
+            "end_id": self._end_ids(request),
             "stop_words": list(chain.from_iterable(request.stop_words or [])),
             "bad_words": list(chain.from_iterable(request.bad_words or [])),
             "top_p_reset_ids": [request.sampling_config.top_p_reset_ids or 0],
@@ -115,9 +130,9 @@ class Intake:
             if fault := describe_bad_token_id(ids, limits.model.vocab_size):
                 raise RequestError(f"{field} {fault}")
 
-    def _ending_ids(self, request: Request) -> list[int]:
+    def _end_ids(self, request: Request) -> list[int]:
         """Returns the tokens that end the request. A guided one gets defaults, so it can end where its grammar does."""
-        if (ids := _end_ids(request)) or not request.guided_decoding_params:
+        if (ids := _given_end_ids(request)) or not request.guided_decoding_params:
             return ids
         guidance = self._config.guided_decoding_config
         if ids := (guidance.stop_token_ids if guidance else None) or self._limits.model.eos_token_ids:
@@ -165,9 +180,11 @@ def num_returned(request: Request) -> int:
     return request.sampling_config.num_return_sequences or older or request.sampling_config.beam_width
 
 
-def _end_ids(request: Request) -> list[int]:
-    ids = request.end_id
-    return ids if isinstance(ids, list) else [] if ids is None or ids == -1 else [ids]
+def _given_end_ids(request: Request) -> list[int]:
+    """Returns `end_id` as a list. As in TensorRT-LLM, -1 means that there is none."""
+    if request.end_id is None or request.end_id == -1:
+        return []
+    return request.end_id if isinstance(request.end_id, list) else [request.end_id]
 
 
 def guide_of(params: GuidedDecodingParams | None) -> Guide | None:
@@ -197,10 +214,10 @@ def _is_greedy_by_default(config: SamplingConfig) -> bool:
 def _sampling(config: SamplingConfig, bad_words: list[list[int]], bias: Bias | None) -> Sampling:
     """Fills in the defaults of a sampling config. Every way of asking for greedy decoding becomes `top_k=1`."""
     temperature = 1.0 if config.temperature is None else config.temperature
-    is_greedy = temperature < COLDEST or _is_greedy_by_default(config) or config.beam_width > 1
+    is_greedy = temperature < MIN_TEMPERATURE or _is_greedy_by_default(config) or config.beam_width > 1
     return Sampling(
         seed=secrets.randbits(64) if config.seed is None else config.seed,
-        temperature=1.0 if temperature < COLDEST else temperature,
+        temperature=1.0 if temperature < MIN_TEMPERATURE else temperature,
         top_k=1 if is_greedy else config.top_k or 0,
         top_p=config.top_p or 1.0,
         top_p_decay=1.0 if is_greedy or config.top_k else config.top_p_decay or 1.0,
@@ -228,6 +245,8 @@ def _beams(config: SamplingConfig) -> Beams | None:
 
 
 def _retention(config: KvCacheRetentionConfig | None, prompt_len: int) -> list[Retention]:
+    """Returns the priorities of a request's blocks: those of its output, then of each range of its prompt."""
+
     def seconds(duration: timedelta | None) -> float | None:
         return None if duration is None else duration.total_seconds()
 

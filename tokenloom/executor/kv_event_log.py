@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tokenloom.api.errors import ShutdownError, TokenloomError
 from tokenloom.api.kv_events import (
     KVCacheCreatedData,
     KVCacheEvent,
@@ -18,9 +19,9 @@ from tokenloom.api.kv_events import (
     KVCacheUpdatedData,
     UniqueToken,
 )
-from tokenloom.executor.outbox import ANY, EventBuffer
+from tokenloom.executor.waiting import ANY, Timeout, Waiters, deadline_after
 
-EVENTS_A_BATCH = 32  # so that a long backlog or a large snapshot does not hold the event loop
+EVENTS_PER_BATCH = 32  # so that a long backlog or a large snapshot does not hold the event loop
 
 
 class _Block(NamedTuple):
@@ -38,22 +39,45 @@ class _Block(NamedTuple):
         return KVCacheStoredData(self.parent_hash, [block], self.salt_hash)
 
 
-class KvEventLog(EventBuffer):
-    """Offers `subscribe` beside `get_latest_events`. For that it follows which blocks the events leave in the cache."""
+class KvEventLog:
+    """Keeps the newest KV cache events for `get_latest_events` and for subscribers, and drops the oldest when full.
+
+    It also follows which blocks the events leave in the cache, so that it can give a subscriber a snapshot.
+    """
 
     def __init__(self, max_size: int, tokens_per_block: int) -> None:
-        super().__init__(max_size)
         self.tokens_per_block = tokens_per_block
-        self._history = deque[KVCacheEvent](maxlen=max_size)
+        self._untaken = deque[KVCacheEvent](maxlen=max_size)  # for `get_latest_events`
+        self._history = deque[KVCacheEvent](maxlen=max_size)  # for subscribers
         self._num_events = 0  # those that have left the history included
         self._created: KVCacheEvent | None = None
         self._blocks: dict[int, _Block] = {}  # by hash. A block is stored after its parent, and removed with it
+        self._waiters = Waiters()
 
     def put(self, event: KVCacheEvent) -> None:
-        super().put(event)
+        self._untaken.append(event)
         self._history.append(event)
         self._num_events += 1
         self._apply(event)
+        self._waiters.wake(ANY)
+
+    def close(self) -> None:
+        """Ends every wait and every subscription, once the events so far have been read."""
+        self._waiters.close()
+
+    def require_events(self) -> None:
+        if not self._history.maxlen:
+            raise TokenloomError("KV cache events are off: set KvCacheConfig.event_buffer_max_size")
+
+    async def get_latest_events(self, timeout_ms: Timeout = None) -> list[KVCacheEvent]:
+        """Waits for at least one event, or for the timeout, and takes those that no earlier call has taken."""
+        self.require_events()
+        if self._waiters.is_closed and not self._untaken:
+            raise ShutdownError("The executor has stopped, so no more KV cache events will come")
+        await self._waiters.wait(ANY, lambda: self._untaken, deadline_after(timeout_ms, per_second=1000))
+        events = list(self._untaken)
+        self._untaken.clear()
+        return events
 
     def subscribe(self) -> AsyncGenerator[list[KVCacheEvent], None]:
         """Yields batches of events until the executor stops. It takes none away from other readers.
@@ -70,7 +94,7 @@ class KvEventLog(EventBuffer):
             can_go_on = num_read and num_new <= len(self._history)
             events = self._newest(num_new) if can_go_on else self._snapshot()
             num_read = self._num_events
-            while batch := list(islice(events, EVENTS_A_BATCH)):
+            while batch := list(islice(events, EVENTS_PER_BATCH)):
                 yield batch
                 await asyncio.sleep(0)
 
@@ -91,6 +115,7 @@ class KvEventLog(EventBuffer):
             yield replace(created, data=block.as_stored())
 
     def _apply(self, event: KVCacheEvent) -> None:
+        """Changes the record of the cache's blocks as an event says."""
         match event.data:
             case KVCacheCreatedData():
                 self._created, self._blocks = event, {}

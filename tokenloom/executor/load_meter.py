@@ -3,11 +3,13 @@
 The last step's stats cannot: they miss what has come since, and outlive the ranks that sent them.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tokenloom.api.stats import KvCacheStats
-from tokenloom.executor.mail import Down, Lost, Mail, OpenRequest, Up
+from tokenloom.executor.mail import Down, Lost, Mail, Up
+from tokenloom.executor.open_request import OpenRequest
 from tokenloom.messages.events import BeamStep, Started, Token
 from tokenloom.messages.reports import Outputs
 
@@ -22,6 +24,8 @@ class Start(NamedTuple):
 
 
 class Load(NamedTuple):
+    """Counts the open requests at one moment, and names their adapters."""
+
     num_running: int
     num_waiting: int  # those that are paused too, and all while the ranks are down
     running_adapters: set[int]  # by task id
@@ -29,7 +33,10 @@ class Load(NamedTuple):
 
 
 class LoadMeter:
-    """Reads delivery's mail just before delivery does. It belongs to the executor's event loop."""
+    """Counts requests, tokens and blocks from delivery's mail, which it reads just before delivery does.
+
+    It belongs to the executor's event loop.
+    """
 
     def __init__(self, requests: Mapping[int, OpenRequest], tokens_per_block: int) -> None:
         self.start_listeners: list[Callable[[Start], None]] = []  # each is called before the request's first response
@@ -44,8 +51,8 @@ class LoadMeter:
 
     def read(self) -> Load:
         """Counts the open requests, which takes a pass over all of them."""
-        started = [each for each in self._requests.values() if each.suspicion.is_running]
-        queued = [each for each in self._requests.values() if not each.suspicion.is_running]
+        started = [each for each in self._requests.values() if each.is_running]
+        queued = [each for each in self._requests.values() if not each.is_running]
         # Only rank 0 knows how many are paused, and only the caller how many have been cancelled since it said so.
         num_running = min(self._num_running, len(started))
         num_waiting = len(self._requests) - num_running
@@ -56,7 +63,8 @@ class LoadMeter:
             case Outputs():
                 self._note_outputs(message)
             case Up(_, limits, _):
-                self._empty_pool(-(-limits.num_blocks // max(1, len(limits.windows))))  # in blocks of all layers
+                num_groups = max(1, len(limits.windows))  # the stats count blocks of all layers, one from each group
+                self._empty_pool(math.ceil(limits.num_blocks / num_groups))
             case Down() | Lost():
                 self._empty_pool(self.kv_cache.max_num_blocks)
 

@@ -13,7 +13,7 @@ from tokenloom.api.errors import ShutdownError, TokenloomError
 
 T = TypeVar("T")
 
-GRACE_S = 1.0
+GRACE_S = 1.0  # how long calls that are in progress get to return, once the loop is stopping
 
 
 class LoopThread:
@@ -41,11 +41,7 @@ class LoopThread:
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Runs a coroutine on the loop, and blocks until it has its result."""
-        future = self.submit(coroutine)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C, a wait that went on would take responses that nobody gets
+        return wait_or_cancel(self.submit(coroutine))
 
     def stop(self, last: Coroutine[Any, Any, None]) -> None:
         """Runs one last coroutine, lets the calls in progress return, and ends the thread."""
@@ -76,3 +72,11 @@ class LoopThread:
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(serve())
+
+
+def wait_or_cancel(future: Future[T]) -> T:
+    """Blocks until a task has its result. After Ctrl-C it cancels the task, which would take responses for nobody."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()

@@ -1,44 +1,16 @@
 """What the delivery actor is told: by the executor, the supervisor, the callback thread and the ranks."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenloom.api.enums import FinishReason
 from tokenloom.api.errors import TokenloomError
-from tokenloom.api.response import Refusal, Response
-from tokenloom.executor.callbacks import Processor, ProcessorCall
-from tokenloom.executor.lora_registry import RegisteredAdapter
-from tokenloom.executor.suspicion import Suspicion
-from tokenloom.executor.transcript import Transcript
+from tokenloom.executor.callbacks import ProcessorCall
 from tokenloom.messages.channel import Channel
 from tokenloom.messages.control import ControlDone, ControlRequest
 from tokenloom.messages.limits import Limits
 from tokenloom.messages.reports import LogitsToEdit, Outputs
-
-
-@dataclass(slots=True)
-class OpenRequest:
-    """Holds what delivery knows of a request that has not had its last response."""
-
-    client_id: int | None
-    respond: Callable[[Response], None]
-    transcript: Transcript
-    processor: Processor | None
-    allotted_s: float | None
-    adapter: RegisteredAdapter | None  # held so that its temporary file lasts as long as the request
-    id: int = 0
-    timer: asyncio.TimerHandle | None = None
-    suspicion: Suspicion = field(default_factory=Suspicion)
-
-
-class RefusedRequest(NamedTuple):
-    """A request that gets an id, and at once an error response."""
-
-    client_id: int | None
-    respond: Callable[[Response], None]
-    refusal: Refusal
 
 
 @dataclass
@@ -77,16 +49,16 @@ class Up:
 
 
 class Aftermath(NamedTuple):
-    """What one run of the ranks has come to."""
+    """Tells the supervisor what ranks that have failed had achieved, which decides whether and when they restart."""
 
-    has_delivered: bool = False  # a token
-    was_busy: bool = False  # with requests, which the crash has brought nearer to being cleared or blamed
-    has_culprit: bool = False
+    has_delivered: bool = False  # they made at least one token
+    was_busy: bool = False  # they were running requests or reading weights, so the crash helps to find a culprit
+    has_culprit: bool = False  # a request or a control call has been blamed for the crash, and has failed
 
 
 @dataclass
 class Down:
-    """Says that the ranks have failed. Delivery replies with what their run has come to."""
+    """Says that the ranks have failed. Delivery replies with the aftermath."""
 
     cause: str
     reply: asyncio.Future[Aftermath]

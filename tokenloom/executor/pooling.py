@@ -9,11 +9,11 @@ from tokenloom.api.request import Request
 from tokenloom.messages.decoding import Pooling
 
 # These shape or report tokens, so a request that makes none must leave them unset.
-OF_REQUEST = (
+GENERATION_FIELDS = (
     *("bad_words", "stop_words", "embedding_bias", "external_draft_tokens_config", "guided_decoding_params"),
     *("logits_post_processor", "logits_post_processor_name", "encoder_input_token_ids"),
 )
-OF_OUTPUT = (
+GENERATION_OUTPUTS = (
     *("return_log_probs", "return_context_logits", "return_generation_logits"),
     *("top_log_probs", "return_prompt_log_probs"),
 )
@@ -70,7 +70,7 @@ def _refuse_generation_options(request: Request) -> None:
         "num_return_sequences": max(request.num_return_sequences, sampling.num_return_sequences or 1),
     }
     given = [f"{name}={count}" for name, count in counts.items() if count != 1]
-    given += [name for name in OF_REQUEST if getattr(request, name) is not None]
-    given += [name for name in OF_OUTPUT if getattr(request.output_config, name)]
+    given += [name for name in GENERATION_FIELDS if getattr(request, name) is not None]
+    given += [name for name in GENERATION_OUTPUTS if getattr(request.output_config, name)]
     if given:
         raise InvalidRequestError(f"{given[0]} is for generating, and a pooled request makes no tokens")

@@ -21,8 +21,8 @@ class Track:
     cum_log_prob: float = 0.0
     end: EndToken | None = None
     reason: FinishReason = FinishReason.NOT_FINISHED
-    num_sent: int = 0
-    num_steps: int = 0  # a beam's are not counted
+    num_sent: int = 0  # how many of its tokens streamed results have carried
+    num_steps: int = 0  # stays 0 in a beam, whose steps the tree counts
 
     @property
     def tokens_per_step(self) -> float:
@@ -30,6 +30,7 @@ class Track:
         return (len(self.tokens) + (self.end is not None)) / self.num_steps if self.num_steps else 1.0
 
     def add(self, step: Token | BeamNode) -> None:
+        """Appends a token and its log probs. An end token counts in `cum_log_prob`, but is kept apart in `end`."""
         log_prob, top = step.log_prob, None
         self.cum_log_prob += log_prob
         if extras := step.extras:
@@ -67,6 +68,7 @@ class BeamTree:
         return is_news
 
     def best(self, count: int) -> list[Track]:
+        """Returns the best beams of the furthest step, or empty ones before the first."""
         nodes, leaves = self._furthest
         return [trace(nodes, leaf) for leaf in leaves[:count] or [ROOT] * count]
 

@@ -34,8 +34,8 @@ class Transcript:
         self._scores = PromptRecord() if job.decoding.output.prompt_scores else None
         self.blocks = KvCacheMetrics()
         self._encoder_output: SharedLogits | None = None
-        self.num_tokens = 0  # that have come, or for beams the steps
-        self.scheduled_s = 0.0
+        self.num_tokens = 0  # of all sequences so far. A beam search counts its steps
+        self.scheduled_s = 0.0  # when it first ran, or 0 until then
         self.num_drafted = self._num_accepted = 0
         self._first_token: Moment | None = None
         self._latest: Moment | None = None
@@ -62,8 +62,9 @@ class Transcript:
         return [self.job.prompt + self._tracks[sequence_index].tokens] if sequence_index in self._tracks else None
 
     def on_token(self, event: Token, moment: Moment) -> Result | NextToken | None:
+        """Records a token. A streamed token with nothing else to report comes back as the cheaper `NextToken`."""
         if (track := self._tracks.get(event.sequence_index)) is None:
-            return None
+            return None  # the sequence has been cancelled
         self._first_token, self._latest = self._first_token or moment, moment
         self.num_tokens += 1
         track.add(event)
@@ -79,6 +80,7 @@ class Transcript:
         return self._result([track], event.sequence_index, track.num_steps)
 
     def on_beams(self, event: BeamStep, moment: Moment) -> Result | None:
+        """Records a step of a beam search. Steps that a replay repeats give no result."""
         assert self._beams is not None
         if not self._beams.add(event):
             return None
@@ -100,7 +102,7 @@ class Transcript:
 
     def on_pooled(self, output: bytes, moment: Moment) -> Result:
         self._first_token = self._latest = moment
-        self.num_tokens += 1  # it shows as well as a token does that the ranks get work done
+        self.num_tokens += 1  # so that the supervisor counts it as progress
         (result,) = self.stop(FinishReason.LENGTH, None)
         result.pooled_output = array("f", output).tolist()
         return result
@@ -117,6 +119,7 @@ class Transcript:
         return results
 
     def _result(self, tracks: list[Track], sequence_index: int, num_steps: int) -> Result:
+        """Returns the result for one sequence, or for the best beams. A streamed one has only what is unsent."""
         request, first = self._request, tracks[0]
         if not request.streaming:
             prompt = [] if request.output_config.exclude_input_from_output else self.job.prompt
@@ -126,13 +129,22 @@ class Transcript:
         else:
             token_ids, first.num_sent = [first.tokens[first.num_sent :]], len(first.tokens)
         reasons, ends = [track.reason for track in tracks], [track.end for track in tracks]
-        result = Result(not self._tracks, token_ids, reasons, sequence_index, bool(first.reason), num_steps, ends)
-        result.avg_decoded_tokens_per_iter = first.tokens_per_step
+        result = Result(
+            is_final=not self._tracks,
+            output_token_ids=token_ids,
+            finish_reasons=reasons,
+            sequence_index=sequence_index,
+            is_sequence_final=bool(first.reason),
+            decoding_iter=num_steps,
+            end_tokens=ends,
+            avg_decoded_tokens_per_iter=first.tokens_per_step,
+        )
         if self._wants_extras:
             self._add_extras(result, tracks)
         return result
 
     def _add_extras(self, result: Result, tracks: list[Track]) -> None:
+        """Adds the log probs, logits and metrics that the request has asked for."""
         output, options = self._request.output_config, self.job.decoding.output
         is_last = result.is_sequence_final or result.is_final
         if output.return_log_probs:

@@ -15,6 +15,7 @@ from tokenloom.api.request import OutputConfig, Request
 from tokenloom.api.response import Response
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.executor import Executor
+from tokenloom.executor.loop_thread import wait_or_cancel
 from tokenloom.executor.pooling import check_options
 from tokenloom.text.pooled_inputs import Input, InputMaker
 from tokenloom.text.tokenizer import Tokenizer
@@ -67,11 +68,7 @@ class PooledCall(NamedTuple):
         return cosines
 
     def run_blocking(self, executor: Executor) -> Floats:
-        future = executor.run_task(self.run)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C
+        return wait_or_cancel(executor.run_task(self.run))
 
     async def _run_some(self, executor: AsyncExecutor, inputs: list[Input], rows: Floats) -> None:
         responses = asyncio.Queue[Response]()

@@ -10,7 +10,7 @@ from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingPa
 from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.request import KvCacheRetentionConfig, OutputConfig, Request, SamplingConfig
 from tokenloom.api.validation import FLOAT32_MAX, describe_bad_token_id
-from tokenloom.executor.intake import COLDEST
+from tokenloom.executor.intake import MIN_TEMPERATURE
 from tokenloom.messages.decoding import ends_with
 from tokenloom.text.chat.prompt import ChatPrompt
 from tokenloom.text.guides import guided_decoding_params
@@ -144,7 +144,7 @@ def _stop_words(tokenizer: Tokenizer, stops: list[str], prompt: list[int]) -> li
 
 def _sampling_config(params: SamplingParams, prompt_len: int) -> SamplingConfig:
     # The executor subtracts penalties after dividing by the temperature, and vLLM before.
-    divisor = params.temperature if params.temperature >= COLDEST else 1.0
+    divisor = params.temperature if params.temperature >= MIN_TEMPERATURE else 1.0
     presence, frequency = (
         max(-FLOAT32_MAX, min(FLOAT32_MAX, penalty / divisor))
         for penalty in (params.presence_penalty, params.frequency_penalty)

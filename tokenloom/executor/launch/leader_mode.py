@@ -19,7 +19,7 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 logger = logging.getLogger("tokenloom")
 
 POLL_S = 0.02
-LAST_WORDS_S = 3.0  # between a failure and the end of the job, for the open requests' errors to reach their clients
+ABORT_DELAY_S = 3.0  # between a failure and the end of the job, for the open requests' errors to reach their clients
 
 
 class LaunchedRank:
@@ -34,14 +34,14 @@ class LaunchedRank:
 
     def start(self, socket_path: Path) -> None:
         self._connection = rank.connect(str(socket_path), self._world.rank)
-        self._is_serving = self._is_exiting = self._is_doomed = False
-        self._cut: str | None = None  # which link has been lost, if one has
+        self._is_serving = self._is_exiting = self._is_job_ending = False
+        self._lost_link: str | None = None  # says which, in the words that follow "Rank N" in the error
         self._thread = threading.Thread(target=self._run, name="tokenloom-rank", daemon=True)
         self._thread.start()
-        atexit.register(self._finish)
+        atexit.register(self._at_exit)
 
     def register(self, rank: int, pid: int) -> None:
-        pass
+        """Does nothing: the launcher owns the processes. So no rank is ever known to be frozen or stopped, either."""
 
     def has_ended(self) -> bool:
         return not self._thread.is_alive()
@@ -49,7 +49,7 @@ class LaunchedRank:
     async def cause_of_death(self) -> str:
         if self._is_exiting:  # the program is ending, which is no failure: wait to be cancelled by the shutdown
             await asyncio.Future()
-        return self._cut or "has ended"
+        return self._lost_link or "has ended"
 
     def frozen_rank(self) -> int | None:
         return None
@@ -60,21 +60,21 @@ class LaunchedRank:
     async def stop(self, *, is_healthy: bool) -> None:
         """Waits for the rank's thread, which on a follower runs until the leader stops. A failure ends the job."""
         if not is_healthy and self._is_serving:
-            self._doom()
-        while not (self.has_ended() or self._is_doomed):
+            self._end_job_soon()
+        while not (self.has_ended() or self._is_job_ending):
             await asyncio.sleep(POLL_S)
-        if not self._is_doomed:
-            atexit.unregister(self._finish)
+        if not self._is_job_ending:
+            atexit.unregister(self._at_exit)
 
     def _run(self) -> None:
         with self._connection:
             try:
-                with watching_links(self._world, self._on_cut):
+                with watching_links(self._world, self._on_lost_link):
                     self._serve()
             except Exception as error:
                 rank.report_failure(self._connection, error)
                 if self._is_serving or not isinstance(error, TokenloomError):  # the others would wait for ever
-                    self._doom()
+                    self._end_job_soon()
             self._is_serving = False
         _give_back_memory()
 
@@ -83,23 +83,23 @@ class LaunchedRank:
         self._is_serving = True
         serve()
 
-    def _on_cut(self, cause: str) -> None:
-        """Shows the supervisor that this rank is lost. Its thread cannot, since that waits for the other side."""
-        self._cut = cause
-        self._doom()
+    def _on_lost_link(self, cause: str) -> None:
+        """Ends the job, and disconnects so that the supervisor notices. The rank's own thread is stuck in MPI."""
+        self._lost_link = cause
+        self._end_job_soon()
         self._disconnect()
         if not self.is_leader:  # the leader's supervisor reports it
             logger.error("Rank %d %s", self._world.rank, cause)
 
-    def _doom(self) -> None:
+    def _end_job_soon(self) -> None:
         """Has the job ended in a moment, or when the program exits if that comes first."""
-        self._is_doomed = True
-        timer = threading.Timer(LAST_WORDS_S, self._end_job)
+        self._is_job_ending = True
+        timer = threading.Timer(ABORT_DELAY_S, self._end_job)
         timer.daemon = True
         timer.start()
 
     def _end_job(self) -> None:
-        if self._cut:
+        if self._lost_link:
             end_this_host()
         self._world.abort()
 
@@ -107,13 +107,13 @@ class LaunchedRank:
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
-    def _finish(self) -> None:
+    def _at_exit(self) -> None:
         """Ends the rank when a script exits without a shutdown. It must run before MPI is finalised."""
         self._is_exiting = True
         self._disconnect()
-        if not self._is_doomed:
+        if not self._is_job_ending:
             self._thread.join()
-        if self._is_doomed:
+        if self._is_job_ending:
             self._end_job()
 
 

@@ -33,12 +33,12 @@ class ModelKeeper:
     def __init__(self, setup: Setup, *, can_restart: bool) -> None:
         self._setup, self._can_restart = setup, can_restart
         self._identity: ModelIdentity | None = None
-        self._first: Limits | None = None
+        self._first: Limits | None = None  # the limits of the first start
         self.update: WeightUpdate | None = None  # the weights that have replaced the model's own
         self.is_asleep = False
-        self._by_stamp: dict[str, str | None] = {}  # the checksums that have been taken here
+        self._checksums: dict[str, str | None] = {}  # those that have been taken here, by the file's stamp
         self._reading, self._closed = threading.Lock(), threading.Event()
-        self._in_background(self._read_early)
+        self._in_background(self._take_early_checksums)
 
     async def next_setup(self) -> Setup:
         """Returns the command that names the model, or after the first start the one that identifies it."""
@@ -61,26 +61,26 @@ class ModelKeeper:
         else:  # the model's own files may be gone, and a GGUF model has no config among them
             update.complete(json.loads(self._first.outline.config), Path(self._first.folder))
 
-    def take(self, update: WeightUpdate | None) -> None:
-        """Makes these the model's weights from now on, and lets the last go."""
+    def set_update(self, update: WeightUpdate | None) -> None:
+        """Makes these the model's weights from now on, and closes the update that they replace."""
         if self.update and self.update is not update:
             self.update.close()
         self.update = update
 
-    def keep(self, limits: Limits) -> None:
+    def note_loaded(self, limits: Limits) -> None:
         """Notes what the ranks have loaded. After a restart that is the same model, perhaps with newer stamps."""
         self._first = self._first or limits
         self._identity = limits.identity
         for each in limits, limits.draft:
             if each and each.identity and (unread := [file for file in each.identity.files if not file.checksum]):
-                self._in_background(partial(self._read, Path(each.folder), unread))
+                self._in_background(partial(self._take_checksums, Path(each.folder), unread))
 
     def close(self) -> None:
         self._closed.set()
-        self.take(None)
+        self.set_update(None)
 
     def _with_checksums(self, identity: ModelIdentity) -> ModelIdentity:
-        known = self._by_stamp
+        known = self._checksums
         files = tuple(replace(file, checksum=known.get(file.stamp, file.checksum)) for file in identity.files)
         return replace(identity, files=files, draft=identity.draft and self._with_checksums(identity.draft))
 
@@ -94,15 +94,16 @@ class ModelKeeper:
         if self._can_restart:
             threading.Thread(target=run, name="tokenloom-checksums", daemon=True).start()
 
-    def _read_early(self) -> None:
+    def _take_early_checksums(self) -> None:
+        """Takes the checksums of a local model's large files, without waiting for the ranks to name them."""
         folder, gguf = naming.find_local(self._setup.model) or (Path(self._setup.model).expanduser(), None)
         names = naming.parts_of(gguf) if gguf else layout.checkpoint_files(folder)
         files = [fingerprints.stamp(folder, name) for name in names]
         if sum(file.size for file in files) <= MAX_EARLY_BYTES:
-            self._read(folder, [file for file in files if file.size >= fingerprints.MIN_CACHED_BYTES])
+            self._take_checksums(folder, [file for file in files if file.size >= fingerprints.MIN_CACHED_BYTES])
 
-    def _read(self, folder: Path, files: list[Fingerprint]) -> None:
+    def _take_checksums(self, folder: Path, files: list[Fingerprint]) -> None:
         for file in files:
-            if file.stamp not in self._by_stamp:
+            if file.stamp not in self._checksums:
                 with suppress(ModelError):  # it has changed already, which a restart will find
-                    self._by_stamp[file.stamp] = fingerprints.with_checksum(folder, file, self._closed).checksum
+                    self._checksums[file.stamp] = fingerprints.with_checksum(folder, file, self._closed).checksum

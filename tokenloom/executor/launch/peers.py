@@ -42,13 +42,15 @@ def broadcast(value: Any, root: int) -> Any:
 
 
 class Summons:
-    """Has rank 0 tell the others before each thing that all ranks do together, and when it exits.
+    """Lets the other ranks leave a launched program to rank 0, and still take part in its executors and broadcasts.
 
-    With that they can go on taking part after they have left the program.
+    Rank 0 sends them a summons before each thing that all ranks do together, and a last one when it exits.
     """
 
     def __init__(self) -> None:
-        self._is_in_use = self._has_left = self._is_over = False
+        self._is_in_use = False
+        self._has_left = False  # this rank has left the program, and only answers summonses
+        self._is_over = False  # rank 0 has exited
 
     def begin(self) -> None:
         """Puts summonses in use, if the job has several ranks. All of those call this at the same point."""
@@ -78,6 +80,7 @@ class Summons:
         raise SystemExit
 
     def _next(self) -> bytes:
+        """Waits for the next summons, and returns its purpose."""
         purpose = EXIT if self._is_over else bytes(_group().listen())
         self._is_over = purpose == EXIT
         return purpose

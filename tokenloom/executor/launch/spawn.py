@@ -84,7 +84,7 @@ class SpawnedRanks:
             return "was killed or crashed" + (f" (mpiexec exited with status {code})" if code else "")
         if code is None or code == UNKNOWN_EXIT_CODE:
             return "was killed or crashed"
-        return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
     def frozen_rank(self) -> int | None:
         """Returns the rank to blame for a stall, if it can tell: one that the system has stopped or blocked.
@@ -109,9 +109,10 @@ class SpawnedRanks:
         if self._launcher and is_healthy:
             await self._wait(PATIENCE_S)
         family = list(self._ranks.values())
-        with suppress(psutil.NoSuchProcess):
-            family += [] if self.has_ended() else psutil.Process(self._process.pid).children(recursive=True)
-        if len(self._ranks) == self.num_connections:
+        if not self.has_ended():
+            with suppress(psutil.NoSuchProcess):
+                family += psutil.Process(self._process.pid).children(recursive=True)
+        if len(self._ranks) == self.num_connections:  # with its ranks gone, the child can clean up and end by itself
             _kill(self._ranks.values())
             await self._wait(PATIENCE_S)
         _kill(family)
