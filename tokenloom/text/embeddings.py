@@ -71,6 +71,7 @@ class PooledCall(NamedTuple):
         return wait_or_cancel(executor.run_task(self.run))
 
     async def _run_some(self, executor: AsyncExecutor, inputs: list[Input], rows: Floats) -> None:
+        """Enqueues these inputs as one call, and writes their vectors into the first of `rows`."""
         responses = asyncio.Queue[Response]()
         ids = await executor.enqueue_requests(
             map(self._request, inputs), respond=responses.put_nowait, as_one_call=True
@@ -165,9 +166,7 @@ def plan_scoring(
 def embed(executor: Executor, tokenizer: Tokenizer, texts: Any, options: PoolingConfig, **settings: Any) -> Floats:
     """Does the work of `LLM.embed`."""
     texts = _listed("texts", texts)
-    is_one = isinstance(texts, str) or bool(
-        texts and hasattr(texts[0], "__index__") and not getattr(texts[0], "ndim", 0)
-    )
+    is_one = isinstance(texts, str) or (len(texts) > 0 and _is_token_id(texts[0]))
     call = plan_embedding(tokenizer, executor.model_info, "texts", [texts] if is_one else texts, options, **settings)
     rows = call.run_blocking(executor)
     return rows[0] if is_one else rows
@@ -179,6 +178,11 @@ def score(executor: Executor, tokenizer: Tokenizer, query: Any, documents: Any, 
     rows = plan_scoring(tokenizer, executor.model_info, *texts, **settings).run_blocking(executor)
     scores = rows[:, 0] if rows.shape[1] == 1 else rows
     return scores[0] if isinstance(documents, str) else scores
+
+
+def _is_token_id(value: Any) -> bool:
+    """Whether a value is one integer. An array of several has `__index__` too."""
+    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
 
 
 def _listed(field: str, given: Any) -> Sequence[Any]:

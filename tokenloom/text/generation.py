@@ -132,11 +132,13 @@ class Generation:
         if self.params.beam_width > 1:
             beams = range(len(result.output_token_ids))
             deltas = [await self._delta(beam, self._new_output(beam), result, beam) for beam in beams]
-            for delta in [] if result.is_final else deltas:
-                delta.finish_reason = delta.stop_reason = None
+            if not result.is_final:  # a beam that has ended may still give way to a better one
+                for delta in deltas:
+                    delta.finish_reason = delta.stop_reason = None
             return deltas
         index = result.sequence_index
-        output = self._outputs.get(index) or self._outputs.setdefault(index, self._new_output(index))
+        if (output := self._outputs.get(index)) is None:
+            output = self._outputs[index] = self._new_output(index)
         return [] if output.stream.stop_string else [await self._delta(index, output, result, 0)]
 
     def _new_output(self, index: int) -> _Output:
@@ -144,7 +146,8 @@ class Generation:
 
     async def _delta(self, index: int, output: _Output, result: Result, beam: int) -> Delta:
         """Feeds one sequence's new tokens to its text stream, up to a stop string, and returns what they add."""
-        (stream, reader), offsets = output, list[int]()
+        stream, reader = output
+        offsets: list[int] = []
 
         def add(token: int) -> str:
             if stream.stop_string:
@@ -155,39 +158,46 @@ class Generation:
                 reader.add(token, stream.offset, text)
             return text
 
-        first = stream.num_tokens
-        text, rest = "".join(await paced_map(add, result.output_token_ids[beam])), ""
-        tokens = result.output_token_ids[beam][: len(offsets)]
-        reason = FINISH_REASONS.get(result.finish_reasons[beam])
-        if reason == "cancelled" and self._is_stopped:
-            reason = "stop"
-        delta = Delta(index, text, tokens, [], None, reason, None, offsets=offsets)
-
-        if stream.stop_string:
-            delta.finish_reason, delta.stop_reason = "stop", stream.stop_string
-        elif delta.finish_reason:
-            delta.text += (rest := stream.finish())
-            if end := result.end_tokens[beam]:
-                delta.end_token = end.token_id
-                delta.stop_reason = end.token_id if end.token_id in (self.params.stop_token_ids or ()) else None
-                offsets.append(stream.length)
-                if result.cum_log_probs:
-                    delta.end_logprobs = _ranked(end.token_id, end.log_prob, end.top_log_probs, self.params.logprobs)
-
+        num_earlier, new_tokens = stream.num_tokens, result.output_token_ids[beam]
+        text = "".join(await paced_map(add, new_tokens))
+        tokens = new_tokens[: len(offsets)]  # those after a stop string are dropped
+        delta = Delta(index, text, tokens, [], None, None, None, offsets=offsets)
+        if stream.stop_string or result.finish_reasons[beam]:
+            self._finish(delta, output, result, beam)
         if reader:
-            if delta.finish_reason:
-                reader.finish(rest, delta.end_token)
-            delta.parts, delta.num_reasoning_tokens = reader.take(), reader.num_reasoning_tokens
-            if self._chat and self._chat.reading.guides_answer:  # a guided output's text is what matches the guide
-                delta.text = text_of(delta.parts, "content")
-            delta.ends_in_calls = delta.finish_reason == "stop" and reader.ends_in_calls
-
+            self._add_parts(delta, reader)
         if result.cum_log_probs:
-            log_probs, tops = result.log_probs_from(first, beam)
+            log_probs, tops = result.log_probs_from(num_earlier, beam)
             assert log_probs is not None
             delta.cumulative_logprob = result.cum_log_probs[beam] - math.fsum(log_probs[len(tokens) :])
             delta.logprobs = await _rank_all(tokens, log_probs, tops, self.params.logprobs)
         return delta
+
+    def _finish(self, delta: Delta, output: _Output, result: Result, beam: int) -> None:
+        """Completes an output's last delta: why it has ended, the text that was held back, and its end token."""
+        stream, held_text = output.stream, ""
+        if stream.stop_string:
+            delta.finish_reason, delta.stop_reason = "stop", stream.stop_string
+        else:
+            reason = FINISH_REASONS[result.finish_reasons[beam]]
+            delta.finish_reason = "stop" if reason == "cancelled" and self._is_stopped else reason
+            held_text = stream.finish()
+            delta.text += held_text
+            if end := result.end_tokens[beam]:
+                delta.end_token = end.token_id
+                delta.stop_reason = end.token_id if end.token_id in (self.params.stop_token_ids or ()) else None
+                delta.offsets.append(stream.length)
+                if result.cum_log_probs:
+                    delta.end_logprobs = _ranked(end.token_id, end.log_prob, end.top_log_probs, self.params.logprobs)
+        if output.reader:
+            output.reader.finish(held_text, delta.end_token)
+
+    def _add_parts(self, delta: Delta, reader: ReplyReader) -> None:
+        """Adds the content, reasoning and calls that a chat's reader has found since the last delta."""
+        delta.parts, delta.num_reasoning_tokens = reader.take(), reader.num_reasoning_tokens
+        delta.ends_in_calls = delta.finish_reason == "stop" and reader.ends_in_calls
+        if self._chat and self._chat.reading.guides_answer:  # a guided output's text is what matches the guide
+            delta.text = text_of(delta.parts, "content")
 
     async def _score_prompt(self, result: Result) -> list[Logprobs | None] | None:
         """Returns the prompt's log probs, which are converted once, from the first result that has them."""

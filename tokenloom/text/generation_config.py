@@ -38,6 +38,7 @@ def sampling_defaults(model: ModelIdentity | None, source: str | None) -> dict[s
 
 
 def _read(path: Path) -> dict[str, Any]:
+    """Returns the file's defaults as fields of SamplingParams. `do_sample` becomes a temperature."""
     config = read_json(path)
     defaults = {name: config[name] for name in FIELDS if config.get(name) is not None}
     if config.get("do_sample") is False:

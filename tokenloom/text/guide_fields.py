@@ -49,7 +49,9 @@ class StructuredOutputs(Struct):
         )
         given = {name: getattr(self, name) for name in ("json", "regex", "choice", "grammar")}
         guides = [(f"structured_outputs.{name}", f"guided_{name}", x) for name, x in given.items() if x is not None]
-        return guides + [("structured_outputs.json_object", "guided_json", {"type": "object"})] * bool(self.json_object)
+        if self.json_object:
+            guides.append(("structured_outputs.json_object", "guided_json", {"type": "object"}))
+        return guides
 
 
 def only_guide(guides: list[Guide]) -> dict[str, Any]:

@@ -195,6 +195,7 @@ class LLM:
     def _generate_all(
         self, prompts: Sequence[Any], given: Params, adapters: Adapters, use_tqdm: bool
     ) -> list[GenerationResult]:
+        """Starts all prompts, and waits for them in the order of their ends, so that a failure shows at once."""
         from tqdm import tqdm
 
         calls = zip(
@@ -229,6 +230,7 @@ class LLM:
     def _generation_of(
         self, prompt: str | Sequence[int] | Chat, params: SamplingParams, streaming: bool, lora: LoraConfig | None
     ) -> Generation:
+        """Tokenizes a prompt or a chat, and returns its generation, which is not yet enqueued."""
         overrides = NO_OVERRIDES
         if isinstance(prompt, Chat):
             self.executor.model_info.require_generation()
@@ -246,11 +248,11 @@ class LLM:
     def _enqueue(
         self, generation: Generation, new_result: Callable[..., GenerationResult]
     ) -> tuple[GenerationResult, Future[None]]:
+        """Enqueues a generation's request, and starts the task that passes its updates on to a new result."""
         request_id, first = self.executor.enqueue_request(generation.request), UpdateFuture()
         done = self.executor.run_task(partial(_relay, generation, request_id, first))
-        return new_result(
-            request_id, generation=generation, first=first, cancel=partial(self._cancel, request_id)
-        ), done
+        result = new_result(request_id, generation=generation, first=first, cancel=partial(self._cancel, request_id))
+        return result, done
 
     def _cancel(self, request_id: int) -> None:
         with suppress(ShutdownError):

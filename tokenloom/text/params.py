@@ -61,8 +61,10 @@ class SamplingParams(Validated):
         if self.stop and not self.detokenize:
             raise self.invalid("stop", "strings cannot be matched with detokenize=False")
         guides = [name for name in GUIDES if getattr(self, name) is not None]
-        if len(guides) + (self.beam_width > 1) > 1:
-            raise self.invalid(guides[-1], f"does not go with {guides[0] if guides[1:] else 'beam_width'}")
+        if len(guides) > 1:
+            raise self.invalid(guides[-1], f"does not go with {guides[0]}")
+        if guides and self.beam_width > 1:
+            raise self.invalid(guides[0], "does not go with beam_width")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise self.invalid("min_tokens", f"more than max_tokens={self.max_tokens}")
 
@@ -74,7 +76,8 @@ class SamplingParams(Validated):
             kwargs |= {"ignore_eos": True, "stop_token_ids": stops + ([] if end_id == -1 else [end_id])}
         if kwargs.pop("use_beam_search", False):
             kwargs["beam_width"] = kwargs.pop("best_of", None) or kwargs.get("beam_width") or kwargs.get("n")
-            kwargs |= {"temperature": 0} if kwargs["beam_width"] in (None, 1) else {}  # a lone beam is greedy
+            if kwargs["beam_width"] in (None, 1):  # a lone beam is greedy
+                kwargs["temperature"] = 0
 
     @classmethod
     def _convert(cls, name: str, value: Any) -> Any:

@@ -11,8 +11,9 @@ from tokenloom.api.validation import describe_bad_token_id
 from tokenloom.text.tokenizer import whole_characters
 
 TEXTS_AT_ONCE = 64
-# Only so much of a long text is tokenized as surely holds the tokens that can be used. A cut can change those near it.
-FIRST_PIECE, SLACK_TOKENS = 2**14, 1024
+# A long text is tokenized in ever longer pieces, from this size up, until one holds all the tokens that can be used.
+FIRST_PIECE_CHARACTERS = 2**14
+SLACK_TOKENS = 1024  # a piece must hold so many more, since a cut can change the tokens near it
 
 
 class Input(NamedTuple):
@@ -32,7 +33,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Any, num_texts: int) -> "Frame":
-        """Reads the frame off an example."""
+        """Finds a tokenizer's frame, by tokenizing an example and seeing which tokens are not the texts'."""
         example = tokenizer(*["a"] * num_texts, return_special_tokens_mask=True)
         ids, length = example["input_ids"], len(tokenizer.encode("a", add_special_tokens=False))
         types = example.get("token_type_ids") or [0] * len(ids)
@@ -48,6 +49,7 @@ class Frame(NamedTuple):
         return sum(map(len, self.specials))
 
     def around(self, *texts: list[int]) -> Input:
+        """Returns the input that the texts' tokens make with the special ones."""
         tokens, types = self.specials[0].copy(), self.special_types[0].copy()
         for i, text in enumerate(texts):
             tokens += text + self.specials[i + 1]
@@ -85,8 +87,10 @@ class InputMaker:
         self, field: str, texts: Sequence[str], prompt: str, truncate: int | None, max_each: int | None = None
     ) -> list[Input]:
         """Returns the input of each text, with the prompt before it. `max_each` cuts the text itself."""
-        room, num_skipped, inputs = self._room(truncate), 0, []
-        room, ending = min(room, max_each or room), self._chat_ending(field, prompt) if self._is_chat else []
+        room = self._room(truncate)
+        room = min(room, max_each or room)
+        ending = self._chat_ending(field, prompt) if self._is_chat else []
+        num_skipped, inputs = 0, []
         if prompt and not (self._info.pools_prompt or self._is_chat):
             num_skipped = len(self._frame.specials[0]) + len(next(self._tokenize("prompt", [prompt])))
         for i, tokens in enumerate(self._tokenize(field, texts, prompt)):
@@ -101,7 +105,8 @@ class InputMaker:
 
     def of_token_ids(self, field: str, texts: Sequence[list[int]], truncate: int | None) -> list[Input]:
         """Returns the input of each list of ids. They must have their special tokens, and get no prompt."""
-        room, (before, after), inputs = self._room(truncate), self._frame.specials, []
+        before, after = self._frame.specials
+        room, inputs = self._room(truncate), []
         for i, ids in enumerate(texts):
             end = len(ids) - len(after)
             if not ids or end < len(before) or ids[: len(before)] != before or ids[end:] != after:
@@ -132,7 +137,8 @@ class InputMaker:
             first, second = firsts[i % len(firsts)], self._cut(second, max_each or len(second))
             if truncate is None:
                 self._refuse_if_long(f"{field}[{i}], with the query,", len(first) + len(second))
-            inputs.append(self._frame.around(*map(self._cut, (first, second), _shares(len(first), len(second), room))))
+            first_len, second_len = _shares(len(first), len(second), room)
+            inputs.append(self._frame.around(self._cut(first, first_len), self._cut(second, second_len)))
         return inputs
 
     def _room(self, truncate: int | None) -> int:
@@ -152,6 +158,7 @@ class InputMaker:
             )
 
     def _cut(self, tokens: list[int], length: int) -> list[int]:
+        """Keeps at most `length` tokens, at the end that the tokenizer's truncation keeps."""
         return tokens[max(0, len(tokens) - length) :] if self._keeps_end else tokens[:length]
 
     def _chat_ending(self, field: str, prompt: str) -> list[int]:
@@ -164,8 +171,8 @@ class InputMaker:
         """Yields each text's tokens without the frame. Of one that is far too long, it may yield only enough."""
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             some = texts[start : start + TEXTS_AT_ONCE]
-            for text, tokens in zip(some, self._encode(field, some, prompt, FIRST_PIECE), strict=True):
-                size = FIRST_PIECE
+            for text, tokens in zip(some, self._encode(field, some, prompt, FIRST_PIECE_CHARACTERS), strict=True):
+                size = FIRST_PIECE_CHARACTERS
                 while size < len(text) and len(tokens) <= self._max_len + SLACK_TOKENS:
                     (tokens,) = self._encode(field, [text], prompt, size := 4 * size)
                 yield tokens
@@ -178,11 +185,13 @@ class InputMaker:
         return list(self._tokenizer(pieces, **off)["input_ids"])
 
     def _prompted(self, field: str, prompt: str, text: str) -> str:
+        """Returns a text after its prompt, as a chat if the model reads those."""
         if self._info.lowers_case:
             prompt, text = prompt.lower(), text.lower()
         if not self._is_chat:
             return prompt + text
-        messages = [{"role": "system", "content": prompt}] * bool(prompt) + [{"role": "user", "content": text}]
+        messages = [{"role": "system", "content": prompt}] if prompt else []
+        messages.append({"role": "user", "content": text})
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
         except Exception as error:  # a template can raise anything

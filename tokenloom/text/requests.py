@@ -62,7 +62,7 @@ def make_request(
     if params.prompt_logprobs is not None and not continues_prompt(model):
         raise params.invalid("prompt_logprobs", "the prompt goes to an encoder, which predicts nothing")
     has_beams = params.beam_width > 1
-    chat = overrides.chat
+    chat, bias = overrides.chat, overrides.embedding_bias
     eos_ids = _chat_eos_ids(chat, model) if chat else model.eos_token_ids
     request = request_for(
         model,
@@ -75,9 +75,7 @@ def make_request(
         end_id=_end_ids(params, eos_ids) if overrides.end_id is None else overrides.end_id,
         bad_words=_bad_words(tokenizer, params) if overrides.bad_words is None else overrides.bad_words,
         stop_words=overrides.stop_words,
-        embedding_bias=_bias(params, model.vocab_size)
-        if overrides.embedding_bias is None
-        else overrides.embedding_bias,
+        embedding_bias=_bias(params, model.vocab_size) if bias is None else bias,
         guided_decoding_params=chat.guide if chat else overrides.guide or guided_decoding_params(params),
         lora_config=overrides.lora or lora,
         external_draft_tokens_config=overrides.draft,

@@ -38,7 +38,7 @@ class ChatEncoder:
     def warm_up(self) -> None:
         """Builds what the first chat that spells a control token would otherwise wait for."""
         if hasattr(self._tokenizer, "backend_tokenizer"):
-            _ = self._twin
+            _ = self._aliased_tokenizer
 
     def encode(self, text: str, messages: Conversation, arguments: dict[str, Any]) -> list[int]:
         """Returns the tokens of `text`, which the template has made of these messages and arguments."""
@@ -94,11 +94,11 @@ class ChatEncoder:
 
     def _encode_with_aliases(self, masked_text: str) -> list[int]:
         """Encodes the chat in one pass, so that spaces around the template's tokens are treated as always."""
-        twin, aliases, original_ids = self._twin
+        aliased, aliases, original_ids = self._aliased_tokenizer
         text = self.control.unmask(self.control.finder.replace(masked_text, aliases.__getitem__))
         tokens = []
-        for token in twin.encode_batch_fast([text], add_special_tokens=False)[0].ids:
-            tokens += [original_ids[token]] if token in original_ids else self._as_text(token, twin.model)
+        for token in aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids:
+            tokens += [original_ids[token]] if token in original_ids else self._as_text(token, aliased.model)
         return tokens
 
     def _as_text(self, token: int, model: Any) -> list[int]:
@@ -112,7 +112,7 @@ class ChatEncoder:
         return tokens
 
     @cached_property
-    def _twin(self) -> tuple[Any, dict[str, str], dict[Any, int]]:
+    def _aliased_tokenizer(self) -> tuple[Any, dict[str, str], dict[Any, int]]:
         """Returns a tokenizer that shares the vocabulary, but knows each control token only by a secret alias.
 
         With it come the aliases by the tokens' texts, and the original id of each of its added tokens.
@@ -120,15 +120,15 @@ class ChatEncoder:
         from tokenizers import AddedToken, Tokenizer
 
         backend, secret = self._tokenizer.backend_tokenizer, secrets.token_hex(16)
-        twin = Tokenizer(backend.model)
-        twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        aliased = Tokenizer(backend.model)
+        aliased.normalizer, aliased.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         aliases = {text: f"<{secret}:{token}>" for token, text in self.control.texts.items()}
         added = dict(self._tokenizer.added_tokens_decoder)
         for token, text in self.control.texts.items():
             original = added[token]
             added[token] = AddedToken(aliases[text], lstrip=original.lstrip, rstrip=original.rstrip, normalized=False)
-        twin.add_tokens(list(added.values()))
-        return twin, aliases, {twin.token_to_id(each.content): token for token, each in added.items()}
+        aliased.add_tokens(list(added.values()))
+        return aliased, aliases, {aliased.token_to_id(each.content): token for token, each in added.items()}
 
     def _encode_in_pieces(self, masked_text: str) -> list[int]:
         """Encodes the text between the template's tokens piece by piece, for a tokenizer that is written in Python."""

@@ -21,10 +21,12 @@ class ReplyGuide:
         self, lark: Lark, markup: Markup, chat: Chat, tools: dict[str, ToolSchema], answer: GuidedDecodingParams | None
     ) -> None:
         self._lark, self._markup, self._chat, self._answer = lark, markup, chat, answer
-        self._calls, self._head = markup.calls if tools else None, lark.literal(markup.before_content)
+        self._calls = markup.calls if tools else None
+        self._head = lark.literal(markup.before_content)  # the expression for the markup before an answer
         self._arguments = {name: self._calls.arguments.rule(lark, tool) for name, tool in tools.items() if self._calls}
 
     def build(self) -> GuidedDecodingParams:
+        """Returns the guide. A reply may skip the reasoning, unless the prompt has already opened it."""
         lark, reasoning = self._lark, self._markup.reasoning
         if reasoning is None:
             return lark.to_guide(self._body())
@@ -46,7 +48,10 @@ class ReplyGuide:
         return lark.text_until(closer)
 
     def _body(self, gap: str = "", free: str = ANY_TEXT) -> str:
-        """Returns the expression for what follows the reasoning: free text among `free`, or else a gap and no text."""
+        """Returns the expression for what follows the reasoning.
+
+        Where the text is free, it must match the terminal `free`. Forced calls and a guided answer come after `gap`.
+        """
         if self._calls and self._chat.mode == "required":
             bodies = [self._only_calls(self._calls)]
         elif self._answer:

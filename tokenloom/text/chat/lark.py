@@ -50,6 +50,7 @@ class Lark:
         self._size = 0
 
     def rule(self, *alternatives: str) -> str:
+        """Returns the name of a rule that matches any of the alternatives."""
         return self._define("r", " | ".join(alternatives))
 
     def reserve(self) -> str:
@@ -58,9 +59,10 @@ class Lark:
 
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
-        self._count(body)
+        self._add_to_size(body)
 
     def terminal(self, body: str) -> str:
+        """Returns the name of a terminal, which the lexer matches as one piece."""
         return self._define("T", body)
 
     def is_special(self, tag: str) -> bool:
@@ -166,17 +168,17 @@ class Lark:
         }
         if (name := self._define("p", repr(part), is_written=False)) not in self._parts:
             self._parts[name] = part | {"label": label}
-            self._count(guide.guide or "")
+            self._add_to_size(guide.guide or "")
         return f"@{name}"
 
     def to_guide(self, start: str) -> GuidedDecodingParams:
         """Returns the guide in the composed form that `sampling/grammar_trial.py` reads."""
         composed = {"frame": "\n".join([f"start: {start}", *self._lines]), "parts": self._parts}
         text, self._size = json.dumps(composed, ensure_ascii=False), 0
-        self._count(text)
+        self._add_to_size(text)
         return GuidedDecodingParams(GuideType.EBNF_GRAMMAR, text)
 
-    def _count(self, text: str) -> None:
+    def _add_to_size(self, text: str) -> None:
         """Stops a grammar as soon as it is too large, since a small schema can make a huge one."""
         self._size += len(text)
         if self._size > MAX_COMPOSED_GUIDE_BYTES:
@@ -186,6 +188,7 @@ class Lark:
             )
 
     def _define(self, prefix: str, body: str, options: str = "", *, is_written: bool = True) -> str:
+        """Returns the name for a body, which is the same each time. A new body is written, if `is_written`."""
         if (key := prefix + body) not in self._names:
             self._names[key] = f"{prefix}{len(self._names)}"
             if is_written:

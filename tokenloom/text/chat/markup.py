@@ -24,10 +24,10 @@ class Markup:
     fields: dict[str, Field] = field(default_factory=dict)
     reasoning: ReasoningFormat | None = None
     calls: CallFormat | None = None  # None also for calls that can be parsed, but not guided
-    before_content: str = ""
-    anchor: Field = field(default_factory=dict)  # the checkpoint's, after which the prompt has begun the reply
-    begun: str = ""  # the markup with which it has
-    is_in_reasoning: bool = False  # at the end of the prompt
+    before_content: str = ""  # the markup with which an answer begins, as in gpt-oss
+    anchor: Field = field(default_factory=dict)  # the checkpoint's start anchor: the prompt's text after it is `begun`
+    begun: str = ""  # the markup with which the prompt has begun the reply
+    is_in_reasoning: bool = False  # the prompt ends within the reasoning
 
     @classmethod
     def of_model(cls, template: Template, response_template: Any) -> "Markup":
@@ -96,6 +96,7 @@ class Markup:
     @cached_property
     def tags(self) -> set[str]:
         """Returns the tags and other delimiters that mean something to the parser."""
+        # Every tag occurs somewhere in the descriptions, perhaps within a pattern, so their JSON is searched.
         described = json.dumps(
             [self.fields, self.calls and [self.calls.example, self.calls.json_head]], ensure_ascii=False
         )
@@ -117,15 +118,7 @@ class Markup:
         # A reply may be cut short anywhere, so it need have no field.
         fields = {name: each | {"optional": True} for name, each in described["fields"].items()}
         anchor = {key: value for key, value in described.items() if key.startswith("start_anchor")}
-        key = next((name for name in REASONING_KEYS if name in fields), None)
-        closer = loaded.fields[key].close_re if key else None
-        if self.reasoning and (key is None or (closer and closer.search(self.reasoning.closer))):
-            fields = {name: each for name, each in fields.items() if name != key}
-            fields |= {name: each for name, each in self.fields.items() if name in REASONING_KEYS}
-            reasoning: ReasoningFormat | None = self.reasoning
-        else:
-            tags = _literal_tags(fields[key]) if key else None
-            reasoning = ReasoningFormat(*tags) if tags else None
+        fields, reasoning = self._merged_reasoning(fields, loaded)
         before_content = next(iter(_listed(fields.get(CONTENT, {}).get("open"))), self.before_content)
         theirs = Markup(fields, reasoning, None, before_content, anchor)
 
@@ -136,6 +129,18 @@ class Markup:
             example = f"{tags[0]}{JSON_EXAMPLE}{tags[1]}"
             return theirs.with_calls(replace(QWEN_CALLS, opener=tags[0], closer=tags[1], example=example))
         return theirs
+
+    def _merged_reasoning(
+        self, fields: dict[str, Field], loaded: Any
+    ) -> tuple[dict[str, Field], ReasoningFormat | None]:
+        """Returns a response template's fields and reasoning, with our reasoning unless the two close differently."""
+        key = next((name for name in REASONING_KEYS if name in fields), None)
+        closer = loaded.fields[key].close_re if key else None
+        if self.reasoning and (key is None or (closer and closer.search(self.reasoning.closer))):
+            others = {name: each for name, each in fields.items() if name != key}
+            return others | {name: each for name, each in self.fields.items() if name in REASONING_KEYS}, self.reasoning
+        tags = _literal_tags(fields[key]) if key else None
+        return fields, ReasoningFormat(*tags) if tags else None
 
 
 def _load(response_template: Any) -> Any:

@@ -45,7 +45,7 @@ class ChatPrompt:
     guide: GuidedDecodingParams | None  # takes the place of the params' own, which is a part of it
     end_ids: list[int]  # the tokens that end a turn, whether or not the model's config names them
     reading: Reading
-    has_short_ids: bool
+    has_short_ids: bool  # its calls' ids must be nine letters and digits, as in Mistral's templates
     id_seed: bytes | None = None  # with one, the same chat gets the same ids for its calls
 
     def new_reader(self, index: int) -> ReplyReader:
@@ -64,40 +64,57 @@ def prepare_chat(
     parse_json: ParseJson = json.loads,
     repeats_ids: bool = False,
 ) -> ChatPrompt:
-    """Renders and encodes a chat. `check_text` gets its text before that is tokenized, and may raise."""
+    """Renders and encodes a chat. `check_text` gets its text before that is tokenized, and may raise.
+
+    With `repeats_ids`, the same chat always gets the same ids for its calls.
+    """
     try:
-        plan = _Plan(tokenizer, chat, params)
-        messages, texts = plan.shown(for_template(chat.messages, plan.template, parse_json)), list[str]()
-
-        def take_text(text: str) -> None:
-            texts.append(text)
-            if check_text:
-                check_text(text)
-
-        try:
-            ids = tokenizer.encode_chat(messages, take_text, **plan.arguments)
-        except InvalidArgumentError:
-            if texts or not (plan.arguments["tools"] or any("tool_calls" in each for each in messages)):
-                raise
-            tools = plan.arguments["tools"] and [with_all_fields(each) for each in plan.arguments["tools"]]
-            ids = tokenizer.encode_chat(
-                without_broken_arguments(messages), take_text, **plan.arguments | {"tools": tools}
-            )
-        if plan.arguments.get("continue_final_message"):
-            guide, reading = plan.for_reply(plan.markup.continuing(str(messages[-1]["content"])))
+        setup = _ChatSetup(tokenizer, chat, params)
+        messages = setup.shown(for_template(chat.messages, setup.template, parse_json))
+        text, ids = _render_and_encode(tokenizer, messages, setup.arguments, check_text)
+        if setup.arguments.get("continue_final_message"):
+            guide, reading = setup.for_reply(setup.markup.continuing(str(messages[-1]["content"])))
         else:
-            guide, reading = plan.for_reply(plan.markup.after(texts[0]))
+            guide, reading = setup.for_reply(setup.markup.after(text))
     except RecursionError:
         raise InvalidArgumentError("messages or tools are nested too deeply") from None
-    id_seed = hashlib.sha256(texts[0].encode()).digest() if repeats_ids else None
-    return ChatPrompt(ids, guide, plan.end_ids, reading, bool(plan.tools) and plan.template.wants_short_ids, id_seed)
+    id_seed = hashlib.sha256(text.encode()).digest() if repeats_ids else None
+    has_short_ids = bool(setup.tools) and setup.template.wants_short_ids
+    return ChatPrompt(ids, guide, setup.end_ids, reading, has_short_ids, id_seed)
 
 
-class _Plan:
+def _render_and_encode(
+    tokenizer: Tokenizer, messages: list[Message], arguments: dict[str, Any], check_text: Callable[[str], None] | None
+) -> tuple[str, list[int]]:
+    """Returns a chat's text and its tokens.
+
+    Many templates fail on a tool that lacks an optional field, or on a past call that was cut short. So if rendering
+    fails, it is tried once more with those mended.
+    """
+    rendered: list[str] = []
+
+    def note_text(text: str) -> None:
+        rendered.append(text)
+        if check_text:
+            check_text(text)
+
+    try:
+        ids = tokenizer.encode_chat(messages, note_text, **arguments)
+    except InvalidArgumentError:
+        tools = arguments["tools"]
+        if rendered or not (tools or any("tool_calls" in each for each in messages)):
+            raise
+        mended = arguments | {"tools": tools and [with_all_fields(each) for each in tools]}
+        ids = tokenizer.encode_chat(without_broken_arguments(messages), note_text, **mended)
+    return rendered[0], ids
+
+
+class _ChatSetup:
     """Decides how one chat's tools reach the model, and what its reply is held to."""
 
     def __init__(self, tokenizer: Tokenizer, chat: Chat, params: SamplingParams) -> None:
-        self._chat, self._params, self._answer = chat, params, guided_decoding_params(params)
+        self._chat, self._params = chat, params
+        self._answer = guided_decoding_params(params)  # the caller's own guide, which shapes the answer
         tools = chat.callable_tools()
         self.tools = {tool.name: ToolSchema(tool, chat.mode == "required") for tool in tools}
         self.arguments: dict[str, Any] = {**chat.template_arguments, "tools": list(chat.tools) if tools else None}
@@ -116,8 +133,10 @@ class _Plan:
         if self._tells_tools:
             self.arguments |= {"tools": None, "chat_template": template.source}
 
-        ends = [template.added_tokens.get(tag) for tag in markup.calls.ends] if markup.calls else []
-        self.end_ids = [x for x in (tokenizer.tokenizer.eos_token_id, *(x and x.id for x in ends)) if x is not None]
+        eos_id, added = tokenizer.tokenizer.eos_token_id, template.added_tokens
+        self.end_ids: list[int] = [] if eos_id is None else [eos_id]
+        if markup.calls:
+            self.end_ids += [added[tag].id for tag in markup.calls.ends if tag in added]
 
     def shown(self, messages: list[Message]) -> list[Message]:
         """Returns the messages with all that the template would not show of the tools, their calls and results."""
@@ -170,6 +189,7 @@ class _Plan:
         return markup
 
     def _check(self, tools: list[Tool]) -> None:
+        """Raises for a demand on the calls that the reply's guide or a beam search would make impossible to keep."""
         chat, answer = self._chat, self._answer
         is_forced, strict = chat.mode == "required", next((tool.name for tool in tools if tool.is_strict), None)
         if is_forced and answer and answer.guide_type != GuideType.JSON_SCHEMA:

@@ -1,12 +1,9 @@
 """Reads one reply, token by token, into content, reasoning and calls.
 
-transformers' response parser finds the regions. It sees only text, so a tag that is no markup where it stands is first
-broken by a mark that no text has: a special token that the model has only spelled, or any tag within an argument's
-value or a guided answer.
+transformers' response parser finds the regions, in the text as `marking.py` has prepared it.
 """
 
 import re
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +12,11 @@ from typing import Any, cast
 from tokenloom.text.chat.arguments import JsonArguments
 from tokenloom.text.chat.calls import JsonCallStream, whole_calls
 from tokenloom.text.chat.lark import AddedToken
+from tokenloom.text.chat.marking import MARK, NUM_RECENT, TagMarker
 from tokenloom.text.chat.markup import CALLS, CONTENT, Markup
 from tokenloom.text.chat.messages import REASONING_KEYS
 from tokenloom.text.chat.parts import Part, PartCollector
 from tokenloom.text.chat.schemas import ToolSchema
-
-MARK = "\udfff"  # half of a surrogate pair
-NUM_RECENT = 256  # characters, which hold any tag, and any opener with its tool's name
 
 
 @dataclass(frozen=True)
@@ -31,13 +26,14 @@ class Reading:
     markup: Markup
     added_tokens: Mapping[str, AddedToken]
     tools: Mapping[str, ToolSchema]
-    guides_calls: bool
+    guides_calls: bool  # a guide keeps the calls valid, so they can be streamed
     guides_answer: bool  # then nothing in the content is markup
-    max_calls: float
+    max_calls: float  # 0, 1 or infinity
     shows_special_tokens: bool  # in the text that the readers are given
 
     @cached_property
     def special_tags(self) -> dict[int, str]:
+        """The markup's tags that are special tokens, by their ids."""
         return {x.id: tag for tag in self.markup.tags if (x := self.added_tokens.get(tag)) and x.is_special}
 
     @cached_property
@@ -51,13 +47,12 @@ class ReplyReader:
     def __init__(self, reading: Reading, new_call_id: Callable[[], str]) -> None:
         self._reading = reading
         self._out = PartCollector(new_call_id, reading.max_calls, guides_answer=reading.guides_answer)
-        self._due = deque[tuple[int, str]]()  # special tags, each with its offset, until the text has got there
-        self._length = self._num_to_skip = 0
-        self._recent, self._since_token = "", ""  # the end of what the parser has had, and of the text among that
-        self._field = CONTENT
+        self._marker = TagMarker(reading.tag_pattern, shows_special_tokens=reading.shows_special_tokens)
+        self._recent = ""  # the end of what the parser has had
+        self._field = CONTENT  # of the region that is open
         self._opener = self._body = ""  # of the call that is open
-        self._tool: ToolSchema | None = None
-        self._stream: JsonCallStream | None = None
+        self._tool: ToolSchema | None = None  # of that call, if its opener names one
+        self._stream: JsonCallStream | None = None  # passes that call on as it comes, if a guide keeps it valid
         self._is_ending = False  # the parser is closing what the model has left open
         self._end_tag = ""  # the text of the token that has ended the reply, if the parser was given it
         self._was_stopped = False  # by something other than the model
@@ -80,9 +75,9 @@ class ReplyReader:
             self._out.add_content(text)
             return
         if token in self._reading.special_tags:
-            self._due.append((offset, self._reading.special_tags[token]))
+            self._marker.add_special_tag(offset, self._reading.special_tags[token])
         was_reasoning = self._field in REASONING_KEYS
-        self._weave(text)
+        self._add_text(text)
         self.num_reasoning_tokens += was_reasoning or self._field in REASONING_KEYS
 
     def finish(self, text: str, end_token: int | None) -> None:
@@ -90,7 +85,7 @@ class ReplyReader:
         if self._parser is None:
             self._out.add_content(text)
             return
-        self._weave(text)
+        self._add_text(text)
         if self._field == CALLS and end_token in self._reading.special_tags:
             self._end_tag = self._reading.special_tags[end_token]
             self._parse(self._end_tag)  # it may be the call's closer
@@ -106,30 +101,12 @@ class ReplyReader:
         is_in_call = self._field == CALLS
         return [each for each in events if is_in_call or not each.get("text", "").lstrip().startswith(starts)]
 
-    def _weave(self, text: str) -> None:
-        """Gives the parser the text, and the special tags at their places in it."""
-        while self._due and (end := self._due[0][0] - self._length) <= len(text):
-            self._add_text(text[: max(0, end)])
-            text, tag = text[max(0, end) :], self._due.popleft()[1]
-            self._parse(tag)
-            self._since_token, self._num_to_skip = "", len(tag) if self._reading.shows_special_tokens else 0
-        self._add_text(text)
-
     def _add_text(self, text: str) -> None:
-        """Gives the parser some text, with a mark before the last character of each tag that is only text."""
-        self._length += len(text)
-        text, self._num_to_skip = text[self._num_to_skip :], max(0, self._num_to_skip - len(text))
-        window, done = self._since_token + text, len(self._since_token)
-        for tag in self._reading.tag_pattern.finditer(window):
-            if tag.end() > len(self._since_token):
-                self._parse(window[done : tag.end() - 1])
-                if self._is_text(tag[0]):
-                    self._parse(MARK)
-                done = tag.end() - 1
-        self._parse(window[done:])
-        self._since_token = window[-NUM_RECENT:]
+        for piece in self._marker.pieces(text, self._is_text):
+            self._parse(piece)
 
     def _is_text(self, tag: str) -> bool:
+        """Whether a tag that the text spells at this point is only text, and no markup."""
         reading = self._reading
         if tag in reading.special_tags.values():
             return True
@@ -160,6 +137,7 @@ class ReplyReader:
                 self._close(event["value"])
 
     def _new_parser(self, prefix: str) -> Any:
+        """Returns a parser that has read `prefix`, and notes the region that this leaves open."""
         from transformers.utils.chat_parsing import ResponseParser
 
         markup = self._reading.markup
@@ -174,6 +152,7 @@ class ReplyReader:
         return parser
 
     def _open(self, field: str) -> None:
+        """Begins a region. For a call it finds the opener, and the tool that this may name."""
         self._field, calls = field, self._reading.markup.calls
         self._out.has_markup |= field in (CALLS, *REASONING_KEYS)
         if field == CALLS:
@@ -198,7 +177,9 @@ class ReplyReader:
                 self._out.add_call(name, arguments)
 
     def _close(self, value: Any) -> None:
-        field, self._field, calls = self._field, CONTENT, self._reading.markup.calls
+        """Ends the open region. Calls that were not streamed are read now, and become content if they are invalid."""
+        field, calls = self._field, self._reading.markup.calls
+        self._field = CONTENT
         self._is_cut |= field == CALLS and self._was_stopped
         if field != CALLS or self._stream or (self._is_cut and self._reading.guides_calls):
             return

@@ -46,14 +46,14 @@ class ToolSchema:
 
     def __init__(self, tool: Tool, is_forced: bool) -> None:
         self._tool, self._label = tool, f"the tool {tool.name!r}"
-        self._forgives = not (tool.is_strict or is_forced)
+        self._is_forgiving = not (tool.is_strict or is_forced)
         self._document: Schema = self._trimmed(tool.parameters)
         self.root: Schema = {"type": "object"} | self.resolve(self._document or {"properties": {}})
         if self.root["type"] != "object":
-            self._refuse(f"has type={self.root['type']!r:.100}; expected 'object'")
+            self._refuse_unless_forgiving(f"has type={self.root['type']!r:.100}; expected 'object'")
             self.root["type"] = "object"
         if not is_plain_object(_only(OBJECT_KEYWORDS, self.root)):
-            self._refuse("has invalid 'properties' or 'required'")
+            self._refuse_unless_forgiving("has invalid 'properties' or 'required'")
             self.root = {"type": "object"}
 
     def resolve(self, schema: Any) -> Schema:
@@ -132,7 +132,7 @@ class ToolSchema:
         guide = GuidedDecodingParams(GuideType.JSON_SCHEMA, self._as_document(schema))
         fallback = '{"type": "object"}' if schema is self.root else "{}"
         style = STYLE | {"lenient": not self._tool.is_strict}
-        return lark.part(self._label, guide, style, fallback if self._forgives else None)
+        return lark.part(self._label, guide, style, fallback if self._is_forgiving else None)
 
     def _as_document(self, schema: Schema) -> str:
         """Returns the JSON of a schema, with those that it refers to as its own definitions."""
@@ -163,8 +163,8 @@ class ToolSchema:
             found = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
         return found
 
-    def _refuse(self, why: str) -> None:
-        if not self._forgives:
+    def _refuse_unless_forgiving(self, why: str) -> None:
+        if not self._is_forgiving:
             raise InvalidArgumentError(f"tools: {self._label} {why}")
 
     def _trimmed(self, schema: Any) -> Any:

@@ -45,7 +45,9 @@ def with_results_from_user(messages: list[Message]) -> list[Message]:
     for _, group in groupby(messages, lambda message: message["role"] in (*TOOL_ROLES, "user")):
         turns = list(group)
         if any(turn["role"] in TOOL_ROLES for turn in turns):
-            lines = [*map(_as_users_text, turns), *[REMINDER] * (turns[-1]["role"] in TOOL_ROLES)]
+            lines = [_as_users_text(turn) for turn in turns]
+            if turns[-1]["role"] in TOOL_ROLES:
+                lines.append(REMINDER)
             turns = [{"role": "user", "content": "\n".join(lines)}]
         result += turns
     return result
