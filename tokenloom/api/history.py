@@ -13,15 +13,16 @@ class History(list[T]):
     _copied: tuple[int, list[Any]] = -1, []
 
     def so_far(self, is_last: bool, *, in_list: bool = False) -> Any:
-        """Returns a value for a result's field: what it holds now, or with `in_list` a list of that, as of one beam.
+        """Returns the history up to now, for a result's field: a copy if it is short, and else a `Snapshot`.
 
-        A sequence's last result gets a copy of its own.
+        A sequence's last result always gets a copy. `in_list` wraps the value in a list, for a field that is by beam.
         """
         if len(self) > MAX_COPIED and not is_last:
             return Snapshot(self, len(self), in_list)
         return [self.copy()] if in_list else self.copy()
 
     def copy_up_to(self, length: int) -> list[list[T]]:
+        """Returns a copy of the first `length` items, wrapped in a list. Asking again gives the same objects."""
         if (copied := self._copied)[0] != length:
             copied = self._copied = length, [self[:length]]
         return copied[1]

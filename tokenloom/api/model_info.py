@@ -8,6 +8,8 @@ from tokenloom.api.pooling import PoolingInfo
 
 
 class ModelInfo(Struct, frozen=True):
+    """Describes a loaded model: its limits, how it runs, and what it can be asked for."""
+
     vocab_size: int
     max_seq_len: int  # prompt and output together: the least of what the model, the config and the KV cache allow
     eos_token_ids: list[int]

@@ -43,6 +43,7 @@ def refuse_if_set(body: msgspec.Struct, names: tuple[str, ...], prefix: str = ""
 
 class _ValidatedMeta(msgspec.StructMeta):
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        """Builds a struct: it gives every argument its current name, and converts each to its field's type."""
         names = cls._positional_names(args)
         if len(args) > len(names):
             raise TypeError(f"{cls.__name__}() takes at most {len(names)} positional arguments, not {len(args)}")

@@ -38,7 +38,7 @@ class Token(Message, gc=False):
     log_prob: float
     reason: FinishReason | None = None
     extras: SampleExtras | None = None
-    is_extra: bool = False  # it comes of the same step as the last, which a draft had right
+    is_extra: bool = False  # it is a further token of one step, which a right draft has gained
 
 
 class Drafted(Message):

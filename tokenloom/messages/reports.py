@@ -76,7 +76,7 @@ class LogitsRow(Struct, array_like=True):
 class LogitsToEdit(Message):
     """Asks the caller to run its callbacks on these logits. The beams of a request are adjacent, best first."""
 
-    ticket: int
+    ticket: int  # comes back in the `EditedLogits` that answers this
     rows: list[LogitsRow]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-SEAL_BYTES = 4
+CHECKSUM_BYTES = 4
 
 
 def cache_folder(kind: str, sources: Iterable[Path]) -> Path:
@@ -25,8 +25,8 @@ def read_entry(path: Path) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
-    content = stored[SEAL_BYTES:]
-    return content if stored[:SEAL_BYTES] == _seal(path, content) else None
+    content = stored[CHECKSUM_BYTES:]
+    return content if stored[:CHECKSUM_BYTES] == _checksum(path, content) else None
 
 
 def write_entry(path: Path, content: bytes) -> None:
@@ -35,12 +35,12 @@ def write_entry(path: Path, content: bytes) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            unfinished.write_bytes(_seal(path, content) + content)
+            unfinished.write_bytes(_checksum(path, content) + content)
             unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
 
 
-def _seal(path: Path, content: bytes) -> bytes:
+def _checksum(path: Path, content: bytes) -> bytes:
     """Returns the checksum that is stored before an entry. It covers the name, so that no entry passes for another."""
-    return zlib.crc32(content, zlib.crc32(path.name.encode())).to_bytes(SEAL_BYTES)
+    return zlib.crc32(content, zlib.crc32(path.name.encode())).to_bytes(CHECKSUM_BYTES)

@@ -59,7 +59,7 @@ def is_known_to_lack(name: str, commit: str, file: str) -> bool:
     return not isinstance(huggingface_hub.try_to_load_from_cache(name, file, revision=commit), str | None)
 
 
-def answers(name: str) -> bool:
+def is_answering(name: str) -> bool:
     """Asks the hub about a model, once and briefly, and returns whether it has answered."""
     with suppress(ModelError), _asking(name, None, "description"):
         return bool(huggingface_hub.HfApi().model_info(name, timeout=ANSWER_TIMEOUT_S))

@@ -84,15 +84,17 @@ def is_encoder(config: dict[str, Any]) -> bool:
 
 
 def module_files(folder: Path, names: Collection[str] | None = None) -> list[str]:
-    """Returns the configs and weights of the modules that the folder's modules.json lists, of its files or `names`."""
+    """Returns the configs and weights of the modules that the folder's modules.json lists.
+
+    They are sought among `names`, such as a hub repository's files, or else in the folder.
+    """
     files = []
     with suppress(OSError, ValueError, TypeError, KeyError):  # a damaged list is reported when it is needed
         for path in (Path(module["path"]) for module in json.loads((folder / MODULES).read_bytes())):
             if path.parts and not path.is_absolute() and ".." not in path.parts:
                 patterns = [glob.escape(str(path / name)) for name in (CONFIG, *WEIGHTS)]
-                own = [
-                    Path(each).name for each in (find(folder, patterns) if names is None else matching(names, patterns))
-                ]
+                found = find(folder, patterns) if names is None else matching(names, patterns)
+                own = [Path(each).name for each in found]
                 files += [str(path / name) for name in own if name in (CONFIG, choose_weights(own))]
     return files
 

@@ -16,7 +16,7 @@ from tokenloom.storage.reading import read_json
 
 logger = logging.getLogger("tokenloom")
 
-Report = Callable[[str], None]
+Report = Callable[[str], None]  # tells the user what is being downloaded
 
 
 def choose_commit(name: str, revision: str | None, report: Report) -> str:
@@ -46,7 +46,7 @@ def choose_gguf_commit(name: str, tag: str, revision: str | None, report: Report
 def has_only_gguf(name: str, commit: str) -> bool:
     """Whether a commit has GGUF models and no other weights, as far as the cache or else the hub tells."""
     with suppress(ModelError):
-        return _are_only_gguf(hub.cached_listing(name, commit) or hub.listing(name, commit))
+        return _are_only_gguf(_listing(name, commit))
     return False
 
 
@@ -69,7 +69,7 @@ def fetch_gguf(name: str, commit: str, tag: str | None, report: Report) -> str:
     """Downloads the files of the GGUF model that a tag means, unless they are cached, and returns the first."""
     if first := cached_gguf(name, commit, tag):
         return first
-    listed = hub.cached_listing(name, commit) or hub.listing(name, commit)
+    listed = _listing(name, commit)
     _download_gguf(name, commit, listed, tag, report)
     return naming.choose(name, listed, tag)
 
@@ -84,7 +84,7 @@ def fetch_checkpoint(name: str, commit: str, report: Report) -> None:
                 logger.warning("The hub did not give the %s of %s, so it is left out", layout.GENERATION_CONFIG, name)
         return
     report(f"Downloading {name}")
-    listed = hub.cached_listing(name, commit) or hub.listing(name, commit)
+    listed = _listing(name, commit)
     if weights := layout.choose_weights(listed):
         if weights.endswith(layout.INDEX):
             fetch_files(name, commit, [weights])
@@ -152,7 +152,7 @@ def _cached_choice(name: str, revision: str | None, is_whole: Callable[[str], bo
         return cached
     # A program that fetched other files, such as the tokenizer, may have moved the cache's main branch away.
     earlier = [] if revision or not cached else hub.unnamed_commits(name)
-    if (whole := next(filter(is_whole, earlier), None)) and not hub.answers(name):
+    if (whole := next(filter(is_whole, earlier), None)) and not hub.is_answering(name):
         logger.warning("The hub did not give the newest %s, so its cached commit %s is used", name, whole)
         return whole
     return None
@@ -166,6 +166,11 @@ def _download_gguf(name: str, revision: str | None, listed: list[str], tag: str 
     require_gguf()  # before gigabytes are downloaded in vain
     report(f"Downloading {name}/{files[0]}")
     return hub.download(name, revision, [glob.escape(file) for file in files], files[0])
+
+
+def _listing(name: str, commit: str) -> list[str]:
+    """Returns the names of a commit's files, from the cache if it has recorded them, and else from the hub."""
+    return hub.cached_listing(name, commit) or hub.listing(name, commit)
 
 
 def _is_encoder(folder: Path) -> bool:

@@ -55,7 +55,8 @@ class StoredTensor:
         if not (size := self.paired_head_size):
             return self._read_stored(rows)
         heads = range(rows.start - rows.start % size, rows.stop + -rows.stop % size)
-        stored, width, half = memoryview(self._read_stored(heads)), self.num_bytes // self.shape[0], size // 2
+        stored = memoryview(self._read_stored(heads))  # whole heads, since a row may lie anywhere in its own
+        width, half = self.num_bytes // self.shape[0], size // 2
         places = (row - row % size + row % half * 2 + row % size // half - heads.start for row in rows)
         return bytearray().join(stored[place * width : (place + 1) * width] for place in places)
 

@@ -28,10 +28,12 @@ GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 
 
 def _by_words(number: str) -> str:
+    """Returns the pattern of Llama 3 and Qwen, which takes a run of letters as a word. `number` matches digits."""
     return "|".join([CONTRACTION, LEAD + r"\p{L}+", number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", BLANKS])
 
 
 def _by_case(number: str, ending: str = "") -> str:
+    """Returns the pattern of Tekken and GPT-4o, which also begins a word at a capital letter."""
     words = f"{LEAD}{UPPER}*{LOWER}+{ending}", f"{LEAD}{UPPER}+{LOWER}*{ending}"
     return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", BLANKS])
 
@@ -154,4 +156,6 @@ def _chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
     """Returns the one chat template, or several by their names."""
     others, default = metadata.under("tokenizer.chat_template"), metadata.get("tokenizer.chat_template", str, "")
     named = {name: others.need(name, str) for name in others.names()}
-    return named | ({"default": default} if default else {}) if named else default or None
+    if not named:
+        return default or None
+    return named | {"default": default} if default else named
