@@ -241,10 +241,8 @@ class Simulation:
         self.in_flight, self.with_callback, self.now_s = deque(), deque(), 0.0
         self.transcripts, self.results, self.errors = {}, {}, {}
         self.num_paused_to_grow, self.paused_calls = 0, set()
-        self._next_to_preempt, self.scheduler.capacity.next_to_preempt = (
-            self.scheduler.capacity.next_to_preempt,
-            self._count_pause,
-        )
+        self._next_to_preempt = self.scheduler.capacity.next_to_preempt
+        self.scheduler.capacity.next_to_preempt = self._count_pause
 
     def add(self, request, *, has_callback=False, adapter=None, nan_from=None, **job_fields):
         request_id = len(self.results) + 1
@@ -264,6 +262,8 @@ class Simulation:
         self.scheduler.cancel(request_id, sequence_index)
 
     def launch(self):
+        while self.limits.can_overlap and any(plan.step.drafts for plan, _ in self.in_flight):
+            self.land()  # the batcher never overlaps a step that has drafts
         calls_before = self._running_calls()
         rows_before = [sequence for request in self.scheduler.capacity.running for sequence in request.sequences]
         if plan := self.scheduler.schedule(self.now_s):
@@ -339,8 +339,7 @@ class Simulation:
         return paused
 
     def _deliver(self):
-        events, self.scheduler.events = self.scheduler.events, []
-        for event in events:
+        for event in self.scheduler.take_events():
             transcript = self.transcripts[event.request_id]
             if isinstance(event, Failed):
                 self.errors[event.request_id] = event.message

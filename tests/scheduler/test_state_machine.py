@@ -201,12 +201,10 @@ class Caching(RuleBasedStateMachine):
         self.live.append((self.cache.fork(table, min(length, len(held))), held[:length]))
 
     @precondition(lambda self: self.live)
-    @rule(pick=st.integers(0, 9), distrust=st.sampled_from([False, False, False, True]))
-    def free(self, pick, distrust):
+    @rule(pick=st.integers(0, 9), is_sound=st.sampled_from([True, True, True, False]))
+    def free(self, pick, is_sound):
         table, held = self.live.pop(pick % len(self.live))
-        if distrust:
-            self.cache.distrust(table)
-        self.cache.free(table, held, 0 if distrust else len(held))
+        self.cache.free(table, held, len(held), is_sound=is_sound)
 
     @invariant()
     def every_table_reads_its_own_tokens(self):

@@ -67,6 +67,10 @@ class BlockPool:
     def is_shared(self, block: int) -> bool:
         return self._holders[block] > 1
 
+    def take_events(self) -> list[KVCacheEventData]:
+        events, self.events = self.events, []
+        return events
+
     def allocate(self) -> int:
         """Returns a block with one holder, evicting an idle one if need be. The caller has checked `num_free`."""
         if not self._blank and self._num_touched < self.num_blocks:

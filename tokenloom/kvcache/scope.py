@@ -1,4 +1,4 @@
-"""Scopes: all besides their tokens that decides what blocks hold, or who may reuse them."""
+"""A scope is everything, apart from the tokens, that decides what a block holds or who may reuse it."""
 
 from typing import NamedTuple, Self
 

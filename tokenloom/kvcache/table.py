@@ -8,6 +8,7 @@ from tokenloom.kvcache.prefix_tree import Node
 from tokenloom.kvcache.scope import Scope
 from tokenloom.kvcache.states import StateTable
 from tokenloom.messages.job import Retention
+from tokenloom.messages.step import NewBlocks
 
 
 @dataclass(slots=True)
@@ -60,3 +61,12 @@ class BlockTable:
     @property
     def held(self) -> list[int]:
         return [block for group in self.groups for block in group.held]
+
+    def take_unsent(self, row: int) -> list[NewBlocks]:
+        """Returns the blocks that the ranks do not yet have in this row of their tables, and counts them as sent."""
+        unsent = []
+        for number, group in enumerate(self.groups):
+            if (first := max(group.num_sent, group.num_dropped)) < len(group.blocks):
+                unsent.append(NewBlocks(number, row, first, group.blocks[first:]))
+                group.num_sent = len(group.blocks)
+        return unsent

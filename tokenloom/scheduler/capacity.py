@@ -31,13 +31,13 @@ class Capacity:
         self.is_static = policy == CapacitySchedulerPolicy.STATIC_BATCH
         self._limits, self._cache = limits, cache
         self._promises = Promises(limits, cache, overcommits=policy == CapacitySchedulerPolicy.MAX_UTILIZATION)
-        # More rows than the steps in flight have tokens would leave none for a newcomer.
-        self._max_rows = min(
-            limits.num_rows, limits.num_rows if self.is_static else limits.max_num_tokens * limits.pp_size
-        )
+        self._max_rows = limits.num_rows
+        if not self.is_static:  # more rows than the steps in flight have tokens would leave none for a newcomer
+            self._max_rows = min(limits.num_rows, limits.max_num_tokens * limits.pp_size)
         self._batch_size = self.num_rows = self._num_blocks = 0  # sums over the running requests
-        self._misfit: RequestState | None = None  # a request for which there has been no room since the last change
-        self._hopeless: RequestState | None = None  # and one for which all that is borrowed would not make room
+        # Two answers are remembered until the next `update`, so that a full batch does not work them out in each step.
+        self._found_no_room: RequestState | None = None
+        self._found_no_lender: RequestState | None = None  # all that is borrowed would not make room for it
 
     def refusal(self, request: RequestState) -> str | None:
         """Returns why a request could not run even alone, or None if it could."""
@@ -76,7 +76,14 @@ class Capacity:
         elif self.running.pop(request, None) and adapter:
             self.lora_slots.release(adapter)
         self.queue.update(request)
-        self._misfit = self._hopeless = None
+        self._found_no_room = self._found_no_lender = None
+
+    def acquit_suspect(self) -> None:
+        """Lets others run beside a suspect again, once it has made enough tokens alone without a crash."""
+        oldest = next(iter(self.running), None)
+        if oldest and oldest.is_suspect and oldest.num_generated >= oldest.job.alone_until:
+            oldest.is_suspect = False
+            self.update(oldest)
 
     def first_in_line(self) -> RequestState | None:
         """Returns the request that is to start next.
@@ -93,7 +100,7 @@ class Capacity:
 
     def next_wave(self, request: RequestState) -> list[int]:
         """Returns the indices of the request's dormant sequences that can start now, which may be none."""
-        if request is self._misfit:
+        if request is self._found_no_room:
             return []
         wave, rows_each = request.next_to_wake(), request.rows_per_place
         width = min(
@@ -103,19 +110,19 @@ class Capacity:
             width = self._num_with_blocks(request, self.queue.allowance(request, width))
             if width:
                 return wave[:width]
-        self._misfit = request
+        self._found_no_room = request
         return []
 
     def next_to_give_way(self, request: RequestState) -> RequestState | None:
         """Returns a request whose newest sequence is to be paused so that this one can start, if there is any."""
-        if request is self._hopeless or next(iter(self.running)).is_suspect:
+        if request is self._found_no_lender or next(iter(self.running)).is_suspect:
             return None
         if request.is_suspect:
             candidates = list(reversed(self.running))
         elif self.queue.is_within_share(request) and not self.is_static:
             calls = [call for call in self.queue.borrowers() if call[-1].job.priority <= request.job.priority]
             if not (calls and self._could_make_room(request, calls)):
-                self._hopeless = request
+                self._found_no_lender = request
                 return None
             candidates = [call[-1] for call in calls]
         else:
@@ -164,7 +171,8 @@ class Capacity:
         def is_too_many(count: int) -> bool:
             return promises.to_start(request, count * rows_each, length, forks=forks) > num_spare
 
-        return max(bisect_left(range(1, width + 1), True, key=is_too_many), not self.running)
+        num_fitting = bisect_left(range(1, width + 1), True, key=is_too_many)
+        return num_fitting if self.running else max(1, num_fitting)  # with nothing running, waiting would not help
 
     def _usage(self, request: RequestState) -> Usage:
         if not (size := request.batch_size):
@@ -174,6 +182,7 @@ class Capacity:
         )
 
     def _load_of(self, request: RequestState, batch_size: int) -> float:
+        """Returns the largest share of the places, the rows or the blocks that so many of its sequences take."""
         limits, num_rows = self._limits, batch_size * request.rows_per_place
         num_blocks = self._promises.peak(request.job, num_rows)
         return max(batch_size / limits.max_batch_size, num_rows / self._max_rows, num_blocks / limits.num_blocks)

@@ -11,7 +11,7 @@ from tokenloom.kvcache.cache import KvCache
 from tokenloom.kvcache.scope import Scope
 from tokenloom.kvcache.table import BlockTable, Owner
 from tokenloom.messages.limits import STATES_PER_DRAFT_ROW, Limits
-from tokenloom.messages.step import DraftStep, NewBlocks, Step
+from tokenloom.messages.step import DraftStep, Step
 from tokenloom.scheduler.state import Sequence
 
 
@@ -39,7 +39,7 @@ class DraftCache:
         self._free = list(reversed(range(limits.num_rows)))
 
     def follow(self, sequence: Sequence, num_guesses: int) -> bool:
-        """Finds out how much of a sequence is computed. Returns False if it has no row, and none that it would fit."""
+        """Gives a sequence a row if it has none, and counts what is computed. Returns False if there is no room."""
         cache, tokens = self.blocks, sequence.tokens
         if sequence not in self.rows:
             if not self._free or cache.num_blocks_for(len(tokens) + num_guesses) > cache.pool.num_free:
@@ -82,9 +82,7 @@ class DraftCache:
         if sequence not in self.rows:
             return
         own = self._settle(sequence)
-        if not is_sound:
-            self.blocks.distrust(own.table)
-        self.blocks.free(own.table, sequence.tokens, own.num_computed if is_sound else 0)
+        self.blocks.free(own.table, sequence.tokens, own.num_computed, is_sound=is_sound)
         self._free.append(self.rows.pop(sequence).row)
 
     def reset(self) -> None:
@@ -109,10 +107,7 @@ class DraftCache:
         step.tokens += tokens
         if self._is_recurrent:
             step.states.append(STATES_PER_DRAFT_ROW * own.row + bool(own.guesses))
-        (group,) = own.table.groups
-        if group.num_sent < len(group.blocks):
-            step.new_blocks.append(NewBlocks(0, own.row, group.num_sent, group.blocks[group.num_sent :]))
-            group.num_sent = len(group.blocks)
+        step.new_blocks += own.table.take_unsent(own.row)
 
 
 def _sample_last_entry(draft_step: DraftStep, sequence: Sequence) -> None:

@@ -38,11 +38,8 @@ class Budget:
 
     def __init__(self, limits: Limits, num_tokens: int, max_guesses: int, rates: list[float]) -> None:
         """Takes the size of the planned step, its room for guesses, and the rates of the sequences that may guess."""
-        self._num_free, self._num_tokens, self._max_tokens = (
-            limits.num_free_tokens,
-            num_tokens,
-            num_tokens + max_guesses,
-        )
+        self._num_free = limits.num_free_tokens
+        self._num_tokens, self._max_tokens = num_tokens, num_tokens + max_guesses
         # The tokens that a unit of time yields, if all drafts have the one length that is best.
         expected, self._speed = float(num_tokens), num_tokens / self._time_of(num_tokens)
         for length in range(1, max_guesses // len(rates) + 1):

@@ -77,7 +77,10 @@ class Drafter:
         for draft, guess in zip(drafts, guesses, strict=True):
             draft.add(guess)
         likeliest_first = sorted(drafts, key=lambda draft: -draft.chance)
-        going_on = [draft for draft in likeliest_first if self._offer(plan, draft) and len(draft.guesses) < draft.room]
+        going_on = []
+        for draft in likeliest_first:
+            if self._offer(plan, draft) and len(draft.guesses) < draft.room:
+                going_on.append(draft)
         plan.draft_step = None
         if self._budget.is_worth_guessing([draft.chance * draft.odds.rate for draft in going_on]):
             plan.draft_step = _blank_step()
@@ -100,7 +103,7 @@ class Drafter:
         return None if draft.has_failed else draft
 
     def _make_room(self, draft: Draft) -> bool:
-        """Takes a row and blocks for a draft, and returns whether it has them. Only one that repays gets new blocks."""
+        """Takes a row for a draft, and blocks if catching up pays. Returns whether it has both."""
         sequence, room = draft.sequence, draft.room
         return self.cache.follow(sequence, room) and self._repays(draft) and self.cache.reserve(sequence, room)
 

@@ -31,7 +31,7 @@ class Drafts:
         if self.drafter is None or num_tokens > self.drafter.limits.max_batch_size:
             return
         allowed = [each for each in plan.sequences[: plan.num_decoding] if each.request.job.decoding.allows_drafts]
-        wanting = [sequence for sequence in allowed if not self._has_good_guesses(sequence)]
+        wanting = [sequence for sequence in allowed if not self._find_better_guesses(sequence)]
         spare = min(self._rows.max_guesses, min(limits.max_num_tokens, limits.num_cheap_tokens) - num_tokens)
         spare -= LONG_LOOKUP * (len(allowed) - len(wanting))  # for the better guesses
         rooms = {sequence: room for sequence in wanting if (room := min(spare, self._room(sequence, 1))) > 0}
@@ -51,15 +51,20 @@ class Drafts:
             if sequence.request.needs_scores:
                 continue
             room = min(spare - num_added, self._room(sequence, step.counts[entry]))
-            draft = (_given(sequence) or guesses.get(sequence, []))[:room] or _looked_up(sequence, min(room, share))
+            draft = (_given(sequence) or guesses.get(sequence, []))[:room] or _look_up(sequence, min(room, share))
             if draft and self._rows.reserve(sequence, len(draft)):
-                step.tokens[ends[entry] + num_added : ends[entry] + num_added] = draft
+                end = ends[entry] + num_added
+                step.tokens[end:end] = draft
                 step.counts[entry] += len(draft)
                 step.drafts[entry] = len(draft)
                 num_added += len(draft)
 
-    def _has_good_guesses(self, sequence: Sequence) -> bool:
-        return bool(_given(sequence)) or len(_looked_up(sequence, min(self._max_looked_up, LONG_LOOKUP))) == LONG_LOOKUP
+    def _find_better_guesses(self, sequence: Sequence) -> list[int]:
+        """Returns guesses that are likelier than the draft model's: the caller's own, or a long copy."""
+        if given := _given(sequence):
+            return given
+        copy = _look_up(sequence, min(self._max_looked_up, LONG_LOOKUP))
+        return copy if len(copy) == LONG_LOOKUP else []
 
     def _room(self, sequence: Sequence, count: int) -> int:
         """Returns how many guesses may follow `count` tokens, within the blocks that the sequence was promised."""
@@ -75,7 +80,8 @@ def _given(sequence: Sequence) -> list[int]:
     return job.draft[num_made:] if is_right else []
 
 
-def _looked_up(sequence: Sequence, limit: int) -> list[int]:
+def _look_up(sequence: Sequence, limit: int) -> list[int]:
+    """Brings the sequence's prompt lookup up to date, and returns up to `limit` guesses from it."""
     if limit <= 0:
         return []
     sequence.lookup = sequence.lookup or PromptLookup()

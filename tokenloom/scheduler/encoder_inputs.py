@@ -32,7 +32,9 @@ class EncoderInputs:
 
     def add_to(self, step: Step, sequences: list[Sequence]) -> None:
         """Tells the ranks which encoder input each entry attends to, and sends those that are new to them."""
-        for sequence in sequences if self._is_used else ():
+        if not self._is_used:
+            return
+        for sequence in sequences:
             job, held = sequence.request.job, sequence.request.encoder_row
             assert held is not None
             step.encoder_rows.append(held.row)
@@ -48,8 +50,6 @@ class EncoderInputs:
         """Frees a request's encoder input, and leaves it for reuse if it has been encoded and can be trusted."""
         if held := request.encoder_row:
             tokens = request.job.encoder_input
-            if not is_sound:
-                self._cache.distrust(held.table)
-            self._cache.free(held.table, tokens, len(tokens) if is_sound and held.is_sent else 0)
+            self._cache.free(held.table, tokens, len(tokens) if held.is_sent else 0, is_sound=is_sound)
             self._free.append(held.row)
             request.encoder_row = None

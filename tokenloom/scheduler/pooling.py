@@ -7,7 +7,7 @@ from tokenloom.scheduler.state import Sequence
 
 
 def config_in_effect(config: ExecutorConfig, limits: Limits) -> ExecutorConfig:
-    """Returns the config, for an encoder without chunks or reuse: each token of its text shapes every other's keys."""
+    """Returns the config, with chunks and reuse off for an encoder, in which each token shapes every other's keys."""
     if limits.model.is_encoder_only:
         config = config.snapshot()
         config.enable_chunked_context = config.kv_cache_config.enable_block_reuse = False

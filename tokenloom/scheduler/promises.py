@@ -52,12 +52,14 @@ class Promises:
         return self._cache.num_blocks_for(min(length + 1, longest) if is_thrifty else longest)
 
     def _less_held(self, needed: int, sequence: Sequence) -> int:
+        """Returns how many of the `needed` blocks the sequence does not hold yet."""
         # A rewind lets go of blocks that others may hold too, which frees nothing, and takes them all again.
         if not self.overcommits and self._long_rope.may_rewind(sequence.request.job):
             return needed
         return max(0, needed - sequence.table.num_blocks)
 
     def _num_shared(self, job: Job) -> int:
+        """Returns how many blocks of the prompt a job's sequences share."""
         return 0 if self._long_rope.may_rewind(job) else (len(job.prompt) - 1) // self._cache.tokens_per_block
 
     def _with_shared_prompt(self, job: Job, width: int, num_each: int) -> int:

@@ -38,11 +38,10 @@ class Rows:
         owner = self._long_rope.owner_for(request.owner, len(prompt))
         for index in leader.followers:
             if owner.scope == leader.table.owner.scope:
-                self._start(
-                    request, index, prompt.copy(), self._cache.fork(leader.table, len(prompt) - 1), len(prompt) - 1
-                )
-            else:
-                self._start(request, index, prompt.copy(), self._cache.new_table(owner), 0)
+                table, num_shared = self._cache.fork(leader.table, len(prompt) - 1), len(prompt) - 1
+            else:  # the leader has passed LongRoPE's border, so its keys have other angles
+                table, num_shared = self._cache.new_table(owner), 0
+            self._start(request, index, prompt.copy(), table, num_shared)
         self.set_followers(leader, [])
 
     def set_followers(self, leader: Sequence, indices: list[int]) -> None:
@@ -64,15 +63,16 @@ class Rows:
 
         A beam's first child takes over its row, and the others fork into the rows of the beams that were dropped.
         """
-        parents, heirless = request.sequences, {beam.parent for beam in search.beams}
+        parents = request.sequences
+        unclaimed = {beam.parent for beam in search.beams}  # the parents whose row no child has taken over yet
         for i, parent in enumerate(parents):
             parent.candidates = None
-            if i not in heirless:
+            if i not in unclaimed:
                 self.close(parent)
         request.sequences = []
         for beam in search.beams:
-            child = parents[beam.parent] if beam.parent in heirless else self._fork(parents[beam.parent])
-            heirless.discard(beam.parent)
+            child = parents[beam.parent] if beam.parent in unclaimed else self._fork(parents[beam.parent])
+            unclaimed.discard(beam.parent)
             child.tokens.append(beam.token)
             request.sequences.append(child)
         for child in request.sequences:
@@ -84,10 +84,7 @@ class Rows:
         table, start = sequence.table, sequence.num_scheduled
         if not self._cache.reserve(table, start, start + count):
             return False
-        for number, group in enumerate(table.groups):
-            if (first := max(group.num_sent, group.num_dropped)) < len(group.blocks):
-                self._new_blocks.append(NewBlocks(number, sequence.row, first, group.blocks[first:]))
-                group.num_sent = len(group.blocks)
+        self._new_blocks += table.take_unsent(sequence.row)
         return True
 
     @property
@@ -114,9 +111,7 @@ class Rows:
 
     def close(self, sequence: Sequence, *, is_sound: bool = True) -> None:
         """Frees a sequence's row and blocks. Unless it is sound, nothing that it has read or written is reused."""
-        if not is_sound:
-            self._cache.distrust(sequence.table)
-        self._cache.free(sequence.table, sequence.tokens, _num_left_behind(sequence) if is_sound else 0)
+        self._cache.free(sequence.table, sequence.tokens, _num_left_behind(sequence), is_sound=is_sound)
         self._free.append(sequence.row)
         sequence.row = CLOSED
 

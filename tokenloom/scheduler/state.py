@@ -117,19 +117,23 @@ class RequestState:
         return next((each for each in self.sequences if each.can_lead), None)
 
     @property
+    def newest(self) -> list[Sequence]:
+        """What a pause takes first: the sequence that started last, or all beams, since they only step together."""
+        return self.sequences if self.search else self.sequences[-1:]
+
+    @property
     def is_in_flight(self) -> bool:
         return any(sequence.is_in_flight for sequence in self.sequences)
 
     @property
     def awaits_callback(self) -> bool:
-        """Whether the caller has the logits of its newest sequence or its beams. A pause would show it them twice."""
-        newest = self.sequences if self.search else self.sequences[-1:]
-        return self.job.decoding.output.callback and any(each.num_computed >= len(each.tokens) for each in newest)
+        """Whether a callback has the logits of its `newest`. After a pause, it would be shown them again."""
+        has_callback = self.job.decoding.output.callback
+        return has_callback and any(each.num_computed >= len(each.tokens) for each in self.newest)
 
     def can_spare_newest(self, *, but: Sequence) -> bool:
-        """Whether its newest sequence, or its beams, can be paused with no result lost, and `but` go on."""
-        newest = self.sequences if self.search else self.sequences[-1:]
-        return not any(each is but or each.is_in_flight for each in newest)
+        """Whether its `newest` can be paused without losing a result in flight, and without pausing `but`."""
+        return not any(each is but or each.is_in_flight for each in self.newest)
 
     def next_to_wake(self) -> list[int]:
         """Returns the dormant sequences that would start together: new ones, or one that resumes from its output."""

@@ -66,7 +66,7 @@ class Preparation:
     """Holds jobs back until their grammar and adapter are ready."""
 
     def __init__(self, preparer: Callable[[], Preparer], limits: Limits, tell: Callable[[Prepared], None]) -> None:
-        """Takes a call that returns the present runner, since one that was kept here could not go for a sleep."""
+        """Takes a call that returns the present runner. Keeping the runner itself would keep its memory in a sleep."""
         self._tell = tell
         self._grammars = BackgroundCache(lambda guide: preparer().compile(guide), LRUCache(NUM_GRAMMARS))
         adapters = LRUCache[Hashable, Any](limits.adapter_host_bytes, lambda adapter: adapter.num_bytes)
@@ -93,13 +93,17 @@ class Preparation:
         return _equip(*self._waiting.pop(request_id)) if request_id in self._waiting else None
 
     def cancel(self, request_id: int, sequence_index: int | None) -> None:
-        if request_id in self._waiting:
-            job, needs = self._waiting[request_id]
-            job.outputs = {i: tokens for i, tokens in job.outputs.items() if sequence_index not in (None, i)}
-            if not job.outputs:
-                del self._waiting[request_id]
-                for need in set(needs.values()).difference(*(others.values() for _, others in self._waiting.values())):
-                    need.cancel()  # or work that nobody waits for could pile up without bound
+        """Drops a waiting job, or one of its sequences, and any work that no other job waits for."""
+        if request_id not in self._waiting:
+            return
+        job, needs = self._waiting[request_id]
+        job.outputs = {i: tokens for i, tokens in job.outputs.items() if sequence_index not in (None, i)}
+        if job.outputs:
+            return
+        del self._waiting[request_id]
+        needs_of_others = (others.values() for _, others in self._waiting.values())
+        for need in set(needs.values()).difference(*needs_of_others):
+            need.cancel()  # or such work could pile up without bound
 
     def close(self) -> None:
         for cache in self._grammars, self._adapters:
