@@ -88,7 +88,7 @@ class ModelSpec:
         """The length of the table of learned positions, or 0 if there is none."""
         if self.typed_positions:
             return self.typed_positions.num_rows
-        return self.max_positions or 0 if self.names.positions else 0
+        return (self.max_positions or 0) if self.names.positions else 0
 
     @property
     def is_recurrent(self) -> bool:
@@ -114,15 +114,19 @@ class ModelSpec:
         return max((inputs + len(outputs) for inputs, ids in targets for outputs in ids.values()), default=0)
 
     @property
-    def routers(self) -> set[str]:
-        """The names of the modules that choose experts."""
-        matrices = (
+    def named_matrices(self) -> list[MatrixSpec]:
+        """The whole matrices of all layers, under their modules' own names. Members of sets are left out."""
+        return [
             matrix.in_layer(number)
             for number, layer in enumerate(self.layers)
             for block in layer.blocks
             for matrix in block.matrices(Split()).values()
-        )
-        return {module for matrix in matrices if matrix.at_least for module in matrix.modules}
+        ]
+
+    @property
+    def routers(self) -> set[str]:
+        """The names of the modules that choose experts."""
+        return {module for matrix in self.named_matrices if matrix.at_least for module in matrix.modules}
 
     @property
     def num_matrix_weights(self) -> int:

@@ -64,16 +64,7 @@ class WeightLoader:
 
         embedded = whole(spec.embedding_size or spec.hidden_size)
         if shard.is_first_stage:
-            if names.positions and (typed := spec.typed_positions):
-                stored = (names.positions, typed.num_positions), (typed.module, typed.num_types)
-                sums = typed.table(*(self._reader.read(name, whole(size), self._hidden) for name, size in stored))
-                # On a GPU, the table has the type of the activations.
-                weights.positions = self._kernels.pack(StoredMatrix.from_floats(sums.to(self._kernels.dtype)))
-            elif names.positions and spec.max_positions:
-                end = names.first_position + spec.max_positions
-                rows = Axis(end, range(names.first_position, end))
-                table = self._reader.run(names.positions, rows, self._hidden).floats(self._dtype)
-                weights.positions = self._kernels.pack(StoredMatrix.from_floats(table))
+            weights.positions = self._positions()
             if names.projections:
                 weights.project_in = self._matrix(MatrixSpec([(names.projections[0], self._hidden)], embedded))
             if names.embedding_norm:
@@ -85,6 +76,21 @@ class WeightLoader:
             if names.projections:
                 weights.project_out = self._matrix(MatrixSpec([(names.projections[1], embedded)], self._hidden))
         return weights
+
+    def _positions(self) -> Matrix | None:
+        """Loads the table of learned positions, if the model has one."""
+        spec, names = self._spec, self._names
+        if names.positions and (typed := spec.typed_positions):
+            stored = (names.positions, typed.num_positions), (typed.module, typed.num_types)
+            sums = typed.table(*(self._reader.read(name, whole(size), self._hidden) for name, size in stored))
+            # On a GPU, the table has the type of the activations.
+            return self._kernels.pack(StoredMatrix.from_floats(sums.to(self._kernels.dtype)))
+        if names.positions and spec.max_positions:
+            end = names.first_position + spec.max_positions
+            rows = Axis(end, range(names.first_position, end))
+            table = self._reader.run(names.positions, rows, self._hidden).floats(self._dtype)
+            return self._kernels.pack(StoredMatrix.from_floats(table))
+        return None
 
     def _embedding_and_head(self) -> tuple[Matrix | None, Matrix | None]:
         """Loads those of the two that this stage holds. A tied head shares the embedding's memory."""

@@ -42,7 +42,7 @@ class LayerInputNames(BlockNames):
 class Buffers(NamedTuple):
     embeddings: Buffer
     projected: Buffer
-    looked_up: Buffer
+    layer_input: Buffer
     inner: Buffer
 
 

@@ -1,9 +1,8 @@
 """Puts a rank's matrices together from runs of a checkpoint's tensors, as floats or on their stored grids."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from tokenloom.api.errors import ModelError
 from tokenloom.kernels.formats import FLOAT32, StoredMatrix, WeightFormat
 from tokenloom.kernels.quantizations import finer_format
 from tokenloom.models.checkpoint.checkpoint import Checkpoint
-from tokenloom.models.checkpoint.reader import Reader
+from tokenloom.models.checkpoint.reader import Reader, common_dtype
 from tokenloom.models.checkpoint.runs import Encoding, Run, Table, slabs
 from tokenloom.models.matrix import FusedExperts, MatrixSetSpec, MatrixSpec
 from tokenloom.models.spec import ModelSpec
@@ -133,12 +132,14 @@ class MatrixReader:
             keeps = False
         elif format and format.is_quantized:
             keeps = len(stored) == 1 and all(each and each.format in (format, self._format) for each in stored)
-        elif not (keeps := len(stored) == 1 or not (matrix.gated or is_set)):
-            self._warn_of_widening(matrix)
+        else:
+            keeps = len(stored) == 1 or not (matrix.gated or is_set)  # one kernel reads all runs of those two
+            if not keeps:
+                self._warn_of_widening(matrix)
         if not keeps:
             plans = [plan._replace(encodings=[None] * len(plan.runs)) for plan in plans]
         runs = (pair for plan in plans for pair in zip(plan.encodings, plan.runs, strict=True))
-        dtype = _common_dtype(run.dtype for encoding, run in runs if not encoding)
+        dtype = common_dtype(run.dtype for encoding, run in runs if not encoding)
         return [plan._replace(dtype=dtype, format=None if matrix.at_least else format) for plan in plans]
 
     def _joined(self, plan: MatrixPlan, runs: list[Run], encoding: Encoding | None) -> StoredMatrix:
@@ -162,10 +163,6 @@ class MatrixReader:
                 matrix.outputs[0][0],
             )
         self._has_warned = True
-
-
-def _common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    return reduce(torch.promote_types, set(dtypes) or {torch.float32})
 
 
 def _reordered(sizes: list[int], order: Tensor | None) -> Iterator[tuple[int, Tensor]]:

@@ -35,10 +35,8 @@ def stored_dtype(checkpoint: Checkpoint, spec: ModelSpec) -> torch.dtype:
 
 def loaded_bytes(checkpoint: Checkpoint, spec: ModelSpec, format: WeightFormat | None) -> int:
     """Estimates the memory that the model's matrices take, with floats in `format` or else in their stored type."""
-    total, of_floats = (
-        spec.num_matrix_weights,
-        bytes_per_weight(format or FLOAT_FORMATS[stored_dtype(checkpoint, spec)]),
-    )
+    total = spec.num_matrix_weights
+    of_floats = bytes_per_weight(format or FLOAT_FORMATS[stored_dtype(checkpoint, spec)])
     encoded = [tensor for name, tensor in checkpoint.encoded.items() if not spec.names.is_unread(name)]
     if not encoded or (format and format.is_quantized):
         return int(total * of_floats)
@@ -51,8 +49,12 @@ def loaded_bytes(checkpoint: Checkpoint, spec: ModelSpec, format: WeightFormat |
 
 def dtype_holding(tensors: Iterable[Tensor]) -> torch.dtype:
     """Returns the narrowest type that holds all of these tensors that are floats."""
-    stored = {tensor.dtype for tensor in tensors if tensor.dtype in DTYPES}
-    return reduce(torch.promote_types, stored or {torch.float32})
+    return common_dtype(tensor.dtype for tensor in tensors if tensor.dtype in DTYPES)
+
+
+def common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Returns the narrowest type that holds all of these, or float32 if there are none."""
+    return reduce(torch.promote_types, set(dtypes) or {torch.float32})
 
 
 class Reader:

@@ -36,11 +36,8 @@ def describe_roberta(config: Any) -> ModelSpec:
 def _encoder(config: Any, prefix: str, padding_id: int | None) -> ModelSpec:
     if (kind := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
         raise ModelError(f"position_embedding_type={kind!r} cannot be run; only 'absolute' can")
-    hidden_size, num_heads, num_positions = (
-        config.hidden_size,
-        config.num_attention_heads,
-        config.max_position_embeddings,
-    )
+    hidden_size, num_heads = config.hidden_size, config.num_attention_heads
+    num_positions = config.max_position_embeddings
     heads = Heads(num_heads, num_heads, hidden_size // num_heads)
     attention = AttentionSpec(
         names=ATTENTION, hidden_size=hidden_size, heads=heads, has_qkv_bias=True, has_out_bias=True

@@ -47,8 +47,8 @@ def find_matrices(source: Source, scheme: Scheme | None) -> dict[str, EncodedTen
         if reason := unlabelled_codes(source):
             raise ModelError(f"{source.name} cannot be read, because {reason}")
         return {}
-    for name in filter(INPUT_SCALES.fullmatch, source.tensors):
-        raise ModelError(f"{source.name} is quantised with scaled activations ({name}), which is not supported")
+    if scales := next(filter(INPUT_SCALES.fullmatch, source.tensors), None):
+        raise ModelError(f"{source.name} is quantised with scaled activations ({scales}), which is not supported")
     matches = (_match_codes(name, tensor) or SCALES.fullmatch(name) for name, (_, tensor) in source.tensors.items())
     if not (stems := dict.fromkeys(match[1] or match[2] for match in matches if match)):
         Parts(source, "", scheme.method).mismatch("it has no quantised tensors")

@@ -42,13 +42,13 @@ class TiledMatrix:
     def read(self, rows: range, expert: int | None = None) -> StoredMatrix:
         leading = () if expert is None else (slice(expert, expert + 1),)
         codes = self.parts.read(self.codes, *leading, slice(rows.start, rows.stop)).view(len(rows), -1)
+        is_signed = codes.dtype == torch.int8
+        values = self._unsigned(codes) if is_signed else unpack(codes, self.format.bits)[:, : self.shape[-1]]
         scales = self._by_row(self.scales, leading, rows)
         factor = self.parts.read(self.factor).float() if self.factor else None
         return StoredMatrix(
             self.format,
-            self._unsigned(codes)
-            if codes.dtype == torch.int8
-            else unpack(codes, self.format.bits)[:, : self.shape[-1]],
+            values,
             scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales,
             self._zero_points(self.zeros, rows) if self.zeros else None,
             self.tile[1],
