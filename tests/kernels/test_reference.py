@@ -65,7 +65,7 @@ def test_16_bits_are_within_twice_the_error_of_transformers(family, device, tmp_
     tiny_model(family, **VARIANTS[family][0] | TAKING_ALL_EXPERTS.get(family, {})).to(dtype).save_pretrained(tmp_path)
     if device == "cpu":  # which would compute in float32
         monkeypatch.setattr(
-            "tokenloom.workers.startup.loading.choose_precision", lambda *_: Precision(dtype, FLOAT_FORMATS[dtype])
+            "tokenloom.workers.startup.inspection.choose_precision", lambda *_: Precision(dtype, FLOAT_FORMATS[dtype])
         )
     engine = Engine(tmp_path, device=device, kernels="reference", max_num_tokens=32, kv_cache_config=SMALL_POOL)
     worker = engine.runner.worker

@@ -18,14 +18,14 @@ class History:
 
     def __init__(self, decoding: Decoding, tokens: list[int]) -> None:
         self._decoding, sampling = decoding, decoding.sampling
-        self.tokens = [] if sampling.no_repeat_ngram_size else tokens[: decoding.prompt_len]  # all else ignores these
+        # Only the ban on repeated n-grams needs the prompt's tokens to go through `append`.
+        self.tokens = [] if sampling.no_repeat_ngram_size else tokens[: decoding.prompt_len]
         self.top_p = sampling.top_p
         self._followers: dict[int, tuple[int, ...]] = {}  # by the hash of n - 1 tokens: those that have come next
         self._hash, self._weight_of_dropped = 0, pow(BASE, max(0, sampling.no_repeat_ngram_size - 1), MODULUS)
         self._always_banned = [word[0] for word in sampling.bad_words if len(word) == 1]
-        self._banned_after = defaultdict[int, list[list[int]]](
-            list
-        )  # the longer bad words, by their last token but one
+        # The longer bad words, by their last token but one.
+        self._banned_after = defaultdict[int, list[list[int]]](list)
         for word in sampling.bad_words:
             if len(word) > 1:
                 self._banned_after[word[-2]].append(word)

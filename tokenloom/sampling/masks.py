@@ -18,9 +18,9 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask, fi
 from numpy.typing import NDArray
 
 MAX_THREADS = 8
-# A guide may take this long for each mask, and a step's guides this share of the time besides. It is slow once it is
-# further over.
-FREE_S, FREE_SHARE, MAX_DEBT_S = 0.0005, 0.1, 0.01
+FREE_S = 0.0005  # what a guide may take for each mask
+FREE_SHARE = 0.1  # of the time, which a step's guides may take besides. What a guide takes beyond both is its debt
+MAX_DEBT_S = 0.01  # a guide with more is slow
 MAX_TOKENS_BEHIND = 16  # a cursor that has more to catch up on, as after a pause, does so outside the step
 NICENESS = 10
 
@@ -39,6 +39,7 @@ class Grammar:
         return self._debt_s > MAX_DEBT_S
 
     def charge(self, cost_s: float, num_masks: int) -> None:
+        """Adds the time of some masks to the debt, less what the guide has been allowed since the last ones."""
         now_s = time.monotonic()
         owed_s = max(0.0, self._debt_s - self.free_share * (now_s - self._charged_at_s))
         self._debt_s, self._charged_at_s = owed_s + cost_s - FREE_S * num_masks, now_s
@@ -134,7 +135,7 @@ def _threads(count: int) -> LLExecutor:
 
 @cache
 def _turns(num_threads: int) -> threading.Semaphore:
-    """Bounds the slow masks of all grammars together, at one more than a single grammar's threads can be making."""
+    """Returns the limit on slow masks being made at once. It leaves a turn that no single grammar can take up."""
     return threading.Semaphore(num_threads + 1)
 
 

@@ -13,6 +13,7 @@ from tokenloom.kernels.interface import SEEN, Kernels, SamplingRow, SamplingTabl
 from tokenloom.kernels.transfer import download, upload
 from tokenloom.messages.decoding import Decoding, OutputOptions, SampleExtras, Sampling
 from tokenloom.messages.sentinels import NOT_YET_READ
+from tokenloom.messages.step import RowFork, RowStart
 from tokenloom.sampling.history import History
 from tokenloom.sampling.masks import Cursor, make_masks
 from tokenloom.sampling.vocab_rows import VocabRows
@@ -56,25 +57,35 @@ class Sampler:
         self._settings = kernels.zeros((num_rows, len(SamplingRow._fields)))
         self._seeds = kernels.zeros((num_rows,), torch.int64)
         self._counts, self._biases = (VocabRows(kernels, num_rows, vocab_size) for _ in range(2))
-        self.drawn = kernels.zeros((num_rows,), torch.int32)
+        self.drawn = kernels.zeros((num_rows,), torch.int32)  # each row's last token, for a step that overlaps
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-        self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)  # by byte of a mask: its 8 tokens'
+        # [256, 8]: for each byte of a mask, the largest logit that each of its 8 tokens may keep.
+        self._ceilings = self._upload(np.where(bits, np.inf, -np.inf), np.float32)
         self.decodings: dict[int, Decoding] = {}
         self._histories: dict[int, History | None] = {}
         self._cursors: dict[int, Cursor] = {}  # of the guided rows
         self._has_extras: dict[int, bool] = {}
 
+    def change_rows(self, changes: list[RowStart | RowFork]) -> None:
+        for change in changes:
+            match change:
+                case RowStart(row, decoding, sequence_index, tokens):
+                    self.start(row, decoding, sequence_index, tokens)
+                case RowFork(parent, row):
+                    self.fork(parent, row)
+
     def start(self, row: int, decoding: Decoding, sequence_index: int, tokens: list[int]) -> None:
         """Gives a row to a sequence, new or resumed, that has these tokens so far."""
         sampling = decoding.sampling
         self._set_settings(row, sampling)
-        self._seeds[row].fill_((sampling.seed + sequence_index + 2**63) % 2**64 - 2**63)
+        self._seeds[row].fill_((sampling.seed + sequence_index + 2**63) % 2**64 - 2**63)  # wraps around as an int64
         if bias := sampling.bias:
             values = self._upload(np.frombuffer(bias.values, np.float32), np.float32)
             self._biases.of(row).zero_().index_copy_(0, self._upload(np.frombuffer(bias.tokens, np.int32)), values)
         if sampling.has_penalties:
             ids, num_ignored = self._upload(tokens), min(sampling.prompt_ignore_length, decoding.prompt_len)
-            _count(self._counts.of(row).zero_().index_fill_(0, ids[:num_ignored], SEEN), ids[num_ignored:])
+            counts = self._counts.of(row).zero_().index_fill_(0, ids[:num_ignored], SEEN)
+            _count(counts, ids[num_ignored:])
 
         self._assign(row, decoding, History(decoding, tokens) if History.is_needed(decoding) else None)
         if decoding.guide:
@@ -96,7 +107,9 @@ class Sampler:
 
     def make_masks(self, rows: list[int], positions: list[int], last_tokens: list[int]) -> dict[int, Future[None]]:
         """Makes the masks that `sample` needs. Returns, by index, a future for each that is too slow to wait for."""
-        guided = {i: self._cursors[row] for i, row in enumerate(rows) if row in self._cursors} if self._cursors else {}
+        if not self._cursors:
+            return {}
+        guided = {i: self._cursors[row] for i, row in enumerate(rows) if row in self._cursors}
         for i, cursor in guided.items():
             cursor.move_to(positions[i], last_tokens[i])
         return make_masks(guided, self._num_threads) if guided else {}
@@ -114,8 +127,7 @@ class Sampler:
 
         with_extras = {i: self.decodings[row] for i, row in enumerate(rows) if self._has_extras[row]}
         if sizes := {i: k for i, decoding in with_extras.items() if (k := decoding.num_candidates)}:
-            chosen = logits if len(sizes) == len(logits) else logits[self._upload(list(sizes))]
-            tensors += self._kernels.top_k(chosen, max(sizes.values()))
+            tensors += self._kernels.top_k(select_rows(logits, list(sizes)), max(sizes.values()))
         return PendingSamples(tensors, with_extras, sizes)
 
     def guess(self, logits: Tensor, rows: list[int], positions: list[int]) -> PendingSamples:
@@ -191,11 +203,18 @@ class Sampler:
     def _apply_masks(self, logits: Tensor, rows: list[int]) -> None:
         """Bans what the guides forbid. It goes a row at a time, so that the row's ceilings stay in the CPU's cache."""
         masks: dict[int, Any] = {i: self._cursors[row].mask for i, row in enumerate(rows) if row in self._cursors}
-        for i, row in zip(masks, self._upload(list(masks.values()), np.int32) if masks else (), strict=True):
-            logits[i].clamp_(max=self._ceilings.index_select(0, row).view(-1)[: self._vocab_size])
+        if not masks:
+            return
+        for i, mask in zip(masks, self._upload(list(masks.values()), np.int32), strict=True):
+            logits[i].clamp_(max=self._ceilings.index_select(0, mask).view(-1)[: self._vocab_size])
 
     def _upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         return upload(values, self._kernels.device, dtype)
+
+
+def select_rows(logits: Tensor, indexes: list[int]) -> Tensor:
+    """Returns a copy of some rows. If `indexes` has all, which must then be in order, it returns the logits as is."""
+    return logits if len(indexes) == len(logits) else logits[upload(indexes, logits.device)]
 
 
 def _count(counts: Tensor, places: Tensor) -> None:

@@ -25,8 +25,9 @@ class GraphRunner:
     def capture_buckets(self, max_num_tokens: int, min_num_tokens: int = 1) -> None:
         """Captures every bucket, the largest first so that the others fit its memory. Inputs must be all padding."""
         self._buckets = sorted({min(size, max_num_tokens) for size in self._kernels.buckets if size >= min_num_tokens})
-        for size in () if self.is_eager else reversed(self._buckets):
-            self._replay_of(size)
+        if not self.is_eager:
+            for size in reversed(self._buckets):
+                self._replay_of(size)
 
     def padded(self, num_tokens: int) -> int:
         """Returns the smallest bucket that holds so many tokens, or that count itself if none does."""
@@ -59,6 +60,8 @@ class GraphRunner:
 
 
 class _Eager:
+    """Passes every call on to some kernels, except that a capture just runs the pass each time."""
+
     buckets: tuple[int, ...] = ()
 
     def __init__(self, kernels: Kernels) -> None:
@@ -72,5 +75,5 @@ class _Eager:
 
 
 def without_captures(kernels: Kernels) -> Kernels:
-    """Returns the same kernels, but for a forward pass that must run anew in each step, at its own size."""
+    """Returns kernels that capture nothing, for a forward pass that must run anew in each step, at its own size."""
     return cast(Kernels, _Eager(kernels))

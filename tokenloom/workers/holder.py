@@ -30,11 +30,13 @@ class ModelHolder:
     def __init__(self, setup: Setup, world: ProcessGroup, report: ReportProgress) -> None:
         self._world, self._loader = world, RankLoader(setup.config, world)
         self._loaded: ModelRunner | ModelWorker | None = None
-        if isinstance(setup, Reload) and setup.is_asleep:
+        if not isinstance(setup, Reload):
+            self._loaded = self._loader.load(setup.model, report)
+            self.limits = self._loaded.limits
+        elif setup.is_asleep:
             self.limits = setup.limits
         else:
-            model, first = (setup.identity, setup.limits) if isinstance(setup, Reload) else (setup.model, None)
-            self._loaded = self._loader.load(model, report, first)
+            self._loaded = self._loader.load(setup.identity, report, setup.limits)
             self.limits = self._loaded.limits
 
     @property
@@ -69,7 +71,8 @@ class ModelHolder:
             case ResetPrefixCache():
                 pass  # a rank does not know which of its blocks are cached: the scheduler does
             case CheckWeights(model, is_strict):
-                self._world.from_leader(lambda: self._loader.check(model, self.limits, is_strict), NoneType)
+                is_awake = self._loaded is not None
+                self._world.from_leader(lambda: self._loader.check(model, self.limits, is_strict, is_awake), NoneType)
             case Sleep():
                 self._unload()
                 self._give_back_memory()
@@ -84,7 +87,8 @@ class ModelHolder:
             self._loaded = self._loader.load_again(model, self.limits)
             return
         except TokenloomError as error:
-            failure = from_rank(self._world.rank, kind_of(error), str(error))  # its traceback holds all that was loaded
+            # A new error takes this one's place, because its traceback keeps all that was loaded in memory.
+            failure = from_rank(self._world.rank, kind_of(error), str(error))
         self._give_back_memory(has_garbage=True)
         raise failure
 

@@ -16,28 +16,21 @@ from torch import Tensor
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import upload
 from tokenloom.messages.adapter import Adapter
-from tokenloom.messages.limits import MAX_DRAFT_TOKENS, Limits
+from tokenloom.messages.limits import Limits
 from tokenloom.messages.sentinels import NOT_YET_READ
 from tokenloom.messages.step import Step
 from tokenloom.models.lora.install import install
-from tokenloom.models.split import share
 from tokenloom.models.stack import Decoder, Stack
 from tokenloom.workers.distributed.communicator import Communicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.encoding import Encoding
 from tokenloom.workers.graph_runner import GraphRunner
+from tokenloom.workers.head import NUM_SCORED_AT_ONCE, Head
 from tokenloom.workers.inputs import Inputs
 from tokenloom.workers.kv_pool import KvPool
 from tokenloom.workers.split_pass import SplitPass
 
 logger = logging.getLogger("tokenloom")
-
-NUM_SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
-
-
-def max_num_logits(limits: Limits) -> int:
-    """Returns the most tokens that go through the head at one time."""
-    return limits.num_rows + max(MAX_DRAFT_TOKENS, NUM_SCORED_AT_ONCE)
 
 
 class PassKind(NamedTuple):
@@ -66,15 +59,7 @@ class ModelWorker:
         self._tokens_per_block = tokens_per_block
         self._inputs = Inputs(kernels, limits, tokens_per_block, spec.typed_positions)
         self._hidden_counts: list[int] = []  # by entry of the last step: how many of its tokens `hidden` holds
-
-        num_logits = max_num_logits(limits) if shard.has_head else 1
-        self._selected = kernels.activations(num_logits, decoder.hidden.shape[1])
-        self._logits = kernels.zeros((num_logits, 1 if world.rank else spec.vocab_size))
-        widest_share = -(-spec.vocab_size // shard.tp_size) if shard.tp_size > 1 else 1
-        self._in_transit = kernels.zeros((num_logits * widest_share,))  # one rank's logits, on their way to rank 0
-        self._head_of_leading, self._head_of_selected = (
-            GraphRunner(kernels, partial(self._launch_head, hidden)) for hidden in (decoder.hidden, self._selected)
-        )
+        self._head = Head(decoder, kernels, communicator, limits, is_leader=world.rank == 0)
         self._passes: dict[PassKind, GraphRunner] = {}
         self._split_pass: SplitPass | None = None
         self._encoding: Encoding | None = None
@@ -87,7 +72,7 @@ class ModelWorker:
         self.pool = KvPool(kernels, self.shard.cache_specs, limits, self._tokens_per_block, self._inputs.block_tables)
         kinds = map(PassKind._make, product((False, True), repeat=2))
         self._passes = {kind: GraphRunner(kernels, partial(self._launch, kind)) for kind in kinds}
-        self._has_had_adapters = False
+        self._has_adapted_captures = False
         # Passes run whole until `capture_buckets`, so that the warm-up takes all the memory that a step may need.
         self._split_pass = None
         shared = self._decoder, kernels, self._communicator.combine, self.pool.caches
@@ -96,7 +81,7 @@ class ModelWorker:
     @property
     def graph_runners(self) -> list[GraphRunner]:
         of_split_pass = self._split_pass.graph_runners if self._split_pass else []
-        return [*self._passes.values(), *of_split_pass, self._head_of_leading, self._head_of_selected]
+        return [*self._passes.values(), *of_split_pass, *self._head.graph_runners]
 
     @property
     def residual(self) -> Tensor:
@@ -115,8 +100,7 @@ class ModelWorker:
             self._split_pass = self._split_pass or SplitPass(stack, *shared)
             self._split_pass.capture_buckets(self.limits, is_adapted)
         if self.shard.has_head and not is_adapted:
-            for head in self._head_of_leading, self._head_of_selected:
-                head.capture_buckets(min(most, len(self._selected)))
+            self._head.capture_buckets(most)
         if self.kernels.buckets:
             self.drop_graphs_on(next((passes.failure for passes in self.graph_runners if passes.failure), None))
 
@@ -138,8 +122,7 @@ class ModelWorker:
     def close(self) -> None:
         """Frees the captures. The weights and the pool then go as soon as this worker is dropped."""
         self._close_passes()
-        for head in self._head_of_leading, self._head_of_selected:
-            head.close()
+        self._head.close()
         self.kernels.close()
 
     def run_unsampled(self, step: Step) -> None:
@@ -147,7 +130,7 @@ class ModelWorker:
         self.forward(step)
         if self.shard.is_last_stage:
             for entry, _ in step.scored:
-                for _ in self.prompt_logits(step, entry):
+                for _ in self.prompt_logits(step, entry):  # computing them is what sends them
                     pass
             self.sampled_logits(step)
 
@@ -157,37 +140,25 @@ class ModelWorker:
         Rank 0 passes `drawn`, the token that each row sampled last, which stands in for each NOT_YET_READ. A check may
         pass `min_skipped`, in place of the back end's own number of tokens for which a pass is split.
         """
-        if step.adapters:
-            self._install(step.adapters)
-        if step.copies:
-            self.pool.copy_blocks(step.copies)
-        if step.state_copies:
-            self.pool.copy_states(step.state_copies)
-        self._inputs.update_blocks(step)
-        self._decoder.reach(max(map(add, step.starts, step.counts), default=0))
+        self._apply_changes(step)
         encoded = self._encoding.run(step.to_encode) if self._encoding else {}
 
-        shard, num_tokens, rank = self.shard, len(step.tokens), self.world.rank
-        is_decoding = num_tokens == len(step.rows) and not self.limits.model.is_encoder_only
-        kind, split_pass = PassKind(bool(step.lora_slots), is_decoding), self._split_pass
+        shard, num_tokens, split_pass = self.shard, len(step.tokens), self._split_pass
         tail_counts = split_pass.tail_counts(step, min_skipped) if split_pass else None
-        passes = split_pass.trunks[kind.is_adapted] if split_pass and tail_counts else self._passes[kind]
         self._hidden_counts = tail_counts or step.counts
-        self._inputs.fill(step, size := passes.padded(num_tokens))
+        passes = self._passes_for(step, is_split=bool(tail_counts))
+        size = passes.padded(num_tokens)
+        self._inputs.fill(step, size)
         if step.has_unread_tokens:
-            tokens, rows = self._inputs.field("tokens", num_tokens), self._inputs.field("rows", num_tokens)
-            if drawn is not None:
-                torch.where(tokens == NOT_YET_READ, drawn.index_select(0, rows), tokens, out=tokens)
-            if shard.tp_size > 1:
-                self._communicator.broadcast(tokens)
+            self._fill_unread_tokens(num_tokens, drawn)
 
         if not shard.is_first_stage:
-            self._communicator.receive(self._decoder.residual[:num_tokens], rank + shard.tp_size)
+            self._communicator.receive(self._decoder.residual[:num_tokens], self.world.rank + shard.tp_size)
         passes.run(size)
         if split_pass and tail_counts:
             split_pass.run_tail(step, tail_counts)
         if not shard.is_last_stage:
-            self._communicator.send(self._decoder.residual[:num_tokens], rank - shard.tp_size)
+            self._communicator.send(self._decoder.residual[:num_tokens], self.world.rank - shard.tp_size)
         return encoded
 
     def prompt_logits(self, step: Step, entry: int) -> Iterator[Tensor]:
@@ -195,13 +166,13 @@ class ModelWorker:
         first = sum(self._hidden_counts[:entry])
         indexes = list(range(first, first + step.counts[entry]))
         for start in range(0, len(indexes), NUM_SCORED_AT_ONCE):
-            yield self._logits_at(indexes[start : start + NUM_SCORED_AT_ONCE])
+            yield self._head.logits_at(indexes[start : start + NUM_SCORED_AT_ONCE])
 
     def sampled_logits(self, step: Step) -> Tensor:
         """Returns the logits of each sampled entry's last sure token, and then those of each draft token."""
         ends, drafts = list(accumulate(self._hidden_counts)), step.drafts
         guessed = [i for entry, count in drafts.items() for i in range(ends[entry] - count, ends[entry])]
-        return self._logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
+        return self._head.logits_at([ends[entry] - 1 - drafts.get(entry, 0) for entry in step.sampled] + guessed)
 
     def pooled_hidden(self, step: Step) -> Tensor:
         """Returns a copy of the hidden states that the step's pooled entries need, one entry's after another's."""
@@ -212,6 +183,33 @@ class ModelWorker:
             indexes += range(first, first + stop - start)
         return self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device))
 
+    def _apply_changes(self, step: Step) -> None:
+        """Brings the adapters, the pool and the tables to the state in which the step's pass is to find them."""
+        if step.adapters:
+            self._install(step.adapters)
+        if step.copies:
+            self.pool.copy_blocks(step.copies)
+        if step.state_copies:
+            self.pool.copy_states(step.state_copies)
+        self._inputs.update_blocks(step)
+        self._decoder.reach(max(map(add, step.starts, step.counts), default=0))
+
+    def _passes_for(self, step: Step, is_split: bool) -> GraphRunner:
+        """Returns the captures that can run a step: those of whole passes of its kind, or of trunks."""
+        is_adapted = bool(step.lora_slots)
+        if is_split and self._split_pass:
+            return self._split_pass.trunks[is_adapted]
+        is_decoding = len(step.tokens) == len(step.rows) and not self.limits.model.is_encoder_only
+        return self._passes[PassKind(is_adapted, is_decoding)]
+
+    def _fill_unread_tokens(self, num_tokens: int, drawn: Tensor | None) -> None:
+        """Replaces each NOT_YET_READ, on the device, with the token that its row drew on rank 0."""
+        tokens, rows = self._inputs.field("tokens", num_tokens), self._inputs.field("rows", num_tokens)
+        if drawn is not None:
+            torch.where(tokens == NOT_YET_READ, drawn.index_select(0, rows), tokens, out=tokens)
+        if self.shard.tp_size > 1:
+            self._communicator.broadcast(tokens)
+
     def _close_passes(self) -> None:
         for passes in *self._passes.values(), *(self._split_pass.graph_runners if self._split_pass else ()):
             passes.close()
@@ -220,8 +218,8 @@ class ModelWorker:
 
     def _install(self, adapters: dict[int, Adapter | None]) -> None:
         """Empties and fills LoRA slots."""
-        if not self._has_had_adapters:  # such passes are captured only now, since most executors never see an adapter
-            self._has_had_adapters = True
+        if not self._has_adapted_captures:  # they are made only now, since most executors never see an adapter
+            self._has_adapted_captures = True
             self.capture_buckets(is_adapted=True)
         for slot, adapter in sorted(adapters.items(), key=lambda change: change[1] is not None):
             install(self.kernels, self.shard, self._decoder.weights, slot, adapter)
@@ -229,31 +227,3 @@ class ModelWorker:
     def _launch(self, kind: PassKind, size: int) -> None:
         batch = self._inputs.batch(size, *kind)
         self._decoder.forward(batch, self.pool.caches, self._communicator.combine, self._inputs.cross_batch(size))
-
-    def _launch_head(self, hidden: Tensor, count: int) -> None:
-        vocab = self.shard.vocab
-        out = self._transit_rows(count, vocab) if self.shard.tp_rank else self._logits[:count, : len(vocab)]
-        self._decoder.logits(hidden[:count], out)
-
-    def _transit_rows(self, count: int, columns: range) -> Tensor:
-        return self._in_transit[: count * len(columns)].view(count, -1)
-
-    def _logits_at(self, indexes: list[int]) -> Tensor:
-        """Returns the logits of these rows of `hidden`. Only rank 0 gets them whole, until its next call."""
-        shard, count = self.shard, len(indexes)
-        logits = self._logits[:count]
-        if not indexes:
-            return logits
-        if indexes == list(range(count)):  # as in a step that only decodes
-            self._head_of_leading.run(self._head_of_leading.padded(count))
-        else:
-            self._selected[:count] = self._decoder.hidden.index_select(0, upload(indexes, self.kernels.device))
-            self._head_of_selected.run(self._head_of_selected.padded(count))
-        if shard.tp_rank:
-            self._communicator.send(self._transit_rows(count, shard.vocab), 0)
-            return logits
-        for tp_rank in range(1, shard.tp_size):
-            columns = share(shard.spec.vocab_size, shard.tp_size, tp_rank)
-            self._communicator.receive(received := self._transit_rows(count, columns), tp_rank)
-            logits[:, columns.start : columns.stop] = received
-        return logits

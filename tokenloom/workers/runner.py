@@ -16,7 +16,8 @@ from tokenloom.sampling.sampler import Sampler
 from tokenloom.workers.announcements import announce
 from tokenloom.workers.draft_runner import DraftRunner
 from tokenloom.workers.model_worker import ModelWorker
-from tokenloom.workers.step_in_flight import SamplesInFlight, StepInFlight
+from tokenloom.workers.samples_in_flight import SamplesInFlight
+from tokenloom.workers.step_in_flight import StepInFlight
 
 
 class ModelRunner:
@@ -31,10 +32,12 @@ class ModelRunner:
         draft: ModelWorker | None = None,
         pooler: Pooler | None = None,
     ) -> None:
-        self.worker, self._pooler, model = worker, pooler, worker.limits.model
-        self._sampler = Sampler(worker.kernels, worker.limits.num_rows, model.vocab_size, num_threads)
-        self._draft = DraftRunner(draft, self._sampler, model.vocab_size) if draft else None
-        self.compile, max_lora_rank = grammars.compile, config.peft_cache_config.max_adapter_size
+        self.worker, self._pooler = worker, pooler
+        vocab_size, max_lora_rank = worker.limits.model.vocab_size, config.peft_cache_config.max_adapter_size
+        self._sampler = Sampler(worker.kernels, worker.limits.num_rows, vocab_size, num_threads)
+        self._draft = DraftRunner(draft, self._sampler, vocab_size) if draft else None
+        # `Preparation` calls these two on its threads.
+        self.compile = grammars.compile
         self.read_adapter = partial(read_adapter, spec=worker.shard.spec, max_lora_rank=max_lora_rank)
 
     @property
@@ -42,7 +45,7 @@ class ModelRunner:
         return self.worker.limits
 
     def launch(self, step: Step) -> StepInFlight:
-        """Starts as much of a step as takes no waiting. Steps must be waited for in the order of their launches."""
+        """Announces a step, and starts it at once if steps overlap. Steps must be waited for in this order."""
         wait_until_sent = announce(self.worker.world, replace(step, row_changes=[]))  # only the sampler reads those
         in_flight = StepInFlight(step, self.worker, self._sampler, self._pooler, wait_until_sent)
         if self.limits.can_overlap:

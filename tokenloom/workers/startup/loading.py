@@ -3,64 +3,37 @@
 Whatever can fail on one rank alone runs under `ProcessGroup.together`, so the ranks either all come up or all raise.
 """
 
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from msgspec.structs import replace
 
 from tokenloom.api.config import ExecutorConfig, KvCacheConfig, ParallelConfig
-from tokenloom.api.enums import ModelType
 from tokenloom.api.errors import ModelError, TokenloomError, summary_of
-from tokenloom.api.model_info import ModelInfo
-from tokenloom.messages.decoding import Decoding, OutputOptions, Pooling, Sampling, Stops
 from tokenloom.messages.identity import ModelIdentity
 from tokenloom.messages.limits import NUM_ADAPTER_SLOTS, Limits
 from tokenloom.messages.reports import ReportProgress
-from tokenloom.messages.sentinels import NO_SLOT
-from tokenloom.messages.step import EncoderInput, RowStart, Step
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.lora.install import add_lora_tables
-from tokenloom.models.pooling.pooler import Pooler
-from tokenloom.models.sharding import Shard
-from tokenloom.models.split import share
 from tokenloom.sampling.grammars import Grammars
-from tokenloom.storage.identity import find_again, folder_of
+from tokenloom.storage.identity import find_again
 from tokenloom.workers.distributed.communicator import Communicator, HostCommunicator, StagedCommunicator
 from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.graph_runner import without_captures
 from tokenloom.workers.model_worker import ModelWorker
 from tokenloom.workers.runner import ModelRunner
-from tokenloom.workers.startup import draft_model, resources, sizing
+from tokenloom.workers.startup import draft_model, sizing
 from tokenloom.workers.startup.agreement import agree_on_model, finding_files
 from tokenloom.workers.startup.backends import (
-    Precision,
     check_precision,
-    choose_precision,
     confirm_kernels,
     make_kernels,
 )
-from tokenloom.workers.startup.implementations import Implementation, choose_implementation
-from tokenloom.workers.startup.outline import outline_of, require_same_outline
-from tokenloom.workers.startup.pooling import find_abilities
+from tokenloom.workers.startup.inspection import Inspected, as_running_model, inspect_model
 from tokenloom.workers.startup.rank_device import RankDevice, open_rank_device
 from tokenloom.workers.startup.self_check.graph_check import check_graphs
 from tokenloom.workers.startup.self_check.inventory import list_trials
-
-SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
-SMALLER_POOL = "lower KvCacheConfig.free_gpu_memory_fraction"
-
-Loaded = ModelRunner | ModelWorker  # rank 0 gets a runner, and every other rank a model worker with which to follow it
-
-
-class Inspected(NamedTuple):
-    """All that must be known of a model before its kernels are chosen."""
-
-    checkpoint: Checkpoint
-    implementation: Implementation
-    shard: Shard
-    precision: Precision
-    limits: Limits
-    pooler: Pooler | None
+from tokenloom.workers.startup.warm_up import Loaded, error_within_step, warm_up
 
 
 class RankLoader:
@@ -74,6 +47,8 @@ class RankLoader:
         world.together(lambda: check_precision(config, self._device))
         self._communicator = _make_communicator(config, self._device, world, tp_size)
         self._grammars: Grammars | None = None  # kept, since its vocabulary takes seconds to load
+        self._loaded_from = ""  # the name of the files that were loaded last
+        self._checked_update: Inspected | None = None  # what `check` has found of the update that is to be loaded next
 
     def load(self, source: ModelIdentity | str, report: ReportProgress, first: Limits | None = None) -> Loaded:
         """Loads a model, and sizes its pool by the memory that is free. A restart passes the `first` start's limits."""
@@ -97,8 +72,13 @@ class RankLoader:
         self._allocate_pools(worker, draft, limits)
         return loaded
 
-    def check(self, identity: ModelIdentity, limits: Limits, is_strict: bool) -> None:
-        """Raises what `load_again` would for a fault in the model's files, and loads nothing. Rank 0 alone calls it."""
+    def check(self, identity: ModelIdentity, limits: Limits, is_strict: bool, is_awake: bool) -> None:
+        """Raises what `load_again` would for a fault in the model's files, and loads nothing. Rank 0 alone calls it.
+
+        An update to a rank that is awake is loaded at once, so its inspection is kept for that. On the transformers
+        way it runs the model, which takes long. No other is kept, since it would hold memory through a sleep.
+        """
+        self._checked_update = None
         if self._grammars:
             self._grammars.finish_loading()  # both may import transformers, which two threads must not do at once
         num_threads = torch.get_num_threads()
@@ -106,8 +86,10 @@ class RankLoader:
             if identity.draft:
                 find_again(identity.draft)
             checkpoint = Checkpoint(identity.update or find_again(identity))
-            model = _inspect(checkpoint, self._config, self._world, self._device, _ignore, must_fit=False)
-            _with_identity(model, identity, limits).implementation.check(model.precision.matrices, is_strict)
+            model = inspect_model(checkpoint, self._config, self._world, self._device, _ignore, must_fit=False)
+            as_running_model(model, identity, limits).implementation.check(model.precision.matrices, is_strict)
+            if is_awake and identity.update and identity.update.name != self._loaded_from:
+                self._checked_update = model
         except TokenloomError:
             raise
         except Exception as error:  # nothing has been touched, so whatever is wrong with the files, the rank can go on
@@ -125,14 +107,15 @@ class RankLoader:
         config, world, device = self._config, self._world, self._device
         torch.set_num_threads(1)  # until the kernels are chosen
         with finding_files(source, config.revision, world, report) as (identity, files):
-            model = world.together(lambda: _inspect(Checkpoint(files, report), config, world, device, report))
+            model = world.together(lambda: self._inspect(files, report))
             if first:
-                model = world.together(lambda: _with_identity(model, identity, first))
+                model = world.together(lambda: as_running_model(model, identity, first))
             # The draft model goes first, so that its faults show early and the target sees what memory is left.
             draft = world.together(lambda: None if world.rank else _load_draft(identity, model, config, device, report))
             worker = _load_worker(model, config, world, device, self._communicator, report)
+        self._loaded_from = files.name
 
-        @sizing.needing_memory("a step's buffers", SMALLER_STEPS, device)
+        @sizing.needing_memory("a step's buffers", sizing.SMALLER_STEPS, device)
         def lead_or_follow() -> Loaded:
             if world.rank:
                 return worker
@@ -141,88 +124,25 @@ class RankLoader:
             return ModelRunner(worker, config, device.num_threads, self._grammars, draft, model.pooler)
 
         loaded = world.together(lead_or_follow)
-        _prepare_kernels(loaded, world, device, report)
+        warm_up(loaded, world, device, report)
         return loaded, worker, draft
 
+    def _inspect(self, files: ModelIdentity, report: ReportProgress) -> Inspected:
+        """Inspects the model in these files, unless `check` has just done so."""
+        checked, self._checked_update = self._checked_update, None
+        if checked and checked.checkpoint.identity == files:
+            return checked
+        return inspect_model(Checkpoint(files, report), self._config, self._world, self._device, report)
+
     def _allocate_pools(self, worker: ModelWorker, draft: ModelWorker | None, limits: Limits) -> None:
-        shared = self._config.kv_cache_config, self._device
-        _allocate_pool(worker, limits, *shared)
-        self._world.together(lambda: _allocate_pool(draft, limits.draft, *shared) if draft and limits.draft else None)
+        allocate = partial(_allocate_pool, config=self._config.kv_cache_config, rank_device=self._device)
+        allocate(worker, limits)
+        self._world.together(lambda: allocate(draft, limits.draft) if draft and limits.draft else None)
         worker.limits = replace(worker.limits, gpu_memory=self._device.gpu_memory_held())
 
 
-def warm_up(loaded: Loaded, num_tokens: int, *, scored: bool = False) -> None:
-    """Runs a made-up step of this size, so that no kernel compiles during a request. Every row writes to block 0."""
-    limits = loaded.limits
-    rows = list(range(min(num_tokens, limits.num_rows)))
-    counts = [min(len(share(num_tokens, len(rows), row)), limits.model.max_seq_len) for row in rows]
-    decoding = Decoding(1, Stops(2), Sampling(), OutputOptions(num_top=1, prompt_log_probs=scored))
-    starts = [RowStart(row, decoding, 0, [0]) for row in rows]
-    step = Step(rows, [0] * len(rows), counts, [0] * sum(counts), rows, [(0, [0])] * scored, row_changes=[*starts])
-    step.long_rope, step.copies = [False] * len(rows), [(0, 0)]
-    takes_adapters = limits.model.model_type == ModelType.DECODER_ONLY
-    step.lora_slots = [NO_SLOT] * len(rows) if takes_adapters else []  # such a pass runs all that a plain one does
-    step.state_copies = [(0, 0)] if limits.num_states else []
-    if limits.has_encoder:
-        step.encoder_rows, step.encoder_lengths = [0] * len(rows), [1] * len(rows)
-        step.to_encode = [EncoderInput(0, [0] * min(num_tokens, limits.model.max_seq_len))]
-    if not limits.model.can_generate:
-        decoding.output.pooling = Pooling((0, 1))
-        step.pool_instead_of_sampling()
-    if isinstance(loaded, ModelWorker):
-        loaded.run_unsampled(step)
-    else:
-        loaded.warm_up(step)
-
-
-def _inspect(
-    checkpoint: Checkpoint,
-    config: ExecutorConfig,
-    world: ProcessGroup,
-    rank_device: RankDevice,
-    report: ReportProgress,
-    must_fit: bool = True,
-) -> Inspected:
-    """Inspects a model. Of a native one it reads no weights but those of its pooler."""
-    tp_size, pp_size = (config.parallel_config or ParallelConfig()).sizes_in(world.size)
-    model = checkpoint.name
-    implementation = choose_implementation(checkpoint, config, world.size, rank_device, report, must_fit)
-    abilities = find_abilities(checkpoint, implementation)
-    spec, max_seq_len = sizing.within_config(abilities.spec, config, model)
-    shard = Shard(spec, tp_size, world.rank % tp_size, pp_size, pp_size - 1 - world.rank // tp_size)
-    precision = choose_precision(config, rank_device, implementation.stored_dtype())
-    info = ModelInfo(
-        spec.vocab_size,
-        max_seq_len,
-        checkpoint.eos_token_ids,
-        str(rank_device.device),
-        str(precision.activations).removeprefix("torch."),
-        model,
-        config.max_beam_width,
-        spec.start_token_id,
-        commit=checkpoint.identity.commit,
-        model_impl=implementation.name,
-        batch_invariant=config.batch_invariant,
-    )
-    limits = sizing.first_limits(shard, config, rank_device, abilities.added_to(info))
-    identity, outline = checkpoint.identity, outline_of(checkpoint, spec, limits)
-    limits = replace(limits, identity=identity, folder=str(folder_of(identity).absolute()), outline=outline)
-    return Inspected(checkpoint, implementation, shard, precision, limits, abilities.pooler)
-
-
 def _ignore(*_: object) -> None:
-    """Takes the progress of a load that follows the start, which nobody is shown."""
-
-
-def _with_identity(model: Inspected, identity: ModelIdentity, first: Limits) -> Inspected:
-    """Makes sure that an update fits the model that the executor started with, and gives it that model's name."""
-    if identity.update is None:
-        return model
-    assert model.limits.outline and first.outline
-    require_same_outline(model.checkpoint.name, model.limits.outline, first.outline)
-    info = replace(first.model, max_seq_len=model.limits.model.max_seq_len)
-    limits = replace(model.limits, model=info, identity=identity, folder=first.folder, outline=first.outline)
-    return model._replace(limits=limits)
+    """Drops a report of progress. Only that of the start is shown to the user."""
 
 
 def _load_draft(
@@ -236,13 +156,13 @@ def _load_draft(
         draft_model.refuse_encoder(target.limits)
         checkpoint = Checkpoint(agree_on_model(identity.draft or config.draft_model, None, world, report), report)
         own_config = draft_model.config_of_draft(config, checkpoint, rank_device)
-        model = _inspect(checkpoint, own_config, world, rank_device, report)
+        model = inspect_model(checkpoint, own_config, world, rank_device, report)
         draft_model.refuse_encoder(model.limits)
         if identity.draft is None:  # or else this is a restart, which has found both as they were
             draft_model.require_same_tokenizer(model.limits, target.limits)
         model = model._replace(limits=sizing.as_draft(model.limits, target.limits))
         worker = _load_worker(model, own_config, world, rank_device, HostCommunicator(world), report)
-        _prepare_kernels(worker, world, rank_device, report)
+        warm_up(worker, world, rank_device, report)
     return worker
 
 
@@ -266,7 +186,7 @@ def _load_worker(
     world.together(lambda: sizing.check_fit(checkpoint.name, num_bytes // world.size, rank_device))
     report(f"Loading {checkpoint.name}")
 
-    @sizing.needing_memory("the weights and a step's buffers", SMALLER_STEPS, rank_device)
+    @sizing.needing_memory("the weights and a step's buffers", sizing.SMALLER_STEPS, rank_device)
     def allocate() -> ModelWorker:
         decoder, encoder = implementation.load(shard, kernels, precision.matrices, limits, report)
         checkpoint.require_untouched()
@@ -277,29 +197,13 @@ def _load_worker(
     return world.together(allocate)
 
 
-def _prepare_kernels(loaded: Loaded, world: ProcessGroup, rank_device: RankDevice, report: ReportProgress) -> None:
-    """Warms a rank up."""
-    report("Preparing kernels; the first run on a machine compiles them")
-    most = loaded.limits.max_num_tokens
-    with sizing.needing_memory(f"a step of {most} tokens", SMALLER_STEPS, rank_device, _error_within_step(world)):
-        warm_up(loaded, 1, scored=True)
-        if rank_device.is_gpu:  # torch keeps the memory that the largest step needs, so the pool cannot take it
-            warm_up(loaded, most)
-    resources.return_freed_memory()
-
-
 def _allocate_pool(worker: ModelWorker, limits: Limits, config: KvCacheConfig, rank_device: RankDevice) -> None:
     """Gives a worker the pool of these limits, and captures its passes over that."""
-    allocate = sizing.needing_memory("the KV cache", SMALLER_POOL, rank_device)(worker.allocate_pool)
+    allocate = sizing.needing_memory("the KV cache", sizing.SMALLER_POOL, rank_device)(worker.allocate_pool)
     worker.world.together(lambda: allocate(limits))
-    with sizing.needing_memory("the CUDA graphs", SMALLER_POOL, rank_device, _error_within_step(worker.world)):
+    with sizing.needing_memory("the CUDA graphs", sizing.SMALLER_POOL, rank_device, error_within_step(worker.world)):
         worker.capture_buckets()
         check_graphs(worker, rank_device, config.tokens_per_block)
-
-
-def _error_within_step(world: ProcessGroup) -> type[Exception]:
-    """Within a step the others wait for this rank, and only an error that is not one of ours ends them too."""
-    return ModelError if world.size == 1 else MemoryError
 
 
 def _make_communicator(

@@ -6,7 +6,6 @@ from tokenloom.api.errors import ModelError
 from tokenloom.messages.limits import Limits, Outline
 from tokenloom.models.checkpoint import Checkpoint
 from tokenloom.models.spec import ModelSpec
-from tokenloom.models.split import Split
 
 DTYPE = "the type that it computes in"
 
@@ -19,9 +18,8 @@ def outline_of(checkpoint: Checkpoint, spec: ModelSpec, limits: Limits) -> Outli
         "hidden_size": spec.hidden_size,
         "the number of layers": spec.num_layers,
     }
-    for number, layer in enumerate(spec.layers):
-        for matrix in (each.in_layer(number) for block in layer.blocks for each in block.matrices(Split()).values()):
-            traits[f"the shape of {' with '.join(matrix.modules)}"] = list(matrix.shape)
+    for matrix in spec.named_matrices:
+        traits[f"the shape of {' with '.join(matrix.modules)}"] = list(matrix.shape)
     traits |= {
         "the number of weights in matrices": spec.num_matrix_weights,
         "max_seq_len": model.max_seq_len,
@@ -40,5 +38,7 @@ def require_same_outline(name: str, new: Outline, running: Outline) -> None:
     """Raises ModelError, naming the first trait in which the weights `name` differ from the running model."""
     for trait, expected in running.traits.items():
         if (found := new.traits.get(trait)) != expected:
-            remedy = f'. Start the executor with dtype="{expected}" to round them, or with "{found}"' * (trait == DTYPE)
-            raise ModelError(f"{name} does not fit the running model: {trait} is {found}, not {expected}{remedy}")
+            message = f"{name} does not fit the running model: {trait} is {found}, not {expected}"
+            if trait == DTYPE:
+                message += f'. Start the executor with dtype="{expected}" to round them, or with "{found}"'
+            raise ModelError(message)

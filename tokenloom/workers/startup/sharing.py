@@ -50,7 +50,9 @@ def _share(source: Path, file: Fingerprint, target: Path | None, world: ProcessG
     original = Path(world.exchange(os.path.realpath(source), str)[0])
     is_linked = all(world.exchange(not target or _is_here(original, file), bool))
     world.together(partial(_create, target, original if is_linked else None))
-    for start in () if is_linked else range(0, file.size, PIECE_BYTES):
+    if is_linked:
+        return
+    for start in range(0, file.size, PIECE_BYTES):
         piece = bytearray(min(PIECE_BYTES, file.size - start))
         world.from_leader(partial(_read, source, start, piece), NoneType)
         world.broadcast(piece)
@@ -66,7 +68,10 @@ def _is_here(path: Path, file: Fingerprint) -> bool:
 def _create(target: Path | None, original: Path | None) -> None:
     if target:
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.symlink_to(original) if original else target.touch()
+        if original:
+            target.symlink_to(original)
+        else:
+            target.touch()
 
 
 def _read(source: Path, start: int, piece: bytearray) -> None:

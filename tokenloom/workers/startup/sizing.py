@@ -36,6 +36,10 @@ GRAPH_BYTES = 2**30  # left free on a GPU
 SAVED_STATES_PER_ROW = 3  # at most: near the end of a prompt, near that of its output, and at the very end
 SPARE_STATE_SHARE = 4  # where states are few, one in this many is kept from the rows, for drafts and for saving
 
+# What an error advises when memory runs out.
+SMALLER_STEPS = "lower max_num_tokens or max_batch_size, or raise tensor_parallel_size"
+SMALLER_POOL = "lower KvCacheConfig.free_gpu_memory_fraction"
+
 
 class PoolSize(NamedTuple):
     """How much a KV pool holds. Its blocks have all layers, as the config counts them."""

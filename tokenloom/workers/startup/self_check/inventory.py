@@ -31,7 +31,7 @@ from tokenloom.models.lora.install import max_merged_rank
 from tokenloom.models.matrix import MatrixSpec
 from tokenloom.models.sharding import Shard
 from tokenloom.models.split import whole
-from tokenloom.workers.model_worker import max_num_logits
+from tokenloom.workers.head import max_num_logits
 from tokenloom.workers.startup.self_check.cache_trials import MAX_WINDOW, AttentionTrial, CopyTrial
 from tokenloom.workers.startup.self_check.encodings import Encodings, Part
 from tokenloom.workers.startup.self_check.harness import Trial
@@ -190,9 +190,8 @@ class _StackTrials:
             if layer.scalar:
                 yield from (read(None, pending), ScaleTrial(self.row_counts, spec.hidden_size, None))
                 pending = NO_UPDATE
-        yield read(
-            replace(kind, replaces_residual=False) if shard.is_last_stage and names.final_norm else None, pending
-        )
+        has_final_norm = shard.is_last_stage and names.final_norm
+        yield read(replace(kind, replaces_residual=False) if has_final_norm else None, pending)
 
     def _matrices(self) -> Iterator[Trial]:
         shard, spec = self.shard, self.shard.spec
@@ -213,13 +212,12 @@ class _StackTrials:
             for first in (each.members[0] for each in block.matrix_sets(shard.split).values() if each.members[0].lora):
                 yield from adapted(first, self._member_of(first, block, number))
         if spec.names.projections and spec.embedding_size:
-            (inward, outward), hidden, embedded = (
-                spec.names.projections,
-                whole(spec.hidden_size),
-                whole(spec.embedding_size),
-            )
-            yield from [self._linear_of(MatrixSpec([(inward, hidden)], embedded))] if shard.is_first_stage else []
-            yield from [self._linear_of(MatrixSpec([(outward, embedded)], hidden))] if shard.is_last_stage else []
+            inward, outward = spec.names.projections
+            hidden, embedded = whole(spec.hidden_size), whole(spec.embedding_size)
+            if shard.is_first_stage:
+                yield self._linear_of(MatrixSpec([(inward, hidden)], embedded))
+            if shard.is_last_stage:
+                yield self._linear_of(MatrixSpec([(outward, embedded)], hidden))
 
     def _attentions(self) -> Iterator[Trial]:
         shard, spec = self.shard, self.shard.spec
