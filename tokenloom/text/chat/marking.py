@@ -7,11 +7,12 @@ value or a guided answer.
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 MARK = "\udfff"  # half of a surrogate pair
 NUM_RECENT = 256  # characters, which hold any tag, and any opener with its tool's name
 
+Parse = Callable[[str], None]
 IsText = Callable[[str], bool]  # says whether a tag that comes next is only text
 
 
@@ -29,28 +30,25 @@ class TagMarker:
         """Notes a special token that begins at this offset, which the text may not have reached yet."""
         self._special_tags.append((offset, tag))
 
-    def pieces(self, text: str, is_text: IsText) -> Iterator[str]:
-        """Takes the next text, and yields the parser's input.
-
-        Parse each piece before taking the next, since `is_text` depends on where the parser then is.
-        """
+    def feed(self, text: str, parse: Parse, is_text: IsText) -> None:
+        """Takes the next text, and gives it to `parse` in pieces, so that `is_text` knows all before each tag."""
         while self._special_tags and (end := max(0, self._special_tags[0][0] - self._length)) <= len(text):
-            yield from self._marked(text[:end], is_text)
+            self._feed_marked(text[:end], parse, is_text)
             text, tag = text[end:], self._special_tags.popleft()[1]
-            yield tag
+            parse(tag)
             self._recent, self._num_to_skip = "", len(tag) if self._shows_special_tokens else 0
-        yield from self._marked(text, is_text)
+        self._feed_marked(text, parse, is_text)
 
-    def _marked(self, text: str, is_text: IsText) -> Iterator[str]:
-        """Yields ordinary text, with a mark before the last character of each tag that is only text."""
+    def _feed_marked(self, text: str, parse: Parse, is_text: IsText) -> None:
+        """Passes on ordinary text, with a mark before the last character of each tag that is only text."""
         self._length += len(text)
         text, self._num_to_skip = text[self._num_to_skip :], max(0, self._num_to_skip - len(text))
         window, done = self._recent + text, len(self._recent)
         for tag in self._tag_pattern.finditer(window):
             if tag.end() > len(self._recent):
-                yield window[done : tag.end() - 1]
+                parse(window[done : tag.end() - 1])
                 if is_text(tag[0]):
-                    yield MARK
+                    parse(MARK)
                 done = tag.end() - 1
-        yield window[done:]
+        parse(window[done:])
         self._recent = window[-NUM_RECENT:]

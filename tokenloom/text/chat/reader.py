@@ -77,7 +77,7 @@ class ReplyReader:
         if token in self._reading.special_tags:
             self._marker.add_special_tag(offset, self._reading.special_tags[token])
         was_reasoning = self._field in REASONING_KEYS
-        self._add_text(text)
+        self._marker.feed(text, self._parse, self._is_text)
         self.num_reasoning_tokens += was_reasoning or self._field in REASONING_KEYS
 
     def finish(self, text: str, end_token: int | None) -> None:
@@ -85,7 +85,7 @@ class ReplyReader:
         if self._parser is None:
             self._out.add_content(text)
             return
-        self._add_text(text)
+        self._marker.feed(text, self._parse, self._is_text)
         if self._field == CALLS and end_token in self._reading.special_tags:
             self._end_tag = self._reading.special_tags[end_token]
             self._parse(self._end_tag)  # it may be the call's closer
@@ -100,10 +100,6 @@ class ReplyReader:
         starts = (*reading.markup.tags, opener or MARK)
         is_in_call = self._field == CALLS
         return [each for each in events if is_in_call or not each.get("text", "").lstrip().startswith(starts)]
-
-    def _add_text(self, text: str) -> None:
-        for piece in self._marker.pieces(text, self._is_text):
-            self._parse(piece)
 
     def _is_text(self, tag: str) -> bool:
         """Whether a tag that the text spells at this point is only text, and no markup."""
