@@ -1,3 +1,3 @@
 """The version of this release. It has a module of its own, so that any folder can import it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -8,7 +8,10 @@ import msgspec
 from msgspec import inspect as types
 
 import tokenloom as tl
+from tokenloom.bindings.upstream.llm import LoRARequest
+from tokenloom.text.chat.parts import Part, ToolCall
 
+GUIDES = {"guided_json", "guided_regex", "guided_grammar", "guided_choice"}
 # Values for the fields that a rule ties to others, or whose annotation does not say what they hold.
 # A class has several entries where some of its fields exclude each other.
 CHOSEN = {
@@ -24,18 +27,22 @@ CHOSEN = {
     ],
     "SamplingConfig": [{"num_return_sequences": 2}],
     "SamplingParams": [
-        {"max_tokens": 500, "beam_width": 1, "detokenize": True, "guided_regex": None, "guided_grammar": None},
-        {"max_tokens": 500, "beam_width": 1, "stop": None, "guided_json": None, "guided_grammar": None},
-        {"max_tokens": 500, "beam_width": 1, "stop": None, "guided_json": None, "guided_regex": None},
-        {"max_tokens": 500, "stop": None, "guided_json": None, "guided_regex": None, "guided_grammar": None},
+        *(dict(max_tokens=500, beam_width=1, detokenize=True, **dict.fromkeys(GUIDES - {x})) for x in sorted(GUIDES)),
+        {"max_tokens": 500, "stop": None} | dict.fromkeys(GUIDES),
     ],
+    "upstream SamplingParams": [{"logits_processor": print, "exclude_input_from_output": True, "embedding_bias": None}],
 }
+
+
+def _chosen_for(kind):
+    """TensorRT-LLM's LLM API has classes with the names of ours."""
+    return CHOSEN.get("upstream " * (".upstream." in kind.__module__) + kind.__name__, [{}])
 
 
 def _structs_of(kind):
     """Numbers differ from field to field, so that a test notices two fields that have changed places."""
     numbers = itertools.cycle(range(3, 100))
-    return [_fill(types.type_info(kind), numbers, chosen) for chosen in CHOSEN.get(kind.__name__, [{}])]
+    return [_fill(types.type_info(kind), numbers, chosen) for chosen in _chosen_for(kind)]
 
 
 def _fill(struct, numbers, chosen):
@@ -47,7 +54,7 @@ def _example(kind, numbers, default=msgspec.NODEFAULT):
         case types.UnionType():
             return _example(kind.types[0], numbers, default)
         case types.StructType():
-            return _fill(kind, numbers, CHOSEN.get(kind.cls.__name__, [{}])[0])
+            return _fill(kind, numbers, _chosen_for(kind.cls)[0])
         case types.BoolType():
             return default is not True
         case types.IntType():
@@ -82,8 +89,11 @@ def examples_of(kind):
         return [kind("the reason")]
     if kind is tl.Response:
         return [tl.Response(3, _structs_of(tl.Result)[0], 4), tl.Response(5, "the reason", 6)]
+    if kind is LoRARequest:
+        return [LoRARequest("name", 3, "adapter")]
     if kind is tl.Logprob:
         return [tl.Logprob(-0.5, 2)]
-    if kind is tl.CompletionOutput:
-        return [tl.CompletionOutput(1, "ab", [2, 3], [{2: tl.Logprob(-0.5, 4)}], -1.5, "stop", "c", "b", [3])]
+    if issubclass(kind, tl.CompletionOutput):
+        parts = [Part("reasoning", "a"), Part("content", "b"), Part("call", "{}", ToolCall(0, "call_1", "tool"))]
+        return [kind(1, "ab", [2, 3], [{2: tl.Logprob(-0.5, 4)}], -1.5, "stop", "c", "b", [3], parts)]
     return _structs_of(kind) if issubclass(kind, msgspec.Struct) else []

@@ -1,8 +1,8 @@
 """Records what a release offers, into `samples/VERSION`, for `test_released.py` to hold later code to.
 
-Run it once for each release, with that release first on the path:
+Run it once for each release, in that release's checkout:
 
-    PYTHONPATH=FOLDER_OF_THE_RELEASE python tests/release/record_samples.py
+    PYTHONPATH=. python tests/release/record_samples.py
 """
 
 import base64
@@ -22,16 +22,14 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import tokenizers
-import torch
-import transformers
 
 import tokenloom as tl
 from tokenloom.bindings.ipc import frames
+from tokenloom.serving.kserve.routes import UNBUILT_PATHS
 
 import wire
 from instances import examples_of
-from surface import describe_commands, describe_name, describe_value
+from surface import describe_commands, describe_name, describe_value, tensorrt_llm_alias
 
 SAMPLES = Path(__file__).parent / "samples" / tl.__version__
 PUBLIC_MODULES = ["tokenloom", "tokenloom.bindings.executor", "tokenloom.bindings.executor.kv_cache"]
@@ -40,7 +38,24 @@ ENTRY_POINTS = [
     "tokenloom.bindings.djl:handle",
     "tokenloom.bindings.ipc.client:IpcClient",
     "tokenloom.bindings.ipc.server:IpcServer",
+    "tokenloom.bindings.trl:Rollouts",
+    "tokenloom.api.kv_events:hash_block",
+    "tokenloom.api.kv_events:hash_salt",
 ]
+CONSTRUCTED_BY_US = [  # so their constructors may change
+    "tokenloom:GenerationResult",
+    "tokenloom.bindings.executor.kv_cache:KVCacheEventManager",
+    "tensorrt_llm:RequestOutput",
+    "tensorrt_llm.runtime:ModelRunner",
+    "tensorrt_llm.runtime:ModelRunnerCpp",
+]
+POOLING_FILES = {  # with which the model embeds too
+    "modules.json": [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ],
+    "1_Pooling/config.json": {"word_embedding_dimension": 16, "pooling_mode_lasttoken": True},
+}
 
 MESSAGES = [{"role": "user", "content": "hello"}]
 TGI_BODY = {"inputs": "hello", "parameters": {"max_new_tokens": 3, "details": True}}
@@ -49,10 +64,26 @@ TENSORS = [("text_input", "BYTES", "bytes_contents", "hello"), ("max_tokens", "I
 HTTP_BODIES = {  # by a pattern of the path; the first that matches counts
     "/v1/completions": OPENAI_BODY | {"prompt": "hello", "logprobs": 2},
     "/v1/chat/completions": OPENAI_BODY | {"messages": MESSAGES, "stream": True},
+    "/v1/responses": OPENAI_BODY | {"input": "hello"},
+    "/v1/messages.*": OPENAI_BODY | {"messages": MESSAGES},
+    "/v1/embeddings": {"input": ["hello", "bye"], "dimensions": 4},
+    ".*/rerank": {"query": "hello", "documents": ["bye", "hello"]},
+    "/detokenize": {"tokens": [5, 6, 7]},
+    "/v2/repository/index": {},
     "/v2/.*/infer": {"inputs": [{"name": n, "datatype": t, "shape": [1, 1], "data": [x]} for n, t, _, x in TENSORS]},
     "/v2/.*": {name: value for name, _, _, value in TENSORS},
     "/tokenize": {"inputs": "hello"},
     "/.*": TGI_BODY,
+}
+OTHER_HTTP_CALLS = {  # the other forms of some routes, each with a remark
+    "POST /v1/completions streamed": HTTP_BODIES["/v1/completions"] | {"stream": True},
+    "POST /v1/chat/completions whole": OPENAI_BODY | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 1},
+    "POST /v1/responses streamed": HTTP_BODIES["/v1/responses"] | {"stream": True},
+    "POST /v1/messages streamed": HTTP_BODIES["/v1/messages.*"] | {"stream": True},
+    "POST /tokenize of a prompt": {"prompt": "hello", "return_token_strs": True},
+    "POST /tokenize of a chat": {"messages": MESSAGES},
+    "GET /v2/models/tensorrt_llm/config": None,
+    "POST /v2/models/tensorrt_llm/generate": {"input_ids": [5, 6], "request_output_len": 3},
 }
 KSERVE_MODEL = "tensorrt_llm_bls"
 OTHER_KSERVE_CALLS = [  # a model, and the tensors of one of its forms
@@ -85,10 +116,14 @@ IPC_CALLS = [
             {"reply": "final", "sampling": {"beam_width": 2}, "output": SCORES | {"return_perf_metrics": True}},
             {"input_token_ids": [9999]},
             {"max_tokens": 0},
+            {"reply": "results", "incremental": True, "output": SCORES},
+            {"embedding_bias": {9: 100.0}},
+            {"reply": "final", "max_tokens": 1, "pooling": {"dimensions": 4}},
         ]
     ),
     {"type": "cancel", "id": 1},
     {"type": "stats"},
+    {"type": "subscribe"},  # the last, since the events that follow it are not read
 ]
 BATCH_LINES = [
     "hello",
@@ -98,29 +133,48 @@ BATCH_LINES = [
     {"prompt": "hello", "top_p": 7},
     {"neither": "prompt nor messages"},
 ]
+OPENAI_CALLS = [
+    *(
+        {"custom_id": url, "method": "POST", "url": url, "body": HTTP_BODIES[url]}
+        for url in ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings")
+    ),
+    {"custom_id": "bad body", "url": "/v1/completions", "body": {"prompt": "hello", "top_p": 7}},
+    {"custom_id": "bad url", "url": "/v1/other", "body": {}},
+]
+BATCH_FILES = {  # by name, in each format
+    "lines.jsonl": "".join(json.dumps(line) + "\n" for line in BATCH_LINES),
+    "array.json": json.dumps(BATCH_LINES[:2]),
+    "commas.csv": 'id,Prompt,Max Tokens,stop\n007,"hello, you",2.0,"[""z""]"\n8,bye,NaN,\n9,bye,many,\n',
+    "tabs.tsv": "prompt\tmax_tokens\nhello\t2\n",
+    "plain.txt": "hello\n\nbye\n",
+    "openai.jsonl": "".join(json.dumps(call) + "\n" for call in OPENAI_CALLS),
+}
 
 
-def save_model(folder):
-    """Saves a random Llama of a few kilobytes, with a token for each letter. It is kept with the samples."""
-    vocab = {letter: i for i, letter in enumerate("abcdefghijklmnopqrstuvwxyz.")}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    template = "{{ messages[0].content }}"
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template)
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(**sizes, vocab_size=28, eos_token_id=27, initializer_range=0.3)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+def carry_model_over(last_release):
+    """Copies the samples' model, a random Llama of a few kilobytes with a token for each letter.
+
+    A release may add files to it and must change none, since the tests replay all samples on the newest copy.
+    """
+    folder = shutil.copytree(last_release / "model", SAMPLES / "model")
+    for name, content in POOLING_FILES.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
 
 
 def public_names():
     """Returns each public name as `module:name`."""
     exported = [f"{module}:{name}" for module in PUBLIC_MODULES for name in import_module(module).__all__]
     kinds = [name for name, x in vars(frames).items() if inspect.isclass(x) and x.__module__ == frames.__name__]
-    abstract = "Frame", "Call"
-    return exported + ENTRY_POINTS + [f"{frames.__name__}:{name}" for name in kinds if name not in abstract]
+    abstract = "Frame", "CallFrame"
+    aliased = [module for name, module in sys.modules.items() if name.partition(".")[0] == "tensorrt_llm"]
+    mirrored = [
+        f"{module.__name__}:{name}"
+        for module in aliased
+        for name, value in vars(module).items()
+        if not (name.startswith("__") or inspect.ismodule(value))
+    ]
+    return exported + ENTRY_POINTS + [f"{frames.__name__}:{x}" for x in kinds if x not in abstract] + mirrored
 
 
 def results_of_a_run(model):
@@ -152,6 +206,9 @@ def results_of_a_run(model):
         yield "outputs", (result := llm.generate("hi", params)).outputs
         yield "prompt logprobs", result.prompt_logprobs
         yield "streamed outputs", next(iter(llm.generate_async("hi", params, streaming=True))).outputs
+        yield "a chat's outputs", llm.chat(MESSAGES, params).outputs
+        request_id = executor.enqueue_request(tl.Request([5, 6], 1, pooling_config=tl.PoolingConfig()))
+        yield "responses with an embedding", executor.await_responses(request_id)
 
 
 def to_pickle(value):
@@ -169,8 +226,8 @@ def record_names_and_pickles(model):
         value = pkgutil.resolve_name(name)
         first = found.setdefault(value, name) if inspect.isclass(value) else name
         names[name] = describe_name(value) if first == name else {"same_as": first}
-    for kind in tl.GenerationResult, tl.kv_cache.KVCacheEventManager:  # only Tokenloom itself constructs these
-        names[found[kind]] = {"members": names[found[kind]]["members"]}
+    for name in CONSTRUCTED_BY_US:
+        names[name] = {"members": names[name]["members"]}
     write("names", names)
     write("class_pickles", {name: to_pickle(kind) for kind, name in found.items()})
 
@@ -192,14 +249,19 @@ def record_server(folder):
     with wire.serving(folder, LIST_ROUTES + wire.MAIN) as addresses:
         bodies = {}
         for pattern in json.loads((folder / "routes.json").read_text()):
-            route = re.sub(r"\{.*?\}", KSERVE_MODEL, re.sub(r"\{\w*version\}", "1", pattern))
+            if pattern.split()[1] in UNBUILT_PATHS:  # these only refuse, and a later release may build them
+                continue
+            model = KSERVE_MODEL if " /v2/" in pattern else "model"
+            route = re.sub(r"\{.*?\}", model, re.sub(r"\{\w*version\}", "1", pattern))
             bodies[route] = next((x for path, x in HTTP_BODIES.items() if re.fullmatch(f"POST {path}", route)), None)
         for model, tensors in OTHER_KSERVE_CALLS:
             bodies[f"GET /v2/models/{model}/config"] = None
             inputs = [_to_tensor(name, np.array(data)) for name, data in tensors.items()]
             bodies[f"POST /v2/models/{model}/infer with {inputs[0]['name']}"] = {"inputs": inputs}
         replies = {}
-        for route, body in bodies.items():
+        for route, body in (bodies | OTHER_HTTP_CALLS).items():
+            if body and body.items() >= OPENAI_BODY.items():  # so that `cached_tokens` owes nothing to other calls
+                body = body | {"cache_salt": f"{tl.__version__} {route}"}
             replies[route] = {"sent": body, "reply": wire.call_http(addresses, route, body)}
             assert replies[route]["reply"]["status"] == 200, replies[route]
         write("http", replies)
@@ -229,10 +291,14 @@ def _to_protobuf(value):
     return base64.b64encode(value.encode()).decode() if isinstance(value, str) else value
 
 
-def record_batch():
-    (SAMPLES / "batch_input.jsonl").write_text("".join(json.dumps(line) + "\n" for line in BATCH_LINES))
-    flags = ["--input", "batch_input.jsonl", "--output", "batch_output.jsonl", "--max-tokens", "4"]
-    assert subprocess.run([sys.executable, "-c", wire.MAIN, "generate", "model", *flags], cwd=SAMPLES).returncode == 1
+def record_batches():
+    (SAMPLES / "batches").mkdir()
+    for name, text in BATCH_FILES.items():
+        (given := SAMPLES / "batches" / name).write_text(text)
+        flags = ["--input", given, "--output", output := wire.answers_to(given), *wire.BATCH_FLAGS]
+        command = [sys.executable, "-c", wire.MAIN, "generate", "model", *flags]
+        done = subprocess.run(command, cwd=SAMPLES, capture_output=True, text=True, timeout=wire.DEADLINE_S)
+        assert " answered, " in done.stderr and output.read_text(), done.stderr
 
 
 def write(name, entries):
@@ -243,12 +309,14 @@ def write(name, entries):
 
 def main():
     print(f"Recording {Path(tl.__file__).parent} into {SAMPLES}")
-    SAMPLES.mkdir(parents=True)  # a release's samples are never rewritten
-    save_model(SAMPLES / "model")
+    last_release = wire.releases()[-1]
+    SAMPLES.mkdir()  # a release's samples are never rewritten
+    carry_model_over(last_release)
     with tempfile.TemporaryDirectory() as folder:  # so that no sample holds the path of a checkout
-        record_names_and_pickles(shutil.copytree(SAMPLES / "model", Path(folder) / "model"))
+        with tensorrt_llm_alias():
+            record_names_and_pickles(shutil.copytree(SAMPLES / "model", Path(folder) / "model"))
         record_server(Path(folder))
-    record_batch()
+    record_batches()
     write("commands", describe_commands())
 
 

@@ -1,7 +1,6 @@
 """Describes what a release offers to Python programs and on the command line, as plain JSON values.
 
-`record_samples.py` stores these descriptions of a release, and the tests make them again of today's code. This file
-therefore uses only public names, and runs on any release.
+`record_samples.py` stores these descriptions of a release, and the tests make them again of today's code.
 """
 
 import argparse
@@ -11,15 +10,25 @@ import enum
 import inspect
 import re
 import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
 
+from tokenloom.bindings.cli import main
+from tokenloom.bindings.upstream import install_alias
+
+# Members of public classes that only Tokenloom's own folders use. They are not recorded, so they may change.
+OWN_USE = {
+    *("load_meter", "require_generation", "require_pooling", "refuse_native_only", "with_keywords", "log_probs_from"),
+    *("SIZES", "as_fields", "asks_for_logprobs", "complete", "for_text_layer", "picks_best"),
+}
 FLOAT_TOLERANCE = 1e-3  # log probs have the same bits only on one type of machine
 
 
-# Triton's lists of tensors and of extensions, which may have gained entries at their ends.
-GROWING_LISTS = r"^/(GET /v2|ServerMetadata|ModelMetadata|ModelConfig).*/(inputs?|outputs?|extensions)$"
+# Triton's lists of tensors and of extensions, and IPC's extensions, which may have gained entries at their ends.
+GROWING_LISTS = r"^/(GET /v2|ServerMetadata|ModelMetadata|ModelConfig).*/(inputs?|outputs?)$|/extensions$"
 
 
 def losses(released, today, where="", tolerance=FLOAT_TOLERANCE):
@@ -50,12 +59,16 @@ def describe_value(value):
     if fields := field_names(kind):
         # Sorted, because reading `context_logits` turns `raw_context_logits` into a tensor too.
         names = sorted([*fields, *(name for name, x in inspect.getmembers(kind) if isinstance(x, property))])
-        return {"class": kind.__name__} | {name: _read(value, name) for name in names if not name.startswith("_")}
+        return {"class": kind.__name__} | {name: _read(value, name) for name in names if _is_public(name)}
     if isinstance(value, dict):
         return {"items": describe_value(list(value.items()))}
     if isinstance(value, list | tuple):
         return [describe_value(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def _is_public(member):
+    return not member.startswith("_") and member not in OWN_USE
 
 
 def _read(value, name):
@@ -69,6 +82,18 @@ def field_names(kind):
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
     return getattr(kind, "__struct_fields__", None) or getattr(kind, "_fields", ())
+
+
+@contextmanager
+def tensorrt_llm_alias():
+    """Lets `tensorrt_llm` be imported for a while, as `tokenloom run` does."""
+    with mock.patch.object(sys, "meta_path", list(sys.meta_path)):
+        install_alias()
+        try:
+            yield
+        finally:
+            for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]:
+                del sys.modules[name]
 
 
 def describe_name(value):
@@ -88,7 +113,7 @@ def _describe_class(kind):
         return {"values": {name: member.value for name, member in kind.__members__.items()}}
     ours = [base for base in kind.__mro__ if base.__module__.startswith("tokenloom")]
     protocols = "__enter__", "__aenter__", "__iter__", "__aiter__", "__await__"
-    names = {name for base in ours for name in vars(base) if not name.startswith("_") or name in protocols}
+    names = {name for base in ours for name in vars(base) if _is_public(name) or name in protocols}
     described = {"members": {name: describe_name(getattr(kind, name)) for name in sorted(names - {*field_names(kind)})}}
     if issubclass(kind, BaseException):
         return described | {"caught_by": {base.__name__: True for base in kind.__mro__[1:-2]}}
@@ -99,9 +124,10 @@ def _describe_class(kind):
         step.argval for init in constructors for step in dis.get_instructions(init) if step.opname == "STORE_ATTR"
     ]
     for name in sorted(stored):
-        if not name.startswith("_"):
+        if _is_public(name):
             described["members"].setdefault(name, {})
-    return described | _describe_parameters(kind)
+    is_namespace = issubclass(kind, SimpleNamespace) and not constructors  # which takes any keyword
+    return described if is_namespace else described | _describe_parameters(kind)
 
 
 def _describe_fields(kind):
@@ -138,7 +164,6 @@ class _ParserBuilt(Exception):
 
 def describe_commands():
     """Describes every command and flag, from the parser that the installed script's `main` builds."""
-    from tokenloom.bindings.cli import main
 
     def stop(parser, *_):
         raise _ParserBuilt(parser)

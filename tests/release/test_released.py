@@ -4,28 +4,26 @@ Additions pass. If one of these fails, mend the code and leave the samples as th
 """
 
 import base64
-import gc
 import json
-import logging
 import pickle
 import pkgutil
 import re
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import nullcontext
 
 import msgspec
 import pytest
 
-from tokenloom.bindings.cli import main
+import tokenloom as tl
 from tokenloom.bindings.ipc import frames
 from tokenloom.cli.abbreviations import spell_out
 
 import wire
 from helpers import DEADLINE_S
-from surface import describe_commands, describe_name, describe_value, losses
+from surface import describe_commands, describe_name, describe_value, losses, tensorrt_llm_alias
 
-RELEASES = sorted((Path(__file__).parent / "samples").iterdir())
+RELEASES = wire.releases()
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
@@ -34,9 +32,22 @@ def samples(request):
 
 
 @pytest.fixture(scope="module")
-def server(samples):
-    with wire.serving(samples) as addresses:
+def server():
+    """Yields one server for all releases' samples. The newest's model has all that the earlier ones had."""
+    with wire.serving(RELEASES[-1]) as addresses:
         yield addresses
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with tl.LLM(RELEASES[-1] / "model") as llm:
+        yield llm
+
+
+@pytest.fixture
+def with_alias():
+    with tensorrt_llm_alias():
+        yield
 
 
 def read(samples, name):
@@ -56,7 +67,7 @@ def assert_same_replies(released, replies):
     assert_nothing_is_lost({name: each["reply"] for name, each in released.items()}, replies)
 
 
-def test_names_keep_their_members_parameters_and_defaults(samples):
+def test_names_keep_their_members_parameters_and_defaults(samples, with_alias):
     released, today = read(samples, "names"), {}
     for name, described in released.items():
         try:
@@ -98,7 +109,7 @@ def test_an_abbreviation_takes_its_value_either_way_and_text_stays_text(as_funct
     assert spell_out(["run", "script.py", "--m"]) == ["run", "script.py", "--m"]
 
 
-def test_pickled_classes_load_as_todays(samples):
+def test_pickled_classes_load_as_todays(samples, with_alias):
     for name, data in read(samples, "class_pickles").items():
         assert pickle.loads(base64.b64decode(data)) is pkgutil.resolve_name(name)
 
@@ -109,10 +120,11 @@ def test_pickles_load_to_equal_values(samples):
     assert_nothing_is_lost(released, today, tolerance=0)
 
 
-def test_pickles_load_in_a_process_that_has_not_imported_tokenloom(samples):
+def test_pickles_load_in_a_process_that_has_not_imported_tokenloom():
     """The first pickle names a module that has moved, whose alias then has to appear during its own import."""
-    pickles = {name: data for name, data in stored_pickles(samples).items() if b"torch" not in data}
-    released = {name: each["value"] for name, each in read(samples, "pickles").items() if name in pickles}
+    stored = {f"{folder.name} {name}": x for folder in RELEASES for name, x in read(folder, "pickles").items()}
+    pickles = {name: data for name, x in stored.items() if b"torch" not in (data := base64.b64decode(x["pickle"]))}
+    released = {name: stored[name]["value"] for name in pickles}
     program = (
         "import pickle, sys; given = pickle.load(sys.stdin.buffer);"
         "pickle.dump({name: pickle.loads(data) for name, data in given.items()}, sys.stdout.buffer)"
@@ -147,18 +159,18 @@ def test_ipc_calls_give_the_same_replies(samples, server):
     assert_same_replies(released, dict(zip(released, replies, strict=True)))
 
 
-def test_a_batch_file_gets_the_same_answers(samples, tmp_path, monkeypatch, caplog):
-    # The command runs in this process, which saves importing transformers. These three undo what it sets up.
-    caplog.set_level(logging.INFO, "tokenloom")
-    monkeypatch.setattr(logging.getLogger("tokenloom"), "handlers", [])
-    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
-    files = ["--input", samples / "batch_input.jsonl", "--output", tmp_path / "batch_output.jsonl"]
-    monkeypatch.setattr(
-        sys, "argv", list(map(str, ["tokenloom", "generate", samples / "model", *files, "--max-tokens=4"]))
-    )
-    assert main() == 1  # two of the lines are bad
-    released, today = ((folder / "batch_output.jsonl").read_text().splitlines() for folder in (samples, tmp_path))
-    assert_nothing_is_lost(list(map(json.loads, released)), list(map(json.loads, today)))
+def test_batch_files_get_the_same_answers(samples, llm, as_function, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenloom.cli.generate._start", lambda _: nullcontext(llm))  # one start for all the files
+    files = [*samples.glob("batch_input.jsonl"), *(x for x in samples.glob("batches/*") if x.suffix != ".answers")]
+    assert files
+    for given in files:
+        done = as_function("generate", "model", "--input", given, "--output", tmp_path / given.name, *wire.BATCH_FLAGS)
+        released, today = (
+            [wire.stable(json.loads(line)) for line in path.read_text().splitlines()]
+            for path in (wire.answers_to(given), tmp_path / given.name)
+        )
+        assert_nothing_is_lost(released, today, where=given.name)
+        assert done.returncode == any(each.get("error") for each in released), done.stderr
 
 
 def test_losses_are_noticed_and_additions_are_not():

@@ -21,6 +21,7 @@ import msgspec
 import requests
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.message_factory import GetMessageClass
+from packaging.version import Version
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 DEADLINE_S = 200
@@ -28,7 +29,12 @@ MAIN = "import sys; from tokenloom.bindings.cli import main; sys.exit(main())"  
 GRPC_METHODS = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name
 
 # These differ between runs, machines or releases, so only the types of their values are kept.
-VOLATILE = {"created", "version", "release", "model", "model_id", "json", "stats", "request_perf_metrics"}
+VOLATILE = {
+    *("created", "created_at", "item_id", "version", "release", "system_fingerprint", "model", "model_id"),
+    *("json", "stats", "request_perf_metrics", "model_stats", "modelStats"),
+}
+AS_LONG_AS_THE_HISTORY = {"batch_stats", "batchStats"}  # Triton's statistics have an entry for each size so far
+BATCH_FLAGS = ["--max-tokens", "4"]
 
 
 class Addresses(NamedTuple):
@@ -37,12 +43,24 @@ class Addresses(NamedTuple):
     ipc: str
 
 
+def releases():
+    """Returns each release's folder of samples, the oldest first."""
+    folders = (Path(__file__).parent / "samples").iterdir()
+    return sorted(folders, key=lambda folder: Version(folder.name))
+
+
+def answers_to(batch_file):
+    """Returns the path of what a release has written for one of its batch files."""
+    is_first_release = batch_file.name == "batch_input.jsonl"
+    return batch_file.with_name("batch_output.jsonl" if is_first_release else f"{batch_file.stem}.answers")
+
+
 @contextmanager
 def serving(samples, program=MAIN):
     """Serves the samples' own model, under the name "model"."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("w") as stderr:
         flags = ["--port", "0", "--grpc-port", "0", "--ipc", f"{folder}/socket", "--kv-cache-tokens", "1024"]
-        command = [sys.executable, "-c", program, "serve", "model", *flags]
+        command = [sys.executable, "-c", program, "serve", "model", *flags, "--kv-events"]
         with subprocess.Popen(command, cwd=samples, stderr=stderr) as server:
             try:
                 deadline = time.monotonic() + DEADLINE_S
@@ -57,7 +75,8 @@ def serving(samples, program=MAIN):
 def stable(value, is_volatile=False):
     """Returns a reply without the values that are not the same in every run."""
     if isinstance(value, dict):
-        return {str(key): stable(x, is_volatile or _is_volatile(key, x)) for key, x in value.items()}
+        kept = {key: x for key, x in value.items() if key not in AS_LONG_AS_THE_HISTORY}
+        return {str(key): stable(x, is_volatile or _is_volatile(key, x)) for key, x in kept.items()}
     if isinstance(value, list):
         return [stable(item, is_volatile) for item in value]
     return type(value).__name__ if is_volatile else value
@@ -78,7 +97,7 @@ def call_http(addresses, route, body):
     elif media_type == "text/event-stream":
         content = [json.loads(data) if data.startswith("{") else data for data in re.findall("data: ?(.*)\n", text)]
     else:
-        content = dict(re.findall(r"# TYPE (tokenloom\S+) (\S+)", text))  # the metrics' names and kinds
+        content = dict(re.findall(r"# TYPE ((?:tokenloom|vllm)\S+) (\S+)", text))  # the metrics' names and kinds
     return {"status": response.status_code, "media_type": media_type, "content": stable(content)}
 
 
