@@ -9,7 +9,7 @@ from tokenloom.bindings.dynamo.options import WorkerOptions
 from tokenloom.cli.options import add_model_arguments
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.extras import require_extra
-from tokenloom.serving.common.adapters import load_adapters
+from tokenloom.serving.common.loading import load_model
 from tokenloom.serving.common.settings import Settings
 
 # Besides the model's own. Any other flag is refused, so one that `serve` gains is never silently ignored.
@@ -46,14 +46,11 @@ async def serve(args: argparse.Namespace, executor: AsyncExecutor, config: Execu
     from tokenloom.bindings.dynamo.worker import run_worker
 
     options = WorkerOptions(
-        model=args.model,
         names=list(settings.names),
         tokenizer=settings.tokenizer,
-        defaults=settings.defaults,
-        generation_config=settings.generation_config,
         adapters=settings.task_ids,
         max_batch_size=config.max_batch_size,
         max_num_tokens=config.max_num_tokens,
         drain_s=args.drain_seconds,
     )
-    await run_worker(executor, options, partial(load_adapters, executor, settings.adapters))
+    await run_worker(executor, options, partial(load_model, executor, settings))

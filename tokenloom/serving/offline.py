@@ -8,7 +8,6 @@ from starlette.requests import Request
 from tokenloom.api.errors import TokenloomError
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.serving.common import web
-from tokenloom.serving.common.lengths import LengthGauge
 from tokenloom.serving.common.reply_size import ReplyLimit
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.settings import Settings
@@ -32,8 +31,8 @@ class OfflineService(Service):
         # As a setting, a `max_tokens` that does not fit a prompt would be refused and not lowered.
         super().__init__(executor, Settings(name, None, defaults=defaults | {"max_tokens": None}))
         self.reply_limit = _DefaultLength(defaults["max_tokens"])
-        tokenizer.warm_up_chats()
-        self.tokenizer, self.gauge, self._refusal = tokenizer, LengthGauge(tokenizer), None
+        self._use_tokenizer(tokenizer)
+        self._refusal = None
         routes = [*openai.routes(self), *retrieval.routes(self)]
         self._handlers = {route.path: cast(web.Endpoint, route.endpoint).handler for route in routes}
 

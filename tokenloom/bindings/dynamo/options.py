@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tokenloom.api.errors import ModelError
 from tokenloom.api.model_info import ModelInfo
@@ -17,11 +16,8 @@ FRONTEND_FILES = "config.json", "tokenizer.json"
 class WorkerOptions:
     """Holds the settings that are Tokenloom's. Dynamo reads its own from the environment."""
 
-    model: str  # as the executor has been given it
     names: list[str]  # the model is registered under the first, and the others are its aliases
     tokenizer: str | None = None  # a folder or a hub id; None for the model's own
-    defaults: dict[str, Any] = field(default_factory=dict)  # fields of SamplingParams, for what a request leaves unset
-    generation_config: str | None = None  # "auto" for the checkpoint's sampling defaults, or a path to others
     adapters: dict[str, int] = field(default_factory=dict)  # task ids by name
     max_batch_size: int | None = None  # these two are hints for the router
     max_num_tokens: int | None = None

@@ -6,6 +6,7 @@ import logging
 import signal
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from dynamo.common.backend.health_check import build_health_check_payload
 from dynamo.common.configuration.groups.runtime_args import DynamoRuntimeArgGroup, DynamoRuntimeConfig
@@ -22,27 +23,29 @@ from tokenloom.bindings.dynamo.options import WorkerOptions, require_decoder
 from tokenloom.bindings.dynamo.registration import register_models
 from tokenloom.bindings.dynamo.requests import RequestBuilder
 from tokenloom.executor.async_executor import AsyncExecutor
-from tokenloom.text.generation_config import sampling_defaults
 from tokenloom.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tokenloom")
 
-Prepare = Callable[[], Awaitable[object]]
+Load = Callable[[], Awaitable[tuple[Tokenizer, dict[str, Any]]]]
 
 LAST_CHUNKS_S = 5.0  # for the last chunks, or the errors that move their requests, to reach the frontend
 
 
-async def run_worker(executor: AsyncExecutor, options: WorkerOptions, prepare: Prepare) -> None:
+async def run_worker(executor: AsyncExecutor, options: WorkerOptions, load: Load) -> None:
     """Serves until SIGTERM, or raises once the ranks are lost for good. Requests that are still open then migrate.
 
-    The executor must have KV cache events on. `prepare` is awaited once it has started, to load the adapters.
+    The executor must have KV cache events on. `load` starts it with its adapters, and returns the tokenizer and the
+    sampling defaults. It is awaited after Dynamo's runtime is up, so that a fault of that shows at once.
     """
     with _blaming_dynamo():
         config = _config_from_environment()
         runtime, _ = create_runtime(
             config.discovery_backend, config.request_plane, config.event_plane, response_plane=config.response_plane
         )
-    builder = await _load(executor, options, prepare)
+    tokenizer, defaults = await load()
+    require_decoder(executor.model_info)
+    builder = RequestBuilder(tokenizer, executor.model_info, defaults, options.adapters)
     with _blaming_dynamo():
         await _serve(runtime, executor, builder, options, config)
 
@@ -54,16 +57,6 @@ def _config_from_environment() -> DynamoRuntimeConfig:
     config.validate()
     config.endpoint = ".".join(parse_endpoint(config.endpoint or f"{config.namespace}.backend.generate"))
     return config
-
-
-async def _load(executor: AsyncExecutor, options: WorkerOptions, prepare: Prepare) -> RequestBuilder:
-    await asyncio.gather(executor.start(), asyncio.to_thread(Tokenizer.preload, options.tokenizer or options.model))
-    model, identity = executor.model_info, executor.model_identity
-    require_decoder(model)
-    await prepare()
-    tokenizer = await asyncio.to_thread(Tokenizer.load, options.tokenizer or identity or model.name)
-    defaults = sampling_defaults(identity, options.generation_config) | options.defaults
-    return RequestBuilder(tokenizer, model, defaults, options.adapters)
 
 
 async def _serve(

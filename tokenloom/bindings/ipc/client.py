@@ -71,24 +71,7 @@ class IpcClient(ExecutorBase):
     def model_info(self) -> ModelInfo:
         if (welcome := self._welcome) is None:
             raise WorkerError("The client has not connected: use `async with`, or await `start()`")
-        limits = welcome.vocab_size, welcome.max_seq_len, welcome.eos_token_ids
-        kernels = welcome.kernels or welcome.device.partition(":")[0]  # an older server does not say
-        return ModelInfo(
-            *limits,
-            welcome.device,
-            welcome.dtype,
-            welcome.model,
-            welcome.max_beam_width,
-            welcome.decoder_start_token_id,
-            kernels,
-            welcome.commit,
-            welcome.model_impl,
-            welcome.batch_invariant,
-            welcome.is_encoder_only,
-            welcome.can_generate,
-            welcome.pooling,
-            welcome.pooling_obstacle,
-        )
+        return translate.to_model_info(welcome)
 
     async def can_enqueue_requests(self) -> bool:
         with suppress(ShutdownError, WorkerError):

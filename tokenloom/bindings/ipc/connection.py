@@ -47,7 +47,7 @@ class OpenRequest:
 
     wants_tokens: bool
     num_sequences: int
-    numbers_a_token: int  # the log probs in its results, which is 0 only if they have none at all
+    log_probs_per_token: int  # 0 only if its results have no log probs at all, not even the prompt's
     trimmer: Trimmer | None  # if it is incremental
     executor_id: int = 0
     begun: set[int] = field(default_factory=set)  # the sequences that have had a token
@@ -55,8 +55,8 @@ class OpenRequest:
     @classmethod
     def of(cls, given: frames.Submission, request: Request) -> "OpenRequest":
         trimmer = Trimmer(has_beams=request.sampling_config.beam_width > 1) if given.incremental else None
-        numbers_a_token = 1 + request.output_config.top_log_probs if translate.has_log_probs(request) else 0
-        return cls(given.reply == "tokens", num_returned(request), numbers_a_token, trimmer)
+        log_probs_per_token = 1 + request.output_config.top_log_probs if translate.has_log_probs(request) else 0
+        return cls(given.reply == "tokens", num_returned(request), log_probs_per_token, trimmer)
 
 
 class Connection:
@@ -209,16 +209,16 @@ class Connection:
         if (request := self.open[request_id]).wants_tokens:
             if result.sequence_index in request.begun:
                 self._send(translate.to_token(request_id, result, is_first=False))
-            else:  # and each sequence's first repeats those of the prompt
+            else:  # a sequence's first token brings all the prompt's log probs, so its frame is made late
                 self._sender.send_late(partial(translate.to_token, request_id, result, is_first=True), RESULT_BYTES)
                 request.begun.add(result.sequence_index)
-        elif not request.numbers_a_token:
+        elif not request.log_probs_per_token:
             self._send(translate.to_outcome_without_log_probs(request_id, result))
         elif request.trimmer:
             self._send(request.trimmer.to_outcome(request_id, result))
-        else:  # each repeats all the log probs so far, which must not pile up while the client reads
+        else:  # each result repeats all the log probs so far, and those must not pile up unread
             num_tokens = sum(map(len, result.output_token_ids))
-            num_bytes = RESULT_BYTES + NUMBER_BYTES * num_tokens * request.numbers_a_token
+            num_bytes = RESULT_BYTES + NUMBER_BYTES * num_tokens * request.log_probs_per_token
             self._sender.send_late(partial(translate.to_outcome, request_id, result), num_bytes)
 
     def _forget(self, request_id: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from tokenloom.api.errors import ModelError, UnsupportedError
-from tokenloom.bindings.ipc import frames
+from tokenloom.bindings.ipc import frames, translate
 from tokenloom.bindings.ipc.connection import MAX_OPEN_SEQUENCES, Connection
 from tokenloom.bindings.ipc.framing import MAX_FRAME_BYTES, append_frame
 from tokenloom.bindings.ipc.listener import BACKLOG, listening
@@ -100,29 +100,13 @@ class IpcServer:
         return task.add_done_callback(lambda _: self._connections.pop(connection))
 
     def _welcome(self) -> frames.Welcome:
-        model = self._executor.model_info
-        return frames.Welcome(
+        return translate.to_welcome(
+            self._executor.model_info,
             version=frames.VERSION,
             release=__version__,
-            model=model.name,
-            device=model.device,
-            dtype=model.dtype,
-            vocab_size=model.vocab_size,
-            max_seq_len=model.max_seq_len,
-            max_beam_width=model.max_beam_width,
-            eos_token_ids=model.eos_token_ids,
             max_frame_bytes=MAX_FRAME_BYTES,
             max_open_sequences=MAX_OPEN_SEQUENCES,
-            decoder_start_token_id=model.decoder_start_token_id,
-            kernels=model.kernels,
-            commit=model.commit,
             extensions=self._extensions,
-            model_impl=model.model_impl,
-            batch_invariant=model.batch_invariant,
-            is_encoder_only=model.is_encoder_only,
-            can_generate=model.can_generate,
-            pooling=model.pooling,
-            pooling_obstacle=model.pooling_obstacle,
             adapters=self._adapters,
         )
 

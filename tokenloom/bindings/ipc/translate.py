@@ -14,6 +14,7 @@ from tokenloom.api.errors import (
     WorkerError,
 )
 from tokenloom.api.extensions import ExternalDraftTokensConfig, GuidedDecodingParams, LoraConfig
+from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.pooling import PoolingConfig
 from tokenloom.api.request import OutputConfig, Request, SamplingConfig
 from tokenloom.api.response import Refusal, Result
@@ -37,9 +38,21 @@ REASONS: dict[FinishReason, Reason] = dict(zip(FinishReason, get_args(Reason), s
 REASONS_BY_NAME = {name: reason for reason, name in REASONS.items()}
 
 _REQUEST_FIELDS = [name for name in Submission.__struct_fields__ if name in Request.__struct_fields__]
+_MODEL_FIELDS = [name for name in Welcome.__struct_fields__ if name in ModelInfo.__struct_fields__]
 _RESULT_FIELDS = Outcome.__struct_fields__[2:]
 _read_result = operator.attrgetter(*_RESULT_FIELDS)
 _read_before_log_probs = operator.attrgetter(*_RESULT_FIELDS[: _RESULT_FIELDS.index("log_probs")])
+
+
+def to_welcome(model: ModelInfo, **of_server: Any) -> Welcome:
+    """Returns the reply to a hello. The keywords are its fields that describe the server, and not the model."""
+    return Welcome(model=model.name, **{name: getattr(model, name) for name in _MODEL_FIELDS}, **of_server)
+
+
+def to_model_info(welcome: Welcome) -> ModelInfo:
+    fields = {name: getattr(welcome, name) for name in _MODEL_FIELDS}
+    fields["kernels"] = welcome.kernels or welcome.device.partition(":")[0]  # an older server does not say
+    return ModelInfo(name=welcome.model, **fields)
 
 
 def to_error(error: TokenloomError) -> Error:

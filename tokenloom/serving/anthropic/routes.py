@@ -17,7 +17,6 @@ from tokenloom.serving.common.chats import Block, BlockReply, read_chat
 from tokenloom.serving.common.errors import ContextLengthError, status_of
 from tokenloom.serving.common.service import Service
 from tokenloom.serving.common.web import Json
-from tokenloom.text.prompts import decoder_input
 
 ERROR_TYPES = {
     HTTPStatus.BAD_REQUEST: "invalid_request_error",
@@ -57,7 +56,7 @@ async def _create(service: Service, _: Request, data: bytes) -> Response:
     if body.max_tokens is None:
         raise InvalidArgumentError("max_tokens is required")
     # Clients must send a limit, and send one that suits Anthropic's models. The reply says if ours was reached first.
-    room = service.model.max_seq_len - len(decoder_input(service.model, prompt.token_ids))
+    room = service.room_after(prompt.token_ids)
     reply = BlockReply(service, body, params, prompt)
     await reply.start("anthropic", min(body.max_tokens, room))
     at_length = "max_tokens" if body.max_tokens <= room else "model_context_window_exceeded"

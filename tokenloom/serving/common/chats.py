@@ -99,7 +99,7 @@ class Block:
     kind: str  # as a `Part` has it
     call: ToolCall | None
     texts: list[str] = field(default_factory=list)
-    is_cut: bool = False  # short, by the reply's length or a stop string
+    is_cut: bool = False  # whether the reply's length or a stop string has cut it short
 
     @property
     def text(self) -> str:

@@ -1,6 +1,7 @@
 """Decodes a client's JSON within limits, and never holds the GIL for long."""
 
 import json
+from codecs import BOM_UTF8
 from typing import Any, TypeVar
 
 import msgspec
@@ -41,7 +42,7 @@ def parse(body: bytes, kind: type[T], *, has_token_ids: bool = False, budget: Va
     A call with several pieces of JSON gives all of them one `budget`. Otherwise the body has its own, to which
     `has_token_ids` applies.
     """
-    body = body.removeprefix(b"\xef\xbb\xbf")
+    body = body.removeprefix(BOM_UTF8)
     try:
         if budget is None and len(body) <= MAX_AT_ONCE_BYTES:
             return msgspec.json.decode(body, type=kind)

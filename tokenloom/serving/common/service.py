@@ -16,17 +16,16 @@ from tokenloom.api.model_info import ModelInfo
 from tokenloom.api.validation import describe_bad_token_id
 from tokenloom.executor.async_executor import AsyncExecutor
 from tokenloom.executor.intake import MAX_GUIDE_BYTES, guide_of
-from tokenloom.serving.common.adapters import load_adapters
 from tokenloom.serving.common.call import ClientCall
 from tokenloom.serving.common.errors import ContextLengthError, NotFoundError
 from tokenloom.serving.common.lengths import LengthGauge
+from tokenloom.serving.common.loading import load_model
 from tokenloom.serving.common.metrics import Metrics
 from tokenloom.serving.common.pacing import Pacer
 from tokenloom.serving.common.reply_size import ReplyLimit
 from tokenloom.serving.common.settings import Settings
 from tokenloom.serving.common.usage import Accounts, Usage
 from tokenloom.text.generation import Generation
-from tokenloom.text.generation_config import sampling_defaults
 from tokenloom.text.params import SamplingParams
 from tokenloom.text.prompts import continues_prompt, decoder_input
 from tokenloom.text.requests import NO_OVERRIDES, Overrides, make_request
@@ -61,28 +60,15 @@ class Service:
 
     async def start(self) -> None:
         """Starts the executor, and loads the tokenizer and the adapters. Until then, calls are refused."""
-        imports = asyncio.ensure_future(
-            asyncio.to_thread(Tokenizer.preload, self.settings.source or self.settings.name)
-        )
-        try:
-            await self.executor.start()  # it fixes the revision, to which the tokenizer must belong
-            await imports
-        finally:
-            imports.cancel()
-        await load_adapters(self.executor, self.settings.adapters)  # not beside the imports, since it imports NumPy
-        self.tokenizer, self.gauge = await asyncio.to_thread(self._load_tokenizer)
-        defaults = sampling_defaults(self.executor.model_identity, self.settings.generation_config)
-        self.settings = replace(self.settings, defaults=defaults | self.settings.defaults)
+        tokenizer, defaults = await load_model(self.executor, self.settings)
+        await asyncio.to_thread(self._use_tokenizer, tokenizer)
+        self.settings = replace(self.settings, defaults=defaults)
         self._refusal = None
 
-    def _load_tokenizer(self) -> tuple[Tokenizer, LengthGauge]:
-        executor = self.executor
-        tokenizer = Tokenizer.load(self.settings.tokenizer or executor.model_identity or executor.model_info.name)
-        tokenizer.parse_special_tokens = self.settings.parse_special_tokens
-        if self.settings.chat_template is not None:
-            tokenizer.use_chat_template(self.settings.chat_template)
+    def _use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Takes the tokenizer, and does the slow work that the first call would otherwise wait for."""
         tokenizer.warm_up_chats()
-        return tokenizer, LengthGauge(tokenizer)
+        self.tokenizer, self.gauge = tokenizer, LengthGauge(tokenizer)
 
     def stop_taking_calls(self) -> None:
         self._refusal, self.is_draining = "The server is shutting down", True
@@ -178,6 +164,10 @@ class Service:
         if fault := describe_bad_token_id(ids, self.executor.model_info.vocab_size):
             raise InvalidArgumentError(f"{field} {fault}")
 
+    def room_after(self, prompt: list[int]) -> int:
+        """Returns how many tokens the model can generate for this prompt."""
+        return self.model.max_seq_len - len(decoder_input(self.model, prompt))
+
     def check_prompt(self, field: str, prompt: list[int], length_field: str, max_tokens: int | None) -> None:
         """Raises unless the prompt is valid, and fits the model together with `max_tokens`.
 
@@ -185,7 +175,7 @@ class Service:
         """
         self.model.require_generation()
         self.check_length(field, len(prompt))
-        room = self.model.max_seq_len - len(decoder_input(self.model, prompt))
+        room = self.room_after(prompt)
         if max_tokens is not None and not 0 < max_tokens <= room:
             why = f"{length_field}={max_tokens}: after the {len(prompt)} tokens of {field}, it may be 1 to {room}"
             raise ContextLengthError(why, self.model.max_seq_len) if max_tokens > 0 else InvalidArgumentError(why)

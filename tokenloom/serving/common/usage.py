@@ -37,7 +37,7 @@ class Usage:
 
     @contextmanager
     def following(self, request_ids: Iterable[int]) -> Iterator[None]:
-        """Hears of these requests' starts. Nothing may be awaited between their enqueueing and this."""
+        """Has `note_start` called as each of these requests starts. Enter it with no await after enqueueing them."""
         own = dict.fromkeys(request_ids, self)
         self._accounts.by_request |= own
         try:

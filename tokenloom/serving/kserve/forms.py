@@ -12,6 +12,7 @@ from tokenloom.serving.kserve.tensors import Array, Tensors, datatype_of
 from tokenloom.text.greedy import apply_kserve_rule
 
 MAX_ID_LENGTH = 1024  # every response repeats it
+INTERCHANGEABLE = {"INT32", "UINT32"}  # upstream's configs differ among themselves on the sign
 UNBUILT_PARAMETERS = {"request_type": "context_and_generation", "shared_memory_region": "", "classification": 0}
 
 
@@ -63,10 +64,8 @@ class Form:
                 continue
             if name not in known:
                 raise self.refusal_of(name)
-            # Upstream's configs differ among themselves on the sign of their 32-bit integers.
-            if (datatype := datatype_of(array)).replace("UINT32", "INT32") != known[name].datatype.replace(
-                "UINT32", "INT32"
-            ):
+            datatype = datatype_of(array)
+            if datatype != known[name].datatype and {datatype, known[name].datatype} != INTERCHANGEABLE:
                 raise InvalidArgumentError(f"input {name!r} is {datatype}, and must be {known[name].datatype}")
             if len(array) != num_rows or (known[name].dims == (1,) and array.size != num_rows):
                 wanted = [num_rows, *known[name].dims]

@@ -97,9 +97,7 @@ class Model:
         return next((form for form in self.forms if form.inputs[0].name in names), self.forms[0])
 
     async def infer(self, inference: Inference, given: Tensors, wanted: list[str]) -> AsyncIterator[Reply]:
-        """Checks the inputs, runs their form, and yields replies with the `wanted` outputs, or with all if none is
-        named.
-        """
+        """Checks the inputs, runs their form, and yields replies with the `wanted` outputs, or by default all."""
         form, state = self.form_for(given), inference.state
         with state.statistics[self.name].counting(inference.timer), state.stops.listening(inference.stop):
             form.check(given)

@@ -178,10 +178,8 @@ def _read_inputs(body: Infer, raw: bytes) -> tensors.Tensors:
         if (size := each.parameters.binary_data_size) is None:
             given[each.name] = tensors.from_values(each.name, each.datatype, each.shape, each.data)
         else:
-            given[each.name], at = (
-                tensors.from_bytes(each.name, each.datatype, each.shape, raw[at : at + size]),
-                at + size,
-            )
+            given[each.name] = tensors.from_bytes(each.name, each.datatype, each.shape, raw[at : at + size])
+            at += size
     if at != len(raw):
         raise InvalidArgumentError(f"binary_data_size adds up to {at}, and {len(raw)} bytes follow the JSON")
     return given

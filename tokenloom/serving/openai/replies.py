@@ -109,31 +109,31 @@ class Reply(ABC):
         del generations  # so that each goes when it ends
         if self._body.stream:
             return web.event_stream(self._chunks(), web.openai_error_reply)
-        async for _ in self._grow():
+        async for _ in self._growing_choices():
             pass
         choices = JsonArray()
         for index in sorted(self._choices):
             await self._service.pacer.pause()
-            choices.extend([self._take(index)])
-        return web.json_response(self._head | {"choices": choices, "usage": self._usage()} | self._beside_choices())
+            choices.extend([self._take_news(index)])
+        return web.json_response(self._head | {"choices": choices, "usage": self._usage()} | self._top_level_fields())
 
     async def _chunks(self) -> AsyncIterator[Any]:
-        options, once = self._body.stream_options or StreamOptions(), self._beside_choices()
-        async for choice in self._grow():
+        options, first_only = self._body.stream_options or StreamOptions(), self._top_level_fields()
+        async for choice in self._growing_choices():
             if choice.has_news:
                 usage = (
                     {"usage": self._usage() if options.continuous_usage_stats else None}
                     if options.include_usage
                     else {}
                 )
-                yield self._head | {"choices": [self._take(choice.index)]} | usage | once
-                once = {}
+                yield self._head | {"choices": [self._take_news(choice.index)]} | usage | first_only
+                first_only = {}
         if options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
         yield DONE
 
-    async def _grow(self) -> AsyncIterator[Choice]:
-        """Adds each delta to its choice, and yields that."""
+    async def _growing_choices(self) -> AsyncIterator[Choice]:
+        """Adds each delta to its choice, and then yields that choice."""
         async for row, update in self._call:
             if self._body.prompt_logprobs is not None and row not in self._prompt_logprobs:
                 await self._score_prompt(row, update)
@@ -167,14 +167,14 @@ class Reply(ABC):
         """Writes a prompt's log probs in vLLM's form."""
 
         def entry(scores: Logprobs) -> Json:
-            kept = _fewer(scores, self._body.prompt_logprobs or 0)
+            kept = _keep_likeliest(scores, self._body.prompt_logprobs or 0)
             return {str(x): {**each._asdict(), "decoded_token": self._spell(x)} for x, each in kept.items()}
 
         entries = self._prompt_logprobs[row] = JsonArray()
         async for some in self._service.pacer.slices(update.prompt_logprobs or [], TOKENS_AT_ONCE):
             entries.extend([scores and entry(scores) for scores in some])
 
-    def _of_prompt(self, row: int) -> Json:
+    def _prompt_fields(self, row: int) -> Json:
         """Returns what the body asks to know about a prompt."""
         ids = {"prompt_token_ids": self._prompts[row]} if self._body.return_token_ids else {}
         return ids | ({"prompt_logprobs": self._prompt_logprobs[row]} if row in self._prompt_logprobs else {})
@@ -196,7 +196,7 @@ class Reply(ABC):
             "prompt_tokens_details": {"cached_tokens": self._call.usage.num_cached_tokens},
         }
 
-    def _take(self, index: int) -> Json:
+    def _take_news(self, index: int) -> Json:
         """Returns what has come for a choice, as it is sent, and leaves the choice empty."""
         choice = self._choices[index]
         num_calls = max((part.call.number + 1 for part in choice.parts if part.call), default=choice.num_calls_sent)
@@ -205,7 +205,7 @@ class Reply(ABC):
         taken = {"index": index, **self._content(choice), "logprobs": logprobs, "finish_reason": choice.finish_reason}
         return taken | {"token_ids": choice.token_ids} if self._body.return_token_ids else taken
 
-    def _beside_choices(self) -> Json:
+    def _top_level_fields(self) -> Json:
         """Returns further fields of the whole reply, or of the first chunk."""
         return {}
 
@@ -242,13 +242,13 @@ class CompletionReply(Reply):
             await super()._add(choice, row, delta, len(self.echoes[row]) if self.echoes else 0)
 
     def _content(self, choice: Choice) -> Json:
-        of_prompt = self._of_prompt(choice.index // self._params.n) if choice.is_first else {}
+        of_prompt = self._prompt_fields(choice.index // self._params.n) if choice.is_first else {}
         return {"text": text_of(choice.parts, "content")} | of_prompt
 
     def _logprobs(self, tokens: list[ScoredToken]) -> list[list[Any]]:
         def tops(scores: Logprobs) -> Json:
             # Where two tokens have the same bytes, the likelier is written last and stays.
-            kept = _fewer(scores, self._params.logprobs or 0).items()
+            kept = _keep_likeliest(scores, self._params.logprobs or 0).items()
             return {self._spell(token): x.logprob for token, x in sorted(kept, key=lambda each: each[1].logprob)}
 
         return [
@@ -266,8 +266,8 @@ class ChatReply(Reply):
     logprob_keys = ("content",)
     shows_reasoning = True
 
-    def _beside_choices(self) -> Json:
-        return self._of_prompt(0)
+    def _top_level_fields(self) -> Json:
+        return self._prompt_fields(0)
 
     def _content(self, choice: Choice) -> Json:
         message: Json = {"role": "assistant"} if choice.is_first else {}
@@ -302,6 +302,6 @@ class ChatReply(Reply):
         return [content]
 
 
-def _fewer(scores: Logprobs, count: int) -> Logprobs:
+def _keep_likeliest(scores: Logprobs, count: int) -> Logprobs:
     """Returns the log probs of the chosen token, which is the first, and of the `count` likeliest."""
     return {token: x for i, (token, x) in enumerate(scores.items()) if i == 0 or (x.rank or 0) <= count}

@@ -93,29 +93,27 @@ class ResponseBody(ChatBody, kw_only=True):
 def _add_item(messages: list[Json], where: str, item: Item) -> None:
     """Adds an item to a chat. An assistant's reasoning, text and calls are three items, but one message."""
 
-    def assistants(*later_keys: str) -> Json:
-        """Returns the last message, unless it is another's, or has already what comes after this item."""
+    def assistant_message(*later_keys: str) -> Json:
+        """Returns the message that the item joins. It begins one if the last has another role, or a later key set."""
         if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, later_keys)):
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
+    has_only_system = len(messages) == 1 and messages[0]["role"] in ("system", "developer")
     match item:
         case Item(type="message", role="assistant"):
-            message = assistants("content")
+            message = assistant_message("content")
             message["content"] = _text_of(where, item.content)
-        case Item(type="message", role="system" | "developer") if len(messages) == 1 and messages[0]["role"] in (
-            "system",
-            "developer",
-        ):
+        case Item(type="message", role="system" | "developer") if has_only_system:
             messages[0]["content"] += "\n\n" + _text_of(where, item.content)  # many templates take only one
         case Item(type="message", role=str(role)):
             messages.append({"role": role, "content": _text_of(where, item.content)})
         case Item(type="reasoning"):
             if text := _text_of(where, item.content or item.summary):
-                assistants("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
+                assistant_message("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
         case Item(type="function_call", call_id=str(call_id), name=str(name)):
             call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": item.arguments}}
-            assistants().setdefault("tool_calls", []).append(call)
+            assistant_message().setdefault("tool_calls", []).append(call)
         case Item(type="function_call_output", call_id=str(call_id)):
             messages.append({"role": "tool", "tool_call_id": call_id, "content": _text_of(where, item.output)})
         case Item(type="message" | "function_call" | "function_call_output"):

@@ -48,7 +48,7 @@ async def _embed(service: Service, _: Request, data: bytes) -> Response:
     encode = _to_base64 if is_base64 else lambda row: row.tolist()
     async for some in service.pacer.slices(range(len(rows)), max(1, NUMBERS_AT_ONCE // size)):
         entries.extend([{"object": "embedding", "index": i, "embedding": encode(rows[i])} for i in some])
-    return web.json_response({"object": "list", "data": entries, **_common("embd", service, body.model, call)})
+    return web.json_response({"object": "list", "data": entries, **_reply_head("embd", service, body.model, call)})
 
 
 async def _rerank(service: Service, _: Request, data: bytes) -> Response:
@@ -72,7 +72,7 @@ async def _rerank(service: Service, _: Request, data: bytes) -> Response:
     results = [{"index": i, "relevance_score": scores[i]} for i in best]
     if body.return_documents is not False:
         results = [result | {"document": {"text": texts[i]}} for result, i in zip(results, best, strict=True)]
-    return web.json_response({"results": results, **_common("rerank", service, body.model, call)})
+    return web.json_response({"results": results, **_reply_head("rerank", service, body.model, call)})
 
 
 async def _run(service: Service, call: PooledCall) -> Floats:
@@ -92,7 +92,8 @@ async def _run(service: Service, call: PooledCall) -> Floats:
         usage.end(outcome)
 
 
-def _common(kind: str, service: Service, model: str | None, call: PooledCall) -> web.Json:
+def _reply_head(kind: str, service: Service, model: str | None, call: PooledCall) -> web.Json:
+    """Returns the fields that both kinds of reply have. `kind` begins the id."""
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], call.num_tokens)
     return {"id": f"{kind}-{uuid.uuid4().hex}", "model": model or service.settings.name, "usage": usage}
 

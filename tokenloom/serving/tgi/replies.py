@@ -97,10 +97,9 @@ async def _steps(
     (prompt,) = await service.encode([body.inputs], "`inputs`", keep_last=given.truncate)
     service.check_prompt("`inputs`", prompt, "`max_new_tokens`", given.max_new_tokens)
     echo = body.inputs if given.return_full_text else ""
-    context = decoder_input(service.model, prompt)
-    prefill = context if given.decoder_input_details else []
+    prefill = decoder_input(service.model, prompt) if given.decoder_input_details else []
     params.max_tokens = max_tokens = min(
-        _most_tokens_in_reply(service, params, len(prefill), echo), service.model.max_seq_len - len(context)
+        _most_tokens_in_reply(service, params, len(prefill), echo), service.room_after(prompt)
     )
     seeds = [params.seed + i if params.temperature and params.seed is not None else None for i in range(params.n)]
     sequences = [Sequence([echo], seed, len(prompt)) for seed in seeds]

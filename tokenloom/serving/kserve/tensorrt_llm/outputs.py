@@ -10,7 +10,7 @@ from tokenloom.api.response import RawLogits, Result
 from tokenloom.api.stats import RequestPerfMetrics
 from tokenloom.serving.kserve.forms import fields
 from tokenloom.serving.kserve.tensorrt_llm.rows import Row
-from tokenloom.serving.kserve.tensors import Array, Tensors, padded, stacked
+from tokenloom.serving.kserve.tensors import DTYPES, Array, Tensors, padded, stacked
 from tokenloom.text.generation import Delta, Update
 
 OUTPUTS = [
@@ -25,7 +25,7 @@ OUTPUTS = [
     *fields("FP32", "acceptance_rate"),
     *fields("INT32", "total_accepted_draft_tokens total_draft_tokens"),
 ]
-DTYPES = {each.name: {"INT32": np.int32, "INT64": np.int64, "FP32": np.float32}[each.datatype] for each in OUTPUTS}
+OUTPUT_DTYPES = {each.name: DTYPES[each.datatype] for each in OUTPUTS}
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Output:
             numbers["num_output_tokens"] = sum(len(row.echo) + len(beam.token_ids) for beam in self.beams)
         if latest.request_perf_metrics:
             numbers |= _numbers_of(latest.request_perf_metrics, self.is_finished)
-        tensors: Tensors = {name: np.array([number], DTYPES[name]) for name, number in numbers.items()}
+        tensors: Tensors = {name: np.array([number], OUTPUT_DTYPES[name]) for name, number in numbers.items()}
         tensors["cum_log_probs"] = np.array([beam.cum_log_prob for beam in self.beams], np.float32)
         tensors["output_log_probs"] = padded([beam.log_probs for beam in self.beams], 0, np.float32)
         if latest.raw_context_logits is not None:
