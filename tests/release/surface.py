@@ -21,7 +21,7 @@ from tokenloom.bindings.upstream import install_alias
 
 # Members of public classes that only Tokenloom's own folders use. They are not recorded, so they may change.
 OWN_USE = {
-    *("load_meter", "require_generation", "require_pooling", "refuse_native_only", "with_keywords", "log_probs_from"),
+    *("load_meter", "require_generation", "require_pooling", "refuse_native_only", "with_keywords"),
     *("SIZES", "as_fields", "asks_for_logprobs", "complete", "for_text_layer", "picks_best"),
 }
 FLOAT_TOLERANCE = 1e-3  # log probs have the same bits only on one type of machine
