@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_
 
 from tokenloom.models.families import REFUSED
 from tokenloom.models.transformers_impl.refusal import Refusal
-from tokenloom.storage.layout import CONFIG
+from tokenloom.storage.layout import CONFIG, is_encoder
 
 # A config may name code in its checkpoint, or kernels on the hub, under these keys.
 NAMES_OF_CODE = {"auto_map", "attn_implementation", "_attn_implementation", "experts_implementation"}
@@ -44,6 +44,8 @@ class Architecture:
         if str(stored.get("model_type")) not in CONFIG_MAPPING:
             own_code = ", and no code is run from a checkpoint (auto_map)" if "auto_map" in stored else ""
             raise Refusal(f"transformers {transformers.__version__} does not have that architecture{own_code}")
+        if is_encoder(stored):
+            raise Refusal("it is an encoder, and only its native family can pool it")
         config = _read_config(stored)
         model_class = _model_class(config)
         _check_switches(config)

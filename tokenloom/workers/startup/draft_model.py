@@ -49,7 +49,8 @@ def refuse_encoder(limits: Limits) -> None:
     if limits.has_encoder:
         raise ModelError(f"{limits.model.name} has an encoder, and only decoders can draft or be drafted for")
     if not limits.model.can_generate:
-        raise ModelError(f"{limits.model.name} cannot generate text, so it can neither draft nor be drafted for")
+        why = "is an encoder" if limits.model.is_encoder_only else "has no lm_head"
+        raise ModelError(f"{limits.model.name} {why}, so it can neither draft nor be drafted for")
 
 
 def require_same_tokenizer(draft: Limits, target: Limits) -> None:

@@ -38,6 +38,8 @@ def find_abilities(checkpoint: Checkpoint, implementation: Implementation) -> Ab
     spec = implementation.spec
     if spec.encoder:
         return Abilities(spec, obstacle="it is an encoder-decoder model")
+    if checkpoint.identity.gguf:
+        return Abilities(spec, obstacle="it is a GGUF file, and pooling needs a folder of sentence-transformers")
     if not (spec.is_bidirectional or checkpoint.path_of(layout.MODULES)):
         return Abilities(spec)
     if implementation.name != "native":
