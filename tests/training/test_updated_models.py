@@ -21,8 +21,8 @@ from tokenloom.workers.distributed.process_group import ProcessGroup
 from tokenloom.workers.holder import ModelHolder
 
 from gguf_files import write_gguf
-from helpers import Engine, prompt_of, request, tiny_model
-from pooled_models import dense, pooled, pooling, save_pooled, tiny_encoder, vectors_alone
+from helpers import Engine, prompt_of, request, run, tiny_model
+from pooled_models import dense, pooled, pooling, save_decoder, save_pooled, tiny_encoder, vectors_alone
 from retrained import retrained, saved
 from selection import slow_except
 from tiny_models import SIZES, WRAPPED
@@ -89,6 +89,24 @@ def test_an_embedder_and_a_cross_encoder_take_updates(num_labels, tmp_path):
     new, sent = save_pooled(tmp_path / "new", retrained(model), *modules), [pooled(prompt_of(9))]
     found = vectors_alone(Updated(old, retrained(model).state_dict()), sent)
     assert found == vectors_alone(Engine(new), sent) != vectors_alone(Engine(old), sent)
+
+
+def test_a_decoder_without_a_head_takes_updates(tmp_path):
+    (old, model), sent = save_decoder(tmp_path / "old", has_head=False), [pooled(prompt_of(9))]
+    new = save_pooled(tmp_path / "new", retrained(model), pooling("lasttoken"))
+    found = vectors_alone(Updated(old, retrained(model).state_dict()), sent)
+    assert found == vectors_alone(Engine(new), sent) != vectors_alone(Engine(old), sent)
+
+
+@pytest.mark.slow
+def test_an_update_of_a_gguf_model_inherits_no_file_from_beside_it(tmp_path):
+    save_decoder(tmp_path / "original")
+    model, sent = retrained(write_gguf(path := tmp_path / "original" / "model.gguf")), request(prompt_of(21))
+    with tl.Executor(path) as executor:
+        executor.update_weights(model.state_dict())
+        assert executor.model_info.pooling is None
+        result = run(executor, sent)
+    assert (*result.output_token_ids, *result.log_probs) == Engine(saved(model, tmp_path / "new")).run(sent)
 
 
 @pytest.mark.slow

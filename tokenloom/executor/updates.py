@@ -65,14 +65,15 @@ class WeightUpdate:
             raise
         self.has_own_config = (self.folder / layout.CONFIG).is_file()
 
-    def complete(self, config: dict[str, Any], model: Path) -> None:
+    def complete(self, config: dict[str, Any], model: Path | None) -> None:
         """Adds what the weights came without: the running model's config, and the pooling modules in its folder."""
         with _naming_tmpdir():
             if not self.has_own_config:
-                self._copy(model, [] if self._has_only_floats else layout.find(model, [layout.MODELOPT_CONFIG]))
+                if model and not self._has_only_floats:
+                    self._copy(model, layout.find(model, [layout.MODELOPT_CONFIG]))
                 config = layout.without_quantization(config) if self._has_only_floats else config
                 (self.folder / layout.CONFIG).write_text(json.dumps(config))
-            if not (self.folder / layout.MODULES).is_file():
+            if model and not (self.folder / layout.MODULES).is_file():
                 self._copy(model, [*layout.find(model, layout.POOLING_SETTINGS), *layout.module_files(model)])
 
     def identity(self) -> ModelIdentity:

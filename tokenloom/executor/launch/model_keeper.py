@@ -55,11 +55,12 @@ class ModelKeeper:
 
     def complete(self, update: WeightUpdate) -> None:
         """Gives an update those files of the running model that it has come without."""
-        assert self._first and self._first.outline
+        assert self._first and self._first.outline and self._identity
         if self.update:
             update.complete(read_json(self.update.folder / layout.CONFIG), self.update.folder)
         else:  # the model's own files may be gone, and a GGUF model has no config among them
-            update.complete(json.loads(self._first.outline.config), Path(self._first.folder))
+            folder = None if self._identity.gguf else Path(self._first.folder)  # what lies beside one is not its own
+            update.complete(json.loads(self._first.outline.config), folder)
 
     def set_update(self, update: WeightUpdate | None) -> None:
         """Makes these the model's weights from now on, and closes the update that they replace."""

@@ -40,8 +40,11 @@ class Implementation(Protocol):
     def num_bytes(self, format: WeightFormat | None) -> int:
         """Returns the memory that the whole model's matrices take once loaded."""
 
-    def check(self, format: WeightFormat | None, is_strict: bool) -> None:
-        """Raises ModelError for a missing or misshapen tensor, and if `is_strict` for one too many. It loads none."""
+    def check(self, spec: ModelSpec, format: WeightFormat | None, is_strict: bool) -> None:
+        """Raises ModelError for a missing or misshapen tensor, and if `is_strict` for one too many. It loads none.
+
+        `spec` is the model as it will run, which for one that only gives embeddings has no head.
+        """
 
     def load(
         self, shard: Shard, kernels: Kernels, format: WeightFormat | None, limits: Limits, report: ReportProgress
@@ -100,8 +103,8 @@ class _Native:
     def num_bytes(self, format: WeightFormat | None) -> int:
         return loaded_bytes(self._checkpoint, self.spec, format)
 
-    def check(self, format: WeightFormat | None, is_strict: bool) -> None:
-        check_weights(self._checkpoint, self.spec, format, is_strict)
+    def check(self, spec: ModelSpec, format: WeightFormat | None, is_strict: bool) -> None:
+        check_weights(self._checkpoint, spec, format, is_strict)
 
     def load(
         self, shard: Shard, kernels: Kernels, format: WeightFormat | None, limits: Limits, report: ReportProgress
@@ -151,7 +154,7 @@ class _ThroughTransformers:
     def num_bytes(self, format: WeightFormat | None) -> int:
         return self._model.num_bytes(format)
 
-    def check(self, format: WeightFormat | None, is_strict: bool) -> None:
+    def check(self, spec: ModelSpec, format: WeightFormat | None, is_strict: bool) -> None:
         pass  # `examine` has built the model from the tensors
 
     def load(

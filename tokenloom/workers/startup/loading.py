@@ -87,7 +87,8 @@ class RankLoader:
                 find_again(identity.draft)
             checkpoint = Checkpoint(identity.update or find_again(identity))
             model = inspect_model(checkpoint, self._config, self._world, self._device, _ignore, must_fit=False)
-            as_running_model(model, identity, limits).implementation.check(model.precision.matrices, is_strict)
+            running = as_running_model(model, identity, limits)
+            running.implementation.check(model.shard.spec, model.precision.matrices, is_strict)
             if is_awake and identity.update and identity.update.name != self._loaded_from:
                 self._checked_update = model
         except TokenloomError:
