@@ -4,7 +4,7 @@ To add a feature, give it a line below. `test_pairs.py` then names any pair that
 """
 
 from collections.abc import Callable
-from itertools import combinations, product
+from itertools import combinations
 from typing import NamedTuple
 
 import tokenloom as tl
@@ -19,7 +19,7 @@ class Feature(NamedTuple):
     """Says how a feature is turned on, and how it shows. One without settings is up to the model or to the test."""
 
     word: str = ""  # a pattern for its name in an error
-    settings: dict = {}  # noqa: RUF012  Each goes to the config that has it
+    settings: dict | None = None  # each goes to the config that has it
     shows: Callable | None = None  # whether a `Run` has used it, if the log probs cannot tell
 
 
@@ -38,16 +38,19 @@ OF_REQUESTS = {
 }
 # These decide when and where a token is computed, and must not change a bit of it.
 OF_SCHEDULING = {
-    "reuse": Feature("", {"enable_block_reuse": True}, lambda run: run.stats[-1].kv_cache_stats.reused_blocks),
+    "reuse": Feature(
+        settings={"enable_block_reuse": True},
+        shows=lambda run: any(each.kv_cache_stats.reused_blocks for each in run.stats),
+    ),
     "pauses": Feature(
-        "",
-        {"max_tokens": 68, "scheduler_config": EVICTING},
-        lambda run: any(each.num_paused_requests for each in run.batches),
+        settings={"max_tokens": 68, "scheduler_config": EVICTING},  # room for one beam search, and little more
+        shows=lambda run: any(each.num_paused_requests for each in run.batches),
     ),
     "chunks": Feature(
-        "", {"max_num_tokens": CHUNK}, lambda run: max(each.num_ctx_tokens for each in run.batches) <= CHUNK
+        settings={"max_num_tokens": CHUNK},
+        shows=lambda run: max(each.num_ctx_tokens for each in run.batches) <= CHUNK,
     ),
-    "prompt lookup": Feature("", {"prompt_lookup_tokens": 4}, lambda run: run.steps_saved("a guide")),
+    "prompt lookup": Feature(settings={"prompt_lookup_tokens": 4}, shows=lambda run: run.steps_saved("a guide")),
     "a draft model": Feature(
         "draft_model", shows=lambda run: run.steps_saved() and any(each.draft_overhead for each in run.drafts)
     ),
@@ -56,6 +59,7 @@ OF_SCHEDULING = {
     "weight updates": Feature(),
     "sleep": Feature(),
 }
+# These do change the bits. Through transformers there are none to compare, so activations stay as exact as it has them.
 OF_ARITHMETIC = {
     "a window": Feature("max_attention_window", {"max_attention_window": WINDOW}),
     "tensor parallelism": Feature("tensor_parallel_size", {"tensor_parallel_size": 2}),
@@ -70,8 +74,8 @@ OF_FAMILIES = {
 }
 CHECKPOINTS = ["GPTQ", "AWQ", "compressed-tensors", "FP8", "NVFP4", "MXFP4"]
 FORMATS = {
-    "int8": Feature("", {"quantization": "int8"}),
-    "int4": Feature("", {"quantization": "int4"}),
+    "int8": Feature(settings={"quantization": "int8"}),
+    "int4": Feature(settings={"quantization": "int4"}),
     **dict.fromkeys(CHECKPOINTS, Feature("quantised")),
     "GGUF": Feature("(?i)gguf"),
 }
@@ -122,39 +126,43 @@ def go_together(*features):
     return pairs_in(set(features)).isdisjoint(REFUSED | IMPOSSIBLE)
 
 
-def fitting(model, features):
-    return [each for each in features if go_together(each, *model)]
-
-
 def just(*features):
+    """Returns a set-up's name, and its features."""
     return ", ".join(features), frozenset(features)
 
 
 def everything_with(*model, but=()):
     """Returns a set-up with each feature of an executor or of a request that this model can have."""
     others = {"a window", "tensor parallelism", *OF_SCHEDULING, *OF_REQUESTS}.difference(but)
-    return f"{', '.join(model)}, and everything", frozenset([*model, *fitting(model, others)])
+    fitting = [each for each in others if go_together(each, *model)]
+    return f"{', '.join(model)}, and everything", frozenset([*model, *fitting])
 
 
-# By name: the features that are on together. Each format meets everything in one family, and the other families alone.
+def in_each_format(*features):
+    return [just(format, *features) for format in FORMATS if go_together(format, *features)]
+
+
+# By name: the features that are on together. Each format and each kind of model meets everything once, which takes
+# several seconds. A format meets the other kinds of model in small set-ups.
 SET_UPS = dict(
     [
-        everything_with("int8", "T5"),
-        everything_with("int4", "experts", "recurrent layers"),
+        everything_with("int8", "experts", "recurrent layers"),
+        everything_with("int4"),
         everything_with("GPTQ", "experts", "latent attention"),
-        everything_with("AWQ", "recurrent layers"),
+        everything_with("AWQ"),
         everything_with("compressed-tensors"),
-        everything_with("FP8", "latent attention"),
+        everything_with("FP8"),
         everything_with("NVFP4"),
         everything_with("MXFP4"),
-        everything_with("GGUF", "experts", but=["weight updates"]),
-        just("GGUF", "weight updates"),  # an update is not a GGUF file, so the others would not meet the format
-        everything_with("int8", "transformers' code", "experts", "latent attention"),
-        just("int8", "pooling", "pipeline stages"),
-        just("int4", "transformers' code"),
+        everything_with("GGUF", "experts", but=["weight updates"]),  # after an update it would be floats
+        everything_with("T5"),
         everything_with("an encoder"),
+        everything_with("transformers' code", "experts", "latent attention"),
+        just("GGUF", "weight updates"),
+        *in_each_format("transformers' code"),
+        *in_each_format("experts", "latent attention", "chunks"),
+        *in_each_format("experts", "recurrent layers", "chunks"),
+        *in_each_format("T5", "chunks"),
+        *in_each_format("an encoder", "pooling"),
     ]
 )
-for model in product(FORMATS, ["latent attention", "recurrent layers", "T5", "an encoder"]):
-    if go_together(*model) and not any(each.issuperset(model) for each in SET_UPS.values()):
-        SET_UPS |= [just(*model, *fitting(model, ["experts", "chunks"]), *["pooling"] * ("an encoder" in model))]

@@ -3,6 +3,9 @@
 A set-up's executor has all its features on at once, and gets a request for each pair of a request's features. Every log
 prob is compared with transformers'. The bits are compared with those of a plain executor, which has only the features
 that change the arithmetic, and is fed one request at a time.
+
+No tolerance is promised where activations are rounded, as they are by default beside most weight formats. So there the
+bits are compared with the default, and the log probs come from the plain executor with float32 activations.
 """
 
 import functools
@@ -61,7 +64,7 @@ class Run(NamedTuple):
 
 
 def settings_of(features):
-    return {name: value for each in features for name, value in FEATURES[each].settings.items()}
+    return {name: value for each in features for name, value in (FEATURES[each].settings or {}).items()}
 
 
 def fields_of(features, model, **fields):
@@ -124,7 +127,7 @@ def run_with_everything(set_up, first, model, requests):
             results += collect(executor, send(executor, {features: requests[features]}))
         outcome = Run(results, executor.get_latest_iteration_stats())
         assert (executor.worker_pids != pids) == ("restarts" in set_up)
-        run(executor, next(iter(requests.values())))
+        run(executor, next(iter(requests.values())))  # for new stats
         assert_blocks_come_back(executor)
     assert [each for each in set_up if FEATURES[each].shows and not FEATURES[each].shows(outcome)] == []
     return results
@@ -168,7 +171,7 @@ def models_of(set_up, folder):
     model = save_model(folder / "model", set_up)
     if "weight updates" not in set_up:
         return model, model
-    if "GGUF" in set_up:
+    if "GGUF" in set_up:  # an update cannot be such a file
         model.reference.lm_head.weight.neg_()
         return model, Model(saved(model.reference, folder / "floats"), *model[1:])
     return save_model(folder / "first", set_up - {"an adapter"}, noise=0.002), model
@@ -190,7 +193,9 @@ def test_a_set_up_is_right_and_keeps_its_bits(name, tmp_path):
 
 
 def test_every_pair_is_in_a_set_up_or_is_refused_or_cannot_exist():
-    tried = set().union(*map(pairs_in, SET_UPS.values()))
+    tried = set()
+    for set_up in SET_UPS.values():  # one that compares no bits counts only for the feature that is the cause
+        tried |= {pair for pair in pairs_in(set_up) if "transformers' code" not in set_up - pair}
     assert sorted(map(sorted, pairs_in(FEATURES) - tried - REFUSED - IMPOSSIBLE)) == []
     assert pairs_in(FEATURES) >= REFUSED | IMPOSSIBLE and tried.isdisjoint(IMPOSSIBLE)
 
