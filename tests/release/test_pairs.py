@@ -20,6 +20,8 @@ from typing import NamedTuple
 import pytest
 
 import tokenloom as tl
+from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.spec_cache import cached_spec
 
 from features import (
     FEATURES,
@@ -181,6 +183,8 @@ def models_of(set_up, folder):
 @pytest.mark.parametrize("name", SET_UPS)
 def test_a_set_up_is_right_and_keeps_its_bits(name, tmp_path):
     first, model = models_of(set_up := SET_UPS[name], tmp_path)
+    for each in first, model:  # or else every rank would import transformers to read the config, which takes seconds
+        cached_spec(Checkpoint(str(each.path)))
     requests = requests_of(set_up, model)
     results = run_with_everything(set_up, first, model, requests)
     if "transformers' code" not in set_up:  # which promises no bits
