@@ -2,9 +2,8 @@
 
 import os
 import socket
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import NoneType
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 from tokenloom.api.errors import ModelError
 from tokenloom.messages.identity import Fingerprint, ModelIdentity
 from tokenloom.storage import fingerprints
+from tokenloom.storage.temporary import TemporaryFolder
 from tokenloom.workers.distributed.process_group import ProcessGroup
 
 PIECE_BYTES = 2**26
@@ -35,8 +35,11 @@ def on_every_host(update: ModelIdentity, world: ProcessGroup) -> Iterator[ModelI
     maker = 0 if has_folder else lacking.index(lacking[world.rank])
     is_maker = not has_folder and maker == world.rank
     with ExitStack() as cleanup:
-        new_folder = partial(tempfile.TemporaryDirectory, prefix="tokenloom-weights-")
-        made = world.together(lambda: cleanup.enter_context(new_folder()) if is_maker else update.name)
+
+        def make_folder() -> str:
+            return str(cleanup.enter_context(closing(TemporaryFolder("weights"))).path)
+
+        made = world.together(lambda: make_folder() if is_maker else update.name)
         own = Path(world.exchange(made, str)[maker])
         for file in update.files:
             _share(folder / file.name, file, own / file.name if is_maker else None, world)
