@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import threading
 
 import psutil
@@ -17,7 +18,8 @@ from tokenloom.storage import fingerprints, identity
 from tokenloom.storage.identity import find_again
 from tokenloom.text.tokenizer import Tokenizer
 
-from helpers import ENDLESS, Engine, request, responses_of, spread, wait_until
+from helpers import ENDLESS, Engine, request, responses_of, run, spread, wait_until
+from toys import EOS
 from versions import PROMPT, change_a_byte, guided, save_version, stream_across_a_kill, version_of
 
 WEIGHTS = "model.safetensors"
@@ -173,6 +175,19 @@ def test_guides_refuse_a_tokenizer_that_has_changed_since_the_start(folder, vers
     shutil.copy(versions[1] / "tokenizer.json", folder)
     with pytest.raises(tl.RequestError, match=r"tokenizer\.json has changed"):
         engine.run(guided())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [False, True])
+def test_after_an_update_guides_need_the_starting_folder_no_more(folder, versions, restarts):
+    with tl.Executor(folder) as executor:
+        executor.update_weights(versions[1])
+        shutil.rmtree(folder)
+        executor.update_weights(versions[0])
+        if restarts:
+            os.kill(executor.worker_pids[0], signal.SIGKILL)
+        tokens = run(executor, guided()).output_token_ids[0]
+    assert [*tokens, EOS] == Engine(versions[0]).run(guided())[0]
 
 
 async def test_ipc_refuses_a_tokenizer_that_has_changed_since_the_start(folder, versions, tmp_path):

@@ -76,6 +76,12 @@ class WeightUpdate:
             if model and not (self.folder / layout.MODULES).is_file():
                 self._copy(model, [*layout.find(model, layout.POOLING_SETTINGS), *layout.module_files(model)])
 
+    def keep_tokenizer(self, source: Path) -> None:
+        """Copies the running model's tokenizer, since a rank reads that only for its first guide."""
+        with _naming_tmpdir():
+            for name in layout.find(source, layout.TOKENIZER_FILES):
+                shutil.copyfile(source / name, self._new_path(f"{layout.KEPT_TOKENIZER}/{name}"))
+
     def identity(self) -> ModelIdentity:
         """Returns the folder's identity, once every link in it leads to the bytes that it first led to."""
         with self._lock, _naming_tmpdir():  # a restart and a call may both ask

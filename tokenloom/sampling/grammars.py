@@ -20,8 +20,9 @@ TRIAL_DEADLINE_S = 60
 class Grammars:
     """Compiles guides for one model's tokenizer. Any thread may call it, and llguidance releases the GIL meanwhile."""
 
-    def __init__(self, model: ModelInfo, tokenizer_json: str | None, identity: ModelIdentity | None = None) -> None:
-        self._model, self._tokenizer_json, self._source = model, tokenizer_json, identity or model.name
+    def __init__(self, model: ModelInfo, tokenizer_json: str | None) -> None:
+        self._model, self._tokenizer_json = model, tokenizer_json
+        self.identity: ModelIdentity | None = None  # of the latest load: an update has a copy of the tokenizer
         self._vocabulary: Vocabulary | None = None
         self._loading = threading.Lock()
 
@@ -45,9 +46,9 @@ class Grammars:
     def _load_vocabulary(self) -> Vocabulary:
         with self._loading:
             if self._vocabulary is None:
-                model = self._model
+                model, source = self._model, self.identity or self._model.name
                 try:
-                    self._vocabulary = Vocabulary(self._tokenizer_json or _own_tokenizer(self._source), model)
+                    self._vocabulary = Vocabulary(self._tokenizer_json or _own_tokenizer(source), model)
                 except Exception as error:  # the many tokenizer classes raise many types
                     raise RequestError(f"guides cannot use the tokenizer of {model.name}: {error!s:.300}") from None
             return self._vocabulary

@@ -41,6 +41,8 @@ TOKENIZER_SETTINGS = (
 # The config counts, because it can decide the tokenizer's class.
 TOKENIZER_FILES = (CONFIG, *TOKENIZER_SETTINGS, *VOCABULARIES, *BPE_VOCABULARY, "bpe.codes", "source.spm", "target.spm")
 
+KEPT_TOKENIZER = "starting-tokenizer"  # within the folder of an update: copies of those files from the model's own
+
 
 def find(folder: Path, patterns: Iterable[str]) -> list[str]:
     """Returns the names of the folder's files that match any of the patterns."""

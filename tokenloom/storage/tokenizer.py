@@ -33,10 +33,11 @@ def load_tokenizer(source: ModelIdentity | str, revision: str | None = None) -> 
     try:
         if identity.gguf:
             return _read_gguf(identity, folder / identity.gguf)
-        files = [file for file in identity.files if layout.matching([file.name], layout.TOKENIZER_FILES)]
-        with fingerprints.unchanged(folder, files, layout.find(folder, layout.TOKENIZER_FILES)):
-            return _read(folder, identity.name)
+        return _read_unchanged(identity, folder)
     except FilesChangedError as error:
+        if identity.update and not identity.gguf:
+            with suppress(FilesChangedError):
+                return _read_unchanged(identity, Path(identity.update.name, layout.KEPT_TOKENIZER))
         raise FilesChangedError(f"its files have changed since the start: {error}") from None
 
 
@@ -51,6 +52,13 @@ def import_config_class(name: str) -> None:
         folder = Path(name).expanduser()
         for each in [folder] if folder.is_dir() else hub.cached_snapshots(name)[:1]:
             _read_config(each, name)
+
+
+def _read_unchanged(identity: ModelIdentity, folder: Path) -> Any:
+    """Reads the tokenizer from a folder, or raises FilesChangedError unless its files have the identity's bytes."""
+    files = [file for file in identity.files if layout.matching([file.name], layout.TOKENIZER_FILES)]
+    with fingerprints.unchanged(folder, files, layout.find(folder, layout.TOKENIZER_FILES)):
+        return _read(folder, identity.name)
 
 
 def _read(folder: Path, name: str) -> Any:

@@ -61,6 +61,9 @@ class ModelKeeper:
         else:  # the model's own files may be gone, and a GGUF model has no config among them
             folder = None if self._identity.gguf else Path(self._first.folder)  # what lies beside one is not its own
             update.complete(json.loads(self._first.outline.config), folder)
+        if not (self._identity.commit or self._identity.gguf):
+            source = self.update.folder / layout.KEPT_TOKENIZER if self.update else Path(self._first.folder)
+            update.keep_tokenizer(source)
 
     def set_update(self, update: WeightUpdate | None) -> None:
         """Makes these the model's weights from now on, and closes the update that they replace."""

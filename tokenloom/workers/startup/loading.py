@@ -121,7 +121,8 @@ class RankLoader:
             if world.rank:
                 return worker
             tokenizer = config.guided_decoding_config and config.guided_decoding_config.tokenizer_str
-            self._grammars = self._grammars or Grammars(worker.limits.model, tokenizer or None, worker.limits.identity)
+            self._grammars = self._grammars or Grammars(worker.limits.model, tokenizer or None)
+            self._grammars.identity = worker.limits.identity
             return ModelRunner(worker, config, device.num_threads, self._grammars, draft, model.pooler)
 
         loaded = world.together(lead_or_follow)
