@@ -1,6 +1,7 @@
 """The CUDA back end end to end: in the simulator, which faults on any race or bad address, and on a GPU."""
 
 import copy
+import re
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,7 @@ from helpers import (
     wait_until,
     warnings_in,
 )
+from toys import EOS, byte_tokenizer
 from variants import TAKING_ALL_EXPERTS
 
 ON_HOST = {"device": "cpu", "kernels": "cuda"}
@@ -189,6 +191,19 @@ def test_a_draft_model_takes_over_from_overlapped_steps(simulated_ranks, small):
         assert_like(bits_together(executor, requests), expected)
         drafts = [each.specdec_stats for each in executor.get_latest_iteration_stats() if each.specdec_stats]
         assert drafts and all(each.num_accepted_tokens == each.num_draft_tokens for each in drafts)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_or_simulated
+def test_a_guide_gives_the_tokens_of_the_cpu_kernels(tmp_path):
+    model = tiny_model(num_hidden_layers=1, num_key_value_heads=1, vocab_size=EOS + 1, eos_token_id=EOS)
+    model.save_pretrained(tmp_path)
+    (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
+    guide = tl.GuidedDecodingParams(tl.GuidedDecodingParams.GuideType.REGEX, "[a-m]{2}[0-9]")
+    requests = [request(PROMPT[:2], guided_decoding_params=guide, **x) for x in ({}, {"top_p": 0.9, "seed": 1})]
+    engine = Engine(tmp_path, device=TRITON_DEVICE, kernels="cuda", kv_cache_config=SMALL_POOL)
+    assert_like(outcomes := run_together(engine, requests), run_together(Engine(tmp_path), requests))
+    assert all(re.fullmatch(f"{guide.guide}</s>", tokenizer.decode(tokens)) for tokens, _ in outcomes)
 
 
 @pytest.mark.slow
