@@ -14,7 +14,7 @@ ROUTERS := $(VENV)/routers
 # Tests of one file share their executors, so a file stays on one process.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-setup lint bench
+.PHONY: demo test test-slow test-exhaustive test-setup lint bench
 
 demo: $(PACKAGE)
 	$(BIN)/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sea salty?"
@@ -26,7 +26,10 @@ endif
 	$(PYTEST) -m "not slow"
 
 test-slow: test-setup $(AGENTS)/installed $(TRL)/installed $(DYNAMO)/installed $(ROUTERS)/installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: test-setup
+	$(PYTEST) -m exhaustive
 
 # Bytecode is written here because under PYTHONDONTWRITEBYTECODE every new process would compile the sources again.
 test-setup: $(DEV_TOOLS) $(OLDEST_TRITON)

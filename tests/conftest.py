@@ -3,8 +3,9 @@ import gc
 import os
 from contextlib import suppress
 
-# Tests run two at a time, and torch's idle threads spin on the other's core. Our own kernels do not read this.
+# Tests run two at a time, and torch's idle threads spin on the other's core. Our own kernels do not read these.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for the ranks that set a number of threads themselves
 gc.set_threshold(50_000)  # every full collection walks all of torch and transformers
 atexit.register(gc.freeze)  # and so would those at exit
 
@@ -48,6 +49,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if item.get_closest_marker("gpu_or_simulated"):
         item.add_marker("gpu" if HAS_GPU else "simulated")
+    if item.get_closest_marker("exhaustive"):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

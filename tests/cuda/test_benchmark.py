@@ -18,11 +18,24 @@ def run_script(out, *options):
     return subprocess.run(command, capture_output=True, text=True, timeout=290)
 
 
+def assert_stages_pass(out, stages, figure):
+    done = run_script(out, "--stages", *stages)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(out.read_text())["stages"]
+    assert {name: result["outcome"] for name, result in results.items()} == dict.fromkeys(stages, "passed")
+    assert figure in results[stages[-1]]
+
+
 @pytest.mark.slow
+def test_the_first_stages_run_in_the_simulator(tmp_path):
+    assert_stages_pass(tmp_path / "out.json", ["job:1B", "speed:8B"], "1 stream, batch_invariant")
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("stages", "figure"),
     [
-        (["job:1B", "speed:8B", "features:8B"], "1 stream, int4"),
+        (["features:8B"], "1 stream, int4"),
         (["quantized_tiles", "fp8:8B"], "share of the target of 12,000 tokens/s"),
         (["job:30B-A3B", "profile:30B-A3B", "speed:30B-A3B"], "1 stream, batch_invariant"),
         (["job:0.8B-hybrid", "promises:0.8B-hybrid", "speed:0.8B-hybrid"], "1 stream, batch_invariant"),
@@ -31,14 +44,10 @@ def run_script(out, *options):
             "1 stream, transformers",
         ),
     ],
-    ids=["the first", "the quantised", "the mixture", "the hybrid", "the others"],
+    ids=["the features", "the quantised", "the mixture", "the hybrid", "the others"],
 )
-def test_every_stage_runs_in_the_simulator(tmp_path, stages, figure):
-    done = run_script(out := tmp_path / "out.json", "--stages", *stages)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = json.loads(out.read_text())["stages"]
-    assert {name: result["outcome"] for name, result in results.items()} == dict.fromkeys(stages, "passed")
-    assert figure in results[stages[-1]]
+def test_every_other_stage_runs_in_the_simulator(tmp_path, stages, figure):
+    assert_stages_pass(tmp_path / "out.json", stages, figure)
 
 
 @pytest.mark.slow

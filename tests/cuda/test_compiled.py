@@ -10,6 +10,7 @@ import pytest
 
 from compiled import JOBS, launched_kernels
 from ptxsim.driver import GPUS, OLDEST_TRITON, OLDEST_VERSION
+from selection import exhaustive_unless
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
@@ -28,9 +29,14 @@ CASES = [
     ("installed", 90, ["8B, invariant", "latent attention", "FP8 attention"]),
     ("installed", 80, WITHOUT_FP8),
 ]
+IN_SLOW_SUITE = "installed", 90, EVERY_KERNEL
 
 
-@pytest.mark.parametrize(("version", "capability", "jobs"), CASES, ids=str)
+@pytest.mark.parametrize(
+    ("version", "capability", "jobs"),
+    [pytest.param(*case, marks=exhaustive_unless(case == IN_SLOW_SUITE)) for case in CASES],
+    ids=str,
+)
 def test_kernels_keep_to_registers_and_shared_memory(version, capability, jobs):
     paths = [HERE.parents[1], HERE.parent, HERE.parents[1] / "benchmarks"] + [OLDEST_TRITON] * (version == "oldest")
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}

@@ -34,6 +34,7 @@ from helpers import (
     wait_until,
     warnings_in,
 )
+from selection import exhaustive_except
 from toys import EOS, byte_tokenizer
 from variants import TAKING_ALL_EXPERTS
 
@@ -108,7 +109,7 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(in_bfloat16, is_inva
 
 @pytest.mark.slow
 @pytest.mark.simulated
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "gemma4_text"])
+@pytest.mark.parametrize("family", exhaustive_except(["gpt_oss", "deepseek_v3", "gemma4_text"], "gpt_oss"))
 def test_mixtures_in_bfloat16(tmp_path, family):
     tiny_model(family, num_hidden_layers=2, **TAKING_ALL_EXPERTS[family]).bfloat16().save_pretrained(tmp_path)
     engine = Engine(tmp_path, **ON_HOST, max_seq_len=64, max_num_tokens=32)
@@ -151,7 +152,12 @@ def test_every_kind_of_request_in_a_worker(simulated_ranks, small):
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("tensor", "pipeline", "device_ids"),
-    [(2, 2, None), (2, 2, [0, 1, 2, 3]), (2, 1, None), (3, 1, [0, 1, 2])],
+    [
+        pytest.param(2, 2, None, marks=pytest.mark.exhaustive),
+        (2, 2, [0, 1, 2, 3]),
+        (2, 1, None),
+        pytest.param(3, 1, [0, 1, 2], marks=pytest.mark.exhaustive),
+    ],
     ids=[
         "staged pipeline",
         "distributed pipeline",

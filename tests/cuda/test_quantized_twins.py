@@ -13,6 +13,7 @@ from tokenloom.kernels.reference import ReferenceKernels
 
 import ptxsim
 from random_grids import LAYOUTS
+from selection import exhaustive_unless
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if torch.cuda.is_initialized() else CPU
@@ -30,9 +31,8 @@ ALSO_SIMULATED = {
 def cases():
     for name, dtype, is_invariant in itertools.product(CHECKS, [BF16, F16, F32], [False, True]):
         is_simulated = (dtype, is_invariant) == (BF16, True) or name in ALSO_SIMULATED.get((dtype, is_invariant), ())
-        yield pytest.param(
-            name, dtype, is_invariant, marks=pytest.mark.gpu_or_simulated if is_simulated else pytest.mark.gpu
-        )
+        where = pytest.mark.gpu_or_simulated if is_simulated else pytest.mark.gpu
+        yield pytest.param(name, dtype, is_invariant, marks=[where, *exhaustive_unless(dtype == BF16 and is_invariant)])
 
 
 def run_check(name, dtype, is_invariant):
@@ -48,7 +48,7 @@ def test_quantized_kernels(name, dtype, is_invariant):
     run_check(name, dtype, is_invariant)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("capability", "name"),

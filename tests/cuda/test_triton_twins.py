@@ -16,13 +16,14 @@ from tokenloom.workers.startup.self_check.inventory import ROW_COUNTS
 
 import ptxsim
 import twins
+from selection import exhaustive_except, exhaustive_unless
 
 DEVICE = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 MODES = {"default": False, "invariant": True}
 HAVE_TWO_MODES = ("linear", "int8", "LoRA", "attention", "long contexts", "experts")
 # Compiling takes most of the time. So the simulator runs every check in bfloat16, and these, which reach every kernel,
-# in the other types and on an Ampere too.
+# in the other types and on an Ampere too. The slow suite has each check once, and these in both modes.
 FEW = [
     "linear, few rows",
     "linear, several bands",
@@ -53,10 +54,10 @@ def model_cases():
         simulated = [(torch.bfloat16, mode) for mode in modes]
         if name in FEW:
             simulated += [(torch.float16, modes[0]), (torch.float32, modes[-1])]
-        for case in itertools.product(DTYPES, modes):
-            yield pytest.param(
-                name, *case, marks=pytest.mark.gpu_or_simulated if case in simulated else pytest.mark.gpu
-            )
+        for dtype, mode in itertools.product(DTYPES, modes):
+            where = pytest.mark.gpu_or_simulated if (dtype, mode) in simulated else pytest.mark.gpu
+            is_kept = dtype == torch.bfloat16 and (mode == "default" or name in FEW)
+            yield pytest.param(name, dtype, mode, marks=[where, *exhaustive_unless(is_kept)])
 
 
 @pytest.mark.slow
@@ -74,7 +75,7 @@ def test_sampling_and_routing_kernels(name):
 
 @pytest.mark.slow
 @pytest.mark.gpu_or_simulated
-@pytest.mark.parametrize("name", twins.AT_FULL_SIZE)
+@pytest.mark.parametrize("name", exhaustive_except(twins.AT_FULL_SIZE, "experts, 30B-A3B", "sample 7, 8B"))
 def test_at_full_size(name):
     if name == "attention, 8B heads" and DEVICE.type == "cpu" and psutil.virtual_memory().available < 12 * 2**30:
         pytest.skip("its pool takes 9 GB")
@@ -105,7 +106,10 @@ def ampere():
 
 @pytest.mark.slow
 @pytest.mark.simulated
-@pytest.mark.parametrize("name", [*FEW, "route, groups", "sample 7", "top 1 of 9"])
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except([*FEW, "route, groups", "sample 7", "top 1 of 9"], "linear, few rows", "long contexts, mixed"),
+)
 def test_on_an_ampere(ampere, name):
     twins.CHECKS[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
     assert target.target().capability == 80

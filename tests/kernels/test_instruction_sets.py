@@ -11,6 +11,8 @@ import pytest
 
 from tokenloom.kernels.cpu.simd import CPU_NAME, LANES
 
+from selection import exhaustive_except
+
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
@@ -28,7 +30,7 @@ def run(arguments, **env):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="narrows an x86 CPU")
-@pytest.mark.parametrize("tests", TESTS)
+@pytest.mark.parametrize("tests", exhaustive_except(TESTS, "twins"))
 @pytest.mark.parametrize("name", ["AVX2", "Zen 3", "NEON"])
 def test_narrower_instruction_sets(name, tests, tmp_path):
     if name == "AVX2" and LANES <= 8 and not CPU_NAME.startswith("znver"):

@@ -30,7 +30,8 @@ from helpers import (
     results_of,
     tiny_model,
 )
-from variants import VARIANTS, YARN, long_rope, run_across_ranks, sample_request
+from selection import exhaustive_except
+from variants import ONE_OF_EACH_KIND, VARIANTS, YARN, long_rope, run_across_ranks, sample_request
 
 NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
 FIRSTS = [f"{family} 0" for family in VARIANTS]
@@ -132,7 +133,7 @@ def test_bits_are_the_same_after_a_restart(models, name):
 
 @pytest.mark.slow
 @pytest.mark.gpu_or_simulated
-@pytest.mark.parametrize("name", FIRSTS)
+@pytest.mark.parametrize("name", exhaustive_except(FIRSTS, *(f"{family} 0" for family in ONE_OF_EACH_KIND)))
 def test_the_triton_kernels(tmp_path, name):
     """The second run takes the first's blocks, so it is chunked otherwise."""
     family = name.split()[0]

@@ -34,7 +34,7 @@ from helpers import (
     tiny_model,
     warnings_in,
 )
-from selection import slow_except
+from selection import exhaustive_unless, slow_except
 from variants import HYBRIDS
 
 NAMES = [f"{family} {i}" for family, each in HYBRIDS.items() for i in range(len(each))]
@@ -111,7 +111,7 @@ def test_bits_are_the_same_crowded_chunked_reused_paused_and_drafted(folders, na
 @pytest.mark.parametrize(
     ("name", "tp_size", "pp_size"),
     [
-        *((name, 2, 1) for name in NAMES),
+        *(pytest.param(name, 2, 1, marks=exhaustive_unless(name.endswith(" 0"))) for name in NAMES),
         *((name, 1, 2) for name in ("lfm2 0", "qwen3_5_text 3", "nemotron_h 3")),
         ("granitemoehybrid 0", 2, 2),
     ],

@@ -33,7 +33,7 @@ def test_one_of_each_kind_runs(model_type):
     assert try_type(model_type).kind == THROUGH_TRANSFORMERS
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_every_causal_type():
     outcomes = {name: try_type(name) for name in causal_types()}
@@ -44,7 +44,7 @@ def test_every_causal_type():
     assert_right_or_refused_by_name({name: try_type(name, THROUGH_TRANSFORMERS) for name in natives})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_every_multimodal_type():
     assert assert_right_or_refused_by_name({name: try_type(name) for name in wrapper_types()})[THROUGH_TRANSFORMERS]

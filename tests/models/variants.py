@@ -96,6 +96,8 @@ HYBRIDS = {
     ],
 }
 # The first of a family has the most of what is peculiar to it.
+# Between them, these have each kind of mixer and feed-forward block. The exhaustive suite has the other families too.
+ONE_OF_EACH_KIND = ["llama", "bloom", "t5", "gpt_oss", "deepseek_v3", "gemma4_text", "lfm2", "qwen3_next", "nemotron_h"]
 VARIANTS = {
     "llama": [
         {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "hidden_act": "gelu"},
