@@ -15,6 +15,16 @@ COLOURS = {
 }
 
 
+def engine_of(column: str) -> str:
+    """Returns the engine that a column is a mode of. OpenVINO's default may have less precision, so it is not drawn."""
+    return column if column == "openvino-default" else column.partition("-")[0]
+
+
+def fastest_s(times: dict[str, float], engine: str) -> float | None:
+    """Returns an engine's time in its fastest mode, such as llama.cpp's with flash attention."""
+    return min((seconds for name, seconds in times.items() if engine_of(name) == engine), default=None)
+
+
 def main() -> None:
     runs = json.loads((DOCS / "performance.json").read_bytes())
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 9})
@@ -22,8 +32,7 @@ def main() -> None:
     for axes, (title, table) in zip(grid.flat, runs.items(), strict=False):
         for place, times in enumerate(table.values()):
             for i, (engine, colour) in enumerate(COLOURS.items()):
-                modes = [seconds for name, seconds in times.items() if name in (engine, f"{engine}-flash")]
-                speed = times["Tokenloom"] / min(modes) if modes else 0
+                speed = times["Tokenloom"] / seconds if (seconds := fastest_s(times, engine)) else 0
                 axes.bar(place + 0.17 * (i - 2), speed, 0.16, color=colour, label=None if place else engine)
         axes.set(title=title, xticks=range(len(table)), xticklabels=table)
         axes.spines[["top", "right"]].set_visible(False)
