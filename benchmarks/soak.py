@@ -33,6 +33,7 @@ DEADLINE_S = 180
 CROWD, FEW = 48, 3  # requests at once. A draft model drafts only for a few
 SHARE_CANCELLED = 0.1
 MOST_GROWTH = {"MB": 25, "threads": 4, "files": 4, "children": 0}  # pools of threads fill as they are needed
+MUST_HAPPEN = ["pauses", "draft tokens accepted", "tool calls that ended", "kills under load"]
 
 Solo = dict[tuple[Case, str], list[Any]]  # by case and way: its outputs with each version of the weights
 Footprint = dict[str, int]
@@ -58,7 +59,7 @@ class Soak:
         self, executor: tl.AsyncExecutor, ways: dict[str, Way], versions: list[Path], solo: Solo, rng: random.Random
     ) -> None:
         self._executor, self._ways, self._versions, self._solo, self._rng = executor, ways, versions, solo, rng
-        self._num_updates_begun = 0
+        self._num_updates_begun = self._num_open = 0
         self.counts, self.faults = Counter[str](), Counter[str]()
 
     async def run_round(self, num_requests: int, *, kills: bool) -> None:
@@ -90,8 +91,9 @@ class Soak:
 
     async def _send_one(self, case: Case, way: str) -> None:
         cancel_after_s = self._rng.random() / 10 if self._rng.random() < SHARE_CANCELLED else None
-        first = self.counts["updates"]
+        first, self._num_open = self.counts["updates"], self._num_open + 1
         outputs = await asyncio.wait_for(self._ways[way](case, cancel_after_s), DEADLINE_S)
+        self._num_open -= 1
         self.counts.update([way, case.kind if cancel_after_s is None else "cancelled"])
         await self._count_steps()
         # A request that overlaps an update may see the weights from before it or after, but never some of each.
@@ -108,8 +110,9 @@ class Soak:
                 self.counts["steps with the draft model"] += drafts.draft_overhead > 0
 
     async def _disturb(self, kills: bool) -> None:
-        """Updates the weights. A kill comes at a random time, so before, during or after the update."""
-        await asyncio.gather(self._update(), *([self._kill()] if kills else []))
+        """Updates the weights. The first kill comes at once, and a later one before, during or after the update."""
+        kill_after_s = self._rng.random() if self.counts["kills"] else 0
+        await asyncio.gather(self._update(), *([self._kill(kill_after_s)] if kills else []))
 
     async def _update(self) -> None:
         await asyncio.sleep(self._rng.random() / 5)
@@ -118,11 +121,12 @@ class Soak:
         await self._executor.update_weights(self._rng.choice([folder, load_file(folder / "model.safetensors")]))
         self.counts["updates"] += 1
 
-    async def _kill(self) -> None:
-        await asyncio.sleep(self._rng.random())
+    async def _kill(self, after_s: float) -> None:
+        await asyncio.sleep(after_s)
         victim = self._rng.choice(self._executor.worker_pids)
         os.kill(victim, signal.SIGKILL)
         self.counts["kills"] += 1
+        self.counts["kills under load"] += self._num_open > 0
         while victim in (pids := self._executor.worker_pids) or not pids:
             await asyncio.sleep(0.01)
 
@@ -132,12 +136,13 @@ class Soak:
 
 
 def footprint(pid: int) -> Footprint:
-    """Returns what a process holds. TCP connections are left out of its files, since clients keep them open."""
+    """Returns what a process holds, but for pages of files, and the connections that clients keep open."""
     process = psutil.Process(pid)
+    memory, states = process.memory_info(), [each.status for each in process.net_connections()]
     return {
-        "MB": process.memory_info().rss // 10**6,
+        "MB": (memory.rss - memory.shared) // 10**6,
         "threads": process.num_threads(),
-        "files": process.num_fds() - len(process.net_connections()),
+        "files": process.num_fds() - states.count(psutil.CONN_ESTABLISHED),
         "children": len(process.children(recursive=True)),
     }
 
@@ -154,6 +159,8 @@ async def soak_model(saved: SavedModel, options: argparse.Namespace) -> Counter[
             history.append(soak.footprints())
     print(f"  {options.requests} requests in {time.monotonic() - started_s:.0f} s:", dict(+soak.counts))
     soak.faults["restarts without a kill"] = executor.num_restarts - options.kills
+    expected = MUST_HAPPEN + ["steps with the draft model"] * saved.model.has_draft_model
+    soak.faults.update(f"no {name}" for name in expected if not soak.counts[name])
     for name, last in history[-1].items():
         first = history[0 if name == "caller" else options.kills][name]
         print(f"  {name}: from {first} to {last}", flush=True)

@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from retrained import retrained
 from tiny_models import tiny_model
 
-NUM_VERSIONS = 2
+NUM_VERSIONS, NUM_ADAPTERS = 2, 5
 # It shows only the tools' names, since each byte of a prompt is a token.
 TEMPLATE = (
     "{% for tool in tools %}{{ tool.function.name }} {% endfor %}{% for each in messages %}{{ each.content }}"
@@ -30,14 +30,14 @@ class SoakModel:
     has_draft_model: bool = False
 
     def save(self, folder: Path) -> "SavedModel":
-        """Saves each version of the weights, and three adapters."""
+        """Saves each version of the weights, and some adapters."""
         model = tiny_model(self.family, vocab_size=EOS + 1, eos_token_id=EOS, **self.sizes)
         versions = [folder / f"version-{number}" for number in range(NUM_VERSIONS)]
         for number, version in enumerate(versions):
             retrained(model, seed=number).save_pretrained(version)
             byte_tokenizer().save_pretrained(version)
             (version / "chat_template.jinja").write_text(TEMPLATE)
-        adapters = save_adapters(model, folder, 3, rank=2, modules=self.adapted_modules)
+        adapters = save_adapters(model, folder, NUM_ADAPTERS, rank=2, modules=self.adapted_modules)
         return SavedModel(self, versions, {f"a{each.task_id}": each for each in adapters})
 
 
@@ -61,7 +61,7 @@ class SavedModel:
             draft_model=str(self.versions[0]) if self.model.has_draft_model else None,
             scheduler_config=tl.SchedulerConfig(tl.CapacitySchedulerPolicy.MAX_UTILIZATION),
             kv_cache_config=tl.KvCacheConfig(max_tokens=320, tokens_per_block=8),
-            peft_cache_config=tl.PeftCacheConfig(num_device_module_layer=10),  # two of Llama's three adapters
+            peft_cache_config=tl.PeftCacheConfig(num_device_module_layer=16),  # too few for all the adapters
             iter_stats_max_iterations=200,
             **self.model.arithmetic,
         )

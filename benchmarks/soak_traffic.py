@@ -24,6 +24,7 @@ from tokenloom.serving.server import NetworkServer
 from schemas import SCHEMAS, SMALL, record
 from toys import EOS
 
+SHARE_ADAPTED = 0.25  # with many more, requests would wait for a slot and never for blocks
 ALL_WAYS = "API", "IPC", "HTTP"
 WAYS_BY_KIND = {
     **dict.fromkeys(["greedy", "sampled", "unseeded", "several", "guided", "bad"], ALL_WAYS),
@@ -55,7 +56,8 @@ class Case:
             "tool call": sampling | {"max_tokens": rng.choice([40, 100, 100])},
             "bad": rng.choice([{"stop_token_ids": [999]}, {"guided_json": {"type": "wug"}}]),
         }[kind]
-        return cls(kind, prompt, {"max_tokens": rng.randint(1, 20)} | params, rng.choice([None, *adapters]))
+        adapter = rng.choice(adapters) if rng.random() < SHARE_ADAPTED else None
+        return cls(kind, prompt, {"max_tokens": rng.randint(1, 20)} | params, adapter)
 
 
 Way = Callable[[Case, float | None], Awaitable[Any]]  # takes the time after which to cancel

@@ -20,7 +20,7 @@ const TOKEN_BYTES: i64 = 8;
 const LOGPROB_BYTES: i64 = 64;
 
 /// The executor takes a lower temperature for 0.
-const COLDEST: f64 = 1e-5;
+const MIN_TEMPERATURE: f64 = 1e-5;
 
 #[derive(Deserialize)]
 pub struct Body {
@@ -121,7 +121,7 @@ impl Parameters {
     /// Returns how tokens are drawn after the decoder's input. A seed is drawn here, because the reply reports it.
     fn sampling(&self, context_len: usize) -> Sampling {
         // The executor subtracts penalties after dividing by the temperature, and TGI before.
-        let divisor = self.temperature.filter(|&temperature| temperature >= COLDEST).unwrap_or(1.0);
+        let divisor = self.temperature.filter(|&temperature| temperature >= MIN_TEMPERATURE).unwrap_or(1.0);
         Sampling {
             top_k: self.top_k.map(|k| k as u32),
             top_p: self.top_p.or(self.samples().then_some(1.0)),
