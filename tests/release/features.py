@@ -73,12 +73,9 @@ OF_FAMILIES = {
     "an encoder": Feature("encoder|bert"),
 }
 CHECKPOINTS = ["GPTQ", "AWQ", "compressed-tensors", "FP8", "NVFP4", "MXFP4"]
-FORMATS = {
-    "int8": Feature(settings={"quantization": "int8"}),
-    "int4": Feature(settings={"quantization": "int4"}),
-    **dict.fromkeys(CHECKPOINTS, Feature("quantised")),
-    "GGUF": Feature("(?i)gguf"),
-}
+STORED = dict.fromkeys(CHECKPOINTS, Feature("quantised")) | {"GGUF": Feature("(?i)gguf")}
+AT_LOAD = {name: Feature(settings={"quantization": name}) for name in ("int8", "int4")}
+FORMATS = AT_LOAD | STORED
 FEATURES = OF_FAMILIES | FORMATS | OF_ARITHMETIC | OF_SCHEDULING | OF_REQUESTS
 
 # A set-up gets the first family that has all that it asks for.
@@ -109,13 +106,14 @@ REFUSED = pairs_of(
         "an encoder": ["a window", "a draft model", "an adapter"],
         "transformers' code": [
             *("tensor parallelism", "pipeline stages", "pooling", "recurrent layers", "T5", "an encoder"),
-            *(*CHECKPOINTS, "GGUF"),
+            *STORED,
         ],
         "GGUF": ["latent attention", "recurrent layers", "T5", "an encoder", "pooling"],
     }
 )
 IMPOSSIBLE = {
-    *pairs_in(FORMATS),  # a model is held in one format
+    *pairs_in(STORED),  # a model's files have one format
+    *pairs_in(AT_LOAD),  # and `quantization` has one value
     *pairs_in(OF_FAMILIES).difference(*map(pairs_in, FAMILIES.values())),  # no family has both
     *pairs_of({"an encoder": GENERATING}),  # it only pools
     *pairs_of({"an encoder": ["reuse", "pauses", "chunks", "prompt lookup"]}),  # a text takes one step, and is gone
@@ -159,6 +157,7 @@ SET_UPS = dict(
         everything_with("an encoder"),
         everything_with("transformers' code", "experts", "latent attention"),
         just("GGUF", "weight updates"),
+        *(just(stored, at_load, "chunks") for stored in STORED for at_load in AT_LOAD),
         *in_each_format("transformers' code"),
         *in_each_format("experts", "latent attention", "chunks"),
         *in_each_format("experts", "recurrent layers", "chunks"),

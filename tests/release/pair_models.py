@@ -14,7 +14,7 @@ import tokenloom as tl
 from tokenloom.kernels.quantizations import QUANTIZATIONS, finer_format
 
 from adapters import save_adapter
-from features import FAMILIES, OF_FAMILIES
+from features import AT_LOAD, FAMILIES, OF_FAMILIES, STORED
 from gguf_files import write_gguf
 from llama_file import add_vocabulary
 from pair_references import narrow_to_window
@@ -35,6 +35,7 @@ WIDTHS = {
     "linear_key_head_dim": 8,
     "qk_rope_head_dim": 8,
 }
+IN_INT4 = {"GPTQ", "AWQ", "compressed-tensors"}
 GGUF_MODELS = {"llama": "llama", "qwen3_moe": "qwen 3 with experts"}
 GGUF_LACKS = {"deepseek_v3": "deepseek2", "qwen3_5_moe_text": "qwen35moe", "t5": "t5", "bert": "bert"}
 
@@ -58,6 +59,8 @@ def save_model(folder, features, noise=0.0):
     """Saves the model of a set-up. With `noise`, it is a near one, as from before a step of training."""
     folder.mkdir()
     path, reference = _save_gguf(folder, features) if "GGUF" in features else _save_folder(folder, features, noise)
+    if features & STORED.keys() and (at_load := features & AT_LOAD.keys()):
+        _round_again(reference, *at_load, has_int4=not features.isdisjoint(IN_INT4))
     if "a window" in features:
         narrow_to_window(reference)
     if "an adapter" not in features:
@@ -81,7 +84,8 @@ def _save_gguf(folder, features):
     def add_tokenizer(file):
         add_vocabulary(file, byte_tokenizer(), TOKENS["vocab_size"], "gpt-2")
 
-    return path, write_gguf(path, GGUF_MODELS[family], edit=add_tokenizer, intermediate_size=256, **TOKENS)
+    types = [["Q8_0"]] if features & AT_LOAD.keys() else []  # then every matrix is rounded again
+    return path, write_gguf(path, GGUF_MODELS[family], *types, edit=add_tokenizer, intermediate_size=256, **TOKENS)
 
 
 def _save_folder(folder, features, noise):
@@ -94,9 +98,9 @@ def _save_folder(folder, features, noise):
         parameter.data += noise * torch.randn(parameter.shape, generator=generator)
     save_pooled(folder, model, *[pooling("lasttoken")] * ("pooling" in features))
     byte_tokenizer().save_pretrained(folder)
-    if features.isdisjoint(["int8", "int4", *QUANTIZERS]):
+    if features.isdisjoint([*AT_LOAD, *QUANTIZERS]):
         return folder, model
-    (format,) = features & {"int8", "int4", *QUANTIZERS}
+    (format,) = features & QUANTIZERS.keys() or features & AT_LOAD.keys()
     held = _quantize(folder, format) if format in QUANTIZERS else _prepare_for_rounding(folder, QUANTIZATIONS[format])
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return folder, type(model).from_pretrained(None, config=model.config, state_dict=held, **options)
@@ -128,7 +132,18 @@ def _prepare_for_rounding(folder, format):
         if weight.ndim == 2 and not STAYS_FLOATS.search(name):
             diagonal = (torch.arange(weight.shape[0])[:, None] + torch.arange(weight.shape[1])) % 16
             weight.clamp_(-0.3, 0.3).masked_fill_(diagonal == 0, 0.3).masked_fill_(diagonal == 1, -0.3)
-            own = finer_format(format) if HAS_MORE_BITS.search(name) else format
-            held[name] = own.dequantize(own.quantize(weight, own.default_group))
+            held[name] = _rounded(name, weight, format)
     save_file(stored, folder / "model.safetensors")
     return stored | held
+
+
+def _round_again(reference, quantization, has_int4):
+    """Rounds a quantised model's floats as one rank does. Layers that have the format already stay as they are."""
+    for name, weight in reference.named_parameters():
+        if weight.ndim == 2 and not (has_int4 and quantization == "int4" and "layer" in name):
+            weight.data = _rounded(name, weight.data, QUANTIZATIONS[quantization])
+
+
+def _rounded(name, weight, format):
+    own = finer_format(format) if HAS_MORE_BITS.search(name) else format
+    return own.dequantize(own.quantize(weight, own.default_group))
