@@ -26,6 +26,10 @@ from surface import describe_commands, describe_name, describe_value, losses, te
 RELEASES = wire.releases()
 
 
+def test_the_present_version_has_its_samples():
+    assert RELEASES[-1].name == tl.__version__
+
+
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
 def samples(request):
     return request.param
