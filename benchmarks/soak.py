@@ -158,7 +158,7 @@ async def soak_model(saved: SavedModel, options: argparse.Namespace) -> Counter[
             await soak.run_round(len(range(number, options.requests, num_rounds)), kills=number < options.kills)
             history.append(soak.footprints())
     print(f"  {options.requests} requests in {time.monotonic() - started_s:.0f} s:", dict(+soak.counts))
-    soak.faults["restarts without a kill"] = executor.num_restarts - options.kills
+    soak.faults["restarts that do not match the kills"] = abs(executor.num_restarts - options.kills)
     expected = MUST_HAPPEN + ["steps with the draft model"] * saved.model.has_draft_model
     soak.faults.update(f"no {name}" for name in expected if not soak.counts[name])
     for name, last in history[-1].items():
