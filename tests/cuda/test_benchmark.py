@@ -89,6 +89,7 @@ def test_a_run_stops_within_its_budget_and_the_next_goes_on(main):
     assert code == 1  # a stage with a deadline of 60 s has passed that deadline, and not the budget
 
 
+@pytest.mark.slow
 def test_a_stage_that_runs_out_of_time_is_killed_and_keeps_its_figures(tmp_path, monkeypatch):
     (tmp_path / "gpu_stages.py").write_text(
         "import time; print('{\"first\": 1}\\n{\"sec', end='', flush=True); time.sleep(200)"

@@ -149,9 +149,8 @@ def test_a_script_with_no_main_guard_and_no_shutdown(tiny, tmp_path, kind, count
 @pytest.mark.parametrize(
     ("state", "count"),
     [
-        *[(state, count) for state in ("importing", "loading") for count in (1, 2)],
-        ("busy", 1),
-        *[pytest.param(state, 2, marks=pytest.mark.slow) for state in ("idle", "busy")],
+        *[(state, 1) for state in ("importing", "loading", "busy")],
+        *[pytest.param(state, 2, marks=pytest.mark.slow) for state in ("importing", "loading", "idle", "busy")],
     ],
 )
 def test_workers_and_their_fork_server_die_with_their_owner(tiny, tmp_path, state, count):

@@ -30,11 +30,12 @@ from helpers import (
     results_of,
     tiny_model,
 )
-from selection import exhaustive_except
+from selection import exhaustive_except, slow_except
 from variants import ONE_OF_EACH_KIND, VARIANTS, YARN, long_rope, run_across_ranks, sample_request
 
 NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
 FIRSTS = [f"{family} 0" for family in VARIANTS]
+KINDS = [f"{family} 0" for family in ONE_OF_EACH_KIND]
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +76,8 @@ def test_activations_are_transformers_own(name):
     torch.testing.assert_close(TWINS[ACTIVATIONS[name]](x), transformers.activations.ACT2FN[name](x))
 
 
-@pytest.mark.parametrize(
-    ("name", "kernels"),
-    [(name, "cpu") for name in NAMES]
-    + [pytest.param(name, "reference", marks=() if name in FIRSTS else pytest.mark.slow) for name in NAMES],
-)
+@pytest.mark.parametrize("kernels", slow_except(["cpu", "reference"], "cpu"))
+@pytest.mark.parametrize("name", NAMES)
 def test_config_switches(models, name, kernels):
     (model, folder), sent = models(name), sample_request(name)
     assert_right(model, sent, Engine(folder, kernels=kernels).run(sent))
@@ -104,7 +102,7 @@ def test_config_switches_across_ranks(models, tensor, pipeline):
         assert_beams_right(model, sample_request(name), beams)
 
 
-@pytest.mark.parametrize("name", FIRSTS)
+@pytest.mark.parametrize("name", slow_except(FIRSTS, *KINDS))
 def test_bits_are_the_same_alone_chunked_crowded_and_reused_and_beams_are_right(models, name):
     model, folder = models(name)
     sampled, beams = sample_request(name, 40, 12, top_p=0.9, seed=1), sample_request(name, 18, 6, beam_width=3)
@@ -133,7 +131,7 @@ def test_bits_are_the_same_after_a_restart(models, name):
 
 @pytest.mark.slow
 @pytest.mark.gpu_or_simulated
-@pytest.mark.parametrize("name", exhaustive_except(FIRSTS, *(f"{family} 0" for family in ONE_OF_EACH_KIND)))
+@pytest.mark.parametrize("name", exhaustive_except(FIRSTS, *KINDS))
 def test_the_triton_kernels(tmp_path, name):
     """The second run takes the first's blocks, so it is chunked otherwise."""
     family = name.split()[0]

@@ -87,6 +87,7 @@ def test_a_model_without_a_family_says_how_it_runs_once(cohere, caplog):
     ]
 
 
+@pytest.mark.slow
 def test_a_model_with_a_family_is_native_unless_asked(tiny, executor, caplog):
     assert (executor.model_info.model_impl, executor.model_info.is_reproducible) == ("native", True)
     with caplog.at_level(logging.INFO), tl.Executor(tiny, tl.ExecutorConfig(model_impl="transformers")) as other:
@@ -122,6 +123,7 @@ def test_reuse_prompt_log_probs_and_logits(served, cohere):
     assert_blocks_come_back(served)
 
 
+@pytest.mark.slow
 async def test_an_ipc_client_learns_the_way(cohere):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are too long for a socket
         path = Path(folder) / "socket"
@@ -129,6 +131,7 @@ async def test_an_ipc_client_learns_the_way(cohere):
             assert client.model_info == executor.model_info and client.model_info.model_impl == "transformers"
 
 
+@pytest.mark.slow
 def test_llm_with_a_guide(tmp_path):
     byte_tokenizer().save_pretrained(saved(tmp_path, "arcee", vocab_size=300))
     with tl.LLM(tmp_path, model_impl="transformers") as llm:
@@ -136,6 +139,7 @@ def test_llm_with_a_guide(tmp_path):
     assert re.fullmatch("[a-c]{3}-[0-9]{2}", output.outputs[0].text)
 
 
+@pytest.mark.slow
 def test_check_passes_without_the_promise_of_bits(cohere, capsys):
     check.add_arguments(parser := argparse.ArgumentParser())
     assert check.main(parser.parse_args([cohere, "--model-impl", "transformers"])) == 0

@@ -57,6 +57,7 @@ with tl.Executor(sys.argv[1], tl.ExecutorConfig(draft_model=sys.argv[1])) as exe
     assert (status, said) == (0, [[tokens_of(executor, [1, 2, 3], 30), True]]), err
 
 
+@pytest.mark.slow
 @either_launcher
 def test_participants_a_callback_on_the_leader_alone_and_no_shutdown(tiny, executor, launcher):
     """Rank 2 leads, rank 0 follows although its script ends at once, and rank 1 takes no part."""
@@ -118,7 +119,7 @@ tokenloom.workers.rank.load_model = Stub
     ("launcher", "how", "has_model"),
     [
         (MPICH, "SIGKILL", False),
-        (MPICH, "SIGSTOP", False),
+        pytest.param(MPICH, "SIGSTOP", False, marks=pytest.mark.slow),
         pytest.param(MPICH, "SIGKILL", True, marks=pytest.mark.slow),
         pytest.param(MPICH, "SIGSTOP", True, marks=pytest.mark.slow),
         pytest.param(OPEN_MPI, "SIGKILL", True, marks=slow_open_mpi),

@@ -93,7 +93,7 @@ def test_streams_go_on_unchanged(pair, undisturbed, caplog, rank, phase, how):
     assert_blocks_come_back(pair)
 
 
-@pytest.mark.parametrize(("layout", "how"), [((2, 1), "KILL"), ((1, 2), "STOP")])
+@pytest.mark.parametrize(("layout", "how"), [((2, 1), "KILL"), pytest.param((1, 2), "STOP", marks=pytest.mark.slow)])
 def test_every_kind_of_request_goes_on_unchanged(tiny, caplog, layout, how):
     """A callback holds the first request, so the signal finds it open however fast the machine is."""
     with tl.Executor(tiny, spread(*layout, max_beam_width=4, max_num_tokens=64, stall_timeout_s=3)) as executor:

@@ -233,7 +233,7 @@ class Caching(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("machine", [Batching, Caching])
-@pytest.mark.parametrize("num_lives", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_lives", [50, pytest.param(1000, marks=pytest.mark.slow)])
 def test_random_lives(machine, num_lives, monkeypatch):
     monkeypatch.setattr(recurrent_states, "OUTPUT_INTERVAL", 2)  # so that short sequences save states too
     monkeypatch.setattr(recurrent_states, "MIN_INTERVAL", 5)

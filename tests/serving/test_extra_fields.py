@@ -123,6 +123,7 @@ def test_offsets_point_into_the_text(gpt2_server):
     assert offsets[-3:] == [len(PROMPT + "".join(texts[:count])) for count in range(3)]
 
 
+@pytest.mark.slow
 def test_a_prompt_that_fills_the_model_can_be_scored(gpt2_server):
     ids = list(range(1024))
     scores = complete(gpt2_server, prompt=ids, echo=True, max_tokens=0, logprobs=1)["logprobs"]["token_logprobs"]

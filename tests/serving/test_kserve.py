@@ -274,6 +274,7 @@ def test_malformed_tensors(gpt2_server, tensor, raw):
     assert reply.status_code == 400 and "TOKENS_BATCH" in reply.json()["error"]
 
 
+@pytest.mark.slow
 def test_t5_through_every_protocol():
     model, prompts = (
         "google-t5/t5-small",
