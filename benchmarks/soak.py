@@ -118,7 +118,8 @@ class Soak:
         await asyncio.sleep(self._rng.random() / 5)
         self._num_updates_begun += 1
         folder = self._versions[self._num_updates_begun % len(self._versions)]
-        await self._executor.update_weights(self._rng.choice([folder, load_file(folder / "model.safetensors")]))
+        from_folder = self._rng.random() < 0.5
+        await self._executor.update_weights(folder if from_folder else load_file(folder / "model.safetensors"))
         self.counts["updates"] += 1
 
     async def _kill(self, after_s: float) -> None:
