@@ -61,6 +61,18 @@ def compare(task, num_rounds):
         print(f"  {name:37}{len(texts) / min(own):6.0f} texts/s (rounds of {rounds} s){ratio}")
 
 
+def compare_rounded():
+    """Prints how near the embeddings of rounded weights stay to those of float32."""
+
+    def embed(quantization):
+        with tl.LLM(MODELS["embed"], device="cpu", quantization=quantization) as llm:
+            return llm.embed(mixed_texts(), normalize=True, truncate_prompt_tokens=-1)
+
+    exact = embed(None)
+    for quantization in "int8", "int4":
+        print(f"{quantization}: the lowest cosine with float32 is {(embed(quantization) * exact).sum(1).min():.4f}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("tasks", nargs="*", metavar="|".join(MODELS), default=list(MODELS))
@@ -68,3 +80,5 @@ if __name__ == "__main__":
     args = parser.parse_args()
     for each in args.tasks:
         compare(each, args.rounds)
+    if "embed" in args.tasks:
+        compare_rounded()
