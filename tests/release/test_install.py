@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -123,6 +124,13 @@ def test_what_the_sdist_holds(unpacked):
     names = {str(path.relative_to(unpacked)) for path in unpacked.rglob("*") if path.is_file()}
     assert {*SOURCES, "LICENSE", "README.md", "Makefile", "router/Cargo.lock", "tests/conftest.py"} <= names
     assert not [name for name in names if re.search(r"__pycache__|_cache/|^\.git\b(?!i)|^\.venv|/target/|\.whl", name)]
+
+
+def test_the_sdist_leaves_out_what_was_saved_in_the_checkout(unpacked, tmp_path):
+    save_tiny_model(shutil.copytree(unpacked, tmp_path / "checkout") / "model")
+    with tarfile.open(next(SdistBuilder(str(tmp_path / "checkout")).build(directory=str(tmp_path)))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert "tokenloom/__init__.py" in names and not any(name.startswith("model/") for name in names)
 
 
 def test_what_the_wheel_holds(wheel):
