@@ -216,7 +216,7 @@ def refusal_of(pair):
     return pytest.param(pair, id=" with ".join(sorted(pair)), marks=marks)
 
 
-@pytest.mark.parametrize("pair", map(refusal_of, sorted(REFUSED, key=sorted)))
+@pytest.mark.parametrize("pair", [refusal_of(pair) for pair in sorted(REFUSED, key=sorted)])
 def test_a_refusal_names_both_features(pair, tmp_path):
     model = save_model(tmp_path / "model", pair)
     fields = fields_of(pair, model, kernels="reference")
