@@ -15,12 +15,11 @@ from tokenloom.workers.startup.self_check.kernel_check import run_trials
 from helpers import Engine, prompt_of, request, tiny_model
 from pooled_models import pooled, save_decoder, save_pooled, tiny_encoder, vectors_of
 from selection import slow_except
-from variants import VARIANTS, sample_request
+from variants import BY_NAME, sample_request
 
 LEAN = {"max_num_tokens": 8, "max_batch_size": 2, "kv_cache_config": tl.KvCacheConfig(max_tokens=256)}
 PROMPT = prompt_of(11)
 QUANTIZED = Path(__file__).parents[1] / "models" / "quantized"
-VARIANT_NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
 
 
 def encodings_of(matrix):
@@ -85,11 +84,10 @@ class Noting(ReferenceKernels):
         super().attend(qkv, batch, attention, cache, out)
 
 
-@pytest.mark.parametrize("name", slow_except(VARIANT_NAMES, "gemma3_text 0", "gptj 0", "t5 0"))
+@pytest.mark.parametrize("name", slow_except(BY_NAME, "gemma3_text 0", "gptj 0", "t5 0"))
 def test_the_trials_use_the_kernels_just_as_the_model_does(name, tmp_path, monkeypatch):
     """A missing use would leave a kernel unchecked, and an extra one would be compiled in vain."""
-    family, index = name.split()
-    tiny_model(family, **VARIANTS[family][int(index)]).save_pretrained(tmp_path)
+    tiny_model(name.split()[0], **BY_NAME[name]).save_pretrained(tmp_path)
     assert_same_uses(monkeypatch, tmp_path, sample_request(name, max_tokens=2))
 
 

@@ -31,9 +31,9 @@ from helpers import (
     tiny_model,
 )
 from selection import exhaustive_except, slow_except
-from variants import ONE_OF_EACH_KIND, VARIANTS, YARN, long_rope, run_across_ranks, sample_request
+from variants import BY_NAME, ONE_OF_EACH_KIND, VARIANTS, YARN, long_rope, run_across_ranks, sample_request
 
-NAMES = [f"{family} {i}" for family, each in VARIANTS.items() for i in range(len(each))]
+NAMES = list(BY_NAME)
 FIRSTS = [f"{family} 0" for family in VARIANTS]
 KINDS = [f"{family} 0" for family in ONE_OF_EACH_KIND]
 
@@ -45,8 +45,7 @@ def models(tmp_path_factory):
 
     @functools.cache
     def saved(name):
-        family, index = name.split()
-        (model := tiny_model(family, **VARIANTS[family][int(index)])).save_pretrained(root / name)
+        (model := tiny_model(name.split()[0], **BY_NAME[name])).save_pretrained(root / name)
         return model, root / name
 
     return saved

@@ -17,11 +17,10 @@ from tokenloom.workers import split_pass
 from adapters import save_adapter
 from helpers import Engine, assert_matches_reference, prompt_of, request, tiny_model, warnings_in
 from selection import slow_except
-from variants import SHARED_KV, VARIANTS, sample_request
+from variants import BY_NAME, SHARED_KV, sample_request
 
 NEVER = 10**6
-CHANGES = {f"{family} {i}": changes for family, each in VARIANTS.items() for i, changes in enumerate(each)}
-CHANGES["llama one-layer"] = {"num_hidden_layers": 1}
+CHANGES = BY_NAME | {"llama one-layer": {"num_hidden_layers": 1}}
 
 
 def saved(folder, family="llama", **changes):

@@ -196,6 +196,7 @@ VARIANTS = {
         {"feed_forward_proj": "gated-silu", "num_layers": 3, "num_decoder_layers": 1},
     ],
 }
+BY_NAME = {f"{family} {i}": changes for family, each in VARIANTS.items() for i, changes in enumerate(each)}
 
 
 def sample_request(name, length=21, max_tokens=8, **options):
