@@ -15,7 +15,7 @@ from quantized_twins import ON_FP8_UNITS, WIDENED, WITH_FP8
 import tokenloom as tl
 from tokenloom.cli.checkup import Scored, compare, examine
 
-import twins
+import twin_cases
 from gpu_setting import DEVICE, DTYPE, IS_GPU, Worker, config_of, has_fp8_units, prompts_of, say
 from workloads import Workload
 
@@ -75,7 +75,7 @@ def replays(model: str) -> None:
     assert all(same.values()) and not compiled
 
 
-def kernels(checks: dict[str, object] = twins.CHECKS | WIDENED | ON_FP8_UNITS) -> None:
+def kernels(checks: dict[str, object] = twin_cases.CHECKS | WIDENED | ON_FP8_UNITS) -> None:
     from tokenloom.kernels.cuda.backend import CudaKernels
 
     failures, names = {}, list(checks) if IS_GPU else ["linear, few rows", "sample 7", "product, FP8 blocks"]
@@ -112,4 +112,4 @@ def sanitizer() -> None:
 
 
 STAGES = {stage.__name__: stage for stage in (job, promises, replays, kernels, sanitizer)}
-STAGES["small_kernels"] = partial(kernels, twins.IN_ANY_TYPE | twins.IN_FLOAT32 | WIDENED | ON_FP8_UNITS)
+STAGES["small_kernels"] = partial(kernels, twin_cases.IN_ANY_TYPE | twin_cases.IN_FLOAT32 | WIDENED | ON_FP8_UNITS)

@@ -13,6 +13,7 @@ from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.workers.startup.self_check.cache_trials import AttentionTrial
 from tokenloom.workers.startup.self_check.harness import Harness, relative_error
 
+import twin_cases
 import twins
 from random_grids import LAYOUTS, random_matrix
 from twins import REFERENCE, TOLERANCES, assert_same, given, ints, random_for
@@ -248,9 +249,9 @@ ON_FP8_UNITS = {
     "product, stacked FP8": partial(check_stacked, layouts=FP8_LAYOUTS),
     "FP8 rounded at load": partial(check_rounding_at_load, format=FP8),
     "FP8 cache": check_cache_writes,
-    "attention, FP8": partial(check_attention, feature="window", heads=6, kv_heads=2, size=20, **twins.SHORT),
+    "attention, FP8": partial(check_attention, feature="window", heads=6, kv_heads=2, size=20, **twin_cases.SHORT),
     "attention, FP8 latent": partial(
-        check_attention, feature="plain", heads=4, kv_heads=1, size=16, latent_size=64, **twins.SHORT
+        check_attention, feature="plain", heads=4, kv_heads=1, size=16, latent_size=64, **twin_cases.SHORT
     ),
     "attention, FP8 heads of 128": partial(
         check_trial, trial=AttentionTrial("decoder", 2, 1, 128, 16, num_rope_pairs=64, head_eps=1e-6, norms_values=True)

@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from tokenloom.kernels.cuda.backend import CudaKernels
 
-import twins
+import twin_cases
 from ptxsim.values import E4M3_VALUES, to_e4m3
 
 
@@ -41,7 +41,7 @@ def main():
         print(name, file=sys.stderr)
         torch.manual_seed(0)
         options = WITH_FP8 if name in ON_FP8_UNITS else {}
-        (twins.CHECKS | WIDENED | ON_FP8_UNITS)[name](CudaKernels(torch.device("cpu"), torch.float32, **options))
+        (twin_cases.CHECKS | WIDENED | ON_FP8_UNITS)[name](CudaKernels(torch.device("cpu"), torch.float32, **options))
     print(json.dumps(sorted(launched)))
 
 

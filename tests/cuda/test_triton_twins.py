@@ -15,6 +15,7 @@ from tokenloom.kernels.cuda.backend import CudaKernels
 from tokenloom.workers.startup.self_check.inventory import ROW_COUNTS
 
 import ptxsim
+import twin_cases
 import twins
 from selection import exhaustive_except, exhaustive_unless
 
@@ -49,7 +50,7 @@ def seeded():
 
 
 def model_cases():
-    for name in twins.IN_ANY_TYPE:
+    for name in twin_cases.IN_ANY_TYPE:
         modes = list(MODES) if name.startswith(HAVE_TWO_MODES) else ["default"]
         simulated = [(torch.bfloat16, mode) for mode in modes]
         if name in FEW:
@@ -63,23 +64,23 @@ def model_cases():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype", "mode"), list(model_cases()), ids=str)
 def test_model_kernels(name, dtype, mode):
-    twins.IN_ANY_TYPE[name](CudaKernels(DEVICE, dtype, batch_invariant=MODES[mode]))
+    twin_cases.IN_ANY_TYPE[name](CudaKernels(DEVICE, dtype, batch_invariant=MODES[mode]))
 
 
 @pytest.mark.slow
 @pytest.mark.gpu_or_simulated
-@pytest.mark.parametrize("name", twins.IN_FLOAT32)
+@pytest.mark.parametrize("name", twin_cases.IN_FLOAT32)
 def test_sampling_and_routing_kernels(name):
-    twins.IN_FLOAT32[name](CudaKernels(DEVICE, torch.float32))
+    twin_cases.IN_FLOAT32[name](CudaKernels(DEVICE, torch.float32))
 
 
 @pytest.mark.slow
 @pytest.mark.gpu_or_simulated
-@pytest.mark.parametrize("name", exhaustive_except(twins.AT_FULL_SIZE, "experts, 30B-A3B", "sample 7, 8B"))
+@pytest.mark.parametrize("name", exhaustive_except(twin_cases.AT_FULL_SIZE, "experts, 30B-A3B", "sample 7, 8B"))
 def test_at_full_size(name):
     if name == "attention, 8B heads" and DEVICE.type == "cpu" and psutil.virtual_memory().available < 12 * 2**30:
         pytest.skip("its pool takes 9 GB")
-    twins.AT_FULL_SIZE[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
+    twin_cases.AT_FULL_SIZE[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
 
 
 @pytest.mark.slow
@@ -111,7 +112,7 @@ def ampere():
     exhaustive_except([*FEW, "route, groups", "sample 7", "top 1 of 9"], "linear, few rows", "long contexts, mixed"),
 )
 def test_on_an_ampere(ampere, name):
-    twins.CHECKS[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
+    twin_cases.CHECKS[name](CudaKernels(DEVICE, torch.bfloat16, batch_invariant=True))
     assert target.target().capability == 80
 
 
@@ -147,4 +148,4 @@ def test_a_planted_bug_is_caught(tmp_path, monkeypatch, launcher, sound, planted
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     monkeypatch.setattr(backend, launcher.__name__, getattr(module, launcher.__name__))
     with pytest.raises(ptxsim.Fault, match=message):
-        twins.IN_ANY_TYPE[name](CudaKernels(DEVICE, torch.bfloat16))
+        twin_cases.IN_ANY_TYPE[name](CudaKernels(DEVICE, torch.bfloat16))

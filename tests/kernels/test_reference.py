@@ -12,6 +12,7 @@ from tokenloom.kernels.interface import Attention, Batch, LayerCache, SamplingRo
 from tokenloom.kernels.reference import ReferenceKernels, attention, formats, sampling
 from tokenloom.workers.startup.backends import Precision
 
+import twin_cases
 import twins
 from helpers import (
     Engine,
@@ -47,15 +48,15 @@ def kernels_on(device, dtype):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", twins.IN_ANY_TYPE)
+@pytest.mark.parametrize("name", twin_cases.IN_ANY_TYPE)
 def test_bfloat16_agrees_with_float32(name, device):
-    twins.IN_ANY_TYPE[name](kernels_on(device, torch.bfloat16))
+    twin_cases.IN_ANY_TYPE[name](kernels_on(device, torch.bfloat16))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", twins.IN_FLOAT32)
+@pytest.mark.parametrize("name", twin_cases.IN_FLOAT32)
 def test_a_gpu_samples_as_the_host_does(name):
-    twins.IN_FLOAT32[name](kernels_on("cuda", torch.float32))
+    twin_cases.IN_FLOAT32[name](kernels_on("cuda", torch.float32))
 
 
 @pytest.mark.parametrize("device", DEVICES)

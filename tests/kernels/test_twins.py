@@ -12,6 +12,7 @@ from tokenloom.kernels.cpu.simd import LANES
 from tokenloom.kernels.formats import INT8
 from tokenloom.kernels.interface import Activation, Norm, Router, SamplingRow
 
+import twin_cases
 import twins
 from selection import slow_except
 from twins import FEATURES, REFERENCE, SAMPLING_ROWS, ints, run_add_norm, run_linear, run_sample, stored
@@ -44,9 +45,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("name", twins.RECURRENT_TRIALS | twins.REAL_RECURRENT_TRIALS)
+@pytest.mark.parametrize("name", twin_cases.RECURRENT_TRIALS | twin_cases.REAL_RECURRENT_TRIALS)
 def test_recurrent_layers(cpu, name):
-    twins.CHECKS[name](cpu)
+    twin_cases.CHECKS[name](cpu)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -163,11 +164,11 @@ def test_attention(cpu, case):
         twins.check_attention(cpu, feature, *shape, (70, 1, 16, 33), cuts)
 
 
-@pytest.mark.parametrize("kind", twins.ATTENTION_KINDS)
+@pytest.mark.parametrize("kind", twin_cases.ATTENTION_KINDS)
 def test_other_kinds_of_attention(cpu, kind):
     for tokens_per_block, cuts in (5, range(1, 70)), (16, range(7, 70, 7)):
         twins.check_attention(
-            cpu, tokens_per_block=tokens_per_block, lengths=(70, 1, 33), cuts=cuts, **twins.ATTENTION_KINDS[kind]
+            cpu, tokens_per_block=tokens_per_block, lengths=(70, 1, 33), cuts=cuts, **twin_cases.ATTENTION_KINDS[kind]
         )
 
 
@@ -181,9 +182,9 @@ def test_a_router_chooses_real_experts_from_any_logits(kernels):
     twins.check_route_of_odd_logits(kernels)
 
 
-@pytest.mark.parametrize("case", twins.EXPERTS)
+@pytest.mark.parametrize("case", twin_cases.EXPERTS)
 def test_experts(cpu, case):
-    twins.check_experts(cpu, **twins.EXPERTS[case])
+    twins.check_experts(cpu, **twin_cases.EXPERTS[case])
 
 
 @pytest.mark.parametrize("int8", [False, True])
